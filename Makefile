@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := api cli kube kubeletplugin simulator vendors
+READY := .venv/ready
+
+.PHONY: demo down test check lint format bench stubs lock clean
+
+demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
+	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
+
+down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
+	@$(BIN)/python -m e2e down
+
+test: lint ## Lint, types and every test
+	@$(BIN)/python -m e2e install
+	$(BIN)/pytest
+
+check: lint ## Lint, types and the tests that need no cluster
+	$(BIN)/pytest tests/unit
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(READY) ## Measure the agent; writes build/bench.json
+	@$(BIN)/python -m e2e bench $(if $(PEER),--peer "$(PEER)")
+
+STUBS ?= .venv/src
+stubs: $(READY) ## Generate the gRPC stubs from the .proto files
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I .venv/src \
+		$(foreach out,python grpc_python mypy mypy_grpc,--$(out)_out=$(STUBS)) \
+		$(addprefix gpuyard/,$(wildcard api/kubelet/*.proto))
+
+lock: ## Pin the dependencies; needs uv
+	uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11 \
+		--extra dev pyproject.toml -o requirements-dev.txt
+
+clean:
+	rm -rf .venv build *.egg-info
+
+$(READY): pyproject.toml requirements-dev.txt
+	@echo "Installing the Python dependencies into .venv"
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --no-deps --no-compile --require-hashes -r requirements-dev.txt
+	@$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	@mkdir -p .venv/src/gpuyard
+	@$(foreach name,$(PACKAGES),ln -sfn ../../../$(name) .venv/src/gpuyard/$(name);)
+	@touch $@

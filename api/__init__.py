@@ -1,0 +1,1 @@
+"""Models and names that every other package shares. Nothing here does I/O."""

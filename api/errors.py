@@ -1,0 +1,5 @@
+"""The error that is meant for a person to read."""
+
+
+class GpuyardError(Exception):
+    """Says what happened, to what, and what to do about it. It is shown without a traceback."""

@@ -1,0 +1,1 @@
+"""A throw-away Kubernetes, and the demo and benchmark that run on it."""

@@ -1,0 +1,33 @@
+"""The commands behind the Makefile's targets."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from e2e import bench, demo, programs
+from gpuyard.api.errors import GpuyardError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command("install")(programs.install)
+app.command("down")(demo.down)
+
+
+@app.command("demo")
+def run_demo(keep: bool = False) -> None:
+    demo.demo(keep=keep)
+
+
+@app.command("bench")
+def run_bench(
+    peer: Annotated[str | None, typer.Option(help="A command that runs NVIDIA's DRA driver.")] = None,
+) -> None:
+    bench.bench(peer)
+
+
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the cluster is removed.
+try:
+    app()
+except (GpuyardError, TimeoutError) as error:
+    sys.exit(f"error: {error}")

@@ -1,0 +1,155 @@
+"""`make bench`: times the agent from outside with 8 GPUs, beside NVIDIA's DRA driver if one is given."""
+
+import json
+import os
+import shlex
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from e2e import programs
+from e2e.agent import GPUYARD, Agent
+from e2e.cluster import Cluster
+from e2e.kubeapi import Json
+from e2e.nodes import Node
+from e2e.plugin import Plugin
+from e2e.space import Process, children, why_no_namespaces
+from e2e.waiting import until
+from gpuyard.api.errors import GpuyardError
+
+DRIVER = "gpu.nvidia.com"
+GPUS = 8
+RUNS = 3
+CLAIMS = 128
+IDLE_SECONDS = 15
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Measure:
+    key: str
+    title: str
+    recorded_peer: float
+    """The middle of the peer's range on another two-core machine, with its client throttle lifted."""
+    share_of_peer: float | None = None
+    at_most: float | None = None
+
+    def limit(self, peer: float) -> float | None:
+        return self.share_of_peer * peer if self.share_of_peer else self.at_most
+
+
+MEASURES = (
+    Measure("prepare_ms", "Prepare one claim, p50 (ms)", 5.6, share_of_peer=0.8),
+    Measure("prepare_batch_ms", f"Prepare {GPUS} claims at once, p50 (ms)", 76, share_of_peer=0.4),
+    Measure("unprepare_ms", "Unprepare one claim, p50 (ms)", 2.05),
+    Measure("start_to_slice_ms", "Start to first slice (ms)", 1100, share_of_peer=2.0),
+    Measure("rss_mib", "Resident memory, with children (MiB)", 65, at_most=120),
+    Measure("idle_millicores", "Idle CPU, with children (millicores)", 0.25, at_most=5),
+)
+
+
+def bench(peer: str | None) -> None:
+    with Cluster() as cluster:
+        node = cluster.add_bare_node("node-0") if why_no_namespaces() else cluster.add_kubelet_node()
+        host = node.folder / "host"
+        programs.run(GPUYARD, "simulate", "create", host, "--gpus", f"h100:{GPUS}")
+        # Both get an administrator's credentials, since the peer needs more than our role allows.
+        starters = {"gpuyard": lambda: Agent(node, host, cluster.kubeconfig).process}
+        if peer:
+            paths = {
+                "KUBECONFIG": cluster.kubeconfig,
+                "KUBELET_ROOT": node.kubelet_root,
+                "CDI_DIR": node.cdi_dir,
+            }
+            env = {"NODE_NAME": node.name} | {name: str(path) for name, path in paths.items()}
+            starters["peer"] = lambda: node.space.start("peer", *shlex.split(peer), env=env)
+        runs: dict[str, list[Figures]] = {name: [] for name in starters}
+        for number in range(RUNS):
+            for name, start in starters.items():
+                print(f"Measuring {name}, run {number + 1} of {RUNS}", flush=True)
+                runs[name].append(_measure(cluster, node, f"{name}-{number}", start))
+    _report(runs)
+
+
+def _measure(cluster: Cluster, node: Node, namespace: str, start: Callable[[], Process]) -> Figures:
+    cluster.kubectl("delete", "resourceslices", "--all")
+    cluster.api.create("/api/v1/namespaces", {"metadata": {"name": namespace}})
+    began = time.perf_counter()
+    process = start()
+    try:
+        slices = until("a slice", lambda: cluster.api.slices(node.name), longest_pause=0.02)
+        figures = {"start_to_slice_ms": (time.perf_counter() - began) * 1e3}
+        devices = [device["name"] for item in slices for device in item["spec"]["devices"]]
+        if len(devices) != GPUS:
+            raise GpuyardError(f"{namespace} published {len(devices)} devices, not {GPUS}")
+        result = {"request": "gpu", "driver": DRIVER, "pool": node.name}
+        claims = [
+            cluster.api.allocate(namespace, f"claim-{n}", [result | {"device": devices[n % GPUS]}])
+            for n in range(CLAIMS)
+        ]
+        plugin = Plugin(max((node.kubelet_root / "plugins" / DRIVER).glob("*.sock"), key=os.path.getmtime))
+        figures["prepare_ms"], figures["unprepare_ms"] = _time_calls(plugin, claims, 1)
+        figures["prepare_batch_ms"], _ = _time_calls(plugin, claims, GPUS)
+        before = _cpu_ms(process.pid)
+        time.sleep(IDLE_SECONDS)
+        figures["idle_millicores"] = (_cpu_ms(process.pid) - before) / IDLE_SECONDS
+        return figures | {"rss_mib": _rss_mib(process.pid)}
+    finally:
+        process.stop()
+
+
+def _time_calls(plugin: Plugin, claims: Sequence[Json], size: int) -> tuple[float, float]:
+    prepares, unprepares = [], []
+    for start in range(0, len(claims), size):
+        batch, began = claims[start : start + size], time.perf_counter()
+        prepared, middle = plugin.prepare(*batch), time.perf_counter()
+        unprepared, ended = plugin.unprepare(*batch), time.perf_counter()
+        for uid in (claim["uid"] for claim in batch):
+            if not prepared[uid].devices or unprepared[uid].error:
+                raise GpuyardError(f"a call failed: {prepared[uid].error or unprepared[uid].error}")
+        prepares.append(middle - began)
+        unprepares.append(ended - middle)
+    return statistics.median(prepares) * 1e3, statistics.median(unprepares) * 1e3
+
+
+def _family(pid: int) -> list[int]:
+    return [pid, *(member for child in children(pid) for member in _family(child))]
+
+
+def _rss_mib(pid: int) -> float:
+    pages = sum(int(Path(f"/proc/{member}/statm").read_text().split()[1]) for member in _family(pid))
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def _cpu_ms(pid: int) -> float:
+    """From each process's CPU clock, which also counts the threads that have ended."""
+    total = 0.0
+    for member in _family(pid):
+        with suppress(OSError):
+            total += time.clock_gettime(~member << 3 | 2) * 1e3
+    return total
+
+
+def _report(runs: dict[str, list[Figures]]) -> None:
+    baseline = "measured in this run" if "peer" in runs else "recorded on another machine"
+    table = Table(
+        "", "gpuyard", "peer", "limit", "", box=None, caption=f"Medians of {RUNS} runs. Peer: {baseline}."
+    )
+    results = {}
+    for measure in MEASURES:
+        medians = {name: statistics.median(run[measure.key] for run in own) for name, own in runs.items()}
+        ours, peer = medians["gpuyard"], medians.get("peer", measure.recorded_peer)
+        limit = measure.limit(peer)
+        results[measure.key] = {"gpuyard": ours, "peer": peer, "limit": limit, "met": limit and ours <= limit}
+        verdict = (f"{limit:.1f}", "met" if ours <= limit else "MISSED") if limit else ()
+        table.add_row(measure.title, f"{ours:.1f}", f"{peer:.1f}", *verdict)
+    Console().print(table)
+    report = {"baseline": baseline, "cores": os.cpu_count(), "results": results, "runs": runs}
+    (programs.PROJECT / "build/bench.json").write_text(json.dumps(report, indent=2) + "\n")

@@ -1,0 +1,198 @@
+"""A real control plane, to which nodes are added. Closing it leaves nothing behind."""
+
+import json
+import secrets
+import shutil
+import socket
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+import trustme
+
+from e2e import programs
+from e2e.kubeapi import KubeApi
+from e2e.nodes import CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS, BareNode, KubeletNode, remove_cgroups
+from e2e.space import Namespace, Process, Space, end_all, why_no_namespaces
+from e2e.waiting import until
+from gpuyard.api.errors import GpuyardError
+
+AGENT_ACCOUNT = "/api/v1/namespaces/gpuyard/serviceaccounts/gpuyard-agent"
+MAX_KUBELETS = 8
+
+
+class Cluster:
+    """Without root it runs on loopback, and its nodes can have no kubelet."""
+
+    def __init__(self, gates: str = "DynamicResourceAllocation=true") -> None:
+        programs.install()
+        self.gates = f"--feature-gates={gates}"
+        # Not under the project: socket paths are limited to 107 bytes.
+        self.folder = Path(tempfile.mkdtemp(prefix="gpuyard-", dir="/tmp"))
+        self._kubelet_tokens = [secrets.token_hex(16) for _ in range(MAX_KUBELETS)]
+        self._kubelets: list[KubeletNode] = []
+        self._kept = False
+        try:
+            self._start()
+        except BaseException:
+            remove(self.folder)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.api.close()
+        if not self._kept:
+            remove(self.folder)
+
+    def keep(self) -> None:
+        self._kept = True
+        for space in (self.space, *(node.space for node in self._kubelets)):
+            space.keep()
+
+    def add_kubelet_node(self) -> KubeletNode:
+        if not isinstance(self.space, Namespace):
+            raise GpuyardError(why_no_namespaces())
+        index = len(self._kubelets)
+        kubeconfig = self.write_kubeconfig(f"node-{index}", self._kubelet_tokens[index])
+        self._kubelets.append(node := KubeletNode(self.space, self.api, index, kubeconfig, self.gates))
+        return node
+
+    def add_bare_node(self, name: str) -> BareNode:
+        return BareNode(self.space, self.api, name)
+
+    def kubectl(self, *arguments: str | Path, input: str | None = None) -> str:
+        flags = (f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder / 'kubectl'}")
+        return self.space.run("kubectl", *flags, *arguments, input=input)
+
+    def agent_token(self, bound_to: dict[str, str] | None = None) -> str:
+        spec = {"expirationSeconds": 7 * 86400, "boundObjectRef": bound_to}
+        return str(self.api.create(f"{AGENT_ACCOUNT}/token", {"spec": spec})["status"]["token"])
+
+    def write_kubeconfig(self, name: str, token: str, server: str | None = None) -> Path:
+        cluster = {"server": server or self.server, "certificate-authority": str(self.authority)}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "sandbox",
+            "clusters": [{"name": "sandbox", "cluster": cluster}],
+            "users": [{"name": name, "user": {"token": token}}],
+            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": name}}],
+        }
+        (path := self.folder / f"{name}.kubeconfig").write_text(json.dumps(config))
+        return path
+
+    def start_api_server(self) -> None:
+        self.api_server: Process = self.space.start("apiserver", "kube-apiserver", *self._api_server_flags)
+
+        def ready() -> bool:
+            if not self.api_server.running():
+                raise GpuyardError(f"the API server exited: {self.api_server.log.read_text()[-2000:]}")
+            return self.api.exists("/readyz")
+
+        until("the API server", ready, 120)
+
+    def _start(self) -> None:
+        self.space: Space
+        if why_no_namespaces():
+            self.space, address, (port, etcd, peer) = Space(self.folder), "127.0.0.1", _free_ports(3)
+        else:
+            self.space, address, (port, etcd, peer) = (
+                self._network(),
+                CONTROL_PLANE_ADDRESS,
+                (443, 2379, 2380),
+            )
+        self.server = f"https://{address}:{port}"
+        admin = self._write_credentials()
+        self.api = KubeApi(self.space, self.server, self.authority, admin)
+        self.kubeconfig = self.write_kubeconfig("admin", admin)
+        etcd_url = f"http://127.0.0.1:{etcd}"
+        self.space.start(
+            "etcd",
+            *("etcd", "--data-dir=etcd", "--unsafe-no-fsync", f"--listen-peer-urls=http://127.0.0.1:{peer}"),
+            *(f"--listen-client-urls={etcd_url}", f"--advertise-client-urls={etcd_url}"),
+        )
+        self._api_server_flags = (
+            *(self.gates, f"--etcd-servers={etcd_url}", f"--secure-port={port}"),
+            f"--bind-address={'127.0.0.1' if why_no_namespaces() else '0.0.0.0'}",
+            f"--advertise-address={CONTROL_PLANE_ADDRESS}",
+            *(
+                "--tls-cert-file=server.pem",
+                "--tls-private-key-file=server.pem",
+                "--token-auth-file=tokens.csv",
+            ),
+            *("--service-account-key-file=signing.pem", "--service-account-signing-key-file=signing.pem"),
+            *("--service-account-issuer=https://sandbox.invalid", "--service-cluster-ip-range=10.96.0.0/24"),
+            *("--authorization-mode=Node,RBAC", "--allow-privileged", "--runtime-config=api/all=true"),
+            *(
+                "--kubelet-preferred-address-types=InternalIP",
+                "--disable-admission-plugins=TaintNodesByCondition",
+            ),
+        )
+        self.start_api_server()
+        common = (self.gates, f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
+        self.space.start("scheduler", "kube-scheduler", *common)
+        self.space.start(
+            "controllers",
+            *("kube-controller-manager", *common, "--service-account-private-key-file=signing.pem"),
+            # A node with no kubelet sends no heartbeat, and must not be given up for that.
+            *(f"--root-ca-file={self.authority}", "--controllers=*,-node-lifecycle-controller"),
+            f"--flex-volume-plugin-dir={self.folder / 'volume-plugins'}",
+        )
+        self._install()
+
+    def _network(self) -> Namespace:
+        space = Namespace(self.folder)
+        space.ip(
+            f"addr add {SERVICE_ADDRESS}/32 dev lo",
+            "link add nodes type bridge",
+            # Or the bridge would take the lowest address among its ports, and change as nodes join.
+            "link set nodes address 02:00:00:00:00:01",
+            f"addr add {CONTROL_PLANE_ADDRESS}/24 dev nodes",
+            "link set nodes up",
+        )
+        return space
+
+    def _write_credentials(self) -> str:
+        authority, self.authority = trustme.CA(), self.folder / "ca.pem"
+        authority.cert_pem.write_to_path(self.authority)
+        server = authority.issue_cert("127.0.0.1", CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS)
+        server.private_key_and_cert_chain_pem.write_to_path(self.folder / "server.pem")
+        trustme.CA().private_key_pem.write_to_path(self.folder / "signing.pem")
+        admin = secrets.token_hex(16)
+        users = [
+            f"{token},system:node:node-{n},{n},system:nodes" for n, token in enumerate(self._kubelet_tokens)
+        ]
+        (self.folder / "tokens.csv").write_text(
+            "\n".join([f"{admin},admin,admin,system:masters", *users, ""])
+        )
+        return admin
+
+    def _install(self) -> None:
+        self.kubectl("apply", "-f", programs.PROJECT / "deploy")
+        # The Node authorizer can lag behind a claim made from a template, and a kubelet that it refuses
+        # waits over a minute to ask again.
+        self.kubectl("create", "clusterrole", "claim-reader", "--verb=get", "--resource=resourceclaims")
+        self.kubectl(
+            "create", "clusterrolebinding", "kubelets", "--clusterrole=claim-reader", "--group=system:nodes"
+        )
+        self.agent_kubeconfig = self.write_kubeconfig("agent", self.agent_token())
+        until(
+            "the controller manager",
+            lambda: self.api.exists("/api/v1/namespaces/default/serviceaccounts/default"),
+        )
+
+
+def remove(folder: Path) -> None:
+    end_all(folder)
+    remove_cgroups(folder)
+    shutil.rmtree(folder)
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]

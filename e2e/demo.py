@@ -1,0 +1,125 @@
+"""`make demo`: pods get simulated GPUs on a real cluster."""
+
+import shlex
+import time
+from pathlib import Path
+
+from e2e import programs
+from e2e.agent import GPUYARD, Agent
+from e2e.cluster import Cluster, remove
+from e2e.kubeapi import claims, pods
+from e2e.nodes import Node
+from e2e.space import why_no_namespaces
+from e2e.waiting import until
+from gpuyard.api.errors import GpuyardError
+
+GPUS = "h100:4,l4:1,flex170:2,b60:1"
+SEED = "demo"
+"""Gives the serial that examples/by-serial.yaml asks for."""
+
+_PODS = ("nvidia-gpu", "intel-gpu", "by-serial")
+_KEPT = programs.PROJECT / "build/demo"
+_KUBECTL = programs.PROJECT / "build/kubectl"
+
+
+def demo(*, keep: bool) -> None:
+    began = time.monotonic()
+
+    def step(title: str) -> None:
+        print(f"\n== {title} ({time.monotonic() - began:.0f} s)", flush=True)
+
+    if keep and _KEPT.exists():
+        raise GpuyardError(f"a demo cluster is still in {_KEPT.resolve()}; remove it with `make down`")
+    step("Starting etcd, the API server, the scheduler and the controller manager")
+    with Cluster() as cluster:
+        if reason := why_no_namespaces():
+            step(f"No container can run here: {reason}. The scheduler and the agent are still real")
+            node: Node = cluster.add_bare_node("node-0")
+            cluster.api.patch("/api/v1/nodes/node-0/status", {"status": {"capacity": {"pods": "110"}}})
+        else:
+            step("Starting a node with containerd and a kubelet")
+            node = cluster.add_kubelet_node()
+
+        step(f"Simulating {GPUS} on it")
+        host = node.folder / "host"
+        programs.run(GPUYARD, "simulate", "create", host, "--gpus", GPUS, "--seed", SEED)
+        print(programs.run(GPUYARD, "discover", "--host-root", host), end="")
+
+        step("Starting the agent, which publishes ResourceSlices")
+        agent = Agent(node, host, cluster.agent_kubeconfig)
+        until("both slices", lambda: len(cluster.api.slices(node.name)) == 2)
+        columns = "NAME:.metadata.name,DRIVER:.spec.driver,DEVICES:.spec.devices[*].name"
+        print(cluster.kubectl("get", "resourceslices", "-o", f"custom-columns={columns}"), end="")
+        if not reason:
+            agent.wait_ready()
+
+        cluster.kubectl("apply", *(f"--filename={programs.PROJECT}/examples/{name}.yaml" for name in _PODS))
+        for name in _PODS:
+            step(f"The pod in examples/{name}.yaml")
+            _show(cluster, agent, name, runs=not reason)
+
+        if keep:
+            step("The cluster stays up")
+            _keep(cluster, agent, host)
+        else:
+            step("Removing the cluster; `make demo KEEP=1` leaves it up")
+
+
+def down() -> None:
+    if _KEPT.exists():
+        remove(_KEPT.resolve())
+    print("Removed the demo cluster." if _KEPT.is_symlink() else "No demo cluster is up.")
+    _KEPT.unlink(missing_ok=True)
+    _KUBECTL.unlink(missing_ok=True)
+
+
+def _show(cluster: Cluster, agent: Agent, name: str, *, runs: bool) -> None:
+    api, pod = cluster.api, f"{pods('default')}/{name}"
+    until(f"{name} to be scheduled", lambda: api.get(pod)["spec"].get("nodeName"))
+    claim = api.get(
+        f"{claims('default')}/{api.get(pod)['status']['resourceClaimStatuses'][0]['resourceClaimName']}"
+    )
+    result = claim["status"]["allocation"]["devices"]["results"][0]
+    devices = {
+        d["name"]: d["attributes"] for item in api.slices(result["pool"]) for d in item["spec"]["devices"]
+    }
+    model, serial = (devices[result["device"]][f"gpuyard.dev/{key}"]["string"] for key in ("model", "serial"))
+    print(f"It got {result['device']}: {model}, {f'serial {serial}' if serial else 'no serial'}")
+    if runs:
+        until(f"{name} to run", lambda: api.get(pod)["status"]["phase"] == "Running")
+        print(until(f"{name} to list its devices", lambda: _finished_log(cluster, pod)), end="")
+    else:
+        answer = agent.plugin(result["driver"]).prepare(claim["metadata"])[claim["metadata"]["uid"]]
+        if answer.error:
+            raise GpuyardError(answer.error)
+        print(f"Called in the kubelet's place, the agent prepared {answer.devices[0].cdi_device_ids[0]}")
+
+
+def _finished_log(cluster: Cluster, pod: str) -> str | None:
+    """Each example ends by listing its device nodes, in one write."""
+    log = cluster.api.send("GET", f"{pod}/log").text
+    return log if "/dev/" in log else None
+
+
+def _keep(cluster: Cluster, agent: Agent, host: Path) -> None:
+    cluster.keep()
+    _KEPT.unlink(missing_ok=True)
+    _KEPT.symlink_to(cluster.folder)
+    kubectl = [
+        programs.find("kubectl"),
+        f"--kubeconfig={cluster.kubeconfig}",
+        f"--cache-dir={cluster.folder}/kubectl",
+    ]
+    _KUBECTL.write_text(
+        f'#!/bin/sh\nexec {cluster.space.shell_prefix()}{shlex.join(map(str, kubectl))} "$@"\n'
+    )
+    _KUBECTL.chmod(0o755)
+    print(
+        f"""Try these:
+  build/kubectl get pods,resourceclaims,resourceslices
+  build/kubectl apply -f examples/linked-pair.yaml
+  .venv/bin/gpuyard simulate fault {host} --gpu 0000:5e:00.0 lost
+  build/kubectl get events --field-selector source=gpuyard-agent
+  tail -f {agent.process.log}
+Remove it with `make down`."""
+    )

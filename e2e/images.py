@@ -1,0 +1,75 @@
+"""Container images made from the installed packages, since no registry is assumed."""
+
+import hashlib
+import io
+import json
+import tarfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from e2e import programs
+from e2e.programs import ARCHITECTURE, CONDA, DEBIAN
+
+_AMD64 = ARCHITECTURE == "x86_64"
+_LOADER = "lib64/ld-linux-x86-64.so.2" if _AMD64 else "lib/ld-linux-aarch64.so.1"
+
+
+@dataclass(frozen=True)
+class Image:
+    """BusyBox, and `files` by their paths in the image."""
+
+    name: str
+    files: Mapping[str, Path] = field(default_factory=dict)
+
+    def with_file(self, name: str, source: Path) -> "Image":
+        return Image(self.name, {**self.files, name: source})
+
+
+def _with_glibc(name: str, source: Path, folder: str) -> Image:
+    """The distribution's own loader, which decides where libraries are looked for."""
+    return Image(name, {_LOADER: source / Path(_LOADER).name, f"{folder}/libc.so.6": source / "libc.so.6"})
+
+
+_MULTIARCH = f"usr/lib/{ARCHITECTURE}-linux-gnu"
+
+BUSYBOX = Image("busybox:1.37")
+DEBIAN_STYLE = _with_glibc("debian-style:test", DEBIAN / _MULTIARCH, _MULTIARCH)
+RHEL_STYLE = _with_glibc(
+    "rhel-style:test", CONDA / f"{ARCHITECTURE}-conda-linux-gnu/sysroot/lib64", "usr/lib64"
+)
+
+
+def archive(image: Image, folder: Path) -> Path:
+    """Write what `docker save` would."""
+    busybox = programs.find("busybox")
+    files = {name: source.read_bytes() for name, source in {"bin/busybox": busybox, **image.files}.items()}
+    applets = {
+        f"bin/{name}": "busybox" for name in programs.run(busybox, "--list").split() if name != "busybox"
+    }
+    layer = _tar(files, applets)
+    config = {
+        "architecture": "amd64" if _AMD64 else "arm64",
+        "os": "linux",
+        # It is the pause image too.
+        "config": {"Env": ["PATH=/bin:/usr/bin"], "Cmd": ["sleep", "infinity"]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
+    }
+    manifest = [{"Config": "config.json", "RepoTags": [image.name], "Layers": ["layer.tar"]}]
+    documents = {"config.json": json.dumps(config).encode(), "manifest.json": json.dumps(manifest).encode()}
+    (path := folder / "image.tar").write_bytes(_tar({"layer.tar": layer, **documents}, {}))
+    return path
+
+
+def _tar(files: Mapping[str, bytes], links: Mapping[str, str]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size, entry.mode = len(content), 0o755
+            tar.addfile(entry, io.BytesIO(content))
+        for name, target in links.items():
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.linkname = tarfile.SYMTYPE, target
+            tar.addfile(entry)
+    return buffer.getvalue()

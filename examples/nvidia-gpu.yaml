@@ -1,0 +1,32 @@
+# One NVIDIA GPU. This is the claim that one writes for NVIDIA's own DRA driver.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: nvidia-gpu
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpu
+          exactly:
+            deviceClassName: gpu.nvidia.com
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: nvidia-gpu
+spec:
+  resourceClaims:
+    - name: gpu
+      resourceClaimTemplateName: nvidia-gpu
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sh, -c]
+      args:
+        - |
+          find /dev -type c | grep -E 'nvidia|dri|mei' | sort
+          trap exit TERM; sleep infinity & wait
+      resources:
+        claims:
+          - name: gpu

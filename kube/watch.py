@@ -1,0 +1,73 @@
+"""Tells when a collection may have changed."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from http import HTTPStatus
+
+from gpuyard.kube.client import ApiError, Client, Json, Query
+
+# In units of the client's timeout: the server is asked to end each watch, and we wait one more.
+_WATCH_TIMEOUTS = 3
+_MIN_SECONDS_BETWEEN_WATCHES = 0.5
+
+
+class Watch:
+    def __init__(self, client: Client, path: str, query: Query) -> None:
+        self._client = client
+        self._path = path
+        self._query = query
+        self._version: str | None = None
+        self._events: AsyncGenerator[Json | None] | None = None
+        self._opened = 0.0
+
+    async def advance(self) -> bool:
+        """Wait, for a bounded time, for the next sign of life; True if the collection may have changed.
+
+        After an ApiError, call again: the watch resumes where it was.
+        """
+        if self._version is None:
+            listing = await self._client.get(self._path, {**self._query, "limit": 1})
+            self._version = listing["metadata"]["resourceVersion"]
+            return True
+        try:
+            return await self._next_event(self._version)
+        except ApiError as error:
+            await self.close()
+            if error.status not in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT):
+                raise
+            # The server no longer has our place, or after a restore not yet: anything may have happened.
+            self._version = None
+            return False
+
+    async def close(self) -> None:
+        events, self._events = self._events, None
+        if events:
+            await events.aclose()
+
+    async def _next_event(self, version: str) -> bool:
+        self._events = self._events or await self._open(version)
+        try:
+            event = await anext(self._events)
+        except StopAsyncIteration:
+            self._events = None
+            return False
+        if event is None:
+            return False
+        if event.get("type") not in ("ADDED", "MODIFIED", "DELETED", "BOOKMARK"):
+            status = event.get("object", event)
+            raise ApiError(status.get("code"), f"the watch of {self._path} failed: {status.get('message')}")
+        self._version = event["object"]["metadata"]["resourceVersion"]
+        return bool(event["type"] != "BOOKMARK")
+
+    async def _open(self, version: str) -> AsyncGenerator[Json | None]:
+        await asyncio.sleep(self._opened + _MIN_SECONDS_BETWEEN_WATCHES - time.monotonic())
+        self._opened = time.monotonic()
+        seconds = max(1, round(self._client.timeout * _WATCH_TIMEOUTS))
+        query: Query = {
+            "watch": 1,
+            "resourceVersion": version,
+            "allowWatchBookmarks": 1,
+            "timeoutSeconds": seconds,
+        }
+        return self._client.stream(self._path, {**self._query, **query}, seconds + self._client.timeout)

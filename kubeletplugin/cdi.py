@@ -1,0 +1,124 @@
+"""CDI specs, one file for each claim and driver.
+
+A device's CDI name says which claim has which GPU, and whether as an administrator. So the files,
+or the kubelet's list of the names, are enough to rebuild a lost checkpoint.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpuyard.api.edits import Edits
+from gpuyard.kubeletplugin.files import TEMPORARY_SUFFIX, replace_file
+from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
+from gpuyard.vendors.host import list_names
+
+# The lowest that allows a name to start with a digit. A runtime refuses versions newer than itself.
+_VERSION = "0.5.0"
+_NAME = r"[A-Za-z0-9](?:[A-Za-z0-9.-]{0,126}[A-Za-z0-9])?"
+_ID = re.compile(rf"gpuyard\.({_NAME})/claim=({_NAME})_({_NAME})(_admin)?")
+_FILE = re.compile(rf"gpuyard\.({_NAME})-claim_({_NAME})\.json(?:{re.escape(TEMPORARY_SUFFIX)})?")
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` can stand in a CDI name and a file name."""
+    return re.fullmatch(_NAME, text) is not None
+
+
+def device_id(key: Key, device: HeldDevice) -> str:
+    return f"{_kind(key)}={_device_name(key, device)}"
+
+
+def holds_named(ids: Iterable[str]) -> list[Hold]:
+    """The holds behind those of `ids` that are ours."""
+    devices: dict[Key, dict[str, HeldDevice]] = {}
+    for match in filter(None, map(_ID.fullmatch, ids)):
+        devices.setdefault((match[1], match[2]), {})[match[0]] = HeldDevice(match[3], admin=bool(match[4]))
+    return [Hold(*key, None, None, tuple(named.values())) for key, named in devices.items()]
+
+
+def render(key: Key, shared: Edits, devices: Iterable[tuple[HeldDevice, Edits]]) -> bytes:
+    named = {_device_name(key, device): edits for device, edits in devices}
+    spec: dict[str, object] = {
+        "cdiVersion": _VERSION,
+        "kind": _kind(key),
+        "devices": [{"name": name, "containerEdits": _edits(edits)} for name, edits in named.items()],
+    }
+    if shared != Edits():
+        spec["containerEdits"] = _edits(shared)
+    return json.dumps(spec).encode()
+
+
+class SpecFolder:
+    """Our files in the runtime's CDI folder. Use it with the checkpoint's lock held."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def keys(self) -> set[Key]:
+        return {(match[1], match[2]) for match in map(_FILE.fullmatch, list_names(self._folder)) if match}
+
+    def write(self, key: Key, spec: bytes) -> bool:
+        """False if the file was already right."""
+        path = self._path(key)
+        with suppress(FileNotFoundError):
+            if path.read_bytes() == spec:
+                return False
+        # Not durable: the folder does not outlive a reboot, and every prepare writes what is missing.
+        replace_file(path, spec, durable=False)
+        return True
+
+    def remove(self, key: Key) -> None:
+        path = self._path(key)
+        path.unlink(missing_ok=True)
+        path.with_name(path.name + TEMPORARY_SUFFIX).unlink(missing_ok=True)
+
+    def grants(self, key: Key) -> dict[str, set[str]]:
+        """The device nodes under each ID in a file; nothing if it is absent or damaged."""
+        try:
+            return {
+                f"{_kind(key)}={device['name']}": {n["path"] for n in device["containerEdits"]["deviceNodes"]}
+                for device in json.loads(self._path(key).read_bytes())["devices"]
+            }
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            return {}
+
+    def _path(self, key: Key) -> Path:
+        return self._folder / f"gpuyard.{key[0]}-claim_{key[1]}.json"
+
+
+def _kind(key: Key) -> str:
+    # Not the vendors' kinds: Intel's driver deletes every spec of its kind when it starts.
+    return f"gpuyard.{key[0]}/claim"
+
+
+def _device_name(key: Key, device: HeldDevice) -> str:
+    return f"{key[1]}_{device.name}{'_admin' if device.admin else ''}"
+
+
+def _edits(edits: Edits) -> Mapping[str, Any]:
+    nodes = [
+        {
+            "path": n.path,
+            "type": "c",
+            "major": n.major,
+            "minor": n.minor,
+            "fileMode": 0o666,
+            "permissions": "rw",
+        }
+        for n in edits.nodes
+    ]
+    mounts = [
+        {
+            "hostPath": mount.host_path,
+            "containerPath": mount.container_path,
+            "options": ["noexec" if mount.writable else "ro", "nosuid", "nodev", "rbind", "rprivate"],
+        }
+        for mount in edits.mounts
+    ]
+    return {
+        key: value for key, value in (("env", edits.env), ("deviceNodes", nodes), ("mounts", mounts)) if value
+    }

@@ -1,0 +1,70 @@
+"""The checkpoint file: every claim that is prepared on this node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuyard.kubeletplugin import stored
+from gpuyard.kubeletplugin.cdi import is_name
+from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
+from gpuyard.kubeletplugin.stored import optional, typed
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    holds: Mapping[Key, Hold]
+    extra: Mapping[str, object] = field(default_factory=dict)
+
+
+def load(path: Path) -> Checkpoint | None:
+    """None if there is no file. Raises stored.Unreadable."""
+    document = stored.read(path, VERSION)
+    if document is None:
+        return None
+    holds = [_hold(claim) for claim in typed(document.pop("claims", None), list)]
+    return Checkpoint({hold.key: hold for hold in holds}, document)
+
+
+def save(path: Path, checkpoint: Checkpoint) -> None:
+    claims = [
+        {
+            **hold.extra,
+            "driver": hold.driver,
+            "uid": hold.uid,
+            "namespace": hold.namespace,
+            "name": hold.name,
+            "devices": [{**d.extra, "name": d.name, "admin": d.admin, "uuid": d.uuid} for d in hold.devices],
+        }
+        for hold in checkpoint.holds.values()
+    ]
+    stored.write(path, VERSION, {**checkpoint.extra, "claims": claims})
+
+
+def _hold(claim: object) -> Hold:
+    fields = typed(claim, dict)
+    return Hold(
+        driver=_name(fields.pop("driver", None)),
+        uid=_name(fields.pop("uid", None)),
+        namespace=optional(fields.pop("namespace", None), str),
+        name=optional(fields.pop("name", None), str),
+        devices=tuple(_device(device) for device in typed(fields.pop("devices", None), list)),
+        extra=fields,
+    )
+
+
+def _device(device: object) -> HeldDevice:
+    fields = typed(device, dict)
+    return HeldDevice(
+        name=_name(fields.pop("name", None)),
+        admin=typed(fields.pop("admin", None), bool),
+        uuid=optional(fields.pop("uuid", None), str),
+        extra=fields,
+    )
+
+
+def _name(value: object) -> str:
+    if not is_name(name := typed(value, str)):
+        raise stored.Unreadable(f"it has {name!r:.40} where a name belongs")
+    return name

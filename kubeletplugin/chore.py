@@ -1,0 +1,79 @@
+"""The agent's background work, all of one shape: a step that is run again and again."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from gpuyard.api.errors import GpuyardError
+
+log = logging.getLogger(__name__)
+
+STARTING = "starting"
+
+_FIRST_RETRY_SECONDS = 0.1
+_LAST_RETRY_SECONDS = 2.0
+
+
+class Chore:
+    """Runs `step` when woken, and every `interval` seconds if there is one.
+
+    A GpuyardError or OSError is retried and fails readiness. Any other exception is a bug, and ends
+    the process. A step that outlasts `patience` fails liveness.
+    """
+
+    def __init__(
+        self, name: str, step: Callable[[], Awaitable[None]], interval: float | None, patience: float
+    ) -> None:
+        self.name = name
+        self.problem: str | None = STARTING
+        self._step = step
+        self._interval = interval
+        self._patience = patience
+        self._began: float | None = None
+        self._woken = asyncio.Event()
+        self._waiting: list[asyncio.Event] = []
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def fresh(self) -> None:
+        """Return once a step that began after this call has ended, well or badly."""
+        self._waiting.append(done := asyncio.Event())
+        self.wake()
+        await done.wait()
+
+    def stuck(self) -> str | None:
+        seconds = time.monotonic() - self._began if self._began else 0
+        return f"no progress for {seconds:.0f} s" if seconds > self._patience else None
+
+    async def run(self) -> None:
+        retry = _FIRST_RETRY_SECONDS
+        while True:
+            self._woken.clear()
+            if await self._attempt():
+                pause, retry = self._interval, _FIRST_RETRY_SECONDS
+            else:
+                # Spread out, or a fleet would return to a recovering API server in step.
+                pause, retry = retry * random.uniform(0.5, 1), min(retry * 2, _LAST_RETRY_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._woken.wait()
+
+    async def _attempt(self) -> bool:
+        waiting, self._waiting = self._waiting, []
+        self._began, problem = time.monotonic(), None
+        try:
+            await self._step()
+        except (GpuyardError, OSError) as error:
+            problem = str(error) or repr(error)
+        if problem and problem != self.problem:
+            log.warning("%s", problem, extra={"chore": self.name})
+        elif not problem and self.problem not in (None, STARTING):
+            log.info("recovered", extra={"chore": self.name})
+        self._began, self.problem = None, problem
+        for done in waiting:
+            done.set()
+        return problem is None

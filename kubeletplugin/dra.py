@@ -1,0 +1,55 @@
+"""The DRA v1 service of one driver name."""
+
+import logging
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.kubelet import dra_pb2 as messages
+from gpuyard.api.kubelet.dra_pb2_grpc import DRAPluginServicer
+from gpuyard.kubeletplugin.preparer import Preparer
+
+log = logging.getLogger(__name__)
+
+
+class DraService(DRAPluginServicer):
+    """Errors go back by claim: a gRPC error would void the whole batch."""
+
+    def __init__(self, driver: str, preparer: Preparer) -> None:
+        self._driver = driver
+        self._preparer = preparer
+
+    async def NodePrepareResources(
+        self, request: messages.NodePrepareResourcesRequest, context: object
+    ) -> messages.NodePrepareResourcesResponse:
+        outcomes = await self._preparer.prepare(self._driver, request.claims)
+        response = messages.NodePrepareResourcesResponse()
+        for claim in request.claims:
+            outcome, answer = outcomes[claim.uid], response.claims[claim.uid]
+            if isinstance(outcome, str):
+                answer.error = f"cannot prepare claim {claim.namespace}/{claim.name}: {outcome}"
+                log.warning("%s", answer.error, extra=self._about(claim))
+            else:
+                answer.devices.extend(outcome)
+                log.info(
+                    "prepared", extra={**self._about(claim), "devices": [d.device_name for d in outcome]}
+                )
+        return response
+
+    async def NodeUnprepareResources(
+        self, request: messages.NodeUnprepareResourcesRequest, context: object
+    ) -> messages.NodeUnprepareResourcesResponse:
+        failure = ""
+        try:
+            await self._preparer.unprepare([(self._driver, claim.uid) for claim in request.claims])
+        except GpuyardError as error:
+            failure = f"cannot unprepare: {error}"
+        for claim in request.claims:
+            log.log(
+                logging.WARNING if failure else logging.INFO,
+                failure or "unprepared",
+                extra=self._about(claim),
+            )
+        answer = messages.NodeUnprepareResourceResponse(error=failure)
+        return messages.NodeUnprepareResourcesResponse(claims={claim.uid: answer for claim in request.claims})
+
+    def _about(self, claim: messages.Claim) -> dict[str, str]:
+        return {"driver": self._driver, "claim": f"{claim.namespace}/{claim.name}", "uid": claim.uid}

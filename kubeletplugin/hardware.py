@@ -1,0 +1,69 @@
+"""One vendor's GPUs: kept current in the node's state, and turned into CDI specs."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from gpuyard.api.edits import Edits
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Gpu
+from gpuyard.kubeletplugin import cards, cdi
+from gpuyard.kubeletplugin.chore import Chore
+from gpuyard.kubeletplugin.holds import Hold
+from gpuyard.kubeletplugin.settings import Settings
+from gpuyard.kubeletplugin.state import Node
+from gpuyard.vendors import pci
+from gpuyard.vendors.adapter import Adapter
+from gpuyard.vendors.dialect import Dialect
+
+# A scan of a hung driver waits out its start and several calls, and is not stuck for that.
+_SCAN_TIMEOUTS = 30
+
+
+class Hardware:
+    def __init__(
+        self, settings: Settings, node: Node, dialect: Dialect, adapter: Adapter, remembered: Sequence[Gpu]
+    ) -> None:
+        self.dialect = dialect
+        self.adapter = adapter
+        self._host = settings.host
+        self._node = node
+        self._gpus = [gpu for gpu in remembered if gpu.vendor == dialect.vendor]
+        self._by_name: dict[str, Gpu] = {}
+        patience = settings.host.driver_timeout * _SCAN_TIMEOUTS
+        self.chore = Chore(f"{dialect.vendor} scan", self._scan, settings.rescan_interval, patience)
+
+    async def look_again_unless_usable(self, names: Collection[str], seconds: float) -> None:
+        """The last scan serves, with no call into a driver, while it is good and still true."""
+        try:
+            for name in names:
+                self.usable(name)
+        except GpuyardError:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.chore.fresh(), seconds)
+
+    def usable(self, name: str) -> Gpu:
+        gpu = self._by_name.get(name)
+        if self.dialect.vendor not in self._node.state.gpus:
+            raise GpuyardError("the node's GPUs are still being discovered")
+        if not gpu:
+            raise GpuyardError(
+                f"this node has no GPU named {name}; if another driver named it, recreate the claim"
+            )
+        if gpu.problem:
+            raise GpuyardError(f"{name} cannot be used: {gpu.problem.message}")
+        if pci.binding(self._host, gpu.address) != gpu.pci.binding:
+            raise GpuyardError(f"{name} was rebound, and has not been rediscovered yet")
+        return gpu
+
+    def spec(self, hold: Hold, shared: Edits) -> bytes:
+        edits = [(d, self.adapter.device_edits(self.usable(d.name), admin=d.admin)) for d in hold.devices]
+        return cdi.render(hold.key, shared, edits)
+
+    def node_owners(self) -> dict[str, str]:
+        return {node: name for name, gpu in self._by_name.items() for node in gpu.nodes}
+
+    async def _scan(self) -> None:
+        self._gpus = cards.recall(self._gpus, await self.adapter.scan())
+        self._by_name = {self.dialect.device_name(gpu): gpu for gpu in self._gpus}
+        self._node.update(gpus={**self._node.state.gpus, self.dialect.vendor: self._gpus})

@@ -1,0 +1,66 @@
+"""Who has which GPU."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+Key = tuple[str, str]
+"""Driver and claim UID. The kubelet calls each driver on its own for a claim that mixes them."""
+
+
+@dataclass(frozen=True)
+class HeldDevice:
+    name: str
+    admin: bool = False
+    uuid: str | None = None
+    """The card that was in the slot when the claim was prepared."""
+    extra: Mapping[str, object] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A claim that we have prepared and the kubelet has not yet unprepared."""
+
+    driver: str
+    uid: str
+    namespace: str | None
+    name: str | None
+    devices: tuple[HeldDevice, ...]
+    extra: Mapping[str, object] = field(default_factory=dict, compare=False)
+    """Fields that a later release stored, kept so that a rollback loses nothing."""
+
+    @property
+    def key(self) -> Key:
+        return self.driver, self.uid
+
+    @property
+    def occupied(self) -> set[str]:
+        return {device.name for device in self.devices if not device.admin}
+
+    def __str__(self) -> str:
+        return f"claim {self.namespace}/{self.name}" if self.name else f"the claim with UID {self.uid}"
+
+
+@dataclass(frozen=True)
+class ForeignHold:
+    """A device that another plugin gave to a pod that is still there."""
+
+    pod: str
+    resource: str
+    """A DRA driver's name, or a device plugin's resource name."""
+    device: str
+    claim: tuple[str, str] | None = None
+
+    def __str__(self) -> str:
+        return f"pod {self.pod}, which got {self.device} of {self.resource} from another plugin"
+
+
+def conflict(wanted: Hold, holds: Iterable[Hold]) -> str | None:
+    """A force-deleted pod frees its claim while its container still runs, so the scheduler can be wrong."""
+    for other in holds:
+        if other.driver == wanted.driver and other.uid != wanted.uid:  # noqa: SIM102
+            if shared := wanted.occupied & other.occupied:
+                # Whoever reads this owns the waiting pod, so it does not name another tenant's claim.
+                return (
+                    f"{min(shared)} is still held by the claim with UID {other.uid}, until its pod has ended"
+                )
+    return None

@@ -1,0 +1,122 @@
+"""Asks the kubelet which pods have devices, so that taking a node over gives no GPU out twice."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import grpc
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.kubelet import podresources_pb2 as messages
+from gpuyard.api.kubelet.podresources_pb2_grpc import PodResourcesListerStub
+from gpuyard.kube.client import Client
+from gpuyard.kubeletplugin import cdi, claims
+from gpuyard.kubeletplugin.chore import Chore
+from gpuyard.kubeletplugin.holds import ForeignHold, Hold
+from gpuyard.kubeletplugin.settings import Settings
+from gpuyard.kubeletplugin.sockets import dial, socket_identity
+from gpuyard.kubeletplugin.state import Node
+from gpuyard.vendors.host import list_names
+
+log = logging.getLogger(__name__)
+
+_CALL_SECONDS = 5
+# A kubelet that has just started answers before it has learnt of its pods.
+_SETTLE_SECONDS = 30
+
+
+class PodResources:
+    def __init__(self, settings: Settings, node: Node, client: Client, drivers: Collection[str]) -> None:
+        self.our_holds: Sequence[Hold] = ()
+        """What the kubelet last said that we have prepared."""
+        self._settings = settings
+        self._node = node
+        self._client = client
+        self._drivers = drivers
+        self._socket = settings.kubelet_root / "pod-resources" / "kubelet.sock"
+        self._kubelet: object = None
+        self._settled_at = 0.0
+        self._occupying: dict[ForeignHold, bool] = {}
+        patience = _CALL_SECONDS + settings.api_timeout * 6
+        self.chore = Chore("pod resources", self._refresh, settings.rescan_interval, patience)
+
+    async def confirm(self) -> None:
+        """Ask again if that could change a prepare: a device plugin may give a GPU away at any moment."""
+        others = set(list_names(self._settings.kubelet_root / "device-plugins"))
+        others -= {"kubelet.sock", "kubelet_internal_checkpoint"}
+        if others or self._node.state.foreign != ():
+            await self.chore.fresh()
+        if self._node.state.foreign is None:
+            raise GpuyardError(f"it is not yet known which GPUs other pods hold: {self.chore.problem}")
+
+    async def _refresh(self) -> None:
+        kubelet = socket_identity(self._socket)
+        if kubelet is None:
+            # No kubelet has run here, or it is restarting; registration reports a wrong kubelet root.
+            self._node.update(foreign=self._node.state.foreign or ())
+            return
+        pods = await self._list()
+        if self._kubelet not in (None, kubelet):
+            self._settled_at = time.monotonic() + _SETTLE_SECONDS
+        self._kubelet = kubelet
+        self.our_holds = list(_our_holds(pods))
+        foreign = await self._without_observers({hold for pod in pods for hold in self._foreign_holds(pod)})
+        if time.monotonic() < self._settled_at:
+            foreign |= set(self._node.state.foreign or ())
+        self._node.update(foreign=tuple(sorted(foreign, key=str)))
+
+    async def _list(self) -> Sequence[messages.PodResources]:
+        try:
+            async with dial(self._socket) as channel:
+                stub = PodResourcesListerStub(channel)
+                answer = await stub.List(messages.ListPodResourcesRequest(), timeout=_CALL_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise GpuyardError(
+                f"the kubelet does not answer on {self._socket} ({error.code().name})"
+            ) from None
+        return answer.pod_resources
+
+    def _foreign_holds(self, pod: messages.PodResources) -> Iterator[ForeignHold]:
+        name = f"{pod.namespace}/{pod.name}"
+        for container in pod.containers:
+            for devices in container.devices:
+                yield from (ForeignHold(name, devices.resource_name, id_) for id_ in devices.device_ids)
+            for claim in container.dynamic_resources:
+                for device in claim.claim_resources:
+                    ours = cdi.holds_named(cdi_device.name for cdi_device in device.cdi_devices)
+                    if device.driver_name in self._drivers and not ours:
+                        reference = claim.claim_namespace, claim.claim_name
+                        yield ForeignHold(name, device.driver_name, device.device_name, reference)
+
+    async def _without_observers(self, holds: set[ForeignHold]) -> set[ForeignHold]:
+        """A monitoring pod has admin access to every GPU and never ends, but occupies none."""
+        self._occupying = {hold: known for hold, known in self._occupying.items() if hold in holds}
+        await asyncio.gather(*(self._look_up(hold) for hold in holds - self._occupying.keys()))
+        return {hold for hold in holds if self._occupying.get(hold, True)}
+
+    async def _look_up(self, hold: ForeignHold) -> None:
+        try:
+            claim = hold.claim and await claims.fetch(self._client, *hold.claim)
+            results = (
+                claims.results(claim, claim["metadata"]["uid"], hold.resource, self._node.name)
+                if claim
+                else []
+            )
+        except GpuyardError as error:
+            log.debug("taking %s as occupied for now: %s", hold.device, error)
+            return
+        admin = [result.admin for result in results if result.device == hold.device]
+        self._occupying[hold] = not (admin and all(admin))
+
+
+def _our_holds(pods: Sequence[messages.PodResources]) -> Iterator[Hold]:
+    ids: dict[tuple[str, str], list[str]] = {}
+    for claim in (
+        claim for pod in pods for container in pod.containers for claim in container.dynamic_resources
+    ):
+        named = ids.setdefault((claim.claim_namespace, claim.claim_name), [])
+        named += [cdi_device.name for device in claim.claim_resources for cdi_device in device.cdi_devices]
+    for (namespace, name), named in ids.items():
+        yield from (replace(hold, namespace=namespace, name=name) for hold in cdi.holds_named(named))

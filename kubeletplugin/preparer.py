@@ -1,0 +1,127 @@
+"""Prepares and unprepares claims, and keeps what is prepared true."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from gpuyard.api.edits import Edits
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.kubelet.dra_pb2 import Claim, Device
+from gpuyard.kube.client import Client
+from gpuyard.kubeletplugin import cdi, claims
+from gpuyard.kubeletplugin.chore import STARTING
+from gpuyard.kubeletplugin.hardware import Hardware
+from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
+from gpuyard.kubeletplugin.ledger import Ledger
+from gpuyard.kubeletplugin.podresources import PodResources
+from gpuyard.kubeletplugin.state import Node, foreign_holders
+
+T = TypeVar("T")
+
+_RESCAN_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Plan:
+    hold: Hold
+    spec: bytes
+    devices: Sequence[Device]
+
+
+class Preparer:
+    def __init__(
+        self, node: Node, client: Client, ledger: Ledger, pods: PodResources, hardware: Mapping[str, Hardware]
+    ) -> None:
+        self._node = node
+        self._client = client
+        self._ledger = ledger
+        self._pods = pods
+        self._hardware = hardware
+        # One thread keeps calls in order, and finishes one that the kubelet has given up on.
+        self._thread = ThreadPoolExecutor(1, "ledger")
+
+    async def prepare(self, driver: str, batch: Sequence[Claim]) -> dict[str, Sequence[Device] | str]:
+        """For each claim's UID, its devices or why it has none."""
+        shared = cache(self._hardware[driver].adapter.shared_edits)
+        plans = await asyncio.gather(*(self._plan_or_reason(driver, claim, shared) for claim in batch))
+        wanted = [(plan.hold, plan.spec) for plan in plans if isinstance(plan, _Plan) and plan.devices]
+        try:
+            refused = await self._in_order(self._ledger.prepare, wanted) if wanted else {}
+        except GpuyardError as error:
+            refused = {hold.key: str(error) for hold, _ in wanted}
+        return {
+            claim.uid: refused.get(plan.hold.key, plan.devices) if isinstance(plan, _Plan) else plan
+            for claim, plan in zip(batch, plans, strict=True)
+        }
+
+    async def unprepare(self, keys: Collection[Key]) -> None:
+        """Needs neither the API server nor a driver: either may be gone."""
+        await self._in_order(self._ledger.unprepare, {key for key in keys if cdi.is_name(key[1])})
+
+    async def holds(self) -> Collection[Hold]:
+        return (await self._in_order(self._ledger.holds)).values()
+
+    async def restore(self) -> None:
+        """Rewrite CDI files that were deleted, or that a new driver or new minors made wrong."""
+        if self._pods.chore.problem == STARTING:  # A rebuild should know what the kubelet knows.
+            await self._pods.chore.fresh()
+        holds = await self.holds()
+        if self._node.state.leading:
+            owners = {node: name for h in self._hardware.values() for node, name in h.node_owners().items()}
+            await self._in_order(self._ledger.restore, [(hold, self._spec(hold)) for hold in holds], owners)
+
+    def _spec(self, hold: Hold) -> bytes | None:
+        with suppress(GpuyardError):
+            if hardware := self._hardware.get(hold.driver):
+                return hardware.spec(hold, hardware.adapter.shared_edits())
+        return None
+
+    async def _plan_or_reason(self, driver: str, claim: Claim, shared: Callable[[], Edits]) -> _Plan | str:
+        try:
+            return await self._plan(self._hardware[driver], claim, shared)
+        except (GpuyardError, OSError) as error:
+            return str(error)
+
+    async def _plan(self, hardware: Hardware, claim: Claim, shared: Callable[[], Edits]) -> _Plan:
+        if not cdi.is_name(claim.uid):
+            raise GpuyardError(f"{claim.uid!r:.80} is not a UID")
+        driver, pool = hardware.dialect.driver, self._node.name
+        body = await claims.fetch(self._client, claim.namespace, claim.name)
+        results = claims.results(body, claim.uid, driver, pool)
+        await hardware.look_again_unless_usable([result.device for result in results], _RESCAN_SECONDS)
+        await self._pods.confirm()
+        held = tuple(self._admit(hardware, claim, result) for result in results)
+        hold = Hold(driver, claim.uid, claim.namespace, claim.name, held)
+        devices = [
+            Device(
+                request_names=[result.request],
+                pool_name=pool,
+                device_name=result.device,
+                cdi_device_ids=[cdi.device_id(hold.key, device)],
+            )
+            for result, device in zip(results, held, strict=True)
+        ]
+        return _Plan(hold, hardware.spec(hold, shared()) if held else b"", devices)
+
+    def _admit(self, hardware: Hardware, claim: Claim, result: claims.Result) -> HeldDevice:
+        gpu = hardware.usable(result.device)
+        if not result.admin:
+            if result.config is not None:
+                try:
+                    hardware.dialect.check_config(result.config)
+                except GpuyardError as error:
+                    raise GpuyardError(f"the config for the request {result.request}: {error}") from None
+            for taken, holder in foreign_holders(self._node.state, hardware.dialect):
+                if taken.address == gpu.address and holder.claim != (claim.namespace, claim.name):
+                    raise GpuyardError(f"{result.device} is still held by a pod that another plugin prepared")
+        return HeldDevice(result.device, result.admin, gpu.uuid)
+
+    async def _in_order(self, method: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, method, *arguments)
+        except OSError as error:
+            raise GpuyardError(f"cannot update the checkpoint or the CDI files: {error}") from None

@@ -1,0 +1,89 @@
+"""Tells the operator what happens to the node's GPUs, and saves who they are."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from gpuyard.api.gpu import Gpu
+from gpuyard.kubeletplugin import cards
+from gpuyard.kubeletplugin.events import Events
+from gpuyard.kubeletplugin.state import Node, NodeState, withheld_gpus
+from gpuyard.vendors.dialect import Dialect
+
+log = logging.getLogger(__name__)
+
+
+def summary(state: NodeState, dialect: Dialect) -> list[str]:
+    """One vendor in a line, then a line for each GPU that is not on offer."""
+    gpus = state.gpus.get(dialect.vendor)
+    if not gpus:
+        return []
+    return [f"{dialect.vendor}: {_counts(gpus)}", *(text for _, text in _exceptions(state, dialect).values())]
+
+
+class Reporter:
+    def __init__(self, path: Path, node: Node, events: Events, dialects: Collection[Dialect]) -> None:
+        self._path = path
+        self._node = node
+        self._events = events
+        self._dialects = dialects
+        self._counts: dict[str, str] = {}
+        self._exceptions: dict[str, dict[str, tuple[str, str]]] = {}
+
+    async def report(self) -> None:
+        state = self._node.state
+        if state.leading:
+            for dialect in self._dialects:
+                if dialect.vendor in state.gpus:
+                    self._announce(state, dialect)
+            await asyncio.to_thread(self._remember, state)
+
+    def _announce(self, state: NodeState, dialect: Dialect) -> None:
+        vendor, gpus = dialect.vendor, state.gpus[dialect.vendor]
+        counts, now, before = _counts(gpus), _exceptions(state, dialect), self._exceptions.get(vendor, {})
+        if counts != self._counts.get(vendor):
+            log.info("%s: %s", vendor, counts)
+        for gpu in gpus:
+            if gpu.address in now and now[gpu.address] != before.get(gpu.address):
+                reason, text = now[gpu.address]
+                self._events.warn(reason, f"{text} ({vendor}: {counts})")
+            elif gpu.address in before and gpu.address not in now:
+                self._events.note("GPUAvailable", f"{_title(gpu)} is on offer again")
+        self._counts[vendor], self._exceptions[vendor] = counts, now
+
+    def _remember(self, state: NodeState) -> None:
+        saved = {gpu.address: gpu for gpu in cards.load(self._path)}
+        current = {address: gpu for address, gpu in saved.items() if gpu.vendor not in state.gpus}
+        current |= {
+            g.address: cards.identity(g) for own in state.gpus.values() for g in own if g.type == "gpu"
+        }
+        if current != saved:
+            cards.save(self._path, current.values())
+            for address in saved.keys() & current.keys():
+                if cards.is_replacement(old := saved[address], new := current[address]):
+                    self._events.note("GPUReplaced", f"{_title(old)} was replaced by {_title(new)}")
+
+
+def _counts(gpus: Sequence[Gpu]) -> str:
+    on_bus = sum(gpu.pci.class_code is not None for gpu in gpus)
+    return f"{on_bus} on the bus, {sum(not gpu.problem for gpu in gpus)} usable"
+
+
+def _exceptions(state: NodeState, dialect: Dialect) -> dict[str, tuple[str, str]]:
+    """An Event's reason and message, by address."""
+    withheld, found = withheld_gpus(state, dialect), {}
+    for gpu in state.gpus[dialect.vendor]:
+        if gpu.problem:
+            found[gpu.address] = (
+                f"GPU{gpu.problem.kind}",
+                f"{_title(gpu)} is {gpu.problem.kind}: {gpu.problem.message}",
+            )
+        elif gpu.address in withheld:
+            found[gpu.address] = "GPUWithheld", f"{_title(gpu)} is withheld for {withheld[gpu.address]}"
+    return found
+
+
+def _title(gpu: Gpu) -> str:
+    known = ", ".join(filter(None, (gpu.product_name, gpu.serial and f"serial {gpu.serial}", gpu.uuid)))
+    return f"GPU {gpu.address}" + (f" ({known})" if known else "")

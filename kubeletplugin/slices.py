@@ -1,0 +1,85 @@
+"""ResourceSlices as data: those that should exist, and the writes that get there from those that do."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpuyard.api import attributes
+from gpuyard.api.gpu import Gpu
+from gpuyard.vendors.dialect import Dialect
+
+Json = dict[str, Any]
+
+# The limit is 128, but half of that once any device has a taint.
+DEVICES_PER_SLICE = 64
+MANAGED_BY = {"app.kubernetes.io/managed-by": "gpuyard"}
+_MAX_NAME = 253
+
+
+def desired(node: str, dialect: Dialect, gpus: Sequence[Gpu]) -> list[Json]:
+    """No GPU, no slice. The order of the devices is the scheduler's order of preference."""
+    devices = [_device(dialect, gpu) for gpu in gpus]
+    groups = [
+        devices[start : start + DEVICES_PER_SLICE] for start in range(0, len(devices), DEVICES_PER_SLICE)
+    ]
+    return [
+        {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceSlice",
+            "metadata": {"name": _name(node, dialect.driver, index), "labels": MANAGED_BY},
+            "spec": {
+                "driver": dialect.driver,
+                "nodeName": node,
+                "pool": {"name": node, "generation": 1, "resourceSliceCount": len(groups)},
+                "devices": group,
+            },
+        }
+        for index, group in enumerate(groups)
+    ]
+
+
+@dataclass(frozen=True)
+class Writes:
+    delete: Sequence[Json] = ()
+    put: Sequence[Json] = ()
+    """A slice with a resourceVersion replaces the stored one; any other is new."""
+
+
+def difference(wanted: Sequence[Json], stored: Sequence[Json]) -> Writes:
+    """Any change raises the generation of the whole pool, so that nobody reads half of an update."""
+    current = {item["metadata"]["name"]: item for item in stored}
+    generation = max((item["spec"]["pool"]["generation"] for item in stored), default=0)
+    if len(stored) == len(wanted) and all(
+        _at(generation, item)["spec"] == current.get(item["metadata"]["name"], {}).get("spec")
+        for item in wanted
+    ):
+        return Writes()
+    put = []
+    for item in wanted:
+        metadata = current.pop(item["metadata"]["name"], item)["metadata"]
+        put.append(_at(generation + 1, item) | {"metadata": metadata})
+    return Writes(delete=list(current.values()), put=put)
+
+
+def _at(generation: int, item: Json) -> Json:
+    return item | {"spec": item["spec"] | {"pool": item["spec"]["pool"] | {"generation": generation}}}
+
+
+def _device(dialect: Dialect, gpu: Gpu) -> Json:
+    device: Json = {
+        "name": dialect.device_name(gpu),
+        "attributes": attributes.encode({**dialect.attributes(gpu), **attributes.common_attributes(gpu)}),
+    }
+    if capacity := dialect.capacity(gpu):
+        device["capacity"] = {name: {"value": value} for name, value in capacity.items()}
+    return device
+
+
+def _name(node: str, driver: str, index: int) -> str:
+    """Fixed, so that a create that is repeated after a timeout makes no second slice."""
+    suffix = f"-{driver}-{index}"
+    if len(node + suffix) > _MAX_NAME:
+        digest = hashlib.sha256(node.encode()).hexdigest()[:10]
+        node = node[: _MAX_NAME - len(suffix) - 11].rstrip("-.") + f"-{digest}"
+    return node + suffix

@@ -1,0 +1,49 @@
+"""Unix sockets, as the kubelet and its plugins use them."""
+
+import socket
+from pathlib import Path
+from urllib.parse import quote
+
+import grpc
+
+from gpuyard.api.errors import GpuyardError
+
+MAX_PATH_BYTES = 107
+
+
+def address(path: Path) -> str:
+    if len(bytes(path)) > MAX_PATH_BYTES:
+        raise GpuyardError(
+            f"{path} is too long for a socket ({MAX_PATH_BYTES} bytes); use a shorter kubelet root"
+        )
+    return f"unix://{quote(str(path))}"
+
+
+def dial(path: Path) -> grpc.aio.Channel:
+    options = (
+        # The default is derived from the path, which Go's server refuses.
+        ("grpc.default_authority", "localhost"),
+        # A shared pool would carry one channel's back-off over to the next.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.max_receive_message_length", 16 * 2**20),
+    )
+    return grpc.aio.insecure_channel(address(path), options)
+
+
+def socket_identity(path: Path) -> tuple[int, int] | None:
+    """Differs once the socket has been made anew; None if there is none."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def is_abandoned(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError | FileNotFoundError)
+    return False

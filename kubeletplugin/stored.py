@@ -1,0 +1,54 @@
+"""The envelope of the JSON files in the state folder: a version, and room for later releases' fields."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.text import decode
+from gpuyard.kubeletplugin.files import replace_file
+
+T = TypeVar("T")
+
+MAX_BYTES = 4 * 2**20
+
+
+class Unreadable(GpuyardError):
+    pass
+
+
+def read(path: Path, version: int) -> dict[str, Any] | None:
+    """The document without its version; None if there is no file."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise Unreadable(f"it is larger than {MAX_BYTES // 2**20} MiB")
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    try:
+        document = typed(json.loads(decode(data)), dict)
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(f"it is not valid JSON ({error})") from None
+    if (found := document.pop("version", None)) != version:
+        raise Unreadable(f"its format is version {found!r:.20}, and this release reads version {version}")
+    return document
+
+
+def write(path: Path, version: int, document: Mapping[str, object]) -> None:
+    replace_file(path, json.dumps({"version": version, **document}).encode() + b"\n", durable=True)
+
+
+def set_aside(path: Path) -> Path:
+    return path.rename(path.with_name(f"{path.name}.unreadable-{time.time_ns()}"))
+
+
+def typed(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise Unreadable(f"it has {value!r:.40} where a {kind.__name__} belongs")
+    return value
+
+
+def optional(value: object, kind: type[T]) -> T | None:
+    return None if value is None else typed(value, kind)

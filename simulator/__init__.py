@@ -1,0 +1,1 @@
+"""Simulated GPU hosts, which the unmodified product runs on."""

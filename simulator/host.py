@@ -1,0 +1,89 @@
+"""A simulated host on disk. Its state is in files, so any process can change it at any time."""
+
+import fcntl
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import pci_address
+from gpuyard.simulator import driver, kernel, tree
+from gpuyard.simulator.machine import NVIDIA, Card, Machine
+
+VERSION = 1
+
+_DESCRIPTION = f"{driver.STATE_FOLDER}/machine.json"
+_LOCK = f"{driver.STATE_FOLDER}/lock"
+_MAX_XIDS = 500
+
+
+class SimulatedHost:
+    def __init__(self, root: Path) -> None:
+        if not (root / _DESCRIPTION).is_file():
+            raise GpuyardError(f"{root} is not a simulated host; build one with `gpuyard simulate create`")
+        self.root = root
+
+    @classmethod
+    def create(cls, root: Path, machine: Machine) -> Self:
+        if root.exists() and (not root.is_dir() or any(root.iterdir())):
+            raise GpuyardError(f"{root} already exists and is not an empty folder")
+        tree.update(root, {}, _tree(machine))
+        return cls(root)
+
+    @property
+    def machine(self) -> Machine:
+        try:
+            fields = json.loads((self.root / _DESCRIPTION).read_bytes())
+            if (version := fields.pop("version")) != VERSION:
+                raise ValueError(f"it has version {version}")
+            return Machine(**fields | {"cards": [Card(**card) for card in fields["cards"]]})
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise GpuyardError(
+                f"cannot read {self.root / _DESCRIPTION} ({error}); build the host anew"
+            ) from None
+
+    @contextmanager
+    def change(self) -> Iterator[Machine]:
+        """Edit the machine; its files follow when the block ends."""
+        with (self.root / _LOCK).open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            before = self.machine
+            yield (after := deepcopy(before))
+            tree.update(self.root, _tree(before), _tree(after))
+
+    def fault(self, address: str, fault: str) -> None:
+        with self.change() as machine:
+            card = next((card for card in machine.cards if card.address == pci_address(address)), None)
+            if not card:
+                known = ", ".join(card.address for card in machine.cards)
+                raise GpuyardError(f"{self.root} has no GPU at {address}; it has {known or 'none'}")
+            _inject(card, fault.strip().lower())
+
+
+def _inject(card: Card, fault: str) -> None:
+    if fault == "clear":
+        card.faults.clear()
+    elif xid := re.fullmatch(r"xid=([1-9][0-9]{0,2})", fault):
+        if card.vendor_id != NVIDIA:
+            raise GpuyardError(f"{card.address} is not an NVIDIA GPU, and only those raise Xids")
+        if len(card.xids) == _MAX_XIDS:
+            raise GpuyardError(f"{card.address} has had {_MAX_XIDS} Xids, which is the limit")
+        card.xids.append(int(xid[1]))
+    elif fault not in ("lost", "hang", "overheat"):
+        raise GpuyardError(f"{fault!r} is not a fault; give lost, hang, xid=N (1 to 999), overheat or clear")
+    elif fault == "hang" and card.driver == "i915":
+        raise GpuyardError(
+            f"{card.address} is on i915, where a hang shows only in ioctls; those are not simulated"
+        )
+    elif fault not in card.faults:
+        card.faults.append(fault)
+
+
+def _tree(machine: Machine) -> tree.Tree:
+    description = json.dumps({"version": VERSION, **asdict(machine)}, indent=1)
+    return kernel.tree(machine) | driver.tree(machine) | {_DESCRIPTION: tree.text(description)}

@@ -1,0 +1,131 @@
+"""What the kernel shows of a machine: `sys/`, `proc/` and `dev/`."""
+
+import struct
+
+from gpuyard.simulator.machine import INTEL, NVIDIA, Card, Machine
+from gpuyard.simulator.tree import CharacterDevice, File, Tree, link, text
+
+_DRM_MAJOR, _NVIDIA_MAJOR = 226, 195
+# These two are dynamic on a real host.
+_UVM_MAJOR, _MEI_MAJOR = 509, 511
+
+# Neighbours that every server has, and that discovery must not take for GPUs.
+_BOARD = (
+    Card("0000:00:00.0", INTEL, 0x09A2, 0x0600, None, root="pci0000:00"),
+    Card("0000:00:02.0", 0x1A03, 0x2000, 0x0300, "ast", root="pci0000:00", drm=0),
+)
+_NVSWITCH = Card("0000:00:03.0", NVIDIA, 0x22A3, 0x0680, "nvidia-nvswitch", root="pci0000:00")
+
+
+def tree(machine: Machine) -> Tree:
+    files: Tree = {"proc/sys/kernel/osrelease": text("6.12.0-simulated"), "sys/kernel/uevent_seqnum": text(0)}
+    # A replayed host has only what its capture shows.
+    neighbours = [] if machine.capture else list(_BOARD)
+    if not machine.capture and any("switch_links" in card.nvml for card in machine.cards):
+        neighbours.append(_NVSWITCH)
+    for card in (*neighbours, *machine.cards):
+        # NVIDIA's driver keeps a lost GPU's sysfs entry; Intel's card is simply gone.
+        if card.vendor_id != INTEL or "lost" not in card.faults:
+            files |= _function(card)
+    if machine.product_name:
+        files["sys/class/dmi/id/product_name"] = text(machine.product_name)
+    majors = {"mem": 1, "drm": _DRM_MAJOR, "mei": _MEI_MAJOR}
+    if any(card.driver == "nvidia" for card in machine.cards):
+        majors |= {"nvidia": _NVIDIA_MAJOR, "nvidiactl": _NVIDIA_MAJOR}
+        majors |= {"nvidia-uvm": _UVM_MAJOR} if machine.uvm_loaded else {}
+        files |= _nvidia_module(machine)
+    lines = [f"{major:3} {name}\n" for name, major in sorted(majors.items(), key=lambda item: item[1])]
+    files["proc/devices"] = text(f"Character devices:\n{''.join(lines)}\nBlock devices:\n259 blkext")
+    return files
+
+
+def _function(card: Card) -> Tree:
+    # A capture does not say which root a GPU is under, so its path must not either.
+    folder = f"sys/devices/{card.root or 'platform/replay'}/{card.address}"
+    values: dict[str, object] = {
+        "vendor": f"0x{card.vendor_id:04x}",
+        "class": f"0x{card.class_code:04x}00",
+        "numa_node": card.numa_node,
+    }
+    if card.device_id is not None:
+        values["device"] = f"0x{card.device_id:04x}"
+    if card.subsystem:
+        values |= {
+            "subsystem_vendor": f"0x{card.subsystem[0]:04x}",
+            "subsystem_device": f"0x{card.subsystem[1]:04x}",
+        }
+    files: Tree = {f"{folder}/{name}": text(value) for name, value in values.items()}
+    files[f"{folder}/config"] = File(_config_space(card))
+    files |= link(f"sys/bus/pci/devices/{card.address}", folder)
+    if card.driver:
+        files |= link(f"{folder}/driver", f"sys/bus/pci/drivers/{card.driver}", card.bindings)
+        files |= link(f"sys/bus/pci/drivers/{card.driver}/{card.address}", folder)
+    if card.driver in ("i915", "xe", "nvidia", "ast"):
+        files |= {
+            f"{folder}/{name.format(card=f'drm/card{card.drm}')}": text(v) for name, v in card.sysfs.items()
+        }
+        files |= _drm(card, folder)
+    if card.driver in ("i915", "xe"):
+        files |= _intel(card, folder)
+    return files
+
+
+def _config_space(card: Card) -> bytes:
+    config = bytearray(4096)
+    struct.pack_into("<HH6xH", config, 0, card.vendor_id, card.device_id or 0, card.class_code)
+    if card.device_serial is not None:
+        struct.pack_into("<I", config, 0x100, 0x0001 | 1 << 16 | 0x148 << 20)  # Error reporting comes first.
+        struct.pack_into("<IQ", config, 0x148, 0x0003 | 1 << 16, card.device_serial)
+    return bytes(config)
+
+
+def _drm(card: Card, folder: str) -> Tree:
+    if card.drm is None:
+        return {}
+    nodes = {"card": (f"card{card.drm}", card.drm)}
+    if card.driver != "ast":
+        nodes["render"] = f"renderD{127 + card.drm}", 127 + card.drm
+    files: Tree = {}
+    for kind, (name, minor) in nodes.items():
+        files[f"{folder}/drm/{name}/dev"] = text(f"{_DRM_MAJOR}:{minor}")
+        files[f"dev/dri/{name}"] = CharacterDevice(_DRM_MAJOR, minor, 0o660)
+        files |= link(f"sys/class/drm/{name}", f"{folder}/drm/{name}")
+        files |= link(f"dev/dri/by-path/pci-{card.address}-{kind}", f"dev/dri/{name}")
+    return files
+
+
+def _intel(card: Card, folder: str) -> Tree:
+    sensor, celsius = "temp1" if card.driver == "i915" else "temp2", 110 if "overheat" in card.faults else 40
+    files: Tree = {
+        f"{folder}/hwmon/hwmon{card.drm}/name": text(card.driver),
+        f"{folder}/hwmon/hwmon{card.drm}/{sensor}_input": text(celsius * 1000),
+    }
+    if card.drm is not None:
+        mei = f"{folder}/{card.driver}.mei-gscfi.{int(card.address[-7:-5], 16) << 8}/mei/mei{card.drm}"
+        files[f"{mei}/dev"] = text(f"{_MEI_MAJOR}:{card.drm}")
+        files[f"dev/mei{card.drm}"] = CharacterDevice(_MEI_MAJOR, card.drm, 0o600)
+    if "hang" in card.faults:
+        files[f"{folder}/survivability_mode"] = text("Runtime")
+    return files
+
+
+def _nvidia_module(machine: Machine) -> Tree:
+    files: Tree = {
+        "sys/module/nvidia/version": text(machine.driver_version),
+        "proc/driver/nvidia/version": text(
+            f"NVRM version: NVIDIA UNIX Kernel Module  {machine.driver_version}"
+        ),
+    }
+    nodes = {"nvidiactl": (_NVIDIA_MAJOR, 255)}
+    if machine.uvm_loaded:
+        nodes |= {"nvidia-uvm": (_UVM_MAJOR, 0), "nvidia-uvm-tools": (_UVM_MAJOR, 1)}
+    for card in machine.cards:
+        if card.driver == "nvidia" and card.minor is not None:
+            nodes[f"nvidia{card.minor}"] = _NVIDIA_MAJOR, card.minor
+            facts = f"Model: \t\t {card.nvml.get('name', 'Unknown')}\nBus Location: \t {card.address}"
+            files[f"proc/driver/nvidia/gpus/{card.address}/information"] = text(
+                f"{facts}\nDevice Minor: \t {card.minor}"
+            )
+    # A driver container makes its nodes in its own root.
+    dev = "run/nvidia/driver/dev" if machine.driver_root == "/run/nvidia/driver" else "dev"
+    return files | {f"{dev}/{name}": CharacterDevice(*numbers) for name, numbers in nodes.items()}

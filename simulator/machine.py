@@ -1,0 +1,48 @@
+"""The description of a simulated host. Every file of the host follows from it."""
+
+from dataclasses import dataclass, field
+
+NVIDIA = 0x10DE
+INTEL = 0x8086
+
+
+@dataclass
+class Card:
+    address: str
+    vendor_id: int
+    device_id: int | None
+    class_code: int
+    driver: str | None
+    subsystem: tuple[int, int] | list[int] | None = None
+    root: str | None = None
+    numa_node: int = -1
+    bindings: int = 0
+    """Raise it to bind the driver anew."""
+    minor: int | None = None
+    """The N of /dev/nvidiaN."""
+    drm: int | None = None
+    """The N of /dev/dri/cardN."""
+    device_serial: int | None = None
+    """The PCIe capability."""
+    sysfs: dict[str, str] = field(default_factory=dict)
+    """Further files in its sysfs folder; `{card}` stands for its DRM folder."""
+    nvml: dict[str, str | int] = field(default_factory=dict)
+    """What NVML answers; see nvml.c for the keys. What is absent is not supported."""
+    faults: list[str] = field(default_factory=list)
+    xids: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Machine:
+    cards: list[Card]
+    nvml: dict[str, str | int] = field(default_factory=dict)
+    """What NVML answers about the system."""
+    driver_version: str = "570.86.15"
+    """The one in the libraries' file names."""
+    driver_root: str | None = "/"
+    """None if NVIDIA's user-space driver is not installed."""
+    uvm_loaded: bool = True
+    missing_symbols: list[str] = field(default_factory=list)
+    product_name: str | None = None
+    capture: str | None = None
+    """The real output that this host replays."""

@@ -1,0 +1,133 @@
+"""The GPUs that `--gpus` can name. The figures are from real captures and the vendors' tables."""
+
+import random
+import re
+import uuid
+from dataclasses import dataclass, field
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.simulator.machine import INTEL, NVIDIA, Card, Machine
+
+MAX_GPUS = 128
+
+_MIB = 2**20
+_VGA, _3D, _DISPLAY = 0x0300, 0x0302, 0x0380
+_ROOT_BUSES = (0x17, 0x3A, 0x5D, 0x9A, 0xBA, 0xDB)
+
+
+@dataclass(frozen=True)
+class Model:
+    vendor_id: int
+    device_id: int
+    class_code: int
+    driver: str
+    drm: bool = True
+    gpus_per_serial: int = 0
+    """0 for a card with no serial."""
+    rack_scale: bool = False
+    nvml: dict[str, str | int] = field(default_factory=dict)
+    sysfs: dict[str, str] = field(default_factory=dict)
+
+
+def _nvidia(
+    name: str, architecture: int, capability: tuple[int, int], mib: int, **more: int
+) -> dict[str, str | int]:
+    basics = {
+        "architecture": architecture,
+        "major": capability[0],
+        "minor": capability[1],
+        "memory": mib * _MIB,
+    }
+    return {"name": name, "brand": 14, "addressing_mode": 0, **basics, **more}
+
+
+def _data_center(device_id: int, nvml: dict[str, str | int], *, rack_scale: bool = False) -> Model:
+    return Model(NVIDIA, device_id, _3D, "nvidia", False, 2 if rack_scale else 1, rack_scale, nvml)
+
+
+def _i915(gib: int, tiles: int) -> dict[str, str]:
+    """Flex and Max need the out-of-tree i915, which has a file for the memory size."""
+    return {"{card}/lmem_total_bytes": str(gib * 2**30)} | {
+        f"{{card}}/gt/gt{n}/id": str(n) for n in range(tiles)
+    }
+
+
+MODELS = {
+    "a100": _data_center(0x20B0, _nvidia("NVIDIA A100-SXM4-40GB", 7, (8, 0), 40960, mig=0, switch_links=12)),
+    "h100": _data_center(
+        0x2330, _nvidia("NVIDIA H100 80GB HBM3", 9, (9, 0), 81559, mig=0, switch_links=18, fabric_state=3)
+    ),
+    "gb200": _data_center(
+        0x2941,
+        _nvidia(
+            "NVIDIA GB200", 10, (10, 0), 189471, mig=0, switch_links=18, fabric_state=3, addressing_mode=2
+        ),
+        rack_scale=True,
+    ),
+    "l4": _data_center(0x27B8, _nvidia("NVIDIA L4", 8, (8, 9), 23034)),
+    "geforce": Model(
+        NVIDIA, 0x2487, _VGA, "nvidia", nvml=_nvidia("NVIDIA GeForce RTX 3060", 7, (8, 6), 12288, brand=5)
+    ),
+    "flex170": Model(INTEL, 0x56C0, _DISPLAY, "i915", sysfs=_i915(16, tiles=1)),
+    "max1550": Model(INTEL, 0x0BD5, _DISPLAY, "i915", sysfs=_i915(128, tiles=2)),
+    "b60": Model(INTEL, 0xE211, _VGA, "xe", sysfs={"tile0/physical_vram_size_bytes": hex(24480 * _MIB)}),
+}
+
+
+def machine(gpus: str, seed: str) -> Machine:
+    """A host with `gpus`, such as `h100:8,flex170:2`. The same seed gives the same serials and UUIDs."""
+    models, chance = _parse(gpus), random.Random(seed)
+    rack: dict[str, str | int] = {
+        "chassis_serial": _serial(chance),
+        "cluster_uuid": chance.randbytes(16).hex(),
+    }
+    cards: list[Card] = []
+    for position, model in enumerate(models):
+        card = _card(model, position, len(models))
+        card.drm = 1 + sum(other.drm is not None for other in cards) if model.drm else None  # 0 is the BMC's.
+        if model.vendor_id == NVIDIA:
+            card.minor = sum(other.minor is not None for other in cards)
+            card.nvml["uuid"] = f"GPU-{uuid.UUID(bytes=chance.randbytes(16))}"
+        if model.gpus_per_serial:
+            alike = [other for other in cards if other.device_id == model.device_id]
+            shares_a_board = len(alike) % model.gpus_per_serial
+            card.nvml["serial"] = alike[-1].nvml["serial"] if shares_a_board else _serial(chance)
+        if model.rack_scale:
+            card.nvml |= {**rack, "clique_id": 2}
+        cards.append(card)
+    system: dict[str, str | int] = {"driver_version": Machine.driver_version, "cuda_version": 12080}
+    return Machine(cards, system, product_name="gpuyard simulator")
+
+
+def _card(model: Model, position: int, count: int) -> Card:
+    """Two cards to a PCIe root, and half of the roots on each NUMA node."""
+    domain, root = divmod(position // 2, len(_ROOT_BUSES))
+    return Card(
+        address=f"{domain:04x}:{_ROOT_BUSES[root] + 1 + position % 2:02x}:00.0",
+        vendor_id=model.vendor_id,
+        device_id=model.device_id,
+        class_code=model.class_code,
+        driver=model.driver,
+        root=f"pci{domain:04x}:{_ROOT_BUSES[root]:02x}",
+        numa_node=int(position // 2 * 4 >= count),
+        sysfs=dict(model.sysfs),
+        nvml=dict(model.nvml),
+    )
+
+
+def _parse(gpus: str) -> list[Model]:
+    models: list[Model] = []
+    for item in gpus.lower().split(","):
+        match = re.fullmatch(r"\s*([a-z0-9]+)\s*(?::\s*([0-9]{1,9})\s*)?", item)
+        if not match or not (count := int(match[2] or 1)):
+            raise GpuyardError(f"{item!r} in --gpus is not a model with a count of 1 or more, such as h100:8")
+        if match[1] not in MODELS:
+            raise GpuyardError(f"there is no model {match[1]!r}; the models are {', '.join(MODELS)}")
+        if len(models) + count > MAX_GPUS:
+            raise GpuyardError(f"a simulated host has {MAX_GPUS} GPUs at most")
+        models += [MODELS[match[1]]] * count
+    return models
+
+
+def _serial(chance: random.Random) -> str:
+    return f"165{chance.randrange(10**10):010d}"

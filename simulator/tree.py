@@ -1,0 +1,69 @@
+"""A file tree as data, and the steps from one such tree to the next."""
+
+import os
+import stat
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class File:
+    content: bytes
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Link:
+    target: str
+    generation: int = 0
+    """A link of another generation is made anew, even with the same target."""
+
+
+@dataclass(frozen=True)
+class CharacterDevice:
+    major: int
+    minor: int
+    mode: int = 0o666
+
+
+Tree = dict[str, File | Link | CharacterDevice]
+
+
+def text(value: object) -> File:
+    return File(f"{value}\n".encode())
+
+
+def link(path: str, target: str, generation: int = 0) -> Tree:
+    """Relative, as in sysfs, so that the host's folder can be anywhere."""
+    return {path: Link(os.path.relpath(f"/{target}", Path("/", path).parent), generation)}
+
+
+def update(root: Path, old: Tree, new: Tree) -> None:
+    """Links go first and come last, so that a reader who follows one finds the device whole."""
+    for name in sorted(old.keys() - new.keys(), key=lambda name: not isinstance(old[name], Link)):
+        (root / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            for folder in Path(name).parents[:-1]:
+                (root / folder).rmdir()
+    for name in sorted(new, key=lambda name: (isinstance(new[name], Link), name.startswith("sys/bus/"))):
+        if new[name] != old.get(name):
+            _write(root / name, new[name])
+
+
+def _write(path: Path, entry: File | Link | CharacterDevice) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.new")
+    temporary.unlink(missing_ok=True)
+    if isinstance(entry, Link):
+        temporary.symlink_to(entry.target)
+    else:
+        if isinstance(entry, File):
+            temporary.write_bytes(entry.content)
+        else:
+            try:
+                os.mknod(temporary, stat.S_IFCHR, os.makedev(entry.major, entry.minor))
+            except PermissionError:  # Only root may; nothing depends on more than the name.
+                temporary.touch()
+        temporary.chmod(entry.mode)
+    temporary.replace(path)

@@ -1,0 +1,1 @@
+"""What differs between GPU makers, behind the protocols in `adapter` and `dialect`."""

@@ -1,0 +1,34 @@
+"""The half of a vendor that does no I/O."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from gpuyard.api.attributes import Attributes
+from gpuyard.api.gpu import Gpu
+from gpuyard.api.labels import Labels
+
+
+class Dialect(Protocol):
+    """The names that this vendor's own stack uses, so that workloads run unedited."""
+
+    vendor: str
+    driver: str
+
+    def device_name(self, gpu: Gpu) -> str:
+        """A DNS label that follows the PCI address."""
+
+    def attributes(self, gpu: Gpu) -> Attributes: ...
+
+    def capacity(self, gpu: Gpu) -> Mapping[str, str]: ...
+
+    def labels(self, gpus: Sequence[Gpu], machine: str | None) -> Labels:
+        """Node labels for this vendor's GPUs, of which there is at least one."""
+
+    def check_config(self, parameters: object) -> None:
+        """Raise GpuyardError, naming the field, if a claim's opaque config cannot be honoured."""
+
+    def held_by(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+        """Which of `gpus` a pod holds that got `device` from another plugin: all, if it cannot be told.
+
+        `resource` is any DRA driver's name or any device plugin's resource name.
+        """

@@ -1,0 +1,67 @@
+"""The names that Intel's DRA driver, device plugin and NFD rules use."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from gpuyard.api.attributes import Attributes, memory_capacity
+from gpuyard.api.gpu import Gpu, pci_id
+from gpuyard.api.labels import Labels, agreed
+from gpuyard.vendors.dialect import Dialect
+from gpuyard.vendors.intel.models import ARC_A, FLEX, MAX, MODELS, VENDOR, Model
+
+_FAMILY_LABELS = {ARC_A: "A_Series", FLEX: "Flex_Series", MAX: "Max_Series"}
+
+
+class IntelDialect:
+    vendor = VENDOR
+    driver = "gpu.intel.com"
+
+    def device_name(self, gpu: Gpu) -> str:
+        return re.sub(r"[:.]", "-", f"{gpu.address}-{pci_id(gpu.pci.device_id or 0)}")
+
+    def attributes(self, gpu: Gpu) -> Attributes:
+        model = MODELS.get(gpu.pci.device_id)
+        return {
+            "type": gpu.type,
+            "model": model.name if model else "Unknown",
+            "family": model.family.name if model else "Unknown",
+            "driver": gpu.pci.driver or "",
+            "sriov": gpu.details.get("sriov", False),
+            "pciId": pci_id(gpu.pci.device_id) or "",
+            "health": "Unhealthy" if gpu.problem else "Healthy",
+            "pciAddress": gpu.address,
+            "pciRoot": (gpu.pci.root or "").partition(":")[2],
+        }
+
+    def capacity(self, gpu: Gpu) -> Mapping[str, str]:
+        return memory_capacity(gpu) | {"millicores": "1k"}
+
+    def labels(self, gpus: Sequence[Gpu], machine: str | None) -> Labels:
+        labels: dict[str, str | int | None] = {
+            "intel.feature.node.kubernetes.io/gpu-pci": True,
+            "intel.feature.node.kubernetes.io/gpu": any(g.pci.driver in ("i915", "xe") for g in gpus) or None,
+            "gpu.intel.com/device.count": len(gpus),
+        }
+        if model := agreed(MODELS.get(gpu.pci.device_id) for gpu in gpus):
+            labels["gpu.intel.com/product"] = _product_label(model)
+            labels["gpu.intel.com/family"] = _FAMILY_LABELS.get(model.family)
+            labels["gpu.intel.com/architecture"] = model.family.architecture
+        return labels
+
+    def check_config(self, parameters: object) -> None:
+        """Intel's driver reads no opaque config, so claims written for it may carry anything."""
+
+    def held_by(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+        if resource == self.driver:
+            return [gpu for gpu in gpus if self.device_name(gpu) == device] or gpus
+        if resource in ("gpu.intel.com/i915", "gpu.intel.com/xe"):
+            card = f"/dev/dri/{device.partition('-')[0]}"
+            return [gpu for gpu in gpus if card in gpu.nodes] or gpus
+        return ()
+
+
+def _product_label(model: Model) -> str:
+    return model.product_name.removeprefix("Intel ").removeprefix("Data Center GPU ").replace(" ", "_")
+
+
+DIALECT: Dialect = IntelDialect()

@@ -1,0 +1,1 @@
+"""Intel's hardware, through sysfs and the DRM query ioctl."""

@@ -1,0 +1,75 @@
+"""The adapter for NVIDIA GPUs."""
+
+from asyncio.subprocess import Process
+from collections.abc import Mapping, Sequence
+
+from gpuyard.api.edits import Edits
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble
+from gpuyard.vendors import pci
+from gpuyard.vendors.adapter import Adapter
+from gpuyard.vendors.host import Host
+from gpuyard.vendors.nvidia.hardware.driver import Driver, find_driver
+from gpuyard.vendors.nvidia.hardware.nodes import own_nodes, shared_nodes
+from gpuyard.vendors.nvidia.hardware.reader import Reader
+from gpuyard.vendors.nvidia.readings import VENDOR_ID, CardReading, DriverReading, describe
+
+
+class NvidiaAdapter:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._bus = pci.Bus(host, VENDOR_ID)
+        self._driver: Driver | None = None
+        self._reader: Reader | None = None
+        self._reader_knows: object = None
+        self._killed: list[Process] = []
+
+    async def scan(self) -> Sequence[Gpu]:
+        devices = self._bus.display_devices()
+        unbound = {d.address: problem for d in devices if (problem := pci.driver_problem(d, "nvidia"))}
+        driver, cards = await self._read([device for device in devices if device.address not in unbound])
+        return describe(devices, driver, {**cards, **unbound})
+
+    def shared_edits(self) -> Edits:
+        driver = self._installed_driver()
+        return Edits(
+            nodes=shared_nodes(self._host),
+            mounts=driver.files + driver.sockets(),
+            # CUDA images say `all`, on which NVIDIA's runtime, if the node has it, would add every GPU.
+            env=("NVIDIA_VISIBLE_DEVICES=void",),
+        )
+
+    def device_edits(self, gpu: Gpu, *, admin: bool) -> Edits:
+        return Edits(nodes=own_nodes(self._host, gpu))
+
+    async def close(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader:
+            await reader.close()
+
+    async def _read(
+        self, devices: Sequence[PciDevice]
+    ) -> tuple[DriverReading, Mapping[str, CardReading | Problem]]:
+        addresses = [device.address for device in devices]
+        if not devices:
+            await self.close()
+            return DriverReading(), {}
+        try:
+            driver = self._installed_driver()
+        except GpuyardError as error:
+            await self.close()
+            return DriverReading(), dict.fromkeys(addresses, Problem(Trouble.DRIVER_UNUSABLE, str(error)))
+        # A process keeps the library and the list of cards that it started with.
+        situation = (driver.nvml, devices)
+        if not self._reader or situation != self._reader_knows:
+            await self.close()
+            self._reader, self._reader_knows = Reader(self._host, driver.nvml, self._killed), situation
+        return await self._reader.read(addresses)
+
+    def _installed_driver(self) -> Driver:
+        if not (self._driver and self._driver.is_installed()):
+            self._driver = find_driver(self._host)
+        return self._driver
+
+
+ADAPTER: type[Adapter] = NvidiaAdapter

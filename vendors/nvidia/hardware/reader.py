@@ -1,0 +1,85 @@
+"""Reads every card through NVML, so that one bad card neither hides nor slows the others."""
+
+import asyncio
+import time
+from asyncio.subprocess import Process
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuyard.api.gpu import Problem, Trouble
+from gpuyard.vendors.host import Host
+from gpuyard.vendors.nvidia.hardware.worker import NvmlCrash, NvmlFailure, Worker
+from gpuyard.vendors.nvidia.readings import CardReading, DriverReading
+
+# After this many hangs in one scan the driver is to blame, and asking on would only delay saying so.
+_MAX_HANGS = 2
+
+
+class Reader:
+    """A card that fails is left out of later scans, until a second process can read it again."""
+
+    def __init__(self, host: Host, library: Path, killed: list[Process]) -> None:
+        self._pause = host.driver_timeout
+        self._main = Worker(host, library, killed)
+        self._spare = Worker(host, library, killed)
+        self._failing: dict[str, Problem] = {}
+        self._recheck: asyncio.Task[list[str]] | None = None
+        self._recheck_at = 0.0
+
+    async def read(self, addresses: Sequence[str]) -> tuple[DriverReading, dict[str, CardReading | Problem]]:
+        await self._readmit()
+        driver, cards, hangs = DriverReading(), dict[str, CardReading | Problem](self._failing), 0
+        for address in [address for address in addresses if address not in cards]:
+            try:
+                driver = await self._open()
+            except NvmlFailure as failure:
+                return driver, dict.fromkeys(addresses, failure.problem) | cards
+            try:
+                cards[address] = await self._read(address)
+            except NvmlFailure as failure:
+                cards[address] = self._failing[address] = failure.problem
+                hangs += failure.problem.kind is Trouble.HUNG
+                if hangs == _MAX_HANGS:
+                    return driver, dict.fromkeys(addresses, failure.problem) | cards
+        return driver, cards
+
+    async def close(self) -> None:
+        if self._recheck:
+            self._recheck.cancel()
+            await asyncio.wait([self._recheck])
+        await self._spare.stop()
+        await self._main.stop()
+
+    async def _open(self) -> DriverReading:
+        # A process that was killed from outside says nothing about the driver, so it gets a second try.
+        with suppress(NvmlCrash):
+            return await self._main.open()
+        return await self._main.open()
+
+    async def _read(self, address: str) -> CardReading:
+        with suppress(NvmlCrash):
+            return await self._main.read(address)
+        await self._open()
+        return await self._main.read(address)
+
+    async def _readmit(self) -> None:
+        if self._recheck and self._recheck.done():
+            recovered, self._recheck = self._recheck.result(), None
+            for address in recovered:
+                del self._failing[address]
+            if recovered:
+                await self._main.stop()  # NVML lists the cards only when it starts.
+        if self._failing and not self._recheck and time.monotonic() >= self._recheck_at:
+            self._recheck_at = time.monotonic() + self._pause
+            self._recheck = asyncio.create_task(self._readable(list(self._failing)))
+
+    async def _readable(self, addresses: Sequence[str]) -> list[str]:
+        recovered = []
+        for address in addresses:
+            with suppress(NvmlFailure):
+                await self._spare.open()
+                await self._spare.read(address)
+                recovered.append(address)
+        await self._spare.stop()
+        return recovered

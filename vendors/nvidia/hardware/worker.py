@@ -1,0 +1,89 @@
+"""The agent's handle on one NVML child process. Every call has a deadline."""
+
+import asyncio
+import json
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpuyard.api.gpu import Problem, Trouble
+from gpuyard.vendors.host import Host
+from gpuyard.vendors.nvidia.readings import CardReading, DriverReading
+
+# Without persistence mode, starting NVML brings up every GPU in turn.
+_OPEN_TIMEOUTS = 6
+_MAX_UNKILLABLE = 2
+
+
+class NvmlFailure(Exception):
+    def __init__(self, kind: Trouble, message: str) -> None:
+        self.problem = Problem(kind, message)
+
+
+class NvmlCrash(NvmlFailure):
+    pass
+
+
+class Worker:
+    """Starts its process when first needed, and again after `stop`, a hang or a crash."""
+
+    def __init__(self, host: Host, library: Path, killed: list[Process]) -> None:
+        self._host = host
+        self._library = library
+        self._killed = killed
+        self._process: Process | None = None
+        self._driver = DriverReading()
+
+    async def open(self) -> DriverReading:
+        if self._process and self._process.returncode is None:
+            return self._driver
+        # A process asleep in the kernel driver outlives SIGKILL. More would only pile up behind it.
+        self._killed[:] = [process for process in self._killed if process.returncode is None]
+        if len(self._killed) >= _MAX_UNKILLABLE:
+            raise NvmlFailure(Trouble.HUNG, "NVML is stuck in the kernel driver; the node needs a reboot")
+        command = ("-P", "-m", f"{__package__}.nvml", self._library, self._host.path("/proc"))
+        try:
+            self._process = await asyncio.create_subprocess_exec(
+                sys.executable, *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0
+            )
+        except OSError as error:
+            raise NvmlFailure(Trouble.DRIVER_UNUSABLE, f"cannot start the NVML process: {error}") from None
+        try:
+            self._driver = DriverReading(**await self._ask(None, self._host.driver_timeout * _OPEN_TIMEOUTS))
+        except NvmlFailure:
+            await self.stop()
+            raise
+        return self._driver
+
+    async def read(self, address: str) -> CardReading:
+        return CardReading(**await self._ask(address, self._host.driver_timeout))
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process and process.returncode is None:
+            self._killed.append(process)
+            with suppress(ProcessLookupError, TimeoutError):
+                process.kill()
+                await asyncio.wait_for(process.wait(), 1)
+
+    async def _ask(self, address: str | None, seconds: float) -> Any:
+        process = self._process
+        assert process and process.stdin and process.stdout, "open() comes first"  # noqa: PT018
+        process.stdin.write(json.dumps(address).encode() + b"\n")
+        try:
+            async with asyncio.timeout(seconds):
+                line = await process.stdout.readline()
+        except TimeoutError:
+            await self.stop()
+            raise NvmlFailure(Trouble.HUNG, f"NVML did not answer within {seconds:g} s") from None
+        if not line.endswith(b"\n"):
+            await self.stop()
+            raise NvmlCrash(Trouble.DRIVER_UNUSABLE, "the NVML process died")
+        answer = json.loads(line)
+        if "error" in answer:
+            kind = Trouble.LOST if answer["lost"] else Trouble.DRIVER_UNUSABLE
+            doing = "read it" if address else "start"
+            raise NvmlFailure(kind, f"NVML cannot {doing}: {answer['error']}")
+        return answer["reading"]

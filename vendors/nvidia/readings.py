@@ -1,0 +1,91 @@
+"""What NVIDIA's driver says, whether through NVML or in a capture, and the GPUs that follow from it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble, pci_order
+
+VENDOR = "nvidia"
+VENDOR_ID = 0x10DE
+SWITCH = "switch"
+
+
+@dataclass(frozen=True)
+class DriverReading:
+    version: str | None = None
+    cuda_version: str | None = None
+
+
+@dataclass(frozen=True)
+class CardReading:
+    name: str | None = None
+    uuid: str | None = None
+    serial: str | None = None
+    chassis_serial: str | None = None
+    minor: int | None = None
+    brand: str | None = None
+    architecture: str | None = None
+    compute_capability: str | None = None
+    addressing_mode: str | None = None
+    memory_mib: int | None = None
+    mig_enabled: bool | None = None
+    """None on a card that has no MIG."""
+    fabric_clique: str | None = None
+    links: Sequence[str] = ()
+    """The far ends of its active NVLinks: PCI addresses of GPUs, or SWITCH."""
+
+
+def known(text: str | None) -> str | None:
+    """None for the ways in which the driver says that it has no value."""
+    text = " ".join((text or "").split())
+    absent = ("", "n/a", "not supported", "unknown", "unknown error", "insufficient permissions")
+    return None if text.strip("[]").lower() in (*absent, "gpu is lost", "gpu requires reset") else text
+
+
+def describe(
+    devices: Sequence[PciDevice], driver: DriverReading, cards: Mapping[str, CardReading | Problem]
+) -> list[Gpu]:
+    groups = _link_groups({at: card for at, card in cards.items() if isinstance(card, CardReading)})
+    return [_gpu(pci, driver, cards[pci.address], groups.get(pci.address)) for pci in devices]
+
+
+def _gpu(pci: PciDevice, driver: DriverReading, card: CardReading | Problem, group: str | None) -> Gpu:
+    if isinstance(card, Problem):
+        return Gpu(VENDOR, pci, problem=card)
+    details: dict[str, str | bool | None] = {
+        "brand": card.brand,
+        "addressingMode": card.addressing_mode,
+        "migCapable": card.mig_enabled is not None,
+    }
+    partitioned = Problem(Trouble.PARTITIONED, "MIG mode is on, and only whole GPUs are offered")
+    return Gpu(
+        VENDOR,
+        pci,
+        uuid=card.uuid,
+        serial=card.serial,
+        chassis_serial=card.chassis_serial,
+        product_name=card.name,
+        architecture=card.architecture,
+        memory_mib=card.memory_mib,
+        memory_source="driver" if card.memory_mib else None,
+        driver_version=driver.version,
+        compute_capability=card.compute_capability,
+        compute_api_version=driver.cuda_version,
+        link_group=group,
+        fabric_clique=card.fabric_clique,
+        nodes=() if card.minor is None else (f"/dev/nvidia{card.minor}",),
+        details={name: value for name, value in details.items() if value is not None},
+        problem=partitioned if card.mig_enabled else None,
+    )
+
+
+def _link_groups(cards: Mapping[str, CardReading]) -> dict[str, str]:
+    """Name each set of GPUs that NVLink connects after its first member."""
+    connected: list[set[str]] = []
+    for address, card in cards.items():
+        # A guest sees no address for a switch, so all switches of one clique count as one.
+        ends = {f"{SWITCH} {card.fabric_clique}" if end == SWITCH else end for end in card.links} | {address}
+        touching = [group for group in connected if group & ends]
+        connected = [group for group in connected if group not in touching] + [ends.union(*touching)]
+    members = [sorted(group & cards.keys(), key=pci_order) for group in connected]
+    return {address: f"nvlink-{group[0]}" for group in members if len(group) > 1 for address in group}

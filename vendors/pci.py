@@ -1,0 +1,131 @@
+"""The PCI bus, from sysfs. Discovery starts here, so a card with no working driver is still seen."""
+
+import os
+import re
+import struct
+from pathlib import Path
+
+from gpuyard.api.edits import DeviceNode
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import PciDevice, Problem, Trouble, pci_address, pci_order
+from gpuyard.vendors.host import Host, list_names, read_int, read_text
+
+_DEVICES = "/sys/bus/pci/devices"
+_EXTENDED_CAPABILITIES = 0x100
+_SERIAL_CAPABILITY = 0x0003
+
+
+class Bus:
+    """One vendor's functions on the bus."""
+
+    def __init__(self, host: Host, vendor_id: int) -> None:
+        self._host = host
+        self._vendor_id = vendor_id
+        # A server has hundreds of functions, and rereading them all would be most of the agent's idle CPU.
+        self._passed_over: set[tuple[str, int]] = set()
+
+    def display_devices(self) -> list[PciDevice]:
+        try:
+            entries = {(entry.name, entry.inode()) for entry in os.scandir(self._host.path(_DEVICES))}
+        except OSError:
+            return []
+        self._passed_over &= entries
+        found = []
+        for address, inode in entries - self._passed_over:
+            path = folder(self._host, address)
+            vendor_id, class_code = read_int(path / "vendor", 16), read_int(path / "class", 16)
+            if vendor_id is None or class_code is None or pci_address(address) != address:
+                continue
+            if vendor_id == self._vendor_id and class_code >> 16 in (0x03, 0x12):
+                found.append(self._read(address, class_code >> 8))
+            else:
+                self._passed_over.add((address, inode))
+        return sorted(found, key=lambda device: pci_order(device.address))
+
+    def _read(self, address: str, class_code: int) -> PciDevice:
+        path = folder(self._host, address)
+        root = re.search(r"(?:^|/)devices/(pci[0-9a-f]+:[0-9a-f]{2})/", _link(path))
+        numa_node = read_int(path / "numa_node")
+        return PciDevice(
+            address=address,
+            vendor_id=self._vendor_id,
+            device_id=read_int(path / "device", 16),
+            subsystem_vendor_id=read_int(path / "subsystem_vendor", 16),
+            subsystem_device_id=read_int(path / "subsystem_device", 16),
+            class_code=class_code,
+            root=root[1] if root else None,
+            numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
+            # Read before the driver's name: a rebind in between then shows as one more change.
+            binding=binding(self._host, address),
+            driver=_link(path / "driver").rpartition("/")[2] or None,
+        )
+
+
+def folder(host: Host, address: str) -> Path:
+    return host.path(f"{_DEVICES}/{address}")
+
+
+def binding(host: Host, address: str) -> tuple[int, int] | None:
+    """The kernel makes a new `driver` link at each bind, so the link's identity names the binding."""
+    try:
+        status = (folder(host, address) / "driver").lstat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def driver_problem(device: PciDevice, *drivers: str) -> Problem | None:
+    if device.driver in drivers:
+        return None
+    bound = f"the {device.driver} driver is bound" if device.driver else "no kernel driver is bound"
+    return Problem(Trouble.NO_DRIVER, f"{bound}; it needs {' or '.join(drivers)}")
+
+
+def drm_paths(host: Host, address: str) -> tuple[str, ...]:
+    """The card and render nodes. Their numbers are unrelated, and change on a reboot or rebind."""
+    names = list_names(folder(host, address) / "drm")
+    return tuple(f"/dev/dri/{name}" for name in names if re.fullmatch(r"(card|renderD)[0-9]+", name))
+
+
+def drm_nodes(host: Host, address: str) -> tuple[DeviceNode, ...]:
+    nodes = []
+    for path in drm_paths(host, address):
+        name = Path(path).name
+        node = device_node(path, folder(host, address) / "drm" / name)
+        by_path = f"/dev/dri/by-path/pci-{address}-{'card' if name.startswith('card') else 'render'}"
+        nodes.append(node)
+        # CDI has no links. A second node, unlike a mount of the host's link, opens for any user.
+        if host.path(by_path).is_symlink():
+            nodes.append(DeviceNode(by_path, node.major, node.minor))
+    return tuple(nodes)
+
+
+def device_node(path: str, sysfs: Path) -> DeviceNode:
+    match = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", read_text(sysfs / "dev") or "")
+    if not match:
+        raise GpuyardError(f"{path} is missing: {sysfs / 'dev'} gives no device number for it")
+    return DeviceNode(path, int(match[1]), int(match[2]))
+
+
+def device_serial(host: Host, address: str) -> str | None:
+    """The PCIe Device Serial Number. Reading config space wakes the card, and needs CAP_SYS_ADMIN."""
+    try:
+        with (folder(host, address) / "config").open("rb") as file:
+            config = file.read(4096)
+    except OSError:
+        return None
+    offset, seen = _EXTENDED_CAPABILITIES, set[int]()
+    while _EXTENDED_CAPABILITIES <= offset <= len(config) - 12 and offset not in seen:
+        seen.add(offset)
+        header, serial = struct.unpack_from("<IQ", config, offset)
+        if header & 0xFFFF == _SERIAL_CAPABILITY:
+            return serial.to_bytes(8).hex("-") if 0 < serial < 2**64 - 1 else None
+        offset = header >> 20 & 0xFFC
+    return None
+
+
+def _link(path: Path) -> str:
+    try:
+        return str(path.readlink())
+    except OSError:
+        return ""
