@@ -1,5 +1,6 @@
 """`gpuyard agent`."""
 
+import gc
 import logging
 import os
 import signal
@@ -80,6 +81,7 @@ def agent(
     from gpuyard.kubeletplugin.agent import run
     from gpuyard.kubeletplugin.settings import Settings
 
+    gc.freeze()  # What was imported stays for good; collections need not walk it.
     try:
         settings = Settings(
             node_name=node_name,

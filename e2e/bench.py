@@ -16,8 +16,8 @@ from rich.table import Table
 from e2e import programs
 from e2e.agent import GPUYARD, Agent
 from e2e.cluster import Cluster
-from e2e.kubeapi import Json
-from e2e.nodes import Node
+from e2e.kubeapi import SLICES, Json
+from e2e.nodes import KubeletNode, Node
 from e2e.plugin import Plugin
 from e2e.space import Process, children, why_no_namespaces
 from e2e.waiting import until
@@ -25,9 +25,9 @@ from gpuyard.api.errors import GpuyardError
 
 DRIVER = "gpu.nvidia.com"
 GPUS = 8
-RUNS = 3
+RUNS = 5
 CLAIMS = 128
-IDLE_SECONDS = 15
+IDLE_SECONDS = 10
 
 Figures = dict[str, float]
 
@@ -36,13 +36,13 @@ Figures = dict[str, float]
 class Measure:
     key: str
     title: str
-    recorded_peer: float
+    recorded_peer: float | None
     """The middle of the peer's range on another two-core machine, with its client throttle lifted."""
     share_of_peer: float | None = None
     at_most: float | None = None
 
-    def limit(self, peer: float) -> float | None:
-        return self.share_of_peer * peer if self.share_of_peer else self.at_most
+    def limit(self, peer: float | None) -> float | None:
+        return self.share_of_peer * peer if self.share_of_peer and peer else self.at_most
 
 
 MEASURES = (
@@ -52,6 +52,8 @@ MEASURES = (
     Measure("start_to_slice_ms", "Start to first slice (ms)", 1100, share_of_peer=2.0),
     Measure("rss_mib", "Resident memory, with children (MiB)", 65, at_most=120),
     Measure("idle_millicores", "Idle CPU, with children (millicores)", 0.25, at_most=5),
+    Measure("repair_ms", "Slice back after deletion (ms)", None, at_most=2000),
+    Measure("repair_after_kubelet_restart_ms", "Slice back after a kubelet restart (ms)", None, at_most=2000),
 )
 
 
@@ -75,11 +77,44 @@ def bench(peer: str | None) -> None:
             for name, start in starters.items():
                 print(f"Measuring {name}, run {number + 1} of {RUNS}", flush=True)
                 runs[name].append(_measure(cluster, node, f"{name}-{number}", start))
+        print("Measuring repairs", flush=True)
+        starters["gpuyard"]()
+        for figures in runs["gpuyard"]:
+            figures |= _measure_repairs(cluster, node)
     _report(runs)
 
 
+def _measure_repairs(cluster: Cluster, node: Node) -> Figures:
+    until("our slice", lambda: _our_slice(cluster, node))
+    figures = {"repair_ms": _gap_ms(cluster, node, lambda: cluster.api.delete(SLICES))}
+    if isinstance(node, KubeletNode):
+        node.kubelet.stop()
+        figures["repair_after_kubelet_restart_ms"] = _gap_ms(cluster, node, node.start_kubelet)
+    return figures
+
+
+def _gap_ms(cluster: Cluster, node: Node, wipe: Callable[[], None]) -> float:
+    """From the last sight of the old slice to the first of the new one, so never too short."""
+    old, last_seen = _our_slice(cluster, node), time.perf_counter()
+    wipe()
+
+    def replaced() -> bool:
+        nonlocal last_seen
+        asked, uid = time.perf_counter(), _our_slice(cluster, node)
+        last_seen = asked if uid == old else last_seen
+        return uid not in (old, None)
+
+    until("a new slice", replaced, longest_pause=0.02)
+    return (time.perf_counter() - last_seen) * 1e3
+
+
+def _our_slice(cluster: Cluster, node: Node) -> str | None:
+    ours = (item["metadata"] for item in cluster.api.slices(node.name) if item["metadata"].get("labels"))
+    return next((metadata["uid"] for metadata in ours), None)
+
+
 def _measure(cluster: Cluster, node: Node, namespace: str, start: Callable[[], Process]) -> Figures:
-    cluster.kubectl("delete", "resourceslices", "--all")
+    cluster.api.delete(SLICES)
     cluster.api.create("/api/v1/namespaces", {"metadata": {"name": namespace}})
     began = time.perf_counter()
     process = start()
@@ -144,12 +179,17 @@ def _report(runs: dict[str, list[Figures]]) -> None:
     )
     results = {}
     for measure in MEASURES:
-        medians = {name: statistics.median(run[measure.key] for run in own) for name, own in runs.items()}
-        ours, peer = medians["gpuyard"], medians.get("peer", measure.recorded_peer)
+        values = {name: [run[measure.key] for run in own if measure.key in run] for name, own in runs.items()}
+        if not values["gpuyard"]:
+            continue
+        ours = statistics.median(values["gpuyard"])
+        peer = statistics.median(values["peer"]) if values.get("peer") else measure.recorded_peer
         limit = measure.limit(peer)
         results[measure.key] = {"gpuyard": ours, "peer": peer, "limit": limit, "met": limit and ours <= limit}
-        verdict = (f"{limit:.1f}", "met" if ours <= limit else "MISSED") if limit else ()
-        table.add_row(measure.title, f"{ours:.1f}", f"{peer:.1f}", *verdict)
+        verdict = "" if not limit else "met" if ours <= limit else "MISSED"
+        table.add_row(
+            measure.title, *(f"{value:.1f}" if value else "" for value in (ours, peer, limit)), verdict
+        )
     Console().print(table)
     report = {"baseline": baseline, "cores": os.cpu_count(), "results": results, "runs": runs}
     (programs.PROJECT / "build/bench.json").write_text(json.dumps(report, indent=2) + "\n")

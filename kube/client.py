@@ -45,7 +45,10 @@ class Client:
         self._kubeconfig = kubeconfig
         self._configuration = configuration
         # Honouring the environment costs a hop to a thread on every request.
-        configuration.client_session_kwargs = {"trust_env": bool(getproxies())}
+        configuration.client_session_kwargs = {
+            "trust_env": bool(getproxies()),
+            "cookie_jar": aiohttp.DummyCookieJar(),
+        }
         configuration.connection_pool_maxsize = 16
         try:
             self._transport = RESTClientObject(configuration)

@@ -61,33 +61,31 @@ class SpecFolder:
     def keys(self) -> set[Key]:
         return {(match[1], match[2]) for match in map(_FILE.fullmatch, list_names(self._folder)) if match}
 
-    def write(self, key: Key, spec: bytes) -> bool:
-        """False if the file was already right."""
-        path = self._path(key)
+    def write(self, key: Key, spec: bytes) -> None:
+        # Not durable: the folder does not outlive a reboot, and every prepare writes the file again.
+        replace_file(self._path(key), spec)
+
+    def read(self, key: Key) -> bytes:
         with suppress(FileNotFoundError):
-            if path.read_bytes() == spec:
-                return False
-        # Not durable: the folder does not outlive a reboot, and every prepare writes what is missing.
-        replace_file(path, spec, durable=False)
-        return True
+            return Path(self._path(key)).read_bytes()
+        return b""
 
     def remove(self, key: Key) -> None:
-        path = self._path(key)
-        path.unlink(missing_ok=True)
-        path.with_name(path.name + TEMPORARY_SUFFIX).unlink(missing_ok=True)
+        for suffix in ("", TEMPORARY_SUFFIX):
+            Path(self._path(key) + suffix).unlink(missing_ok=True)
 
     def grants(self, key: Key) -> dict[str, set[str]]:
         """The device nodes under each ID in a file; nothing if it is absent or damaged."""
         try:
             return {
                 f"{_kind(key)}={device['name']}": {n["path"] for n in device["containerEdits"]["deviceNodes"]}
-                for device in json.loads(self._path(key).read_bytes())["devices"]
+                for device in json.loads(self.read(key))["devices"]
             }
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return {}
 
-    def _path(self, key: Key) -> Path:
-        return self._folder / f"gpuyard.{key[0]}-claim_{key[1]}.json"
+    def _path(self, key: Key) -> str:
+        return f"{self._folder}/gpuyard.{key[0]}-claim_{key[1]}.json"
 
 
 def _kind(key: Key) -> str:

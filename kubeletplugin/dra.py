@@ -1,6 +1,8 @@
 """The DRA v1 service of one driver name."""
 
+import asyncio
 import logging
+from functools import partial
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.kubelet import dra_pb2 as messages
@@ -26,12 +28,9 @@ class DraService(DRAPluginServicer):
             outcome, answer = outcomes[claim.uid], response.claims[claim.uid]
             if isinstance(outcome, str):
                 answer.error = f"cannot prepare claim {claim.namespace}/{claim.name}: {outcome}"
-                log.warning("%s", answer.error, extra=self._about(claim))
             else:
                 answer.devices.extend(outcome)
-                log.info(
-                    "prepared", extra={**self._about(claim), "devices": [d.device_name for d in outcome]}
-                )
+            self._log(claim, "prepared", answer.error, devices=[d.device_name for d in answer.devices])
         return response
 
     async def NodeUnprepareResources(
@@ -43,13 +42,12 @@ class DraService(DRAPluginServicer):
         except GpuyardError as error:
             failure = f"cannot unprepare: {error}"
         for claim in request.claims:
-            log.log(
-                logging.WARNING if failure else logging.INFO,
-                failure or "unprepared",
-                extra=self._about(claim),
-            )
+            self._log(claim, "unprepared", failure)
         answer = messages.NodeUnprepareResourceResponse(error=failure)
         return messages.NodeUnprepareResourcesResponse(claims={claim.uid: answer for claim in request.claims})
 
-    def _about(self, claim: messages.Claim) -> dict[str, str]:
-        return {"driver": self._driver, "claim": f"{claim.namespace}/{claim.name}", "uid": claim.uid}
+    def _log(self, claim: messages.Claim, done: str, failure: str, **more: object) -> None:
+        """Once the answer is on its way: a pod is waiting for it."""
+        about = {"driver": self._driver, "claim": f"{claim.namespace}/{claim.name}", "uid": claim.uid, **more}
+        write = partial(log.warning if failure else log.info, "%s", failure or done, extra=about)
+        asyncio.get_running_loop().call_soon(write)

@@ -1,43 +1,51 @@
 """Atomic writes and file locks: the agent may be killed between any two lines."""
 
+import ctypes
 import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
 
 TEMPORARY_SUFFIX = ".tmp"
 
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+_renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
 
-def replace_file(path: Path, data: bytes, *, durable: bool) -> None:
-    """Call with a lock held: the temporary name is fixed, so that a crash leaves one at most."""
-    temporary = path.with_name(path.name + TEMPORARY_SUFFIX)
-    descriptor = _create(temporary, os.O_WRONLY | os.O_TRUNC, 0o600 if durable else 0o644)
-    try:
-        with open(descriptor, "wb") as file:  # noqa: PTH123
-            file.write(data)
-            file.flush()
-            if durable:
-                os.fsync(descriptor)
-        temporary.replace(path)
-    except OSError:
-        with suppress(OSError):
-            temporary.unlink()
-        raise
-    if durable:
-        folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+
+def replace_file(path: str, data: bytes) -> None:
+    """Atomic, but not durable. Call with a lock held: the temporary name is fixed."""
+    temporary = path + TEMPORARY_SUFFIX
+    with _opened(temporary, os.O_WRONLY | os.O_CREAT) as descriptor:
+        _overwrite(descriptor, data)
+    os.replace(temporary, path)
+
+
+def replace_durably(path: str, data: bytes) -> None:
+    """Atomic, and on disk when it returns. Call with a lock held, and read with it too.
+
+    The file trades places with a spare one. That allocates neither an inode nor a block, so it takes
+    half the time of writing a new file, and claims can still be unprepared on a full disk.
+    """
+    spare = f"{path}.spare"
+    with _opened(spare, os.O_WRONLY | os.O_CREAT) as descriptor:
+        _overwrite(descriptor, data)
+        os.fsync(descriptor)
+    if not _renameat2 or _renameat2(
+        _AT_FDCWD, os.fsencode(spare), _AT_FDCWD, os.fsencode(path), _RENAME_EXCHANGE
+    ):
+        os.replace(spare, path)  # There is no file yet, or this file system cannot exchange.
+    with _opened(os.path.dirname(path), os.O_RDONLY) as folder:
+        os.fsync(folder)
 
 
 def try_lock(path: Path) -> int | None:
     """A descriptor that holds the lock until it is closed or this process dies."""
-    descriptor = _create(path, os.O_RDONLY, 0o600)
+    descriptor = _open(str(path), os.O_RDONLY | os.O_CREAT)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -61,9 +69,25 @@ def locked(path: Path, seconds: float) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _create(path: Path, flags: int, mode: int) -> int:
+def _overwrite(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+    os.ftruncate(descriptor, len(data))
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    descriptor = _open(path, flags)
     try:
-        return os.open(path, flags | os.O_CREAT, mode)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _open(path: str, flags: int) -> int:
+    try:
+        return os.open(path, flags, 0o640)
     except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return os.open(path, flags | os.O_CREAT, mode)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, flags, 0o640)

@@ -1,7 +1,7 @@
 """One vendor's GPUs: kept current in the node's state, and turned into CDI specs."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from gpuyard.api.edits import Edits
@@ -18,6 +18,7 @@ from gpuyard.vendors.dialect import Dialect
 
 # A scan of a hung driver waits out its start and several calls, and is not stuck for that.
 _SCAN_TIMEOUTS = 30
+_RESCAN_SECONDS = 10
 
 
 class Hardware:
@@ -33,14 +34,13 @@ class Hardware:
         patience = settings.host.driver_timeout * _SCAN_TIMEOUTS
         self.chore = Chore(f"{dialect.vendor} scan", self._scan, settings.rescan_interval, patience)
 
-    async def look_again_unless_usable(self, names: Collection[str], seconds: float) -> None:
+    async def find(self, names: Sequence[str]) -> list[Gpu]:
         """The last scan serves, with no call into a driver, while it is good and still true."""
-        try:
-            for name in names:
-                self.usable(name)
-        except GpuyardError:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.chore.fresh(), seconds)
+        with suppress(GpuyardError):
+            return [self.usable(name) for name in names]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.chore.fresh(), _RESCAN_SECONDS)
+        return [self.usable(name) for name in names]
 
     def usable(self, name: str) -> Gpu:
         gpu = self._by_name.get(name)
@@ -56,9 +56,11 @@ class Hardware:
             raise GpuyardError(f"{name} was rebound, and has not been rediscovered yet")
         return gpu
 
-    def spec(self, hold: Hold, shared: Edits) -> bytes:
-        edits = [(d, self.adapter.device_edits(self.usable(d.name), admin=d.admin)) for d in hold.devices]
-        return cdi.render(hold.key, shared, edits)
+    def spec(self, hold: Hold, gpus: Sequence[Gpu], shared: Edits) -> bytes:
+        pairs = zip(hold.devices, gpus, strict=True)
+        return cdi.render(
+            hold.key, shared, [(d, self.adapter.device_edits(g, admin=d.admin)) for d, g in pairs]
+        )
 
     def node_owners(self) -> dict[str, str]:
         return {node: name for name, gpu in self._by_name.items() for node in gpu.nodes}

@@ -77,7 +77,8 @@ class Ledger:
                     continue
                 if spec is None:
                     self._remove_if_renumbered(hold, owners)
-                elif self._specs.write(hold.key, spec):
+                elif spec != self._specs.read(hold.key):
+                    self._specs.write(hold.key, spec)
                     log.info("rewrote the CDI spec of %s", hold)
 
     def _remove_if_renumbered(self, hold: Hold, owners: Mapping[str, str]) -> None:

@@ -31,7 +31,7 @@ class PodResources:
     def __init__(self, settings: Settings, node: Node, client: Client, drivers: Collection[str]) -> None:
         self.our_holds: Sequence[Hold] = ()
         """What the kubelet last said that we have prepared."""
-        self._settings = settings
+        self._device_plugins = settings.kubelet_root / "device-plugins"
         self._node = node
         self._client = client
         self._drivers = drivers
@@ -44,7 +44,7 @@ class PodResources:
 
     async def confirm(self) -> None:
         """Ask again if that could change a prepare: a device plugin may give a GPU away at any moment."""
-        others = set(list_names(self._settings.kubelet_root / "device-plugins"))
+        others = set(list_names(self._device_plugins))
         others -= {"kubelet.sock", "kubelet_internal_checkpoint"}
         if others or self._node.state.foreign != ():
             await self.chore.fresh()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Gpu
 from gpuyard.api.kubelet.dra_pb2 import Claim, Device
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cdi, claims
@@ -19,10 +20,9 @@ from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
 from gpuyard.kubeletplugin.ledger import Ledger
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.state import Node, foreign_holders
+from gpuyard.vendors.dialect import Dialect
 
 T = TypeVar("T")
-
-_RESCAN_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,12 @@ class Preparer:
 
     async def prepare(self, driver: str, batch: Sequence[Claim]) -> dict[str, Sequence[Device] | str]:
         """For each claim's UID, its devices or why it has none."""
-        shared = cache(self._hardware[driver].adapter.shared_edits)
-        plans = await asyncio.gather(*(self._plan_or_reason(driver, claim, shared) for claim in batch))
+        hardware = self._hardware[driver]
+        shared = cache(hardware.adapter.shared_edits)
+        # This runs once the first request for a claim is out, so while the API server works.
+        asyncio.get_running_loop().call_soon(_warm, shared)
+        planning = [self._plan_or_reason(hardware, claim, shared) for claim in batch]
+        plans = [await planning[0]] if len(batch) == 1 else await asyncio.gather(*planning)
         wanted = [(plan.hold, plan.spec) for plan in plans if isinstance(plan, _Plan) and plan.devices]
         try:
             refused = await self._in_order(self._ledger.prepare, wanted) if wanted else {}
@@ -77,12 +81,15 @@ class Preparer:
     def _spec(self, hold: Hold) -> bytes | None:
         with suppress(GpuyardError):
             if hardware := self._hardware.get(hold.driver):
-                return hardware.spec(hold, hardware.adapter.shared_edits())
+                gpus = [hardware.usable(device.name) for device in hold.devices]
+                return hardware.spec(hold, gpus, hardware.adapter.shared_edits())
         return None
 
-    async def _plan_or_reason(self, driver: str, claim: Claim, shared: Callable[[], Edits]) -> _Plan | str:
+    async def _plan_or_reason(
+        self, hardware: Hardware, claim: Claim, shared: Callable[[], Edits]
+    ) -> _Plan | str:
         try:
-            return await self._plan(self._hardware[driver], claim, shared)
+            return await self._plan(hardware, claim, shared)
         except (GpuyardError, OSError) as error:
             return str(error)
 
@@ -92,9 +99,9 @@ class Preparer:
         driver, pool = hardware.dialect.driver, self._node.name
         body = await claims.fetch(self._client, claim.namespace, claim.name)
         results = claims.results(body, claim.uid, driver, pool)
-        await hardware.look_again_unless_usable([result.device for result in results], _RESCAN_SECONDS)
         await self._pods.confirm()
-        held = tuple(self._admit(hardware, claim, result) for result in results)
+        gpus = await hardware.find([result.device for result in results])
+        held = tuple(self._admit(hardware.dialect, claim, *pair) for pair in zip(results, gpus, strict=True))
         hold = Hold(driver, claim.uid, claim.namespace, claim.name, held)
         devices = [
             Device(
@@ -105,17 +112,16 @@ class Preparer:
             )
             for result, device in zip(results, held, strict=True)
         ]
-        return _Plan(hold, hardware.spec(hold, shared()) if held else b"", devices)
+        return _Plan(hold, hardware.spec(hold, gpus, shared()) if held else b"", devices)
 
-    def _admit(self, hardware: Hardware, claim: Claim, result: claims.Result) -> HeldDevice:
-        gpu = hardware.usable(result.device)
+    def _admit(self, dialect: Dialect, claim: Claim, result: claims.Result, gpu: Gpu) -> HeldDevice:
         if not result.admin:
             if result.config is not None:
                 try:
-                    hardware.dialect.check_config(result.config)
+                    dialect.check_config(result.config)
                 except GpuyardError as error:
                     raise GpuyardError(f"the config for the request {result.request}: {error}") from None
-            for taken, holder in foreign_holders(self._node.state, hardware.dialect):
+            for taken, holder in foreign_holders(self._node.state, dialect):
                 if taken.address == gpu.address and holder.claim != (claim.namespace, claim.name):
                     raise GpuyardError(f"{result.device} is still held by a pod that another plugin prepared")
         return HeldDevice(result.device, result.admin, gpu.uuid)
@@ -125,3 +131,8 @@ class Preparer:
             return await asyncio.get_running_loop().run_in_executor(self._thread, method, *arguments)
         except OSError as error:
             raise GpuyardError(f"cannot update the checkpoint or the CDI files: {error}") from None
+
+
+def _warm(shared: Callable[[], Edits]) -> None:
+    with suppress(GpuyardError, OSError):  # The claim that needs them gets the error.
+        shared()

@@ -22,7 +22,6 @@ from gpuyard.vendors.host import list_names
 
 log = logging.getLogger(__name__)
 
-_CHECK_SECONDS = 2
 _GRACE_SECONDS = 10
 
 
@@ -62,7 +61,7 @@ class Registration(RegistrationServicer):
         self._server: grpc.aio.Server | None = None
         self._unregistered: str | None = None
         self._closed = False
-        self.chore = Chore(f"{driver} registration", self._keep, _CHECK_SECONDS, patience=60)
+        self.chore = Chore(f"{driver} registration", self._keep, settings.rescan_interval, patience=60)
         for path in (self._sockets.service, self._sockets.registration):
             address(path)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.text import decode
-from gpuyard.kubeletplugin.files import replace_file
+from gpuyard.kubeletplugin.files import replace_durably
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def read(path: Path, version: int) -> dict[str, Any] | None:
 
 
 def write(path: Path, version: int, document: Mapping[str, object]) -> None:
-    replace_file(path, json.dumps({"version": version, **document}).encode() + b"\n", durable=True)
+    replace_durably(str(path), json.dumps({"version": version, **document}).encode() + b"\n")
 
 
 def set_aside(path: Path) -> Path:

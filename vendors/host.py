@@ -1,8 +1,10 @@
 """The host's file system, which the agent may see under another path than the runtime does."""
 
+import errno
 import os
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from functools import lru_cache
+from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
 
@@ -26,7 +28,7 @@ class Host:
             raise GpuyardError(f"{self.root} is not a host root: it has no sys folder")
 
     def path(self, name: str) -> Path:
-        return self.root / name.lstrip("/")
+        return _join(self.root, name)
 
     def runtime_path(self, path: Path) -> str:
         return str((self.runtime_root or self.root) / path.relative_to(self.root))
@@ -54,28 +56,34 @@ def read_int(path: Path, base: int = 10) -> int | None:
 
 def list_names(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))  # noqa: PTH208 - library folders are too large for Path objects
+        return sorted(os.listdir(folder))
     except OSError:
         return []
 
 
 def resolve(root: Path, name: str) -> Path | None:
     """Follow links as if `root` were `/`: an absolute link in a driver's root stays inside it."""
-    pending, done, links = list(PurePosixPath("/", name).parts[1:]), list[str](), 0
+    pending, done, links = name.split("/"), list[str](), 0
     while pending:
         part = pending.pop(0)
-        if part == "..":
-            done = done[:-1]
+        if part in ("", ".", ".."):
+            done = done[:-1] if part == ".." else done
             continue
         try:
-            target = root.joinpath(*done, part).readlink()
-        except OSError:
+            target = os.readlink("/".join((str(root), *done, part)))
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # That one means: it is there, and is no link.
+                return None
             done.append(part)
             continue
         if (links := links + 1) > _MAX_LINKS:
             return None
-        if target.is_absolute():
-            done, target = [], target.relative_to(target.anchor)
-        pending[:0] = target.parts
-    path = root.joinpath(*done)
-    return path if os.path.lexists(path) else None
+        done = [] if target.startswith("/") else done
+        pending[:0] = target.split("/")
+    return root.joinpath(*done)
+
+
+@lru_cache(maxsize=4096)
+def _join(root: Path, name: str) -> Path:
+    """Building a Path takes longer than reading the file."""
+    return root / name.lstrip("/")

@@ -22,25 +22,31 @@ class Bus:
         self._host = host
         self._vendor_id = vendor_id
         # A server has hundreds of functions, and rereading them all would be most of the agent's idle CPU.
+        # The entry of one that was removed and added again has another inode.
         self._passed_over: set[tuple[str, int]] = set()
+        self._found: dict[tuple[str, int], PciDevice] = {}
 
     def display_devices(self) -> list[PciDevice]:
         try:
-            entries = {(entry.name, entry.inode()) for entry in os.scandir(self._host.path(_DEVICES))}
+            with os.scandir(self._host.path(_DEVICES)) as listing:
+                entries = {(entry.name, entry.inode()) for entry in listing}
         except OSError:
             return []
         self._passed_over &= entries
-        found = []
+        known, self._found = self._found, {}
         for address, inode in entries - self._passed_over:
+            if (device := known.get((address, inode))) and device.binding == binding(self._host, address):
+                self._found[address, inode] = device
+                continue
             path = folder(self._host, address)
             vendor_id, class_code = read_int(path / "vendor", 16), read_int(path / "class", 16)
             if vendor_id is None or class_code is None or pci_address(address) != address:
                 continue
             if vendor_id == self._vendor_id and class_code >> 16 in (0x03, 0x12):
-                found.append(self._read(address, class_code >> 8))
+                self._found[address, inode] = self._read(address, class_code >> 8)
             else:
                 self._passed_over.add((address, inode))
-        return sorted(found, key=lambda device: pci_order(device.address))
+        return sorted(self._found.values(), key=lambda device: pci_order(device.address))
 
     def _read(self, address: str, class_code: int) -> PciDevice:
         path = folder(self._host, address)
@@ -68,7 +74,7 @@ def folder(host: Host, address: str) -> Path:
 def binding(host: Host, address: str) -> tuple[int, int] | None:
     """The kernel makes a new `driver` link at each bind, so the link's identity names the binding."""
     try:
-        status = (folder(host, address) / "driver").lstat()
+        status = host.path(f"{_DEVICES}/{address}/driver").lstat()
     except OSError:
         return None
     return status.st_ino, status.st_mtime_ns
@@ -83,7 +89,7 @@ def driver_problem(device: PciDevice, *drivers: str) -> Problem | None:
 
 def drm_paths(host: Host, address: str) -> tuple[str, ...]:
     """The card and render nodes. Their numbers are unrelated, and change on a reboot or rebind."""
-    names = list_names(folder(host, address) / "drm")
+    names = list_names(host.path(f"{_DEVICES}/{address}/drm"))
     return tuple(f"/dev/dri/{name}" for name in names if re.fullmatch(r"(card|renderD)[0-9]+", name))
 
 

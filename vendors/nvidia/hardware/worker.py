@@ -46,7 +46,7 @@ class Worker:
         command = ("-P", "-m", f"{__package__}.nvml", self._library, self._host.path("/proc"))
         try:
             self._process = await asyncio.create_subprocess_exec(
-                sys.executable, *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0
+                sys.executable, *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
             )
         except OSError as error:
             raise NvmlFailure(Trouble.DRIVER_UNUSABLE, f"cannot start the NVML process: {error}") from None
