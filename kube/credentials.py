@@ -12,6 +12,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.text import decode
 
 MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 32
 
 
 async def load(kubeconfig: str | None) -> Configuration:
@@ -59,8 +60,13 @@ def _read(path: Path) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise GpuyardError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, too large for a kubeconfig")
     try:
-        return yaml.safe_load(decode(data)) or {}
-    except (yaml.YAMLError, RecursionError) as error:
+        text, depth = decode(data), 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise GpuyardError(f"{path} nests more than {MAX_DEPTH} deep, too deep for a kubeconfig")
+        return yaml.safe_load(text) or {}
+    except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise GpuyardError(
             f"{path} is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")

@@ -1,0 +1,37 @@
+from dataclasses import replace
+
+from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble
+from gpuyard.kubeletplugin import cards
+from tests.names import SLOTS
+
+CARD = Gpu("nvidia", PciDevice(SLOTS[0], 0x10DE, 0x2330), uuid="GPU-a", serial="1", product_name="H100")
+SILENT = Gpu("nvidia", CARD.pci, problem=Problem(Trouble.LOST, "gone"))
+
+VERSION_1 = """{"version": 1, "cards": [{"vendor": "nvidia", "pciAddress": "0000:18:00.0", "pciVendorID": 4318,
+"pciDeviceID": 9008, "uuid": "GPU-a", "serial": "1", "chassisSerial": null, "productName": "H100", "new": 1}]}"""
+
+
+def test_version_1_of_the_file_opens(tmp_path):
+    (path := tmp_path / "cards.json").write_text(VERSION_1)
+    assert cards.load(path) == [CARD]
+
+
+def test_an_unreadable_file_is_kept_and_stops_nothing(tmp_path):
+    (path := tmp_path / "cards.json").write_text(VERSION_1[:40])
+    assert cards.load(path) == []
+    assert [kept.read_text() for kept in tmp_path.iterdir()] == [VERSION_1[:40]]
+
+
+def test_a_card_that_stops_answering_or_vanishes_keeps_its_identity():
+    for scanned in ([SILENT], []):
+        assert [(gpu.serial, gpu.problem.kind) for gpu in cards.recall([CARD], scanned)] == [("1", "Lost")]
+
+
+def test_a_silent_card_of_another_model_does_not_inherit_the_slots_identity():
+    other = replace(SILENT, pci=replace(CARD.pci, device_id=0x27B8))
+    assert cards.recall([CARD], [other]) == [other]
+
+
+def test_a_card_that_moved_is_not_lost_from_its_old_slot():
+    moved = replace(CARD, pci=replace(CARD.pci, address=SLOTS[1]))
+    assert cards.recall([CARD], [moved]) == [moved]

@@ -1,0 +1,55 @@
+import asyncio
+
+import pytest
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.kubeletplugin.chore import Chore
+
+
+def running(chore, script):
+    async def run():
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(chore.run())
+            await script()
+            task.cancel()
+
+    asyncio.run(run())
+
+
+def test_a_failing_step_is_reported_and_retried_unasked():
+    seen, succeeded = [], asyncio.Event()
+
+    async def step():
+        seen.append(chore.problem)
+        if len(seen) < 3:
+            raise GpuyardError("no answer")
+        succeeded.set()
+
+    running(chore := Chore("test", step, None, 60), succeeded.wait)
+    assert (seen, chore.problem) == (["starting", "no answer", "no answer"], None)
+
+
+def test_a_bug_in_a_step_is_not_swallowed():
+    async def step():
+        raise KeyError
+
+    with pytest.raises(ExceptionGroup) as caught:
+        running(Chore("test", step, None, 60), asyncio.Event().wait)
+    assert caught.group_contains(KeyError)
+
+
+def test_fresh_is_not_satisfied_by_a_step_that_was_already_running():
+    steps, release = [], asyncio.Event()
+
+    async def step():
+        steps.append(None)
+        await release.wait()
+
+    async def script():
+        await asyncio.sleep(0)
+        assert chore.stuck()
+        asyncio.get_running_loop().call_soon(release.set)
+        await chore.fresh()
+        assert (len(steps), chore.stuck()) == (2, None)
+
+    running(chore := Chore("test", step, None, patience=0), script)

@@ -1,0 +1,89 @@
+import re
+from copy import deepcopy
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuyard.api import attributes, labels
+from gpuyard.api.gpu import Gpu, PciDevice
+from gpuyard.kubeletplugin import slices
+from gpuyard.vendors import registry
+
+NVIDIA = registry.dialects()["nvidia"]
+
+
+def pool(count, node="node"):
+    gpus = [Gpu("nvidia", PciDevice(f"0000:{bus:02x}:00.0", 0x10DE)) for bus in range(count)]
+    return slices.desired(node, NVIDIA, gpus)
+
+
+def stored(items, generation):
+    items = deepcopy(items)
+    for item in items:
+        item["spec"]["pool"]["generation"] = generation
+        item["metadata"]["resourceVersion"] = "1"
+    return items
+
+
+@pytest.mark.parametrize(
+    ("raw", "version"),
+    [
+        ("535.54.03", "535.54.3"),
+        ("595.84", "595.84.0"),
+        ("6.19.14.31400000", "6.19.14"),
+        ("", None),
+        ("n/a", None),
+    ],
+)
+def test_a_drivers_version_becomes_semver(raw, version):
+    assert attributes.semver(raw) == version
+
+
+@given(st.text() | st.from_regex(r"v?[0-9.]{0,80}-?\w{0,5}", fullmatch=True))
+def test_any_text_becomes_a_value_that_the_api_server_accepts(text):
+    encoded = attributes.encode({"text": text, "number": attributes.Version(text)})
+    assert len(encoded["text"]["string"].encode()) <= 64
+    assert text.startswith(encoded["text"]["string"])
+    version = encoded.get("number", {"version": "0.0.0"})["version"]
+    assert re.fullmatch(r"((0|[1-9][0-9]{0,17})\.){3}", f"{version}.")
+    assert re.fullmatch(r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", labels.label_value(text), re.ASCII)
+
+
+@pytest.mark.parametrize("vendor", registry.VENDORS)
+def test_a_device_with_every_value_known_fits_the_attribute_budget(vendor):
+    dialect, gpu = registry.dialects()[vendor], Gpu(vendor, PciDevice("0000:18:00.0", 1), memory_mib=1)
+    assert (
+        len({**dialect.attributes(gpu), **attributes.common_attributes(gpu)}) + len(dialect.capacity(gpu))
+        <= 32
+    )
+
+
+def test_a_large_pool_is_split_and_every_slice_counts_them_all():
+    assert [(len(s["spec"]["devices"]), s["spec"]["pool"]["resourceSliceCount"]) for s in pool(65)] == [
+        (64, 2),
+        (1, 2),
+    ]
+
+
+def test_the_longest_node_names_give_valid_and_distinct_slice_names():
+    names = {pool(1, "a." * 126 + last)[0]["metadata"]["name"] for last in "bc"}
+    assert [len(name) <= 253 and ".-" not in name for name in names] == [True, True]
+
+
+def test_a_pool_that_is_right_needs_no_write_whatever_its_generation():
+    assert slices.difference(pool(65), stored(pool(65), 7)) == slices.Writes()
+    assert slices.difference([], []) == slices.Writes()
+
+
+def test_a_half_written_pool_is_rewritten_whole_at_a_higher_generation():
+    first, second = pool(65)
+    writes = slices.difference([first, second], stored([first], 8) + stored([second], 7))
+    assert [item["spec"]["pool"]["generation"] for item in writes.put] == [9, 9]
+
+
+def test_another_drivers_leftover_slice_is_deleted_and_outranked():
+    (leftover,) = stored(pool(2), 4)
+    leftover["metadata"]["name"] = "node-gpu.nvidia.com-x7k2p"
+    writes = slices.difference(pool(2), [leftover])
+    assert (writes.delete, writes.put[0]["spec"]["pool"]["generation"]) == ([leftover], 5)
