@@ -65,6 +65,9 @@ def agent(
     api_timeout: Annotated[
         float, seconds("--api-timeout", "How long a call to the API server may take.")
     ] = 10,
+    stall_timeout: Annotated[
+        float, seconds("--stall-timeout", "How long work may stall before /healthz fails.")
+    ] = 60,
     log_level: Annotated[
         LogLevel, option("--log-level", "What to log.", case_sensitive=False)
     ] = LogLevel.INFO,
@@ -93,6 +96,7 @@ def agent(
             metrics_port=metrics_port,
             rescan_interval=rescan_interval,
             api_timeout=api_timeout,
+            stall_timeout=stall_timeout,
         )
         asyncio.run(run(settings))
     except Exception as error:

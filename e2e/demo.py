@@ -73,6 +73,12 @@ def down() -> None:
     _KUBECTL.unlink(missing_ok=True)
 
 
+def device_listing(cluster: Cluster, pod: str) -> str:
+    """What an example's pod prints; `sort` makes it one write."""
+    until(f"{pod} to run", lambda: cluster.api.get(pod)["status"]["phase"] == "Running")
+    return until(f"{pod} to list its devices", lambda: cluster.api.send("GET", f"{pod}/log").text)
+
+
 def _show(cluster: Cluster, agent: Agent, name: str, *, runs: bool) -> None:
     api, pod = cluster.api, f"{pods('default')}/{name}"
     until(f"{name} to be scheduled", lambda: api.get(pod)["spec"].get("nodeName"))
@@ -86,19 +92,12 @@ def _show(cluster: Cluster, agent: Agent, name: str, *, runs: bool) -> None:
     model, serial = (devices[result["device"]][f"gpuyard.dev/{key}"]["string"] for key in ("model", "serial"))
     print(f"It got {result['device']}: {model}, {f'serial {serial}' if serial else 'no serial'}")
     if runs:
-        until(f"{name} to run", lambda: api.get(pod)["status"]["phase"] == "Running")
-        print(until(f"{name} to list its devices", lambda: _finished_log(cluster, pod)), end="")
+        print(device_listing(cluster, pod), end="")
     else:
         answer = agent.plugin(result["driver"]).prepare(claim["metadata"])[claim["metadata"]["uid"]]
         if answer.error:
             raise GpuyardError(answer.error)
         print(f"Called in the kubelet's place, the agent prepared {answer.devices[0].cdi_device_ids[0]}")
-
-
-def _finished_log(cluster: Cluster, pod: str) -> str | None:
-    """Each example ends by listing its device nodes, in one write."""
-    log = cluster.api.send("GET", f"{pod}/log").text
-    return log if "/dev/" in log else None
 
 
 def _keep(cluster: Cluster, agent: Agent, host: Path) -> None:

@@ -20,6 +20,8 @@ class Watch:
         self._version: str | None = None
         self._events: AsyncGenerator[Json | None] | None = None
         self._opened = 0.0
+        self._seconds = max(1, round(client.timeout * _WATCH_TIMEOUTS))
+        self.longest_wait = self._seconds + client.timeout
 
     async def advance(self) -> bool:
         """Wait, for a bounded time, for the next sign of life; True if the collection may have changed.
@@ -63,11 +65,6 @@ class Watch:
     async def _open(self, version: str) -> AsyncGenerator[Json | None]:
         await asyncio.sleep(self._opened + _MIN_SECONDS_BETWEEN_WATCHES - time.monotonic())
         self._opened = time.monotonic()
-        seconds = max(1, round(self._client.timeout * _WATCH_TIMEOUTS))
-        query: Query = {
-            "watch": 1,
-            "resourceVersion": version,
-            "allowWatchBookmarks": 1,
-            "timeoutSeconds": seconds,
-        }
-        return self._client.stream(self._path, {**self._query, **query}, seconds + self._client.timeout)
+        query: Query = {"watch": 1, "resourceVersion": version, "allowWatchBookmarks": 1}
+        query = {**self._query, **query, "timeoutSeconds": self._seconds}
+        return self._client.stream(self._path, query, self.longest_wait)

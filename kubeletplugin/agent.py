@@ -13,7 +13,7 @@ from gpuyard.kubeletplugin.dra import DraService
 from gpuyard.kubeletplugin.events import Events
 from gpuyard.kubeletplugin.files import try_lock
 from gpuyard.kubeletplugin.hardware import Hardware
-from gpuyard.kubeletplugin.ledger import LOCK_SECONDS, Ledger
+from gpuyard.kubeletplugin.ledger import Ledger
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.preparer import Preparer
 from gpuyard.kubeletplugin.publisher import Publisher
@@ -27,7 +27,6 @@ from gpuyard.vendors import hotplug, registry
 log = logging.getLogger(__name__)
 
 _SWEEP_RESCANS = 12
-_DISK_PATIENCE = LOCK_SECONDS * 8
 
 
 async def run(settings: Settings) -> None:
@@ -69,9 +68,9 @@ def _assemble(settings: Settings, node: Node, client: Client, stack: AsyncExitSt
     sweeper = Sweeper(settings.kubelet_root, node, client, preparer, events)
 
     scans = [vendor.chore for vendor in hardware.values()]
-    restore = Chore("prepared claims", preparer.restore, settings.rescan_interval, _DISK_PATIENCE)
-    report = Chore("reports", Reporter(cards_file, node, events, dialects).report, None, _DISK_PATIENCE)
-    sweep = Chore("stale claims", sweeper.sweep, settings.rescan_interval * _SWEEP_RESCANS, _DISK_PATIENCE)
+    restore = Chore("prepared claims", preparer.restore, settings.rescan_interval)
+    report = Chore("reports", Reporter(cards_file, node, events, dialects).report, None)
+    sweep = Chore("stale claims", sweeper.sweep, settings.rescan_interval * _SWEEP_RESCANS)
     node.listeners += [publisher.chore.wake, restore.wake, report.wake]
 
     stack.enter_context(hotplug.notify(*(scan.wake for scan in scans)))
@@ -87,7 +86,9 @@ def _assemble(settings: Settings, node: Node, client: Client, stack: AsyncExitSt
         publisher.chore,
         publisher.watch_chore,
     ]
-    return probes.Probes(node, dialects, registrations, essential, [report, sweep, events.chore])
+    return probes.Probes(
+        node, dialects, registrations, essential, [report, sweep, events.chore], settings.stall_timeout
+    )
 
 
 async def _lead(settings: Settings, node: Node) -> None:

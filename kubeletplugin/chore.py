@@ -21,17 +21,17 @@ class Chore:
     """Runs `step` when woken, and every `interval` seconds if there is one.
 
     A GpuyardError or OSError is retried and fails readiness. Any other exception is a bug, and ends
-    the process. A step that outlasts `patience` fails liveness.
+    the process. A step that stalls fails liveness; `waits` is how long it may rightly be waiting on others.
     """
 
     def __init__(
-        self, name: str, step: Callable[[], Awaitable[None]], interval: float | None, patience: float
+        self, name: str, step: Callable[[], Awaitable[None]], interval: float | None, waits: float = 0
     ) -> None:
         self.name = name
         self.problem: str | None = STARTING
         self._step = step
         self._interval = interval
-        self._patience = patience
+        self._waits = waits
         self._began: float | None = None
         self._woken = asyncio.Event()
         self._waiting: list[asyncio.Event] = []
@@ -45,9 +45,9 @@ class Chore:
         self.wake()
         await done.wait()
 
-    def stuck(self) -> str | None:
-        seconds = time.monotonic() - self._began if self._began else 0
-        return f"no progress for {seconds:.0f} s" if seconds > self._patience else None
+    def stuck(self, patience: float) -> str | None:
+        seconds = time.monotonic() - self._began if self._began else -1
+        return f"no progress for {seconds:.0f} s" if seconds > self._waits + patience else None
 
     async def run(self) -> None:
         retry = _FIRST_RETRY_SECONDS

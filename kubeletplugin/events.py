@@ -24,7 +24,7 @@ class Events:
         self._client = client
         self._loop = asyncio.get_running_loop()
         self._pending: deque[Json] = deque(maxlen=_MAX_PENDING)
-        self.chore = Chore("events", self._send, None, patience=client.timeout * 4)
+        self.chore = Chore("events", self._send, None, waits=client.timeout)
 
     def note(self, reason: str, message: str) -> None:
         log.info("%s", message, extra={"reason": reason})

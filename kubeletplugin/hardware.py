@@ -17,7 +17,7 @@ from gpuyard.vendors.adapter import Adapter
 from gpuyard.vendors.dialect import Dialect
 
 # A scan of a hung driver waits out its start and several calls, and is not stuck for that.
-_SCAN_TIMEOUTS = 30
+_SCAN_TIMEOUTS = 20
 _RESCAN_SECONDS = 10
 
 
@@ -31,8 +31,8 @@ class Hardware:
         self._node = node
         self._gpus = [gpu for gpu in remembered if gpu.vendor == dialect.vendor]
         self._by_name: dict[str, Gpu] = {}
-        patience = settings.host.driver_timeout * _SCAN_TIMEOUTS
-        self.chore = Chore(f"{dialect.vendor} scan", self._scan, settings.rescan_interval, patience)
+        waits = settings.host.driver_timeout * _SCAN_TIMEOUTS
+        self.chore = Chore(f"{dialect.vendor} scan", self._scan, settings.rescan_interval, waits)
 
     async def find(self, names: Sequence[str]) -> list[Gpu]:
         """The last scan serves, with no call into a driver, while it is good and still true."""

@@ -19,7 +19,7 @@ from gpuyard.kubeletplugin.holds import Hold, Key, conflict
 log = logging.getLogger(__name__)
 
 # Well inside the kubelet's 45 s, so that it shows our error and not a bare timeout.
-LOCK_SECONDS = 15
+_LOCK_SECONDS = 15
 
 
 class Ledger:
@@ -103,7 +103,7 @@ class Ledger:
 
     @contextmanager
     def _open(self) -> Iterator[Checkpoint]:
-        with locked(self._lock, LOCK_SECONDS):
+        with locked(self._lock, _LOCK_SECONDS):
             try:
                 current = checkpoint.load(self._path) or self._rebuild(None)
             except stored.Unreadable as error:

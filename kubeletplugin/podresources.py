@@ -39,8 +39,8 @@ class PodResources:
         self._kubelet: object = None
         self._settled_at = 0.0
         self._occupying: dict[ForeignHold, bool] = {}
-        patience = _CALL_SECONDS + settings.api_timeout * 6
-        self.chore = Chore("pod resources", self._refresh, settings.rescan_interval, patience)
+        waits = _CALL_SECONDS + settings.api_timeout
+        self.chore = Chore("pod resources", self._refresh, settings.rescan_interval, waits)
 
     async def confirm(self) -> None:
         """Ask again if that could change a prepare: a device plugin may give a GPU away at any moment."""

@@ -31,10 +31,15 @@ class Probes:
     essential: Sequence[Chore]
     """Those without which pods get no GPU."""
     background: Sequence[Chore]
+    stall_timeout: float
 
     def stuck(self) -> list[str]:
         """What a restart would cure. A missing API server or driver is not among that."""
-        return [f"{c.name}: {reason}" for c in (*self.essential, *self.background) if (reason := c.stuck())]
+        return [
+            f"{c.name}: {reason}"
+            for c in (*self.essential, *self.background)
+            if (reason := c.stuck(self.stall_timeout))
+        ]
 
     def unready(self) -> list[str]:
         # A bad GPU must not hold up a rollout, but a driver that hangs on every card is the agent's news.

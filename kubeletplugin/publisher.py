@@ -27,8 +27,8 @@ class Publisher:
         self._query = {"fieldSelector": f"spec.nodeName={node.name}"}
         self._watch = Watch(client, SLICES, self._query)
         self._last_written: dict[str, tuple[Sequence[Json], set[str]]] = {}
-        self.chore = Chore("slices", self._publish, None, patience=client.timeout * 20)
-        self.watch_chore = Chore("slice watch", self._follow, 0, patience=client.timeout * 10 + 5)
+        self.chore = Chore("slices", self._publish, None, waits=client.timeout)
+        self.watch_chore = Chore("slice watch", self._follow, 0, waits=self._watch.longest_wait)
 
     async def close(self) -> None:
         await self._watch.close()

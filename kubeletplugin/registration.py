@@ -61,7 +61,7 @@ class Registration(RegistrationServicer):
         self._server: grpc.aio.Server | None = None
         self._unregistered: str | None = None
         self._closed = False
-        self.chore = Chore(f"{driver} registration", self._keep, settings.rescan_interval, patience=60)
+        self.chore = Chore(f"{driver} registration", self._keep, settings.rescan_interval)
         for path in (self._sockets.service, self._sockets.registration):
             address(path)
 

@@ -18,6 +18,7 @@ class Settings:
     metrics_port: int
     rescan_interval: float
     api_timeout: float
+    stall_timeout: float
 
     @property
     def state_dir(self) -> Path:

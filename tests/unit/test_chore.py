@@ -25,7 +25,7 @@ def test_a_failing_step_is_reported_and_retried_unasked():
             raise GpuyardError("no answer")
         succeeded.set()
 
-    running(chore := Chore("test", step, None, 60), succeeded.wait)
+    running(chore := Chore("test", step, None), succeeded.wait)
     assert (seen, chore.problem) == (["starting", "no answer", "no answer"], None)
 
 
@@ -34,7 +34,7 @@ def test_a_bug_in_a_step_is_not_swallowed():
         raise KeyError
 
     with pytest.raises(ExceptionGroup) as caught:
-        running(Chore("test", step, None, 60), asyncio.Event().wait)
+        running(Chore("test", step, None), asyncio.Event().wait)
     assert caught.group_contains(KeyError)
 
 
@@ -47,9 +47,9 @@ def test_fresh_is_not_satisfied_by_a_step_that_was_already_running():
 
     async def script():
         await asyncio.sleep(0)
-        assert chore.stuck()
+        assert chore.stuck(patience=0)
         asyncio.get_running_loop().call_soon(release.set)
         await chore.fresh()
-        assert (len(steps), chore.stuck()) == (2, None)
+        assert (len(steps), chore.stuck(patience=0)) == (2, None)
 
-    running(chore := Chore("test", step, None, patience=0), script)
+    running(chore := Chore("test", step, None), script)

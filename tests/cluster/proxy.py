@@ -1,0 +1,68 @@
+"""A proxy between an agent and the real API server, which records requests and misbehaves on demand."""
+
+import http.client
+import ssl
+import threading
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Proxy(ThreadingHTTPServer):
+    def __init__(self, cluster):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = cluster.server.removeprefix("https://")
+        self.tls = ssl.create_default_context(cafile=cluster.authority)
+        url = f"http://127.0.0.1:{self.server_port}"
+        self.kubeconfig = cluster.write_kubeconfig("proxied", cluster.agent_token(), url)
+        self.requests = []
+        self.watch_answers = []
+        """Status and body for the next watches."""
+        self.epoch = 0
+        """Raise it, and the connections that are open go silent without closing."""
+        self.silent = False
+        self.closing = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def count(self, kind):
+        return self.requests.count(kind)
+
+    def __exit__(self, *_):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def forward(self):
+        proxy, epoch = self.server, self.server.epoch
+        kind = "WATCH" if "watch=1" in self.path else self.command
+        proxy.requests.append(kind)
+        if proxy.silent:
+            proxy.closing.wait()
+        elif kind == "WATCH" and proxy.watch_answers:
+            status, body = proxy.watch_answers.pop(0)
+            self.begin(status, "text/plain")
+            self.wfile.write(body)
+        else:
+            with closing(http.client.HTTPSConnection(proxy.upstream, context=proxy.tls)) as upstream:
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                upstream.request(
+                    self.command, self.path, body, dict(self.headers) | {"Accept-Encoding": "identity"}
+                )
+                response = upstream.getresponse()
+                self.begin(response.status, "application/json")
+                with suppress(OSError, http.client.HTTPException):
+                    while (chunk := response.read1()) and epoch == proxy.epoch:
+                        self.wfile.write(chunk)
+            if epoch != proxy.epoch:
+                proxy.closing.wait()
+
+    do_GET = do_POST = do_PUT = do_DELETE = do_PATCH = forward
+
+    def begin(self, status, content_type):
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,147 @@
+"""What a test needs of one node: a host, agents, claims, pods, and a look at the results."""
+
+import json
+import signal
+
+from e2e.agent import Agent
+from e2e.kubeapi import claims, pods
+from e2e.nodes import KubeletNode
+from e2e.waiting import until
+from gpuyard.kubeletplugin.files import locked
+from tests.names import NVIDIA
+
+STAY = "trap exit TERM; sleep infinity & wait"
+
+
+def request(device_class=NVIDIA, name="gpu", cel=None, **fields):
+    selectors = [{"cel": {"expression": cel}}] if cel else []
+    return {"name": name, "exactly": {"deviceClassName": device_class, "selectors": selectors, **fields}}
+
+
+class Rig:
+    def __init__(self, cluster, node, namespace, simulate):
+        self.cluster, self.api, self.node, self.namespace = cluster, cluster.api, node, namespace
+        self.state_dir = node.kubelet_root / "plugins/gpuyard.dev"
+        self.checkpoint = self.state_dir / "checkpoint.json"
+        self._simulate, self._agents = simulate, []
+
+    # The host and its agents
+
+    def simulate(self, gpus, **fields):
+        self.host = self._simulate(gpus, **fields)
+        return self.host
+
+    def launch(self, *flags, **options):
+        kubeconfig = options.pop("kubeconfig", self.cluster.agent_kubeconfig)
+        self.agent = Agent(self.node, self.host.root, kubeconfig, "--rescan-interval=0.2", *flags, **options)
+        self._agents.append(self.agent)
+        return self.agent
+
+    def start(self, *flags, **options):
+        """Launch an agent and wait until it has done all that it does at start."""
+        agent = self.launch(*flags, **options)
+        if isinstance(self.node, KubeletNode):
+            agent.wait_ready()
+        else:
+            until("the agent to start", lambda: ": starting" not in agent.get("/readyz").text)
+        return agent
+
+    def restart(self, *flags, **options):
+        self.agent.process.stop(signal.SIGKILL)
+        return self.start(*flags, **options)
+
+    def stop_agents(self):
+        for agent in self._agents:
+            agent.process.stop()
+        for agent in self._agents:
+            assert not [line for line in agent.logs() if "traceback" in line]
+
+    def wait_until_it_says(self, text, path="/readyz"):
+        return until(f"{path} to say {text!r}", lambda: text in (r := self.agent.get(path)).text and r)
+
+    # What they did
+
+    def devices(self):
+        return {d["name"]: d for item in self.api.slices(self.node.name) for d in item["spec"]["devices"]}
+
+    def wait_for_offer(self, names):
+        until(f"{names} to be on offer", lambda: sorted(self.devices()) == sorted(names))
+
+    def wait_for_event(self, reason):
+        query = f"involvedObject.name={self.node.name},reason={reason}"
+        path = "/api/v1/namespaces/default/events"
+        return until(reason, lambda: self.api.get(path, fieldSelector=query)["items"])[-1]["message"]
+
+    def specs(self):
+        return [json.loads(path.read_text()) for path in self.node.cdi_dir.glob("gpuyard*.json")]
+
+    def granted(self, answer):
+        """The device nodes that a runtime would give for a prepare's answer."""
+        assert not answer.error
+        known = {f"{spec['kind']}={d['name']}": (spec, d) for spec in self.specs() for d in spec["devices"]}
+        parts = [part for device in answer.devices for name in device.cdi_device_ids for part in known[name]]
+        return {
+            node["path"] for part in parts for node in part.get("containerEdits", {}).get("deviceNodes", [])
+        }
+
+    def held(self):
+        with locked(self.state_dir / "checkpoint.lock", 60):
+            return {claim["uid"] for claim in json.loads(self.checkpoint.read_text())["claims"]}
+
+    # Standing in for the scheduler and the kubelet
+
+    def result(self, device, driver=NVIDIA, request="gpu", **fields):
+        return {"request": request, "driver": driver, "pool": self.node.name, "device": device, **fields}
+
+    def allocate(self, name, *results, config=None):
+        results = [self.result(result) if isinstance(result, str) else result for result in results]
+        return self.api.allocate(self.namespace, name, results, config)
+
+    def prepare(self, claim, driver=NVIDIA, agent=None):
+        return (agent or self.agent).plugin(driver).prepare(claim)[claim["uid"]]
+
+    def unprepare(self, claim, driver=NVIDIA, agent=None):
+        answers = (agent or self.agent).plugin(driver).unprepare(claim)
+        assert {uid: answer.error for uid, answer in answers.items()} == {claim["uid"]: ""}
+
+    # Real pods
+
+    def create_pod(self, name, *requests, script=STAY, **container):
+        spec = {"devices": {"requests": list(requests or [request()])}}
+        self.api.create(claims(self.namespace), {"metadata": {"name": name}, "spec": spec})
+        main = {"name": "main", "image": "busybox:1.37", "command": ["sh", "-c", script]}
+        spec = {
+            "nodeSelector": {"kubernetes.io/hostname": self.node.name},
+            "resourceClaims": [{"name": "gpu", "resourceClaimName": name}],
+            "containers": [main | {"resources": {"claims": [{"name": "gpu"}]}} | container],
+            "terminationGracePeriodSeconds": 1,
+        }
+        self.api.create(pods(self.namespace), {"metadata": {"name": name}, "spec": spec})
+
+    def pod(self, name):
+        return self.api.get(f"{pods(self.namespace)}/{name}")
+
+    def claim(self, name):
+        return self.api.get(f"{claims(self.namespace)}/{name}")
+
+    def wait_running(self, name, restarts=0):
+        def running():
+            statuses = self.pod(name)["status"].get("containerStatuses", [])
+            return any("running" in s["state"] and s["restartCount"] >= restarts for s in statuses)
+
+        until(f"{name} to run", running, 120)
+
+    def run_pod(self, name, *requests, **options):
+        self.create_pod(name, *requests, **options)
+        self.wait_running(name)
+
+    def delete_pod(self, name):
+        self.api.delete(path := f"{pods(self.namespace)}/{name}")
+        until(f"{name} to end", lambda: not self.api.exists(path))
+
+    def shell(self, name, script):
+        return self.cluster.kubectl("exec", f"--namespace={self.namespace}", name, "--", "sh", "-c", script)
+
+    def gpu_nodes(self, name):
+        """Those that belong to one GPU."""
+        return self.shell(name, "cd /dev; ls -d nvidia[0-9]* dri/card* 2>/dev/null; true").split()
