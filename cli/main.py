@@ -1,6 +1,7 @@
 """The `gpuyard` command. Each subcommand imports what it needs when it runs, to keep start-up short."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -8,11 +9,29 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.cli import agent, discover, simulate
 
 app = typer.Typer(
-    help="One Kubernetes DRA driver for NVIDIA and Intel GPUs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("gpuyard"))
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """One Kubernetes DRA driver for NVIDIA and Intel GPUs."""
+
+
 app.command()(agent.agent)
 app.command()(discover.discover)
 app.add_typer(simulate.app, name="simulate")

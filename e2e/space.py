@@ -52,7 +52,10 @@ class Process:
                 os.kill(self.pid, number)
 
     def wait(self) -> int:
-        return self._popen.wait(60)
+        try:
+            return self._popen.wait(60)
+        finally:
+            self.send(signal.SIGKILL)
 
     def stop(self, number: int = signal.SIGTERM) -> int:
         self.send(number)

@@ -50,8 +50,9 @@ class Chore:
         return f"no progress for {seconds:.0f} s" if seconds > self._waits + patience else None
 
     async def run(self) -> None:
-        retry = _FIRST_RETRY_SECONDS
-        while True:
+        retry, task = _FIRST_RETRY_SECONDS, asyncio.current_task()
+        # Not `while True`: if a library swallows our cancellation, the agent must still stop.
+        while task and not task.cancelling():
             self._woken.clear()
             if await self._attempt():
                 pause, retry = self._interval, _FIRST_RETRY_SECONDS
@@ -59,7 +60,7 @@ class Chore:
                 # Spread out, or a fleet would return to a recovering API server in step.
                 pause, retry = retry * random.uniform(0.5, 1), min(retry * 2, _LAST_RETRY_SECONDS)
             with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
+                async with asyncio.timeout(0 if task.cancelling() else pause):
                     await self._woken.wait()
 
     async def _attempt(self) -> bool:

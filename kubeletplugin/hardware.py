@@ -39,7 +39,8 @@ class Hardware:
         with suppress(GpuyardError):
             return [self.usable(name) for name in names]
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.chore.fresh(), _RESCAN_SECONDS)
+            async with asyncio.timeout(_RESCAN_SECONDS):
+                await self.chore.fresh()
         return [self.usable(name) for name in names]
 
     def usable(self, name: str) -> Gpu:

@@ -71,8 +71,6 @@ class Preparer:
 
     async def restore(self) -> None:
         """Rewrite CDI files that were deleted, or that a new driver or new minors made wrong."""
-        if self._pods.chore.problem == STARTING:  # A rebuild should know what the kubelet knows.
-            await self._pods.chore.fresh()
         holds = await self.holds()
         if self._node.state.leading:
             owners = {node: name for h in self._hardware.values() for node, name in h.node_owners().items()}
@@ -127,6 +125,8 @@ class Preparer:
         return HeldDevice(result.device, result.admin, gpu.uuid)
 
     async def _in_order(self, method: Callable[..., T], *arguments: Any) -> T:
+        if self._pods.chore.problem == STARTING:  # A rebuild should know what the kubelet knows.
+            await self._pods.chore.fresh()
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, method, *arguments)
         except OSError as error:

@@ -1,21 +1,18 @@
 """The agent's HTTP port: `/healthz`, `/readyz` and `/metrics`."""
 
 import logging
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Trouble
 from gpuyard.kubeletplugin.chore import Chore
 from gpuyard.kubeletplugin.registration import Registration
 from gpuyard.kubeletplugin.reporter import summary
-from gpuyard.kubeletplugin.state import Node, withheld_gpus
+from gpuyard.kubeletplugin.state import Node
 from gpuyard.vendors.dialect import Dialect
 
 log = logging.getLogger(__name__)
@@ -54,18 +51,6 @@ class Probes:
     def summary(self) -> list[str]:
         return [line for dialect in self.dialects for line in summary(self.node.state, dialect)]
 
-    def collect(self) -> Iterator[Metric]:
-        gauge = GaugeMetricFamily("gpuyard_agent_gpus", "GPUs on this node.", labels=("vendor", "state"))
-        for dialect in self.dialects:
-            withheld = withheld_gpus(self.node.state, dialect)
-            counts = Counter(
-                gpu.problem.kind if gpu.problem else "Withheld" if gpu.address in withheld else "Offered"
-                for gpu in self.node.state.gpus.get(dialect.vendor, ())
-            )
-            for state in ("Offered", "Withheld", *Trouble):
-                gauge.add_metric((dialect.vendor, state), counts[state])
-        yield gauge
-
 
 @asynccontextmanager
 async def serve(probes: Probes, address: str | None, port: int) -> AsyncIterator[None]:
@@ -80,7 +65,11 @@ async def serve(probes: Probes, address: str | None, port: int) -> AsyncIterator
         return verdict(probes.unready, probes.summary)
 
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(probes), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        from gpuyard.kubeletplugin.metrics import CONTENT_TYPE, render  # Not at start, which it would slow.
+
+        return web.Response(
+            body=render(probes.node.state, probes.dialects), headers={"Content-Type": CONTENT_TYPE}
+        )
 
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])

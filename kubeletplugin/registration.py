@@ -1,8 +1,10 @@
 """Keeps one driver name registered with the kubelet, unless another plugin serves it."""
 
+import asyncio
 import logging
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,8 @@ from gpuyard.vendors.host import list_names
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 10
+# The kubelet looks for new plugins once a second, and takes 0.3 s to get from a new pod to its prepare.
+_HEAD_START_SECONDS = 0.7
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Registration(RegistrationServicer):
         self._rival: Path | None = None
         self._server: grpc.aio.Server | None = None
         self._unregistered: str | None = None
+        self._answered = asyncio.Event()
         self._closed = False
         self.chore = Chore(f"{driver} registration", self._keep, settings.rescan_interval)
         for path in (self._sockets.service, self._sockets.registration):
@@ -82,6 +87,7 @@ class Registration(RegistrationServicer):
     async def NotifyRegistrationStatus(
         self, request: messages.RegistrationStatus, context: object
     ) -> messages.RegistrationStatusResponse:
+        self._answered.set()
         if request.plugin_registered:
             self._unregistered = None
             log.info("registered with the kubelet", extra={"driver": self._driver})
@@ -117,7 +123,15 @@ class Registration(RegistrationServicer):
         if not (self._server and self._sockets.service.exists() and self._sockets.registration.exists()):
             await self._stop()
             await self._serve()
+            await self._let_the_kubelet_notice()
         self._node.update(serving=self._node.state.serving | {self._driver})
+
+    async def _let_the_kubelet_notice(self) -> None:
+        """Before a slice draws a waiting pod: one that comes too early is retried only after a minute."""
+        if (self._sockets.kubelet_root / "pod-resources").exists():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HEAD_START_SECONDS):
+                    await self._answered.wait()
 
     def _other_agents(self) -> list[Sockets]:
         """Those that are alive. The sockets of one that was killed are removed."""
@@ -141,6 +155,7 @@ class Registration(RegistrationServicer):
             f"the kubelet has not registered {self._driver}; is it running, "
             f"and is {self._sockets.kubelet_root} its root folder?"
         )
+        self._answered.clear()
         server = grpc.aio.server()
         add_DRAPluginServicer_to_server(self._service, server)
         add_RegistrationServicer_to_server(self, server)

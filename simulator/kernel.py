@@ -18,7 +18,10 @@ _NVSWITCH = Card("0000:00:03.0", NVIDIA, 0x22A3, 0x0680, "nvidia-nvswitch", root
 
 
 def tree(machine: Machine) -> Tree:
-    files: Tree = {"proc/sys/kernel/osrelease": text("6.12.0-simulated"), "sys/kernel/uevent_seqnum": text(0)}
+    files: Tree = {
+        "proc/sys/kernel/osrelease": text("6.12.0-simulated"),
+        "proc/sys/kernel/random/boot_id": text(machine.boot_id),
+    }
     # A replayed host has only what its capture shows.
     neighbours = [] if machine.capture else list(_BOARD)
     if not machine.capture and any("switch_links" in card.nvml for card in machine.cards):

@@ -41,6 +41,7 @@ class Machine:
     """The one in the libraries' file names."""
     driver_root: str | None = "/"
     """None if NVIDIA's user-space driver is not installed."""
+    boot_id: str = "00000000-0000-4000-8000-000000000001"
     uvm_loaded: bool = True
     missing_symbols: list[str] = field(default_factory=list)
     product_name: str | None = None

@@ -135,6 +135,10 @@ class Rig:
         self.create_pod(name, *requests, **options)
         self.wait_running(name)
 
+    def hurry(self, name):
+        """After a failed prepare the kubelet waits over a minute, unless the pod changes."""
+        self.api.patch(f"{pods(self.namespace)}/{name}", {"metadata": {"labels": {"try": "again"}}})
+
     def delete_pod(self, name):
         self.api.delete(path := f"{pods(self.namespace)}/{name}")
         until(f"{name} to end", lambda: not self.api.exists(path))

@@ -11,7 +11,7 @@ KILLS = 20
 
 
 def test_killing_the_agent_inside_prepare_and_unprepare_gives_no_gpu_twice_and_leaks_nothing(bare, tmp_path):
-    """The test is the kubelet: a pod runs once prepare has answered, and whatever was asked for is unprepared."""
+    """As the kubelet does, run a pod once prepare has answered, and unprepare whatever was asked for."""
     bare.simulate("h100:3")
     claims = {name: bare.allocate(name, *(GPU[n] for n in gpus)) for name, gpus in WANTS.items()}
     fuse_file, chance = tmp_path / "fuse", random.Random(20261225)

@@ -29,10 +29,22 @@ def test_a_pod_starts_unaided_after_a_reboot(real):
     real.node.reboot_with_kubelet_stopped()
     with host.change() as machine:
         machine.cards[0].minor, machine.cards[1].minor = 1, 0
+        machine.boot_id = "00000000-0000-4000-8000-000000000002"
     real.launch()
     real.node.start_kubelet()
+    real.agent.wait_ready()
+    real.hurry("pod")
     real.wait_running("pod", restarts=1)
     assert real.gpu_nodes("pod") == ["nvidia1"]
+
+
+def test_a_pod_that_waits_for_the_agent_starts_once_it_is_there(real):
+    real.simulate("flex170")
+    real.create_pod("pod", request(INTEL))
+    until("the scheduler to give up", lambda: real.pod("pod")["status"].get("conditions"))
+    real.start()
+    real.wait_running("pod")
+    assert real.gpu_nodes("pod") == ["dri/card1"]
 
 
 def test_a_container_can_restart_after_the_cdi_folder_was_emptied(real):
@@ -91,8 +103,7 @@ def test_a_force_deleted_pods_gpu_is_not_given_on_while_its_container_runs(real)
     finally:
         real.node.space.run("busybox", "kill", "-CONT", shim)
     real.agent.logged("unprepared", claim=f"{real.namespace}/first")
-    # Any change to the pod spares us the kubelet's wait before it tries again.
-    real.api.patch(f"{pods(real.namespace)}/second", {"metadata": {"labels": {"try": "again"}}})
+    real.hurry("second")
     real.wait_running("second")
     assert real.gpu_nodes("second") == ["nvidia0"]
 
@@ -178,15 +189,12 @@ def test_a_second_node_has_its_own_gpus_and_reaches_the_first(real, simulate):
     real.start()
     other.start()
     try:
-        real.run_pod(
-            "first", script="httpd -p 8080 -h /proc/sys/kernel; trap exit TERM; sleep infinity & wait"
-        )
+        real.run_pod("first", script="httpd -p 8080 -h /etc; trap exit TERM; sleep infinity & wait")
         other.run_pod("second", request(INTEL))
         assert (list(real.devices()), list(other.devices())) == (GPU[:1], FLEX[:1])
         assert other.gpu_nodes("second") == ["dri/card1"]
-        assert "open" in other.shell(
-            "second", f"nc -z -w 5 {real.pod('first')['status']['podIP']} 8080 && echo open"
-        )
+        url = f"http://{real.pod('first')['status']['podIP']}:8080/hostname"
+        assert other.shell("second", f"until wget -qO- {url}; do sleep 0.1; done") == "first\n"
         other.delete_pod("second")
     finally:
         other.stop_agents()

@@ -80,7 +80,7 @@ def test_a_lost_gpu_leaves_seven_on_offer_and_is_named_by_serial_even_after_a_re
     assert f"GPU {SLOTS[3]} (NVIDIA H100 80GB HBM3, serial {serial}" in bare.wait_for_event("GPULost")
     bare.agent.process.stop()
     bare.api.delete(SLICES, fieldSelector=f"spec.nodeName={bare.node.name}")
-    bare.start("--driver-timeout=2")
+    bare.start()
     bare.wait_for_offer(GPU[:3] + GPU[4:])
     assert serial in bare.wait_until_it_says("is Lost").text
     host.fault(SLOTS[3], "clear")

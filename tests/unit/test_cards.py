@@ -7,8 +7,9 @@ from tests.names import SLOTS
 CARD = Gpu("nvidia", PciDevice(SLOTS[0], 0x10DE, 0x2330), uuid="GPU-a", serial="1", product_name="H100")
 SILENT = Gpu("nvidia", CARD.pci, problem=Problem(Trouble.LOST, "gone"))
 
-VERSION_1 = """{"version": 1, "cards": [{"vendor": "nvidia", "pciAddress": "0000:18:00.0", "pciVendorID": 4318,
-"pciDeviceID": 9008, "uuid": "GPU-a", "serial": "1", "chassisSerial": null, "productName": "H100", "new": 1}]}"""
+VERSION_1 = """{"version": 1, "cards": [{"vendor": "nvidia", "pciAddress": "0000:18:00.0",
+"pciVendorID": 4318, "pciDeviceID": 9008, "uuid": "GPU-a", "serial": "1", "chassisSerial": null,
+"productName": "H100", "new": 1}]}"""
 
 
 def test_version_1_of_the_file_opens(tmp_path):

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -36,6 +37,18 @@ def test_a_bug_in_a_step_is_not_swallowed():
     with pytest.raises(ExceptionGroup) as caught:
         running(Chore("test", step, None), asyncio.Event().wait)
     assert caught.group_contains(KeyError)
+
+
+def test_a_chore_stops_even_if_its_step_swallows_the_cancellation():
+    steps = []
+
+    async def step():
+        steps.append(None)
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+    running(Chore("test", step, None), lambda: asyncio.sleep(0))
+    assert len(steps) == 1
 
 
 def test_fresh_is_not_satisfied_by_a_step_that_was_already_running():

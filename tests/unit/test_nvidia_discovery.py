@@ -28,8 +28,12 @@ def test_a_call_that_blocks_in_c_marks_one_gpu_and_leaves_no_pile_of_workers(sim
         assert nvidia.problems() == [None, "Hung", None]
         workers |= (alive := set(children(os.getpid())) - before)
         assert len(alive) <= 2
+    host.fault(SLOTS[1], "lost")
+    with host.change() as machine:
+        machine.cards[1].faults.remove("hang")
+    nvidia.wait_for([None, "Lost", None])
     host.fault(SLOTS[1], "clear")
-    nvidia.wait_for([None] * 3)
+    assert nvidia.problems() == [None] * 3
 
 
 def test_healthy_gpus_return_after_two_neighbours_hang_at_once(simulate, scanner):

@@ -3,33 +3,38 @@
 import asyncio
 import time
 from asyncio.subprocess import Process
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.api.gpu import Problem, Trouble
+from gpuyard.api.gpu import Problem
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.nvidia.hardware.worker import NvmlCrash, NvmlFailure, Worker
 from gpuyard.vendors.nvidia.readings import CardReading, DriverReading
 
-# After this many hangs in one scan the driver is to blame, and asking on would only delay saying so.
-_MAX_HANGS = 2
+# After this many hangs or crashes in one scan the driver is to blame, and asking on only delays saying so.
+_MAX_FATALITIES = 2
 
 
 class Reader:
-    """A card that fails is left out of later scans, until a second process can read it again."""
+    """A card that fails is retried by a spare process, which sees the driver as it is now. Until that
+    succeeds, the main one does not touch a card that hung or crashed it.
+    """
 
     def __init__(self, host: Host, library: Path, killed: list[Process]) -> None:
         self._pause = host.driver_timeout
         self._main = Worker(host, library, killed)
         self._spare = Worker(host, library, killed)
-        self._failing: dict[str, Problem] = {}
-        self._recheck: asyncio.Task[list[str]] | None = None
+        self._failing: dict[str, NvmlFailure] = {}
+        self._recheck: asyncio.Task[set[str]] | None = None
         self._recheck_at = 0.0
 
     async def read(self, addresses: Sequence[str]) -> tuple[DriverReading, dict[str, CardReading | Problem]]:
         await self._readmit()
-        driver, cards, hangs = DriverReading(), dict[str, CardReading | Problem](self._failing), 0
+        cards: dict[str, CardReading | Problem] = {
+            at: f.problem for at, f in self._failing.items() if f.fatal
+        }
+        driver, fatalities = DriverReading(), 0
         for address in [address for address in addresses if address not in cards]:
             try:
                 driver = await self._open()
@@ -37,10 +42,11 @@ class Reader:
                 return driver, dict.fromkeys(addresses, failure.problem) | cards
             try:
                 cards[address] = await self._read(address)
+                self._failing.pop(address, None)
             except NvmlFailure as failure:
-                cards[address] = self._failing[address] = failure.problem
-                hangs += failure.problem.kind is Trouble.HUNG
-                if hangs == _MAX_HANGS:
+                self._failing[address], cards[address] = failure, failure.problem
+                fatalities += failure.fatal
+                if fatalities == _MAX_FATALITIES:
                     return driver, dict.fromkeys(addresses, failure.problem) | cards
         return driver, cards
 
@@ -65,21 +71,25 @@ class Reader:
 
     async def _readmit(self) -> None:
         if self._recheck and self._recheck.done():
-            recovered, self._recheck = self._recheck.result(), None
+            recovered, self._recheck = self._recheck.result() & self._failing.keys(), None
             for address in recovered:
                 del self._failing[address]
             if recovered:
                 await self._main.stop()  # NVML lists the cards only when it starts.
         if self._failing and not self._recheck and time.monotonic() >= self._recheck_at:
             self._recheck_at = time.monotonic() + self._pause
-            self._recheck = asyncio.create_task(self._readable(list(self._failing)))
+            self._recheck = asyncio.create_task(self._changed(dict(self._failing)))
 
-    async def _readable(self, addresses: Sequence[str]) -> list[str]:
-        recovered = []
-        for address in addresses:
-            with suppress(NvmlFailure):
+    async def _changed(self, failing: Mapping[str, NvmlFailure]) -> set[str]:
+        """The cards that can be read now, or that now fail without harm."""
+        changed = set()
+        for address, before in failing.items():
+            try:
                 await self._spare.open()
                 await self._spare.read(address)
-                recovered.append(address)
+                changed.add(address)
+            except NvmlFailure as failure:
+                if before.fatal and not failure.fatal:
+                    changed.add(address)
         await self._spare.stop()
-        return recovered
+        return changed

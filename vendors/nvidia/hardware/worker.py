@@ -21,6 +21,11 @@ class NvmlFailure(Exception):
     def __init__(self, kind: Trouble, message: str) -> None:
         self.problem = Problem(kind, message)
 
+    @property
+    def fatal(self) -> bool:
+        """Whether it cost the process."""
+        return self.problem.kind is Trouble.HUNG or isinstance(self, NvmlCrash)
+
 
 class NvmlCrash(NvmlFailure):
     pass
@@ -66,7 +71,8 @@ class Worker:
             self._killed.append(process)
             with suppress(ProcessLookupError, TimeoutError):
                 process.kill()
-                await asyncio.wait_for(process.wait(), 1)
+                async with asyncio.timeout(1):
+                    await process.wait()
 
     async def _ask(self, address: str | None, seconds: float) -> Any:
         process = self._process
