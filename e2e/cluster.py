@@ -153,6 +153,7 @@ class Cluster:
             f"addr add {CONTROL_PLANE_ADDRESS}/24 dev nodes",
             "link set nodes up",
         )
+        space.run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")  # Between the nodes' pods.
         return space
 
     def _write_credentials(self) -> str:

@@ -194,7 +194,7 @@ def test_a_second_node_has_its_own_gpus_and_reaches_the_first(real, simulate):
         assert (list(real.devices()), list(other.devices())) == (GPU[:1], FLEX[:1])
         assert other.gpu_nodes("second") == ["dri/card1"]
         url = f"http://{real.pod('first')['status']['podIP']}:8080/hostname"
-        assert other.shell("second", f"until wget -qO- {url}; do sleep 0.1; done") == "first\n"
+        assert other.shell("second", f"timeout 20 sh -c 'until wget -qO- {url}; do :; done'") == "first\n"
         other.delete_pod("second")
     finally:
         other.stop_agents()
