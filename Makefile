@@ -3,6 +3,9 @@ BIN := .venv/bin
 PACKAGES := api cli kube kubeletplugin simulator vendors
 READY := .venv/ready
 
+# Without byte code the agent takes twice as long to start, which no installed copy does.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo down test check lint format bench stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
@@ -50,6 +53,7 @@ $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet --no-deps --no-compile --require-hashes -r requirements-dev.txt
 	@$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib $(PACKAGES) || true
 	@mkdir -p .venv/src/gpuyard
 	@$(foreach name,$(PACKAGES),ln -sfn ../../../$(name) .venv/src/gpuyard/$(name);)
 	@touch $@

@@ -62,7 +62,7 @@ def run(*command: str | Path, input: str | None = None, cwd: Path | None = None)
 def _once(folder: Path, packages: tuple[str, ...], fetch: Callable[[], None]) -> None:
     stamp, wanted = folder / ".installed", ", ".join(packages)
     if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Installing {wanted}", flush=True)
+        print(f"Installing {wanted}\n", end="", flush=True)  # One write, as two threads print.
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         fetch()
