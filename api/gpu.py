@@ -38,7 +38,7 @@ class PciDevice:
     root: str | None = None
     numa_node: int | None = None
     driver: str | None = None
-    binding: tuple[int, int] | None = None
+    binding: int | None = None
     """Changes when the driver is bound again, which may renumber the device nodes."""
 
 

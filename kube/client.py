@@ -81,13 +81,13 @@ class Client:
         async with self._response("GET", path, query, None, seconds) as response:
             yield None
             async for line in response.content:
-                yield json.loads(line)
+                yield _object(line, "object")
 
     async def _call(
         self, method: str, path: str, query: Query | None = None, body: Json | None = None
     ) -> Json:
         async with self._response(method, path, query, body, self.timeout) as response:
-            return dict(json.loads(await response.read()))
+            return _object(await response.read(), "metadata")
 
     @asynccontextmanager
     async def _response(
@@ -130,6 +130,13 @@ class Client:
             raise ApiError(HTTPStatus.UNAUTHORIZED, f"our credentials were refused, and {error}") from None
         if fresh.cert_file:
             self._transport.ssl_context.load_cert_chain(fresh.cert_file, fresh.key_file)
+
+
+def _object(body: bytes, key: str) -> Json:
+    document = json.loads(body)
+    if not (isinstance(document, dict) and isinstance(document.get(key), dict)):
+        raise ValueError("the answer is not the API server's")
+    return document
 
 
 def _message(body: bytes) -> str:

@@ -57,7 +57,7 @@ class Watch:
         if event is None:
             return False
         if event.get("type") not in ("ADDED", "MODIFIED", "DELETED", "BOOKMARK"):
-            status = event.get("object", event)
+            status = event["object"]
             raise ApiError(status.get("code"), f"the watch of {self._path} failed: {status.get('message')}")
         self._version = event["object"]["metadata"]["resourceVersion"]
         return bool(event["type"] != "BOOKMARK")

@@ -63,7 +63,7 @@ def _assemble(settings: Settings, node: Node, client: Client, stack: AsyncExitSt
     preparer = Preparer(node, client, ledger, pods, hardware)
     publisher = Publisher(node, client, dialects)
     registrations = [
-        Registration(settings, node, events, name, DraService(name, preparer)) for name in hardware
+        Registration(settings, node, events, name, DraService(name, preparer), pods) for name in hardware
     ]
     sweeper = Sweeper(settings.kubelet_root, node, client, preparer, events)
 

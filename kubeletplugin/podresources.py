@@ -36,26 +36,33 @@ class PodResources:
         self._client = client
         self._drivers = drivers
         self._socket = settings.kubelet_root / "pod-resources" / "kubelet.sock"
+        self._pods_folder = settings.kubelet_root / "pods"
         self._kubelet: object = None
+        self._confirmed: object = None
         self._settled_at = 0.0
         self._occupying: dict[ForeignHold, bool] = {}
         waits = _CALL_SECONDS + settings.api_timeout
         self.chore = Chore("pod resources", self._refresh, settings.rescan_interval, waits)
 
     async def confirm(self) -> None:
-        """Ask again if that could change a prepare: a device plugin may give a GPU away at any moment."""
-        others = set(list_names(self._device_plugins))
-        others -= {"kubelet.sock", "kubelet_internal_checkpoint"}
-        if others or self._node.state.foreign != ():
+        """Ask again if the last answer could be wrong enough to matter to a prepare.
+
+        A device plugin may give a GPU away at any moment. And a kubelet is sure to know its pods
+        only once it has begun to prepare.
+        """
+        kubelet = socket_identity(self._socket)
+        others = set(list_names(self._device_plugins)) - {"kubelet.sock", "kubelet_internal_checkpoint"}
+        if others or self._node.state.foreign != () or kubelet != self._confirmed:
             await self.chore.fresh()
-        if self._node.state.foreign is None:
-            raise GpuyardError(f"it is not yet known which GPUs other pods hold: {self.chore.problem}")
+            if self.chore.problem:
+                raise GpuyardError(f"it is not known which GPUs other pods hold: {self.chore.problem}")
+            self._confirmed = kubelet
 
     async def _refresh(self) -> None:
         kubelet = socket_identity(self._socket)
-        if kubelet is None:
-            # No kubelet has run here, or it is restarting; registration reports a wrong kubelet root.
-            self._node.update(foreign=self._node.state.foreign or ())
+        if not (kubelet or self._kubelet or self._pods_folder.exists()):
+            # No kubelet has run here. If the root is wrong, registration says so.
+            self._node.update(foreign=())
             return
         pods = await self._list()
         if self._kubelet not in (None, kubelet):

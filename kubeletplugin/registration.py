@@ -16,6 +16,7 @@ from gpuyard.api.kubelet.dra_pb2_grpc import DRAPluginServicer, add_DRAPluginSer
 from gpuyard.api.kubelet.registration_pb2_grpc import RegistrationServicer, add_RegistrationServicer_to_server
 from gpuyard.kubeletplugin.chore import Chore
 from gpuyard.kubeletplugin.events import Events
+from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.rivals import Rivals
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.sockets import address, is_abandoned
@@ -53,12 +54,19 @@ class Sockets:
 
 class Registration(RegistrationServicer):
     def __init__(
-        self, settings: Settings, node: Node, events: Events, driver: str, service: DRAPluginServicer
+        self,
+        settings: Settings,
+        node: Node,
+        events: Events,
+        driver: str,
+        service: DRAPluginServicer,
+        pods: PodResources,
     ) -> None:
         self._node = node
         self._events = events
         self._driver = driver
         self._service = service
+        self._pods = pods
         self._sockets = Sockets(settings.kubelet_root, driver, secrets.token_hex(3))
         self._rivals = Rivals(driver)
         self._rival: Path | None = None
@@ -120,6 +128,8 @@ class Registration(RegistrationServicer):
             if not known:
                 self._events.warn("DriverNameInUse", str(self.problem()))
             return
+        if known:  # It may have prepared a claim just before it stopped.
+            await self._pods.chore.fresh()
         if not (self._server and self._sockets.service.exists() and self._sockets.registration.exists()):
             await self._stop()
             await self._serve()

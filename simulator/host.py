@@ -19,6 +19,7 @@ VERSION = 1
 
 _DESCRIPTION = f"{driver.STATE_FOLDER}/machine.json"
 _LOCK = f"{driver.STATE_FOLDER}/lock"
+_ATTIC = f"{driver.STATE_FOLDER}/old-links"
 _MAX_XIDS = 500
 
 
@@ -32,7 +33,7 @@ class SimulatedHost:
     def create(cls, root: Path, machine: Machine) -> Self:
         if root.exists() and (not root.is_dir() or any(root.iterdir())):
             raise GpuyardError(f"{root} already exists and is not an empty folder")
-        tree.update(root, {}, _tree(machine))
+        tree.update(root, {}, _tree(machine), root / _ATTIC)
         return cls(root)
 
     @property
@@ -54,7 +55,7 @@ class SimulatedHost:
             fcntl.flock(lock, fcntl.LOCK_EX)
             before = self.machine
             yield (after := deepcopy(before))
-            tree.update(self.root, _tree(before), _tree(after))
+            tree.update(self.root, _tree(before), _tree(after), self.root / _ATTIC)
 
     def fault(self, address: str, fault: str) -> None:
         with self.change() as machine:

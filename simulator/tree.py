@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,8 +40,14 @@ def link(path: str, target: str, generation: int = 0) -> Tree:
     return {path: Link(os.path.relpath(f"/{target}", Path("/", path).parent), generation)}
 
 
-def update(root: Path, old: Tree, new: Tree) -> None:
+def update(root: Path, old: Tree, new: Tree, attic: Path) -> None:
     """Links go first and come last, so that a reader who follows one finds the device whole."""
+    for name in old:
+        if isinstance(old[name], Link) and old[name] != new.get(name):
+            # Sysfs never gives a new link an old one's inode number. Keeping the old one ensures that.
+            attic.mkdir(exist_ok=True)
+            with suppress(OSError):
+                os.link(root / name, attic / str(time.time_ns()), follow_symlinks=False)
     for name in sorted(old.keys() - new.keys(), key=lambda name: not isinstance(old[name], Link)):
         (root / name).unlink(missing_ok=True)
         with suppress(OSError):

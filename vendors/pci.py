@@ -71,13 +71,12 @@ def folder(host: Host, address: str) -> Path:
     return host.path(f"{_DEVICES}/{address}")
 
 
-def binding(host: Host, address: str) -> tuple[int, int] | None:
-    """The kernel makes a new `driver` link at each bind, so the link's identity names the binding."""
+def binding(host: Host, address: str) -> int | None:
+    """The kernel makes a new `driver` link at each bind, and does not reuse its inode number."""
     try:
-        status = host.path(f"{_DEVICES}/{address}/driver").lstat()
+        return host.path(f"{_DEVICES}/{address}/driver").lstat().st_ino
     except OSError:
         return None
-    return status.st_ino, status.st_mtime_ns
 
 
 def driver_problem(device: PciDevice, *drivers: str) -> Problem | None:

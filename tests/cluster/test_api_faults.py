@@ -27,7 +27,7 @@ def test_the_watch_outlives_plain_text_errors_and_readiness_shows_them(bare, pro
     )
     bare.wait_for_offer(GPU[:1])
     delete_slices(bare)
-    proxy.watch_answers[:] = [(403, b"Forbidden"), (200, b"<html>not JSON</html>\n")]
+    proxy.watch_answers[:] = [(403, b"Forbidden"), (200, b"<html>not JSON</html>\n"), (200, b"null\n")]
     bare.wait_for_offer(GPU[:1])
     until(
         "the watch to recover",

@@ -79,6 +79,7 @@ def test_prepare_asks_the_kubelet_again_while_a_device_plugin_is_on_the_node(bar
     (bare.node.kubelet_root / "device-plugins/nvidia-gpu.sock").touch()
     with PodResources(bare.node) as kubelet:
         bare.start("--rescan-interval=600")
+        assert not bare.prepare(bare.allocate("first", bare.result(GPU[0], adminAccess=True))).error
         kubelet.containers = {
             "quick": from_device_plugin("nvidia.com/gpu", host.machine.cards[0].nvml["uuid"])
         }
@@ -99,14 +100,21 @@ def test_a_monitors_admin_claim_and_a_name_that_we_publish_too_withhold_nothing(
         assert not bare.prepare(video, INTEL).error
 
 
+def test_the_first_prepare_does_not_trust_what_a_starting_kubelet_said(bare):
+    bare.simulate("h100")
+    old = bare.allocate("old", "gpu-0")
+    with PodResources(bare.node) as kubelet:
+        bare.start("--rescan-interval=600")
+        kubelet.containers = {"old": from_claim(old, NVIDIA, "gpu-0")}
+        assert "another plugin prepared" in bare.prepare(bare.allocate("new", GPU[0])).error
+
+
 def test_nothing_is_published_before_the_kubelet_has_said_who_holds_what(bare):
     bare.simulate("h100")
-    (folder := bare.node.kubelet_root / "pod-resources").mkdir()
-    with socket.socket(socket.AF_UNIX) as dead:
-        dead.bind(str(folder / "kubelet.sock"))
+    (bare.node.kubelet_root / "pods").mkdir()
     bare.start()
     bare.wait_until_it_says("the kubelet does not answer")
-    assert "not yet known which GPUs other pods hold" in bare.prepare(bare.allocate("a", GPU[0])).error
+    assert "not known which GPUs other pods hold" in bare.prepare(bare.allocate("a", GPU[0])).error
     assert bare.devices() == {}
     with PodResources(bare.node):
         bare.wait_for_offer(GPU[:1])

@@ -70,7 +70,11 @@ def test_cards_that_cannot_be_used_are_seen_with_the_reason(simulate, scanner):
 def test_virtual_functions_stand_in_for_their_card_and_do_not_claim_its_memory(simulate, scanner):
     host = simulate("b60:2")
     with host.change() as machine:
-        machine.cards[0].sysfs |= {"sriov_totalvfs": "7", "sriov_numvfs": "1", "sriov_drivers_autoprobe": "1"}
+        machine.cards[0].sysfs |= {
+            "sriov_totalvfs": "7",
+            "virtfn0/vendor": "0x8086",
+            "sriov_drivers_autoprobe": "1",
+        }
         machine.cards[1].sysfs = {"physfn/vendor": "0x8086"}
     card, function = scanner("intel", host).scan()
     assert (card.problem.kind, card.details["sriov"]) == ("Partitioned", True)

@@ -7,7 +7,7 @@ from e2e.space import children
 from gpuyard.api.attributes import link_group
 from tests.names import SLOTS
 
-NOT_SUPPORTED, DRIVER_NOT_LOADED = 3, 9
+NOT_SUPPORTED, DRIVER_NOT_LOADED, UNKNOWN = 3, 9, 999
 
 
 def test_one_lost_gpu_leaves_the_other_seven_usable_and_comes_back_when_healed(simulate, scanner):
@@ -83,6 +83,36 @@ def test_an_unsupported_query_leaves_only_its_own_value_unknown(simulate, scanne
     fields = {*OPTIONAL.values(), "fabric_clique"} - {None}
     assert {name for name in fields if getattr(gpu, name) is None} == {field} - {None}
     assert (gpu.problem, gpu.nodes) == (None, ("/dev/nvidia0",))
+
+
+@pytest.mark.parametrize(
+    ("function", "problem"),
+    [
+        ("nvmlDeviceGetUUID", "DriverUnusable"),
+        ("nvmlDeviceGetMigMode", "DriverUnusable"),
+        ("nvmlDeviceGetSerial", None),
+    ],
+)
+def test_an_unknown_error_takes_a_card_out_only_if_the_query_is_vital(simulate, scanner, function, problem):
+    host = simulate("h100:2")
+    with host.change() as machine:
+        machine.cards[0].nvml[function] = UNKNOWN
+    assert scanner("nvidia", host).problems() == [problem, None]
+
+
+def test_a_card_that_no_pod_could_use_keeps_its_identity_and_says_why(simulate, scanner):
+    (gpu,) = scanner("nvidia", simulate("h100", uvm_loaded=False)).scan()
+    assert gpu.serial
+    assert "modprobe nvidia-uvm" in gpu.problem.message
+
+
+def test_a_new_time_on_the_driver_link_is_not_a_rebind(simulate, scanner):
+    host = simulate("l4")
+    nvidia = scanner("nvidia", host)
+    before = nvidia.scan()
+    # Sysfs does this whenever the link drops out of the inode cache.
+    os.utime(host.root / "sys/bus/pci/devices" / SLOTS[0] / "driver", (1, 1), follow_symlinks=False)
+    assert nvidia.scan() == before
 
 
 def test_a_library_that_lacks_newer_symbols_still_gives_a_gpu(simulate, scanner):

@@ -74,7 +74,8 @@ class IntelAdapter:
             return Problem(Trouble.DRIVER_UNUSABLE, "it is in survivability mode; flash its firmware")
         if not nodes:
             return Problem(Trouble.DRIVER_UNUSABLE, f"{device.driver} is bound but has made no DRM device")
-        if read_int(folder / "sriov_numvfs"):
+        # Not sriov_numvfs: reading that waits for the device's lock, which a wedged driver holds.
+        if (folder / "virtfn0").exists():
             return Problem(Trouble.PARTITIONED, "it has virtual functions, which are offered in its place")
         return None
 

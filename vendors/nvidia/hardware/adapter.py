@@ -2,6 +2,7 @@
 
 from asyncio.subprocess import Process
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
@@ -22,13 +23,20 @@ class NvidiaAdapter:
         self._driver: Driver | None = None
         self._reader: Reader | None = None
         self._reader_knows: object = None
-        self._killed: list[Process] = []
+        self._killed: dict[Process, float] = {}
 
     async def scan(self) -> Sequence[Gpu]:
         devices = self._bus.display_devices()
         unbound = {d.address: problem for d in devices if (problem := pci.driver_problem(d, "nvidia"))}
         driver, cards = await self._read([device for device in devices if device.address not in unbound])
-        return describe(devices, driver, {**cards, **unbound})
+        gpus = describe(devices, driver, {**cards, **unbound})
+        try:
+            if any(not gpu.problem for gpu in gpus):
+                self.shared_edits()
+        except GpuyardError as error:  # GPUs that cannot be prepared would draw pods that never start.
+            problem = Problem(Trouble.DRIVER_UNUSABLE, str(error))
+            return [replace(gpu, problem=gpu.problem or problem) for gpu in gpus]
+        return gpus
 
     def shared_edits(self) -> Edits:
         driver = self._installed_driver()

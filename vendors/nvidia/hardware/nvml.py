@@ -48,8 +48,8 @@ class Session:
 
     def read(self, address: str) -> CardReading:
         handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
-        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+        memory = _vital(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        mig = _vital(pynvml.nvmlDeviceGetMigMode, handle)
         expires, card = self._identities.get(address, (0.0, CardReading()))
         if time.monotonic() >= expires:
             card = self._identify(address, handle)
@@ -65,7 +65,7 @@ class Session:
         minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
         return CardReading(
             name=known(_optional(pynvml.nvmlDeviceGetName, handle)),
-            uuid=known(_optional(pynvml.nvmlDeviceGetUUID, handle)),
+            uuid=known(_vital(pynvml.nvmlDeviceGetUUID, handle)),
             serial=known(_optional(pynvml.nvmlDeviceGetSerial, handle)),
             chassis_serial=known(_optional(_chassis_serial, handle)),
             minor=self._minor_from_proc(address) if minor is None else minor,
@@ -83,16 +83,21 @@ class Session:
         return int(match[1]) if match else None
 
 
-def _optional(query: Callable[..., Any], *arguments: object) -> Any:
+def _optional(query: Callable[..., Any], *arguments: object, errors: tuple[int, ...] = _FATAL) -> Any:
     """None if this card or driver has no answer. Only a dead GPU is an error."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _FATAL:
+        if error.value in errors:
             raise
     except UnicodeDecodeError:
         pass
     return None
+
+
+def _vital(query: Callable[..., Any], handle: object) -> Any:
+    """A card need not support this query, but one that fails it is broken."""
+    return _optional(query, handle, errors=(*_FATAL, pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_TIMEOUT))
 
 
 def _chassis_serial(handle: object) -> str:

@@ -21,7 +21,7 @@ class Reader:
     succeeds, the main one does not touch a card that hung or crashed it.
     """
 
-    def __init__(self, host: Host, library: Path, killed: list[Process]) -> None:
+    def __init__(self, host: Host, library: Path, killed: dict[Process, float]) -> None:
         self._pause = host.driver_timeout
         self._main = Worker(host, library, killed)
         self._spare = Worker(host, library, killed)

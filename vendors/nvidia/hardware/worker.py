@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from contextlib import suppress
 from pathlib import Path
@@ -34,7 +35,7 @@ class NvmlCrash(NvmlFailure):
 class Worker:
     """Starts its process when first needed, and again after `stop`, a hang or a crash."""
 
-    def __init__(self, host: Host, library: Path, killed: list[Process]) -> None:
+    def __init__(self, host: Host, library: Path, killed: dict[Process, float]) -> None:
         self._host = host
         self._library = library
         self._killed = killed
@@ -45,8 +46,10 @@ class Worker:
         if self._process and self._process.returncode is None:
             return self._driver
         # A process asleep in the kernel driver outlives SIGKILL. More would only pile up behind it.
-        self._killed[:] = [process for process in self._killed if process.returncode is None]
-        if len(self._killed) >= _MAX_UNKILLABLE:
+        for process in [process for process in self._killed if process.returncode is not None]:
+            del self._killed[process]
+        long_ago = time.monotonic() - self._host.driver_timeout  # Even a normal exit may take seconds.
+        if sum(killed < long_ago for killed in self._killed.values()) >= _MAX_UNKILLABLE:
             raise NvmlFailure(Trouble.HUNG, "NVML is stuck in the kernel driver; the node needs a reboot")
         command = ("-P", "-m", f"{__package__}.nvml", self._library, self._host.path("/proc"))
         try:
@@ -68,7 +71,7 @@ class Worker:
     async def stop(self) -> None:
         process, self._process = self._process, None
         if process and process.returncode is None:
-            self._killed.append(process)
+            self._killed[process] = time.monotonic()
             with suppress(ProcessLookupError, TimeoutError):
                 process.kill()
                 async with asyncio.timeout(1):
