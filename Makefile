@@ -40,9 +40,10 @@ stubs: $(READY) ## Generate the gRPC stubs from the .proto files
 		$(foreach out,python grpc_python mypy mypy_grpc,--$(out)_out=$(STUBS)) \
 		$(addprefix gpuyard/,$(wildcard api/kubelet/*.proto))
 
+COMPILE := uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11 pyproject.toml
 lock: ## Pin the dependencies; needs uv
-	uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11 \
-		--extra dev pyproject.toml -o requirements-dev.txt
+	$(COMPILE) --extra dev -o requirements-dev.txt
+	$(COMPILE) --constraint requirements-dev.txt --no-annotate -o requirements.txt
 
 clean:
 	rm -rf .venv build *.egg-info

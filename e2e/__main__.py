@@ -6,12 +6,19 @@ from typing import Annotated
 
 import typer
 
-from e2e import bench, demo, programs
+from e2e import bench, demo, dockerfile, programs
+from e2e.space import why_no_namespaces
 from gpuyard.api.errors import GpuyardError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command("install")(programs.install)
 app.command("down")(demo.down)
+
+
+@app.command()
+def install() -> None:
+    programs.install()
+    if not why_no_namespaces():
+        dockerfile.install()
 
 
 @app.command("demo")

@@ -172,7 +172,9 @@ class Cluster:
         return admin
 
     def _install(self) -> None:
-        self.kubectl("apply", "-f", programs.PROJECT / "deploy")
+        # Not the DaemonSet: most tests start the agent as a process, which is quicker.
+        files = ("agent-account.yaml", "device-classes.yaml")
+        self.kubectl("apply", *(f"--filename={programs.PROJECT}/deploy/{name}" for name in files))
         # The Node authorizer can lag behind a claim made from a template, and a kubelet that it refuses
         # waits over a minute to ask again.
         self.kubectl("create", "clusterrole", "claim-reader", "--verb=get", "--resource=resourceclaims")

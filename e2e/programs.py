@@ -12,6 +12,7 @@ from pathlib import Path
 
 import rattler
 
+from e2e import apt
 from gpuyard.api.errors import GpuyardError
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -21,16 +22,16 @@ ARCHITECTURE = platform.machine()
 
 # The sysroot is RHEL 9's C library, for an image whose loader searches as RHEL's does.
 _SYSROOT = f"sysroot_linux-{'64' if ARCHITECTURE == 'x86_64' else ARCHITECTURE} 2.34.*"
-_CONDA_PACKAGES = ("kubernetes 1.34.*", "runc", "cni-plugins", _SYSROOT)
-# libc6 is for the Debian-style image, and the kernel's headers are for checking our ioctls.
-_DEBIAN_PACKAGES = ("containerd", "etcd-server", "busybox-static", "libc6", "linux-libc-dev")
+_CONDA_PACKAGES = ("kubernetes 1.34.*", "runc", "cni-plugins", "buildah", _SYSROOT)
+# libc6 is for the Debian-style image, the kernel's headers check our ioctls, and buildah wants netavark.
+_DEBIAN_PACKAGES = ("containerd", "etcd-server", "busybox-static", "libc6", "linux-libc-dev", "netavark")
 
 
 def install() -> None:
     with ThreadPoolExecutor() as pool:
         jobs = [
-            pool.submit(_once, CONDA, _CONDA_PACKAGES, _from_conda),
-            pool.submit(_once, DEBIAN, _DEBIAN_PACKAGES, _from_debian),
+            pool.submit(once, CONDA, _CONDA_PACKAGES, _from_conda),
+            pool.submit(once, DEBIAN, _DEBIAN_PACKAGES, lambda: apt.unpack(_DEBIAN_PACKAGES, DEBIAN)),
         ]
         for job in jobs:
             job.result()
@@ -59,7 +60,8 @@ def run(*command: str | Path, input: str | None = None, cwd: Path | None = None)
     return done.stdout
 
 
-def _once(folder: Path, packages: tuple[str, ...], fetch: Callable[[], None]) -> None:
+def once(folder: Path, packages: tuple[str, ...], fetch: Callable[[], None]) -> None:
+    """Fill `folder` with `fetch`, unless it already has these packages."""
     stamp, wanted = folder / ".installed", ", ".join(packages)
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing {wanted}\n", end="", flush=True)  # One write, as two threads print.
@@ -81,47 +83,3 @@ def _from_conda() -> None:
 
     with tempfile.TemporaryDirectory(dir=CONDA.parent) as cache:
         asyncio.run(fetch(Path(cache)))
-
-
-def _from_debian() -> None:
-    if not shutil.which("apt-get"):
-        raise GpuyardError(
-            "the sandbox gets containerd and etcd with apt-get: use Debian 12+ or Ubuntu 24.04+"
-        )
-    with tempfile.TemporaryDirectory(dir=DEBIAN.parent) as name:
-        state = Path(name)
-        for folder in ("lists/partial", "archives/partial", "none"):
-            (state / folder).mkdir(parents=True)
-        options = {
-            "Dir::State::lists": state / "lists",
-            "Dir::Cache": state,
-            "Dir::State::status": os.devnull,
-        }
-        if source := _trixie_source():
-            (state / "sources.list").write_text(source)
-            options |= {
-                "Dir::Etc::sourcelist": state / "sources.list",
-                "Dir::Etc::sourceparts": state / "none",
-            }
-        apt = ["apt-get", "-q", *(f"-o{key}={value}" for key, value in options.items())]
-        # Not through `run`: these two may need the user's proxy.
-        for step in (["update"], ["download", *_DEBIAN_PACKAGES]):
-            done = subprocess.run([*apt, *step], cwd=state, capture_output=True, text=True)
-            if done.returncode:
-                raise GpuyardError(f"apt-get {step[0]} failed: {done.stderr.strip()}")
-        for package in state.glob("*.deb"):
-            run("dpkg", "-x", package, DEBIAN)
-
-
-def _trixie_source() -> str | None:
-    """Debian 12's containerd has no CDI, but Debian 13's runs on it. Use this machine's own mirror."""
-    if platform.freedesktop_os_release().get("VERSION_CODENAME") != "bookworm":
-        return None
-    targets = run(
-        "apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(COMPONENT) $(REPO_URI)"
-    )
-    mirrors = [line.split()[-1] for line in targets.splitlines() if line.startswith("bookworm main ")]
-    if not mirrors:
-        raise GpuyardError("apt has no source for Debian's main archive")
-    mirror = next((mirror for mirror in mirrors if "debian" in mirror), mirrors[0])
-    return f"deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} trixie main\n"

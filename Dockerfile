@@ -1,0 +1,22 @@
+# The base needs glibc, which NVIDIA's libraries are built for, libstdc++, libudev, and Python 3.11+ with venv.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS build
+# For a build with a private index, or with none.
+ARG PIP_INDEX_URL
+ARG PIP_FIND_LINKS
+ARG PIP_NO_INDEX=0
+WORKDIR /source
+RUN python3 -m venv /build && python3 -m venv --without-pip /opt/gpuyard
+COPY requirements.txt .
+RUN /build/bin/pip --python /opt/gpuyard/bin/python install --no-cache-dir --no-deps --require-hashes -r requirements.txt
+COPY . .
+RUN /build/bin/pip --python /opt/gpuyard/bin/python install --no-cache-dir --no-deps .
+
+FROM ${BASE_IMAGE}
+# Base images ship no byte code, and on a read-only root Python would compile at every start.
+RUN python3 -c 'import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path("stdlib"), quiet=2)'
+COPY --from=build /opt/gpuyard /opt/gpuyard
+ENV PATH=/opt/gpuyard/bin:/usr/local/bin:/usr/bin:/bin
+USER 65532:65532
+ENTRYPOINT ["gpuyard"]

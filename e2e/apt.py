@@ -1,0 +1,61 @@
+"""Unpacks Debian packages into a folder, with a private apt state, so that the host is not changed."""
+
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuyard.api.errors import GpuyardError
+
+
+def unpack(packages: Sequence[str], folder: Path, *, with_dependencies: bool = False) -> None:
+    if not shutil.which("apt-get"):
+        raise GpuyardError("the sandbox gets containerd and etcd with apt-get: use Debian 12 or later")
+    with tempfile.TemporaryDirectory(dir=folder.parent) as name:
+        state = Path(name)
+        for part in ("lists/partial", "archives/partial", "none"):
+            (state / part).mkdir(parents=True)
+        (state / "status").touch()
+        options = {"Dir::State": state, "Dir::State::status": state / "status", "Dir::Cache": state}
+        if source := _trixie_source():
+            (state / "sources.list").write_text(source)
+            options |= {
+                "Dir::Etc::sourcelist": state / "sources.list",
+                "Dir::Etc::sourceparts": state / "none",
+            }
+        apt = [
+            "apt-get",
+            "-qy",
+            "-oDebug::NoLocking=1",
+            *(f"-o{key}={value}" for key, value in options.items()),
+        ]
+        fetch = (
+            ("install", "--download-only", "--no-install-recommends") if with_dependencies else ("download",)
+        )
+        _run(*apt, "update")
+        _run(*apt, *fetch, *packages, cwd=state / "archives")
+        for package in state.glob("archives/*.deb"):
+            _run("dpkg", "-x", package, folder)
+
+
+def _trixie_source() -> str | None:
+    """Debian 12's containerd has no CDI, but Debian 13's runs on it. Use this machine's own mirror."""
+    if platform.freedesktop_os_release().get("VERSION_CODENAME") != "bookworm":
+        return None
+    targets = _run(
+        "apt-get", "indextargets", "--no-release-info", "--format=$(RELEASE) $(COMPONENT) $(REPO_URI)"
+    )
+    mirrors = [line.split()[-1] for line in targets.splitlines() if line.startswith("bookworm main ")]
+    if not mirrors:
+        raise GpuyardError("apt has no source for Debian's main archive")
+    mirror = next((mirror for mirror in mirrors if "debian" in mirror), mirrors[0])
+    return f"deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} trixie main\n"
+
+
+def _run(*command: str | Path, cwd: Path | None = None) -> str:
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise GpuyardError(f"{command[0]} failed: {done.stderr.strip()}")
+    return done.stdout
