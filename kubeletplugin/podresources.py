@@ -104,13 +104,10 @@ class PodResources:
         return {hold for hold in holds if self._occupying.get(hold, True)}
 
     async def _look_up(self, hold: ForeignHold) -> None:
+        results: list[claims.Result] = []
         try:
-            claim = hold.claim and await claims.fetch(self._client, *hold.claim)
-            results = (
-                claims.results(claim, claim["metadata"]["uid"], hold.resource, self._node.name)
-                if claim
-                else []
-            )
+            if hold.claim and (claim := await claims.fetch(self._client, *hold.claim)):
+                results = claims.results(claim, claim["metadata"]["uid"], hold.resource, self._node.name)
         except GpuyardError as error:
             log.debug("taking %s as occupied for now: %s", hold.device, error)
             return
@@ -120,9 +117,8 @@ class PodResources:
 
 def _our_holds(pods: Sequence[messages.PodResources]) -> Iterator[Hold]:
     ids: dict[tuple[str, str], list[str]] = {}
-    for claim in (
-        claim for pod in pods for container in pod.containers for claim in container.dynamic_resources
-    ):
+    containers = [container for pod in pods for container in pod.containers]
+    for claim in (claim for container in containers for claim in container.dynamic_resources):
         named = ids.setdefault((claim.claim_namespace, claim.claim_name), [])
         named += [cdi_device.name for device in claim.claim_resources for cdi_device in device.cdi_devices]
     for (namespace, name), named in ids.items():

@@ -19,7 +19,9 @@ def summary(state: NodeState, dialect: Dialect) -> list[str]:
     gpus = state.gpus.get(dialect.vendor)
     if not gpus:
         return []
-    return [f"{dialect.vendor}: {_counts(gpus)}", *(text for _, text in _exceptions(state, dialect).values())]
+    # Any pod can read this, so it does not say whose pod a GPU is withheld for.
+    exceptions = _exceptions(state, dialect, name_holders=False).values()
+    return [f"{dialect.vendor}: {_counts(gpus)}", *(text for _, text in exceptions)]
 
 
 class Reporter:
@@ -70,17 +72,17 @@ def _counts(gpus: Sequence[Gpu]) -> str:
     return f"{on_bus} on the bus, {sum(not gpu.problem for gpu in gpus)} usable"
 
 
-def _exceptions(state: NodeState, dialect: Dialect) -> dict[str, tuple[str, str]]:
+def _exceptions(
+    state: NodeState, dialect: Dialect, *, name_holders: bool = True
+) -> dict[str, tuple[str, str]]:
     """An Event's reason and message, by address."""
     withheld, found = withheld_gpus(state, dialect), {}
     for gpu in state.gpus[dialect.vendor]:
-        if gpu.problem:
-            found[gpu.address] = (
-                f"GPU{gpu.problem.kind}",
-                f"{_title(gpu)} is {gpu.problem.kind}: {gpu.problem.message}",
-            )
+        if problem := gpu.problem:
+            found[gpu.address] = f"GPU{problem.kind}", f"{_title(gpu)} is {problem.kind}: {problem.message}"
         elif gpu.address in withheld:
-            found[gpu.address] = "GPUWithheld", f"{_title(gpu)} is withheld for {withheld[gpu.address]}"
+            holder = withheld[gpu.address] if name_holders else "a pod that got it from another plugin"
+            found[gpu.address] = "GPUWithheld", f"{_title(gpu)} is withheld for {holder}"
     return found
 
 

@@ -36,11 +36,12 @@ class _Handler(BaseHTTPRequestHandler):
     def forward(self):
         proxy, epoch = self.server, self.server.epoch
         kind = "WATCH" if "watch=1" in self.path else self.command
+        answer = proxy.watch_answers.pop(0) if kind == "WATCH" and proxy.watch_answers else None
         proxy.requests.append(kind)
         if proxy.silent:
             proxy.closing.wait()
-        elif kind == "WATCH" and proxy.watch_answers:
-            status, body = proxy.watch_answers.pop(0)
+        elif answer:
+            status, body = answer
             self.begin(status, "text/plain")
             self.wfile.write(body)
         else:

@@ -38,6 +38,7 @@ def test_readiness_follows_the_kubelets_verdict_on_both_drivers(bare):
 def test_sigterm_removes_sockets_and_children_and_leaves_what_running_pods_need(bare):
     host = bare.simulate("h100,flex170")
     bare.start()
+    bare.wait_for_offer([GPU[0], FLEX[1]])
     bare.prepare(claim := bare.allocate("a", GPU[0]))
     (worker,) = children(bare.agent.process.pid)
     host.fault(SLOTS[0], "hang")

@@ -22,8 +22,8 @@ def from_claim(claim, driver, device):
 def test_a_node_is_taken_over_from_another_driver_under_a_running_pod(real):
     real.simulate("h100:2,flex170")
     with VendorDriver(real, minor=0) as vendor:
-        theirs = real.api.create(SLICES, vendor.slice)
         until("the kubelet to register it", lambda: vendor.registered)
+        theirs = real.api.create(SLICES, vendor.slice)
         real.run_pod("old")
         real.launch()
         assert real.wait_until_it_says(f"another plugin serves {NVIDIA}").status_code == 503
@@ -35,6 +35,7 @@ def test_a_node_is_taken_over_from_another_driver_under_a_running_pod(real):
     real.agent.wait_ready()
     real.wait_for_offer([GPU[1], FLEX[2]])
     assert f"pod {real.namespace}/old, which got gpu-0" in real.wait_for_event("GPUWithheld")
+    assert real.namespace not in real.wait_until_it_says("is withheld").text
     real.run_pod("new")
     assert (real.gpu_nodes("old"), real.gpu_nodes("new")) == (["nvidia0"], ["nvidia1"])
     real.delete_pod("old")
