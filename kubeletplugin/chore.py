@@ -46,7 +46,7 @@ class Chore:
         await done.wait()
 
     def stuck(self, patience: float) -> str | None:
-        seconds = time.monotonic() - self._began if self._began else -1
+        seconds = time.monotonic() - self._began if self._began else 0
         return f"no progress for {seconds:.0f} s" if seconds > self._waits + patience else None
 
     async def run(self) -> None:

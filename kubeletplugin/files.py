@@ -28,8 +28,8 @@ def replace_file(path: str, data: bytes) -> None:
 def replace_durably(path: str, data: bytes) -> None:
     """Atomic, and on disk when it returns. Call with a lock held, and read with it too.
 
-    The file trades places with a spare one. That allocates neither an inode nor a block, so it takes
-    half the time of writing a new file, and claims can still be unprepared on a full disk.
+    The file trades places with a spare one. That mostly allocates neither an inode nor a block, so it
+    takes about half the time of writing a new file.
     """
     spare = f"{path}.spare"
     with _opened(spare, os.O_WRONLY | os.O_CREAT) as descriptor:

@@ -48,7 +48,7 @@ class Preparer:
         """For each claim's UID, its devices or why it has none."""
         hardware = self._hardware[driver]
         shared = cache(hardware.adapter.shared_edits)
-        # This runs once the first request for a claim is out, so while the API server works.
+        # A lone claim gets no task of its own, so its GET is out first and this runs while we wait.
         asyncio.get_running_loop().call_soon(_warm, shared)
         planning = [self._plan_or_reason(hardware, claim, shared) for claim in batch]
         plans = [await planning[0]] if len(batch) == 1 else await asyncio.gather(*planning)
@@ -74,13 +74,15 @@ class Preparer:
         holds = await self.holds()
         if self._node.state.leading:
             owners = {node: name for h in self._hardware.values() for node, name in h.node_owners().items()}
-            await self._in_order(self._ledger.restore, [(hold, self._spec(hold)) for hold in holds], owners)
+            shared = {driver: cache(h.adapter.shared_edits) for driver, h in self._hardware.items()}
+            specs = [(hold, self._spec(hold, shared)) for hold in holds]
+            await self._in_order(self._ledger.restore, specs, owners)
 
-    def _spec(self, hold: Hold) -> bytes | None:
+    def _spec(self, hold: Hold, shared: Mapping[str, Callable[[], Edits]]) -> bytes | None:
         with suppress(GpuyardError):
             if hardware := self._hardware.get(hold.driver):
                 gpus = [hardware.usable(device.name) for device in hold.devices]
-                return hardware.spec(hold, gpus, hardware.adapter.shared_edits())
+                return hardware.spec(hold, gpus, shared[hold.driver]())
         return None
 
     async def _plan_or_reason(
