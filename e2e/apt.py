@@ -2,11 +2,11 @@
 
 import platform
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from e2e.commands import run
 from gpuyard.api.errors import GpuyardError
 
 
@@ -34,17 +34,17 @@ def unpack(packages: Sequence[str], folder: Path, *, with_dependencies: bool = F
         fetch = (
             ("install", "--download-only", "--no-install-recommends") if with_dependencies else ("download",)
         )
-        _run(*apt, "update")
-        _run(*apt, *fetch, *packages, cwd=state / "archives")
+        run(*apt, "update")
+        run(*apt, *fetch, *packages, cwd=state / "archives")
         for package in state.glob("archives/*.deb"):
-            _run("dpkg", "-x", package, folder)
+            run("dpkg", "-x", package, folder)
 
 
 def _trixie_source() -> str | None:
     """Debian 12's containerd has no CDI, but Debian 13's runs on it. Use this machine's own mirror."""
     if platform.freedesktop_os_release().get("VERSION_CODENAME") != "bookworm":
         return None
-    targets = _run(
+    targets = run(
         "apt-get", "indextargets", "--no-release-info", "--format=$(RELEASE) $(COMPONENT) $(REPO_URI)"
     )
     mirrors = [line.split()[-1] for line in targets.splitlines() if line.startswith("bookworm main ")]
@@ -52,10 +52,3 @@ def _trixie_source() -> str | None:
         raise GpuyardError("apt has no source for Debian's main archive")
     mirror = next((mirror for mirror in mirrors if "debian" in mirror), mirrors[0])
     return f"deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} trixie main\n"
-
-
-def _run(*command: str | Path, cwd: Path | None = None) -> str:
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    if done.returncode:
-        raise GpuyardError(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout

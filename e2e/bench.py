@@ -22,6 +22,7 @@ from e2e.plugin import Plugin
 from e2e.space import Process, children, why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
+from gpuyard.kubeletplugin.slices import MANAGED_BY
 
 DRIVER = "gpu.nvidia.com"
 GPUS = 8
@@ -109,7 +110,11 @@ def _gap_ms(cluster: Cluster, node: Node, wipe: Callable[[], None]) -> float:
 
 
 def _our_slice(cluster: Cluster, node: Node) -> str | None:
-    ours = (item["metadata"] for item in cluster.api.slices(node.name) if item["metadata"].get("labels"))
+    ours = (
+        item["metadata"]
+        for item in cluster.api.slices(node.name)
+        if item["metadata"].get("labels") == MANAGED_BY
+    )
     return next((metadata["uid"] for metadata in ours), None)
 
 

@@ -1,11 +1,10 @@
 """Builds the project's own image with buildah, from a base and wheels that were fetched beforehand."""
 
 import hashlib
-import subprocess
 import sys
 from pathlib import Path
 
-from e2e import apt, programs
+from e2e import apt, commands, programs
 from e2e.programs import CONDA, DEBIAN, PROJECT
 from e2e.space import Space
 
@@ -57,4 +56,4 @@ def _python() -> str:
 def _download_wheels() -> None:
     pip = (sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:")
     for wanted in (f"--requirement={_REQUIREMENTS}", "setuptools"):
-        subprocess.run([*pip, f"--python-version={_python()}", f"--dest={_WHEELS}", wanted], check=True)
+        commands.run(*pip, f"--python-version={_python()}", f"--dest={_WHEELS}", wanted)

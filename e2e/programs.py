@@ -4,7 +4,6 @@ import asyncio
 import os
 import platform
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import rattler
 
-from e2e import apt
+from e2e import apt, commands
 from gpuyard.api.errors import GpuyardError
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -54,10 +53,7 @@ def find(name: str) -> Path:
 
 
 def run(*command: str | Path, input: str | None = None, cwd: Path | None = None) -> str:
-    done = subprocess.run(command, input=input, cwd=cwd, env=environment(), capture_output=True, text=True)
-    if done.returncode:
-        raise GpuyardError(f"`{' '.join(map(str, command))}` failed: {done.stderr.strip() or done.stdout}")
-    return done.stdout
+    return commands.run(*command, input=input, cwd=cwd, env=environment())
 
 
 def once(folder: Path, packages: tuple[str, ...], fetch: Callable[[], None]) -> None:

@@ -1,0 +1,20 @@
+"""Runs a command to its end. A failure is an error that shows what the command said."""
+
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpuyard.api.errors import GpuyardError
+
+
+def run(
+    *command: str | Path,
+    input: str | None = None,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
+    """Without `env` it has the user's environment, and so any proxy that a download needs."""
+    done = subprocess.run(command, input=input, cwd=cwd, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise GpuyardError(f"`{' '.join(map(str, command))}` failed: {done.stderr.strip() or done.stdout}")
+    return done.stdout
