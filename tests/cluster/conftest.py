@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 
 from e2e.cluster import Cluster
-from e2e.kubeapi import SLICES, claims, pods
+from e2e.kubeapi import claims, pods
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
 from tests.cluster.proxy import Proxy
@@ -39,7 +39,7 @@ def bare(cluster, namespace, simulate):
     yield rig
     rig.stop_agents()
     cluster.api.delete(f"/api/v1/nodes/{rig.node.name}")
-    cluster.api.delete(SLICES, fieldSelector=f"spec.nodeName={rig.node.name}")
+    rig.delete_slices()
 
 
 @pytest.fixture(scope="session")
@@ -63,7 +63,7 @@ def real(cluster, kubelet_node, namespace, simulate):
     leaked = list(kubelet_node.cdi_dir.glob("gpuyard*"))
     rig.stop_agents()
     shutil.rmtree(rig.state_dir, ignore_errors=True)
-    cluster.api.delete(SLICES, fieldSelector=f"spec.nodeName={kubelet_node.name}")
+    rig.delete_slices()
     cluster.api.delete("/api/v1/namespaces/default/events")
     assert not leaked
 

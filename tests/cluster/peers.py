@@ -32,10 +32,9 @@ class VendorDriver(_Server):
     """Another DRA driver for gpu.nvidia.com, which names a GPU by its minor as NVIDIA's does."""
 
     def __init__(self, rig, minor):
-        self._rig, self._minor = rig, minor
+        self._rig, self._minor, self.registered = rig, minor, False
         socket = rig.node.kubelet_root / "plugins_registry/any-name.sock"
         self.serve(socket, add_RegistrationServicer_to_server, add_DRAPluginServicer_to_server)
-        self.registered = False
         pool = {"name": rig.node.name, "generation": 5, "resourceSliceCount": 1}
         devices = [{"name": f"gpu-{minor}", "attributes": {"type": {"string": "gpu"}}}]
         spec = {"driver": NVIDIA, "nodeName": rig.node.name, "pool": pool, "devices": devices}

@@ -4,7 +4,7 @@ import json
 import signal
 
 from e2e.agent import Agent
-from e2e.kubeapi import claims, pods
+from e2e.kubeapi import SLICES, claims, pods
 from e2e.nodes import KubeletNode
 from e2e.waiting import until
 from gpuyard.kubeletplugin.files import locked
@@ -63,6 +63,9 @@ class Rig:
 
     def devices(self):
         return {d["name"]: d for item in self.api.slices(self.node.name) for d in item["spec"]["devices"]}
+
+    def delete_slices(self):
+        self.api.delete(SLICES, fieldSelector=f"spec.nodeName={self.node.name}")
 
     def wait_for_offer(self, names):
         until(f"{names} to be on offer", lambda: sorted(self.devices()) == sorted(names))

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from e2e.cluster import Cluster
-from e2e.kubeapi import SLICES, KubeApi
+from e2e.kubeapi import KubeApi
 from e2e.waiting import until
 from tests.cluster.rig import Rig
 from tests.names import GPU
@@ -12,10 +12,6 @@ from tests.names import GPU
 EXPIRED = json.dumps(
     {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}}
 ).encode()
-
-
-def delete_slices(rig):
-    rig.api.delete(SLICES, fieldSelector=f"spec.nodeName={rig.node.name}")
 
 
 def test_the_watch_outlives_plain_text_errors_and_readiness_shows_them(bare, proxy):
@@ -26,7 +22,7 @@ def test_the_watch_outlives_plain_text_errors_and_readiness_shows_them(bare, pro
         "slice watch: GET /apis/resource.k8s.io/v1/resourceslices got 429: Too many requests"
     )
     bare.wait_for_offer(GPU[:1])
-    delete_slices(bare)
+    bare.delete_slices()
     proxy.watch_answers[:] = [(403, b"Forbidden"), (200, b"<html>not JSON</html>\n"), (200, b"null\n")]
     bare.wait_for_offer(GPU[:1])
     until(
@@ -44,7 +40,7 @@ def test_a_half_open_watch_is_given_up_and_the_relist_notices_a_deletion(bare, p
     until("the agent to be idle", lambda: proxy.count("WATCH") > 1)
     proxy.watch_answers.append(expiry)
     proxy.epoch += 1
-    delete_slices(bare)
+    bare.delete_slices()
     bare.wait_for_offer(GPU[:1])
     bare.agent.logged("the API server took more than 4 s")
     assert not proxy.watch_answers
@@ -73,7 +69,7 @@ def test_an_agent_that_starts_during_an_api_outage_stays_alive_and_catches_up(si
         assert rig.agent.get("/healthz").is_success
         cluster.start_api_server()
         rig.wait_for_offer(GPU[:1])
-        delete_slices(rig)
+        rig.delete_slices()
         rig.wait_for_offer(GPU[:1])
 
 

@@ -32,8 +32,6 @@ def test_a_pod_starts_unaided_after_a_reboot(real):
         machine.boot_id = "00000000-0000-4000-8000-000000000002"
     real.launch()
     real.node.start_kubelet()
-    real.agent.wait_ready()
-    real.hurry("pod")
     real.wait_running("pod", restarts=1)
     assert real.gpu_nodes("pod") == ["nvidia1"]
 

@@ -37,7 +37,7 @@ def test_deleted_and_edited_slices_are_repaired_without_waiting_for_a_rescan(bar
     bare.simulate("h100:2,flex170")
     bare.start("--rescan-interval=600")
     bare.wait_for_offer([*GPU[:2], FLEX[2]])
-    bare.api.delete(SLICES, fieldSelector=f"spec.nodeName={bare.node.name}")
+    bare.delete_slices()
     bare.wait_for_offer([*GPU[:2], FLEX[2]])
     name = bare.api.slices(bare.node.name)[0]["metadata"]["name"]
     bare.api.patch(f"{SLICES}/{name}", {"spec": {"devices": [{"name": "made-up"}]}})
@@ -79,7 +79,7 @@ def test_a_lost_gpu_leaves_seven_on_offer_and_is_named_by_serial_even_after_a_re
     bare.wait_for_offer(GPU[:3] + GPU[4:])
     assert f"GPU {SLOTS[3]} (NVIDIA H100 80GB HBM3, serial {serial}" in bare.wait_for_event("GPULost")
     bare.agent.process.stop()
-    bare.api.delete(SLICES, fieldSelector=f"spec.nodeName={bare.node.name}")
+    bare.delete_slices()
     bare.start()
     bare.wait_for_offer(GPU[:3] + GPU[4:])
     assert serial in bare.wait_until_it_says("is Lost").text
