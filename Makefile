@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := api cli kube kubeletplugin simulator vendors
+PACKAGES := api cli controller daemon kube kubeletplugin simulator vendors
 READY := .venv/ready
 
 # Without byte code the agent takes twice as long to start, which no installed copy does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test check lint format bench stubs lock clean
+.PHONY: demo down test check lint format bench generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -33,6 +33,9 @@ format: $(READY)
 
 bench: $(READY) ## Measure the agent; writes build/bench.json
 	@$(BIN)/python -m e2e bench $(if $(PEER),--peer "$(PEER)")
+
+generate: $(READY) ## Write the CRDs, the Kustomize base and the reference pages
+	@$(BIN)/python -m e2e generate
 
 STUBS ?= .venv/src
 stubs: $(READY) ## Generate the gRPC stubs from the .proto files

@@ -9,6 +9,9 @@ from gpuyard.api.gpu import Gpu
 
 T = TypeVar("T")
 
+MANAGED_BY = {"app.kubernetes.io/managed-by": "gpuyard"}
+"""On every object that the agent or the controller makes."""
+
 Labels = Mapping[str, str | int | bool | None]
 """None is left out."""
 

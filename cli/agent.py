@@ -1,30 +1,19 @@
 """`gpuyard agent`."""
 
 import gc
-import logging
 import os
 import signal
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from gpuyard.api.errors import GpuyardError
-from gpuyard.cli import options
-from gpuyard.cli.logs import log_as_json
+from gpuyard.api.modes import MODE_LABEL, Mode
+from gpuyard.cli import options, rules
+from gpuyard.cli.logs import logged
 from gpuyard.cli.options import option, seconds
+from gpuyard.kubeletplugin.settings import Rules, Settings
 from gpuyard.vendors.host import Host
-
-log = logging.getLogger(__name__)
-
-
-class LogLevel(StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
+from gpuyard.vendors.registry import VENDORS
 
 
 def agent(
@@ -41,39 +30,46 @@ def agent(
         ),
     ] = None,
     driver_root: options.DriverRoot = None,
-    kubelet_root: Annotated[
-        Path,
-        option("--kubelet-root", "The kubelet's --root-dir, at the same path as on the host.", metavar="DIR"),
-    ] = Path("/var/lib/kubelet"),
-    cdi_dir: Annotated[
-        Path, option("--cdi-dir", "A folder from which the runtime reads CDI specs.", metavar="DIR")
-    ] = Path("/var/run/cdi"),
-    kubeconfig: Annotated[
-        str | None, option("--kubeconfig", "Not needed in a pod.", also="KUBECONFIG", metavar="FILE")
-    ] = None,
-    metrics_port: Annotated[
-        int,
-        option("--metrics-port", "For /healthz, /readyz and /metrics; 0 takes a free one.", min=0, max=65535),
-    ] = 9400,
-    metrics_address: Annotated[
-        str | None, option("--metrics-address", "The address to listen on, if not all.", metavar="IP")
-    ] = None,
+    kubelet_root: options.KubeletRoot = Path("/var/lib/kubelet"),
+    cdi_dir: options.CdiDir = Path("/var/run/cdi"),
+    mode: Annotated[
+        Mode,
+        option("--mode", f"How GPUs are offered, unless the Node has {MODE_LABEL}.", case_sensitive=False),
+    ] = Mode.DRA,
+    vendors: Annotated[str, option("--vendors", "Whose GPUs.", metavar="VENDOR,...")] = ",".join(VENDORS),
+    allow_ids: Annotated[
+        str, option("--allow-ids", "Of a vendor's GPUs, offer only these models.", metavar="VENDOR:ID,...")
+    ] = "",
+    deny_ids: Annotated[
+        str, option("--deny-ids", "Do not offer these models.", metavar="VENDOR:ID,...")
+    ] = "",
+    by_path: Annotated[
+        str,
+        option("--by-path", "In dp mode, /dev/dri/by-path: single, all or none.", metavar="VENDOR:MODE,..."),
+    ] = "",
+    monitoring_resources: Annotated[
+        bool, option("--monitoring-resources", "In dp mode, offer the vendors' monitoring resources too.")
+    ] = False,
+    kubeconfig: options.Kubeconfig = None,
+    metrics_port: options.MetricsPort = 9400,
+    metrics_address: options.MetricsAddress = None,
     rescan_interval: Annotated[
         float, seconds("--rescan-interval", "How often to look at the GPUs unasked.")
     ] = 5,
     driver_timeout: options.DriverTimeout = 10,
-    api_timeout: Annotated[
-        float, seconds("--api-timeout", "How long a call to the API server may take.")
-    ] = 10,
-    stall_timeout: Annotated[
-        float, seconds("--stall-timeout", "How long work may stall before /healthz fails.")
-    ] = 60,
-    log_level: Annotated[
-        LogLevel, option("--log-level", "What to log.", case_sensitive=False)
-    ] = LogLevel.INFO,
+    api_timeout: options.ApiTimeout = 10,
+    stall_timeout: options.StallTimeout = 60,
+    log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
     """Publish this node's GPUs and hand them to pods."""
-    log_as_json(log_level)
+    offered = Rules(
+        vendors=rules.vendors(vendors),
+        mode=mode,
+        allow_ids=rules.device_ids(allow_ids, "--allow-ids"),
+        deny_ids=rules.device_ids(deny_ids, "--deny-ids"),
+        by_path=rules.by_path(by_path),
+        monitoring=monitoring_resources,
+    )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until the agent has something to clean up.
     # gRPC reads these on import. Its own log is not JSON, and we exec at once after every fork.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -82,12 +78,12 @@ def agent(
     import asyncio
 
     from gpuyard.kubeletplugin.agent import run
-    from gpuyard.kubeletplugin.settings import Settings
 
     gc.freeze()  # What was imported stays for good; collections need not walk it.
-    try:
+    with logged(log_level):
         settings = Settings(
             node_name=node_name,
+            rules=offered,
             host=Host(host_root.resolve(), runtime_host_root, driver_root, driver_timeout),
             kubelet_root=kubelet_root.absolute(),
             cdi_dir=cdi_dir.absolute(),
@@ -99,6 +95,3 @@ def agent(
             stall_timeout=stall_timeout,
         )
         asyncio.run(run(settings))
-    except Exception as error:
-        log.error("%s", error, exc_info=not isinstance(error, GpuyardError | OSError))
-        raise typer.Exit(1) from None

@@ -2,7 +2,15 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+
+import typer
+
+from gpuyard.api.errors import GpuyardError
+
+log = logging.getLogger(__name__)
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message"}
 
@@ -20,10 +28,20 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str)
 
 
-def log_as_json(level: str) -> None:
+@contextmanager
+def logged(level: str) -> Iterator[None]:
+    """For a daemon, whose last error is a log line like any other."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter())
     # Libraries stay at WARNING: below that, some of them print credentials.
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("gpuyard").setLevel(level.upper())
     logging.captureWarnings(True)
+    try:
+        yield
+    except Exception as caught:
+        error = caught
+        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        log.error("%s", error, exc_info=not isinstance(error, GpuyardError | OSError))
+        raise typer.Exit(1) from None

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.cli import agent, discover, simulate
+from gpuyard.cli import agent, controller, discover, lifecycle, simulate
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -29,10 +29,13 @@ def _top(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    """One Kubernetes DRA driver for NVIDIA and Intel GPUs."""
+    """One Kubernetes DRA driver and operator for NVIDIA and Intel GPUs."""
 
 
 app.command()(agent.agent)
+app.command()(controller.controller)
+app.command()(lifecycle.crds)
+app.command()(lifecycle.teardown)
 app.command()(discover.discover)
 app.add_typer(simulate.app, name="simulate")
 

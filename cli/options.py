@@ -2,10 +2,18 @@
 
 import math
 import re
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
 
 
 def option(flag: str, help: str, *short: str, also: str | None = None, **settings: Any) -> Any:
@@ -43,3 +51,22 @@ Capture = Annotated[
     Path | None,
     option("--nvidia-smi-xml", "The output of `nvidia-smi -q -x` from a real node.", metavar="FILE"),
 ]
+KubeletRoot = Annotated[
+    Path,
+    option("--kubelet-root", "The kubelet's --root-dir, at the same path as on the host.", metavar="DIR"),
+]
+CdiDir = Annotated[
+    Path, option("--cdi-dir", "A folder from which the runtime reads CDI specs.", metavar="DIR")
+]
+Kubeconfig = Annotated[
+    str | None, option("--kubeconfig", "Not needed in a pod.", also="KUBECONFIG", metavar="FILE")
+]
+MetricsPort = Annotated[
+    int, option("--metrics-port", "For the probes and metrics; 0 takes a free one.", min=0, max=65535)
+]
+MetricsAddress = Annotated[
+    str | None, option("--metrics-address", "The address to listen on, if not all.", metavar="IP")
+]
+ApiTimeout = Annotated[float, seconds("--api-timeout", "How long a call to the API server may take.")]
+StallTimeout = Annotated[float, seconds("--stall-timeout", "How long work may stall before /healthz fails.")]
+LogLevel = Annotated[Level, option("--log-level", "What to log.", case_sensitive=False)]

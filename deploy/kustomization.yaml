@@ -1,7 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - agent-account.yaml
-  - agent-confinement.yaml
-  - agent.yaml
-  - device-classes.yaml
+  - ../charts/gpuyard
+  - namespace.yaml
+  - gpuyard.yaml

@@ -14,15 +14,16 @@ from rich.console import Console
 from rich.table import Table
 
 from e2e import programs
-from e2e.agent import GPUYARD, Agent
+from e2e.agent import Agent
 from e2e.cluster import Cluster
+from e2e.daemon import GPUYARD
 from e2e.kubeapi import SLICES, Json
 from e2e.nodes import KubeletNode, Node
 from e2e.plugin import Plugin
 from e2e.space import Process, children, why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
-from gpuyard.kubeletplugin.slices import MANAGED_BY
+from gpuyard.api.labels import MANAGED_BY
 
 DRIVER = "gpu.nvidia.com"
 GPUS = 8

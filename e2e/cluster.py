@@ -11,23 +11,28 @@ from typing import Self
 
 import trustme
 
-from e2e import programs
-from e2e.kubeapi import KubeApi
+from e2e import chart, programs
+from e2e.kubeapi import CLASSES, KubeApi
 from e2e.nodes import CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS, BareNode, KubeletNode, remove_cgroups
 from e2e.space import Namespace, Process, Space, end_all, why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
+from gpuyard.controller import device_classes
+from gpuyard.controller.components import classes
 
-AGENT_ACCOUNT = "/api/v1/namespaces/gpuyard/serviceaccounts/gpuyard-agent"
 MAX_KUBELETS = 8
 
 
 class Cluster:
-    """Without root it runs on loopback, and its nodes can have no kubelet."""
+    """Without root it runs on loopback, and its nodes can have no kubelet.
 
-    def __init__(self, gates: str = "DynamicResourceAllocation=true") -> None:
+    Unless it is `blank`, it has the accounts and classes that an agent needs in order to run as a process.
+    """
+
+    def __init__(self, *gates: str, dra: bool = True, blank: bool = False) -> None:
         programs.install()
-        self.gates = f"--feature-gates={gates}"
+        self.gates = f"--feature-gates={','.join((f'DynamicResourceAllocation={str(dra).lower()}', *gates))}"
+        self._apis = "api/all=true" if dra else "resource.k8s.io/v1=false"
         # Not under the project: socket paths are limited to 107 bytes.
         self.folder = Path(tempfile.mkdtemp(prefix="gpuyard-", dir="/tmp"))
         self._kubelet_tokens = [secrets.token_hex(16) for _ in range(MAX_KUBELETS)]
@@ -35,6 +40,8 @@ class Cluster:
         self._kept = False
         try:
             self._start()
+            if not blank:
+                self._admit_agents(dra=dra)
         except BaseException:
             remove(self.folder)
             raise
@@ -67,9 +74,20 @@ class Cluster:
         flags = (f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder / 'kubectl'}")
         return self.space.run("kubectl", *flags, *arguments, input=input)
 
-    def agent_token(self, bound_to: dict[str, str] | None = None) -> str:
+    def helm(self, *arguments: str | Path) -> str:
+        home = [f"HELM_{name}_HOME={self.folder / 'helm'}" for name in ("CACHE", "CONFIG", "DATA")]
+        flags = (f"--kubeconfig={self.kubeconfig}", f"--namespace={chart.NAMESPACE}")
+        return self.space.run(
+            "env", *home, f"KUBECACHEDIR={self.folder / 'kubectl'}", "helm", *flags, *arguments
+        )
+
+    def install_chart(self, *flags: str | Path) -> str:
+        return self.helm("install", "gpuyard", chart.CHART, "--create-namespace", *flags)
+
+    def token(self, account: str = "gpuyard-agent", bound_to: dict[str, str] | None = None) -> str:
         spec = {"expirationSeconds": 7 * 86400, "boundObjectRef": bound_to}
-        return str(self.api.create(f"{AGENT_ACCOUNT}/token", {"spec": spec})["status"]["token"])
+        path = f"/api/v1/namespaces/{chart.NAMESPACE}/serviceaccounts/{account}/token"
+        return str(self.api.create(path, {"spec": spec})["status"]["token"])
 
     def write_kubeconfig(self, name: str, token: str, server: str | None = None) -> Path:
         cluster = {"server": server or self.server, "certificate-authority": str(self.authority)}
@@ -125,7 +143,7 @@ class Cluster:
             ),
             *("--service-account-key-file=signing.pem", "--service-account-signing-key-file=signing.pem"),
             *("--service-account-issuer=https://sandbox.invalid", "--service-cluster-ip-range=10.96.0.0/24"),
-            *("--authorization-mode=Node,RBAC", "--allow-privileged", "--runtime-config=api/all=true"),
+            *("--authorization-mode=Node,RBAC", "--allow-privileged", f"--runtime-config={self._apis}"),
             *(
                 "--kubelet-preferred-address-types=InternalIP",
                 "--disable-admission-plugins=TaintNodesByCondition",
@@ -141,7 +159,7 @@ class Cluster:
             *(f"--root-ca-file={self.authority}", "--controllers=*,-node-lifecycle-controller"),
             f"--flex-volume-plugin-dir={self.folder / 'volume-plugins'}",
         )
-        self._install()
+        self._ease_the_kubelets()
 
     def _network(self) -> Namespace:
         space = Namespace(self.folder)
@@ -171,17 +189,23 @@ class Cluster:
         )
         return admin
 
-    def _install(self) -> None:
-        # Not the DaemonSet: most tests start the agent as a process, which is quicker.
-        files = ("agent-account.yaml", "device-classes.yaml")
-        self.kubectl("apply", *(f"--filename={programs.PROJECT}/deploy/{name}" for name in files))
+    def _admit_agents(self, *, dra: bool) -> None:
+        self.kubectl("create", "namespace", chart.NAMESPACE)
+        self.kubectl("apply", "--filename=-", input=chart.render("--show-only=templates/accounts.yaml"))
+        for device_class in device_classes.ALL if dra else ():
+            self.api.create(CLASSES, classes.manifest(device_class, extended=True))
+        self.agent_kubeconfig = self.write_kubeconfig("agent", self.token())
+
+    def _ease_the_kubelets(self) -> None:
         # The Node authorizer can lag behind a claim made from a template, and a kubelet that it refuses
         # waits over a minute to ask again.
-        self.kubectl("create", "clusterrole", "claim-reader", "--verb=get", "--resource=resourceclaims")
-        self.kubectl(
-            "create", "clusterrolebinding", "kubelets", "--clusterrole=claim-reader", "--group=system:nodes"
+        rbac, metadata = "/apis/rbac.authorization.k8s.io/v1", {"name": "claim-reader"}
+        rule = {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims"], "verbs": ["get"]}
+        self.api.create(f"{rbac}/clusterroles", {"metadata": metadata, "rules": [rule]})
+        role, nodes = {"kind": "ClusterRole", **metadata}, {"kind": "Group", "name": "system:nodes"}
+        self.api.create(
+            f"{rbac}/clusterrolebindings", {"metadata": metadata, "roleRef": role, "subjects": [nodes]}
         )
-        self.agent_kubeconfig = self.write_kubeconfig("agent", self.agent_token())
         until(
             "the controller manager",
             lambda: self.api.exists("/api/v1/namespaces/default/serviceaccounts/default"),

@@ -16,5 +16,5 @@ def run(
     """Without `env` it has the user's environment, and so any proxy that a download needs."""
     done = subprocess.run(command, input=input, cwd=cwd, env=env, capture_output=True, text=True)
     if done.returncode:
-        raise GpuyardError(f"`{' '.join(map(str, command))}` failed: {done.stderr.strip() or done.stdout}")
+        raise GpuyardError(f"`{' '.join(map(str, command))}` failed: {(done.stdout + done.stderr).strip()}")
     return done.stdout

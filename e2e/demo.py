@@ -4,11 +4,13 @@ import shlex
 import time
 from pathlib import Path
 
-from e2e import programs
-from e2e.agent import GPUYARD, Agent
+from e2e import dockerfile, programs
+from e2e.agent import Agent
 from e2e.cluster import Cluster, remove
+from e2e.controller import Controller
+from e2e.daemon import GPUYARD
 from e2e.kubeapi import claims, pods
-from e2e.nodes import Node
+from e2e.nodes import KubeletNode, Node
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
@@ -30,10 +32,13 @@ def demo(*, keep: bool) -> None:
 
     if keep and _KEPT.exists():
         raise GpuyardError(f"a demo cluster is still in {_KEPT.resolve()}; remove it with `make down`")
+    if not (reason := why_no_namespaces()):
+        step("Building the image")
+        dockerfile.archive()
     step("Starting etcd, the API server, the scheduler and the controller manager")
-    with Cluster() as cluster:
-        if reason := why_no_namespaces():
-            step(f"No container can run here: {reason}. The scheduler and the agent are still real")
+    with Cluster(blank=True) as cluster:
+        if reason:
+            step(f"No container can run here: {reason}. The controller and the agent run as processes")
             node: Node = cluster.add_bare_node("node-0")
             cluster.api.patch("/api/v1/nodes/node-0/status", {"status": {"capacity": {"pods": "110"}}})
         else:
@@ -45,22 +50,21 @@ def demo(*, keep: bool) -> None:
         programs.run(GPUYARD, "simulate", "create", host, "--gpus", GPUS, "--seed", SEED)
         print(programs.run(GPUYARD, "discover", "--host-root", host), end="")
 
-        step("Starting the agent, which publishes ResourceSlices")
-        agent = Agent(node, host, cluster.agent_kubeconfig)
+        step("helm install, which brings the controller and a policy")
+        agent = _install(cluster, node, host)
         until("both slices", lambda: len(cluster.api.slices(node.name)) == 2)
         columns = "NAME:.metadata.name,DRIVER:.spec.driver,DEVICES:.spec.devices[*].name"
         print(cluster.kubectl("get", "resourceslices", "-o", f"custom-columns={columns}"), end="")
-        if not reason:
-            agent.wait_ready()
+        print(cluster.kubectl("get", "gpupolicy"), end="")
 
         cluster.kubectl("apply", *(f"--filename={programs.PROJECT}/examples/{name}.yaml" for name in _PODS))
         for name in _PODS:
             step(f"The pod in examples/{name}.yaml")
-            _show(cluster, agent, name, runs=not reason)
+            _show(cluster, agent, name)
 
         if keep:
             step("The cluster stays up")
-            _keep(cluster, agent, host)
+            _keep(cluster, host)
         else:
             step("Removing the cluster; `make demo KEEP=1` leaves it up")
 
@@ -79,7 +83,21 @@ def device_listing(cluster: Cluster, pod: str) -> str:
     return until(f"{pod} to list its devices", lambda: cluster.api.send("GET", f"{pod}/log").text)
 
 
-def _show(cluster: Cluster, agent: Agent, name: str, *, runs: bool) -> None:
+def _install(cluster: Cluster, node: Node, host: Path) -> Agent | None:
+    """Returns the agent if it could not run in its pod."""
+    if isinstance(node, KubeletNode):
+        node.ctr("images", "import", dockerfile.archive())
+        cluster.install_chart(f"--set=agent.hostRoot={host}")
+        cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default", "--timeout=120s")
+        print(cluster.kubectl("get", "pods", "--namespace=gpuyard"), end="")
+        return None
+    cluster.install_chart("--set=controller.replicas=0")
+    Controller(cluster).logged("made", kind="DeviceClass")
+    token = cluster.token(bound_to={"apiVersion": "v1", "kind": "Node", "name": node.name})
+    return Agent(node, host, cluster.write_kubeconfig("agent", token))
+
+
+def _show(cluster: Cluster, agent: Agent | None, name: str) -> None:
     api, pod = cluster.api, f"{pods('default')}/{name}"
     until(f"{name} to be scheduled", lambda: api.get(pod)["spec"].get("nodeName"))
     claim = api.get(
@@ -91,7 +109,7 @@ def _show(cluster: Cluster, agent: Agent, name: str, *, runs: bool) -> None:
     }
     model, serial = (devices[result["device"]][f"gpuyard.dev/{key}"]["string"] for key in ("model", "serial"))
     print(f"It got {result['device']}: {model}, {f'serial {serial}' if serial else 'no serial'}")
-    if runs:
+    if not agent:
         print(device_listing(cluster, pod), end="")
     else:
         answer = agent.plugin(result["driver"]).prepare(claim["metadata"])[claim["metadata"]["uid"]]
@@ -100,7 +118,7 @@ def _show(cluster: Cluster, agent: Agent, name: str, *, runs: bool) -> None:
         print(f"Called in the kubelet's place, the agent prepared {answer.devices[0].cdi_device_ids[0]}")
 
 
-def _keep(cluster: Cluster, agent: Agent, host: Path) -> None:
+def _keep(cluster: Cluster, host: Path) -> None:
     cluster.keep()
     _KEPT.unlink(missing_ok=True)
     _KEPT.symlink_to(cluster.folder)
@@ -115,10 +133,10 @@ def _keep(cluster: Cluster, agent: Agent, host: Path) -> None:
     _KUBECTL.chmod(0o755)
     print(
         f"""Try these:
-  build/kubectl get pods,resourceclaims,resourceslices
+  build/kubectl get gpupolicy,pods,resourceclaims,resourceslices
   build/kubectl apply -f examples/linked-pair.yaml
   .venv/bin/gpuyard simulate fault {host} --gpu 0000:5e:00.0 lost
   build/kubectl get events --field-selector source=gpuyard-agent
-  tail -f {agent.process.log}
+  build/kubectl label node node-0 gpuyard.dev/mode=dp
 Remove it with `make down`."""
     )

@@ -2,28 +2,56 @@
 
 import hashlib
 import sys
+import tempfile
 from pathlib import Path
 
 from e2e import apt, commands, programs
+from e2e.cluster import remove
 from e2e.programs import CONDA, DEBIAN, PROJECT
-from e2e.space import Space
+from e2e.space import Namespace, Space
 
 IMAGE = "gpuyard:0.1.0"
 
 _BASE = PROJECT / "build/programs/image-base"
 _WHEELS = PROJECT / "build/programs/image-wheels"
+_BUILT = PROJECT / "build/image"
 _BASE_PACKAGES = ("python3-venv", "dash", "libc-bin", "libstdc++6", "libudev1", "base-files")
 _REQUIREMENTS = PROJECT / "requirements.txt"
 
 
-def install() -> None:
+def archive() -> Path:
+    """Of IMAGE, built anew if the source has changed. It needs root."""
+    programs.install()
     programs.once(_BASE, _BASE_PACKAGES, _unpack_base)
-    lock = hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:8]
-    programs.once(_WHEELS, (f"the image's wheels for Python {_python()} ({lock})",), _download_wheels)
+    programs.once(
+        _WHEELS, (f"the image's wheels for Python {_python()} ({_digest(_REQUIREMENTS)})",), _download_wheels
+    )
+    allowed = [
+        PROJECT / name[1:] for name in (PROJECT / ".dockerignore").read_text().split() if name[0] == "!"
+    ]
+    source = [
+        path for top in allowed for path in (top, *sorted(top.rglob("*"))) if "__pycache__" not in path.parts
+    ]
+    programs.once(
+        _BUILT, (f"{IMAGE} from the Dockerfile ({_digest(PROJECT / 'Dockerfile', *source)})",), _build_apart
+    )
+    return _BUILT / "image.tar"
 
 
-def build(space: Space) -> Path:
-    """Returns an archive of IMAGE. It needs root, and no network."""
+def _digest(*paths: Path) -> str:
+    return hashlib.sha256(b"".join(bytes(p) + p.read_bytes() for p in paths if p.is_file())).hexdigest()[:8]
+
+
+def _build_apart() -> None:
+    """With no network, and with mounts that end with the build."""
+    folder = Path(tempfile.mkdtemp(prefix="gpuyard-", dir="/tmp"))
+    try:
+        _build(Namespace(folder))
+    finally:
+        remove(folder)
+
+
+def _build(space: Space) -> None:
     folder = space.folder / "buildah"
     folder.mkdir()
     (folder / "Base").write_text("FROM scratch\nCOPY . /\nRUN /sbin/ldconfig\n")
@@ -38,8 +66,7 @@ def build(space: Space) -> Path:
     arguments = ("BASE_IMAGE=base", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels")
     flags = (f"--volume={_WHEELS}:/wheels:ro", *(f"--build-arg={argument}" for argument in arguments))
     space.run(*bud, *flags, "--tag=product", PROJECT)
-    space.run(*buildah, "push", policy, "product", f"docker-archive:{folder}/image.tar:{IMAGE}")
-    return folder / "image.tar"
+    space.run(*buildah, "push", policy, "product", f"docker-archive:{_BUILT}/image.tar:{IMAGE}")
 
 
 def _unpack_base() -> None:

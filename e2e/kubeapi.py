@@ -12,6 +12,9 @@ from e2e.space import Space
 Json = dict[str, Any]
 
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+CLASSES = "/apis/resource.k8s.io/v1/deviceclasses"
+POLICIES = "/apis/gpuyard.dev/v1alpha1/clusterpolicies"
+AGENTS = "/apis/apps/v1/namespaces/gpuyard/daemonsets/gpuyard-agent"
 
 
 def claims(namespace: str) -> str:

@@ -75,6 +75,8 @@ class KubeletNode(Node):
             "failSwapOn": False,
             "imageGCHighThresholdPercent": 100,
             "resolvConf": "",
+            # Tests wait for a device plugin's resources to show on the Node.
+            "nodeStatusUpdateFrequency": "1s",
             "evictionHard": dict.fromkeys(
                 ("nodefs.available", "nodefs.inodesFree", "imagefs.available"), "0%"
             ),

@@ -21,7 +21,7 @@ ARCHITECTURE = platform.machine()
 
 # The sysroot is RHEL 9's C library, for an image whose loader searches as RHEL's does.
 _SYSROOT = f"sysroot_linux-{'64' if ARCHITECTURE == 'x86_64' else ARCHITECTURE} 2.34.*"
-_CONDA_PACKAGES = ("kubernetes 1.34.*", "runc", "cni-plugins", "buildah", _SYSROOT)
+_CONDA_PACKAGES = ("kubernetes 1.34.*", "runc", "cni-plugins", "buildah", "kubernetes-helm 4.*", _SYSROOT)
 # libc6 is for the Debian-style image, the kernel's headers check our ioctls, and buildah wants netavark.
 _DEBIAN_PACKAGES = ("containerd", "etcd-server", "busybox-static", "libc6", "linux-libc-dev", "netavark")
 
@@ -39,7 +39,9 @@ def install() -> None:
 def environment() -> dict[str, str]:
     """For a process in the sandbox, which must not find the user's own cluster or proxy."""
     kept = {
-        k: v for k, v in os.environ.items() if not k.upper().startswith(("KUBE", "GPUYARD_", "NODE_NAME"))
+        k: v
+        for k, v in os.environ.items()
+        if not k.upper().startswith(("KUBE", "HELM_", "GPUYARD_", "NODE_NAME"))
     }
     kept = {name: value for name, value in kept.items() if not name.upper().endswith("_PROXY")}
     folders = (CONDA / "bin", DEBIAN / "usr/bin", DEBIAN / "bin", os.environ["PATH"], "/usr/sbin", "/sbin")

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any, Self
 from urllib.parse import quote, urlencode
@@ -22,6 +23,10 @@ Query = Mapping[str, str | int]
 
 RESOURCE_API = "/apis/resource.k8s.io/v1"
 
+_NAME = "gpuyard"
+_JSON = "application/json"
+_PAGE = 500
+
 
 class ApiError(GpuyardError):
     def __init__(self, status: int | None, message: str) -> None:
@@ -29,12 +34,42 @@ class ApiError(GpuyardError):
         self.status = status
         """None if the server gave no answer."""
 
+    @property
+    def passing(self) -> bool:
+        """Whether the same request may well succeed in a moment."""
+        return not self.status or self.status >= HTTPStatus.TOO_MANY_REQUESTS
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
 
 def segment(name: str) -> str:
     """A name as one part of a path, whatever it holds."""
     if not name.strip("."):
         raise GpuyardError(f"{name!r} is not the name of an object")
     return quote(name, safe="")
+
+
+def label_selector(labels: Mapping[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in labels.items())
+
+
+@contextmanager
+def explained(request: str, seconds: float) -> Iterator[None]:
+    """Turn whatever keeps a request from being answered into an ApiError."""
+    try:
+        yield
+    except TimeoutError:
+        raise ApiError(None, f"{request}: the API server took more than {seconds:g} s") from None
+    except aiohttp.ClientResponseError as error:  # Its text would show the request's headers.
+        raise ApiError(None, f"{request} failed: {error.message}") from None
+    except (aiohttp.ClientError, OSError, ValueError, ConfigException) as error:
+        raise ApiError(None, f"{request} failed: {error}") from None
+
+
+async def refusal(request: str, response: aiohttp.ClientResponse) -> ApiError:
+    return ApiError(response.status, f"{request} got {response.status}: {_message(await response.read())}")
 
 
 class Client:
@@ -45,10 +80,11 @@ class Client:
         self._kubeconfig = kubeconfig
         self._configuration = configuration
         # Honouring the environment costs a hop to a thread on every request.
-        configuration.client_session_kwargs = {
+        self._session_settings: dict[str, Any] = {
             "trust_env": bool(getproxies()),
             "cookie_jar": aiohttp.DummyCookieJar(),
         }
+        configuration.client_session_kwargs = self._session_settings
         configuration.connection_pool_maxsize = 16
         try:
             self._transport = RESTClientObject(configuration)
@@ -59,67 +95,123 @@ class Client:
     async def connect(cls, kubeconfig: str | None, timeout: float) -> Self:  # noqa: ASYNC109
         return cls(kubeconfig, await credentials.load(kubeconfig), timeout)
 
-    async def close(self) -> None:
+    @property
+    def server(self) -> str:
+        return str(self._configuration.host)
+
+    async def aclose(self) -> None:
         await self._transport.close()
 
     async def get(self, path: str, query: Query | None = None) -> Json:
         return await self._call("GET", path, query)
 
-    async def create(self, path: str, body: Json) -> Json:
-        return await self._call("POST", path, body=body)
+    async def find(self, path: str, query: Query | None = None) -> Json | None:
+        """None if there is no such object, or no such kind."""
+        try:
+            return await self.get(path, query)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
+    async def items(self, path: str, query: Query | None = None) -> list[Json] | None:
+        """A whole collection, a page at a time; None if the cluster does not serve it."""
+        query, items = {**(query or {}), "limit": _PAGE}, []
+        while page := await self.find(path, query):
+            items += page["items"]
+            if not (token := page["metadata"].get("continue")):
+                return items
+            query = {**query, "continue": token}
+        return None
+
+    async def create(self, path: str, body: Json, *, dry_run: bool = False) -> Json:
+        return await self._call("POST", path, {"dryRun": "All"} if dry_run else None, body)
 
     async def replace(self, path: str, body: Json) -> Json:
         return await self._call("PUT", path, body=body)
 
+    async def patch(self, path: str, body: Json) -> Json:
+        return await self._call("PATCH", path, None, body, "application/merge-patch+json")
+
+    async def apply(self, path: str, body: Json) -> Json:
+        """On the server's side, taking over any field that another manager has."""
+        query = {"fieldManager": _NAME, "force": "true"}
+        return await self._call("PATCH", path, query, body, "application/apply-patch+yaml")
+
     async def delete(self, path: str, metadata: Json) -> None:
-        """Only if the object is still the one that `metadata` describes."""
-        preconditions = {key: metadata[key] for key in ("uid", "resourceVersion")}
-        await self._call("DELETE", path, body={"preconditions": preconditions})
+        """Only if the object is still the one that `metadata` describes. One that has gone is no error."""
+        preconditions = {key: metadata[key] for key in ("uid", "resourceVersion") if key in metadata}
+        try:
+            await self._call("DELETE", path, body={"preconditions": preconditions})
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+
+    def session(self, middleware: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
+        """For a library that makes its own requests, with our credentials."""
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._transport.ssl_context),
+            middlewares=(middleware, self._authenticated),
+            headers={"User-Agent": _NAME},
+            proxy=self._configuration.proxy,
+            **self._session_settings,
+        )
 
     async def stream(self, path: str, query: Query, seconds: float) -> AsyncGenerator[Json | None]:
         """Yield None once the server has accepted the request, then each JSON line of its answer."""
-        async with self._response("GET", path, query, None, seconds) as response:
+        async with self._response("GET", path, query, None, _JSON, seconds) as response:
             yield None
             async for line in response.content:
                 yield _object(line, "object")
 
     async def _call(
-        self, method: str, path: str, query: Query | None = None, body: Json | None = None
+        self, method: str, path: str, query: Query | None = None, body: Json | None = None, form: str = _JSON
     ) -> Json:
-        async with self._response(method, path, query, body, self.timeout) as response:
+        async with self._response(method, path, query, body, form, self.timeout) as response:
             return _object(await response.read(), "metadata")
 
     @asynccontextmanager
     async def _response(
-        self, method: str, path: str, query: Query | None, body: Json | None, seconds: float
+        self, method: str, path: str, query: Query | None, body: Json | None, form: str, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self._configuration.host + path + (f"?{urlencode(query)}" if query else "")
-        try:
-            response = await self._send(method, url, body, seconds)
-            if response.status == HTTPStatus.UNAUTHORIZED:
-                response.release()
-                await self._reload_credentials()
-                response = await self._send(method, url, body, seconds)
-            async with response:
-                if not response.ok:
-                    reason = _message(await response.read())
-                    raise ApiError(response.status, f"{method} {path} got {response.status}: {reason}")
-                yield response
-        except TimeoutError:
-            raise ApiError(None, f"{method} {path}: the API server took more than {seconds:g} s") from None
-        except aiohttp.ClientResponseError as error:  # Its text would show the request's headers.
-            raise ApiError(None, f"{method} {path} failed: {error.message}") from None
-        except (aiohttp.ClientError, OSError, ValueError, ConfigException) as error:
-            raise ApiError(None, f"{method} {path} failed: {error}") from None
-
-    async def _send(self, method: str, url: str, body: Json | None, seconds: float) -> aiohttp.ClientResponse:
-        headers = {"Accept": "application/json", "User-Agent": "gpuyard"}
-        if token := await self._configuration.get_api_key_with_prefix("BearerToken"):
-            headers["Authorization"] = token.strip()
         timeout = aiohttp.ClientTimeout(total=seconds, connect=self.timeout)
-        answer = await self._transport.request(method, url, headers, body, _request_timeout=timeout)
-        response: aiohttp.ClientResponse = answer.response
-        return response
+
+        async def send(credentials: Mapping[str, str]) -> aiohttp.ClientResponse:
+            headers = {"Accept": _JSON, "Content-Type": form, "User-Agent": _NAME, **credentials}
+            answer = await self._transport.request(method, url, headers, body, _request_timeout=timeout)
+            response: aiohttp.ClientResponse = answer.response
+            return response
+
+        with explained(f"{method} {path}", seconds):
+            async with await self._with_credentials(send) as response:
+                if not response.ok:
+                    raise await refusal(f"{method} {path}", response)
+                yield response
+
+    async def _authenticated(
+        self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        async def send(credentials: Mapping[str, str]) -> aiohttp.ClientResponse:
+            request.headers.update(credentials)
+            request.server_hostname = self._configuration.tls_server_name
+            return await handler(request)
+
+        return await self._with_credentials(send)
+
+    async def _with_credentials(
+        self, send: Callable[[Mapping[str, str]], Awaitable[aiohttp.ClientResponse]]
+    ) -> aiohttp.ClientResponse:
+        response = await send(await self._credentials())
+        if response.status != HTTPStatus.UNAUTHORIZED:
+            return response
+        response.release()
+        await self._reload_credentials()
+        return await send(await self._credentials())
+
+    async def _credentials(self) -> dict[str, str]:
+        token = await self._configuration.get_api_key_with_prefix("BearerToken")
+        return {"Authorization": token.strip()} if token else {}
 
     async def _reload_credentials(self) -> None:
         """A token or certificate was probably rotated; the client itself rereads only once a minute."""

@@ -4,15 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
 from kubernetes.aio.client import Configuration
 from kubernetes.aio.config import ConfigException, kube_config, load_incluster_config
 
+from gpuyard.api.documents import load_yaml
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.text import decode
 
 MAX_BYTES = 4 * 2**20
-MAX_DEPTH = 32
 
 
 async def load(kubeconfig: str | None) -> Configuration:
@@ -59,15 +58,4 @@ def _read(path: Path) -> dict[str, Any]:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise GpuyardError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, too large for a kubeconfig")
-    try:
-        text, depth = decode(data), 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise GpuyardError(f"{path} nests more than {MAX_DEPTH} deep, too deep for a kubeconfig")
-        return yaml.safe_load(text) or {}
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise GpuyardError(
-            f"{path} is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")
-        ) from None
+    return load_yaml(decode(data), str(path)) or {}

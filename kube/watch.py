@@ -7,9 +7,15 @@ from http import HTTPStatus
 
 from gpuyard.kube.client import ApiError, Client, Json, Query
 
-# In units of the client's timeout: the server is asked to end each watch, and we wait one more.
-_WATCH_TIMEOUTS = 3
+LOST_PLACE = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
+"""The server no longer has our place, or after a restore not yet: anything may have happened."""
+
 _MIN_SECONDS_BETWEEN_WATCHES = 0.5
+
+
+def watch_seconds(timeout: float) -> int:
+    """When the server is asked to end each watch. We wait one timeout more."""
+    return max(1, round(timeout * 3))
 
 
 class Watch:
@@ -20,8 +26,10 @@ class Watch:
         self._version: str | None = None
         self._events: AsyncGenerator[Json | None] | None = None
         self._opened = 0.0
-        self._seconds = max(1, round(client.timeout * _WATCH_TIMEOUTS))
+        self._seconds = watch_seconds(client.timeout)
         self.longest_wait = self._seconds + client.timeout
+        self.latest: Json | None = None
+        """For a query that selects one object: that object, if it exists."""
 
     async def advance(self) -> bool:
         """Wait, for a bounded time, for the next sign of life; True if the collection may have changed.
@@ -31,14 +39,14 @@ class Watch:
         if self._version is None:
             listing = await self._client.get(self._path, {**self._query, "limit": 1})
             self._version = listing["metadata"]["resourceVersion"]
+            self.latest = next(iter(listing["items"]), None)
             return True
         try:
             return await self._next_event(self._version)
         except ApiError as error:
             await self.close()
-            if error.status not in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT):
+            if error.status not in LOST_PLACE:
                 raise
-            # The server no longer has our place, or after a restore not yet: anything may have happened.
             self._version = None
             return False
 
@@ -60,7 +68,10 @@ class Watch:
             status = event["object"]
             raise ApiError(status.get("code"), f"the watch of {self._path} failed: {status.get('message')}")
         self._version = event["object"]["metadata"]["resourceVersion"]
-        return bool(event["type"] != "BOOKMARK")
+        if event["type"] == "BOOKMARK":
+            return False
+        self.latest = None if event["type"] == "DELETED" else event["object"]
+        return True
 
     async def _open(self, version: str) -> AsyncGenerator[Json | None]:
         await asyncio.sleep(self._opened + _MIN_SECONDS_BETWEEN_WATCHES - time.monotonic())

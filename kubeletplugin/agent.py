@@ -6,14 +6,17 @@ import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
+from gpuyard.daemon import endpoints
+from gpuyard.daemon.chore import Chore
+from gpuyard.daemon.events import Events, about_node
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cards, probes
-from gpuyard.kubeletplugin.chore import Chore
+from gpuyard.kubeletplugin.deviceplugin.plugin import DevicePlugin
 from gpuyard.kubeletplugin.dra import DraService
-from gpuyard.kubeletplugin.events import Events
 from gpuyard.kubeletplugin.files import try_lock
 from gpuyard.kubeletplugin.hardware import Hardware
 from gpuyard.kubeletplugin.ledger import Ledger
+from gpuyard.kubeletplugin.nodewatch import NodeWatch
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.preparer import Preparer
 from gpuyard.kubeletplugin.publisher import Publisher
@@ -35,53 +38,63 @@ async def run(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with AsyncExitStack() as stack:
         client = await Client.connect(settings.kubeconfig, settings.api_timeout)
-        stack.push_async_callback(client.close)
-        node = Node(settings.node_name)
-        parts = _assemble(settings, node, client, stack)
-        await stack.enter_async_context(probes.serve(parts, settings.metrics_address, settings.metrics_port))
+        stack.push_async_callback(client.aclose)
+        node = Node(settings.node_name, settings.rules)
+        sockets = await stack.enter_async_context(AsyncExitStack())
+        parts = _assemble(settings, node, client, stack, sockets)
+        port = endpoints.serve(parts.pages(), settings.metrics_address, settings.metrics_port)
+        await stack.enter_async_context(port)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(chore.run()) for chore in (*parts.essential, *parts.background)]
             tasks.append(group.create_task(_lead(settings, node)))
             await stop.wait()
             log.info("stopping")
             # Calls in flight still need the chores. The slices stay, so an update withdraws nothing.
-            await _deregister(parts.registrations)
+            await sockets.aclose()
             for task in tasks:
                 task.cancel()
 
 
-def _assemble(settings: Settings, node: Node, client: Client, stack: AsyncExitStack) -> probes.Probes:
+def _assemble(
+    settings: Settings, node: Node, client: Client, stack: AsyncExitStack, sockets: AsyncExitStack
+) -> probes.Probes:
     dialects, adapters = registry.dialects().values(), registry.adapters(settings.host)
     cards_file = settings.state_dir / cards.FILE_NAME
     settings.state_dir.mkdir(mode=0o750, parents=True, exist_ok=True)
     remembered = cards.load(cards_file)
 
-    events = Events(node.name, client)
+    events = Events(client, {"component": "gpuyard-agent", "host": node.name}, about_node(node.name))
     hardware = {d.driver: Hardware(settings, node, d, adapters[d.vendor], remembered) for d in dialects}
     pods = PodResources(settings, node, client, hardware.keys())
     ledger = Ledger(settings.state_dir, settings.cdi_dir, lambda: pods.our_holds, events.warn)
     preparer = Preparer(node, client, ledger, pods, hardware)
     publisher = Publisher(node, client, dialects)
     registrations = [
-        Registration(settings, node, events, name, DraService(name, preparer), pods) for name in hardware
+        Registration(settings, node, events, d, DraService(d.driver, preparer), pods) for d in dialects
     ]
+    plugins = [DevicePlugin(settings, node, vendor, preparer) for vendor in hardware.values()]
+    servers: list[Registration | DevicePlugin] = [*registrations, *plugins]
+    node_watch = NodeWatch(node, client, events, pods, dialects)
     sweeper = Sweeper(settings.kubelet_root, node, client, preparer, events)
 
     scans = [vendor.chore for vendor in hardware.values()]
     restore = Chore("prepared claims", preparer.restore, settings.rescan_interval)
     report = Chore("reports", Reporter(cards_file, node, events, dialects).report, None)
     sweep = Chore("stale claims", sweeper.sweep, settings.rescan_interval * _SWEEP_RESCANS)
-    node.listeners += [publisher.chore.wake, restore.wake, report.wake]
+    node.listen(restore.wake)
+    node.listen(report.wake)
 
     stack.enter_context(hotplug.notify(*(scan.wake for scan in scans)))
     for adapter in adapters.values():
         stack.push_async_callback(adapter.close)
     stack.push_async_callback(publisher.close)
-    stack.push_async_callback(_deregister, registrations)
+    stack.push_async_callback(node_watch.close)
+    sockets.push_async_callback(_deregister, servers)
     essential = [
         *scans,
         pods.chore,
-        *(r.chore for r in registrations),
+        node_watch.chore,
+        *(server.chore for server in servers),
         restore,
         publisher.chore,
         publisher.watch_chore,
@@ -102,5 +115,5 @@ async def _lead(settings: Settings, node: Node) -> None:
     node.update(leading=True)
 
 
-async def _deregister(registrations: Sequence[Registration]) -> None:
-    await asyncio.gather(*(registration.close() for registration in registrations))
+async def _deregister(servers: Sequence[Registration | DevicePlugin]) -> None:
+    await asyncio.gather(*(server.close() for server in servers))

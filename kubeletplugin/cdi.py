@@ -41,10 +41,13 @@ def holds_named(ids: Iterable[str]) -> list[Hold]:
 
 
 def render(key: Key, shared: Edits, devices: Iterable[tuple[HeldDevice, Edits]]) -> bytes:
-    named = {_device_name(key, device): edits for device, edits in devices}
+    return document(_kind(key), shared, {_device_name(key, device): edits for device, edits in devices})
+
+
+def document(kind: str, shared: Edits, named: Mapping[str, Edits]) -> bytes:
     spec: dict[str, object] = {
         "cdiVersion": _VERSION,
-        "kind": _kind(key),
+        "kind": kind,
         "devices": [{"name": name, "containerEdits": _edits(edits)} for name, edits in named.items()],
     }
     if shared != Edits():

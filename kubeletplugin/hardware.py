@@ -7,8 +7,8 @@ from contextlib import suppress
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu
+from gpuyard.daemon.chore import Chore
 from gpuyard.kubeletplugin import cards, cdi
-from gpuyard.kubeletplugin.chore import Chore
 from gpuyard.kubeletplugin.holds import Hold
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.state import Node
@@ -67,6 +67,8 @@ class Hardware:
         return {node: name for name, gpu in self._by_name.items() for node in gpu.nodes}
 
     async def _scan(self) -> None:
-        self._gpus = cards.recall(self._gpus, await self.adapter.scan())
+        # A vendor that is left to its own stack is not even looked at: that would keep its driver open.
+        wanted = self.dialect.vendor in self._node.state.rules.vendors
+        self._gpus = cards.recall(self._gpus, await self.adapter.scan()) if wanted else []
         self._by_name = {self.dialect.device_name(gpu): gpu for gpu in self._gpus}
         self._node.update(gpus={**self._node.state.gpus, self.dialect.vendor: self._gpus})

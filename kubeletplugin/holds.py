@@ -42,7 +42,7 @@ class Hold:
 
 @dataclass(frozen=True)
 class ForeignHold:
-    """A device that another plugin gave to a pod that is still there."""
+    """A device that another DRA driver, or any device plugin, ours too, gave to a pod that is still there."""
 
     pod: str
     resource: str
@@ -51,7 +51,8 @@ class ForeignHold:
     claim: tuple[str, str] | None = None
 
     def __str__(self) -> str:
-        return f"pod {self.pod}, which got {self.device} of {self.resource} from another plugin"
+        giver = "another driver" if self.claim else "a device plugin"
+        return f"pod {self.pod}, which got {self.device} of {self.resource} from {giver}"
 
 
 def conflict(wanted: Hold, holds: Iterable[Hold]) -> str | None:

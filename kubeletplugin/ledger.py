@@ -11,10 +11,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from gpuyard.api.errors import GpuyardError
 from gpuyard.kubeletplugin import cdi, checkpoint, stored
 from gpuyard.kubeletplugin.checkpoint import Checkpoint
 from gpuyard.kubeletplugin.files import locked
-from gpuyard.kubeletplugin.holds import Hold, Key, conflict
+from gpuyard.kubeletplugin.grants import Grants
+from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key, conflict
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class Ledger:
         self._path = state_dir / "checkpoint.json"
         self._lock = state_dir / "checkpoint.lock"
         self._specs = cdi.SpecFolder(cdi_dir)
+        self._grants = Grants(state_dir)
         self._kubelet_holds = kubelet_holds
         self._warn = warn
 
@@ -45,7 +48,7 @@ class Ledger:
         with self._open() as current:
             holds, refused = dict(current.holds), {}
             for hold, _ in claims:
-                if reason := conflict(hold, holds.values()):
+                if reason := conflict(hold, holds.values()) or self._just_granted(hold):
                     refused[hold.key] = reason
                 elif hold != (earlier := holds.get(hold.key)):
                     self._note_other_card(earlier, hold)
@@ -57,6 +60,15 @@ class Ledger:
                 if hold.key not in refused:
                     self._specs.write(hold.key, spec)
             return refused
+
+    def grant(self, driver: str, devices: Collection[str]) -> None:
+        """For the device plugin. With the lock held, a GPU cannot go to it and to a claim at once."""
+        with self._open() as current:
+            wanted = Hold(driver, "", None, None, tuple(HeldDevice(name) for name in devices))
+            if reason := conflict(wanted, current.holds.values()):
+                raise GpuyardError(reason)
+            for device in devices:
+                self._grants.mark(driver, device)
 
     def unprepare(self, keys: Collection[Key]) -> None:
         with self._open() as current:
@@ -80,6 +92,10 @@ class Ledger:
                 elif spec != self._specs.read(hold.key):
                     self._specs.write(hold.key, spec)
                     log.info("rewrote the CDI spec of %s", hold)
+
+    def _just_granted(self, hold: Hold) -> str | None:
+        taken = [device for device in hold.occupied if self._grants.is_fresh(hold.driver, device)]
+        return f"{min(taken)} has just gone to a pod through the device plugin" if taken else None
 
     def _remove_if_renumbered(self, hold: Hold, owners: Mapping[str, str]) -> None:
         granted = {

@@ -11,9 +11,9 @@ import grpc
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.kubelet import podresources_pb2 as messages
 from gpuyard.api.kubelet.podresources_pb2_grpc import PodResourcesListerStub
+from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cdi, claims
-from gpuyard.kubeletplugin.chore import Chore
 from gpuyard.kubeletplugin.holds import ForeignHold, Hold
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.sockets import dial, socket_identity

@@ -12,14 +12,16 @@ from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.kubelet.dra_pb2 import Claim, Device
+from gpuyard.api.modes import Mode
+from gpuyard.daemon.chore import STARTING
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cdi, claims
-from gpuyard.kubeletplugin.chore import STARTING
 from gpuyard.kubeletplugin.hardware import Hardware
 from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
 from gpuyard.kubeletplugin.ledger import Ledger
+from gpuyard.kubeletplugin.offers import foreign_holders
 from gpuyard.kubeletplugin.podresources import PodResources
-from gpuyard.kubeletplugin.state import Node, foreign_holders
+from gpuyard.kubeletplugin.state import Node
 from gpuyard.vendors.dialect import Dialect
 
 T = TypeVar("T")
@@ -57,6 +59,7 @@ class Preparer:
             refused = await self._in_order(self._ledger.prepare, wanted) if wanted else {}
         except GpuyardError as error:
             refused = {hold.key: str(error) for hold, _ in wanted}
+        await self._show_the_device_plugin()
         return {
             claim.uid: refused.get(plan.hold.key, plan.devices) if isinstance(plan, _Plan) else plan
             for claim, plan in zip(batch, plans, strict=True)
@@ -65,9 +68,16 @@ class Preparer:
     async def unprepare(self, keys: Collection[Key]) -> None:
         """Needs neither the API server nor a driver: either may be gone."""
         await self._in_order(self._ledger.unprepare, {key for key in keys if cdi.is_name(key[1])})
+        await self._show_the_device_plugin()
+
+    async def grant(self, driver: str, devices: Collection[str]) -> None:
+        await self._in_order(self._ledger.grant, driver, devices)
 
     async def holds(self) -> Collection[Hold]:
-        return (await self._in_order(self._ledger.holds)).values()
+        """It also brings the node's state up to date."""
+        holds = tuple((await self._in_order(self._ledger.holds)).values())
+        self._node.update(claims=holds)
+        return holds
 
     async def restore(self) -> None:
         """Rewrite CDI files that were deleted, or that a new driver or new minors made wrong."""
@@ -77,6 +87,11 @@ class Preparer:
             shared = {driver: cache(h.adapter.shared_edits) for driver, h in self._hardware.items()}
             specs = [(hold, self._spec(hold, shared)) for hold in holds]
             await self._in_order(self._ledger.restore, specs, owners)
+
+    async def _show_the_device_plugin(self) -> None:
+        if self._node.state.mode is Mode.DP:
+            with suppress(GpuyardError):  # Its own next pass reports that.
+                await self.holds()
 
     def _spec(self, hold: Hold, shared: Mapping[str, Callable[[], Edits]]) -> bytes | None:
         with suppress(GpuyardError):

@@ -1,20 +1,28 @@
 """Keeps the node's ResourceSlices equal to what is on offer."""
 
+import asyncio
 import logging
 from collections.abc import Collection, Sequence
 from http import HTTPStatus
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Gpu
+from gpuyard.api.labels import MANAGED_BY
+from gpuyard.api.modes import Mode
+from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import RESOURCE_API, ApiError, Client, Json, segment
 from gpuyard.kube.watch import Watch
 from gpuyard.kubeletplugin import slices
-from gpuyard.kubeletplugin.chore import Chore
-from gpuyard.kubeletplugin.state import Node, offer
+from gpuyard.kubeletplugin.offers import offer
+from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors.dialect import Dialect
 
 log = logging.getLogger(__name__)
 
 SLICES = f"{RESOURCE_API}/resourceslices"
+
+# A pod that the scheduler placed just before the slices went gets this long to take its GPU.
+_STRAGGLER_SECONDS = 2
 
 
 class Publisher:
@@ -29,31 +37,61 @@ class Publisher:
         self._last_written: dict[str, tuple[Sequence[Json], set[str]]] = {}
         self.chore = Chore("slices", self._publish, None, waits=client.timeout)
         self.watch_chore = Chore("slice watch", self._follow, 0, waits=self._watch.longest_wait)
+        node.listen(self.chore.wake, self._view)
 
     async def close(self) -> None:
         await self._watch.close()
 
+    def _view(self, state: NodeState) -> object:
+        return state.leading, state.mode, [_offer(state, dialect) for dialect in self._dialects]
+
     async def _follow(self) -> None:
-        if await self._watch.advance():
-            self.chore.wake()
+        try:
+            if await self._watch.advance():
+                self.chore.wake()
+        except ApiError as error:
+            self._unless_dra_is_needless(error)
+            self.watch_chore.problem = None  # The pause is no part of starting.
+            await asyncio.sleep(self._watch.longest_wait)
+
+    def _unless_dra_is_needless(self, error: ApiError) -> None:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise error
+        if self._node.state.mode in (Mode.DRA, None):
+            raise GpuyardError(f"the cluster does not serve {RESOURCE_API}; use the mode dp, or turn DRA on")
+
+    async def _list(self) -> list[Json]:
+        try:
+            return list((await self._client.get(SLICES, self._query))["items"])
+        except ApiError as error:
+            self._unless_dra_is_needless(error)
+            return []
 
     async def _publish(self) -> None:
-        if not self._node.state.leading:
+        if not (self._node.state.leading and self._node.state.mode):
             return
-        listing = await self._client.get(SLICES, self._query)
-        failures = []
+        listing, failures = await self._list(), []
+        self._node.update(sliced={item["spec"]["driver"] for item in listing})
+        withdrawn = False
         for dialect in self._dialects:
-            gpus = offer(self._node.state, dialect)
-            # With a rival on the node, even the slices that we made are now the rival's.
-            if gpus is None or dialect.driver not in self._node.state.serving:
+            if (gpus := _offer(self._node.state, dialect)) is None:
                 continue
-            stored = [item for item in listing["items"] if item["spec"]["driver"] == dialect.driver]
+            mode = self._node.state.mode_of(dialect.vendor)
+            stored = [item for item in listing if item["spec"]["driver"] == dialect.driver]
+            if mode is Mode.NONE:
+                stored = [i for i in stored if MANAGED_BY.items() <= i["metadata"].get("labels", {}).items()]
+            if gpus:  # Before they exist, or a change of mode meanwhile could miss them.
+                self._node.update(sliced={*(self._node.state.sliced or ()), dialect.driver})
+            withdrawn |= mode is Mode.DP and bool(stored)
             try:
                 await self._sync(dialect.driver, slices.desired(self._node.name, dialect, gpus), stored)
             except GpuyardError as error:
                 failures.append(f"cannot publish {dialect.driver}: {error}")
         if failures:
             raise GpuyardError("; ".join(failures))
+        if withdrawn:
+            await asyncio.sleep(_STRAGGLER_SECONDS)
+            self.chore.wake()
 
     async def _sync(self, driver: str, wanted: Sequence[Json], stored: Sequence[Json]) -> None:
         writes = slices.difference(wanted, stored)
@@ -83,6 +121,12 @@ class Publisher:
             raise
         uid = node["metadata"]["uid"]
         return {"apiVersion": "v1", "kind": "Node", "name": self._node.name, "uid": uid, "controller": True}
+
+
+def _offer(state: NodeState, dialect: Dialect) -> Sequence[Gpu] | None:
+    """With a rival on the node, even the slices that we made are now the rival's."""
+    gpus = offer(state, dialect, Mode.DRA)
+    return gpus if dialect.driver in (state.serving if gpus else state.uncontested) else None
 
 
 def _versions(items: Sequence[Json]) -> set[str]:

@@ -14,13 +14,15 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.kubelet import registration_pb2 as messages
 from gpuyard.api.kubelet.dra_pb2_grpc import DRAPluginServicer, add_DRAPluginServicer_to_server
 from gpuyard.api.kubelet.registration_pb2_grpc import RegistrationServicer, add_RegistrationServicer_to_server
-from gpuyard.kubeletplugin.chore import Chore
-from gpuyard.kubeletplugin.events import Events
+from gpuyard.api.modes import Mode
+from gpuyard.daemon.chore import Chore
+from gpuyard.daemon.events import Events
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.rivals import Rivals
 from gpuyard.kubeletplugin.settings import Settings
-from gpuyard.kubeletplugin.sockets import address, is_abandoned
-from gpuyard.kubeletplugin.state import Node
+from gpuyard.kubeletplugin.sockets import address, is_abandoned, listen
+from gpuyard.kubeletplugin.state import Node, NodeState
+from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.host import list_names
 
 log = logging.getLogger(__name__)
@@ -58,13 +60,14 @@ class Registration(RegistrationServicer):
         settings: Settings,
         node: Node,
         events: Events,
-        driver: str,
+        dialect: Dialect,
         service: DRAPluginServicer,
         pods: PodResources,
     ) -> None:
         self._node = node
         self._events = events
-        self._driver = driver
+        self._vendor = dialect.vendor
+        self._driver = driver = dialect.driver
         self._service = service
         self._pods = pods
         self._sockets = Sockets(settings.kubelet_root, driver, secrets.token_hex(3))
@@ -77,12 +80,18 @@ class Registration(RegistrationServicer):
         self.chore = Chore(f"{driver} registration", self._keep, settings.rescan_interval)
         for path in (self._sockets.service, self._sockets.registration):
             address(path)
+        node.listen(self.chore.wake, self._wanted)
 
     def problem(self) -> str | None:
-        """Why the kubelet would not call us."""
+        """Why the kubelet would not call us, where that matters. Without DRA it registers nobody."""
+        if self._node.state.mode_of(self._vendor) is not Mode.DRA:
+            return None
         if self._rival:
-            return f"another plugin serves {self._driver}, on {self._rival}; waiting for it to stop"
+            return self._rival_problem()
         return self._unregistered
+
+    def _rival_problem(self) -> str:
+        return f"another plugin serves {self._driver}, on {self._rival}; waiting for it to stop"
 
     async def GetInfo(self, request: messages.InfoRequest, context: object) -> messages.PluginInfo:
         return messages.PluginInfo(
@@ -108,6 +117,15 @@ class Registration(RegistrationServicer):
         self._closed = True
         await self._stop()
 
+    def _wanted(self, state: NodeState) -> bool:
+        """In device plugin mode too, for a claim that was allocated just before the change."""
+        mode = state.mode_of(self._vendor)
+        if any(claim.driver == self._driver for claim in state.claims):
+            return True
+        if mode is None:  # A pod can end with no API server, but an observer must not get in the way.
+            return state.rules.mode is not Mode.NONE
+        return mode is not Mode.NONE
+
     async def _stop(self) -> None:
         """Deregister, then let calls in flight finish."""
         server, self._server = self._server, None
@@ -123,18 +141,26 @@ class Registration(RegistrationServicer):
         )
         known, self._rival = self._rival, rival
         if rival:
-            self._node.update(serving=self._node.state.serving - {self._driver})
+            self._show(uncontested=False, serving=False)
             await self._stop()
-            if not known:
-                self._events.warn("DriverNameInUse", str(self.problem()))
+            if not known and self._wanted(self._node.state):
+                self._events.warn("DriverNameInUse", self._rival_problem())
             return
         if known:  # It may have prepared a claim just before it stopped.
             await self._pods.chore.fresh()
-        if not (self._server and self._sockets.service.exists() and self._sockets.registration.exists()):
+        if not self._wanted(self._node.state):
+            await self._stop()
+        elif not (self._server and self._sockets.service.exists() and self._sockets.registration.exists()):
             await self._stop()
             await self._serve()
             await self._let_the_kubelet_notice()
-        self._node.update(serving=self._node.state.serving | {self._driver})
+        self._show(uncontested=True, serving=bool(self._server))
+
+    def _show(self, **facts: bool) -> None:
+        ours, state = {self._driver}, self._node.state
+        self._node.update(
+            **{name: getattr(state, name) - ours | (ours if true else set()) for name, true in facts.items()}
+        )
 
     async def _let_the_kubelet_notice(self) -> None:
         """Before a slice draws a waiting pod: one that comes too early is retried only after a minute."""
@@ -169,13 +195,12 @@ class Registration(RegistrationServicer):
         server = grpc.aio.server()
         add_DRAPluginServicer_to_server(self._service, server)
         add_RegistrationServicer_to_server(self, server)
-        for path in (self._sockets.service, self._sockets.registration):
-            path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-            try:
-                server.add_insecure_port(address(path))
-            except RuntimeError:
-                self._sockets.unlink()
-                raise GpuyardError(f"cannot make a socket in {path.parent}; is it writable?") from None
+        try:
+            for path in (self._sockets.service, self._sockets.registration):
+                listen(server, path)
+        except GpuyardError:
+            self._sockets.unlink()
+            raise
         self._server = server
         await server.start()
         log.info("serving DRA", extra={"driver": self._driver, "socket": self._sockets.service})

@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.modes import Mode
+from gpuyard.daemon.events import Events
 from gpuyard.kubeletplugin import cards
-from gpuyard.kubeletplugin.events import Events
-from gpuyard.kubeletplugin.state import Node, NodeState, withheld_gpus
+from gpuyard.kubeletplugin.offers import allowed_gpus, withheld_gpus
+from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors.dialect import Dialect
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ class Reporter:
         state = self._node.state
         if state.leading:
             for dialect in self._dialects:
-                if dialect.vendor in state.gpus:
+                if state.mode and dialect.vendor in state.gpus:
                     self._announce(state, dialect)
             await asyncio.to_thread(self._remember, state)
 
@@ -77,11 +79,11 @@ def _exceptions(
 ) -> dict[str, tuple[str, str]]:
     """An Event's reason and message, by address."""
     withheld, found = withheld_gpus(state, dialect), {}
-    for gpu in state.gpus[dialect.vendor]:
+    for gpu in allowed_gpus(state, dialect):
         if problem := gpu.problem:
             found[gpu.address] = f"GPU{problem.kind}", f"{_title(gpu)} is {problem.kind}: {problem.message}"
-        elif gpu.address in withheld:
-            holder = withheld[gpu.address] if name_holders else "a pod that got it from another plugin"
+        elif gpu.address in withheld and state.mode is not Mode.NONE:
+            holder = withheld[gpu.address] if name_holders else "a pod that got it another way"
             found[gpu.address] = "GPUWithheld", f"{_title(gpu)} is withheld for {holder}"
     return found
 

@@ -1,14 +1,35 @@
 """What the agent is told at start, and the paths that follow from it."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuyard.api.gpu import Gpu
+from gpuyard.api.modes import ByPath, Mode
 from gpuyard.vendors.host import Host
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Which GPUs are offered, and how. The mappings are by vendor."""
+
+    vendors: Collection[str]
+    mode: Mode = Mode.DRA
+    """Unless the Node's label says otherwise."""
+    allow_ids: Mapping[str, Collection[int]] = field(default_factory=dict)
+    deny_ids: Mapping[str, Collection[int]] = field(default_factory=dict)
+    by_path: Mapping[str, ByPath] = field(default_factory=dict)
+    monitoring: bool = False
+
+    def allows(self, gpu: Gpu) -> bool:
+        allowed, denied = self.allow_ids.get(gpu.vendor), self.deny_ids.get(gpu.vendor, ())
+        return (not allowed or gpu.pci.device_id in allowed) and gpu.pci.device_id not in denied
 
 
 @dataclass(frozen=True)
 class Settings:
     node_name: str
+    rules: Rules
     host: Host
     kubelet_root: Path
     """The same path here as on the host, because the kubelet dials the socket paths that we give it."""

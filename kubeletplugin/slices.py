@@ -7,13 +7,13 @@ from typing import Any
 
 from gpuyard.api import attributes
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.labels import MANAGED_BY
 from gpuyard.vendors.dialect import Dialect
 
 Json = dict[str, Any]
 
 # The limit is 128, but half of that once any device has a taint.
 DEVICES_PER_SLICE = 64
-MANAGED_BY = {"app.kubernetes.io/managed-by": "gpuyard"}
 _MAX_NAME = 253
 
 

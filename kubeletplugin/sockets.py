@@ -19,6 +19,14 @@ def address(path: Path) -> str:
     return f"unix://{quote(str(path))}"
 
 
+def listen(server: grpc.aio.Server, path: Path) -> None:
+    path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+    try:
+        server.add_insecure_port(address(path))
+    except RuntimeError:
+        raise GpuyardError(f"cannot make a socket in {path.parent}; is it writable?") from None
+
+
 def dial(path: Path) -> grpc.aio.Channel:
     options = (
         # The default is derived from the path, which Go's server refuses.

@@ -1,64 +1,58 @@
-"""The one immutable picture of the node, and what it puts on offer."""
+"""The one immutable picture of the node."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpuyard.api.gpu import Gpu
-from gpuyard.kubeletplugin.holds import ForeignHold
-from gpuyard.vendors.dialect import Dialect
+from gpuyard.api.modes import Mode
+from gpuyard.kubeletplugin.holds import ForeignHold, Hold
+from gpuyard.kubeletplugin.settings import Rules
 
 
 @dataclass(frozen=True)
 class NodeState:
     """What has not been found out yet is absent or None, and nothing is published on a guess."""
 
+    rules: Rules
+    mode: Mode | None = None
     gpus: Mapping[str, Sequence[Gpu]] = field(default_factory=dict)
     """By vendor."""
+    claims: Sequence[Hold] = ()
+    """The prepared ones, as of the last look at the checkpoint. Only the checkpoint itself may refuse."""
     foreign: Sequence[ForeignHold] | None = None
-    serving: frozenset[str] = frozenset()
+    uncontested: frozenset[str] = frozenset()
     """The driver names that no other plugin has."""
+    serving: frozenset[str] = frozenset()
+    """Those of them under which the kubelet can reach us."""
+    sliced: Collection[str] | None = None
+    """The drivers that have slices for this node, whoever made them."""
+    advertised: frozenset[str] = frozenset()
+    """The device plugin resources of which the Node shows any as allocatable."""
     leading: bool = False
     """Whether this is the one agent on the node that publishes."""
 
-
-def offer(state: NodeState, dialect: Dialect) -> Sequence[Gpu] | None:
-    """The GPUs that the scheduler may allocate; None while that cannot be told."""
-    if dialect.vendor not in state.gpus or state.foreign is None:
-        return None
-    withheld = withheld_gpus(state, dialect)
-    return [gpu for gpu in state.gpus[dialect.vendor] if not gpu.problem and gpu.address not in withheld]
+    def mode_of(self, vendor: str) -> Mode | None:
+        return self.mode if vendor in self.rules.vendors else Mode.NONE
 
 
-def withheld_gpus(state: NodeState, dialect: Dialect) -> dict[str, ForeignHold]:
-    """GPUs in use that the scheduler would take for free, as their holders know them by another name."""
-    return {
-        gpu.address: hold
-        for gpu, hold in foreign_holders(state, dialect)
-        if (hold.resource, hold.device) != (dialect.driver, dialect.device_name(gpu))
-    }
-
-
-def foreign_holders(state: NodeState, dialect: Dialect) -> list[tuple[Gpu, ForeignHold]]:
-    gpus = state.gpus.get(dialect.vendor, ())
-    return [
-        (gpu, hold)
-        for hold in state.foreign or ()
-        for gpu in dialect.held_by(hold.resource, hold.device, gpus)
-    ]
+View = Callable[[NodeState], object]
 
 
 class Node:
     """Holds the current state, and tells its listeners when that changes."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, rules: Rules) -> None:
         self.name = name
-        self.state = NodeState()
-        self.listeners: list[Callable[[], None]] = []
+        self.state = NodeState(rules)
+        self._listeners: list[tuple[Callable[[], None], View]] = []
+
+    def listen(self, wake: Callable[[], None], view: View = lambda state: state) -> None:
+        self._listeners.append((wake, view))
 
     def update(self, **changes: Any) -> None:
-        state = replace(self.state, **changes)
-        if state != self.state:
-            self.state = state
-            for listener in self.listeners:
-                listener()
+        before, self.state = self.state, replace(self.state, **changes)
+        if before != self.state:
+            for wake, view in self._listeners:
+                if view(before) != view(self.state):
+                    wake()

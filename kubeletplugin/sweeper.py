@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import claims
-from gpuyard.kubeletplugin.events import Events
 from gpuyard.kubeletplugin.holds import Hold, Key
 from gpuyard.kubeletplugin.preparer import Preparer
 from gpuyard.kubeletplugin.state import Node

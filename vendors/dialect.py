@@ -6,6 +6,7 @@ from typing import Protocol
 from gpuyard.api.attributes import Attributes
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.labels import Labels
+from gpuyard.vendors.stack import Stack
 
 
 class Dialect(Protocol):
@@ -13,9 +14,16 @@ class Dialect(Protocol):
 
     vendor: str
     driver: str
+    stack: Stack
 
     def device_name(self, gpu: Gpu) -> str:
         """A DNS label that follows the PCI address."""
+
+    def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
+        """Its resource and ID in device plugin mode; None if it cannot be named. The ID suits CDI."""
+
+    def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
+        """The resources that show this GPU to a pod without occupying it."""
 
     def attributes(self, gpu: Gpu) -> Attributes: ...
 

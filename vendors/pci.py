@@ -10,6 +10,8 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import PciDevice, Problem, Trouble, pci_address, pci_order
 from gpuyard.vendors.host import Host, list_names, read_int, read_text
 
+BY_PATH = "/dev/dri/by-path"
+
 _DEVICES = "/sys/bus/pci/devices"
 _EXTENDED_CAPABILITIES = 0x100
 _SERIAL_CAPABILITY = 0x0003
@@ -97,7 +99,7 @@ def drm_nodes(host: Host, address: str) -> tuple[DeviceNode, ...]:
     for path in drm_paths(host, address):
         name = Path(path).name
         node = device_node(path, folder(host, address) / "drm" / name)
-        by_path = f"/dev/dri/by-path/pci-{address}-{'card' if name.startswith('card') else 'render'}"
+        by_path = f"{BY_PATH}/pci-{address}-{'card' if name.startswith('card') else 'render'}"
         nodes.append(node)
         # CDI has no links. A second node, unlike a mount of the host's link, opens for any user.
         if host.path(by_path).is_symlink():

@@ -7,6 +7,7 @@ from e2e.cluster import Cluster
 from e2e.kubeapi import claims, pods
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
+from tests.cluster.fleet import Fleet
 from tests.cluster.proxy import Proxy
 from tests.cluster.rig import Rig
 
@@ -60,12 +61,28 @@ def real(cluster, kubelet_node, namespace, simulate):
         for name in (namespace, "default", "gpu-admin"):  # The examples use the last two.
             cluster.api.delete(collection(name))
             until(f"{collection(name)} to go", lambda: not cluster.api.get(collection(name))["items"])  # noqa: B023
-    leaked = list(kubelet_node.cdi_dir.glob("gpuyard*"))
+    leaked = list(kubelet_node.cdi_dir.glob("gpuyard*claim*"))
     rig.stop_agents()
+    rig.set_mode(None)
+    rig.wait_for_allocatable({})
     shutil.rmtree(rig.state_dir, ignore_errors=True)
     rig.delete_slices()
     cluster.api.delete("/api/v1/namespaces/default/events")
     assert not leaked
+
+
+@pytest.fixture(scope="session")
+def chart_cluster():
+    """The chart is installed with no replica and no policy, and there is no kubelet."""
+    with Cluster(blank=True) as cluster:
+        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+        yield cluster
+
+
+@pytest.fixture
+def fleet(chart_cluster):
+    with chart_cluster.space.network(), Fleet(chart_cluster) as fleet:
+        yield fleet
 
 
 @pytest.fixture

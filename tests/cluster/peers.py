@@ -1,11 +1,20 @@
 """Stand-ins for the other programs on a node."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 
-from gpuyard.api.kubelet import dra_pb2, podresources_pb2, registration_pb2
+from e2e.waiting import until
+from gpuyard.api.kubelet import (
+    deviceplugin_pb2,
+    deviceplugin_pb2_grpc,
+    dra_pb2,
+    podresources_pb2,
+    registration_pb2,
+)
 from gpuyard.api.kubelet.dra_pb2_grpc import add_DRAPluginServicer_to_server
 from gpuyard.api.kubelet.podresources_pb2_grpc import add_PodResourcesListerServicer_to_server
 from gpuyard.api.kubelet.registration_pb2_grpc import add_RegistrationServicer_to_server
@@ -73,3 +82,33 @@ class PodResources(_Server):
             {"namespace": "old", "name": name, "containers": [held]} for name, held in self.containers.items()
         ]
         return podresources_pb2.ListPodResourcesResponse(pod_resources=pods)
+
+
+class DeviceManager(_Server):
+    """The kubelet's side of the device plugin interface, on a node that has no kubelet."""
+
+    def __init__(self, node):
+        self.lists, self._folder = {}, node.kubelet_root / "device-plugins"
+        self.serve(self._folder / "kubelet.sock", deviceplugin_pb2_grpc.add_RegistrationServicer_to_server)
+
+    def Register(self, request, _):
+        threading.Thread(target=self._follow, args=(request,), daemon=True).start()
+        return deviceplugin_pb2.Empty()
+
+    def wait_for(self, healthy):
+        def now():
+            return {
+                name: [d.ID for d in own if d.health == "Healthy"] for name, own in self.lists.copy().items()
+            }
+
+        until(f"{healthy} to be healthy", lambda: now() == healthy)
+
+    def _follow(self, request):
+        with (
+            grpc.insecure_channel(f"unix://{self._folder / request.endpoint}") as channel,
+            suppress(grpc.RpcError),
+        ):
+            for answer in deviceplugin_pb2_grpc.DevicePluginStub(channel).ListAndWatch(
+                deviceplugin_pb2.Empty()
+            ):
+                self.lists[request.resource_name] = answer.devices

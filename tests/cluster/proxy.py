@@ -1,19 +1,24 @@
-"""A proxy between an agent and the real API server, which records requests and misbehaves on demand."""
+"""A proxy between a daemon and the real API server, which records requests and misbehaves on demand."""
 
 import http.client
+import re
 import ssl
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+EXPIRED = b'{"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}}\n'
+
 
 class Proxy(ThreadingHTTPServer):
-    def __init__(self, cluster):
+    def __init__(self, cluster, token=None, watched="resourceslices"):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream = cluster.server.removeprefix("https://")
         self.tls = ssl.create_default_context(cafile=cluster.authority)
         url = f"http://127.0.0.1:{self.server_port}"
-        self.kubeconfig = cluster.write_kubeconfig("proxied", cluster.agent_token(), url)
+        self.kubeconfig = cluster.write_kubeconfig("proxied", token or cluster.token(), url)
+        self.watched = watched
+        """Watches of other resources are passed on and not counted, and so is the Lease."""
         self.requests = []
         self.watch_answers = []
         """Status and body for the next watches."""
@@ -35,9 +40,11 @@ class Proxy(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def forward(self):
         proxy, epoch = self.server, self.server.epoch
-        kind = "WATCH" if "watch=1" in self.path else self.command
-        answer = proxy.watch_answers.pop(0) if kind == "WATCH" and proxy.watch_answers else None
-        proxy.requests.append(kind)
+        kind = "WATCH" if re.search("watch=(1|true)", self.path) else self.command
+        other = kind == "WATCH" and f"/{proxy.watched}?" not in self.path
+        answer = proxy.watch_answers.pop(0) if kind == "WATCH" and not other and proxy.watch_answers else None
+        if not (other or "/leases" in self.path):
+            proxy.requests.append("DRY RUN" if "dryRun" in self.path else kind)
         if proxy.silent:
             proxy.closing.wait()
         elif answer:

@@ -70,6 +70,19 @@ class Rig:
     def wait_for_offer(self, names):
         until(f"{names} to be on offer", lambda: sorted(self.devices()) == sorted(names))
 
+    def allocatable(self):
+        """The GPU resources of which the Node has any."""
+        have = self.api.get(f"/api/v1/nodes/{self.node.name}")["status"]["allocatable"]
+        return {name: int(count) for name, count in have.items() if "/" in name and count != "0"}
+
+    def wait_for_allocatable(self, wanted):
+        until(f"{wanted} to be allocatable", lambda: self.allocatable() == wanted)
+
+    def set_mode(self, mode):
+        self.api.patch(
+            f"/api/v1/nodes/{self.node.name}", {"metadata": {"labels": {"gpuyard.dev/mode": mode}}}
+        )
+
     def wait_for_event(self, reason):
         query = f"involvedObject.name={self.node.name},reason={reason}"
         path = "/api/v1/namespaces/default/events"
@@ -112,11 +125,20 @@ class Rig:
     def create_pod(self, name, *requests, script=STAY, **container):
         spec = {"devices": {"requests": list(requests or [request()])}}
         self.api.create(claims(self.namespace), {"metadata": {"name": name}, "spec": spec})
+        container = {"resources": {"claims": [{"name": "gpu"}]}} | container
+        self._create_pod(name, script, container, resourceClaims=[{"name": "gpu", "resourceClaimName": name}])
+
+    def run_plain_pod(self, name, limits, script=STAY):
+        """One that asks for extended resources, as pods written for a device plugin do."""
+        self._create_pod(name, script, {"resources": {"limits": limits}})
+        self.wait_running(name)
+
+    def _create_pod(self, name, script, container, **fields):
         main = {"name": "main", "image": "busybox:1.37", "command": ["sh", "-c", script]}
         spec = {
+            **fields,
             "nodeSelector": {"kubernetes.io/hostname": self.node.name},
-            "resourceClaims": [{"name": "gpu", "resourceClaimName": name}],
-            "containers": [main | {"resources": {"claims": [{"name": "gpu"}]}} | container],
+            "containers": [main | container],
             "terminationGracePeriodSeconds": 1,
         }
         self.api.create(pods(self.namespace), {"metadata": {"name": name}, "spec": spec})

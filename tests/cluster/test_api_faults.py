@@ -1,4 +1,3 @@
-import json
 import signal
 
 import pytest
@@ -6,12 +5,9 @@ import pytest
 from e2e.cluster import Cluster
 from e2e.kubeapi import KubeApi
 from e2e.waiting import until
+from tests.cluster.proxy import EXPIRED
 from tests.cluster.rig import Rig
 from tests.names import GPU
-
-EXPIRED = json.dumps(
-    {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}}
-).encode()
 
 
 def test_the_watch_outlives_plain_text_errors_and_readiness_shows_them(bare, proxy):
@@ -32,7 +28,7 @@ def test_the_watch_outlives_plain_text_errors_and_readiness_shows_them(bare, pro
     assert bare.agent.get("/healthz").is_success
 
 
-@pytest.mark.parametrize("expiry", [(410, b"Gone"), (200, EXPIRED + b"\n")], ids=["status", "event"])
+@pytest.mark.parametrize("expiry", [(410, b"Gone"), (200, EXPIRED)], ids=["status", "event"])
 def test_a_half_open_watch_is_given_up_and_the_relist_notices_a_deletion(bare, proxy, expiry):
     bare.simulate("h100")
     bare.start("--api-timeout=1", kubeconfig=proxy.kubeconfig)
@@ -76,7 +72,7 @@ def test_an_agent_that_starts_during_an_api_outage_stays_alive_and_catches_up(si
 def test_in_a_cluster_a_rotated_token_is_read_again_when_the_old_one_is_refused(real, tmp_path):
     secrets = "/api/v1/namespaces/gpuyard/secrets"
     real.api.create(secrets, {"metadata": {"name": "old-token"}})
-    old = real.cluster.agent_token(bound_to={"apiVersion": "v1", "kind": "Secret", "name": "old-token"})
+    old = real.cluster.token(bound_to={"apiVersion": "v1", "kind": "Secret", "name": "old-token"})
     (tmp_path / "token").write_text(old)
     (tmp_path / "ca.crt").symlink_to(real.cluster.authority)
     real.node.space.run("mkdir", "-p", "/run/secrets/kubernetes.io")
@@ -86,7 +82,7 @@ def test_in_a_cluster_a_rotated_token_is_read_again_when_the_old_one_is_refused(
     real.start("--log-level=debug", kubeconfig=None, env=in_cluster)
     claim = real.allocate("a", GPU[0])
 
-    (tmp_path / "token").write_text(new := real.cluster.agent_token())
+    (tmp_path / "token").write_text(new := real.cluster.token())
     real.api.delete(f"{secrets}/old-token")
     with_old = KubeApi(real.cluster.space, real.cluster.server, real.cluster.authority, old)
     until("the old token to be refused", lambda: with_old.send("GET", "/version", allow=401).is_error)

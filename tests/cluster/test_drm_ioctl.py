@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from e2e import programs
-from e2e.agent import GPUYARD
+from e2e.daemon import GPUYARD
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from e2e import programs
-from e2e.agent import GPUYARD
+from e2e.daemon import GPUYARD
 from e2e.kubeapi import SLICES
 from e2e.space import why_no_namespaces
 from e2e.waiting import until

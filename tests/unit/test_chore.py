@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.kubeletplugin.chore import Chore
+from gpuyard.daemon.chore import Chore
 
 
 def running(chore, script):

@@ -7,17 +7,27 @@ from gpuyard.api.attributes import Attributes, memory_capacity
 from gpuyard.api.gpu import Gpu, pci_id
 from gpuyard.api.labels import Labels, agreed
 from gpuyard.vendors.dialect import Dialect
-from gpuyard.vendors.intel.models import ARC_A, FLEX, MAX, MODELS, VENDOR, Model
+from gpuyard.vendors.intel.models import ARC_A, FLEX, MAX, MODELS, VENDOR
+from gpuyard.vendors.intel.stack import DRIVER, DRIVER_LABEL, KERNEL_DRIVERS, PCI_LABEL, STACK, product_label
 
 _FAMILY_LABELS = {ARC_A: "A_Series", FLEX: "Flex_Series", MAX: "Max_Series"}
 
 
 class IntelDialect:
     vendor = VENDOR
-    driver = "gpu.intel.com"
+    driver = DRIVER
+    stack = STACK
 
     def device_name(self, gpu: Gpu) -> str:
         return re.sub(r"[:.]", "-", f"{gpu.address}-{pci_id(gpu.pci.device_id or 0)}")
+
+    def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
+        cards = [node.removeprefix("/dev/dri/") for node in gpu.nodes if node.startswith("/dev/dri/card")]
+        named = cards and gpu.pci.driver in KERNEL_DRIVERS
+        return (f"{DRIVER}/{gpu.pci.driver}", f"{cards[0]}-0") if named else None
+
+    def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
+        return f"{DRIVER}/monitoring", f"{DRIVER}/{gpu.pci.driver}_monitoring"
 
     def attributes(self, gpu: Gpu) -> Attributes:
         model = MODELS.get(gpu.pci.device_id)
@@ -38,12 +48,12 @@ class IntelDialect:
 
     def labels(self, gpus: Sequence[Gpu], machine: str | None) -> Labels:
         labels: dict[str, str | int | None] = {
-            "intel.feature.node.kubernetes.io/gpu-pci": True,
-            "intel.feature.node.kubernetes.io/gpu": any(g.pci.driver in ("i915", "xe") for g in gpus) or None,
+            PCI_LABEL: True,
+            DRIVER_LABEL: any(gpu.pci.driver in KERNEL_DRIVERS for gpu in gpus) or None,
             "gpu.intel.com/device.count": len(gpus),
         }
         if model := agreed(MODELS.get(gpu.pci.device_id) for gpu in gpus):
-            labels["gpu.intel.com/product"] = _product_label(model)
+            labels["gpu.intel.com/product"] = product_label(model)
             labels["gpu.intel.com/family"] = _FAMILY_LABELS.get(model.family)
             labels["gpu.intel.com/architecture"] = model.family.architecture
         return labels
@@ -54,14 +64,10 @@ class IntelDialect:
     def held_by(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
         if resource == self.driver:
             return [gpu for gpu in gpus if self.device_name(gpu) == device] or gpus
-        if resource in ("gpu.intel.com/i915", "gpu.intel.com/xe"):
+        if resource in STACK.resources:
             card = f"/dev/dri/{device.partition('-')[0]}"
             return [gpu for gpu in gpus if card in gpu.nodes] or gpus
         return ()
-
-
-def _product_label(model: Model) -> str:
-    return model.product_name.removeprefix("Intel ").removeprefix("Data Center GPU ").replace(" ", "_")
 
 
 DIALECT: Dialect = IntelDialect()

@@ -9,15 +9,23 @@ from gpuyard.api.labels import Labels
 from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.nvidia.dialect.config import check_config
 from gpuyard.vendors.nvidia.dialect.labels import feature_labels, serial_labels
+from gpuyard.vendors.nvidia.dialect.stack import DRIVER, RESOURCE, STACK
 from gpuyard.vendors.nvidia.readings import VENDOR
 
 
 class NvidiaDialect:
     vendor = VENDOR
-    driver = "gpu.nvidia.com"
+    driver = DRIVER
+    stack = STACK
 
     def device_name(self, gpu: Gpu) -> str:
         return "gpu-" + re.sub(r"[:.]", "-", gpu.address)
+
+    def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
+        return (RESOURCE, gpu.uuid) if gpu.uuid else None
+
+    def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
+        return ()
 
     def attributes(self, gpu: Gpu) -> Attributes:
         return {

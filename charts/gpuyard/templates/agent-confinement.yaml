@@ -17,7 +17,8 @@ spec:
         resources: [events]
   matchConditions:
     - name: is-the-agent
-      expression: request.userInfo.username == 'system:serviceaccount:gpuyard:gpuyard-agent'
+      # In any namespace: with a wrong one, the policy would match nothing and say nothing.
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:gpuyard-agent$')
   variables:
     - name: node
       expression: request.userInfo.extra[?'authentication.kubernetes.io/node-name'][0].orValue('')

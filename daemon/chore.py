@@ -1,4 +1,4 @@
-"""The agent's background work, all of one shape: a step that is run again and again."""
+"""A daemon's background work, all of one shape: a step that is run again and again."""
 
 import asyncio
 import logging
@@ -51,7 +51,7 @@ class Chore:
 
     async def run(self) -> None:
         retry, task = _FIRST_RETRY_SECONDS, asyncio.current_task()
-        # Not `while True`: if a library swallows our cancellation, the agent must still stop.
+        # Not `while True`: if a library swallows our cancellation, the process must still stop.
         while task and not task.cancelling():
             self._woken.clear()
             if await self._attempt():
@@ -70,11 +70,13 @@ class Chore:
             await self._step()
         except (GpuyardError, OSError) as error:
             problem = str(error) or repr(error)
+        finally:
+            self._began = None
         if problem and problem != self.problem:
             log.warning("%s", problem, extra={"chore": self.name})
         elif not problem and self.problem not in (None, STARTING):
             log.info("recovered", extra={"chore": self.name})
-        self._began, self.problem = None, problem
+        self.problem = problem
         for done in waiting:
             done.set()
         return problem is None

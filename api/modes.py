@@ -1,0 +1,27 @@
+"""How a node offers its GPUs."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+from gpuyard.api.attributes import DOMAIN
+
+MODE_LABEL = f"{DOMAIN}/mode"
+
+
+class Mode(StrEnum):
+    DRA = "dra"
+    DP = "dp"
+    NONE = "none"
+
+
+class ByPath(StrEnum):
+    """Which of /dev/dri/by-path a container gets from the device plugin."""
+
+    SINGLE = "single"
+    ALL = "all"
+    NONE = "none"
+
+
+def labelled_mode(labels: Mapping[str, str]) -> Mode | None:
+    """None if the node has no such label, or one that names no mode."""
+    return next((mode for mode in Mode if mode == labels.get(MODE_LABEL, "").lower()), None)

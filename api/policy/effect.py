@@ -1,0 +1,60 @@
+"""Which of a policy's fields do nothing, and why."""
+
+from collections.abc import Iterator, Mapping
+
+from gpuyard.api.modes import Mode
+from gpuyard.api.policy.fields import Model
+from gpuyard.api.policy.spec import PolicySpec
+
+_OWN_AGENT = "gpuyard's agent takes the place of Intel's plugins"
+
+NEVER = {
+    "dp.plugin": _OWN_AGENT,
+    "dp.levelzero": _OWN_AGENT,
+    "dra.image": _OWN_AGENT,
+    "dra.manageBinding": "this release rebinds no GPU",
+    "health": "this release does not watch temperatures",
+    "xpu": "this release does not deploy XPU Manager",
+    "kernelModule": "this release installs no driver",
+}
+
+
+def without_effect(spec: PolicySpec) -> dict[str, str]:
+    """By path, for the fields that are set to anything."""
+    reasons = dict(NEVER)
+    for mode in {Mode.DP, Mode.DRA} - {spec.resource_registration}:
+        reasons[f"{mode}.affinity"] = f"resourceRegistration is not {mode}"
+    if not spec.resource_monitoring:
+        reasons["prometheusIntegration"] = "resourceMonitoring is off"
+    if not (spec.resource_monitoring and spec.prometheus_integration):
+        reasons["prometheus"] = "it needs resourceMonitoring and prometheusIntegration"
+    if not spec.enable_kueue:
+        reasons["kueue"] = "enableKueue is off"
+    if "nvidia" not in spec.vendors:
+        reasons["nvidia"] = "nvidia is not in vendors"
+    if "intel" not in spec.vendors:
+        reasons |= dict.fromkeys(("dp.allowIDs", "dp.denyIDs", "dp.byPathMode"), "intel is not in vendors")
+    found = dict.fromkeys(_unknown(spec, ""), "this release of the controller does not know it")
+    for path, value in _set_fields(spec.stored()):
+        if (reason := reasons.get(path) or reasons.get(path.partition(".")[0])) and _says_anything(value):
+            found[path] = reason
+    return {f"spec.{path}": reason for path, reason in sorted(found.items())}
+
+
+def _says_anything(value: object) -> bool:
+    return value is not False and value not in ("", [], {}, None)
+
+
+def _set_fields(stored: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    for name, value in stored.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{inner}", item) for inner, item in value.items())
+        else:
+            yield name, value
+
+
+def _unknown(model: Model, prefix: str) -> Iterator[str]:
+    yield from (prefix + name for name in model.model_extra or ())
+    for name, field in type(model).model_fields.items():
+        if isinstance(value := getattr(model, name), Model):
+            yield from _unknown(value, f"{prefix}{field.alias}.")

@@ -1,0 +1,76 @@
+"""What the resource's models are made of. Every string and list has a bound, which CEL's cost limit needs."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+
+class Model(BaseModel):
+    """Fields that only a later release knows are kept, so that status can name them."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="allow", frozen=True, use_attribute_docstrings=True
+    )
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+
+def rule(condition: str, message: str, field: str | None = None) -> dict[str, str]:
+    """The API server refuses a value for which the CEL `condition` is false."""
+    return {"rule": condition, "message": message} | ({"fieldPath": f".{field}"} if field else {})
+
+
+def checked(*rules: dict[str, str], keys: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Schema extensions. With `keys`, no two items of a list may agree in all of those."""
+    unique = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)} if keys else {}
+    return {**unique, **({"x-kubernetes-validations": list(rules)} if rules else {})}
+
+
+def _text(max_length: int, pattern: str) -> Any:
+    return Field(max_length=max_length, pattern=f"^({pattern})$")
+
+
+def image_pattern(variable: str = "", *, pinned: bool = False) -> str:
+    """An image reference. `variable` may stand for any letter, and `pinned` requires a tag or digest."""
+
+    def one_of(characters: str) -> str:
+        return f"([{characters}]|{variable})" if variable else f"[{characters}]"
+
+    word = f"{one_of('a-z0-9')}+(([._]|__|-+){one_of('a-z0-9')}+)*"
+    host = f"{one_of('A-Za-z0-9')}+([.-]+{one_of('A-Za-z0-9')}+)*"
+    tag = f":{one_of('A-Za-z0-9_')}{one_of('A-Za-z0-9_.-')}{{0,127}}"
+    digest = "@[a-z0-9]+:[0-9a-f]{32,128}"
+    version = f"({tag}({digest})?|{digest})"
+    return rf"(({host}|\[[0-9a-f:]+\])(:[0-9]+)?/)?{word}(/{word})*{version}{'' if pinned else '?'}"
+
+
+_DNS_LABEL = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_SUBDOMAIN = f"{_DNS_LABEL}([.]{_DNS_LABEL})*"
+_LABEL_NAME = "[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = f"({_SUBDOMAIN}/)?{_LABEL_NAME}"
+
+Text = Annotated[str, Field(max_length=253)]
+Name = Annotated[str, _text(253, _SUBDOMAIN)]
+NameOrEmpty = Annotated[str, _text(253, f"{_SUBDOMAIN}|")]
+NamespaceName = Annotated[str, _text(63, _DNS_LABEL)]
+DataKey = Annotated[str, _text(253, "[.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*")]
+LabelKey = Annotated[str, _text(317, _LABEL_KEY)]
+LabelValue = Annotated[str, _text(63, f"{_LABEL_NAME}|")]
+Image = Annotated[str, _text(512, f"{image_pattern()}|")]
+Labels = Annotated[
+    dict[str, LabelValue],
+    Field(
+        max_length=32,
+        json_schema_extra=checked(
+            rule(f"self.all(key, key.matches('^{_LABEL_KEY}$'))", "every key must be a valid label key")
+        ),
+    ),
+]
+Opaque = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
+
+
+class Reference(Model):
+    name: Name
+    """In the controller's namespace."""

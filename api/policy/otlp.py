@@ -1,0 +1,96 @@
+"""Where telemetry is pushed. The rules sit on objects, since one on a string would echo a URL's password."""
+
+from pydantic import ConfigDict, Field
+
+from gpuyard.api.policy.fields import DataKey, Model, NameOrEmpty, Reference, checked, rule
+
+_TRANSPORT_RULES = (
+    rule(
+        "self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)",
+        "must be an http:// or https:// URL with a host",
+        "endpoint",
+    ),
+    rule(
+        "!self.endpoint.matches('^[^/]*//[^/?#]*@')",
+        "must not hold a user name or password; put credentials in headers",
+        "endpoint",
+    ),
+    rule("!has(self.tls) || !self.endpoint.matches('^(?i)http://')", "needs an https:// endpoint", "tls"),
+    rule(
+        "!has(self.headers) || "
+        "self.headers.all(a, self.headers.exists_one(b, a.name.lowerAscii() == b.name.lowerAscii()))",
+        "no name may be repeated, in any case",
+        "headers",
+    ),
+)
+
+
+class KeyReference(Reference):
+    key: DataKey
+    """The key in its data."""
+
+
+class Header(Model):
+    name: str = Field(max_length=256, pattern="^[!#$%&'*+.^_`|~0-9A-Za-z-]+$")
+    """An HTTP token."""
+    value_from: KeyReference
+    """The Secret that holds the whole value."""
+
+
+class Tls(Model):
+    model_config = ConfigDict(
+        json_schema_extra=checked(
+            rule(
+                "!has(self.ca) || !self.?insecureSkipVerify.orValue(false)",
+                "cannot be combined with ca",
+                "insecureSkipVerify",
+            )
+        )
+    )
+
+    ca: KeyReference | None = None
+    """A ConfigMap with the authorities to trust."""
+    client_cert_secret: Reference | None = None
+    """A Secret of type `kubernetes.io/tls`."""
+    server_name: NameOrEmpty | None = None
+    """Checked in place of the endpoint's host."""
+    insecure_skip_verify: bool | None = None
+    """Encrypt, but trust any server."""
+
+
+class Transport(Model):
+    model_config = ConfigDict(json_schema_extra=checked(*_TRANSPORT_RULES))
+
+    endpoint: str = Field(max_length=2048)
+    """The scheme decides whether TLS is used."""
+    headers: list[Header] = Field([], max_length=16)
+    """Sent with every request."""
+    tls: Tls | None = None
+    """For an `https://` endpoint."""
+
+
+class GrpcTransport(Transport):
+    model_config = ConfigDict(
+        json_schema_extra=checked(
+            *_TRANSPORT_RULES,
+            rule(
+                "!has(self.headers) || self.headers.all(h, "
+                "h.name.matches('^[0-9A-Za-z_.-]+$') && !h.name.matches('(?i)^grpc-|-bin$'))",
+                "for gRPC a name has only letters, digits and _.- and is not grpc-* or *-bin",
+                "headers",
+            ),
+        )
+    )
+
+
+class Otlp(Model):
+    model_config = ConfigDict(
+        json_schema_extra=checked(
+            rule("has(self.http) != has(self.grpc)", "set exactly one of http and grpc")
+        )
+    )
+
+    http: Transport | None = None
+    """OTLP over HTTP."""
+    grpc: GrpcTransport | None = None
+    """OTLP over gRPC."""

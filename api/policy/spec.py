@@ -1,0 +1,191 @@
+"""A ClusterPolicy's spec. It has every field of Intel's policy, under the same names."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from gpuyard.api.modes import ByPath, Mode
+from gpuyard.api.policy.fields import (
+    Image,
+    Labels,
+    Model,
+    Name,
+    NameOrEmpty,
+    NamespaceName,
+    Reference,
+    checked,
+    rule,
+)
+from gpuyard.api.policy.kernel_module import KernelModule
+from gpuyard.api.policy.otlp import Otlp
+from gpuyard.api.policy.placement import Affinity, Toleration
+
+Vendor = Literal["nvidia", "intel"]
+
+_DeviceId = Annotated[str, Field(max_length=16, pattern="^0x[0-9a-f]{4}$")]
+_LogLevel = Annotated[int, Field(ge=0, le=4)]
+_Celsius = Annotated[int, Field(ge=1, le=130)]
+
+
+class IdFilter(Model):
+    model_config = ConfigDict(
+        json_schema_extra=checked(
+            rule(
+                "size(self.?allowIDs.orValue([])) == 0 || size(self.?denyIDs.orValue([])) == 0",
+                "cannot be combined with allowIDs",
+                "denyIDs",
+            )
+        )
+    )
+
+    allow_ids: list[_DeviceId] = Field([], max_length=128, alias="allowIDs")
+    """Of this vendor's GPUs, offer only those with these PCI device IDs, such as `0x56c0`. In every mode."""
+    deny_ids: list[_DeviceId] = Field([], max_length=128, alias="denyIDs")
+    """Offer none with these IDs. Not together with `allowIDs`."""
+
+
+class DevicePlugin(IdFilter):
+    by_path_mode: ByPath = ByPath.SINGLE
+    """What a container gets of `/dev/dri/by-path` in `dp` mode: its GPUs' entries, the folder, or none."""
+    log_level: _LogLevel = 1
+    """See `spec.logLevel`."""
+    affinity: Affinity | None = None
+    """A core/v1 Affinity for the agent, when `resourceRegistration` is `dp`."""
+    plugin: Image | None = None
+    """The image of Intel's device plugin."""
+    levelzero: Image | None = None
+    """An image that Intel no longer uses."""
+
+
+class Dra(Model):
+    log_level: _LogLevel = 0
+    """See `spec.logLevel`."""
+    pod_health_check: bool = True
+    """Restart an agent that is stuck, in any mode."""
+    affinity: Affinity | None = None
+    """A core/v1 Affinity for the agent, when `resourceRegistration` is `dra`."""
+    manage_binding: bool = False
+    """Rebind GPUs between their driver and VFIO."""
+    image: Image | None = None
+    """The image of Intel's DRA driver."""
+
+
+class Health(Model):
+    core_temperature_threshold: _Celsius = 100
+    """In °C."""
+    memory_temperature_threshold: _Celsius = 100
+    """In °C."""
+    check_interval_seconds: int = Field(5, ge=1, le=3600)
+    """How often health is checked."""
+
+
+class XpuManager(Model):
+    image: Image | None = None
+    """XPU Manager's image."""
+    log_level: int = Field(2, ge=0, le=3)
+    """From errors only to debug."""
+    monitoring_resource: Literal["monitoring", "i915_monitoring", "xe_monitoring"] = "monitoring"
+    """What its pod requests in `dp` mode."""
+    config_map_override: NameOrEmpty | None = None
+    """A ConfigMap with its `config.yaml`."""
+    restart_on_device_recovery: Literal["OnRecoveredDevice", "Always", "Disabled"] = "OnRecoveredDevice"
+    """When its pod is restarted."""
+    affinity: Affinity | None = None
+    """A core/v1 Affinity for its pods."""
+    otlp: Otlp | None = None
+    """Where it pushes telemetry."""
+
+
+class LocalQueue(Model):
+    name: Name
+    """What a workload gives as `kueue.x-k8s.io/queue-name`."""
+    namespace: NamespaceName
+    """It is not made for you."""
+
+
+class ClusterQueue(Model):
+    name: Name
+    """The ClusterQueue's name."""
+    local_queues: list[LocalQueue] = Field(
+        max_length=64, json_schema_extra=checked(keys=("namespace", "name"))
+    )
+    """The LocalQueues that lead to it."""
+
+
+class Kueue(Model):
+    equal_resources: list[ClusterQueue] = Field(
+        [],
+        max_length=32,
+        json_schema_extra=checked(
+            rule(
+                "self.all(a, a.localQueues.all(queue, self.exists_one(b, queue in b.localQueues)))",
+                "a LocalQueue may be in the localQueues of only one ClusterQueue",
+            ),
+            keys=("name",),
+        ),
+    )
+    """ClusterQueues that share the GPUs equally. Earlier ones get the remainder."""
+
+
+class Prometheus(Model):
+    labels: Labels = Field({})
+    """For the Service and the ServiceMonitor, such as the `release` that kube-prometheus-stack selects."""
+    interval: str = Field("30s", max_length=16, pattern="^[1-9][0-9]*[smh]$")
+    """Between scrapes."""
+
+
+class PolicySpec(Model):
+    resource_registration: Mode
+    """How GPUs are offered: through DRA, through device plugins, or not at all, beside another stack.
+    The node label `gpuyard.dev/mode` overrides it."""
+    vendors: list[Vendor] = Field(
+        ["nvidia", "intel"], min_length=1, max_length=16, json_schema_extra={"x-kubernetes-list-type": "set"}
+    )
+    """Whose GPUs are managed. Unset means all. The others' are left to their own stack."""
+    node_selector: Labels = Field({})
+    """Where the agent runs. Labels that depend on a loaded driver are left out."""
+    tolerations: list[Toleration] = Field([], max_length=64)
+    """A list of core/v1 Toleration for the agent. Unset tolerates every taint. `NoExecute` is always
+    tolerated, since evicted pods need the agent to end."""
+    pull_secret: Reference | None = None
+    """For the agent's image, after the installation's own."""
+    log_level: _LogLevel = 2
+    """0 is warnings, 1 and 2 info, 3 and 4 debug. The agent takes the highest of this, `dp.logLevel` and
+    `dra.logLevel`."""
+    use_nfd_labeling: bool = Field(False, alias="useNFDLabeling")
+    """Make a NodeFeatureRule, and run the agent only where NFD finds a GPU on the bus."""
+    resource_monitoring: bool = False
+    """In `dp` mode, offer Intel's monitoring resources. It is also needed for `prometheusIntegration`."""
+    prometheus_integration: bool = False
+    """Make a Service and a ServiceMonitor for the agents' metrics."""
+    prometheus: Prometheus = Prometheus()
+    """Settings for `prometheusIntegration`."""
+    enable_kueue: bool = False
+    """Make the queues in `kueue`."""
+    kueue: Kueue = Kueue()
+    """Settings for `enableKueue`."""
+    nvidia: IdFilter = IdFilter()
+    """For NVIDIA's GPUs."""
+    dp: DevicePlugin = DevicePlugin()
+    """The filters and `byPathMode` are for Intel's GPUs only."""
+    dra: Dra = Dra()
+    """The fields of Intel's DRA section."""
+    health: Health | None = None
+    """Temperature thresholds."""
+    xpu: XpuManager | None = None
+    """Intel's XPU Manager."""
+    kernel_module: KernelModule | None = None
+    """An out-of-tree Intel driver."""
+
+    @property
+    def id_filters(self) -> dict[Vendor, IdFilter]:
+        return {"nvidia": self.nvidia, "intel": self.dp}
+
+    @property
+    def by_path_modes(self) -> dict[Vendor, ByPath]:
+        return {"intel": self.dp.by_path_mode}
+
+    @property
+    def affinity(self) -> Affinity | None:
+        """One DaemonSet serves both modes, so only one of the two can hold."""
+        return {Mode.DP: self.dp.affinity, Mode.DRA: self.dra.affinity}.get(self.resource_registration)

@@ -1,0 +1,1188 @@
+# Made by `make generate`; do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: clusterpolicies.gpuyard.dev
+spec:
+  group: gpuyard.dev
+  scope: Cluster
+  names:
+    kind: ClusterPolicy
+    plural: clusterpolicies
+    singular: clusterpolicy
+    shortNames:
+    - gpupolicy
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Mode
+      type: string
+      jsonPath: .spec.resourceRegistration
+      priority: 0
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      priority: 0
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      priority: 0
+    - name: DRA
+      type: string
+      jsonPath: .status.draStatus
+      priority: 0
+    - name: DP
+      type: string
+      jsonPath: .status.devicePluginStatus
+      priority: 0
+    - name: GPUs
+      type: integer
+      jsonPath: .status.gpus
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: How the cluster's GPUs are run. Only the oldest one counts.
+        type: object
+        required:
+        - spec
+        properties:
+          spec:
+            required:
+            - resourceRegistration
+            type: object
+            properties:
+              resourceRegistration:
+                description: 'How GPUs are offered: through DRA, through device plugins, or not at all, beside another
+                  stack. The node label `gpuyard.dev/mode` overrides it.'
+                enum:
+                - dra
+                - dp
+                - none
+                type: string
+              vendors:
+                description: Whose GPUs are managed. Unset means all. The others' are left to their own stack.
+                items:
+                  enum:
+                  - nvidia
+                  - intel
+                  type: string
+                maxItems: 16
+                minItems: 1
+                type: array
+                x-kubernetes-list-type: set
+              nodeSelector:
+                additionalProperties:
+                  maxLength: 63
+                  pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
+                  type: string
+                description: Where the agent runs. Labels that depend on a loaded driver are left out.
+                maxProperties: 32
+                type: object
+                x-kubernetes-validations:
+                - message: every key must be a valid label key
+                  rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
+              tolerations:
+                description: A list of core/v1 Toleration for the agent. Unset tolerates every taint. `NoExecute`
+                  is always tolerated, since evicted pods need the agent to end.
+                items:
+                  type: object
+                  x-kubernetes-validations:
+                  - fieldPath: .operator
+                    message: must be Exists when there is no key
+                    rule: self.?key.orValue('') != '' || self.?operator.orValue('') == 'Exists'
+                  - fieldPath: .value
+                    message: must be empty when the operator is Exists
+                    rule: self.?operator.orValue('') != 'Exists' || self.?value.orValue('') == ''
+                  properties:
+                    key:
+                      maxLength: 317
+                      type: string
+                    operator:
+                      enum:
+                      - ''
+                      - Equal
+                      - Exists
+                      - Lt
+                      - Gt
+                      type: string
+                    value:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
+                      type: string
+                    effect:
+                      enum:
+                      - ''
+                      - NoSchedule
+                      - PreferNoSchedule
+                      - NoExecute
+                      type: string
+                    tolerationSeconds:
+                      type: integer
+                maxItems: 64
+                type: array
+              pullSecret:
+                description: For the agent's image, after the installation's own.
+                required: &id006
+                - name
+                type: object
+                properties:
+                  name:
+                    description: In the controller's namespace.
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                    type: string
+              logLevel:
+                default: 2
+                description: 0 is warnings, 1 and 2 info, 3 and 4 debug. The agent takes the highest of this, `dp.logLevel`
+                  and `dra.logLevel`.
+                maximum: 4
+                minimum: 0
+                type: integer
+              useNFDLabeling:
+                default: false
+                description: Make a NodeFeatureRule, and run the agent only where NFD finds a GPU on the bus.
+                type: boolean
+              resourceMonitoring:
+                default: false
+                description: In `dp` mode, offer Intel's monitoring resources. It is also needed for `prometheusIntegration`.
+                type: boolean
+              prometheusIntegration:
+                default: false
+                description: Make a Service and a ServiceMonitor for the agents' metrics.
+                type: boolean
+              prometheus:
+                description: Settings for `prometheusIntegration`.
+                type: object
+                properties:
+                  labels:
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
+                      type: string
+                    description: For the Service and the ServiceMonitor, such as the `release` that kube-prometheus-stack
+                      selects.
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: every key must be a valid label key
+                      rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
+                  interval:
+                    default: 30s
+                    description: Between scrapes.
+                    maxLength: 16
+                    pattern: ^[1-9][0-9]*[smh]$
+                    type: string
+              enableKueue:
+                default: false
+                description: Make the queues in `kueue`.
+                type: boolean
+              kueue:
+                description: Settings for `enableKueue`.
+                type: object
+                properties:
+                  equalResources:
+                    description: ClusterQueues that share the GPUs equally. Earlier ones get the remainder.
+                    items:
+                      required:
+                      - name
+                      - localQueues
+                      type: object
+                      properties:
+                        name:
+                          description: The ClusterQueue's name.
+                          maxLength: 253
+                          pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                          type: string
+                        localQueues:
+                          description: The LocalQueues that lead to it.
+                          items:
+                            required:
+                            - name
+                            - namespace
+                            type: object
+                            properties:
+                              name:
+                                description: What a workload gives as `kueue.x-k8s.io/queue-name`.
+                                maxLength: 253
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                type: string
+                              namespace:
+                                description: It is not made for you.
+                                maxLength: 63
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?)$
+                                type: string
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - namespace
+                          - name
+                          x-kubernetes-list-type: map
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                    x-kubernetes-validations:
+                    - message: a LocalQueue may be in the localQueues of only one ClusterQueue
+                      rule: self.all(a, a.localQueues.all(queue, self.exists_one(b, queue in b.localQueues)))
+              nvidia:
+                description: For NVIDIA's GPUs.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .denyIDs
+                  message: cannot be combined with allowIDs
+                  rule: size(self.?allowIDs.orValue([])) == 0 || size(self.?denyIDs.orValue([])) == 0
+                properties:
+                  allowIDs:
+                    description: Of this vendor's GPUs, offer only those with these PCI device IDs, such as `0x56c0`.
+                      In every mode.
+                    items:
+                      maxLength: 16
+                      pattern: ^0x[0-9a-f]{4}$
+                      type: string
+                    maxItems: 128
+                    type: array
+                  denyIDs:
+                    description: Offer none with these IDs. Not together with `allowIDs`.
+                    items:
+                      maxLength: 16
+                      pattern: ^0x[0-9a-f]{4}$
+                      type: string
+                    maxItems: 128
+                    type: array
+              dp:
+                description: The filters and `byPathMode` are for Intel's GPUs only.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .denyIDs
+                  message: cannot be combined with allowIDs
+                  rule: size(self.?allowIDs.orValue([])) == 0 || size(self.?denyIDs.orValue([])) == 0
+                properties:
+                  allowIDs:
+                    description: Of this vendor's GPUs, offer only those with these PCI device IDs, such as `0x56c0`.
+                      In every mode.
+                    items:
+                      maxLength: 16
+                      pattern: ^0x[0-9a-f]{4}$
+                      type: string
+                    maxItems: 128
+                    type: array
+                  denyIDs:
+                    description: Offer none with these IDs. Not together with `allowIDs`.
+                    items:
+                      maxLength: 16
+                      pattern: ^0x[0-9a-f]{4}$
+                      type: string
+                    maxItems: 128
+                    type: array
+                  byPathMode:
+                    default: single
+                    description: 'What a container gets of `/dev/dri/by-path` in `dp` mode: its GPUs'' entries,
+                      the folder, or none.'
+                    enum:
+                    - single
+                    - all
+                    - none
+                    type: string
+                  logLevel:
+                    default: 1
+                    description: See `spec.logLevel`.
+                    maximum: 4
+                    minimum: 0
+                    type: integer
+                  affinity:
+                    description: A core/v1 Affinity for the agent, when `resourceRegistration` is `dp`.
+                    type: object
+                    properties:
+                      nodeAffinity:
+                        type: object
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            required: &id003
+                            - nodeSelectorTerms
+                            type: object
+                            properties:
+                              nodeSelectorTerms:
+                                items:
+                                  type: object
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        required: &id001
+                                        - key
+                                        - operator
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: &id002
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                    matchFields:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                maxItems: 32
+                                minItems: 1
+                                type: array
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              required: &id004
+                              - weight
+                              - preference
+                              type: object
+                              properties:
+                                weight:
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                preference:
+                                  type: object
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                    matchFields:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                            maxItems: 32
+                            type: array
+                      podAffinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      podAntiAffinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  plugin:
+                    description: The image of Intel's device plugin.
+                    maxLength: 512
+                    pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                    type: string
+                  levelzero:
+                    description: An image that Intel no longer uses.
+                    maxLength: 512
+                    pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                    type: string
+              dra:
+                description: The fields of Intel's DRA section.
+                type: object
+                properties:
+                  logLevel:
+                    default: 0
+                    description: See `spec.logLevel`.
+                    maximum: 4
+                    minimum: 0
+                    type: integer
+                  podHealthCheck:
+                    default: true
+                    description: Restart an agent that is stuck, in any mode.
+                    type: boolean
+                  affinity:
+                    description: A core/v1 Affinity for the agent, when `resourceRegistration` is `dra`.
+                    type: object
+                    properties:
+                      nodeAffinity:
+                        type: object
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            required: *id003
+                            type: object
+                            properties:
+                              nodeSelectorTerms:
+                                items:
+                                  type: object
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                    matchFields:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                maxItems: 32
+                                minItems: 1
+                                type: array
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              required: *id004
+                              type: object
+                              properties:
+                                weight:
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                preference:
+                                  type: object
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                    matchFields:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                            maxItems: 32
+                            type: array
+                      podAffinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      podAntiAffinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  manageBinding:
+                    default: false
+                    description: Rebind GPUs between their driver and VFIO.
+                    type: boolean
+                  image:
+                    description: The image of Intel's DRA driver.
+                    maxLength: 512
+                    pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                    type: string
+              health:
+                description: Temperature thresholds.
+                type: object
+                properties:
+                  coreTemperatureThreshold:
+                    default: 100
+                    description: "In \xB0C."
+                    maximum: 130
+                    minimum: 1
+                    type: integer
+                  memoryTemperatureThreshold:
+                    default: 100
+                    description: "In \xB0C."
+                    maximum: 130
+                    minimum: 1
+                    type: integer
+                  checkIntervalSeconds:
+                    default: 5
+                    description: How often health is checked.
+                    maximum: 3600
+                    minimum: 1
+                    type: integer
+              xpu:
+                description: Intel's XPU Manager.
+                type: object
+                properties:
+                  image:
+                    description: XPU Manager's image.
+                    maxLength: 512
+                    pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                    type: string
+                  logLevel:
+                    default: 2
+                    description: From errors only to debug.
+                    maximum: 3
+                    minimum: 0
+                    type: integer
+                  monitoringResource:
+                    default: monitoring
+                    description: What its pod requests in `dp` mode.
+                    enum:
+                    - monitoring
+                    - i915_monitoring
+                    - xe_monitoring
+                    type: string
+                  configMapOverride:
+                    description: A ConfigMap with its `config.yaml`.
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                    type: string
+                  restartOnDeviceRecovery:
+                    default: OnRecoveredDevice
+                    description: When its pod is restarted.
+                    enum:
+                    - OnRecoveredDevice
+                    - Always
+                    - Disabled
+                    type: string
+                  affinity:
+                    description: A core/v1 Affinity for its pods.
+                    type: object
+                    properties:
+                      nodeAffinity:
+                        type: object
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            required: *id003
+                            type: object
+                            properties:
+                              nodeSelectorTerms:
+                                items:
+                                  type: object
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                    matchFields:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                maxItems: 32
+                                minItems: 1
+                                type: array
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              required: *id004
+                              type: object
+                              properties:
+                                weight:
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                preference:
+                                  type: object
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                    matchFields:
+                                      items:
+                                        required: *id001
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                            maxItems: 32
+                            type: array
+                      podAffinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      podAntiAffinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  otlp:
+                    description: Where it pushes telemetry.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set exactly one of http and grpc
+                      rule: has(self.http) != has(self.grpc)
+                    properties:
+                      http:
+                        description: OTLP over HTTP.
+                        required:
+                        - endpoint
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .endpoint
+                          message: must be an http:// or https:// URL with a host
+                          rule: self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)
+                        - fieldPath: .endpoint
+                          message: must not hold a user name or password; put credentials in headers
+                          rule: '!self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
+                        - fieldPath: .tls
+                          message: needs an https:// endpoint
+                          rule: '!has(self.tls) || !self.endpoint.matches(''^(?i)http://'')'
+                        - fieldPath: .headers
+                          message: no name may be repeated, in any case
+                          rule: '!has(self.headers) || self.headers.all(a, self.headers.exists_one(b, a.name.lowerAscii()
+                            == b.name.lowerAscii()))'
+                        properties:
+                          endpoint:
+                            description: The scheme decides whether TLS is used.
+                            maxLength: 2048
+                            type: string
+                          headers:
+                            description: Sent with every request.
+                            items:
+                              required: &id007
+                              - name
+                              - valueFrom
+                              type: object
+                              properties:
+                                name:
+                                  description: An HTTP token.
+                                  maxLength: 256
+                                  pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
+                                  type: string
+                                valueFrom:
+                                  description: The Secret that holds the whole value.
+                                  required: &id005
+                                  - name
+                                  - key
+                                  type: object
+                                  properties:
+                                    name:
+                                      description: In the controller's namespace.
+                                      maxLength: 253
+                                      pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                      type: string
+                                    key:
+                                      description: The key in its data.
+                                      maxLength: 253
+                                      pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                      type: string
+                            maxItems: 16
+                            type: array
+                          tls:
+                            description: For an `https://` endpoint.
+                            type: object
+                            x-kubernetes-validations: &id008
+                            - fieldPath: .insecureSkipVerify
+                              message: cannot be combined with ca
+                              rule: '!has(self.ca) || !self.?insecureSkipVerify.orValue(false)'
+                            properties:
+                              ca:
+                                description: A ConfigMap with the authorities to trust.
+                                required: *id005
+                                type: object
+                                properties:
+                                  name:
+                                    description: In the controller's namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                    type: string
+                                  key:
+                                    description: The key in its data.
+                                    maxLength: 253
+                                    pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                    type: string
+                              clientCertSecret:
+                                description: A Secret of type `kubernetes.io/tls`.
+                                required: *id006
+                                type: object
+                                properties:
+                                  name:
+                                    description: In the controller's namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                    type: string
+                              serverName:
+                                description: Checked in place of the endpoint's host.
+                                maxLength: 253
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                                type: string
+                              insecureSkipVerify:
+                                description: Encrypt, but trust any server.
+                                type: boolean
+                      grpc:
+                        description: OTLP over gRPC.
+                        required:
+                        - endpoint
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .endpoint
+                          message: must be an http:// or https:// URL with a host
+                          rule: self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)
+                        - fieldPath: .endpoint
+                          message: must not hold a user name or password; put credentials in headers
+                          rule: '!self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
+                        - fieldPath: .tls
+                          message: needs an https:// endpoint
+                          rule: '!has(self.tls) || !self.endpoint.matches(''^(?i)http://'')'
+                        - fieldPath: .headers
+                          message: no name may be repeated, in any case
+                          rule: '!has(self.headers) || self.headers.all(a, self.headers.exists_one(b, a.name.lowerAscii()
+                            == b.name.lowerAscii()))'
+                        - fieldPath: .headers
+                          message: for gRPC a name has only letters, digits and _.- and is not grpc-* or *-bin
+                          rule: '!has(self.headers) || self.headers.all(h, h.name.matches(''^[0-9A-Za-z_.-]+$'')
+                            && !h.name.matches(''(?i)^grpc-|-bin$''))'
+                        properties:
+                          endpoint:
+                            description: The scheme decides whether TLS is used.
+                            maxLength: 2048
+                            type: string
+                          headers:
+                            description: Sent with every request.
+                            items:
+                              required: *id007
+                              type: object
+                              properties:
+                                name:
+                                  description: An HTTP token.
+                                  maxLength: 256
+                                  pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
+                                  type: string
+                                valueFrom:
+                                  description: The Secret that holds the whole value.
+                                  required: *id005
+                                  type: object
+                                  properties:
+                                    name:
+                                      description: In the controller's namespace.
+                                      maxLength: 253
+                                      pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                      type: string
+                                    key:
+                                      description: The key in its data.
+                                      maxLength: 253
+                                      pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                      type: string
+                            maxItems: 16
+                            type: array
+                          tls:
+                            description: For an `https://` endpoint.
+                            type: object
+                            x-kubernetes-validations: *id008
+                            properties:
+                              ca:
+                                description: A ConfigMap with the authorities to trust.
+                                required: *id005
+                                type: object
+                                properties:
+                                  name:
+                                    description: In the controller's namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                    type: string
+                                  key:
+                                    description: The key in its data.
+                                    maxLength: 253
+                                    pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                    type: string
+                              clientCertSecret:
+                                description: A Secret of type `kubernetes.io/tls`.
+                                required: *id006
+                                type: object
+                                properties:
+                                  name:
+                                    description: In the controller's namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                    type: string
+                              serverName:
+                                description: Checked in place of the endpoint's host.
+                                maxLength: 253
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                                type: string
+                              insecureSkipVerify:
+                                description: Encrypt, but trust any server.
+                                type: boolean
+              kernelModule:
+                description: An out-of-tree Intel driver.
+                required:
+                - kernelMappings
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .modulesLoadingOrder
+                  message: must name at least two modules, and moduleName first
+                  rule: size(self.?modulesLoadingOrder.orValue([])) == 0 || size(self.modulesLoadingOrder) > 1 &&
+                    self.modulesLoadingOrder[0] == self.moduleName
+                properties:
+                  moduleName:
+                    default: xe
+                    description: The module to load.
+                    maxLength: 253
+                    type: string
+                  kernelMappings:
+                    description: Which image serves which kernels.
+                    items:
+                      required:
+                      - regexp
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set containerImage, build or both
+                        rule: self.?containerImage.orValue('') != '' || has(self.build)
+                      properties:
+                        regexp:
+                          description: The kernel versions that this is for.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an RE2 expression
+                            rule: '''''.matches(self) in [true, false]'
+                        containerImage:
+                          description: With a tag or digest. It may hold `$VARIABLE` or `${VARIABLE}`.
+                          maxLength: 512
+                          pattern: ^(((([A-Za-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+([.-]+([A-Za-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?([a-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+(([._]|__|-+)([a-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+)*(/([a-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+(([._]|__|-+)([a-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+)*)*(:([A-Za-z0-9_]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})([A-Za-z0-9_.-]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\}){0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})|)$
+                          type: string
+                        build:
+                          description: How to build the image in the cluster.
+                          required:
+                          - dockerfileConfigMap
+                          type: object
+                          properties:
+                            dockerfileConfigMap:
+                              description: With the key `dockerfile`.
+                              required: *id006
+                              type: object
+                              properties:
+                                name:
+                                  description: In the controller's namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                  type: string
+                            buildArgs:
+                              description: For the Dockerfile.
+                              items:
+                                required:
+                                - name
+                                - value
+                                type: object
+                                properties:
+                                  name:
+                                    maxLength: 253
+                                    type: string
+                                  value:
+                                    maxLength: 4096
+                                    type: string
+                              maxItems: 64
+                              type: array
+                            secrets:
+                              description: For the build, not for the registry.
+                              items:
+                                required: *id006
+                                type: object
+                                properties:
+                                  name:
+                                    description: In the controller's namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                    type: string
+                              maxItems: 16
+                              type: array
+                        inTreeModulesToRemove:
+                          description: Unloaded first.
+                          items:
+                            maxLength: 253
+                            type: string
+                          maxItems: 32
+                          type: array
+                        registryTLS:
+                          description: For this mapping's registry.
+                          type: object
+                          properties:
+                            insecure:
+                              description: Use plain HTTP.
+                              type: boolean
+                            insecureSkipTLSVerify:
+                              description: Trust any certificate.
+                              type: boolean
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                  modulesLoadingOrder:
+                    description: The module, then those that it needs.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-list-type: set
+                  firmwarePath:
+                    description: A folder in the image.
+                    maxLength: 1024
+                    type: string
+                  registryTLS:
+                    description: For every mapping's registry.
+                    type: object
+                    properties:
+                      insecure:
+                        description: Use plain HTTP.
+                        type: boolean
+                      insecureSkipTLSVerify:
+                        description: Trust any certificate.
+                        type: boolean
+                  version:
+                    description: Asks for upgrades node by node.
+                    maxLength: 63
+                    pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
+                    type: string
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                default: 0
+                description: The generation of the spec that the rest describes.
+                type: integer
+              conditions:
+                description: A list of meta/v1 Condition.
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      maxLength: 253
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      maxLength: 253
+                      type: string
+                    message:
+                      maxLength: 4096
+                      type: string
+                    observedGeneration:
+                      type: integer
+                    lastTransitionTime:
+                      format: date-time
+                      maxLength: 64
+                      type: string
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              agents:
+                description: The DaemonSet's counts.
+                required:
+                - desired
+                - ready
+                - updated
+                type: object
+                properties:
+                  desired:
+                    description: Nodes that should have an agent.
+                    type: integer
+                  ready:
+                    description: Nodes with a ready one.
+                    type: integer
+                  updated:
+                    description: Nodes with one that has the current settings.
+                    type: integer
+              draStatus:
+                description: Ready and existing agents in `dra` mode, as `3/4`, or `N/A`.
+                maxLength: 253
+                type: string
+              devicePluginStatus:
+                description: The same for `dp` mode.
+                maxLength: 253
+                type: string
+              gpus:
+                description: How many are on offer, free or not.
+                type: integer
+              ignoredFields:
+                description: The fields that are set and have no effect.
+                items:
+                  required:
+                  - field
+                  - reason
+                  type: object
+                  properties:
+                    field:
+                      description: Its path.
+                      maxLength: 1024
+                      type: string
+                    reason:
+                      description: Why it does nothing.
+                      maxLength: 4096
+                      type: string
+                maxItems: 64
+                type: array
+              errors:
+                description: The message of each condition that needs attention.
+                items:
+                  maxLength: 4096
+                  type: string
+                maxItems: 64
+                type: array
+            default:
+              observedGeneration: 0

@@ -1,0 +1,5 @@
+# Only the CRDs, for deploy/: Kustomize reads no file outside a base.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - crds/clusterpolicies.yaml

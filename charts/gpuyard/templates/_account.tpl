@@ -1,0 +1,54 @@
+{{/* A ServiceAccount and its ClusterRole. It takes name, namespace, rules and, for a hook, annotations. */}}
+{{- define "gpuyard.account" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .name }}
+  namespace: {{ .namespace | quote }}
+  {{- include "gpuyard.annotations" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ .name }}
+  {{- include "gpuyard.annotations" . }}
+rules:
+  {{- .rules | trim | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ .name }}
+  {{- include "gpuyard.annotations" . }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ .name }}, namespace: {{ .namespace | quote }}}
+{{- end }}
+
+{{/* A Role in one namespace for some of our accounts. It takes name, in, namespace, accounts and rules. */}}
+{{- define "gpuyard.role" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ .name }}
+  namespace: {{ .in | quote }}
+rules:
+  {{- .rules | trim | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ .name }}
+  namespace: {{ .in | quote }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ .name }}}
+subjects:
+  {{- range .accounts }}
+  - {kind: ServiceAccount, name: {{ . }}, namespace: {{ $.namespace | quote }}}
+  {{- end }}
+{{- end }}
+
+{{- define "gpuyard.annotations" -}}
+{{- with .annotations }}
+  annotations: {{ toJson . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,46 @@
+{{- define "gpuyard.crdRules" }}
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  resourceNames: [clusterpolicies.gpuyard.dev]
+  verbs: [create, patch]
+{{- end }}
+
+{{- define "gpuyard.teardownRules" }}
+- apiGroups: [gpuyard.dev]
+  resources: [clusterpolicies]
+  verbs: [list, delete]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims, resourceslices]
+  verbs: [list]
+{{- end }}
+
+{{- /* Helm never upgrades what is in crds/. And it would remove the controller from under the policy. */}}
+{{- range list
+  (dict "when" "pre-upgrade" "name" "gpuyard-crds" "args" (list "crds" "--apply") "rules" "gpuyard.crdRules")
+  (dict "when" "pre-delete" "name" "gpuyard-teardown" "args" (list "teardown") "rules" "gpuyard.teardownRules")
+}}
+{{- $hook := dict "helm.sh/hook" .when "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+---
+{{ include "gpuyard.account" (dict "name" .name "namespace" $.Release.Namespace "rules" (include .rules $) "annotations" $hook) }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ .name }}
+  namespace: {{ quote $.Release.Namespace }}
+  annotations:
+    {{- toYaml $hook | nindent 4 }}
+    helm.sh/hook-weight: "1"
+    helm.sh/hook-output-log-policy: hook-failed
+spec:
+  backoffLimit: 0
+  template:
+    spec:
+      serviceAccountName: {{ .name }}
+      restartPolicy: Never
+      {{- include "gpuyard.pod" $ | nindent 6 }}
+      containers:
+        - name: hook
+          {{- include "gpuyard.container" $ | nindent 10 }}
+          args: {{ toJson .args }}
+{{- end }}

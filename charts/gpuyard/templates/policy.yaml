@@ -1,0 +1,13 @@
+{{- range $peer := list "nfd" "kueue" }}
+{{- if (get $.Values $peer).install }}
+{{- fail (printf "%s.install: that chart is no dependency of this one, as Helm would then need it for every install. Install it beside this one, with our values: helm install %s <its chart> --namespace %s-system --create-namespace --values charts/peers/%s.yaml (see docs/integrations.md)" $peer $peer $peer $peer) }}
+{{- end }}
+{{- end }}
+{{- if .Values.policy.create }}
+apiVersion: gpuyard.dev/v1alpha1
+kind: ClusterPolicy
+metadata:
+  name: {{ quote .Values.policy.name }}
+spec:
+  {{- toYaml .Values.policy.spec | nindent 2 }}
+{{- end }}

@@ -1,0 +1,47 @@
+# values.schema.json says what each of these means, and so does docs/chart.md.
+image:
+  repository: gpuyard
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+policy:
+  create: true
+  name: default
+  spec:
+    resourceRegistration: dra
+
+agent:
+  kubeletRoot: /var/lib/kubelet
+  driverRoot: ""
+  cdiDir: /var/run/cdi
+  hostRoot: /
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 10m, memory: 128Mi}
+
+controller:
+  replicas: 1
+  logLevel: info
+  priorityClassName: ""
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  affinity: {}
+  resources:
+    requests: {cpu: 10m, memory: 128Mi}
+
+namespaceLabels:
+  adminAccess: true
+  podSecurity: true
+
+openshift:
+  enabled: false
+  scc: privileged
+
+nfd:
+  install: false
+kueue:
+  install: false
+  configMap: kueue-system/kueue-manager-config

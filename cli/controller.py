@@ -1,0 +1,134 @@
+"""`gpuyard controller`."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpuyard.cli import options
+from gpuyard.cli.logs import logged
+from gpuyard.cli.options import option, seconds
+from gpuyard.controller.installation import Installation, Settings
+
+_RESOURCES = '{"requests": {"cpu": "10m", "memory": "128Mi"}}'
+_DNS_LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+
+
+def _shaped(pattern: str, what: str) -> Any:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise typer.BadParameter(f"{value!r:.80} is not {what}")
+        return value
+
+    return check
+
+
+def controller(
+    namespace: Annotated[
+        str,
+        option("--namespace", "Where the agents run.", callback=_shaped(_DNS_LABEL, "a namespace's name")),
+    ],
+    agent_image: Annotated[
+        str, option("--agent-image", "If not the image of --pod-name.", metavar="IMAGE")
+    ] = "",
+    pull_policy: Annotated[
+        str,
+        option(
+            "--pull-policy",
+            "For the agent's image.",
+            callback=_shaped("Always|IfNotPresent|Never", "Always, IfNotPresent or Never"),
+        ),
+    ] = Installation.pull_policy,
+    pull_secrets: Annotated[str, option("--pull-secrets", "For the agent's image.", metavar="NAME,...")] = "",
+    agent_resources: Annotated[
+        str, option("--agent-resources", "The agent's requests and limits.", metavar="JSON")
+    ] = _RESOURCES,
+    agent_priority_class: Annotated[
+        str, option("--agent-priority-class", "Empty for none.", metavar="NAME")
+    ] = "system-node-critical",
+    host_root: options.HostRoot = Path(Installation.host_root),
+    driver_root: options.DriverRoot = None,
+    kubelet_root: options.KubeletRoot = Path(Installation.kubelet_root),
+    cdi_dir: options.CdiDir = Path(Installation.cdi_dir),
+    namespace_labels: Annotated[
+        str,
+        option(
+            "--namespace-labels",
+            "Put on the namespace while there is a policy.",
+            metavar="KEY=VALUE,...",
+            callback=_shaped(r"([\w./-]+=[\w.-]*(,|$))*", "a list of KEY=VALUE"),
+        ),
+    ] = "",
+    kueue_config: Annotated[
+        str,
+        option(
+            "--kueue-config",
+            "The ConfigMap with Kueue's configuration.",
+            metavar="NAMESPACE/NAME",
+            callback=_shaped(f"{_DNS_LABEL}/[a-z0-9.-]+", "NAMESPACE/NAME"),
+        ),
+    ] = Installation.kueue_config,
+    pod_name: Annotated[str | None, option("--pod-name", "This pod's name.", metavar="NAME")] = None,
+    kubeconfig: options.Kubeconfig = None,
+    metrics_port: options.MetricsPort = 8081,
+    metrics_address: options.MetricsAddress = None,
+    resync_interval: Annotated[float, seconds("--resync-interval", "How often to look unasked.")] = 60,
+    lease_duration: Annotated[
+        int, option("--lease-duration", "How long a dead leader is waited for.", metavar="SECONDS", min=3)
+    ] = 15,
+    api_timeout: options.ApiTimeout = 10,
+    stall_timeout: options.StallTimeout = 60,
+    log_level: options.LogLevel = options.Level.INFO,
+) -> None:
+    """Keep the cluster as its ClusterPolicy says. The paths are those on the nodes."""
+    installation = Installation(
+        namespace=namespace,
+        image=agent_image,
+        pull_policy=pull_policy,
+        pull_secrets=pull_secrets.replace(",", " ").split(),
+        resources=_resources(agent_resources),
+        priority_class=agent_priority_class,
+        host_root=_on_the_node(host_root, "--host-root"),
+        kubelet_root=_on_the_node(kubelet_root, "--kubelet-root"),
+        cdi_dir=_on_the_node(cdi_dir, "--cdi-dir"),
+        driver_root=driver_root,
+        namespace_labels=dict(re.findall("([^=,]+)=([^,]*)", namespace_labels)),
+        kueue_config=kueue_config,
+    )
+    settings = Settings(
+        kubeconfig=kubeconfig,
+        pod_name=pod_name,
+        metrics_address=metrics_address,
+        metrics_port=metrics_port,
+        resync_interval=resync_interval,
+        lease_seconds=lease_duration,
+        api_timeout=api_timeout,
+        stall_timeout=stall_timeout,
+    )
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until kopf takes the signal over.
+
+    import asyncio
+
+    from gpuyard.controller.operator import run
+
+    with logged(log_level):
+        asyncio.run(run(settings, installation))
+
+
+def _resources(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise typer.BadParameter(
+            f"give a JSON object such as {_RESOURCES}", param_hint="--agent-resources"
+        ) from None
+
+
+def _on_the_node(path: Path, flag: str) -> str:
+    if not path.is_absolute():
+        raise typer.BadParameter(f"{path} is not an absolute path", param_hint=flag)
+    return str(path)

@@ -1,0 +1,88 @@
+"""The agent's pod, apart from where it runs."""
+
+from collections.abc import Sequence
+
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.installation import Installation
+from gpuyard.kube.client import Json
+
+NAME = "gpuyard-agent"
+PORT_NAME, PORT = "metrics", 9400
+
+_LOG_LEVELS = ("warning", "info", "info", "debug", "debug")
+
+
+def pod_spec(spec: PolicySpec, installation: Installation) -> Json:
+    secrets = [*installation.pull_secrets, *([spec.pull_secret.name] if spec.pull_secret else [])]
+    return {
+        "serviceAccountName": NAME,
+        "priorityClassName": installation.priority_class,
+        "imagePullSecrets": [{"name": name} for name in dict.fromkeys(secrets)],
+        "containers": [_container(spec, installation)],
+        "volumes": [
+            {"name": "host", "hostPath": {"path": installation.host_root, "type": "Directory"}},
+            {"name": "kubelet", "hostPath": {"path": installation.kubelet_root, "type": "Directory"}},
+            {"name": "cdi", "hostPath": {"path": installation.cdi_dir, "type": "DirectoryOrCreate"}},
+        ],
+    }
+
+
+def arguments(spec: PolicySpec) -> list[str]:
+    """Those that follow from the policy."""
+    filters = spec.id_filters.items()
+    lists: dict[str, Sequence[str]] = {
+        "vendors": spec.vendors,
+        "allow-ids": [f"{vendor}:{id_}" for vendor, ids in filters for id_ in ids.allow_ids],
+        "deny-ids": [f"{vendor}:{id_}" for vendor, ids in filters for id_ in ids.deny_ids],
+        "by-path": [f"{vendor}:{mode}" for vendor, mode in spec.by_path_modes.items()],
+    }
+    return [
+        f"--mode={spec.resource_registration}",
+        *(f"--{flag}={','.join(sorted(items))}" for flag, items in lists.items() if items),
+        *(["--monitoring-resources"] if spec.resource_monitoring else []),
+        f"--log-level={_LOG_LEVELS[max(spec.log_level, spec.dp.log_level, spec.dra.log_level)]}",
+    ]
+
+
+def _container(spec: PolicySpec, installation: Installation) -> Json:
+    paths = {
+        "host-root": "/host",
+        "runtime-host-root": installation.host_root,
+        "kubelet-root": installation.kubelet_root,
+        "driver-root": installation.driver_root,
+    }
+    # The kubelet would expand $(NAME).
+    located = [f"--{flag}={path.replace('$', '$$')}" for flag, path in paths.items() if path]
+    restarting = {
+        "startupProbe": _probe("/healthz", periodSeconds=1, failureThreshold=120),
+        "livenessProbe": _probe("/healthz"),
+    }
+    # With propagation, a driver container's late mount shows, and no pod's volume is kept busy.
+    propagated = {"mountPropagation": "HostToContainer"}
+    return {
+        "name": "agent",
+        "image": installation.image,
+        "imagePullPolicy": installation.pull_policy,
+        "args": ["agent", *arguments(spec), *located],
+        "env": [{"name": "GPUYARD_NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+        "ports": [{"name": PORT_NAME, "containerPort": PORT}],
+        "readinessProbe": _probe("/readyz", periodSeconds=2),
+        **(restarting if spec.dra.pod_health_check else {}),
+        "resources": dict(installation.resources),
+        # Privileged to open the GPUs without claiming them.
+        "securityContext": {
+            "privileged": True,
+            "runAsUser": 0,
+            "runAsGroup": 0,
+            "readOnlyRootFilesystem": True,
+        },
+        "volumeMounts": [
+            {"name": "host", "mountPath": "/host", "readOnly": True, **propagated},
+            {"name": "kubelet", "mountPath": installation.kubelet_root, **propagated},
+            {"name": "cdi", "mountPath": "/var/run/cdi"},
+        ],
+    }
+
+
+def _probe(path: str, **timing: int) -> Json:
+    return {"httpGet": {"path": path, "port": PORT_NAME}, "timeoutSeconds": 5, **timing}

@@ -1,0 +1,66 @@
+"""Kueue's flavor and queues, which share the GPUs equally."""
+
+from collections.abc import Mapping
+
+from gpuyard.api.modes import Mode
+from gpuyard.controller import kinds
+from gpuyard.controller.components import classes
+from gpuyard.controller.components.quotas import gpu_totals, host_totals, share
+from gpuyard.controller.kueue_config import mapping_lines
+from gpuyard.controller.plan import Component, Plan, Verdict
+from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube.client import Json
+
+_KINDS = (kinds.FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)
+_FLAVOR = "gpuyard"
+
+
+def plan(snapshot: Snapshot) -> Plan:
+    queues = snapshot.spec.kueue.equal_resources
+    if not snapshot.spec.enable_kueue:
+        return Plan()
+    if not snapshot.serves(*_KINDS):
+        message = "Kueue 0.15 or later is not installed; the queues are made once it is"
+        return Plan(verdict=Verdict("False", "NotInstalled", message))
+    if not queues:
+        return Plan(verdict=Verdict("False", "NoQueues", "spec.kueue.equalResources names no queue"))
+    gpus = gpu_totals(snapshot)
+    totals, objects = gpus | host_totals(snapshot), [kinds.FLAVOR.new(_FLAVOR, None, {})]
+    for position, queue in enumerate(queues):
+        objects.append(_cluster_queue(queue.name, share(totals, position, len(queues))))
+        leads_to = {"clusterQueue": queue.name}
+        objects += [kinds.LOCAL_QUEUE.new(q.name, q.namespace, leads_to) for q in queue.local_queues]
+    if not gpus:
+        message = "no GPU is on offer, so the queues are left as they are"
+        return Plan(objects, Verdict("False", "NoGPUs", message), frozen=True)
+    if (most := max(gpus.values())) < len(queues):
+        message = f"{len(queues)} queues cannot share {most} GPUs, so they are left as they are"
+        return Plan(objects, Verdict("False", "TooFewGPUs", message), frozen=True)
+    shared = ", ".join(f"{total} of {name}" for name, total in gpus.items())
+    return Plan(objects, _unmapped(snapshot) or Verdict("True", "Applied", f"the queues share {shared}"))
+
+
+def _cluster_queue(name: str, quotas: Mapping[str, int]) -> Json:
+    resources = [{"name": resource, "nominalQuota": str(quota)} for resource, quota in quotas.items()]
+    group = {"coveredResources": list(quotas), "flavors": [{"name": _FLAVOR, "resources": resources}]}
+    # An empty selector admits every namespace, and an absent one none.
+    return kinds.CLUSTER_QUEUE.new(name, None, {"namespaceSelector": {}, "resourceGroups": [group]})
+
+
+def _unmapped(snapshot: Snapshot) -> Verdict | None:
+    """Queues alone do not make Kueue count claims."""
+    config, where = snapshot.kueue_config, snapshot.installation.kueue_config
+    mapped = config.quota_names if config else {}
+    missing = [c.name for c in classes.wanted(snapshot) if c.name not in mapped]
+    if not missing or not (Mode.DRA in snapshot.modes or snapshot.current_slices):
+        return None
+    fix = f"Add these lines to its configuration and restart it:\n{mapping_lines(missing)}"
+    if not config or config.problem:
+        why = config.problem if config else "it does not exist"
+        message = f"the quota may not be enforced: Kueue's ConfigMap {where} cannot be read, as {why}. {fix}"
+        return Verdict("Unknown", "ConfigurationUnread", message)
+    message = f"the quota is not enforced: Kueue's ConfigMap {where} does not count {', '.join(missing)}"
+    return Verdict("False", "ClassUnmapped", f"{message}. {fix}")
+
+
+COMPONENT = Component("KueueReady", _KINDS, plan)

@@ -1,0 +1,61 @@
+"""The NodeFeatureRule, with which Node Feature Discovery labels the nodes that have a GPU."""
+
+from collections.abc import Sequence
+
+from gpuyard.controller import kinds
+from gpuyard.controller.plan import Component, Plan, Verdict
+from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube.client import Json
+from gpuyard.vendors.stack import FeatureRule, PciMatch
+
+# nfd-master always allows this domain, whatever others it is told to deny.
+GPU_LABEL = {"gpuyard.feature.node.kubernetes.io/gpu-pci": "true"}
+
+_NAME = "gpuyard"
+
+
+def plan(snapshot: Snapshot) -> Plan:
+    kind = kinds.FEATURE_RULE
+    if not snapshot.spec.use_nfd_labeling:
+        return Plan()
+    if not snapshot.serves(kind):
+        message = (
+            "Node Feature Discovery is not installed; until it is, the agent is not selected by its label"
+        )
+        return Plan(verdict=Verdict("False", "NotInstalled", message))
+    stacks = [dialect.stack for dialect in snapshot.dialects]
+    any_gpu = FeatureRule("gpuyard.pci", GPU_LABEL, [card for stack in stacks for card in stack.cards])
+    rules = [_rule(rule) for rule in (any_gpu, *(rule for stack in stacks for rule in stack.feature_rules))]
+    # OpenShift's NFD keeps its rules in namespaces.
+    definition = snapshot.definitions.get(f"{kind.plural}.{kind.group}")
+    namespace = snapshot.installation.namespace if definition and definition.namespaced else None
+    labelled = sum(GPU_LABEL.items() <= node.labels.items() for node in snapshot.nodes.values())
+    verdict = Verdict("True", "Applied", f"nodes on which NFD has found a GPU: {labelled}")
+    return Plan([kind.new(_NAME, namespace, {"rules": rules})], verdict)
+
+
+def _rule(rule: FeatureRule) -> Json:
+    drivers = [
+        [{"feature": f"kernel.{feature}", "matchExpressions": {module: {"op": "Exists"}}}]
+        for module in rule.modules
+        for feature in ("loadedmodule", "enabledmodule")
+    ]
+    ways = [{"matchFeatures": [_card(card), *driver]} for card in rule.cards for driver in drivers or [[]]]
+    return {"name": rule.name, "labels": dict(rule.labels), "matchAny": ways}
+
+
+def _card(card: PciMatch) -> Json:
+    elements: dict[str, Sequence[int]] = {
+        "vendor": [card.vendor_id],
+        "class": card.classes,
+        "device": card.device_ids,
+    }
+    expressions = {
+        name: {"op": "In", "value": [f"{number:04x}" for number in numbers]}
+        for name, numbers in elements.items()
+        if numbers
+    }
+    return {"feature": "pci.device", "matchExpressions": expressions}
+
+
+COMPONENT = Component("NodeFeatureRuleReady", [kinds.FEATURE_RULE], plan)

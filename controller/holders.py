@@ -1,0 +1,40 @@
+"""The pods that could not end without an agent."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from gpuyard.controller import kinds
+from gpuyard.controller.summaries import Slice
+from gpuyard.kube.client import Client
+from gpuyard.vendors.registry import dialects
+
+_NAMED = 20
+
+
+@dataclass(frozen=True, order=True)
+class Holder:
+    pod: str
+    """As `namespace/name`."""
+    node: str
+
+
+async def find(client: Client, slices: Collection[Slice]) -> list[Holder]:
+    """From the moment a claim is reserved: the kubelet will ask to unprepare it even if it never started.
+
+    A claim in a pool that a vendor's own driver publishes is that driver's business.
+    """
+    drivers = {dialect.driver for dialect in dialects().values()}
+    theirs = {(item.driver, item.pool) for item in slices if not item.ours}
+    found = set()
+    for claim in await client.items(kinds.CLAIM.path()) or ():
+        status, namespace = claim.get("status", {}), claim["metadata"]["namespace"]
+        for result in status.get("allocation", {}).get("devices", {}).get("results", []):
+            if result["driver"] in drivers and (result["driver"], result["pool"]) not in theirs:
+                users = status.get("reservedFor", [])
+                found |= {Holder(f"{namespace}/{user['name']}", result["pool"]) for user in users}
+    return sorted(found)
+
+
+def named(holders: Sequence[Holder]) -> str:
+    pods = list(dict.fromkeys(holder.pod for holder in holders))
+    return ", ".join(pods[:_NAMED]) + (f" and {len(pods) - _NAMED} more" if len(pods) > _NAMED else "")

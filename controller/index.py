@@ -1,0 +1,47 @@
+"""Summaries of one collection's objects."""
+
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
+
+from gpuyard.kube.client import Json
+from gpuyard.kube.kinds import Kind
+
+T = TypeVar("T")
+
+
+class Index(Generic[T]):
+    """Not kopf's own: when a watch has lost its place, those keep what was deleted meanwhile."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        summarize: Callable[[Json], T | None],
+        changed: Callable[[], None],
+        *,
+        labels: str = "",
+        fields: str = "",
+    ) -> None:
+        self.kind, self.labels, self.fields = kind, labels, fields
+        self.listings = 0
+        self._summarize = summarize
+        self._changed = changed
+        self._items: dict[str, T] = {}
+
+    def values(self) -> list[T]:
+        return list(self._items.values())
+
+    def replace(self, bodies: Iterable[Json]) -> None:
+        summaries = ((body["metadata"]["uid"], self._summarize(body)) for body in bodies)
+        self._items = {uid: summary for uid, summary in summaries if summary is not None}
+        self.listings += 1
+        self._changed()
+
+    def put(self, body: Json) -> None:
+        uid, summary = body["metadata"]["uid"], self._summarize(body)
+        if summary is not None and summary != self._items.get(uid):
+            self._items[uid] = summary
+            self._changed()
+
+    def remove(self, body: Json) -> None:
+        if self._items.pop(body["metadata"]["uid"], None) is not None:
+            self._changed()

@@ -1,0 +1,36 @@
+"""What the controller is told at start: facts about the cluster, which hold under any policy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Installation:
+    namespace: str
+    image: str
+    pull_policy: str = "IfNotPresent"
+    pull_secrets: Sequence[str] = ()
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    priority_class: str = ""
+    host_root: str = "/"
+    kubelet_root: str = "/var/lib/kubelet"
+    cdi_dir: str = "/var/run/cdi"
+    driver_root: str | None = None
+    namespace_labels: Mapping[str, str] = field(default_factory=dict)
+    kueue_config: str = "kueue-system/kueue-manager-config"
+    """A ConfigMap, as `namespace/name`."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of the process itself."""
+
+    kubeconfig: str | None
+    pod_name: str | None
+    metrics_address: str | None
+    metrics_port: int
+    resync_interval: float
+    lease_seconds: int
+    api_timeout: float
+    stall_timeout: float

@@ -1,0 +1,100 @@
+"""Reads the cluster. What grows with the fleet comes from the indexes.
+
+The policy and our own objects are listed afresh, so that no write is repeated because a watch lags.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from gpuyard.api.labels import MANAGED_BY
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller import kinds, summaries
+from gpuyard.controller.apply import is_ours
+from gpuyard.controller.components.agent import AGENT_LABELS
+from gpuyard.controller.index import Index
+from gpuyard.controller.installation import Installation
+from gpuyard.controller.kueue_config import KueueConfig
+from gpuyard.controller.snapshot import Snapshot
+from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
+from gpuyard.kube.client import ApiError, Client, Json, label_selector
+from gpuyard.kube.kinds import Kind
+
+
+class Observer:
+    def __init__(self, client: Client, installation: Installation, changed: Callable[[], None]) -> None:
+        self._client = client
+        self._installation = installation
+        here, ours = f"metadata.namespace={installation.namespace}", label_selector(MANAGED_BY)
+        kueue = "metadata.namespace={},metadata.name={}".format(*installation.kueue_config.split("/"))
+        self.definitions = Index(kinds.CRD, Definition.of, changed)
+        self._nodes = Index(kinds.NODE, Node.of, changed)
+        self._slices = Index(kinds.SLICE, Slice.of, changed)
+        self._agents = Index(
+            kinds.POD, AgentPod.of, changed, labels=label_selector(AGENT_LABELS), fields=here
+        )
+        self._kueue = Index(kinds.CONFIG_MAP, KueueConfig.of, changed, fields=kueue)
+        self._classes = Index(kinds.DEVICE_CLASS, summaries.intent, changed)
+        self.essential: list[Index[Any]] = [self.definitions, self._nodes, self._agents, self._kueue]
+        """No pass runs until these have been listed."""
+        others = (kinds.POLICY, kinds.NAMESPACE, kinds.FEATURE_RULE, kinds.FLAVOR, kinds.CLUSTER_QUEUE)
+        self.indexes: list[Index[Any]] = [
+            *(*self.essential, self._slices, self._classes),
+            *(Index(kind, summaries.intent, changed) for kind in others),
+            Index(kinds.DAEMON_SET, summaries.version, changed, fields=here),
+            Index(kinds.SERVICE, summaries.intent, changed, fields=here),
+            Index(kinds.SERVICE_MONITOR, summaries.intent, changed, fields=here),
+            Index(kinds.LOCAL_QUEUE, summaries.intent, changed, labels=ours),
+        ]
+        self._probed: tuple[int, bool] | None = None
+
+    async def snapshot(self, spec: PolicySpec, namespace: Json) -> Snapshot:
+        listed = dict(zip(kinds.MADE, await asyncio.gather(*map(self._made, kinds.MADE)), strict=True))
+        made = {kind: items for kind, items in listed.items() if isinstance(items, list)}
+        has_dra = listed[kinds.DEVICE_CLASS] is not None
+        return Snapshot(
+            spec=spec,
+            installation=self._installation,
+            made=made,
+            unreadable={kind: error for kind, error in listed.items() if isinstance(error, str)},
+            slices=await self._current_slices() if has_dra else (),
+            extended_resources=has_dra and await self._keeps_extended_resources(made),
+            nodes={node.name: node for node in self._nodes.values()},
+            agents=self._agents.values(),
+            definitions={definition.name: definition for definition in self.definitions.values()},
+            namespace_labels=namespace["metadata"].get("labels", {}),
+            kueue_config=next(iter(self._kueue.values()), None),
+        )
+
+    async def _made(self, kind: Kind) -> list[Json] | str | None:
+        """An error is returned: Kueue's webhook being down must not hold up the agent."""
+        path = kind.path(self._installation.namespace if kind in kinds.IN_OWN_NAMESPACE else None)
+        try:
+            items = await self._client.items(path, {"labelSelector": label_selector(MANAGED_BY)})
+        except ApiError as error:
+            return str(error)
+        return None if items is None else [item for item in items if is_ours(item)]
+
+    async def _current_slices(self) -> list[Slice]:
+        """kopf does not notice a built-in API that is turned on after it has started."""
+        return self._slices.values() if self._slices.listings else await list_slices(self._client)
+
+    async def _keeps_extended_resources(self, made: dict[Kind, list[Json]]) -> bool:
+        """With its gate off, the server drops the field in silence. Its restart shows as a new listing."""
+        if any("extendedResourceName" in item["spec"] for item in made.get(kinds.DEVICE_CLASS, ())):
+            return True
+        if not self._probed or self._probed[0] != self._classes.listings:
+            listings, spec = self._classes.listings, {"extendedResourceName": "gpuyard.dev/probe"}
+            body = kinds.DEVICE_CLASS.new("probe.gpuyard.dev", None, spec)
+            try:
+                kept = await self._client.create(kinds.DEVICE_CLASS.path(), body, dry_run=True)
+            except ApiError as error:
+                if error.passing:
+                    raise
+                kept = body  # An admission policy refused the probe, and the real classes will tell.
+            self._probed = listings, "extendedResourceName" in kept["spec"]
+        return self._probed[1]
+
+
+async def list_slices(client: Client) -> list[Slice]:
+    return [summary for item in await client.items(kinds.SLICE.path()) or () if (summary := Slice.of(item))]

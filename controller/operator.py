@@ -1,0 +1,89 @@
+"""Puts the controller together and runs it until it is told to stop."""
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import replace
+from importlib.metadata import version
+
+from aiohttp import web
+
+from gpuyard.api.policy import crd
+from gpuyard.controller import kinds
+from gpuyard.controller.installation import Installation, Settings
+from gpuyard.controller.policies import NO_CRD
+from gpuyard.controller.reconciler import Reconciler
+from gpuyard.controller.watches import Watches
+from gpuyard.daemon import endpoints
+from gpuyard.daemon.events import Events
+from gpuyard.kube.client import Client
+from gpuyard.kube.lease import Lease
+
+log = logging.getLogger(__name__)
+
+NAME = "gpuyard-controller"
+
+# A failing watch of these must not hold up the controller's own rollout.
+_OPTIONAL = (kinds.SERVICE_MONITOR, kinds.FEATURE_RULE, kinds.FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)
+
+
+async def run(settings: Settings, installation: Installation) -> None:
+    client = await Client.connect(settings.kubeconfig, settings.api_timeout)
+    async with aclosing(client):
+        image = installation.image or await _own_image(client, installation.namespace, settings.pod_name)
+        events = Events(client, {"component": NAME})
+        reconciler = Reconciler(client, replace(installation, image=image), events, settings.resync_interval)
+        watches = Watches(client, reconciler.observer.indexes)
+        # With a token, since a container that restarts keeps its pod's name.
+        identity = f"{settings.pod_name or socket.gethostname()}_{secrets.token_hex(4)}"
+        lease = Lease(client, installation.namespace, NAME, identity, settings.lease_seconds)
+        pages = _pages(reconciler, watches, lease, settings.stall_timeout)
+        async with (
+            endpoints.serve(pages, settings.metrics_address, settings.metrics_port),
+            asyncio.TaskGroup() as group,
+        ):
+            tasks = [
+                group.create_task(lease.lead(reconciler.chore.run)),
+                group.create_task(events.chore.run()),
+            ]
+
+            async def stop() -> None:
+                log.info("stopping")
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+                await lease.release()
+
+            await watches.run(stop)
+
+
+async def _own_image(client: Client, namespace: str, pod_name: str | None) -> str:
+    """So that whatever names the controller's image, Kustomize for one, names the agent's too."""
+    if not pod_name:
+        return f"gpuyard:{version('gpuyard')}"
+    containers = (await client.get(kinds.POD.path(namespace, pod_name)))["spec"]["containers"]
+    return str(next((c for c in containers if c["name"] == "controller"), containers[0])["image"])
+
+
+def _pages(
+    reconciler: Reconciler, watches: Watches, lease: Lease, patience: float
+) -> dict[str, Callable[[], web.Response]]:
+    def stuck() -> list[str]:
+        return endpoints.stuck([reconciler.chore], patience) + watches.stuck(patience)
+
+    def readyz() -> web.Response:
+        observer, problems = reconciler.observer, watches.problems()
+        failures = stuck() + [f"watch: {text}" for kind, text in problems if kind not in _OPTIONAL]
+        failures += [f"{index.kind.plural}: starting" for index in observer.essential if not index.listings]
+        failures += [f"lease: {lease.problem}"] if lease.problem else []
+        if observer.definitions.listings and all(d.name != crd.NAME for d in observer.definitions.values()):
+            failures.append(NO_CRD)
+        notes = ["leading", *endpoints.failing([reconciler.chore])] if lease.held else ["standing by"]
+        return endpoints.verdict(
+            failures, notes + [f"watch: {t}" for kind, t in problems if kind in _OPTIONAL]
+        )
+
+    return {"/healthz": lambda: endpoints.verdict(stuck()), "/readyz": readyz}

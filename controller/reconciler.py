@@ -1,0 +1,167 @@
+"""One pass: from the policy and the cluster as they are, to what should be."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+from http import HTTPStatus
+
+from pydantic import ValidationError
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.labels import MANAGED_BY
+from gpuyard.api.modes import Mode
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller import holders, kinds, status
+from gpuyard.controller.apply import Outcome, converge
+from gpuyard.controller.components import agent, classes, kueue, monitoring, nfd, placement
+from gpuyard.controller.installation import Installation
+from gpuyard.controller.namespace import label_patch
+from gpuyard.controller.observer import Observer
+from gpuyard.controller.plan import Component, Plan, Verdict
+from gpuyard.controller.policies import Policies, is_deleted
+from gpuyard.controller.snapshot import Snapshot
+from gpuyard.controller.status import READY
+from gpuyard.controller.summaries import Slice
+from gpuyard.daemon.chore import Chore
+from gpuyard.daemon.events import Events
+from gpuyard.kube.client import ApiError, Client, Json, label_selector
+
+# The agent stops selecting by NFD's label before the rule that makes it is removed.
+COMPONENTS = (agent.COMPONENT, classes.COMPONENT, monitoring.COMPONENT, nfd.COMPONENT, kueue.COMPONENT)
+
+_NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
+# Claims are not watched: there may be very many, and they matter only here.
+_CLAIM_POLL_SECONDS = 2
+
+
+class Reconciler:
+    def __init__(self, client: Client, installation: Installation, events: Events, resync: float) -> None:
+        self.chore = Chore("reconcile", self._pass, resync, waits=client.timeout)
+        self.observer = Observer(client, installation, self.chore.wake)
+        self._client = client
+        self._installation = installation
+        self._policies = Policies(client, events)
+        self._namespace_path = kinds.NAMESPACE.path(name=installation.namespace)
+        self._retry: str | None = None
+        self._poll: asyncio.TimerHandle | None = None
+
+    async def _pass(self) -> None:
+        if not all(index.listings for index in self.observer.essential):
+            return
+        self._retry = None
+        try:
+            await self._reconcile(await self._policies.choose())
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            self.chore.wake()
+        if self._retry:
+            raise GpuyardError(self._retry)
+
+    async def _reconcile(self, policy: Json | None) -> None:
+        namespace, (spec, invalid) = await self._client.get(self._namespace_path), _read(policy)
+        snapshot = await self.observer.snapshot(spec, namespace)
+        if not (policy or any(snapshot.made.values())):
+            return await self._label(namespace, {})
+        leaving = not policy or is_deleted(policy)
+        if leaving or placement.narrows(snapshot):
+            snapshot = replace(snapshot, holders=await holders.find(self._client, snapshot.slices))
+        if (leaving and snapshot.holders) or placement.stranded(snapshot):
+            self._poll_soon()
+        if leaving and not snapshot.holders:
+            await self._tear_down(policy, snapshot, namespace)
+        elif policy and invalid:
+            await self._policies.report(policy, {READY: invalid})
+        elif policy:
+            await self._label(namespace, self._installation.namespace_labels)
+            await self._policies.report(policy, await self._build(snapshot, leaving=leaving), snapshot)
+        return None
+
+    async def _build(self, snapshot: Snapshot, *, leaving: bool) -> dict[str, Verdict]:
+        verdicts = {}
+        for component in COMPONENTS:
+            plan = component.plan(snapshot)
+            if verdict := _judge(plan, await self._converge(component, plan, snapshot)):
+                verdicts[component.condition] = verdict
+        verdicts[status.CRD_CURRENT] = status.crd_verdict(snapshot)
+        ready = status.readiness(snapshot, verdicts, {c.condition for c in COMPONENTS if c.essential})
+        if leaving:
+            message = f"deletion waits for the pods that have GPU claims: {holders.named(snapshot.holders)}"
+            ready = Verdict("False", "ClaimsInUse", message)
+        return {READY: ready} | verdicts
+
+    async def _tear_down(self, policy: Json | None, snapshot: Snapshot, namespace: Json) -> None:
+        """After each step that ends a way to get a GPU, we look again for a pod that slipped in."""
+        failures = (await self._converge(classes.COMPONENT, Plan(), snapshot)).failures
+        if await self._slipped_in(snapshot):
+            return
+        for component in COMPONENTS:
+            if component is not classes.COMPONENT:
+                failures += (await self._converge(component, Plan(), snapshot)).failures
+        if not policy:
+            return
+        # An agent on a node that is down would never be seen to end.
+        running = [pod for pod in snapshot.agents if (n := snapshot.nodes.get(pod.node or "")) and n.ready]
+        if failures or running or snapshot.made.get(kinds.DAEMON_SET):
+            message = "; ".join(failures) or "waiting for the agents to stop"
+            verdict = Verdict("False", "TearingDown", message, expected=not failures)
+            await self._policies.report(policy, {READY: verdict})
+            return
+        await self._remove_slices()
+        if not await self._slipped_in(snapshot):
+            await self._label(namespace, {})
+            await self._policies.guard(policy, wanted=False)
+
+    async def _remove_slices(self) -> None:
+        """The agents leave theirs, as they cannot tell this from an update."""
+        query = {"labelSelector": label_selector(MANAGED_BY)}
+        for item in await self._client.items(kinds.SLICE.path(), query) or ():
+            if (summary := Slice.of(item)) and summary.ours:
+                await self._client.delete(kinds.SLICE.path(name=item["metadata"]["name"]), item["metadata"])
+
+    async def _slipped_in(self, snapshot: Snapshot) -> bool:
+        if found := await holders.find(self._client, snapshot.slices):
+            self.chore.wake()
+        return bool(found)
+
+    async def _converge(self, component: Component, plan: Plan, snapshot: Snapshot) -> Outcome:
+        if errors := [snapshot.unreadable[kind] for kind in component.kinds if kind in snapshot.unreadable]:
+            self._retry = errors[0]
+            return Outcome(failures=errors[:1])
+        stored = {kind: snapshot.made[kind] for kind in component.kinds if kind in snapshot.made}
+        outcome = await converge(self._client, stored, plan.objects, frozen=plan.frozen)
+        if outcome.retry and outcome.retry.status == HTTPStatus.CONFLICT:
+            self.chore.wake()
+        elif outcome.retry:
+            self._retry = str(outcome.retry)
+        return outcome
+
+    async def _label(self, namespace: Json, labels: Mapping[str, str]) -> None:
+        if patch := label_patch(namespace, labels):
+            await self._client.patch(self._namespace_path, patch)
+
+    def _poll_soon(self) -> None:
+        if self._poll:
+            self._poll.cancel()
+        self._poll = asyncio.get_running_loop().call_later(_CLAIM_POLL_SECONDS, self.chore.wake)
+
+
+def _judge(plan: Plan, outcome: Outcome) -> Verdict | None:
+    if outcome.failures:
+        return Verdict("False", "ApplyFailed", "; ".join(outcome.failures))
+    verdict = (outcome.wrote and plan.once_written) or plan.verdict
+    if not (verdict and outcome.foreign):
+        return verdict
+    note = f"left alone, as gpuyard did not make it: {', '.join(outcome.foreign)}"
+    if plan.others_will_do:
+        return replace(verdict, message=f"{verdict.message}; {note}")
+    return Verdict("False", "NameTaken", note + (f"; {verdict.message}" if verdict.is_error else ""))
+
+
+def _read(policy: Json | None) -> tuple[PolicySpec, Verdict | None]:
+    """Only another release's CRD lets an invalid policy in. No value is quoted: it may be a secret."""
+    try:
+        return PolicySpec.model_validate(policy.get("spec")) if policy else _NO_POLICY, None
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, ('spec', *e['loc'])))}: {e['msg']:.200}" for e in error.errors()]
+        return _NO_POLICY, Verdict("False", "Invalid", f"nothing is changed, since {'; '.join(problems)}")

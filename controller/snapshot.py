@@ -1,0 +1,75 @@
+"""The cluster at one moment, as the components see it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from gpuyard.api.modes import Mode, labelled_mode
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.holders import Holder
+from gpuyard.controller.installation import Installation
+from gpuyard.controller.kueue_config import KueueConfig
+from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
+from gpuyard.kube.client import Json
+from gpuyard.kube.kinds import Kind
+from gpuyard.vendors.dialect import Dialect
+from gpuyard.vendors.registry import dialects
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    spec: PolicySpec
+    installation: Installation
+    made: Mapping[Kind, Sequence[Json]]
+    """Our own objects. A kind is absent if the cluster does not serve it, or if it is unreadable."""
+    unreadable: Mapping[Kind, str] = field(default_factory=dict)
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    slices: Sequence[Slice] = ()
+    agents: Sequence[AgentPod] = ()
+    definitions: Mapping[str, Definition] = field(default_factory=dict)
+    namespace_labels: Mapping[str, str] = field(default_factory=dict)
+    kueue_config: KueueConfig | None = None
+    extended_resources: bool = False
+    """Whether the API server keeps a DeviceClass's `extendedResourceName`."""
+    holders: Sequence[Holder] = ()
+    """Looked up only when an agent is about to be taken away."""
+
+    def serves(self, *kinds: Kind) -> bool:
+        return all(kind in self.made or kind in self.unreadable for kind in kinds)
+
+    def mode_of(self, node: Node) -> Mode:
+        return labelled_mode(node.labels) or self.spec.resource_registration
+
+    @cached_property
+    def modes(self) -> set[Mode]:
+        return {self.spec.resource_registration, *map(self.mode_of, self.nodes.values())}
+
+    @cached_property
+    def dialects(self) -> list[Dialect]:
+        return [dialect for vendor, dialect in dialects().items() if vendor in self.spec.vendors]
+
+    @cached_property
+    def current_slices(self) -> list[Slice]:
+        """Those that the scheduler uses: of a pool's newest generation, and on a node that exists."""
+        drivers = {dialect.driver for dialect in self.dialects}
+        slices = [item for item in self.slices if item.driver in drivers and item.node in self.nodes]
+        newest = {(s.driver, s.pool): s.generation for s in sorted(slices, key=lambda s: s.generation)}
+        return [item for item in slices if item.generation == newest[item.driver, item.pool]]
+
+    @cached_property
+    def plugin_gpus(self) -> dict[str, int]:
+        """By resource."""
+        names = [name for dialect in self.dialects for name in dialect.stack.resources]
+        return {name: sum(node.plugin_gpus.get(name, 0) for node in self.nodes.values()) for name in names}
+
+    @cached_property
+    def gpu_nodes(self) -> list[Node]:
+        """Those with any GPU on offer."""
+        sliced = {item.node for item in self.current_slices if item.devices}
+        return [n for n in self.nodes.values() if n.name in sliced or n.plugin_gpus.keys() & self.plugin_gpus]
+
+    @property
+    def gpu_count(self) -> int:
+        return sum(sum(item.devices.values()) for item in self.current_slices) + sum(
+            self.plugin_gpus.values()
+        )

@@ -1,0 +1,86 @@
+"""A policy's status, as data."""
+
+from collections.abc import Mapping
+from functools import cache
+
+from gpuyard.api.modes import Mode
+from gpuyard.api.policy import crd
+from gpuyard.api.policy.effect import without_effect
+from gpuyard.api.policy.status import MAX_ITEMS, MAX_MESSAGE, PolicyStatus
+from gpuyard.controller import kinds
+from gpuyard.controller.components import agent, placement
+from gpuyard.controller.plan import Verdict
+from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube.client import Json, timestamp
+
+READY = "Ready"
+CRD_CURRENT = "CRDCurrent"
+CRD_FIX = "run `gpuyard crds | kubectl apply --server-side --force-conflicts -f -` with this release"
+
+
+def status(policy: Json, verdicts: Mapping[str, Verdict], snapshot: Snapshot | None = None) -> Json:
+    """Without a snapshot, the policy is not in force and has only conditions."""
+    generation, before = policy["metadata"]["generation"], conditions(policy)
+    errors = dict.fromkeys(verdict.message[:MAX_MESSAGE] for verdict in verdicts.values() if verdict.is_error)
+    fields = {
+        "observedGeneration": generation,
+        "conditions": [_condition(name, v, generation, before.get(name)) for name, v in verdicts.items()],
+        "errors": list(errors),
+    }
+    return PolicyStatus.model_validate(fields | (_in_force(snapshot) if snapshot else {})).stored()
+
+
+def conditions(policy: Json) -> dict[str, Json]:
+    return {condition["type"]: condition for condition in policy.get("status", {}).get("conditions", [])}
+
+
+def readiness(snapshot: Snapshot, verdicts: Mapping[str, Verdict], essential: set[str]) -> Verdict:
+    """Ready means that pods can get GPUs. The rest is named, but has conditions of its own."""
+    failing = {name: verdict for name, verdict in verdicts.items() if verdict.status != "True"}
+    if blocking := [verdict for name, verdict in failing.items() if name in essential]:
+        return max(blocking, key=lambda verdict: verdict.is_error)
+    message = f"GPUs on offer: {snapshot.gpu_count}"
+    return Verdict("True", "Ready", message + (f"; see {', '.join(failing)}" if failing else ""))
+
+
+def crd_verdict(snapshot: Snapshot) -> Verdict:
+    installed = snapshot.definitions.get(crd.NAME)
+    if missing := sorted(_known_fields() - installed.fields, key=lambda p: (len(p), p)) if installed else []:
+        message = f"the installed CRD is older than the controller, and lacks {missing[0]}; {CRD_FIX}"
+        return Verdict("False", "CRDOutdated", message)
+    return Verdict("True", "Current", "the installed CRD has every field that the controller knows")
+
+
+@cache
+def _known_fields() -> frozenset[str]:
+    return crd.field_paths(crd.definition())
+
+
+def _condition(name: str, verdict: Verdict, generation: int, before: Json | None) -> Json:
+    since = before["lastTransitionTime"] if before and before["status"] == verdict.status else timestamp()
+    return {
+        "type": name,
+        "status": verdict.status,
+        "reason": verdict.reason,
+        "message": verdict.message[:MAX_MESSAGE],
+        "observedGeneration": generation,
+        "lastTransitionTime": since,
+    }
+
+
+def _in_force(snapshot: Snapshot) -> Json:
+    ignored = without_effect(snapshot.spec) | placement.left_out(snapshot.spec)
+    return {
+        "agents": agent.counts(next(iter(snapshot.made.get(kinds.DAEMON_SET, ())), None)),
+        "draStatus": _agents_in(Mode.DRA, snapshot),
+        "devicePluginStatus": _agents_in(Mode.DP, snapshot),
+        "gpus": snapshot.gpu_count,
+        "ignoredFields": [{"field": path, "reason": reason} for path, reason in ignored.items()][:MAX_ITEMS],
+    }
+
+
+def _agents_in(mode: Mode, snapshot: Snapshot) -> str:
+    nodes = {name for name, node in snapshot.nodes.items() if snapshot.mode_of(node) is mode}
+    pods = [pod for pod in snapshot.agents if pod.node in nodes and not pod.ending]
+    ready, existing = {pod.node for pod in pods if pod.ready}, {pod.node for pod in pods}
+    return f"{len(ready)}/{len(existing)}" if mode in snapshot.modes else "N/A"

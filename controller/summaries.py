@@ -1,0 +1,108 @@
+"""The little that is kept of each watched object. A change to anything else wakes nobody."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+from gpuyard.api.attributes import DOMAIN
+from gpuyard.api.policy import crd
+from gpuyard.controller import device_classes
+from gpuyard.kube.client import Json
+from gpuyard.kube.quantities import amount
+from gpuyard.vendors.registry import dialects
+
+_RESOURCES = [resource for dialect in dialects().values() for resource in dialect.stack.resources]
+_DRIVERS = {dialect.driver for dialect in dialects().values()}
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    labels: Mapping[str, str]
+    ready: bool
+    cpu: Decimal
+    memory: Decimal
+    plugin_gpus: Mapping[str, int]
+    """Allocatable, by resource."""
+
+    @classmethod
+    def of(cls, body: Json) -> "Node":
+        metadata, have = body["metadata"], body.get("status", {}).get("allocatable", {})
+        cpu, memory = (amount(have.get(name, "0")) for name in ("cpu", "memory"))
+        gpus = {name: count for name in _RESOURCES if (count := int(amount(have.get(name, "0"))))}
+        return cls(metadata["name"], metadata.get("labels", {}), _is_true(body, "Ready"), cpu, memory, gpus)
+
+
+@dataclass(frozen=True)
+class Slice:
+    driver: str
+    pool: str
+    generation: int
+    node: str | None
+    ours: bool
+    """By its attributes: a vendor's driver that takes a slice over keeps its labels."""
+    devices: Mapping[frozenset[str], int]
+    """How many are in just these classes."""
+
+    @classmethod
+    def of(cls, body: Json) -> "Slice | None":
+        spec = body["spec"]
+        if spec["driver"] not in _DRIVERS:
+            return None
+        attributes = [device.get("attributes", {}) for device in spec.get("devices", [])]
+        return cls(
+            spec["driver"],
+            spec["pool"]["name"],
+            spec["pool"].get("generation", 0),
+            spec.get("nodeName"),
+            any(f"{DOMAIN}/vendor" in own for own in attributes),
+            Counter(device_classes.containing(spec["driver"], own) for own in attributes),
+        )
+
+
+@dataclass(frozen=True)
+class AgentPod:
+    node: str | None
+    ready: bool
+    ending: bool
+    waiting: str | None
+    """Why its container is not running, as the kubelet puts it."""
+
+    @classmethod
+    def of(cls, body: Json) -> "AgentPod":
+        states = [container["state"] for container in body.get("status", {}).get("containerStatuses", [])]
+        waiting = next((state["waiting"].get("reason") for state in states if "waiting" in state), None)
+        ending = "deletionTimestamp" in body["metadata"]
+        return cls(body["spec"].get("nodeName"), _is_true(body, "Ready"), ending, waiting)
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    generation: int
+    established: bool
+    namespaced: bool
+    fields: frozenset[str]
+    """Only for our own."""
+
+    @classmethod
+    def of(cls, body: Json) -> "Definition":
+        name, namespaced = body["metadata"]["name"], body["spec"]["scope"] == "Namespaced"
+        fields = crd.field_paths(body) if name == crd.NAME else frozenset()
+        return cls(name, body["metadata"]["generation"], _is_true(body, "Established"), namespaced, fields)
+
+
+def intent(body: Json) -> object:
+    """For an object that is read afresh when needed: all but its status."""
+    keys = ("labels", "annotations", "finalizers", "deletionTimestamp")
+    return body.get("spec"), *map(body["metadata"].get, keys)
+
+
+def version(body: Json) -> object:
+    return body["metadata"]["resourceVersion"]
+
+
+def _is_true(body: Json, condition: str) -> bool:
+    conditions = body.get("status", {}).get("conditions") or []
+    return any((c["type"], c["status"]) == (condition, "True") for c in conditions)

@@ -1,0 +1,135 @@
+"""kopf's watches, which feed the indexes. It has event handlers only, so it writes nothing anywhere.
+
+Its requests go through a session of ours. That is where failures are retried and shown, and where a
+fresh listing replaces an index.
+"""
+
+import asyncio
+import itertools
+import json
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPStatus
+from typing import Any
+
+import aiohttp
+import kopf
+
+from gpuyard.controller.index import Index
+from gpuyard.kube.client import ApiError, Client, explained, refusal
+from gpuyard.kube.kinds import Kind
+from gpuyard.kube.watch import LOST_PLACE, watch_seconds
+
+log = logging.getLogger(__name__)
+
+# In units of the client's timeout. Every node's slices make a long answer.
+_LISTING_TIMEOUTS = 6
+
+
+class Watches:
+    def __init__(self, client: Client, indexes: Sequence[Index[Any]]) -> None:
+        self._client = client
+        self._indexes = indexes
+        self._asked: dict[asyncio.Task[Any], tuple[Kind, float]] = {}
+        self._problems: dict[asyncio.Task[Any], tuple[Kind | None, str]] = {}
+
+    def stuck(self, patience: float) -> list[str]:
+        """The server ends each watch soon, so one that is alive keeps asking."""
+        limit, now = self._client.timeout * _LISTING_TIMEOUTS + patience, time.monotonic()
+        self._asked = {task: last for task, last in self._asked.items() if not task.cancelled()}
+        return [
+            f"watch of {kind.plural}: no progress for {now - asked:.0f} s"
+            for kind, asked in self._asked.values()
+            if now - asked > limit
+        ]
+
+    def problems(self) -> list[tuple[Kind | None, str]]:
+        """No kind stands for discovery."""
+        self._problems = {task: problem for task, problem in self._problems.items() if not task.done()}
+        return list(dict.fromkeys(self._problems.values()))
+
+    async def run(self, cleanup: Callable[[], Awaitable[None]]) -> None:
+        """Until SIGTERM or SIGINT. If a watch dies, this raises."""
+        registry, settings = kopf.OperatorRegistry(), self._settings()
+        # It would warn of each optional kind that is absent, whenever any CRD changes.
+        logging.getLogger("kopf").setLevel(logging.ERROR)
+
+        async def log_in(**_: Any) -> kopf.AiohttpSession:
+            session = self._client.session(self._until_answered)
+            return kopf.AiohttpSession(server=self._client.server, aiohttp_session=session)
+
+        async def clean_up(**_: Any) -> None:
+            # When one watch dies, kopf closes the session under the others, and then waits for them.
+            for task in self._asked:
+                task.cancel()
+            await asyncio.gather(*self._asked, return_exceptions=True)
+            await cleanup()
+
+        kopf.on.login(registry=registry)(log_in)
+        kopf.on.cleanup(registry=registry)(clean_up)
+        for index in self._indexes:
+            resource = index.kind.group, index.kind.version, index.kind.plural
+            kopf.on.event(*resource, id=index.kind.plural, registry=registry)(_feeder(index))
+            if index.labels:
+                settings.watching.label_selectors[resource] = index.labels
+            if index.fields:
+                settings.watching.field_selectors[resource] = index.fields
+        await kopf.operator(registry=registry, settings=settings, clusterwide=True, standalone=True)
+
+    def _settings(self) -> kopf.OperatorSettings:
+        settings, timeout = kopf.OperatorSettings(), self._client.timeout
+        settings.posting.enabled = False
+        settings.networking.request_timeout = timeout * _LISTING_TIMEOUTS
+        settings.networking.error_backoffs = itertools.repeat(1)
+        settings.watching.server_timeout = watch_seconds(timeout)
+        settings.watching.client_timeout = watch_seconds(timeout) + timeout
+        settings.watching.reconnect_backoff = 0.5
+        settings.queueing.idle_timeout = 1
+        return settings
+
+    async def _until_answered(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        index = next((i for i in self._indexes if request.url.path.endswith(i.kind.path())), None)
+        kind, task, pause = index.kind if index else None, asyncio.current_task(), 0.1
+        assert task
+        while True:
+            if kind:
+                self._asked[task] = kind, time.monotonic()
+            try:
+                response = await self._attempt(request, send, index)
+            except ApiError as error:
+                if error.status in LOST_PLACE and "watch" in request.url.query:
+                    # kopf lists again only if it is told so inside the stream, as this makes the server do.
+                    request.url = request.url.update_query(resourceVersion=1)
+                if self._problems.get(task) != (kind, str(error)) and error.status != HTTPStatus.NOT_FOUND:
+                    log.warning("%s", error)
+                self._problems[task] = kind, str(error)
+            else:
+                self._problems.pop(task, None)
+                return response
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, 2)
+
+    async def _attempt(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType, index: Index[Any] | None
+    ) -> aiohttp.ClientResponse:
+        what, listing = f"GET {request.url.path}", index and "watch" not in request.url.query
+        seconds = self._client.timeout * (_LISTING_TIMEOUTS - 1 if listing else 1)
+        with explained(what, seconds):
+            async with asyncio.timeout(seconds):
+                response = await send(request)
+                if not response.ok and (index or response.status != HTTPStatus.NOT_FOUND):
+                    raise await refusal(what, response)
+                if index and listing:
+                    index.replace(json.loads(await response.read())["items"])
+        return response
+
+
+def _feeder(index: Index[Any]) -> Callable[..., Any]:
+    async def feed(event: Any, **_: Any) -> None:
+        (index.remove if event["type"] == "DELETED" else index.put)(event["object"])
+
+    return feed

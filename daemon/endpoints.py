@@ -1,0 +1,51 @@
+"""A daemon's HTTP port: `/healthz`, `/readyz` and whatever else it has to show."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.daemon.chore import Chore
+
+log = logging.getLogger(__name__)
+
+
+def stuck(chores: Iterable[Chore], patience: float) -> list[str]:
+    """What a restart would cure. A missing API server or driver is not among that."""
+    return [f"{chore.name}: {reason}" for chore in chores if (reason := chore.stuck(patience))]
+
+
+def failing(chores: Iterable[Chore]) -> list[str]:
+    return [f"{chore.name}: {chore.problem}" for chore in chores if chore.problem]
+
+
+def verdict(failures: Sequence[str], notes: Sequence[str] = ()) -> web.Response:
+    return web.Response(status=503 if failures else 200, text="\n".join([*(failures or ["ok"]), *notes, ""]))
+
+
+@asynccontextmanager
+async def serve(
+    pages: Mapping[str, Callable[[], web.Response]], address: str | None, port: int
+) -> AsyncIterator[None]:
+    """Pages are answered from memory, so no request waits on hardware or on the API server."""
+
+    async def answer(request: web.Request) -> web.Response:
+        return pages[request.path]()
+
+    app = web.Application()
+    app.add_routes(web.get(path, answer) for path in pages)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, address, port).start()
+        except OSError as error:
+            raise GpuyardError(
+                f"cannot listen on port {port}: {error.strerror}; set --metrics-port"
+            ) from None
+        log.info("listening", extra={"port": runner.addresses[0][1]})
+        yield
+    finally:
+        await runner.cleanup()

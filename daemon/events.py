@@ -1,0 +1,71 @@
+"""Says things to the operator twice: in the log, and as an Event."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+
+from gpuyard.daemon.chore import Chore
+from gpuyard.kube.client import ApiError, Client, Json, timestamp
+
+log = logging.getLogger(__name__)
+
+_MAX_PENDING = 100
+_MAX_MESSAGE = 1024
+
+
+def about_node(name: str) -> Json:
+    # `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
+    return {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}
+
+
+class Events:
+    """`note` and `warn` never wait, and may be called from any thread. Subjects are cluster-scoped."""
+
+    def __init__(self, client: Client, source: Json, subject: Json | None = None) -> None:
+        self._source = source
+        self._subject = subject
+        self._client = client
+        self._loop = asyncio.get_running_loop()
+        self._pending: deque[Json] = deque(maxlen=_MAX_PENDING)
+        self.chore = Chore("events", self._send, None, waits=client.timeout)
+
+    def note(self, reason: str, message: str, subject: Json | None = None) -> None:
+        log.info("%s", message, extra={"reason": reason})
+        self._queue("Normal", reason, message, subject or self._subject)
+
+    def warn(self, reason: str, message: str, subject: Json | None = None) -> None:
+        log.warning("%s", message, extra={"reason": reason})
+        self._queue("Warning", reason, message, subject or self._subject)
+
+    def _queue(self, kind: str, reason: str, message: str, subject: Json | None) -> None:
+        assert subject
+        now = timestamp()
+        self._pending.append(
+            {
+                "metadata": {"name": f"{subject['name'][:200].rstrip('-.')}.{time.time_ns():x}"},
+                "involvedObject": subject,
+                "source": self._source,
+                "type": kind,
+                "reason": reason,
+                "message": message[:_MAX_MESSAGE],
+                "firstTimestamp": now,
+                "lastTimestamp": now,
+                "count": 1,
+            }
+        )
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.chore.wake)
+
+    async def _send(self) -> None:
+        if not self._pending:
+            return
+        event = self._pending.popleft()
+        try:
+            await self._client.create("/api/v1/namespaces/default/events", event)
+        except ApiError as error:
+            if error.passing:
+                self._pending.appendleft(event)
+                raise
+            log.warning("dropped an Event: %s", error)
+        self.chore.wake()

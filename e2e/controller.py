@@ -1,0 +1,19 @@
+"""A `gpuyard controller` process, for a cluster whose chart runs no replica."""
+
+from pathlib import Path
+
+from e2e.chart import NAMESPACE
+from e2e.cluster import Cluster
+from e2e.daemon import GPUYARD, Daemon
+
+ACCOUNT = "gpuyard-controller"
+
+
+class Controller(Daemon):
+    def __init__(self, cluster: Cluster, *flags: str, kubeconfig: Path | None = None) -> None:
+        """By default it has the chart's own account."""
+        kubeconfig = kubeconfig or cluster.write_kubeconfig(ACCOUNT, cluster.token(ACCOUNT))
+        command = (str(GPUYARD), "controller", f"--namespace={NAMESPACE}", *flags)
+        super().__init__(
+            "controller", cluster.space, "127.0.0.1", *command, env={"KUBECONFIG": str(kubeconfig)}
+        )

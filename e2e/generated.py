@@ -1,0 +1,95 @@
+"""`make generate`: the files that follow from the models and the chart."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from e2e import programs
+from e2e.chart import CHART, render
+from e2e.daemon import GPUYARD
+from e2e.kubeapi import Json
+from e2e.programs import PROJECT
+from gpuyard.api.policy import crd, effect
+
+_NOTICE = "Made by `make generate`; do not edit."
+_HEAD = "| Field | Type | Default | Meaning |\n|---|---|---|---|"
+# Kubernetes documents the insides of these.
+_STANDARD = ("affinity.", "tolerations[].", "conditions[].")
+
+
+def generate() -> None:
+    programs.install()
+    for path, text in files():
+        path.write_text(text)
+
+
+def files() -> Iterator[tuple[Path, str]]:
+    yield CHART / "crds/clusterpolicies.yaml", f"# {_NOTICE}\n{programs.run(GPUYARD, 'crds')}"
+    yield PROJECT / "deploy/gpuyard.yaml", f"# {_NOTICE}\n{render('--set=policy.create=false')}"
+    yield PROJECT / "docs/policy-reference.md", "\n".join(_policy_reference())
+    yield PROJECT / "docs/chart.md", "\n".join(_chart_reference())
+
+
+def _policy_reference() -> Iterator[str]:
+    yield f"<!-- {_NOTICE} -->\n# ClusterPolicy reference\n"
+    yield "`gpuyard.dev/v1alpha1`, cluster-scoped, short name `gpupolicy`. See [The policy](policy.md).\n"
+    schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    fields = {part: dict(crd.fields(schema[part])) for part in ("spec", "status")}
+    idle = {path for path in fields["spec"] if any(f"{path}.".startswith(f"{p}.") for p in effect.NEVER)}
+    yield from _table("Spec", schema["spec"], {p: f for p, f in fields["spec"].items() if p not in idle})
+    yield from _table("Status", schema["status"], fields["status"])
+    yield from _table(
+        "Accepted, with no effect",
+        schema["spec"],
+        {path: field for path, field in fields["spec"].items() if path in idle},
+        "They are checked, so that a policy of Intel's applies, and are named in `status.ignoredFields`.\n",
+    )
+
+
+def _table(title: str, root: Json, fields: dict[str, Json], *lead: str) -> Iterator[str]:
+    yield from (f"## {title}\n", *lead, _HEAD)
+    everything = dict(crd.fields(root))
+    for path, field in fields.items():
+        if not any(part in path for part in _STANDARD):
+            parent_path, _, name = path.rpartition(".")
+            parent = everything.get(parent_path.removesuffix("[]"), root)
+            required = name in parent.get("items", parent).get("required", ())
+            default = "required" if required else _code(field["default"]) if "default" in field else ""
+            rules = field.get("x-kubernetes-validations", ())
+            said = [
+                f"`{r['fieldPath'][1:]}`: {r['message']}" if "fieldPath" in r else r["message"] for r in rules
+            ]
+            meaning = field.get("description", "") + (f" Checked: {'; '.join(said)}." if said else "")
+            yield f"| `{path}` | {_type(field)} | {default} | {meaning.strip()} |"
+    yield ""
+
+
+def _chart_reference() -> Iterator[str]:
+    yield f"<!-- {_NOTICE} -->\n# Chart values\n"
+    yield f"For `charts/gpuyard`. See [Installing](install.md).\n\n{_HEAD}"
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    for path, field in crd.fields(json.loads((CHART / "values.schema.json").read_text())):
+        if "description" in field:
+            section, _, name = path.partition(".")
+            default = values[section][name] if name else values[section]
+            yield f"| `{path}` | {_type(field)} | {_code(default)} | {field['description']} |"
+    yield ""
+
+
+def _type(field: Json) -> str:
+    if "enum" in field:
+        return ", ".join(map(_code, field["enum"]))
+    if "minimum" in field:
+        return f"{field['minimum']} to {field['maximum']}"
+    if "maxItems" in field:
+        return f"list of {_type(field['items'])}; {field['maxItems']} at most"
+    if "maxProperties" in field:
+        return f"map; {field['maxProperties']} at most"
+    return str(field["type"])
+
+
+def _code(value: Any) -> str:
+    return f"`{value if value and isinstance(value, str) else json.dumps(value)}`"

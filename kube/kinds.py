@@ -1,0 +1,29 @@
+"""Where a kind of object is found."""
+
+from dataclasses import dataclass
+
+from gpuyard.kube.client import Json, segment
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+    plural: str
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def version(self) -> str:
+        return self.api_version.rpartition("/")[2]
+
+    def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        root = f"/apis/{self.api_version}" if self.group else f"/api/{self.version}"
+        inside = f"/namespaces/{segment(namespace)}" if namespace else ""
+        return f"{root}{inside}/{self.plural}" + (f"/{segment(name)}" if name else "")
+
+    def new(self, name: str, namespace: str | None, spec: Json, labels: dict[str, str] | None = None) -> Json:
+        metadata = {"name": name, "labels": labels or {}} | ({"namespace": namespace} if namespace else {})
+        return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, "spec": spec}

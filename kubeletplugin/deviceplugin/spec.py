@@ -1,0 +1,60 @@
+"""The CDI spec of one vendor's extended resources. Only the leading agent touches it.
+
+Unlike a claim's, it names every GPU: the kubelet never says when a pod has finished with one.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from gpuyard.api.edits import Edits, Mount
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.modes import ByPath
+from gpuyard.kubeletplugin import cdi
+from gpuyard.kubeletplugin.deviceplugin.resources import Device, Devices
+from gpuyard.kubeletplugin.files import TEMPORARY_SUFFIX, replace_file
+from gpuyard.kubeletplugin.hardware import Hardware
+from gpuyard.kubeletplugin.settings import Settings
+from gpuyard.vendors.pci import BY_PATH
+
+
+class Spec:
+    def __init__(self, settings: Settings, hardware: Hardware) -> None:
+        dialect = hardware.dialect
+        self._adapter = hardware.adapter
+        self._host = settings.host
+        self._by_path = settings.rules.by_path.get(dialect.vendor, ByPath.SINGLE)
+        self._kind = f"gpuyard.{dialect.driver}/plugin"
+        self._path = settings.cdi_dir / f"gpuyard.{dialect.driver}-plugin.json"
+
+    def device_id(self, device: Device) -> str:
+        return f"{self._kind}={device.cdi_name}"
+
+    def write(self, resources: Mapping[str, Devices]) -> None:
+        named = {}
+        for device in (device for devices in resources.values() for device in devices.values()):
+            # One that has just gone must not cost the others their entries.
+            with suppress(GpuyardError):
+                if not any(gpu.problem for gpu in device.gpus):
+                    named[device.cdi_name] = self._edits(device)
+        if not named:
+            return self.remove()
+        spec = cdi.document(self._kind, self._adapter.shared_edits(), named)
+        with suppress(FileNotFoundError):
+            if self._path.read_bytes() == spec:
+                return None
+        return replace_file(str(self._path), spec)
+
+    def remove(self) -> None:
+        for suffix in ("", TEMPORARY_SUFFIX):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+
+    def _edits(self, device: Device) -> Edits:
+        parts = [self._adapter.device_edits(gpu, admin=device.monitor) for gpu in device.gpus]
+        nodes = [node for part in parts for node in part.nodes]
+        mounts = [mount for part in parts for mount in part.mounts]
+        if self._by_path is not ByPath.SINGLE:
+            nodes = [node for node in nodes if not node.path.startswith(BY_PATH)]
+        if self._by_path is ByPath.ALL and (folder := self._host.path(BY_PATH)).is_dir():
+            mounts.append(Mount(self._host.runtime_path(folder), BY_PATH))
+        return Edits(tuple(nodes), tuple(mounts), tuple(name for part in parts for name in part.env))

@@ -1,0 +1,54 @@
+"""Follows the agent's own Node: the label that sets its mode, and what the scheduler sees on it."""
+
+import logging
+from collections.abc import Collection
+
+from gpuyard.api.modes import MODE_LABEL, labelled_mode
+from gpuyard.daemon.chore import Chore
+from gpuyard.daemon.events import Events
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.watch import Watch
+from gpuyard.kubeletplugin.podresources import PodResources
+from gpuyard.kubeletplugin.state import Node
+from gpuyard.vendors.dialect import Dialect
+
+log = logging.getLogger(__name__)
+
+
+class NodeWatch:
+    def __init__(
+        self, node: Node, client: Client, events: Events, pods: PodResources, dialects: Collection[Dialect]
+    ) -> None:
+        self._node = node
+        self._events = events
+        self._pods = pods
+        self._resources = {resource for dialect in dialects for resource in dialect.stack.resources}
+        self._watch = Watch(client, "/api/v1/nodes", {"fieldSelector": f"metadata.name={node.name}"})
+        self._label: str | None = None
+        self.chore = Chore("node watch", self._follow, 0, waits=self._watch.longest_wait + client.timeout)
+
+    async def close(self) -> None:
+        await self._watch.close()
+
+    async def _follow(self) -> None:
+        # A Node that was deleted is about to be made anew, and says nothing meanwhile.
+        if await self._watch.advance() and (self._watch.latest or not self._node.state.mode):
+            await self._read(self._watch.latest or {"metadata": {}})
+
+    async def _read(self, body: Json) -> None:
+        state, labels = self._node.state, body["metadata"].get("labels", {})
+        allocatable = body.get("status", {}).get("allocatable", {})
+        advertised = frozenset(name for name in self._resources if allocatable.get(name, "0") != "0")
+        if state.advertised - advertised:  # The plugin may have given a GPU away just before it stopped.
+            await self._pods.chore.fresh()
+        mode, label = labelled_mode(labels) or state.rules.mode, labels.get(MODE_LABEL)
+        if label not in (None, self._label) and not labelled_mode(labels):
+            self._events.warn(
+                "UnknownMode", f"the label {MODE_LABEL}={label} is not dra, dp or none; the mode is {mode}"
+            )
+        if not state.mode:
+            log.info("the mode is %s", mode)
+        elif mode is not state.mode:
+            self._events.note("ModeChanged", f"the mode was {state.mode}, and is now {mode}")
+        self._label = label
+        self._node.update(mode=mode, advertised=advertised)

@@ -1,0 +1,245 @@
+"""The Dockerfile's image, installed by Helm and by Kustomize on a cluster of its own."""
+
+import json
+import os
+import shutil
+
+import pytest
+import yaml
+
+from e2e import chart, dockerfile, programs
+from e2e.cluster import Cluster
+from e2e.kubeapi import AGENTS, CLASSES, POLICIES, SLICES, KubeApi, claims, pods
+from e2e.space import why_no_namespaces
+from e2e.waiting import until
+from gpuyard.api.errors import GpuyardError
+from gpuyard.simulator import models
+from gpuyard.simulator.host import SimulatedHost
+from tests.cluster.rig import Rig
+from tests.names import FLEX, GPU, I915, NVIDIA, NVIDIA_GPU, SLOTS
+
+pytestmark = [
+    pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_namespaces())),
+    pytest.mark.timeout(600),
+]
+
+EVENTS = "/api/v1/namespaces/default/events"
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
+OFFER = [*GPU[:4], FLEX[4]]
+
+
+@pytest.fixture(scope="module")
+def node():
+    with Cluster("DRAExtendedResource=true", blank=True) as cluster:
+        rig = Rig(cluster, cluster.add_kubelet_node(), "default", None)
+        rig.node.ctr("images", "import", dockerfile.archive())
+        rig.host = SimulatedHost.create(rig.node.folder / "host", models.machine("h100:4,flex170", "image"))
+        # All that differs from a real installation.
+        rig.simulated = f"--set=agent.hostRoot={rig.host.root}"
+        yield rig
+
+
+@pytest.fixture
+def installed(node):
+    """Tests share a release, and leave it in dra mode with no pod."""
+    if not node.cluster.helm("list", "--short"):
+        node.cluster.install_chart(node.simulated, "--wait")
+    wait_ready(node)
+    yield node
+    node.api.delete(pods("default"))
+    until("the pods to go", lambda: not node.api.get(pods("default"))["items"])
+    node.api.delete(claims("default"))
+
+
+def running(rig, name):
+    return rig.api.get(pods("gpuyard"), labelSelector=f"app.kubernetes.io/name=gpuyard-{name}")["items"]
+
+
+def wait_ready(rig):
+    """Returns the agent's pod."""
+    rig.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default", "--timeout=120s")
+    return until("one agent", lambda: len(found := running(rig, "agent")) == 1 and found[0])["metadata"]
+
+
+def complaints(rig, pod):
+    log = rig.cluster.kubectl("logs", "--namespace=gpuyard", pod["name"])
+    return [line for line in map(json.loads, log.splitlines()) if line["level"] != "INFO"]
+
+
+def leftovers(rig):
+    """On the node, and in the cluster."""
+    folders = ("plugins", "plugins_registry", "device-plugins")
+    sockets = [path for name in folders for path in (rig.node.kubelet_root / name).rglob("*.sock")]
+    files = [path.name for path in (*sockets, *rig.node.cdi_dir.iterdir()) if path.name != "kubelet.sock"]
+    kinds = "gpupolicy,resourceslices,deviceclasses,daemonsets,validatingadmissionpolicies"
+    objects = rig.cluster.kubectl("get", kinds, "--all-namespaces", "--output=name").split()
+    named = rig.cluster.kubectl("get", "clusterroles,roles,leases,jobs", "--all-namespaces", "--output=name")
+    return files + objects + [name for name in named.split() if "gpuyard" in name]
+
+
+def test_helm_installs_and_an_upgrade_brings_a_new_crd_field_under_a_running_pod(node, tmp_path):
+    rig, cluster = node, node.cluster
+    older = shutil.copytree(chart.CHART, tmp_path / "older")
+    crd = yaml.safe_load((older / "crds/clusterpolicies.yaml").read_text())
+    del crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["nvidia"]
+    (older / "crds/clusterpolicies.yaml").write_text(json.dumps(crd))
+    cluster.kubectl("create", "namespace", "gpuyard")
+    # The controller and the hooks meet the strictest level, which the controller then leaves as it is.
+    cluster.kubectl("label", "namespace", "gpuyard", "pod-security.kubernetes.io/enforce=restricted")
+    assert "kubectl wait" in cluster.helm("install", "gpuyard", older, rig.simulated)
+    cluster.kubectl("wait", "--for=condition=CRDCurrent=False", "gpupolicy/default", "--timeout=120s")
+    cluster.kubectl("label", "namespace", "gpuyard", "pod-security.kubernetes.io/enforce-")
+    old = wait_ready(rig)
+    rig.run_pod("before")
+    assert rig.host.machine.cards[0].nvml["uuid"] in rig.shell("before", "nvidia-smi -L")
+    slices = rig.api.slices(rig.node.name)
+
+    new_field = "--set=policy.spec.nvidia.denyIDs={0x27b8}"
+    cluster.helm("upgrade", "gpuyard", chart.CHART, rig.simulated, new_field, "--wait")
+    new = wait_ready(rig)
+    rig.run_pod("after")
+    assert (rig.gpu_nodes("after"), rig.api.slices(rig.node.name)) == (["nvidia1"], slices)
+    assert rig.pod("before")["status"]["containerStatuses"][0]["restartCount"] == 0
+    assert (new["name"] != old["name"], complaints(rig, new)) == (True, [])
+    assert "--deny-ids=nvidia:0x27b8" in running(rig, "agent")[0]["spec"]["containers"][0]["args"]
+    status = rig.api.get(f"{POLICIES}/default")["status"]
+    assert (status["errors"], status["draStatus"], status["gpus"]) == ([], "1/1", 5)
+    for name in ("before", "after"):
+        rig.delete_pod(name)
+
+
+def test_an_unedited_pod_runs_under_dra_and_the_fleet_moves_to_dp_and_back(installed):
+    rig = installed
+
+    def set_mode(mode):
+        rig.api.patch(f"{POLICIES}/default", {"spec": {"resourceRegistration": mode}})
+        wait_ready(rig)
+
+    rig.run_plain_pod("through-dra", {NVIDIA_GPU: 1})
+    assert rig.pod("through-dra")["status"]["extendedResourceClaimStatus"]
+    set_mode("dp")
+    assert (until("the resource", lambda: rig.allocatable().get(NVIDIA_GPU)), rig.devices()) == (3, {})
+    assert rig.api.get(CLASSES)["items"] == []
+    rig.run_plain_pod("through-dp", {NVIDIA_GPU: 2})
+    rig.delete_pod("through-dra")
+    rig.wait_for_allocatable({NVIDIA_GPU: 4, I915: 1})
+
+    set_mode("dra")
+    until("both slices", lambda: len(rig.api.slices(rig.node.name)) == 2)
+    assert (sorted(rig.devices()), rig.allocatable()) == (sorted([*GPU[:2], FLEX[4]]), {})
+    rig.run_plain_pod("again", {NVIDIA_GPU: 1})
+    assert (rig.gpu_nodes("through-dp"), rig.gpu_nodes("again")) == (["nvidia2", "nvidia3"], ["nvidia0"])
+
+
+def test_with_two_replicas_the_controller_outlives_its_leader(installed):
+    rig = installed
+    rig.cluster.kubectl("scale", "--namespace=gpuyard", "deployment/gpuyard-controller", "--replicas=2")
+    rig.cluster.kubectl("rollout", "status", "--namespace=gpuyard", "deployment/gpuyard-controller")
+    names = {pod["metadata"]["name"] for pod in running(rig, "controller")}
+    leader = rig.api.get(LEASE)["spec"]["holderIdentity"].partition("_")[0]
+    assert (len(names), leader in names) == (2, True)
+    rig.api.delete(f"{pods('gpuyard')}/{leader}")
+    until(
+        "a new leader",
+        lambda: not rig.api.get(LEASE)["spec"].get("holderIdentity", leader).startswith(leader),
+    )
+    rig.api.delete(f"{CLASSES}/{NVIDIA}")
+    until("it to be at work", lambda: rig.api.exists(f"{CLASSES}/{NVIDIA}"))
+
+
+def test_an_agent_can_write_only_for_its_own_node(installed):
+    cluster, node = installed.cluster, installed.node.name
+    pod = wait_ready(installed)
+    bound_to = {"apiVersion": "v1", "kind": "Pod", "name": pod["name"], "uid": pod["uid"]}
+    bindings = (bound_to, {"apiVersion": "v1", "kind": "Node", "name": node}, None)
+    agent, on_host, unbound = (
+        KubeApi(cluster.space, cluster.server, cluster.authority, cluster.token(to)) for to in bindings
+    )
+
+    def slice_(node_name=node, pool=node, driver=NVIDIA):
+        spec = {"driver": driver, "nodeName": node_name, "pool": {"name": pool, "resourceSliceCount": 1}}
+        return {"metadata": {"name": "trial"}, "spec": spec}
+
+    def event(name):
+        return {"metadata": {"name": "trial"}, "involvedObject": {"kind": "Node", "name": name}}
+
+    def refusal(client, method, path, body=None):
+        return client.send(method, path, body, {"dryRun": "All"}, allow=403).json().get("message", "")
+
+    assert refusal(agent, "POST", SLICES, slice_()) == refusal(agent, "POST", EVENTS, event(node)) == ""
+    assert refusal(on_host, "POST", SLICES, slice_()) == ""
+    for other in (slice_("other", "other"), slice_(pool="other"), slice_(driver="nic.example.com")):
+        assert f"the agent on {node} may write only" in refusal(agent, "POST", SLICES, other)
+    theirs = cluster.api.create(SLICES, slice_("other", "other"))
+    assert "may write only" in refusal(agent, "PUT", f"{SLICES}/trial", theirs)
+    assert "may write only" in refusal(agent, "DELETE", f"{SLICES}/trial")
+    assert "only Events about that node" in refusal(agent, "POST", EVENTS, event("other"))
+    assert "must be bound" in refusal(unbound, "POST", EVENTS, event(node))
+    cluster.api.delete(f"{SLICES}/trial")
+
+    installed.host.fault(SLOTS[0], "lost")
+    assert SLOTS[0] in installed.wait_for_event("GPULost")
+    installed.host.fault(SLOTS[0], "clear")
+
+
+def test_uninstall_is_refused_under_a_claim_then_leaves_nothing_and_a_reinstall_works(installed):
+    rig, cluster = installed, installed.cluster
+    rig.wait_for_offer(OFFER)
+    rig.run_pod("training")
+    before = [name for name in leftovers(rig) if "teardown" not in name]
+    with pytest.raises(GpuyardError, match="could not end without the agent: default/training"):
+        cluster.helm("uninstall", "gpuyard")
+    assert [name for name in leftovers(rig) if "teardown" not in name] == before
+    assert "deletionTimestamp" not in rig.api.get(f"{POLICIES}/default")["metadata"]
+
+    rig.delete_pod("training")
+    rig.set_mode("dp")
+    until("the device plugin", rig.allocatable)
+    cluster.helm("uninstall", "gpuyard", "--wait")
+    rig.set_mode(None)
+    assert leftovers(rig) == []
+    assert rig.api.get("/api/v1/namespaces/gpuyard")["metadata"]["labels"].keys() <= {
+        "kubernetes.io/metadata.name",
+        "name",
+    }
+
+    cluster.install_chart(rig.simulated, "--wait")
+    rig.run_pod("later")
+
+
+def test_kustomize_and_plain_manifests_install_and_upgrade_it_too(node, tmp_path):
+    rig, cluster = node, node.cluster
+    if cluster.helm("list", "--short"):
+        cluster.helm("uninstall", "gpuyard", "--wait")
+    cluster.kubectl("delete", "--ignore-not-found", "crd", "clusterpolicies.gpuyard.dev")
+    rig.node.ctr("images", "tag", f"docker.io/library/{dockerfile.IMAGE}", "registry.example/gpuyard:1")
+    flag = {
+        "op": "add",
+        "path": "/spec/template/spec/containers/0/args/-",
+        "value": f"--host-root={rig.host.root}",
+    }
+    overlay = {
+        "resources": [os.path.relpath(programs.PROJECT / "deploy", tmp_path)],
+        "images": [{"name": "gpuyard", "newName": "registry.example/gpuyard", "newTag": "1"}],
+        "patches": [{"target": {"kind": "Deployment"}, "patch": json.dumps([flag])}],
+    }
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
+    apply = ("apply", "--server-side", "--force-conflicts")
+    cluster.kubectl(*apply, "--kustomize", tmp_path)
+    cluster.kubectl("wait", "--for=condition=Established", "crd/clusterpolicies.gpuyard.dev")
+    cluster.kubectl("apply", f"--filename={programs.PROJECT}/examples/policies/dra.yaml")
+    wait_ready(rig)
+    rig.wait_for_offer(OFFER)
+
+    def image():
+        return rig.api.get(AGENTS)["spec"]["template"]["spec"]["containers"][0]["image"]
+
+    assert image() == "registry.example/gpuyard:1"
+    cluster.kubectl(*apply, f"--filename={chart.CHART}/crds")
+    cluster.kubectl(*apply, "--filename=-", input=chart.render(rig.simulated))
+    until("the new controller", lambda: image() == dockerfile.IMAGE, 120)
+    wait_ready(rig)
+
+    cluster.kubectl("delete", "gpupolicy", "--all")
+    cluster.kubectl("delete", "--filename=-", input=chart.render("--set=policy.create=false"))
+    until("nothing to be left", lambda: not leftovers(rig))

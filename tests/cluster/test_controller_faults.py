@@ -1,0 +1,140 @@
+import json
+import signal
+
+import pytest
+
+from e2e.controller import ACCOUNT
+from e2e.kubeapi import AGENTS, POLICIES, SLICES, KubeApi, claims, pods
+from e2e.waiting import until
+from tests.cluster.fleet import policy
+from tests.cluster.proxy import EXPIRED, Proxy
+from tests.names import NVIDIA
+from tests.policies import queues
+
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
+
+
+def proxied(fleet, watched):
+    return fleet.enter_context(Proxy(fleet.cluster, fleet.cluster.token(ACCOUNT), watched))
+
+
+def wait_for_gpus(fleet, count):
+    until(f"{count} GPUs", lambda: fleet.settled()["gpus"] == count)
+
+
+def test_a_watch_outlives_plain_text_errors_and_readiness_shows_them(fleet):
+    proxy = proxied(fleet, "clusterpolicies")
+    proxy.watch_answers += [(429, b"Too many requests, please try again later.")] * 1000
+    controller = fleet.launch(kubeconfig=proxy.kubeconfig)
+    until("the 429 to show", lambda: "got 429: Too many requests" in controller.get("/readyz").text)
+    proxy.watch_answers[:] = [(403, b"Forbidden")] * 1000
+    until("the 403 to show", lambda: "got 403: Forbidden" in controller.get("/readyz").text)
+    assert (controller.get("/readyz").status_code, controller.get("/healthz").status_code) == (503, 200)
+    fleet.api.create(POLICIES, policy())
+    proxy.watch_answers.clear()
+    fleet.wait_for("Ready", "Ready")
+    controller.wait_ready()
+
+
+def test_a_watch_that_dies_ends_the_process(fleet):
+    proxy = proxied(fleet, "nodes")
+    proxy.watch_answers.append((200, b"<html>not JSON</html>\n"))
+    controller = fleet.launch(kubeconfig=proxy.kubeconfig)
+    assert controller.process.wait() == 1
+    assert controller.logs()[-1]["level"] == "ERROR"
+    controller.process.log.write_text("")  # Its traceback is expected.
+
+
+@pytest.mark.parametrize("expiry", [(410, b"Gone"), (200, EXPIRED)], ids=["status", "event"])
+def test_a_half_open_watch_is_given_up_and_the_relist_notices_a_deletion(fleet, expiry):
+    proxy = proxied(fleet, "resourceslices")
+    fleet.add_node("node")
+    fleet.add_slice("node", 2)
+    fleet.start("--api-timeout=1", kubeconfig=proxy.kubeconfig)
+    fleet.create()
+    wait_for_gpus(fleet, 2)
+    watches = proxy.count("WATCH")
+    until("a fresh watch", lambda: proxy.count("WATCH") > watches)
+    proxy.watch_answers.append(expiry)
+    proxy.epoch += 1
+    fleet.api.delete(f"{SLICES}/node-{NVIDIA}")
+    wait_for_gpus(fleet, 0)
+    until("the expiry to have been sent", lambda: not proxy.watch_answers)
+
+
+def test_an_idle_or_restarted_controller_writes_nothing_and_marks_nothing_that_it_does_not_own(fleet):
+    for pattern in ("kueue*", "nfd*", "*servicemonitors*"):
+        fleet.install_crds(pattern)
+    proxy = proxied(fleet, "clusterpolicies")
+    fleet.add_node("node")
+    fleet.add_slice("node", 2)
+    fleet.reserve("training", "node")
+    others = ("/api/v1/nodes/node", f"{pods('default')}/training", f"{claims('default')}/training")
+    before = [fleet.api.get(path)["metadata"] for path in others]
+    fleet.start()
+    switches = dict.fromkeys(("useNFDLabeling", "resourceMonitoring", "prometheusIntegration"), True)
+    fleet.create(**switches, **queues(a=["default/q"]))
+    fleet.wait_for_event("Ready")
+    assert fleet.controller.process.stop() == 0
+
+    fleet.start("--resync-interval=0.1", kubeconfig=proxy.kubeconfig)
+    until("many passes", lambda: proxy.count("GET") > 150)
+    assert set(proxy.requests) == {"GET", "WATCH", "DRY RUN"}
+    assert proxy.count("DRY RUN") <= 2
+    fleet.controller.process.stop()
+    assert [fleet.api.get(path)["metadata"] for path in others] == before
+    for path in others:
+        fleet.api.delete(path)
+        until(f"{path} to go", lambda: not fleet.api.exists(path))  # noqa: B023
+
+
+def test_a_rotated_token_is_read_again_by_the_watches_too(fleet, tmp_path):
+    secrets = "/api/v1/namespaces/gpuyard/secrets"
+    fleet.add(secrets, "old-token")
+    old = fleet.cluster.token(ACCOUNT, {"apiVersion": "v1", "kind": "Secret", "name": "old-token"})
+    (tmp_path / "token").write_text(old)
+    config = json.loads(fleet.cluster.write_kubeconfig("rotated", "").read_text())
+    config["users"][0]["user"] = {"tokenFile": str(tmp_path / "token")}
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    fleet.start("--api-timeout=1", "--log-level=debug", kubeconfig=tmp_path / "kubeconfig")
+
+    (tmp_path / "token").write_text(new := fleet.cluster.token(ACCOUNT))
+    fleet.api.delete(f"{secrets}/old-token")
+    with_old = KubeApi(fleet.cluster.space, fleet.cluster.server, fleet.cluster.authority, old)
+    fleet.callback(with_old.close)
+    until("the old token to be refused", lambda: with_old.send("GET", "/version", allow=401).is_error)
+    renewed = fleet.api.get(LEASE)["spec"]["renewTime"]
+    for _ in range(2):  # Two renewals take longer than a watch lasts.
+        renewed = until(
+            "a renewal", lambda: (t := fleet.api.get(LEASE)["spec"]["renewTime"]) != renewed and t
+        )
+    fleet.create()
+    log = fleet.controller.process.log.read_text()
+    assert (old in log, new in log, "got 401" in log) == (False,) * 3
+
+
+def test_the_standby_takes_over_from_a_leader_that_stops_dies_or_is_cut_off(fleet):
+    def leads(controller):
+        return "leading" in controller.get("/readyz").text
+
+    def replaced_by(standby, level):
+        fleet.change(logLevel=level)
+        assert (leads(standby), standby.logged("updated")["kind"]) == (True, "DaemonSet")
+
+    flag, proxy = "--lease-duration=5", proxied(fleet, "none")
+    first = fleet.start(flag)
+    fleet.create()
+    second = fleet.start(flag)
+    assert (leads(first), leads(second)) == (True, False)
+    first.process.stop(signal.SIGKILL)
+    replaced_by(second, 4)
+
+    third = fleet.start(flag, kubeconfig=proxy.kubeconfig)
+    assert second.process.stop() == 0
+    replaced_by(third, 0)
+
+    fourth = fleet.start(flag)
+    proxy.silent = True
+    replaced_by(fourth, 4)
+    assert not leads(third)
+    assert fleet.api.get(AGENTS)["metadata"]["generation"] == 4

@@ -1,0 +1,116 @@
+"""The queues, against Kueue's real CRDs. Kueue itself does not run."""
+
+import pytest
+import yaml
+
+from e2e.kubeapi import SLICES
+from e2e.programs import PROJECT
+from e2e.waiting import until
+from tests.names import I915, INTEL, NVIDIA, NVIDIA_GPU
+from tests.policies import queues
+
+KUEUE = "/apis/kueue.x-k8s.io/v1beta2"
+QUEUES, FLAVORS, LOCAL = f"{KUEUE}/clusterqueues", f"{KUEUE}/resourceflavors", f"{KUEUE}/localqueues"
+CONFIGS = "/api/v1/namespaces/kube-system/configmaps"
+FLAG = "--kueue-config=kube-system/kueue-manager-config"
+
+
+def shares(fleet, resource):
+    groups = [queue["spec"]["resourceGroups"][0] for queue in fleet.api.get(QUEUES)["items"]]
+    for group in groups:  # Kueue's webhook insists on this.
+        assert group["coveredResources"] == [entry["name"] for entry in group["flavors"][0]["resources"]]
+    quotas = [
+        {entry["name"]: entry["nominalQuota"] for entry in g["flavors"][0]["resources"]} for g in groups
+    ]
+    return [int(own.get(resource, 0)) for own in quotas]
+
+
+def wait_for_shares(fleet, resource, wanted):
+    until(f"{resource} to be shared as {wanted}", lambda: shares(fleet, resource) == wanted)
+
+
+def test_kueue_is_noticed_later_and_quotas_follow_the_gpus(fleet):
+    fleet.start()
+    fleet.create(**queues(a=["default/one"], b=["default/two"], c=[]))
+    fleet.wait_for("KueueReady", "NotInstalled")
+    fleet.install_crds("kueue*")
+    fleet.wait_for("KueueReady", "NoGPUs")
+    assert fleet.names(QUEUES) == []
+
+    for name, count in (("one", 4), ("two", 3)):
+        fleet.add_node(name)
+        fleet.add_slice(name, count, generation=2)
+    fleet.add_slice("one", 1, INTEL)
+    fleet.add_slice("one", 8, name="outdated")
+    fleet.add_slice("no-such-node", 8)
+    fleet.add_node("no-gpu", cpu="64")
+    wait_for_shares(fleet, "dra.gpu.gpuyard.dev", [3, 3, 2])
+    wanted = {f"dra.{NVIDIA}": [3, 2, 2], f"dra.{INTEL}": [1, 0, 0], "cpu": [1, 1, 1]}
+    assert {name: shares(fleet, name) for name in wanted} == wanted
+    assert sum(shares(fleet, "memory")) == 2 * 2**30
+    assert fleet.api.get(f"{QUEUES}/a")["spec"]["namespaceSelector"] == {}
+
+    fleet.add_node("plugin", **{NVIDIA_GPU: "5", I915: "1"})
+    fleet.api.delete(f"{SLICES}/two-{NVIDIA}")
+    wait_for_shares(fleet, f"dra.{NVIDIA}", [2, 1, 1])
+    wait_for_shares(fleet, NVIDIA_GPU, [2, 2, 1])
+    fleet.api.delete("/api/v1/nodes/one")
+    wait_for_shares(fleet, f"dra.{NVIDIA}", [0, 0, 0])
+    fleet.api.patch("/api/v1/nodes/plugin/status", {"status": {"allocatable": {NVIDIA_GPU: "2"}}})
+    fleet.wait_for("KueueReady", "TooFewGPUs", "3 queues cannot share 2 GPUs")
+    assert shares(fleet, NVIDIA_GPU) == [2, 2, 1]
+
+
+@pytest.fixture
+def kueue(fleet):
+    fleet.install_crds("kueue*")
+    fleet.add_node("node")
+    fleet.add_slice("node", 4)
+    fleet.add_slice("node", 2, INTEL)
+    fleet.start(FLAG)
+    return fleet
+
+
+def test_queues_move_and_go_and_one_that_we_did_not_make_is_never_touched(kueue):
+    api = {"apiVersion": "kueue.x-k8s.io/v1beta2"}
+    kueue.add(QUEUES, "theirs", **api, kind="ClusterQueue", spec={"cohortName": "x"})
+    here = f"{KUEUE}/namespaces/default/localqueues"
+    kueue.add(here, "theirs", **api, kind="LocalQueue", spec={"clusterQueue": "theirs"})
+    before = [kueue.api.get(path)["items"] for path in (QUEUES, LOCAL)]
+    kueue.create(**queues(a=["default/q", "default/theirs"], theirs=[]))
+    kueue.wait_for("KueueReady", "NameTaken", "ClusterQueue theirs, LocalQueue default/theirs")
+
+    kueue.api.patch(f"{QUEUES}/a", {"spec": {"stopPolicy": "Hold", "namespaceSelector": None}})
+    until("our field to be back", lambda: "namespaceSelector" in kueue.api.get(f"{QUEUES}/a")["spec"])
+    assert kueue.api.get(f"{QUEUES}/a")["spec"]["stopPolicy"] == "Hold"
+
+    kueue.change(**queues(b=["default/q", "later/q"]))
+    kueue.wait_for("KueueReady", "ApplyFailed", 'namespaces "later" not found')
+    assert kueue.api.get(f"{here}/q")["spec"]["clusterQueue"] == "b"
+    kueue.add("/api/v1/namespaces", "later")
+    until("the last queue", lambda: kueue.names(LOCAL) == ["q", "q", "theirs"])
+
+    kueue.change(enableKueue=False)
+    assert ([kueue.api.get(path)["items"] for path in (QUEUES, LOCAL)], kueue.names(FLAVORS)) == (before, [])
+
+
+def test_status_gives_the_lines_that_kueue_lacks_and_quotas_take_its_names(kueue):
+    def configure(text):
+        kueue.api.patch(f"{CONFIGS}/kueue-manager-config", {"data": {"controller_manager_config.yaml": text}})
+
+    kueue.create(**queues(a=[]))
+    kueue.wait_for("KueueReady", "ConfigurationUnread", "it does not exist")
+    kueue.add(CONFIGS, "kueue-manager-config")
+    configure("kind: Configuration\n")
+    message = kueue.wait_for("KueueReady", "ClassUnmapped", "the quota is not enforced")["message"]
+    assert message in kueue.settled()["errors"]
+    lines = message.partition("restart it:\n")[2]
+    configure(lines)
+    kueue.wait_for("KueueReady", "Applied")
+
+    values = yaml.safe_load((PROJECT / "charts/peers/kueue.yaml").read_text())
+    shipped = yaml.safe_load(values["managerConfig"]["controllerManagerConfigYaml"])
+    assert shipped["resources"] == yaml.safe_load(lines)["resources"]
+    configure(f"resources: {{deviceClassMappings: [{{name: gpus, deviceClassNames: [{NVIDIA}, {INTEL}]}}]}}")
+    kueue.wait_for("KueueReady", "ClassUnmapped", "does not count gpu.gpuyard.dev. Add")
+    assert (shares(kueue, "gpus"), shares(kueue, f"dra.{NVIDIA}")) == ([6], [0])

@@ -1,0 +1,21 @@
+"""The class, resource and node labels of NVIDIA's DRA driver and GPU Operator."""
+
+from gpuyard.vendors.nvidia.readings import VENDOR_ID
+from gpuyard.vendors.stack import FeatureRule, PciMatch, Stack
+
+DRIVER = "gpu.nvidia.com"
+RESOURCE = "nvidia.com/gpu"
+
+_CARDS = (PciMatch(VENDOR_ID, (0x0300, 0x0302)),)
+
+STACK = Stack(
+    class_type="gpu",
+    class_resource=RESOURCE,
+    resources={RESOURCE: "nvidia-gpu.sock"},
+    cards=_CARDS,
+    feature_rules=(FeatureRule("nvidia.pci", {"nvidia.com/gpu.present": "true"}, _CARDS),),
+    driver_labels=(
+        r"nvidia\.com/(cuda\..+|(mig|mps)\.capable"
+        r"|gpu\.(product|memory|count|family|machine|mode|clique|replicas|compute\..+))"
+    ),
+)
