@@ -31,7 +31,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(READY) ## Measure the agent; writes build/bench.json
+bench: $(READY) ## Measure the agent and the controller; writes build/bench.json
 	@$(BIN)/python -m e2e bench $(if $(PEER),--peer "$(PEER)")
 
 generate: $(READY) ## Write the CRDs, the Kustomize base and the reference pages

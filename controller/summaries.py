@@ -25,13 +25,24 @@ class Node:
     memory: Decimal
     plugin_gpus: Mapping[str, int]
     """Allocatable, by resource."""
+    spent: frozenset[str] = frozenset()
+    """Resources of a device plugin that has gone, which Kubernetes 1.34 still leaves to that plugin."""
 
     @classmethod
     def of(cls, body: Json) -> "Node":
-        metadata, have = body["metadata"], body.get("status", {}).get("allocatable", {})
-        cpu, memory = (amount(have.get(name, "0")) for name in ("cpu", "memory"))
-        gpus = {name: count for name in _RESOURCES if (count := int(amount(have.get(name, "0"))))}
-        return cls(metadata["name"], metadata.get("labels", {}), _is_true(body, "Ready"), cpu, memory, gpus)
+        metadata, status = body["metadata"], body.get("status", {})
+        have = {name: amount(quantity) for name, quantity in status.get("allocatable", {}).items()}
+        gpus = {name: int(have[name]) for name in _RESOURCES if name in have}
+        is_1_34 = status.get("nodeInfo", {}).get("kubeletVersion", "").startswith("v1.34.")
+        return cls(
+            name=metadata["name"],
+            labels=metadata.get("labels", {}),
+            ready=_is_true(body, "Ready"),
+            cpu=have.get("cpu", Decimal()),
+            memory=have.get("memory", Decimal()),
+            plugin_gpus={name: count for name, count in gpus.items() if count},
+            spent=frozenset(name for name, count in gpus.items() if is_1_34 and not count),
+        )
 
 
 @dataclass(frozen=True)

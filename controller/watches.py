@@ -76,7 +76,11 @@ class Watches:
                 settings.watching.label_selectors[resource] = index.labels
             if index.fields:
                 settings.watching.field_selectors[resource] = index.fields
-        await kopf.operator(registry=registry, settings=settings, clusterwide=True, standalone=True)
+        # Its default would look up the user's name, which the image's user lacks, and the host's, in DNS.
+        identity: Any = "gpuyard"
+        await kopf.operator(
+            registry=registry, settings=settings, identity=identity, clusterwide=True, standalone=True
+        )
 
     def _settings(self) -> kopf.OperatorSettings:
         settings, timeout = kopf.OperatorSettings(), self._client.timeout

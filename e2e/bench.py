@@ -1,4 +1,4 @@
-"""`make bench`: times the agent from outside with 8 GPUs, beside NVIDIA's DRA driver if one is given."""
+"""`make bench`: times both daemons from outside, the agent beside NVIDIA's DRA driver if one is given."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from e2e import programs
+from e2e import bench_controller, programs
 from e2e.agent import Agent
 from e2e.cluster import Cluster
 from e2e.daemon import GPUYARD
@@ -56,6 +56,8 @@ MEASURES = (
     Measure("idle_millicores", "Idle CPU, with children (millicores)", 0.25, at_most=5),
     Measure("repair_ms", "Slice back after deletion (ms)", None, at_most=2000),
     Measure("repair_after_kubelet_restart_ms", "Slice back after a kubelet restart (ms)", None, at_most=2000),
+    Measure("policy_change_ms", "Policy change to its objects (ms)", None, at_most=1000),
+    Measure("idle_writes", "Writes by an idle controller, Lease aside", None, at_most=0),
 )
 
 
@@ -83,6 +85,9 @@ def bench(peer: str | None) -> None:
         starters["gpuyard"]()
         for figures in runs["gpuyard"]:
             figures |= _measure_repairs(cluster, node)
+    print("Measuring the controller", flush=True)
+    for figures, more in zip(runs["gpuyard"], bench_controller.measure(RUNS), strict=True):
+        figures |= more
     _report(runs)
 
 
@@ -191,11 +196,10 @@ def _report(runs: dict[str, list[Figures]]) -> None:
         ours = statistics.median(values["gpuyard"])
         peer = statistics.median(values["peer"]) if values.get("peer") else measure.recorded_peer
         limit = measure.limit(peer)
-        results[measure.key] = {"gpuyard": ours, "peer": peer, "limit": limit, "met": limit and ours <= limit}
-        verdict = "" if not limit else "met" if ours <= limit else "MISSED"
-        table.add_row(
-            measure.title, *(f"{value:.1f}" if value else "" for value in (ours, peer, limit)), verdict
-        )
+        met = None if limit is None else ours <= limit
+        results[measure.key] = {"gpuyard": ours, "peer": peer, "limit": limit, "met": met}
+        cells = ("" if value is None else f"{value:.1f}" for value in (ours, peer, limit))
+        table.add_row(measure.title, *cells, {None: "", True: "met", False: "MISSED"}[met])
     Console().print(table)
     report = {"baseline": baseline, "cores": os.cpu_count(), "results": results, "runs": runs}
     (programs.PROJECT / "build/bench.json").write_text(json.dumps(report, indent=2) + "\n")

@@ -1,5 +1,7 @@
 """The DeviceClasses."""
 
+import json
+
 from gpuyard.api.modes import Mode
 from gpuyard.controller import device_classes, kinds
 from gpuyard.controller.device_classes import DeviceClass
@@ -22,12 +24,27 @@ def plan(snapshot: Snapshot) -> Plan:
         return Plan(verdict=Verdict("False", "DRAUnavailable", message))
     classes = wanted(snapshot)
     message = f"claims can name {', '.join(c.name for c in classes)}"
-    resources = " or ".join(c.resource for c in classes if c.resource)
-    if not snapshot.extended_resources:
-        message += f". The feature gate DRAExtendedResource is off, so DRA serves no request for {resources}"
+    message += _extended_resource_note(snapshot, {c.resource for c in classes if c.resource})
     objects = [manifest(c, extended=snapshot.extended_resources) for c in classes]
     # During a migration, the vendor's own class selects our devices too.
     return Plan(objects, Verdict("True", "Applied", message), others_will_do=True)
+
+
+def _extended_resource_note(snapshot: Snapshot, resources: set[str]) -> str:
+    if not snapshot.extended_resources:
+        named = " or ".join(sorted(resources))
+        return f". The feature gate DRAExtendedResource is off, so DRA serves no request for {named}"
+    moved = [n for n in snapshot.nodes.values() if n.spent & resources and snapshot.mode_of(n) is Mode.DRA]
+    if not moved:
+        return ""
+    first = min(moved, key=lambda node: node.name)
+    resource = min(first.spent & resources)
+    patch = json.dumps({"status": {part: {resource: None} for part in ("capacity", "allocatable")}})
+    return (
+        f". On Kubernetes 1.34, DRA serves no request for {resource} on a node that still shows 0 of it, "
+        f"as {len(moved)} do. Five minutes after a node's device plugin has stopped, and no sooner, run: "
+        f"kubectl patch node {first.name} --subresource=status --type=merge --patch='{patch}'"
+    )
 
 
 def manifest(device_class: DeviceClass, *, extended: bool) -> Json:

@@ -127,7 +127,8 @@ def test_an_unedited_pod_runs_under_dra_and_the_fleet_moves_to_dp_and_back(insta
     set_mode("dra")
     until("both slices", lambda: len(rig.api.slices(rig.node.name)) == 2)
     assert (sorted(rig.devices()), rig.allocatable()) == (sorted([*GPU[:2], FLEX[4]]), {})
-    rig.run_plain_pod("again", {NVIDIA_GPU: 1})
+    rig.run_pod("again")
+    assert "kubectl patch node node-0" in rig.cluster.kubectl("describe", "gpupolicy")
     assert (rig.gpu_nodes("through-dp"), rig.gpu_nodes("again")) == (["nvidia2", "nvidia3"], ["nvidia0"])
 
 

@@ -93,7 +93,7 @@ def test_a_rotated_token_is_read_again_by_the_watches_too(fleet, tmp_path):
     fleet.add(secrets, "old-token")
     old = fleet.cluster.token(ACCOUNT, {"apiVersion": "v1", "kind": "Secret", "name": "old-token"})
     (tmp_path / "token").write_text(old)
-    config = json.loads(fleet.cluster.write_kubeconfig("rotated", "").read_text())
+    config = json.loads((proxy := proxied(fleet, "clusterpolicies")).kubeconfig.read_text())
     config["users"][0]["user"] = {"tokenFile": str(tmp_path / "token")}
     (tmp_path / "kubeconfig").write_text(json.dumps(config))
     fleet.start("--api-timeout=1", "--log-level=debug", kubeconfig=tmp_path / "kubeconfig")
@@ -103,11 +103,8 @@ def test_a_rotated_token_is_read_again_by_the_watches_too(fleet, tmp_path):
     with_old = KubeApi(fleet.cluster.space, fleet.cluster.server, fleet.cluster.authority, old)
     fleet.callback(with_old.close)
     until("the old token to be refused", lambda: with_old.send("GET", "/version", allow=401).is_error)
-    renewed = fleet.api.get(LEASE)["spec"]["renewTime"]
-    for _ in range(2):  # Two renewals take longer than a watch lasts.
-        renewed = until(
-            "a renewal", lambda: (t := fleet.api.get(LEASE)["spec"]["renewTime"]) != renewed and t
-        )
+    watches = proxy.count("WATCH")
+    until("a watch that began since", lambda: proxy.count("WATCH") > watches)
     fleet.create()
     log = fleet.controller.process.log.read_text()
     assert (old in log, new in log, "got 401" in log) == (False,) * 3

@@ -1,0 +1,78 @@
+"""The controller's part of `make bench`: how soon a change lands, and what it writes when idle."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from e2e.cluster import Cluster
+from e2e.controller import Controller
+from e2e.kubeapi import AGENTS, CLASSES, POLICIES, SLICES, KubeApi
+from e2e.waiting import until
+
+NODES = 100
+IDLE_SECONDS = 10
+
+_POLICY = f"{POLICIES}/default"
+
+
+def measure(runs: int) -> Iterator[dict[str, float]]:
+    with Cluster(blank=True) as cluster:
+        cluster.install_chart("--set=controller.replicas=0")
+        for number in range(NODES):
+            _add_node(cluster.api, f"node-{number}")
+        # It looks often, so that the idle time has passes in it.
+        Controller(cluster, "--resync-interval=2").wait_ready()
+        until("every GPU to be counted", lambda: cluster.api.get(_POLICY)["status"].get("gpus") == NODES * 8)
+        for number in range(runs):
+            landed = _change_ms(cluster.api, ["nvidia", "intel"][: 1 + number % 2])
+            before = until("the last write", lambda: _settled_writes(cluster.api))
+            time.sleep(IDLE_SECONDS)
+            yield {"policy_change_ms": landed, "idle_writes": _writes(cluster.api) - before}
+
+
+def _add_node(api: KubeApi, name: str) -> None:
+    """With no label, so that it gets no pod that could never start."""
+    api.create("/api/v1/nodes", {"metadata": {"name": name}})
+    devices = [{"name": f"gpu-{n}", "attributes": {"type": {"string": "gpu"}}} for n in range(8)]
+    pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": "gpu.nvidia.com", "nodeName": name, "pool": pool, "devices": devices}
+    api.create(SLICES, {"metadata": {"name": name}, "spec": spec})
+
+
+def _change_ms(api: KubeApi, vendors: list[str]) -> float:
+    """Until the DaemonSet, the classes and the status all show it."""
+    began = time.perf_counter()
+    generation = api.patch(_POLICY, {"spec": {"vendors": vendors}})["metadata"]["generation"]
+
+    def landed() -> bool:
+        return (
+            api.get(_POLICY)["status"]["observedGeneration"] == generation
+            and len(api.get(CLASSES)["items"]) == len(vendors) + 1
+            and f"--vendors={','.join(sorted(vendors))}'" in str(api.get(AGENTS)["spec"])
+        )
+
+    until("the change", landed, longest_pause=0.01)
+    return (time.perf_counter() - began) * 1e3
+
+
+def _settled_writes(api: KubeApi) -> float | None:
+    before = _writes(api)
+    time.sleep(1)
+    return before if _writes(api) == before else None
+
+
+def _writes(api: KubeApi) -> float:
+    """By anybody, as the API server counts them. Renewals of a Lease are left out."""
+    lines = [
+        line
+        for line in api.send("GET", "/metrics").text.splitlines()
+        if line.startswith("apiserver_request_total")
+    ]
+    samples = [
+        sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples
+    ]
+    reading = ("GET", "LIST", "WATCH")
+    return sum(
+        s.value for s in samples if s.labels["verb"] not in reading and s.labels["resource"] != "leases"
+    )

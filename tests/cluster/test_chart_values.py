@@ -1,0 +1,81 @@
+"""The chart as Helm renders it. No cluster is needed, but Helm is."""
+
+import json
+
+import pytest
+import yaml
+
+from e2e import chart, generated, programs
+from gpuyard.api.errors import GpuyardError
+
+
+@pytest.fixture(autouse=True)
+def helm():
+    programs.install()
+
+
+def rendered(*flags):
+    return {(d["kind"], d["metadata"]["name"]): d for d in yaml.safe_load_all(chart.render(*flags)) if d}
+
+
+def test_the_generated_files_are_current_and_the_chart_has_the_packages_version():
+    assert [path.name for path, text in generated.files() if path.read_text() != text] == [], (
+        "run `make generate`"
+    )
+    described = yaml.safe_load((chart.CHART / "Chart.yaml").read_text())
+    assert (
+        described["version"]
+        == described["appVersion"]
+        == programs.run(generated.GPUYARD, "--version").strip()
+    )
+    assert "0 chart(s) failed" in programs.run(
+        "helm", "lint", "--strict", "--kube-version=1.34.3", chart.CHART
+    )
+
+
+def test_the_settings_reach_the_controller_as_text(tmp_path):
+    values = {
+        "image": {"repository": "registry.example/gpuyard", "tag": "1"},
+        "imagePullSecrets": [{"name": "a"}, {"name": "b"}],
+        "agent": {
+            "kubeletRoot": "/k0s",
+            "driverRoot": '/a: "$(B)"',
+            "resources": {"limits": {"memory": "1Gi"}},
+        },
+        "namespaceLabels": {"adminAccess": False},
+        "openshift": {"enabled": True},
+    }
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    objects = rendered(f"--values={tmp_path}/values.yaml")
+    pod = objects["Deployment", "gpuyard-controller"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    flags = dict(argument.split("=", 1) for argument in container["args"][1:])
+    assert (container["image"], pod["imagePullSecrets"]) == (
+        "registry.example/gpuyard:1",
+        values["imagePullSecrets"],
+    )
+    assert (flags["--kubelet-root"], flags["--driver-root"], flags["--pull-secrets"]) == (
+        "/k0s",
+        '/a: "$$(B)"',
+        "a,b",
+    )
+    assert json.loads(flags["--agent-resources"])["limits"] == {"memory": "1Gi"}
+    assert flags["--namespace-labels"] == "pod-security.kubernetes.io/enforce=privileged"
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    assert objects["Role", "gpuyard-agent-scc"]["rules"][0]["resourceNames"] == ["privileged"]
+    assert ("Role", "gpuyard-agent-scc") not in rendered()
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("agent.kubeletRoot=relative", "kubeletRoot"),
+        ("agent.kubletRoot=/misspelt", "kubletRoot"),
+        ("nfd.install=true", "--values charts/peers/nfd.yaml"),
+        ("kueue.install=true", "--values charts/peers/kueue.yaml"),
+    ],
+)
+def test_a_value_that_cannot_work_is_refused_with_the_reason(setting, said):
+    with pytest.raises(GpuyardError) as refusal:
+        rendered(f"--set={setting}")
+    assert said in str(refusal.value).partition(" failed: ")[2]

@@ -1,0 +1,125 @@
+"""The controller's pure parts, for what the sandbox cannot show."""
+
+from decimal import Decimal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuyard.api.policy.effect import without_effect
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller import kinds
+from gpuyard.controller.components import agent, classes, nfd, placement, quotas
+from gpuyard.controller.installation import Installation
+from gpuyard.controller.kueue_config import KueueConfig
+from gpuyard.controller.snapshot import Snapshot
+from gpuyard.controller.summaries import AgentPod, Definition, Node
+from tests.names import NVIDIA, NVIDIA_GPU
+
+
+def spec(**fields):
+    return PolicySpec.model_validate({"resourceRegistration": "dra"} | fields)
+
+
+def snapshot(policy=None, made=None, **fields):
+    made = dict.fromkeys(kinds.MADE, ()) if made is None else made
+    return Snapshot(policy or spec(), Installation("gpuyard", "image"), made, **fields)
+
+
+def node(name, ready=True, **gpus):
+    return {name: Node(name, {}, ready, Decimal(1), Decimal(1), gpus)}
+
+
+def config(text):
+    return KueueConfig.of({"data": {"controller_manager_config.yaml": text}})
+
+
+@given(st.integers(0, 10**15), st.integers(1, 32))
+def test_shares_add_up_differ_by_one_at_most_and_favour_the_first(total, count):
+    shares = [quotas.share({"gpu": total}, position, count)["gpu"] for position in range(count)]
+    assert (sum(shares), shares[0] - shares[-1] <= 1, shares) == (total, True, sorted(shares, reverse=True))
+
+
+@pytest.mark.parametrize("gate", [True, False])
+def test_a_device_plugins_gpus_count_for_the_class_that_kueue_charges_them_to(gate):
+    mapped = KueueConfig({NVIDIA: "gpus"})
+    seen = snapshot(nodes=node("a", **{NVIDIA_GPU: 4}), kueue_config=mapped, extended_resources=gate)
+    assert quotas.gpu_totals(seen) == {NVIDIA_GPU: 4} | ({"gpus": 4} if gate else {})
+
+
+def test_kueues_configuration_reads_the_same_with_a_bom_and_crlf_and_only_counts_are_mappings():
+    text = (
+        "resources:\n  deviceClassMappings:\n  - {name: a, deviceClassNames: [x, y]}\n"
+        "  - {name: b, deviceClassNames: [z], sources: [{counter: {}}]}\n"
+    )
+    assert config(text) == config("\ufeff" + text.replace("\n", "\r\n")) == KueueConfig({"x": "a", "y": "a"})
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("a: [secret", "is not valid YAML at line 1"),
+        ("[" * 10**5, "nests more than 32 deep"),
+        ("secret", "controller_manager_config.yaml does not have the form"),
+        (
+            "resources: {deviceClassMappings: [{name: a secret}]}",
+            "resources.deviceClassMappings.0.name does not",
+        ),
+    ],
+    ids=["syntax", "depth", "scalar", "name"],
+)
+def test_a_bad_kueue_configuration_is_named_and_not_quoted(text, problem):
+    assert (problem in config(text).problem, "secret" in config(text).problem) == (True, False)
+
+
+def test_fields_with_no_effect_are_named_when_set_and_so_are_a_later_releases():
+    assert without_effect(spec(dra={"manageBinding": False}, dp={"allowIDs": []})) == {}
+    later = spec(
+        vendors=["nvidia"],
+        dp={"denyIDs": ["0x4626"], "affinity": {"podAffinity": {"a": 1}}, "new": 1},
+        amd={},
+    )
+    assert list(without_effect(later)) == ["spec.amd", "spec.dp.affinity", "spec.dp.denyIDs", "spec.dp.new"]
+
+
+def test_an_affinity_is_passed_on_without_what_needs_a_loaded_driver():
+    needs = {"key": "nvidia.com/gpu.product", "operator": "In", "values": ["H100"]}
+    avoids = {"key": "nvidia.com/gpu.count", "operator": "DoesNotExist"}
+
+    def affinity(*expressions):
+        terms = {"nodeSelectorTerms": [{"matchExpressions": list(expressions)}]}
+        return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+
+    policy = spec(dra={"affinity": affinity(needs, avoids)})
+    anywhere = {"key": "kubernetes.io/os", "operator": "Exists"}
+    assert placement.placement(snapshot(policy))["affinity"] == affinity(anywhere, avoids)
+    assert list(placement.left_out(policy)) == ["spec.dra.affinity[nvidia.com/gpu.product]"]
+
+
+@pytest.mark.parametrize(
+    ("node_ready", "waiting", "reason"),
+    [(False, None, "AgentsReady"), (True, None, "RollingOut"), (True, "ImagePullBackOff", "AgentsFailing")],
+)
+def test_an_agent_that_is_not_ready_counts_unless_its_node_is_down(node_ready, waiting, reason):
+    counts = {"desiredNumberScheduled": 2, "numberReady": 1, "updatedNumberScheduled": 2}
+    stored = agent.plan(snapshot()).objects[0] | {"status": counts | {"observedGeneration": 1}}
+    stored["metadata"]["generation"] = 1
+    pods = [AgentPod("a", True, False, None), AgentPod("b", False, False, waiting)]
+    seen = snapshot(made={kinds.DAEMON_SET: [stored]}, nodes=node("a") | node("b", node_ready), agents=pods)
+    verdict = agent.plan(seen).verdict
+    assert (verdict.reason, "; b: " in verdict.message) == (reason, node_ready)
+
+
+def test_dra_on_a_cluster_without_it_is_a_condition_and_dp_there_is_not():
+    assert classes.plan(snapshot(made={})).verdict.reason == "DRAUnavailable"
+    assert classes.plan(snapshot(spec(resourceRegistration="dp"), made={})).verdict is None
+
+
+def test_the_rule_goes_into_our_namespace_where_nfds_are_namespaced():
+    name = "nodefeaturerules.nfd.k8s-sigs.io"
+    definitions = {name: Definition(name, 1, True, True, frozenset())}
+    (rule,) = nfd.plan(
+        snapshot(spec(useNFDLabeling=True, vendors=["nvidia"]), definitions=definitions)
+    ).objects
+    assert rule["metadata"]["namespace"] == "gpuyard"
+    assert [entry["name"] for entry in rule["spec"]["rules"]] == ["gpuyard.pci", "nvidia.pci"]

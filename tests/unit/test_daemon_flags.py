@@ -1,0 +1,28 @@
+import pytest
+from typer.testing import CliRunner
+
+from gpuyard.cli.main import app
+
+AGENT, CONTROLLER = ["agent", "--node-name=a"], ["controller", "--namespace=a"]
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "value"),
+    [
+        (AGENT, "--mode", "both"),
+        (AGENT, "--vendors", "amd"),
+        (AGENT, "--allow-ids", "0x56c0"),
+        (AGENT, "--deny-ids", "intel:56c0"),
+        (AGENT, "--by-path", "intel:some"),
+        (CONTROLLER, "--namespace", "a/b"),
+        (CONTROLLER, "--kubelet-root", "var/lib/kubelet"),
+        (CONTROLLER, "--agent-resources", "[1]"),
+        (CONTROLLER, "--namespace-labels", "a"),
+        (CONTROLLER, "--kueue-config", "a,b=c"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(command, flag, value):
+    result = CliRunner().invoke(
+        app, [*command, "--kubeconfig=/absent", f"{flag}={value}"], env={"TERM": "dumb"}
+    )
+    assert (result.exit_code, flag in result.output) == (2, True)
