@@ -14,7 +14,8 @@ _POLL_SECONDS = 0.5
 
 
 async def apply_crds(client: Client) -> None:
-    await client.apply(kinds.CRD.path(name=crd.NAME), crd.definition())
+    # Helm 4 applies crds/ at each install, and would fail on fields that another manager has.
+    await client.apply(kinds.CRD.path(name=crd.NAME), crd.definition(), manager="helm")
 
 
 async def tear_down(client: Client, seconds: float) -> None:

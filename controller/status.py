@@ -15,7 +15,7 @@ from gpuyard.kube.client import Json, timestamp
 
 READY = "Ready"
 CRD_CURRENT = "CRDCurrent"
-CRD_FIX = "run `gpuyard crds | kubectl apply --server-side --force-conflicts -f -` with this release"
+CRD_FIX = "run `gpuyard crds --apply` with this release, or apply its chart's crds folder"
 
 
 def status(policy: Json, verdicts: Mapping[str, Verdict], snapshot: Snapshot | None = None) -> Json:

@@ -133,9 +133,9 @@ class Client:
     async def patch(self, path: str, body: Json) -> Json:
         return await self._call("PATCH", path, None, body, "application/merge-patch+json")
 
-    async def apply(self, path: str, body: Json) -> Json:
+    async def apply(self, path: str, body: Json, manager: str) -> Json:
         """On the server's side, taking over any field that another manager has."""
-        query = {"fieldManager": _NAME, "force": "true"}
+        query = {"fieldManager": manager, "force": "true"}
         return await self._call("PATCH", path, query, body, "application/apply-patch+yaml")
 
     async def delete(self, path: str, metadata: Json) -> None:

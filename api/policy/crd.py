@@ -15,15 +15,15 @@ NAME = f"{PLURAL}.{DOMAIN}"
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
 _COLUMNS = (
-    ("Mode", "string", ".spec.resourceRegistration", 0),
-    ("Ready", "string", f"{_READY}.status", 0),
-    ("Reason", "string", f"{_READY}.reason", 0),
-    ("DRA", "string", ".status.draStatus", 0),
-    ("DP", "string", ".status.devicePluginStatus", 0),
-    ("GPUs", "integer", ".status.gpus", 0),
-    ("Age", "date", ".metadata.creationTimestamp", 0),
-    ("Message", "string", f"{_READY}.message", 1),
+    ("Mode", "string", ".spec.resourceRegistration"),
+    ("Ready", "string", f"{_READY}.status"),
+    ("Reason", "string", f"{_READY}.reason"),
+    ("DRA", "string", ".status.draStatus"),
+    ("DP", "string", ".status.devicePluginStatus"),
+    ("GPUs", "integer", ".status.gpus"),
+    ("Age", "date", ".metadata.creationTimestamp"),
 )
+_WIDE_COLUMN = {"name": "Message", "type": "string", "jsonPath": f"{_READY}.message", "priority": 1}
 
 
 def definition() -> Json:
@@ -37,7 +37,7 @@ def definition() -> Json:
             "status": openapi(PolicyStatus) | {"default": {"observedGeneration": 0}},
         },
     }
-    columns = [dict(zip(("name", "type", "jsonPath", "priority"), c, strict=True)) for c in _COLUMNS]
+    columns = [{"name": name, "type": type_, "jsonPath": path} for name, type_, path in _COLUMNS]
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -52,7 +52,7 @@ def definition() -> Json:
                     "served": True,
                     "storage": True,
                     "subresources": {"status": {}},
-                    "additionalPrinterColumns": columns,
+                    "additionalPrinterColumns": [*columns, _WIDE_COLUMN],
                     "schema": {"openAPIV3Schema": schema},
                 }
             ],

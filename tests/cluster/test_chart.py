@@ -154,7 +154,8 @@ def test_an_agent_can_write_only_for_its_own_node(installed):
     bound_to = {"apiVersion": "v1", "kind": "Pod", "name": pod["name"], "uid": pod["uid"]}
     bindings = (bound_to, {"apiVersion": "v1", "kind": "Node", "name": node}, None)
     agent, on_host, unbound = (
-        KubeApi(cluster.space, cluster.server, cluster.authority, cluster.token(to)) for to in bindings
+        KubeApi(cluster.space, cluster.server, cluster.authority, cluster.token(bound_to=to))
+        for to in bindings
     )
 
     def slice_(node_name=node, pool=node, driver=NVIDIA):

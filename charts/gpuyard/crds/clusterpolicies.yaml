@@ -22,31 +22,24 @@ spec:
     - name: Mode
       type: string
       jsonPath: .spec.resourceRegistration
-      priority: 0
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: DRA
       type: string
       jsonPath: .status.draStatus
-      priority: 0
     - name: DP
       type: string
       jsonPath: .status.devicePluginStatus
-      priority: 0
     - name: GPUs
       type: integer
       jsonPath: .status.gpus
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
