@@ -41,9 +41,7 @@ def is_ours(item: Json) -> bool:
     return _record(item).get("name") == _name(item)
 
 
-async def converge(
-    client: Client, stored: Mapping[Kind, Sequence[Json]], wanted: Sequence[Json], *, frozen: bool = False
-) -> Outcome:
+async def converge(client: Client, stored: Mapping[Kind, Sequence[Json]], wanted: Sequence[Json]) -> Outcome:
     """One object's failure does not stop the rest."""
     outcome = Outcome()
     by_kind = {kind: {_name(w): w for w in wanted if w["kind"] == kind.name} for kind in stored}
@@ -51,7 +49,7 @@ async def converge(
         for item in items:
             if _name(item) not in by_kind[kind] and not _is_ending(item):
                 await _attempt(outcome, kind, item, _remove(client, kind, item))
-    for kind, items in () if frozen else stored.items():
+    for kind, items in stored.items():
         known = {_name(item): item for item in items}
         for name, item in by_kind[kind].items():
             await _attempt(outcome, kind, item, _put(client, kind, item, known.get(name), outcome))

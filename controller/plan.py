@@ -29,7 +29,7 @@ class Plan:
     verdict: Verdict | None = None
     """None for a component that is switched off."""
     frozen: bool = False
-    """The objects are neither made nor changed, but not removed either."""
+    """Whatever exists is left as it is."""
     once_written: Verdict | None = None
     """In place of a verdict that was about the objects as they were."""
     others_will_do: bool = False

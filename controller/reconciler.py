@@ -14,6 +14,7 @@ from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller import holders, kinds, status
 from gpuyard.controller.apply import Outcome, converge
 from gpuyard.controller.components import agent, classes, kueue, monitoring, nfd, placement
+from gpuyard.controller.components.agent_pod import NAME
 from gpuyard.controller.installation import Installation
 from gpuyard.controller.namespace import label_patch
 from gpuyard.controller.observer import Observer
@@ -26,7 +27,6 @@ from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import ApiError, Client, Json, label_selector
 
-# The agent stops selecting by NFD's label before the rule that makes it is removed.
 COMPONENTS = (agent.COMPONENT, classes.COMPONENT, monitoring.COMPONENT, nfd.COMPONENT, kueue.COMPONENT)
 
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
@@ -64,7 +64,7 @@ class Reconciler:
         if not (policy or any(snapshot.made.values())):
             return await self._label(namespace, {})
         leaving = not policy or is_deleted(policy)
-        if leaving or placement.narrows(snapshot):
+        if leaving or placement.abandoned(snapshot):
             snapshot = replace(snapshot, holders=await holders.find(self._client, snapshot.slices))
         if (leaving and snapshot.holders) or placement.stranded(snapshot):
             self._poll_soon()
@@ -102,8 +102,8 @@ class Reconciler:
             return
         # An agent on a node that is down would never be seen to end.
         running = [pod for pod in snapshot.agents if (n := snapshot.nodes.get(pod.node or "")) and n.ready]
-        if failures or running or snapshot.made.get(kinds.DAEMON_SET):
-            message = "; ".join(failures) or "waiting for the agents to stop"
+        if failures or running or snapshot.daemon_set:
+            message = "; ".join(failures) or f"waiting for the DaemonSet {NAME} and its pods to go"
             verdict = Verdict("False", "TearingDown", message, expected=not failures)
             await self._policies.report(policy, {READY: verdict})
             return
@@ -125,11 +125,16 @@ class Reconciler:
         return bool(found)
 
     async def _converge(self, component: Component, plan: Plan, snapshot: Snapshot) -> Outcome:
+        if plan.frozen:
+            return Outcome()
         if errors := [snapshot.unreadable[kind] for kind in component.kinds if kind in snapshot.unreadable]:
+            # The remains of a Kueue that we were never asked to use are no trouble of ours.
+            if not (component.essential or component.plan(snapshot).verdict):
+                return Outcome()
             self._retry = errors[0]
             return Outcome(failures=errors[:1])
         stored = {kind: snapshot.made[kind] for kind in component.kinds if kind in snapshot.made}
-        outcome = await converge(self._client, stored, plan.objects, frozen=plan.frozen)
+        outcome = await converge(self._client, stored, plan.objects)
         if outcome.retry and outcome.retry.status == HTTPStatus.CONFLICT:
             self.chore.wake()
         elif outcome.retry:

@@ -8,6 +8,7 @@ from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller.holders import Holder
 from gpuyard.controller.installation import Installation
+from gpuyard.controller.kinds import DAEMON_SET
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
 from gpuyard.kube.client import Json
@@ -39,6 +40,15 @@ class Snapshot:
 
     def mode_of(self, node: Node) -> Mode:
         return labelled_mode(node.labels) or self.spec.resource_registration
+
+    @property
+    def daemon_set(self) -> Json | None:
+        return next(iter(self.made.get(DAEMON_SET, ())), None)
+
+    @property
+    def agent_pod(self) -> Json | None:
+        """The spec that the DaemonSet has now."""
+        return self.daemon_set and self.daemon_set["spec"]["template"]["spec"]
 
     @cached_property
     def modes(self) -> set[Mode]:

@@ -7,7 +7,6 @@ from gpuyard.api.modes import Mode
 from gpuyard.api.policy import crd
 from gpuyard.api.policy.effect import without_effect
 from gpuyard.api.policy.status import MAX_ITEMS, MAX_MESSAGE, PolicyStatus
-from gpuyard.controller import kinds
 from gpuyard.controller.components import agent, placement
 from gpuyard.controller.plan import Verdict
 from gpuyard.controller.snapshot import Snapshot
@@ -39,8 +38,9 @@ def readiness(snapshot: Snapshot, verdicts: Mapping[str, Verdict], essential: se
     failing = {name: verdict for name, verdict in verdicts.items() if verdict.status != "True"}
     if blocking := [verdict for name, verdict in failing.items() if name in essential]:
         return max(blocking, key=lambda verdict: verdict.is_error)
-    message = f"GPUs on offer: {snapshot.gpu_count}"
-    return Verdict("True", "Ready", message + (f"; see {', '.join(failing)}" if failing else ""))
+    notes = [verdict.message for verdict in verdicts.values() if verdict.reason == agent.NO_NODES]
+    notes += [f"see {', '.join(failing)}"] if failing else []
+    return Verdict("True", "Ready", "; ".join((f"GPUs on offer: {snapshot.gpu_count}", *notes)))
 
 
 def crd_verdict(snapshot: Snapshot) -> Verdict:
@@ -69,9 +69,9 @@ def _condition(name: str, verdict: Verdict, generation: int, before: Json | None
 
 
 def _in_force(snapshot: Snapshot) -> Json:
-    ignored = without_effect(snapshot.spec) | placement.left_out(snapshot.spec)
+    ignored = without_effect(snapshot.spec, snapshot.modes) | placement.left_out(snapshot.spec)
     return {
-        "agents": agent.counts(next(iter(snapshot.made.get(kinds.DAEMON_SET, ())), None)),
+        "agents": agent.counts(snapshot.daemon_set),
         "draStatus": _agents_in(Mode.DRA, snapshot),
         "devicePluginStatus": _agents_in(Mode.DP, snapshot),
         "gpus": snapshot.gpu_count,

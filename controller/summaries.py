@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from gpuyard.api.attributes import DOMAIN
@@ -25,6 +25,8 @@ class Node:
     memory: Decimal
     plugin_gpus: Mapping[str, int]
     """Allocatable, by resource."""
+    taints: Mapping[str, str] = field(default_factory=dict)
+    """Those that keep a DaemonSet's new pods off."""
     spent: frozenset[str] = frozenset()
     """Resources of a device plugin that has gone, which Kubernetes 1.34 still leaves to that plugin."""
 
@@ -41,6 +43,11 @@ class Node:
             cpu=have.get("cpu", Decimal()),
             memory=have.get("memory", Decimal()),
             plugin_gpus={name: count for name, count in gpus.items() if count},
+            taints={
+                taint["key"]: taint.get("value", "")
+                for taint in body.get("spec", {}).get("taints", [])
+                if taint["effect"] == "NoSchedule" and not taint["key"].startswith("node.kubernetes.io/")
+            },
             spent=frozenset(name for name, count in gpus.items() if is_1_34 and not count),
         )
 
@@ -61,7 +68,7 @@ class Slice:
         spec = body["spec"]
         if spec["driver"] not in _DRIVERS:
             return None
-        attributes = [device.get("attributes", {}) for device in spec.get("devices", [])]
+        attributes = [device.get("attributes", {}) for device in spec.get("devices") or ()]
         return cls(
             spec["driver"],
             spec["pool"]["name"],

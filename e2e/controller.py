@@ -1,5 +1,6 @@
 """A `gpuyard controller` process, for a cluster whose chart runs no replica."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from e2e.chart import NAMESPACE
@@ -10,10 +11,12 @@ ACCOUNT = "gpuyard-controller"
 
 
 class Controller(Daemon):
-    def __init__(self, cluster: Cluster, *flags: str, kubeconfig: Path | None = None) -> None:
+    def __init__(
+        self, cluster: Cluster, *flags: str, kubeconfig: Path | None = None, prefix: Sequence[str | Path] = ()
+    ) -> None:
         """By default it has the chart's own account."""
         kubeconfig = kubeconfig or cluster.write_kubeconfig(ACCOUNT, cluster.token(ACCOUNT))
-        command = (str(GPUYARD), "controller", f"--namespace={NAMESPACE}", *flags)
+        command: Sequence[str | Path] = (*prefix, GPUYARD, "controller", f"--namespace={NAMESPACE}", *flags)
         super().__init__(
             "controller", cluster.space, "127.0.0.1", *command, env={"KUBECONFIG": str(kubeconfig)}
         )

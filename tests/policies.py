@@ -30,3 +30,8 @@ def queues(**local_queues):
         for name, own in local_queues.items()
     ]
     return {"enableKueue": True, "kueue": {"equalResources": listed}}
+
+
+def node_affinity(*expressions):
+    terms = {"nodeSelectorTerms": [{"matchExpressions": list(expressions)}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}

@@ -1,8 +1,8 @@
 """Which of a policy's fields do nothing, and why."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
-from gpuyard.api.modes import Mode
+from gpuyard.api.modes import ByPath, Mode
 from gpuyard.api.policy.fields import Model
 from gpuyard.api.policy.spec import PolicySpec
 
@@ -19,8 +19,8 @@ NEVER = {
 }
 
 
-def without_effect(spec: PolicySpec) -> dict[str, str]:
-    """By path, for the fields that are set to anything."""
+def without_effect(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
+    """By path, for the fields that are set to anything. `modes` has the policy's and the nodes'."""
     reasons = dict(NEVER)
     for mode in {Mode.DP, Mode.DRA} - {spec.resource_registration}:
         reasons[f"{mode}.affinity"] = f"resourceRegistration is not {mode}"
@@ -28,6 +28,12 @@ def without_effect(spec: PolicySpec) -> dict[str, str]:
         reasons["prometheusIntegration"] = "resourceMonitoring is off"
     if not (spec.resource_monitoring and spec.prometheus_integration):
         reasons["prometheus"] = "it needs resourceMonitoring and prometheusIntegration"
+    if Mode.DP not in modes and not spec.prometheus_integration:
+        reasons["resourceMonitoring"] = (
+            "it acts in dp mode or with prometheusIntegration; /metrics is always on"
+        )
+    if Mode.DP not in modes and spec.dp.by_path_mode is not ByPath.SINGLE:
+        reasons["dp.byPathMode"] = "no node is in dp mode"
     if not spec.enable_kueue:
         reasons["kueue"] = "enableKueue is off"
     if "nvidia" not in spec.vendors:

@@ -20,6 +20,11 @@ class Toleration(Model):
                 "must be empty when the operator is Exists",
                 "value",
             ),
+            rule(
+                "!has(self.tolerationSeconds) || self.?effect.orValue('') == 'NoExecute'",
+                "needs the effect NoExecute",
+                "tolerationSeconds",
+            ),
         )
     )
 

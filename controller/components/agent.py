@@ -8,6 +8,7 @@ from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
 
 AGENT_LABELS = {"app.kubernetes.io/name": NAME}
+NO_NODES = "NoNodes"
 
 _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 _POD_SECURITY = "pod-security.kubernetes.io/enforce"
@@ -16,7 +17,7 @@ _NAMED = 5
 
 
 def plan(snapshot: Snapshot) -> Plan:
-    stored = next(iter(snapshot.made.get(kinds.DAEMON_SET, ())), None)
+    stored = snapshot.daemon_set
     annotations = stored["spec"]["template"]["metadata"].get("annotations", {}) if stored else {}
     template = {
         # `kubectl rollout restart` is not drift.
@@ -47,7 +48,7 @@ def counts(daemon_set: Json | None) -> dict[str, int]:
 
 def _verdict(snapshot: Snapshot, stored: Json | None) -> Verdict:
     if waiting := stranded(snapshot):
-        message = "the new nodeSelector waits for the pods that it would leave with no agent"
+        message = "the new choice of nodes waits for the pods that it would leave with no agent"
         return Verdict("False", "ClaimsInUse", f"{message}: {holders.named(waiting)}")
     if not stored or stored.get("status", {}).get("observedGeneration", 0) < stored["metadata"]["generation"]:
         return _CHANGED
@@ -55,7 +56,7 @@ def _verdict(snapshot: Snapshot, stored: Json | None) -> Verdict:
     if not desired:
         selector = stored["spec"]["template"]["spec"].get("nodeSelector", {})
         wanted = ", ".join(f"{key}={value}" for key, value in selector.items())
-        return Verdict("True", "NoNodes", f"no node is selected for the agent ({wanted})")
+        return Verdict("True", NO_NODES, f"no node is selected for the agent ({wanted})")
     pods = [(pod, node) for pod in snapshot.agents if (node := snapshot.nodes.get(pod.node or ""))]
     # Among hundreds of nodes one is always down, which says nothing about the policy.
     down = len({node.name for _, node in pods if not node.ready})

@@ -25,19 +25,21 @@ def plan(snapshot: Snapshot) -> Plan:
     if not queues:
         return Plan(verdict=Verdict("False", "NoQueues", "spec.kueue.equalResources names no queue"))
     gpus = gpu_totals(snapshot)
+    if not gpus:
+        message = "no GPU is on offer, so the queues are left as they are"
+        return Plan(verdict=Verdict("False", "NoGPUs", message), frozen=True)
+    if (most := max(gpus.values())) < len(queues):
+        message = f"{len(queues)} queues cannot share {most} GPUs, so they are left as they are"
+        return Plan(verdict=Verdict("False", "TooFewGPUs", message), frozen=True)
     totals, objects = gpus | host_totals(snapshot), [kinds.FLAVOR.new(_FLAVOR, None, {})]
     for position, queue in enumerate(queues):
         objects.append(_cluster_queue(queue.name, share(totals, position, len(queues))))
         leads_to = {"clusterQueue": queue.name}
         objects += [kinds.LOCAL_QUEUE.new(q.name, q.namespace, leads_to) for q in queue.local_queues]
-    if not gpus:
-        message = "no GPU is on offer, so the queues are left as they are"
-        return Plan(objects, Verdict("False", "NoGPUs", message), frozen=True)
-    if (most := max(gpus.values())) < len(queues):
-        message = f"{len(queues)} queues cannot share {most} GPUs, so they are left as they are"
-        return Plan(objects, Verdict("False", "TooFewGPUs", message), frozen=True)
-    shared = ", ".join(f"{total} of {name}" for name, total in gpus.items())
-    return Plan(objects, _unmapped(snapshot) or Verdict("True", "Applied", f"the queues share {shared}"))
+    message = "the queues share " + ", ".join(f"{total} of {name}" for name, total in gpus.items())
+    if sum(gpus.values()) > snapshot.gpu_count:
+        message += ". Some GPUs count under two names, so a queue that uses both can exceed its share"
+    return Plan(objects, _unmapped(snapshot) or Verdict("True", "Applied", message))
 
 
 def _cluster_queue(name: str, quotas: Mapping[str, int]) -> Json:

@@ -6,6 +6,7 @@ from gpuyard.controller import kinds
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
+from gpuyard.vendors.registry import dialects
 from gpuyard.vendors.stack import FeatureRule, PciMatch
 
 # nfd-master always allows this domain, whatever others it is told to deny.
@@ -17,14 +18,15 @@ _NAME = "gpuyard"
 def plan(snapshot: Snapshot) -> Plan:
     kind = kinds.FEATURE_RULE
     if not snapshot.spec.use_nfd_labeling:
-        return Plan()
+        return Plan(frozen=selects_agents(snapshot))  # The label goes with the rule, and the agents with it.
     if not snapshot.serves(kind):
         message = (
             "Node Feature Discovery is not installed; until it is, the agent is not selected by its label"
         )
         return Plan(verdict=Verdict("False", "NotInstalled", message))
     stacks = [dialect.stack for dialect in snapshot.dialects]
-    any_gpu = FeatureRule("gpuyard.pci", GPU_LABEL, [card for stack in stacks for card in stack.cards])
+    # Of every vendor: one that is left out of the policy may still have claims to unprepare.
+    any_gpu = FeatureRule("gpuyard.pci", GPU_LABEL, [c for d in dialects().values() for c in d.stack.cards])
     rules = [_rule(rule) for rule in (any_gpu, *(rule for stack in stacks for rule in stack.feature_rules))]
     # OpenShift's NFD keeps its rules in namespaces.
     definition = snapshot.definitions.get(f"{kind.plural}.{kind.group}")
@@ -32,6 +34,11 @@ def plan(snapshot: Snapshot) -> Plan:
     labelled = sum(GPU_LABEL.items() <= node.labels.items() for node in snapshot.nodes.values())
     verdict = Verdict("True", "Applied", f"nodes on which NFD has found a GPU: {labelled}")
     return Plan([kind.new(_NAME, namespace, {"rules": rules})], verdict)
+
+
+def selects_agents(snapshot: Snapshot) -> bool:
+    selector: dict[str, str] = (snapshot.agent_pod or {}).get("nodeSelector", {})
+    return GPU_LABEL.items() <= selector.items()
 
 
 def _rule(rule: FeatureRule) -> Json:

@@ -1,12 +1,12 @@
 """Which nodes the agent runs on."""
 
 import re
-from collections.abc import Mapping
 
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller import kinds
-from gpuyard.controller.components.nfd import GPU_LABEL
+from gpuyard.controller.components.nfd import GPU_LABEL, selects_agents
 from gpuyard.controller.holders import Holder
+from gpuyard.controller.scheduling import admits, required_terms
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
 from gpuyard.vendors.registry import dialects
@@ -17,14 +17,9 @@ _DRIVER_LABELS = re.compile(
 
 
 def placement(snapshot: Snapshot) -> Json:
-    """The pod's fields."""
-    spec, tolerated = snapshot.spec, [toleration.stored() for toleration in snapshot.spec.tolerations]
-    return {
-        "nodeSelector": _held_selector(snapshot) if stranded(snapshot) else _wanted_selector(snapshot),
-        # Pods that a taint evicts cannot end without the agent.
-        "tolerations": [*tolerated, {"operator": "Exists"} | ({"effect": "NoExecute"} if tolerated else {})],
-        "affinity": _affinity(spec),
-    }
+    """The pod's fields. They stay as they are while the new ones would strand a pod."""
+    wanted, stored = _wanted(snapshot), snapshot.agent_pod
+    return {key: stored[key] for key in wanted if key in stored} if stored and stranded(snapshot) else wanted
 
 
 def left_out(spec: PolicySpec) -> dict[str, str]:
@@ -32,67 +27,58 @@ def left_out(spec: PolicySpec) -> dict[str, str]:
     reason = "the label depends on a loaded driver, so the agent is not selected by it"
     paths = [f"spec.nodeSelector[{key}]" for key in spec.node_selector if _DRIVER_LABELS.fullmatch(key)]
     affinity = spec.affinity.stored() if spec.affinity else {}
-    keys = [e["key"] for term in _terms(affinity) for e in term.get("matchExpressions", []) if _by_driver(e)]
+    keys = [
+        e["key"]
+        for term in required_terms(affinity)
+        for e in term.get("matchExpressions", [])
+        if _by_driver(e)
+    ]
     paths += [f"spec.{spec.resource_registration}.affinity[{key}]" for key in keys]
     return dict.fromkeys(paths, reason)
 
 
-def narrows(snapshot: Snapshot) -> bool:
-    stored = _stored_selector(snapshot)
-    return stored is not None and not _wanted_selector(snapshot).items() <= stored.items()
+def abandoned(snapshot: Snapshot) -> set[str]:
+    """The nodes that the policy would take the agent from."""
+    wanted, stored = _wanted(snapshot), snapshot.agent_pod
+    if not stored or wanted.items() <= stored.items():
+        return set()
+    return {
+        name for name, node in snapshot.nodes.items() if admits(stored, node) and not admits(wanted, node)
+    }
 
 
 def stranded(snapshot: Snapshot) -> list[Holder]:
-    """The pods whose nodes would lose their agent to the new selector."""
-    stored, wanted = _stored_selector(snapshot) or {}, _wanted_selector(snapshot)
-    return [
-        holder
-        for holder in snapshot.holders
-        if (node := snapshot.nodes.get(holder.node))
-        and stored.items() <= node.labels.items()
-        and not wanted.items() <= node.labels.items()
-        and narrows(snapshot)
-    ]
+    nodes = abandoned(snapshot) if snapshot.holders else ()
+    return [holder for holder in snapshot.holders if holder.node in nodes]
 
 
-def _wanted_selector(snapshot: Snapshot) -> dict[str, str]:
-    own = {k: v for k, v in snapshot.spec.node_selector.items() if not _DRIVER_LABELS.fullmatch(k)}
-    return {"kubernetes.io/os": "linux"} | own | (GPU_LABEL if _trusts_nfd(snapshot) else {})
-
-
-def _held_selector(snapshot: Snapshot) -> dict[str, str]:
-    """NFD's label goes with our rule, and every agent would go with it."""
-    stored = _stored_selector(snapshot) or {}
-    return {k: v for k, v in stored.items() if k not in GPU_LABEL or _trusts_nfd(snapshot)}
+def _wanted(snapshot: Snapshot) -> Json:
+    spec, tolerated = snapshot.spec, [toleration.stored() for toleration in snapshot.spec.tolerations]
+    own = {key: value for key, value in spec.node_selector.items() if not _DRIVER_LABELS.fullmatch(key)}
+    return {
+        "nodeSelector": {"kubernetes.io/os": "linux"} | own | (GPU_LABEL if _trusts_nfd(snapshot) else {}),
+        # Pods that a taint evicts cannot end without the agent. The first toleration that matches counts.
+        "tolerations": [{"operator": "Exists"} | ({"effect": "NoExecute"} if tolerated else {}), *tolerated],
+        "affinity": _affinity(spec),
+    }
 
 
 def _trusts_nfd(snapshot: Snapshot) -> bool:
     """Agents that are at work are not taken away while NFD has yet to label their nodes."""
     if not (snapshot.spec.use_nfd_labeling and snapshot.serves(kinds.FEATURE_RULE)):
         return False
-    stored = _stored_selector(snapshot)
-    if stored is None or GPU_LABEL.items() <= stored.items():
+    if not snapshot.agent_pod or selects_agents(snapshot):
         return True
     return all(GPU_LABEL.items() <= node.labels.items() for node in snapshot.gpu_nodes)
-
-
-def _stored_selector(snapshot: Snapshot) -> Mapping[str, str] | None:
-    stored = snapshot.made.get(kinds.DAEMON_SET)
-    return stored[0]["spec"]["template"]["spec"].get("nodeSelector", {}) if stored else None
 
 
 def _affinity(spec: PolicySpec) -> Json:
     affinity = spec.affinity.stored() if spec.affinity else {}
     anywhere = {"key": "kubernetes.io/os", "operator": "Exists"}  # An empty term would match no node.
-    for term in _terms(affinity):
+    for term in required_terms(affinity):
         if "matchExpressions" in term:
             term["matchExpressions"] = [anywhere if _by_driver(e) else e for e in term["matchExpressions"]]
     return affinity
-
-
-def _terms(affinity: Json) -> list[Json]:
-    required = affinity.get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution", {})
-    return list(required.get("nodeSelectorTerms", []))
 
 
 def _by_driver(expression: Json) -> bool:

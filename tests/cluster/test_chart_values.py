@@ -64,6 +64,7 @@ def test_the_settings_reach_the_controller_as_text(tmp_path):
     assert container["securityContext"]["readOnlyRootFilesystem"]
     assert objects["Role", "gpuyard-agent-scc"]["rules"][0]["resourceNames"] == ["privileged"]
     assert ("Role", "gpuyard-agent-scc") not in rendered()
+    assert '"--namespace-labels="' in chart.render("--namespace=default")
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ def test_the_settings_reach_the_controller_as_text(tmp_path):
     [
         ("agent.kubeletRoot=relative", "kubeletRoot"),
         ("agent.kubletRoot=/misspelt", "kubletRoot"),
+        ("agent.cdiDir=null", "cdiDir"),
         ("nfd.install=true", "--values charts/peers/nfd.yaml"),
         ("kueue.install=true", "--values charts/peers/kueue.yaml"),
     ],

@@ -8,7 +8,7 @@ from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
 from tests.cluster.fleet import policy
 from tests.names import INTEL, NEUTRAL, NVIDIA
-from tests.policies import INTELS
+from tests.policies import INTELS, node_affinity
 
 NAMESPACE = "/api/v1/namespaces/gpuyard"
 SERVICE = f"{NAMESPACE}/services/gpuyard-agent"
@@ -28,7 +28,7 @@ def test_intels_policy_deploys_the_agent_and_every_field_with_no_effect_is_named
     assert {"--deny-ids=intel:0x4626", "--by-path=intel:all", "--log-level=debug"} < set(container["args"])
     assert "/var/lib/k0s/kubelet" in [mount["mountPath"] for mount in container["volumeMounts"]]
     assert ("livenessProbe" in container, pod["nodeSelector"]) == (False, LINUX | {"pool": "gpu"})
-    assert pod["tolerations"] == [*INTELS["tolerations"], {"operator": "Exists", "effect": "NoExecute"}]
+    assert pod["tolerations"] == [{"operator": "Exists", "effect": "NoExecute"}, *INTELS["tolerations"]]
     assert fleet.names(CLASSES) == [NEUTRAL, INTEL, NVIDIA]
 
     named = {entry["field"].removeprefix("spec.") for entry in status["ignoredFields"]}
@@ -40,6 +40,7 @@ def test_intels_policy_deploys_the_agent_and_every_field_with_no_effect_is_named
         "xpu",
         "kueue",
         "kernelModule",
+        "resourceMonitoring",
     }
     assert "spec.dra.image" in fleet.wait_for_event("FieldsIgnored")["message"]
     fleet.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default")
@@ -156,6 +157,7 @@ def test_a_second_policy_is_told_that_it_is_ignored_and_takes_over_with_no_teard
 
 
 def test_deleting_the_policy_waits_for_claims_and_then_leaves_nothing(fleet):
+    fleet.add_slice("no-gpus", 0, ours=False)
     fleet.api.patch(NAMESPACE, {"metadata": {"labels": {"theirs": "kept"}}})
     before = fleet.api.get(NAMESPACE)["metadata"]
     fleet.start(f"--namespace-labels={POD_SECURITY}=privileged,theirs=changed")
@@ -175,24 +177,36 @@ def test_deleting_the_policy_waits_for_claims_and_then_leaves_nothing(fleet):
 
     fleet.api.delete(f"{claims('default')}/on-ours")
     until("the policy to go", lambda: not fleet.names(POLICIES))
-    assert (fleet.names(CLASSES), fleet.names(SLICES)) == ([], [f"vendors-{NVIDIA}"])
+    assert (fleet.names(CLASSES), fleet.names(SLICES)) == ([], [f"no-gpus-{NVIDIA}", f"vendors-{NVIDIA}"])
     assert (fleet.api.exists(AGENTS), fleet.api.exists(SERVICE)) == (False, False)
     after = fleet.api.get(NAMESPACE)["metadata"]
     assert (after["labels"], after.get("annotations")) == (before["labels"], before.get("annotations"))
 
 
-def test_a_narrower_selector_waits_for_the_pods_that_it_would_strand(fleet):
+@pytest.mark.parametrize(
+    ("field", "change"),
+    [
+        ("nodeSelector", {"nodeSelector": {"pool": "new"}}),
+        ("tolerations", {"tolerations": [{"key": "other", "operator": "Exists"}]}),
+        ("affinity", {"dra": {"affinity": node_affinity({"key": "pool", "operator": "Exists"})}}),
+    ],
+    ids=["selector", "tolerations", "affinity"],
+)
+def test_a_narrower_choice_of_nodes_waits_for_the_pods_that_it_would_strand(fleet, field, change):
     fleet.start()
     fleet.create()
+    before = fleet.agent_pod()[field]
     fleet.add_node("busy", LINUX)
-    fleet.wait_for("AgentReady", "RollingOut", "0 of 1")
+    fleet.api.patch("/api/v1/nodes/busy", {"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}})
+    fleet.add_slice("busy", 1)
+    fleet.wait_for("Ready", "RollingOut", "0 of 1")
     fleet.reserve("training", "busy")
-    fleet.change(nodeSelector={"pool": "new"}, logLevel=4)
+    fleet.change(**change, logLevel=4)
     fleet.wait_for("Ready", "ClaimsInUse", "default/training")
     pod = fleet.agent_pod()
-    assert (pod["nodeSelector"], "--log-level=debug" in pod["containers"][0]["args"]) == (LINUX, True)
+    assert (pod[field], "--log-level=debug" in pod["containers"][0]["args"]) == (before, True)
     fleet.api.delete(claims("default"))
-    until("the selector", lambda: fleet.agent_pod()["nodeSelector"] == LINUX | {"pool": "new"})
+    until("the change", lambda: fleet.agent_pod()[field] != before)
 
 
 def test_a_refusal_by_the_server_or_by_pod_security_is_a_condition(fleet):

@@ -1,10 +1,11 @@
-import json
+import re
 import signal
 
 import pytest
 
 from e2e.controller import ACCOUNT
 from e2e.kubeapi import AGENTS, POLICIES, SLICES, KubeApi, claims, pods
+from e2e.space import why_no_namespaces
 from e2e.waiting import until
 from tests.cluster.fleet import policy
 from tests.cluster.proxy import EXPIRED, Proxy
@@ -88,23 +89,34 @@ def test_an_idle_or_restarted_controller_writes_nothing_and_marks_nothing_that_i
         until(f"{path} to go", lambda: not fleet.api.exists(path))  # noqa: B023
 
 
-def test_a_rotated_token_is_read_again_by_the_watches_too(fleet, tmp_path):
-    secrets = "/api/v1/namespaces/gpuyard/secrets"
+@pytest.mark.skipif(bool(why_no_namespaces()), reason="the pod's token folder needs a mount namespace")
+def test_in_a_cluster_a_rotated_token_is_read_again_by_the_watches_too(fleet, tmp_path):
+    def watches_ended():
+        metrics = fleet.api.send("GET", "/metrics").text
+        return int(
+            re.search(r'^apiserver_request_total.*"clusterpolicies".*"WATCH".* ([0-9]+)$', metrics, re.M)[1]
+        )
+
+    secrets, folder = "/api/v1/namespaces/gpuyard/secrets", "/run/secrets/kubernetes.io"
     fleet.add(secrets, "old-token")
     old = fleet.cluster.token(ACCOUNT, {"apiVersion": "v1", "kind": "Secret", "name": "old-token"})
     (tmp_path / "token").write_text(old)
-    config = json.loads((proxy := proxied(fleet, "clusterpolicies")).kubeconfig.read_text())
-    config["users"][0]["user"] = {"tokenFile": str(tmp_path / "token")}
-    (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    fleet.start("--api-timeout=1", "--log-level=debug", kubeconfig=tmp_path / "kubeconfig")
+    (tmp_path / "ca.crt").symlink_to(fleet.cluster.authority)
+    as_in_a_pod = (
+        *("env", "-u", "KUBECONFIG", "KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=443"),
+        *("unshare", "--mount", "sh", "-ec"),
+        f'mount -t tmpfs tmpfs /run; mkdir -p {folder}; ln -s "$0" {folder}/serviceaccount; exec "$@"',
+        tmp_path,
+    )
+    fleet.start("--api-timeout=1", "--log-level=debug", prefix=as_in_a_pod)
 
     (tmp_path / "token").write_text(new := fleet.cluster.token(ACCOUNT))
     fleet.api.delete(f"{secrets}/old-token")
     with_old = KubeApi(fleet.cluster.space, fleet.cluster.server, fleet.cluster.authority, old)
     fleet.callback(with_old.close)
     until("the old token to be refused", lambda: with_old.send("GET", "/version", allow=401).is_error)
-    watches = proxy.count("WATCH")
-    until("a watch that began since", lambda: proxy.count("WATCH") > watches)
+    before = watches_ended()
+    until("a watch that began since", lambda: watches_ended() > before + 1, longest_pause=1)
     fleet.create()
     log = fleet.controller.process.log.read_text()
     assert (old in log, new in log, "got 401" in log) == (False,) * 3

@@ -58,6 +58,7 @@ def test_kueue_is_noticed_later_and_quotas_follow_the_gpus(fleet):
     wait_for_shares(fleet, f"dra.{NVIDIA}", [0, 0, 0])
     fleet.api.patch("/api/v1/nodes/plugin/status", {"status": {"allocatable": {NVIDIA_GPU: "2"}}})
     fleet.wait_for("KueueReady", "TooFewGPUs", "3 queues cannot share 2 GPUs")
+    fleet.change(**queues(x=[], y=[], z=[]))
     assert shares(fleet, NVIDIA_GPU) == [2, 2, 1]
 
 
@@ -106,7 +107,7 @@ def test_status_gives_the_lines_that_kueue_lacks_and_quotas_take_its_names(kueue
     assert message in kueue.settled()["errors"]
     lines = message.partition("restart it:\n")[2]
     configure(lines)
-    kueue.wait_for("KueueReady", "Applied")
+    kueue.wait_for("KueueReady", "Applied", "count under two names")
 
     values = yaml.safe_load((PROJECT / "charts/peers/kueue.yaml").read_text())
     shipped = yaml.safe_load(values["managerConfig"]["controllerManagerConfigYaml"])

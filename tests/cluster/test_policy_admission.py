@@ -57,6 +57,7 @@ REFUSED = [
     ("nodeSelector", {"nodeSelector": {"two words": "x"}}),
     ("nodeSelector.zone", {"nodeSelector": {"zone": "two words"}}),
     ("tolerations[0].operator", {"tolerations": [{"effect": "NoSchedule"}]}),
+    ("tolerations[0].tolerationSeconds", {"tolerations": [{"key": "a", "tolerationSeconds": 1}]}),
     ("prometheus.interval", {"prometheus": {"interval": "1.5m"}}),
     ("kueue.equalResources[0].name", queues(Team=[])),
     ("kueue.equalResources[0].localQueues[0].name", queues(a=["default/Q"])),
@@ -135,7 +136,7 @@ def test_a_doubtful_field_is_accepted_with_one_warning_that_names_it(apply, fiel
 @pytest.mark.parametrize("path", sorted(PROJECT.glob("examples/policies/*")), ids=lambda path: path.stem)
 def test_an_example_is_accepted_and_all_of_it_has_an_effect(apply, path):
     stored = apply(yaml.safe_load(path.read_text())["spec"]).json()["spec"]
-    assert without_effect(PolicySpec.model_validate(stored)) == {}
+    assert without_effect(PolicySpec.model_validate(stored), [stored["resourceRegistration"]]) == {}
 
 
 def test_problems_are_reported_together_and_a_password_is_not_echoed(apply):

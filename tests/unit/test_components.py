@@ -12,9 +12,11 @@ from gpuyard.controller import kinds
 from gpuyard.controller.components import agent, classes, nfd, placement, quotas
 from gpuyard.controller.installation import Installation
 from gpuyard.controller.kueue_config import KueueConfig
+from gpuyard.controller.scheduling import admits
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.summaries import AgentPod, Definition, Node
 from tests.names import NVIDIA, NVIDIA_GPU
+from tests.policies import node_affinity
 
 
 def spec(**fields):
@@ -73,26 +75,27 @@ def test_a_bad_kueue_configuration_is_named_and_not_quoted(text, problem):
 
 
 def test_fields_with_no_effect_are_named_when_set_and_so_are_a_later_releases():
-    assert without_effect(spec(dra={"manageBinding": False}, dp={"allowIDs": []})) == {}
+    assert without_effect(spec(dra={"manageBinding": False}, dp={"allowIDs": []}), ["dra"]) == {}
     later = spec(
         vendors=["nvidia"],
         dp={"denyIDs": ["0x4626"], "affinity": {"podAffinity": {"a": 1}}, "new": 1},
         amd={},
     )
-    assert list(without_effect(later)) == ["spec.amd", "spec.dp.affinity", "spec.dp.denyIDs", "spec.dp.new"]
+    assert list(without_effect(later, ["dra"])) == [
+        "spec.amd",
+        "spec.dp.affinity",
+        "spec.dp.denyIDs",
+        "spec.dp.new",
+    ]
 
 
 def test_an_affinity_is_passed_on_without_what_needs_a_loaded_driver():
     needs = {"key": "nvidia.com/gpu.product", "operator": "In", "values": ["H100"]}
     avoids = {"key": "nvidia.com/gpu.count", "operator": "DoesNotExist"}
 
-    def affinity(*expressions):
-        terms = {"nodeSelectorTerms": [{"matchExpressions": list(expressions)}]}
-        return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
-
-    policy = spec(dra={"affinity": affinity(needs, avoids)})
+    policy = spec(dra={"affinity": node_affinity(needs, avoids)})
     anywhere = {"key": "kubernetes.io/os", "operator": "Exists"}
-    assert placement.placement(snapshot(policy))["affinity"] == affinity(anywhere, avoids)
+    assert placement.placement(snapshot(policy))["affinity"] == node_affinity(anywhere, avoids)
     assert list(placement.left_out(policy)) == ["spec.dra.affinity[nvidia.com/gpu.product]"]
 
 
@@ -123,3 +126,25 @@ def test_the_rule_goes_into_our_namespace_where_nfds_are_namespaced():
     ).objects
     assert rule["metadata"]["namespace"] == "gpuyard"
     assert [entry["name"] for entry in rule["spec"]["rules"]] == ["gpuyard.pci", "nvidia.pci"]
+
+
+def test_the_rule_stays_while_the_stored_daemon_set_still_selects_by_its_label():
+    selecting = {kinds.DAEMON_SET: agent.plan(snapshot(spec(useNFDLabeling=True))).objects}
+    assert (nfd.plan(snapshot(made=selecting)).frozen, nfd.plan(snapshot()).frozen) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("operator", "values", "key", "admitted"),
+    [
+        ("In", ["4"], "size", True),
+        ("NotIn", ["4"], "size", False),
+        ("NotIn", ["4"], "absent", True),
+        ("DoesNotExist", [], "size", False),
+        ("Gt", ["3"], "size", True),
+        ("Lt", ["3"], "size", False),
+        ("Lt", ["3"], "absent", False),
+    ],
+)
+def test_a_node_affinity_is_read_as_kubernetes_reads_it(operator, values, key, admitted):
+    pod = {"affinity": node_affinity({"key": key, "operator": operator, "values": values})}
+    assert admits(pod, Node("a", {"size": "4"}, True, Decimal(), Decimal(), {})) == admitted

@@ -98,6 +98,9 @@ spec:
                   - fieldPath: .value
                     message: must be empty when the operator is Exists
                     rule: self.?operator.orValue('') != 'Exists' || self.?value.orValue('') == ''
+                  - fieldPath: .tolerationSeconds
+                    message: needs the effect NoExecute
+                    rule: '!has(self.tolerationSeconds) || self.?effect.orValue('''') == ''NoExecute'''
                   properties:
                     key:
                       maxLength: 317

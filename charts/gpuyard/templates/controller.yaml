@@ -5,6 +5,10 @@
 {{- if .Values.namespaceLabels.podSecurity }}
 {{- $labels = append $labels "pod-security.kubernetes.io/enforce=privileged" }}
 {{- end }}
+{{- /* Anybody may be using that namespace. */}}
+{{- if eq .Release.Namespace "default" }}
+{{- $labels = list }}
+{{- end }}
 {{- $secrets := list }}
 {{- range .Values.imagePullSecrets }}
 {{- $secrets = append $secrets .name }}
