@@ -29,6 +29,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
 ---
 # Source: gpuyard/templates/accounts.yaml
 apiVersion: rbac.authorization.k8s.io/v1

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -44,9 +45,10 @@ async def run(settings: Settings) -> None:
         parts = _assemble(settings, node, client, stack, sockets)
         port = endpoints.serve(parts.pages(), settings.metrics_address, settings.metrics_port)
         await stack.enter_async_context(port)
-        async with asyncio.TaskGroup() as group:
+        # The lock goes as soon as the chores have: until the next agent has it, no device plugin is served.
+        async with AsyncExitStack() as lead, asyncio.TaskGroup() as group:
             tasks = [group.create_task(chore.run()) for chore in (*parts.essential, *parts.background)]
-            tasks.append(group.create_task(_lead(settings, node)))
+            tasks.append(group.create_task(_lead(settings, node, lead)))
             await stop.wait()
             log.info("stopping")
             # Calls in flight still need the chores. The slices stay, so an update withdraws nothing.
@@ -65,7 +67,7 @@ def _assemble(
 
     events = Events(client, {"component": "gpuyard-agent", "host": node.name}, about_node(node.name))
     hardware = {d.driver: Hardware(settings, node, d, adapters[d.vendor], remembered) for d in dialects}
-    pods = PodResources(settings, node, client, hardware.keys())
+    pods = PodResources(settings, node, client, dialects)
     ledger = Ledger(settings.state_dir, settings.cdi_dir, lambda: pods.our_holds, events.warn)
     preparer = Preparer(node, client, ledger, pods, hardware)
     publisher = Publisher(node, client, dialects)
@@ -104,13 +106,14 @@ def _assemble(
     )
 
 
-async def _lead(settings: Settings, node: Node) -> None:
-    """Every agent serves the kubelet, but only the one with this lock publishes. It is held until exit."""
-    lock = settings.state_dir / "leader.lock"
-    if try_lock(lock) is None:
+async def _lead(settings: Settings, node: Node, held: AsyncExitStack) -> None:
+    """Every agent serves the kubelet, but only the one with this lock publishes."""
+    path = settings.state_dir / "leader.lock"
+    if (lock := try_lock(path)) is None:
         log.info("another agent publishes for this node; serving the kubelet until it stops")
-        while try_lock(lock) is None:  # noqa: ASYNC110 - a blocking flock could not be cancelled
-            await asyncio.sleep(0.2)
+        while (lock := try_lock(path)) is None:  # noqa: ASYNC110 - a blocking flock could not be cancelled
+            await asyncio.sleep(0.02)
+    held.callback(os.close, lock)
     log.info("publishing for this node")
     node.update(leading=True)
 

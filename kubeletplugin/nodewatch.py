@@ -22,7 +22,7 @@ class NodeWatch:
         self._node = node
         self._events = events
         self._pods = pods
-        self._resources = {resource for dialect in dialects for resource in dialect.stack.resources}
+        self._stacks = [dialect.stack for dialect in dialects]
         self._watch = Watch(client, "/api/v1/nodes", {"fieldSelector": f"metadata.name={node.name}"})
         self._label: str | None = None
         self.chore = Chore("node watch", self._follow, 0, waits=self._watch.longest_wait + client.timeout)
@@ -38,7 +38,8 @@ class NodeWatch:
     async def _read(self, body: Json) -> None:
         state, labels = self._node.state, body["metadata"].get("labels", {})
         allocatable = body.get("status", {}).get("allocatable", {})
-        advertised = frozenset(name for name in self._resources if allocatable.get(name, "0") != "0")
+        some = [name for name, count in allocatable.items() if count != "0"]
+        advertised = frozenset(name for name in some for stack in self._stacks if stack.offers_gpus_as(name))
         if state.advertised - advertised:  # The plugin may have given a GPU away just before it stopped.
             await self._pods.chore.fresh()
         mode, label = labelled_mode(labels) or state.rules.mode, labels.get(MODE_LABEL)

@@ -29,7 +29,9 @@ def allowed_gpus(state: NodeState, dialect: Dialect) -> list[Gpu]:
 def obstacle(state: NodeState, dialect: Dialect) -> str | None:
     """The kubelet does not compare the two ways, so one opens only when the scheduler sees the other shut."""
     mode = state.mode_of(dialect.vendor)
-    if mode is Mode.DRA and (resources := state.advertised & dialect.stack.resources.keys()):
+    ours = dialect.stack.resources if mode is Mode.DP else ()
+    resources = [name for name in state.advertised if dialect.stack.offers_gpus_as(name) and name not in ours]
+    if resources and mode in (Mode.DRA, Mode.DP):
         return f"a device plugin still offers {min(resources)} on this node; waiting for it to stop"
     if mode is Mode.DP and dialect.driver in (state.sliced or ()):
         return f"{dialect.driver} still has slices for this node; waiting for them to go"

@@ -15,9 +15,11 @@ from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cdi, claims
 from gpuyard.kubeletplugin.holds import ForeignHold, Hold
+from gpuyard.kubeletplugin.initholds import InitHolds
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.sockets import dial, socket_identity
 from gpuyard.kubeletplugin.state import Node
+from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.host import list_names
 
 log = logging.getLogger(__name__)
@@ -28,13 +30,19 @@ _SETTLE_SECONDS = 30
 
 
 class PodResources:
-    def __init__(self, settings: Settings, node: Node, client: Client, drivers: Collection[str]) -> None:
+    def __init__(self, settings: Settings, node: Node, client: Client, dialects: Collection[Dialect]) -> None:
         self.our_holds: Sequence[Hold] = ()
         """What the kubelet last said that we have prepared."""
         self._device_plugins = settings.kubelet_root / "device-plugins"
         self._node = node
         self._client = client
-        self._drivers = drivers
+        self._drivers = {dialect.driver for dialect in dialects}
+        self._init_holds = InitHolds(
+            self._device_plugins,
+            node.name,
+            client,
+            lambda name: any(d.stack.offers_gpus_as(name) for d in dialects),
+        )
         self._socket = settings.kubelet_root / "pod-resources" / "kubelet.sock"
         self._pods_folder = settings.kubelet_root / "pods"
         self._kubelet: object = None
@@ -70,6 +78,7 @@ class PodResources:
         self._kubelet = kubelet
         self.our_holds = list(_our_holds(pods))
         foreign = await self._without_observers({hold for pod in pods for hold in self._foreign_holds(pod)})
+        foreign |= await self._init_holds.besides(foreign)
         if time.monotonic() < self._settled_at:
             foreign |= set(self._node.state.foreign or ())
         self._node.update(foreign=tuple(sorted(foreign, key=str)))

@@ -19,7 +19,7 @@ from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.rivals import Rivals
-from gpuyard.kubeletplugin.settings import Settings
+from gpuyard.kubeletplugin.settings import KUBELET_CHECKPOINT, Settings
 from gpuyard.kubeletplugin.sockets import address, is_abandoned, listen
 from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors.dialect import Dialect
@@ -148,13 +148,19 @@ class Registration(RegistrationServicer):
             return
         if known:  # It may have prepared a claim just before it stopped.
             await self._pods.chore.fresh()
-        if not self._wanted(self._node.state):
+        # A claim whose prepare failed is in no checkpoint of ours, and its pod needs an unprepare too.
+        if not (self._wanted(self._node.state) or ((self._server or agents) and self._kubelet_has_claims())):
             await self._stop()
         elif not (self._server and self._sockets.service.exists() and self._sockets.registration.exists()):
             await self._stop()
             await self._serve()
             await self._let_the_kubelet_notice()
         self._show(uncontested=True, serving=bool(self._server))
+
+    def _kubelet_has_claims(self) -> bool:
+        with suppress(FileNotFoundError):
+            return self._driver.encode() in (self._sockets.kubelet_root / KUBELET_CHECKPOINT).read_bytes()
+        return False
 
     def _show(self, **facts: bool) -> None:
         ours, state = {self._driver}, self._node.state

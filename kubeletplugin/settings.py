@@ -8,6 +8,8 @@ from gpuyard.api.gpu import Gpu
 from gpuyard.api.modes import ByPath, Mode
 from gpuyard.vendors.host import Host
 
+KUBELET_CHECKPOINT = "dra_manager_state"
+
 
 @dataclass(frozen=True)
 class Rules:

@@ -8,6 +8,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import claims
 from gpuyard.kubeletplugin.holds import Hold, Key
 from gpuyard.kubeletplugin.preparer import Preparer
+from gpuyard.kubeletplugin.settings import KUBELET_CHECKPOINT
 from gpuyard.kubeletplugin.state import Node
 
 
@@ -20,7 +21,7 @@ class Sweeper:
     def __init__(
         self, kubelet_root: Path, node: Node, client: Client, preparer: Preparer, events: Events
     ) -> None:
-        self._kubelet_checkpoint = kubelet_root / "dra_manager_state"
+        self._kubelet_checkpoint = kubelet_root / KUBELET_CHECKPOINT
         self._node = node
         self._client = client
         self._preparer = preparer

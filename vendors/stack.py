@@ -1,5 +1,6 @@
 """What a vendor's own stack puts in a cluster, as far as ours has to match it or keep clear of it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -28,9 +29,16 @@ class Stack:
     """The `type` of the devices in the DeviceClass that has the driver's name; None for all."""
     class_resource: str
     """The extended resource that stands for that class."""
-    resources: Mapping[str, str]
-    """The device plugin's resources for whole GPUs, each with the socket of the vendor's own plugin."""
+    resources: Sequence[str]
+    """The device plugin's resources for whole GPUs."""
+    plugin_resources: str
+    """A regular expression for all that the vendor's own plugin may offer GPUs as."""
+    plugin_sockets: str
+    """The same for the names of its sockets."""
     cards: Sequence[PciMatch]
     feature_rules: Sequence[FeatureRule]
     driver_labels: str
     """A regular expression for the node labels that exist only while a driver is loaded."""
+
+    def offers_gpus_as(self, resource: str) -> bool:
+        return re.fullmatch(self.plugin_resources, resource) is not None

@@ -29,7 +29,7 @@ def plan(snapshot: Snapshot) -> Plan:
     }
     spec = {
         "selector": {"matchLabels": AGENT_LABELS},
-        # The new agent serves before the old one stops, so no pod waits for an update.
+        # The new agent serves before the old one stops, so no claim waits for an update.
         "updateStrategy": {
             "type": "RollingUpdate",
             "rollingUpdate": {"maxSurge": "10%", "maxUnavailable": 0},

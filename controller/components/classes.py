@@ -42,7 +42,7 @@ def _extended_resource_note(snapshot: Snapshot, resources: set[str]) -> str:
     patch = json.dumps({"status": {part: {resource: None} for part in ("capacity", "allocatable")}})
     return (
         f". On Kubernetes 1.34, DRA serves no request for {resource} on a node that still shows 0 of it, "
-        f"as {len(moved)} do. Five minutes after a node's device plugin has stopped, and no sooner, run: "
+        f"as {len(moved)} do. Five minutes after a node's last dp pod has ended, and no sooner, run: "
         f"kubectl patch node {first.name} --subresource=status --type=merge --patch='{patch}'"
     )
 

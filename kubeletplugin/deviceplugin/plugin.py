@@ -1,6 +1,7 @@
 """Keeps one vendor's extended resources registered with the kubelet, and hands their GPUs out."""
 
 import asyncio
+import re
 import time
 from collections.abc import Mapping, Sequence
 
@@ -16,6 +17,7 @@ from gpuyard.kubeletplugin.preparer import Preparer
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.sockets import is_abandoned
 from gpuyard.kubeletplugin.state import Node
+from gpuyard.vendors.host import list_names
 
 # The kubelet updates its Node within 10 s.
 _UNHEARD_SECONDS = 30
@@ -55,29 +57,38 @@ class DevicePlugin:
             finally:
                 await self._serve(advertised(self._node.state, self._dialect))
 
-    def _keep_spec(self) -> None:
-        state, driver = self._node.state, self._dialect.driver
-        mode = state.mode_of(self._dialect.vendor)
-        if mode is None or state.foreign is None or self._dialect.vendor not in state.gpus:
-            return
-        known = resources(state, self._dialect)
-        # A container that restarts reads the spec again, whatever the mode is by then.
-        in_use = self._grants.any(driver) and any(hold.resource in known for hold in state.foreign)
-        if mode is Mode.DP or in_use:
-            self._spec.write(known)
-        else:
-            self._spec.remove()
-            self._grants.forget(driver)
+    def _in_use(self) -> set[str]:
+        """The resources that pods still have from us, whatever the mode is by now.
 
-    async def _serve(self, wanted: Mapping[str, Devices]) -> None:
-        rival = self._rival() if wanted else None
+        When such a container restarts, the kubelet wants the resource registered, and the runtime its spec.
+        """
+        state = self._node.state
+        if not (state.foreign and self._grants.any(self._dialect.driver)):
+            return set()
+        return {hold.resource for hold in state.foreign} & resources(state, self._dialect).keys()
+
+    def _keep_spec(self) -> None:
+        state = self._node.state
+        mode = state.mode_of(self._dialect.vendor)
+        if self._dialect.vendor not in state.gpus:
+            return
+        if mode is Mode.DP or self._in_use():
+            self._spec.write(resources(state, self._dialect))
+        elif mode and state.foreign is not None:
+            self._spec.remove()
+            self._grants.forget(self._dialect.driver)
+
+    async def _serve(self, offered: Mapping[str, Devices]) -> None:
+        wanted = {} if self._closed else {resource: {} for resource in self._in_use()} | dict(offered)
+        if rival := self._rival() if wanted else None:
+            wanted = {}
         ending = [
             self._endpoints.pop(resource)
             for resource, endpoint in list(self._endpoints.items())
-            if rival or resource not in wanted or not endpoint.connected or self._unheard(resource, endpoint)
+            if resource not in wanted or not endpoint.connected or self._unheard(resource, endpoint)
         ]
         await asyncio.gather(*(endpoint.close() for endpoint in ending))
-        if rival:
+        if rival and offered:
             raise GpuyardError(f"another device plugin is on {self._folder / rival}; waiting for it to stop")
         for resource, devices in wanted.items():
             if endpoint := self._endpoints.get(resource):
@@ -89,7 +100,7 @@ class DevicePlugin:
                 await endpoint.register()
 
     def _rival(self) -> str | None:
-        names = self._dialect.stack.resources.values()
+        names = [n for n in list_names(self._folder) if re.fullmatch(self._dialect.stack.plugin_sockets, n)]
         return next((name for name in names if not is_abandoned(self._folder / name)), None)
 
     def _unheard(self, resource: str, endpoint: Endpoint) -> bool:

@@ -122,15 +122,18 @@ class Rig:
 
     # Real pods
 
-    def create_pod(self, name, *requests, script=STAY, **container):
-        spec = {"devices": {"requests": list(requests or [request()])}}
+    def create_pod(self, name, *requests, script=STAY, config=(), **container):
+        spec = {"devices": {"requests": list(requests or [request()]), "config": list(config)}}
         self.api.create(claims(self.namespace), {"metadata": {"name": name}, "spec": spec})
         container = {"resources": {"claims": [{"name": "gpu"}]}} | container
         self._create_pod(name, script, container, resourceClaims=[{"name": "gpu", "resourceClaimName": name}])
 
-    def run_plain_pod(self, name, limits, script=STAY):
+    def create_plain_pod(self, name, limits, script=STAY, **fields):
         """One that asks for extended resources, as pods written for a device plugin do."""
-        self._create_pod(name, script, {"resources": {"limits": limits}})
+        self._create_pod(name, script, {"resources": {"limits": limits}}, **fields)
+
+    def run_plain_pod(self, name, limits, **options):
+        self.create_plain_pod(name, limits, **options)
         self.wait_running(name)
 
     def _create_pod(self, name, script, container, **fields):

@@ -13,7 +13,9 @@ from gpuyard.api.kubelet import deviceplugin_pb2 as messages
 from gpuyard.api.kubelet.deviceplugin_pb2_grpc import DevicePluginStub
 from tests.cluster.peers import DeviceManager, PodResources, VendorDriver
 from tests.cluster.rig import Rig
-from tests.names import FLEX, GPU, I915, NVIDIA_GPU, SLOTS, XE
+from tests.names import FLEX, GPU, I915, NVIDIA, NVIDIA_GPU, SLOTS, XE
+
+UNTIL_SIGNALLED = "trap 'exit 0' TERM USR1; sleep infinity & wait"
 
 
 def uuids(rig):
@@ -58,13 +60,15 @@ def test_a_node_goes_from_dp_to_dra_and_back_under_running_pods(real):
     real.simulate("h100:4")
     real.start("--mode=dp")
     real.wait_for_allocatable({NVIDIA_GPU: 4})
-    real.run_plain_pod("plain", {NVIDIA_GPU: 1}, script="trap exit TERM USR1; sleep infinity & wait")
+    real.run_plain_pod("plain", {NVIDIA_GPU: 1}, script=UNTIL_SIGNALLED)
     assert (real.gpu_nodes("plain"), real.devices()) == (["nvidia0"], {})
 
     real.set_mode("DRA")
     until("slices", real.devices)
     assert (sorted(real.devices()), real.allocatable()) == (GPU[1:4], {})
     real.run_pod("claimed")
+    # Five minutes after a plugin has gone, the kubelet restarts none of its containers.
+    assert len(list(real.node.kubelet_root.glob("device-plugins/gpuyard*"))) == 1
     real.shell("plain", "kill -USR1 1")
     real.wait_running("plain", restarts=1)
     assert (real.gpu_nodes("plain"), real.gpu_nodes("claimed")) == (["nvidia0"], ["nvidia1"])
@@ -75,6 +79,35 @@ def test_a_node_goes_from_dp_to_dra_and_back_under_running_pods(real):
     assert real.gpu_nodes("last") == ["nvidia2", "nvidia3"]
     real.delete_pod("claimed")
     real.wait_for_allocatable({NVIDIA_GPU: 4})
+
+
+def test_a_gpu_that_only_an_init_container_has_is_withheld_until_that_ends(real):
+    real.simulate("h100:2")
+    real.start("--mode=dp")
+    real.wait_for_allocatable({NVIDIA_GPU: 2})
+    resources = {"limits": {NVIDIA_GPU: 1}}
+    init = {"name": "init", "image": "busybox:1.37", "resources": resources}
+    real.create_plain_pod("slow", {}, initContainers=[init | {"command": ["sh", "-c", UNTIL_SIGNALLED]}])
+    until("it to run", lambda: "'running'" in str(real.pod("slow")["status"].get("initContainerStatuses")))
+    real.set_mode("dra")
+    assert sorted(until("slices", real.devices)) == GPU[1:2]
+    assert f"pod {real.namespace}/slow" in real.wait_for_event("GPUWithheld")
+    real.cluster.kubectl(
+        "exec", f"--namespace={real.namespace}", "slow", "--container=init", "--", "kill", "-USR1", "1"
+    )
+    real.wait_for_offer(GPU[:2])
+
+
+def test_a_pod_whose_prepare_failed_can_end_after_the_node_has_become_an_observer(real):
+    real.simulate("h100")
+    real.start()
+    config = [{"opaque": {"driver": NVIDIA, "parameters": {"kind": "Nonsense"}}}]
+    real.create_pod("bad", config=config)
+    real.agent.logged("cannot prepare")
+    real.set_mode("none")
+    real.wait_for_offer([])
+    real.delete_pod("bad")
+    until("it to step aside", lambda: not list(real.node.kubelet_root.glob("plugins_registry/*")))
 
 
 def test_the_plugin_is_back_after_a_kubelet_restart_an_update_and_a_crash(real):
@@ -155,9 +188,9 @@ def test_a_claim_from_before_the_change_and_the_plugin_never_get_the_same_gpu(ba
 def test_nothing_is_offered_while_a_vendors_plugin_offers_it_in_either_way(bare):
     bare.simulate("h100")
     status = f"/api/v1/nodes/{bare.node.name}/status"
-    bare.api.patch(status, {"status": {"allocatable": {NVIDIA_GPU: "1"}}})
+    bare.api.patch(status, {"status": {"allocatable": {f"{NVIDIA_GPU}.shared": "4"}}})
     with DeviceManager(bare.node) as kubelet, socket.socket(socket.AF_UNIX) as their_plugin:
-        their_plugin.bind(str(bare.node.kubelet_root / "device-plugins/nvidia-gpu.sock"))
+        their_plugin.bind(str(bare.node.kubelet_root / "device-plugins/nvidia-gpu.shared.sock"))
         their_plugin.listen()
         bare.start()
         bare.wait_until_it_says(f"a device plugin still offers {NVIDIA_GPU}")
@@ -166,6 +199,7 @@ def test_nothing_is_offered_while_a_vendors_plugin_offers_it_in_either_way(bare)
             bare.wait_until_it_says("another plugin serves")
             bare.api.create(SLICES, vendor.slice)
             bare.set_mode("dp")
+            bare.api.patch(status, {"status": {"allocatable": {f"{NVIDIA_GPU}.shared": "0"}}})
             bare.wait_until_it_says("gpu.nvidia.com still has slices")
         bare.wait_until_it_says("another device plugin is on")
         assert (bare.devices(), kubelet.lists) == ({}, {})

@@ -66,7 +66,9 @@ class IntelDialect:
             return [gpu for gpu in gpus if self.device_name(gpu) == device] or gpus
         if resource in STACK.resources:
             card = f"/dev/dri/{device.partition('-')[0]}"
-            return [gpu for gpu in gpus if card in gpu.nodes] or gpus
+            # A card number that no GPU has was that of one which has gone.
+            unknown = () if re.fullmatch(r"card[0-9]+-[0-9]+", device) else gpus
+            return [gpu for gpu in gpus if card in gpu.nodes] or unknown
         return ()
 
 

@@ -29,7 +29,9 @@ def _product_rules() -> Iterator[FeatureRule]:
 STACK = Stack(
     class_type=None,
     class_resource="intel.com/gpu",
-    resources={f"{DRIVER}/{name}": f"{DRIVER}-{name}.sock" for name in KERNEL_DRIVERS},
+    resources=[f"{DRIVER}/{name}" for name in KERNEL_DRIVERS],
+    plugin_resources=r"gpu\.intel\.com/(i915|xe)",
+    plugin_sockets=r"gpu\.intel\.com-(i915|xe)\.sock",
     cards=_CARDS,
     feature_rules=(
         FeatureRule("intel.pci", {PCI_LABEL: "true"}, _CARDS),

@@ -56,6 +56,8 @@ class NvidiaDialect:
             return named or [gpu for gpu in gpus if self.device_name(gpu) == device] or gpus
         # A device plugin may rename its resource and number its replicas, but the ID keeps the UUID.
         named = [gpu for gpu in gpus if (gpu.uuid and gpu.uuid in device) or gpu.address == device]
+        if device.startswith("GPU-"):  # A UUID that no GPU has was that of one which has gone.
+            return named
         # NVIDIA's network cards share the domain.
         return named or (gpus if re.match(r"nvidia\.com/(p?gpu|mig-)", resource) else ())
 
