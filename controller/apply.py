@@ -18,7 +18,8 @@ from http import HTTPStatus
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.controller.kinds import IMMUTABLE
-from gpuyard.kube.client import ApiError, Client, Json
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,8 @@ from gpuyard.controller.installation import Installation
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
-from gpuyard.kube.client import ApiError, Client, Json, label_selector
+from gpuyard.kube.client import Client, Json, label_selector
+from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
 
 

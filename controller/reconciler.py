@@ -8,13 +8,12 @@ from http import HTTPStatus
 from pydantic import ValidationError
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.modes import Mode
 from gpuyard.api.policy.spec import PolicySpec
-from gpuyard.controller import holders, kinds, status
+from gpuyard.controller import holders, kinds, status, teardown
 from gpuyard.controller.apply import Outcome, converge
-from gpuyard.controller.components import agent, classes, kueue, monitoring, nfd, placement
-from gpuyard.controller.components.agent_pod import NAME
+from gpuyard.controller.components import placement
+from gpuyard.controller.components.order import COMPONENTS
 from gpuyard.controller.installation import Installation
 from gpuyard.controller.namespace import label_patch
 from gpuyard.controller.observer import Observer
@@ -22,12 +21,10 @@ from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.policies import Policies, is_deleted
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.status import READY
-from gpuyard.controller.summaries import Slice
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
-from gpuyard.kube.client import ApiError, Client, Json, label_selector
-
-COMPONENTS = (agent.COMPONENT, classes.COMPONENT, monitoring.COMPONENT, nfd.COMPONENT, kueue.COMPONENT)
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.errors import ApiError
 
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
 # Claims are not watched: there may be very many, and they matter only here.
@@ -62,7 +59,8 @@ class Reconciler:
         namespace, (spec, invalid) = await self._client.get(self._namespace_path), _read(policy)
         snapshot = await self.observer.snapshot(spec, namespace)
         if not (policy or any(snapshot.made.values())):
-            return await self._label(namespace, {})
+            await self._label(namespace, {})
+            return
         leaving = not policy or is_deleted(policy)
         if leaving or placement.abandoned(snapshot):
             snapshot = replace(snapshot, holders=await holders.find(self._client, snapshot.slices))
@@ -75,7 +73,6 @@ class Reconciler:
         elif policy:
             await self._label(namespace, self._installation.namespace_labels)
             await self._policies.report(policy, await self._build(snapshot, leaving=leaving), snapshot)
-        return None
 
     async def _build(self, snapshot: Snapshot, *, leaving: bool) -> dict[str, Verdict]:
         verdicts = {}
@@ -86,43 +83,22 @@ class Reconciler:
         verdicts[status.CRD_CURRENT] = status.crd_verdict(snapshot)
         ready = status.readiness(snapshot, verdicts, {c.condition for c in COMPONENTS if c.essential})
         if leaving:
-            message = f"deletion waits for the pods that have GPU claims: {holders.named(snapshot.holders)}"
-            ready = Verdict("False", "ClaimsInUse", message)
+            ready = teardown.claims_in_use(snapshot.holders)
         return {READY: ready} | verdicts
 
     async def _tear_down(self, policy: Json | None, snapshot: Snapshot, namespace: Json) -> None:
-        """After each step that ends a way to get a GPU, we look again for a pod that slipped in."""
-        failures = (await self._converge(classes.COMPONENT, Plan(), snapshot)).failures
-        if await self._slipped_in(snapshot):
+        async def remove(component: Component) -> list[str]:
+            return (await self._converge(component, Plan(), snapshot)).failures
+
+        waiting = await teardown.remove_objects(self._client, snapshot, remove)
+        if not policy:  # Slices may then be those of agents that run on their hosts.
             return
-        for component in COMPONENTS:
-            if component is not classes.COMPONENT:
-                failures += (await self._converge(component, Plan(), snapshot)).failures
-        if not policy:
-            return
-        # An agent on a node that is down would never be seen to end.
-        running = [pod for pod in snapshot.agents if (n := snapshot.nodes.get(pod.node or "")) and n.ready]
-        if failures or running or snapshot.daemon_set:
-            message = "; ".join(failures) or f"waiting for the DaemonSet {NAME} and its pods to go"
-            verdict = Verdict("False", "TearingDown", message, expected=not failures)
-            await self._policies.report(policy, {READY: verdict})
-            return
-        await self._remove_slices()
-        if not await self._slipped_in(snapshot):
+        if waiting := waiting or await teardown.remove_slices(self._client, snapshot):
+            self._poll_soon()
+            await self._policies.report(policy, {READY: waiting})
+        else:
             await self._label(namespace, {})
             await self._policies.guard(policy, wanted=False)
-
-    async def _remove_slices(self) -> None:
-        """The agents leave theirs, as they cannot tell this from an update."""
-        query = {"labelSelector": label_selector(MANAGED_BY)}
-        for item in await self._client.items(kinds.SLICE.path(), query) or ():
-            if (summary := Slice.of(item)) and summary.ours:
-                await self._client.delete(kinds.SLICE.path(name=item["metadata"]["name"]), item["metadata"])
-
-    async def _slipped_in(self, snapshot: Snapshot) -> bool:
-        if found := await holders.find(self._client, snapshot.slices):
-            self.chore.wake()
-        return bool(found)
 
     async def _converge(self, component: Component, plan: Plan, snapshot: Snapshot) -> Outcome:
         if plan.frozen:

@@ -18,7 +18,8 @@ import aiohttp
 import kopf
 
 from gpuyard.controller.index import Index
-from gpuyard.kube.client import ApiError, Client, explained, refusal
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import ApiError, explained, refusal
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.watch import LOST_PLACE, watch_seconds
 

@@ -6,7 +6,8 @@ import time
 from collections import deque
 
 from gpuyard.daemon.chore import Chore
-from gpuyard.kube.client import ApiError, Client, Json, timestamp
+from gpuyard.kube.client import Client, Json, timestamp
+from gpuyard.kube.errors import ApiError
 
 log = logging.getLogger(__name__)
 

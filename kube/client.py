@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any, Self
@@ -13,10 +13,10 @@ from urllib.request import getproxies
 import aiohttp
 from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
-from kubernetes.aio.config import ConfigException
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kube import credentials
+from gpuyard.kube.errors import ApiError, explained, refusal
 
 Json = dict[str, Any]
 Query = Mapping[str, str | int]
@@ -26,18 +26,6 @@ RESOURCE_API = "/apis/resource.k8s.io/v1"
 _NAME = "gpuyard"
 _JSON = "application/json"
 _PAGE = 500
-
-
-class ApiError(GpuyardError):
-    def __init__(self, status: int | None, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-        """None if the server gave no answer."""
-
-    @property
-    def passing(self) -> bool:
-        """Whether the same request may well succeed in a moment."""
-        return not self.status or self.status >= HTTPStatus.TOO_MANY_REQUESTS
 
 
 def timestamp() -> str:
@@ -53,23 +41,6 @@ def segment(name: str) -> str:
 
 def label_selector(labels: Mapping[str, str]) -> str:
     return ",".join(f"{key}={value}" for key, value in labels.items())
-
-
-@contextmanager
-def explained(request: str, seconds: float) -> Iterator[None]:
-    """Turn whatever keeps a request from being answered into an ApiError."""
-    try:
-        yield
-    except TimeoutError:
-        raise ApiError(None, f"{request}: the API server took more than {seconds:g} s") from None
-    except aiohttp.ClientResponseError as error:  # Its text would show the request's headers.
-        raise ApiError(None, f"{request} failed: {error.message}") from None
-    except (aiohttp.ClientError, OSError, ValueError, ConfigException) as error:
-        raise ApiError(None, f"{request} failed: {error}") from None
-
-
-async def refusal(request: str, response: aiohttp.ClientResponse) -> ApiError:
-    return ApiError(response.status, f"{request} got {response.status}: {_message(await response.read())}")
 
 
 class Client:
@@ -229,11 +200,3 @@ def _object(body: bytes, key: str) -> Json:
     if not (isinstance(document, dict) and isinstance(document.get(key), dict)):
         raise ValueError("the answer is not the API server's")
     return document
-
-
-def _message(body: bytes) -> str:
-    """A Status object's message. A proxy or the server's own throttle may answer in plain text."""
-    try:
-        return str(json.loads(body)["message"])[:2000]
-    except (ValueError, KeyError, TypeError):
-        return body[:200].decode(errors="replace").strip()

@@ -11,7 +11,8 @@ from kubernetes.aio.leaderelection.electionconfig import Config
 from kubernetes.aio.leaderelection.leaderelection import LeaderElection
 from kubernetes.aio.leaderelection.leaderelectionrecord import LeaderElectionRecord
 
-from gpuyard.kube.client import ApiError, Client, Json
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
 
 log = logging.getLogger(__name__)

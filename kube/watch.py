@@ -5,7 +5,8 @@ import time
 from collections.abc import AsyncGenerator
 from http import HTTPStatus
 
-from gpuyard.kube.client import ApiError, Client, Json, Query
+from gpuyard.kube.client import Client, Json, Query
+from gpuyard.kube.errors import ApiError
 
 LOST_PLACE = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
 """The server no longer has our place, or after a restore not yet: anything may have happened."""

@@ -5,7 +5,8 @@ from http import HTTPStatus
 from typing import Any
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.kube.client import RESOURCE_API, ApiError, Client, Json, segment
+from gpuyard.kube.client import RESOURCE_API, Client, Json, segment
+from gpuyard.kube.errors import ApiError
 
 
 @dataclass(frozen=True)

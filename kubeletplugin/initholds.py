@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.kube.client import ApiError, Client
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import ApiError
 from gpuyard.kubeletplugin.holds import ForeignHold
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ from gpuyard.api.gpu import Gpu
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.modes import Mode
 from gpuyard.daemon.chore import Chore
-from gpuyard.kube.client import RESOURCE_API, ApiError, Client, Json, segment
+from gpuyard.kube.client import RESOURCE_API, Client, Json, segment
+from gpuyard.kube.errors import ApiError
 from gpuyard.kube.watch import Watch
 from gpuyard.kubeletplugin import slices
 from gpuyard.kubeletplugin.offers import offer

@@ -162,10 +162,13 @@ class Registration(RegistrationServicer):
             return self._driver.encode() in (self._sockets.kubelet_root / KUBELET_CHECKPOINT).read_bytes()
         return False
 
-    def _show(self, **facts: bool) -> None:
-        ours, state = {self._driver}, self._node.state
+    def _show(self, *, uncontested: bool, serving: bool) -> None:
+        def marked(drivers: frozenset[str], among: bool) -> frozenset[str]:
+            return drivers | {self._driver} if among else drivers - {self._driver}
+
+        state = self._node.state
         self._node.update(
-            **{name: getattr(state, name) - ours | (ours if true else set()) for name, true in facts.items()}
+            uncontested=marked(state.uncontested, uncontested), serving=marked(state.serving, serving)
         )
 
     async def _let_the_kubelet_notice(self) -> None:

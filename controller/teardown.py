@@ -1,0 +1,47 @@
+"""Removes what a policy made, in an order that strands no pod."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from gpuyard.api.labels import MANAGED_BY
+from gpuyard.controller import holders, kinds
+from gpuyard.controller.components import classes
+from gpuyard.controller.components.agent_pod import NAME
+from gpuyard.controller.components.order import COMPONENTS
+from gpuyard.controller.plan import Component, Verdict
+from gpuyard.controller.snapshot import Snapshot
+from gpuyard.controller.summaries import Slice
+from gpuyard.kube.client import Client, label_selector
+
+
+def claims_in_use(found: Sequence[holders.Holder]) -> Verdict:
+    message = f"deletion waits for the pods that have GPU claims: {holders.named(found)}"
+    return Verdict("False", "ClaimsInUse", message)
+
+
+async def remove_objects(
+    client: Client, snapshot: Snapshot, remove: Callable[[Component], Awaitable[list[str]]]
+) -> Verdict | None:
+    """What is still in the way, if anything. `remove` returns its failures."""
+    failures = await remove(classes.COMPONENT)
+    if found := await holders.find(client, snapshot.slices):  # It was allocated just before its class went.
+        return claims_in_use(found)
+    for component in COMPONENTS:
+        if component is not classes.COMPONENT:
+            failures += await remove(component)
+    if failures:
+        return Verdict("False", "TearingDown", "; ".join(failures))
+    # An agent on a node that is down would never be seen to end.
+    running = [pod for pod in snapshot.agents if (n := snapshot.nodes.get(pod.node or "")) and n.ready]
+    if running or snapshot.daemon_set:
+        message = f"waiting for the DaemonSet {NAME} and its pods to go"
+        return Verdict("False", "TearingDown", message, expected=True)
+    return None
+
+
+async def remove_slices(client: Client, snapshot: Snapshot) -> Verdict | None:
+    """The agents leave theirs, as they cannot tell this from an update."""
+    for item in await client.items(kinds.SLICE.path(), {"labelSelector": label_selector(MANAGED_BY)}) or ():
+        if (summary := Slice.of(item)) and summary.ours:
+            await client.delete(kinds.SLICE.path(name=item["metadata"]["name"]), item["metadata"])
+    found = await holders.find(client, snapshot.slices)  # Somebody's own class may have led to them.
+    return claims_in_use(found) if found else None
