@@ -6,7 +6,7 @@ READY := .venv/ready
 # Without byte code the agent takes twice as long to start, which no installed copy does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test check lint format bench generate stubs lock clean
+.PHONY: demo down test test-agent test-operator check lint format bench generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -14,9 +14,19 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
+# Two suites at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
 test: lint ## Lint, types and every test
 	@$(BIN)/python -m e2e install
-	$(BIN)/pytest
+	@echo "Running two suites side by side; each prints when it has ended"
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-agent test-operator
+	$(BIN)/pytest tests/demo
+
+test-agent: $(READY)
+	$(BIN)/pytest tests/cluster tests/unit
+
+test-operator: $(READY)
+	@$(BIN)/python -m e2e install --image
+	$(BIN)/pytest tests/operator
 
 check: lint ## Lint, types and the tests that need no cluster
 	$(BIN)/pytest tests/unit

@@ -16,9 +16,9 @@ app.command("generate")(generated.generate)
 
 
 @app.command()
-def install() -> None:
+def install(image: bool = False) -> None:
     programs.install()
-    if not why_no_namespaces():
+    if image and not why_no_namespaces():
         dockerfile.archive()
 
 

@@ -7,7 +7,6 @@ from e2e.cluster import Cluster
 from e2e.kubeapi import claims, pods
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
-from tests.cluster.fleet import Fleet
 from tests.cluster.proxy import Proxy
 from tests.cluster.rig import Rig
 
@@ -69,20 +68,6 @@ def real(cluster, kubelet_node, namespace, simulate):
     rig.delete_slices()
     cluster.api.delete("/api/v1/namespaces/default/events")
     assert not leaked
-
-
-@pytest.fixture(scope="session")
-def chart_cluster():
-    """The chart is installed with no replica and no policy, and there is no kubelet."""
-    with Cluster(blank=True) as cluster:
-        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
-        yield cluster
-
-
-@pytest.fixture
-def fleet(chart_cluster):
-    with chart_cluster.space.network(), Fleet(chart_cluster) as fleet:
-        yield fleet
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from e2e.controller import ACCOUNT
 from e2e.kubeapi import AGENTS, POLICIES, SLICES, KubeApi, claims, pods
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
-from tests.cluster.fleet import policy
 from tests.cluster.proxy import EXPIRED, Proxy
 from tests.names import NVIDIA
+from tests.operator.fleet import policy
 from tests.policies import queues
 
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"

@@ -8,7 +8,7 @@ from e2e.programs import PROJECT
 from e2e.waiting import until
 from gpuyard.api.policy.effect import without_effect
 from gpuyard.api.policy.spec import PolicySpec
-from tests.cluster.fleet import policy
+from tests.operator.fleet import policy
 from tests.policies import INTELS, queues
 
 SECRET = {"name": "otlp", "key": "token"}

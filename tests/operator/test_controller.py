@@ -6,8 +6,8 @@ from e2e.daemon import GPUYARD
 from e2e.kubeapi import AGENTS, CLASSES, POLICIES, SLICES, claims
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
-from tests.cluster.fleet import policy
 from tests.names import INTEL, NEUTRAL, NVIDIA
+from tests.operator.fleet import policy
 from tests.policies import INTELS, node_affinity
 
 NAMESPACE = "/api/v1/namespaces/gpuyard"

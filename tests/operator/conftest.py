@@ -1,0 +1,18 @@
+import pytest
+
+from e2e.cluster import Cluster
+from tests.operator.fleet import Fleet
+
+
+@pytest.fixture(scope="session")
+def chart_cluster():
+    """The chart is installed with no replica and no policy, and there is no kubelet."""
+    with Cluster(blank=True) as cluster:
+        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+        yield cluster
+
+
+@pytest.fixture
+def fleet(chart_cluster):
+    with chart_cluster.space.network(), Fleet(chart_cluster) as fleet:
+        yield fleet
