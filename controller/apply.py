@@ -34,7 +34,8 @@ class Outcome:
     foreign: list[str] = field(default_factory=list)
     """Objects that we want, and somebody else has made."""
     failures: list[str] = field(default_factory=list)
-    retry: ApiError | None = None
+    retry: str | None = None
+    """A failure that may pass by itself."""
 
 
 def is_ours(item: Json) -> bool:
@@ -61,12 +62,10 @@ async def _attempt(outcome: Outcome, kind: Kind, item: Json, write: Awaitable[bo
     try:
         outcome.wrote |= await write
     except ApiError as error:
-        if error.passing or error.status == HTTPStatus.CONFLICT:
-            outcome.retry = error
-        if error.status == HTTPStatus.CONFLICT:
-            outcome.wrote = True  # Somebody has, so what we knew of it is out of date.
-        else:
-            outcome.failures.append(f"{kind.name} {_name(item)}: {error}")
+        if error.status == HTTPStatus.CONFLICT:  # What we know is out of date, so the pass starts over.
+            raise
+        outcome.failures.append(f"{kind.name} {_name(item)}: {error}")
+        outcome.retry = str(error) if error.passing else outcome.retry
 
 
 async def _remove(client: Client, kind: Kind, item: Json) -> bool:

@@ -111,10 +111,7 @@ class Reconciler:
             return Outcome(failures=errors[:1])
         stored = {kind: snapshot.made[kind] for kind in component.kinds if kind in snapshot.made}
         outcome = await converge(self._client, stored, plan.objects)
-        if outcome.retry and outcome.retry.status == HTTPStatus.CONFLICT:
-            self.chore.wake()
-        elif outcome.retry:
-            self._retry = str(outcome.retry)
+        self._retry = outcome.retry or self._retry
         return outcome
 
     async def _label(self, namespace: Json, labels: Mapping[str, str]) -> None:

@@ -214,7 +214,8 @@ def test_kustomize_and_plain_manifests_install_and_upgrade_it_too(node, tmp_path
     if cluster.helm("list", "--short"):
         cluster.helm("uninstall", "gpuyard", "--wait")
     cluster.kubectl("delete", "--ignore-not-found", "crd", "clusterpolicies.gpuyard.dev")
-    rig.node.ctr("images", "tag", f"docker.io/library/{dockerfile.IMAGE}", "registry.example/gpuyard:1")
+    (stored,) = (name for name in rig.node.ctr("images", "ls", "-q").split() if dockerfile.IMAGE in name)
+    rig.node.ctr("images", "tag", stored, "registry.example/gpuyard:1")
     flag = {
         "op": "add",
         "path": "/spec/template/spec/containers/0/args/-",
@@ -237,7 +238,12 @@ def test_kustomize_and_plain_manifests_install_and_upgrade_it_too(node, tmp_path
         return rig.api.get(AGENTS)["spec"]["template"]["spec"]["containers"][0]["image"]
 
     assert image() == "registry.example/gpuyard:1"
+    field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/nvidia"
+    removal = json.dumps([{"op": "remove", "path": field}])
+    cluster.kubectl("patch", "crd", "clusterpolicies.gpuyard.dev", "--type=json", f"--patch={removal}")
+    cluster.kubectl("wait", "--for=condition=CRDCurrent=False", "gpupolicy/default")
     cluster.kubectl(*apply, f"--filename={chart.CHART}/crds")
+    cluster.kubectl("wait", "--for=condition=CRDCurrent", "gpupolicy/default")
     cluster.kubectl(*apply, "--filename=-", input=chart.render(rig.simulated))
     until("the new controller", lambda: image() == dockerfile.IMAGE, 120)
     wait_ready(rig)

@@ -245,3 +245,16 @@ def test_an_older_crd_is_one_condition_and_applying_ours_cures_it(fleet):
     fleet.wait_for("CRDCurrent", "Current")
     body = policy("trial", nvidia={"denyIDs": ["0x27b8"]})
     until("the new field", lambda: "nvidia" in fleet.api.create(POLICIES, body, dryRun="All")["spec"])
+
+
+def test_a_controller_that_starts_before_its_crd_says_so_and_waits(fleet):
+    fleet.cluster.kubectl("delete", "crd", "clusterpolicies.gpuyard.dev")
+    try:
+        controller = fleet.launch()
+        until("it to say so", lambda: "is not installed; run `gpuyard crds" in controller.get("/readyz").text)
+    finally:
+        fleet.cluster.space.run(GPUYARD, "crds", "--apply", f"--kubeconfig={fleet.cluster.kubeconfig}")
+        until("the CRD", lambda: fleet.api.exists(POLICIES))
+    controller.wait_ready()
+    fleet.create()
+    fleet.wait_for("Ready", "Ready")

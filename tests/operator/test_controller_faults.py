@@ -75,7 +75,10 @@ def test_an_idle_or_restarted_controller_writes_nothing_and_marks_nothing_that_i
     fleet.start()
     switches = dict.fromkeys(("useNFDLabeling", "resourceMonitoring", "prometheusIntegration"), True)
     fleet.create(**switches, **queues(a=["default/q"]))
-    fleet.wait_for_event("Ready")
+    for condition in ("NodeFeatureRuleReady", "MonitoringReady"):
+        fleet.wait_for(condition, "Applied")
+    fleet.wait_for("KueueReady", "ConfigurationUnread")
+    fleet.wait_for("Ready", "Ready")
     assert fleet.controller.process.stop() == 0
 
     fleet.start("--resync-interval=0.1", kubeconfig=proxy.kubeconfig)
