@@ -16,7 +16,6 @@ from gpuyard.controller import kinds
 from gpuyard.controller.installation import Installation, Settings
 from gpuyard.controller.policies import NO_CRD
 from gpuyard.controller.reconciler import Reconciler
-from gpuyard.controller.watches import Watches
 from gpuyard.daemon import endpoints
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client
@@ -36,11 +35,10 @@ async def run(settings: Settings, installation: Installation) -> None:
         image = installation.image or await _own_image(client, installation.namespace, settings.pod_name)
         events = Events(client, {"component": NAME})
         reconciler = Reconciler(client, replace(installation, image=image), events, settings.resync_interval)
-        watches = Watches(client, reconciler.observer.indexes)
         # With a token, since a container that restarts keeps its pod's name.
         identity = f"{settings.pod_name or socket.gethostname()}_{secrets.token_hex(4)}"
         lease = Lease(client, installation.namespace, NAME, identity, settings.lease_seconds)
-        pages = _pages(reconciler, watches, lease, settings.stall_timeout)
+        pages = _pages(reconciler, lease, settings.stall_timeout)
         async with (
             endpoints.serve(pages, settings.metrics_address, settings.metrics_port),
             asyncio.TaskGroup() as group,
@@ -57,7 +55,7 @@ async def run(settings: Settings, installation: Installation) -> None:
                 await asyncio.wait(tasks)
                 await lease.release()
 
-            await watches.run(stop)
+            await reconciler.watches.run(stop)
 
 
 async def _own_image(client: Client, namespace: str, pod_name: str | None) -> str:
@@ -68,9 +66,9 @@ async def _own_image(client: Client, namespace: str, pod_name: str | None) -> st
     return str(next((c for c in containers if c["name"] == "controller"), containers[0])["image"])
 
 
-def _pages(
-    reconciler: Reconciler, watches: Watches, lease: Lease, patience: float
-) -> dict[str, Callable[[], web.Response]]:
+def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, Callable[[], web.Response]]:
+    watches = reconciler.watches
+
     def stuck() -> list[str]:
         return endpoints.stuck([reconciler.chore], patience) + watches.stuck(patience)
 

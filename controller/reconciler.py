@@ -21,20 +21,22 @@ from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.policies import Policies, is_deleted
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.status import READY
+from gpuyard.controller.watches import Watches
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
 
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
-# Claims are not watched: there may be very many, and they matter only here.
-_CLAIM_POLL_SECONDS = 2
+# For claims, which are too many to watch and matter only now and then, and for a kind that has no watch yet.
+_POLL_SECONDS = 2
 
 
 class Reconciler:
     def __init__(self, client: Client, installation: Installation, events: Events, resync: float) -> None:
         self.chore = Chore("reconcile", self._pass, resync, waits=client.timeout)
         self.observer = Observer(client, installation, self.chore.wake)
+        self.watches = Watches(client, self.observer.indexes)
         self._client = client
         self._installation = installation
         self._policies = Policies(client, events)
@@ -58,6 +60,8 @@ class Reconciler:
     async def _reconcile(self, policy: Json | None) -> None:
         namespace, (spec, invalid) = await self._client.get(self._namespace_path), _read(policy)
         snapshot = await self.observer.snapshot(spec, namespace)
+        if not self.watches.cover([kinds.POLICY, *snapshot.made]):
+            self._poll_soon()
         if not (policy or any(snapshot.made.values())):
             await self._label(namespace, {})
             return
@@ -121,7 +125,7 @@ class Reconciler:
     def _poll_soon(self) -> None:
         if self._poll:
             self._poll.cancel()
-        self._poll = asyncio.get_running_loop().call_later(_CLAIM_POLL_SECONDS, self.chore.wake)
+        self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self.chore.wake)
 
 
 def _judge(plan: Plan, outcome: Outcome) -> Verdict | None:

@@ -10,9 +10,10 @@ import json
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from http import HTTPStatus
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 import kopf
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # In units of the client's timeout. Every node's slices make a long answer.
 _LISTING_TIMEOUTS = 6
+# kopf looks for a new kind only when its CRD changes, which the server's list of groups shows a moment later.
+_DISCOVERY_LAG_SECONDS = 1
 
 
 class Watches:
@@ -35,6 +38,14 @@ class Watches:
         self._indexes = indexes
         self._asked: dict[asyncio.Task[Any], tuple[Kind, float]] = {}
         self._problems: dict[asyncio.Task[Any], tuple[Kind | None, str]] = {}
+        self._requesting: WeakSet[asyncio.Task[Any]] = WeakSet()
+        self._missed: dict[Kind, float] = {}
+
+    def cover(self, served: Iterable[Kind]) -> bool:
+        """Whether kopf watches all of these. One that it goes on missing fails liveness."""
+        watched = {kind for task, (kind, _) in self._asked.items() if not task.done()}
+        self._missed = {kind: self._missed.get(kind, time.monotonic()) for kind in set(served) - watched}
+        return not self._missed
 
     def stuck(self, patience: float) -> list[str]:
         """The server ends each watch soon, so one that is alive keeps asking."""
@@ -42,7 +53,7 @@ class Watches:
         self._asked = {task: last for task, last in self._asked.items() if not task.cancelled()}
         return [
             f"watch of {kind.plural}: no progress for {now - asked:.0f} s"
-            for kind, asked in self._asked.values()
+            for kind, asked in (*self._asked.values(), *self._missed.items())
             if now - asked > limit
         ]
 
@@ -62,10 +73,11 @@ class Watches:
             return kopf.AiohttpSession(server=self._client.server, aiohttp_session=session)
 
         async def clean_up(**_: Any) -> None:
-            # When one watch dies, kopf closes the session under the others, and then waits for them.
-            for task in self._asked:
+            # kopf closes the session under the requests that it has lost track of, and then waits for them.
+            requesting = list(self._requesting)
+            for task in requesting:
                 task.cancel()
-            await asyncio.gather(*self._asked, return_exceptions=True)
+            await asyncio.gather(*requesting, return_exceptions=True)
             await cleanup()
 
         kopf.on.login(registry=registry)(log_in)
@@ -100,9 +112,13 @@ class Watches:
         index = next((i for i in self._indexes if request.url.path.endswith(i.kind.path())), None)
         kind, task, pause = index.kind if index else None, asyncio.current_task(), 0.1
         assert task
+        self._requesting.add(task)
+        if self._asked and request.url.path.endswith("/apis"):
+            await asyncio.sleep(_DISCOVERY_LAG_SECONDS)
         while True:
             if kind:
                 self._asked[task] = kind, time.monotonic()
+                self._missed.pop(kind, None)
             try:
                 response = await self._attempt(request, send, index)
             except ApiError as error:

@@ -24,6 +24,8 @@ class Proxy(ThreadingHTTPServer):
         """Status and body for the next watches."""
         self.epoch = 0
         """Raise it, and the connections that are open go silent without closing."""
+        self.answers = {}
+        """Bodies that stand in for the server's, by path."""
         self.silent = False
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -47,6 +49,9 @@ class _Handler(BaseHTTPRequestHandler):
             proxy.requests.append("DRY RUN" if "dryRun" in self.path else kind)
         if proxy.silent:
             proxy.closing.wait()
+        elif self.path in proxy.answers:
+            self.begin(200, "application/json")
+            self.wfile.write(proxy.answers[self.path])
         elif answer:
             status, body = answer
             self.begin(status, "text/plain")

@@ -1,6 +1,7 @@
 import json
 import signal
 import socket
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -9,6 +10,7 @@ from e2e.cluster import Cluster
 from e2e.kubeapi import SLICES
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
+from gpuyard.api.errors import GpuyardError
 from gpuyard.api.kubelet import deviceplugin_pb2 as messages
 from gpuyard.api.kubelet.deviceplugin_pb2_grpc import DevicePluginStub
 from tests.cluster.peers import DeviceManager, PodResources, VendorDriver
@@ -20,6 +22,11 @@ UNTIL_SIGNALLED = "trap 'exit 0' TERM USR1; sleep infinity & wait"
 
 def uuids(rig):
     return [card.nvml["uuid"] for card in rig.host.machine.cards if card.nvml]
+
+
+def end_container(rig, pod, container):
+    with suppress(GpuyardError):  # The command may die with its container.
+        rig.cluster.kubectl("exec", "-n", rig.namespace, pod, "-c", container, "--", "kill", "-USR1", "1")
 
 
 def allocate(rig, resource, *ids):
@@ -69,7 +76,7 @@ def test_a_node_goes_from_dp_to_dra_and_back_under_running_pods(real):
     real.run_pod("claimed")
     # Five minutes after a plugin has gone, the kubelet restarts none of its containers.
     assert len(list(real.node.kubelet_root.glob("device-plugins/gpuyard*"))) == 1
-    real.shell("plain", "kill -USR1 1")
+    end_container(real, "plain", "main")
     real.wait_running("plain", restarts=1)
     assert (real.gpu_nodes("plain"), real.gpu_nodes("claimed")) == (["nvidia0"], ["nvidia1"])
 
@@ -92,9 +99,7 @@ def test_a_gpu_that_only_an_init_container_has_is_withheld_until_that_ends(real)
     real.set_mode("dra")
     assert sorted(until("slices", real.devices)) == GPU[1:2]
     assert f"pod {real.namespace}/slow" in real.wait_for_event("GPUWithheld")
-    real.cluster.kubectl(
-        "exec", f"--namespace={real.namespace}", "slow", "--container=init", "--", "kill", "-USR1", "1"
-    )
+    end_container(real, "slow", "init")
     real.wait_for_offer(GPU[:2])
 
 

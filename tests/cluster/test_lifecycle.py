@@ -52,8 +52,12 @@ def test_sigterm_removes_sockets_and_children_and_leaves_what_running_pods_need(
 def test_a_worker_that_is_stuck_in_c_dies_with_a_killed_agent(bare):
     bare.simulate("h100", nvml={"hang": 1})
     bare.launch()
-    (worker,) = until("the worker", lambda: children(bare.agent.process.pid))
-    until("it to load NVML", lambda: "libnvidia-ml" in Path(f"/proc/{worker}/maps").read_text())
+
+    def with_nvml():  # At start the agent has other children too, for a moment.
+        own = children(bare.agent.process.pid)
+        return [pid for pid in own if "libnvidia-ml" in Path(f"/proc/{pid}/maps").read_text()]
+
+    (worker,) = until("the worker to load NVML", with_nvml)
     bare.agent.process.stop(signal.SIGKILL)
     assert until("the worker to die", lambda: is_dead(worker))
 

@@ -37,7 +37,7 @@ class Fleet(ExitStack):
             codes = [c.process.stop() for c in self._controllers if c.process.running()]
             super().__exit__(None, None, None)
             self.api.delete(EVENTS)
-        assert not any(codes)
+        assert not any(codes), self.controller.process.log.read_text()[-3000:]
         assert not [line for c in self._controllers for line in c.logs() if "traceback" in line]
 
     def launch(self, *flags, **options):

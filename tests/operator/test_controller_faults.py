@@ -1,5 +1,7 @@
+import json
 import re
 import signal
+import socket
 
 import pytest
 
@@ -37,6 +39,17 @@ def test_a_watch_outlives_plain_text_errors_and_readiness_shows_them(fleet):
     controller.wait_ready()
 
 
+def test_a_controller_that_starts_during_an_api_outage_stays_alive_and_stops_cleanly(fleet):
+    unheard = fleet.enter_context(socket.socket())
+    unheard.bind(("127.0.0.1", 0))
+    kubeconfig = fleet.cluster.write_kubeconfig(
+        "down", "none", f"https://127.0.0.1:{unheard.getsockname()[1]}"
+    )
+    controller = fleet.launch(kubeconfig=kubeconfig)
+    until("it to say so", lambda: "watch: GET /api" in controller.get("/readyz").text)
+    assert (controller.get("/healthz").status_code, controller.process.stop()) == (200, 0)
+
+
 def test_a_watch_that_dies_ends_the_process(fleet):
     proxy = proxied(fleet, "nodes")
     proxy.watch_answers.append((200, b"<html>not JSON</html>\n"))
@@ -44,6 +57,17 @@ def test_a_watch_that_dies_ends_the_process(fleet):
     assert controller.process.wait() == 1
     assert controller.logs()[-1]["level"] == "ERROR"
     controller.process.log.write_text("")  # Its traceback is expected.
+
+
+def test_a_kind_that_discovery_misses_is_polled_and_fails_liveness(fleet):
+    proxy = proxied(fleet, "clusterpolicies")
+    groups = [group for group in fleet.api.get("/apis")["groups"] if group["name"] != "gpuyard.dev"]
+    proxy.answers["/apis"] = json.dumps({"groups": groups}).encode()
+    controller = fleet.start("--api-timeout=1", "--stall-timeout=1", kubeconfig=proxy.kubeconfig)
+    fleet.create()
+    fleet.change(logLevel=4)
+    until("it to show", lambda: "watch of clusterpolicies: no progress" in controller.get("/healthz").text)
+    assert proxy.count("WATCH") == 0
 
 
 @pytest.mark.parametrize("expiry", [(410, b"Gone"), (200, EXPIRED)], ids=["status", "event"])
