@@ -20,7 +20,7 @@ from gpuyard.api.labels import MANAGED_BY
 from gpuyard.controller.kinds import IMMUTABLE
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import Kind
+from gpuyard.kube.kinds import Kind, is_deleted
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ async def converge(client: Client, stored: Mapping[Kind, Sequence[Json]], wanted
     by_kind = {kind: {_name(w): w for w in wanted if w["kind"] == kind.name} for kind in stored}
     for kind, items in reversed(list(stored.items())):
         for item in items:
-            if _name(item) not in by_kind[kind] and not _is_ending(item):
+            if _name(item) not in by_kind[kind] and not is_deleted(item):
                 await _attempt(outcome, kind, item, _remove(client, kind, item))
     for kind, items in stored.items():
         known = {_name(item): item for item in items}
@@ -81,7 +81,7 @@ async def _put(client: Client, kind: Kind, wanted: Json, stored: Json | None, ou
     if stored and not is_ours(stored):
         outcome.foreign.append(f"{kind.name} {_name(stored)}")
         return False
-    if stored and _is_ending(stored):
+    if stored and is_deleted(stored):
         outcome.failures.append(
             f"{kind.name} {_name(stored)} is being deleted, and is made again once it has gone"
         )
@@ -140,10 +140,6 @@ def _record(item: Json) -> Json:
 
 def _with(item: Json, **metadata: Mapping[str, str]) -> Json:
     return item | {"metadata": item["metadata"] | metadata}
-
-
-def _is_ending(item: Json) -> bool:
-    return "deletionTimestamp" in item["metadata"]
 
 
 def _name(item: Json) -> str:

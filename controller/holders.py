@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gpuyard.controller import kinds
-from gpuyard.controller.summaries import Slice
+from gpuyard.controller.summaries import DRIVERS, Slice
 from gpuyard.kube.client import Client
-from gpuyard.vendors.registry import dialects
 
 _NAMED = 20
 
@@ -23,13 +22,12 @@ async def find(client: Client, slices: Collection[Slice]) -> list[Holder]:
 
     A claim in a pool that a vendor's own driver publishes is that driver's business.
     """
-    drivers = {dialect.driver for dialect in dialects().values()}
     theirs = {(item.driver, item.pool) for item in slices if not item.ours}
     found = set()
     for claim in await client.items(kinds.CLAIM.path()) or ():
         status, namespace = claim.get("status", {}), claim["metadata"]["namespace"]
         for result in status.get("allocation", {}).get("devices", {}).get("results", []):
-            if result["driver"] in drivers and (result["driver"], result["pool"]) not in theirs:
+            if result["driver"] in DRIVERS and (result["driver"], result["pool"]) not in theirs:
                 users = status.get("reservedFor", [])
                 found |= {Holder(f"{namespace}/{user['name']}", result["pool"]) for user in users}
     return sorted(found)

@@ -7,8 +7,9 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.policy import crd
 from gpuyard.controller import holders, kinds, status
 from gpuyard.controller.observer import list_slices
-from gpuyard.controller.policies import is_deleted, is_guarded
+from gpuyard.controller.policies import is_guarded
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import is_deleted
 
 _POLL_SECONDS = 0.5
 

@@ -11,13 +11,10 @@ from gpuyard.controller.plan import Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import is_deleted
 
 FINALIZER = f"{DOMAIN}/teardown"
 NO_CRD = f"the CRD {crd.NAME} is not installed; {status.CRD_FIX}"
-
-
-def is_deleted(policy: Json) -> bool:
-    return "deletionTimestamp" in policy["metadata"]
 
 
 def is_guarded(policy: Json) -> bool:

@@ -18,7 +18,7 @@ from gpuyard.controller.installation import Installation
 from gpuyard.controller.namespace import label_patch
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Component, Plan, Verdict
-from gpuyard.controller.policies import Policies, is_deleted
+from gpuyard.controller.policies import Policies
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.status import READY
 from gpuyard.controller.watches import Watches
@@ -26,6 +26,7 @@ from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import is_deleted
 
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
 # For claims, which are too many to watch and matter only now and then, and for a kind that has no watch yet.

@@ -50,6 +50,10 @@ class Snapshot:
         """The spec that the DaemonSet has now."""
         return self.daemon_set and self.daemon_set["spec"]["template"]["spec"]
 
+    @property
+    def placed_agents(self) -> list[tuple[AgentPod, Node]]:
+        return [(pod, node) for pod in self.agents if (node := self.nodes.get(pod.node or ""))]
+
     @cached_property
     def modes(self) -> set[Mode]:
         return {self.spec.resource_registration, *map(self.mode_of, self.nodes.values())}

@@ -9,11 +9,12 @@ from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.policy import crd
 from gpuyard.controller import device_classes
 from gpuyard.kube.client import Json
+from gpuyard.kube.kinds import is_deleted
 from gpuyard.kube.quantities import amount
 from gpuyard.vendors.registry import dialects
 
 _RESOURCES = [resource for dialect in dialects().values() for resource in dialect.stack.resources]
-_DRIVERS = {dialect.driver for dialect in dialects().values()}
+DRIVERS = {dialect.driver for dialect in dialects().values()}
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Slice:
     @classmethod
     def of(cls, body: Json) -> "Slice | None":
         spec = body["spec"]
-        if spec["driver"] not in _DRIVERS:
+        if spec["driver"] not in DRIVERS:
             return None
         attributes = [device.get("attributes", {}) for device in spec.get("devices") or ()]
         return cls(
@@ -91,8 +92,7 @@ class AgentPod:
     def of(cls, body: Json) -> "AgentPod":
         states = [container["state"] for container in body.get("status", {}).get("containerStatuses", [])]
         waiting = next((state["waiting"].get("reason") for state in states if "waiting" in state), None)
-        ending = "deletionTimestamp" in body["metadata"]
-        return cls(body["spec"].get("nodeName"), _is_true(body, "Ready"), ending, waiting)
+        return cls(body["spec"].get("nodeName"), _is_true(body, "Ready"), is_deleted(body), waiting)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ async def remove_objects(
     if failures:
         return Verdict("False", "TearingDown", "; ".join(failures))
     # An agent on a node that is down would never be seen to end.
-    running = [pod for pod in snapshot.agents if (n := snapshot.nodes.get(pod.node or "")) and n.ready]
+    running = any(node.ready for _, node in snapshot.placed_agents)
     if running or snapshot.daemon_set:
         message = f"waiting for the DaemonSet {NAME} and its pods to go"
         return Verdict("False", "TearingDown", message, expected=True)

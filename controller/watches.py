@@ -8,7 +8,6 @@ import asyncio
 import itertools
 import json
 import logging
-import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from http import HTTPStatus
@@ -19,6 +18,7 @@ import aiohttp
 import kopf
 
 from gpuyard.controller.index import Index
+from gpuyard.daemon.chore import retry_pauses
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError, explained, refusal
 from gpuyard.kube.kinds import Kind
@@ -110,7 +110,7 @@ class Watches:
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
         index = next((i for i in self._indexes if request.url.path.endswith(i.kind.path())), None)
-        kind, task, pause = index.kind if index else None, asyncio.current_task(), 0.1
+        kind, task, retries = index.kind if index else None, asyncio.current_task(), retry_pauses()
         assert task
         self._requesting.add(task)
         if self._asked and request.url.path.endswith("/apis"):
@@ -131,8 +131,7 @@ class Watches:
             else:
                 self._problems.pop(task, None)
                 return response
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-            pause = min(pause * 2, 2)
+            await asyncio.sleep(next(retries))
 
     async def _attempt(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType, index: Index[Any] | None

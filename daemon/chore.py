@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
 from gpuyard.api.errors import GpuyardError
@@ -15,6 +15,14 @@ STARTING = "starting"
 
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 2.0
+
+
+def retry_pauses() -> Iterator[float]:
+    """Spread out, or a fleet would return to a recovering API server in step."""
+    longest = _FIRST_RETRY_SECONDS
+    while True:
+        yield longest * random.uniform(0.5, 1)
+        longest = min(longest * 2, _LAST_RETRY_SECONDS)
 
 
 class Chore:
@@ -50,15 +58,14 @@ class Chore:
         return f"no progress for {seconds:.0f} s" if seconds > self._waits + patience else None
 
     async def run(self) -> None:
-        retry, task = _FIRST_RETRY_SECONDS, asyncio.current_task()
+        retries, task = retry_pauses(), asyncio.current_task()
         # Not `while True`: if a library swallows our cancellation, the process must still stop.
         while task and not task.cancelling():
             self._woken.clear()
             if await self._attempt():
-                pause, retry = self._interval, _FIRST_RETRY_SECONDS
+                pause, retries = self._interval, retry_pauses()
             else:
-                # Spread out, or a fleet would return to a recovering API server in step.
-                pause, retry = retry * random.uniform(0.5, 1), min(retry * 2, _LAST_RETRY_SECONDS)
+                pause = next(retries)
             with suppress(TimeoutError):
                 async with asyncio.timeout(0 if task.cancelling() else pause):
                     await self._woken.wait()

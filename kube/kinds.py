@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from gpuyard.kube.client import Json, segment
 
 
+def is_deleted(item: Json) -> bool:
+    """It is still there, for a finalizer or a grace period."""
+    return "deletionTimestamp" in item["metadata"]
+
+
 @dataclass(frozen=True)
 class Kind:
     api_version: str

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuyard.api.edits import Edits
-from gpuyard.kubeletplugin.files import TEMPORARY_SUFFIX, replace_file
+from gpuyard.kubeletplugin.files import TEMPORARY_SUFFIX, remove_file, replace_file
 from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
 from gpuyard.vendors.host import list_names
 
@@ -74,8 +74,7 @@ class SpecFolder:
         return b""
 
     def remove(self, key: Key) -> None:
-        for suffix in ("", TEMPORARY_SUFFIX):
-            Path(self._path(key) + suffix).unlink(missing_ok=True)
+        remove_file(self._path(key))
 
     def grants(self, key: Key) -> dict[str, set[str]]:
         """The device nodes under each ID in a file; nothing if it is absent or damaged."""

@@ -1,12 +1,10 @@
 """Reads our part of a ResourceClaim's allocation."""
 
 from dataclasses import dataclass
-from http import HTTPStatus
 from typing import Any
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kube.client import RESOURCE_API, Client, Json, segment
-from gpuyard.kube.errors import ApiError
 
 
 @dataclass(frozen=True)
@@ -20,14 +18,7 @@ class Result:
 
 
 async def fetch(client: Client, namespace: str, name: str) -> Json | None:
-    try:
-        return await client.get(
-            f"{RESOURCE_API}/namespaces/{segment(namespace)}/resourceclaims/{segment(name)}"
-        )
-    except ApiError as error:
-        if error.status == HTTPStatus.NOT_FOUND:
-            return None
-        raise
+    return await client.find(f"{RESOURCE_API}/namespaces/{segment(namespace)}/resourceclaims/{segment(name)}")
 
 
 def results(claim: Json | None, uid: str, driver: str, pool: str) -> list[Result]:

@@ -25,6 +25,12 @@ def replace_file(path: str, data: bytes) -> None:
     os.replace(temporary, path)
 
 
+def remove_file(path: str) -> None:
+    """And what a `replace_file` that was killed has left."""
+    for suffix in ("", TEMPORARY_SUFFIX):
+        Path(path + suffix).unlink(missing_ok=True)
+
+
 def replace_durably(path: str, data: bytes) -> None:
     """Atomic, and on disk when it returns. Call with a lock held, and read with it too.
 

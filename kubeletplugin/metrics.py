@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from gpuyard.api.gpu import Gpu, Trouble
+from gpuyard.api.gpu import Trouble
 from gpuyard.api.modes import Mode
 from gpuyard.kubeletplugin.offers import obstacle, withheld_gpus
 from gpuyard.kubeletplugin.state import NodeState
@@ -28,19 +28,18 @@ class _Collector:
     def collect(self) -> Iterator[Metric]:
         gauge = GaugeMetricFamily("gpuyard_agent_gpus", "GPUs on this node.", labels=("vendor", "state"))
         for dialect in self.dialects:
-            counts = Counter(
-                _standing(self.state, dialect, g) for g in self.state.gpus.get(dialect.vendor, ())
-            )
+            counts = Counter(_standings(self.state, dialect))
             for name in ("Offered", "Withheld", "Excluded", *Trouble):
                 gauge.add_metric((dialect.vendor, name), counts[name])
         yield gauge
 
 
-def _standing(state: NodeState, dialect: Dialect, gpu: Gpu) -> str:
-    if gpu.problem:
-        return gpu.problem.kind
-    if state.mode is Mode.NONE or not state.rules.allows(gpu):
-        return "Excluded"
-    return (
-        "Withheld" if obstacle(state, dialect) or gpu.address in withheld_gpus(state, dialect) else "Offered"
-    )
+def _standings(state: NodeState, dialect: Dialect) -> Iterator[str]:
+    blocked, withheld = obstacle(state, dialect), withheld_gpus(state, dialect)
+    for gpu in state.gpus.get(dialect.vendor, ()):
+        if gpu.problem:
+            yield gpu.problem.kind
+        elif state.mode is Mode.NONE or not state.rules.allows(gpu):
+            yield "Excluded"
+        else:
+            yield "Withheld" if blocked or gpu.address in withheld else "Offered"

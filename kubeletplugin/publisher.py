@@ -114,12 +114,8 @@ class Publisher:
 
     async def _owner(self) -> Json:
         """Looked up each time: a Node that was made anew has a new UID, and would not keep our slices."""
-        try:
-            node = await self._client.get(f"/api/v1/nodes/{segment(self._node.name)}")
-        except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                raise GpuyardError(f"there is no Node named {self._node.name}; check --node-name") from None
-            raise
+        if not (node := await self._client.find(f"/api/v1/nodes/{segment(self._node.name)}")):
+            raise GpuyardError(f"there is no Node named {self._node.name}; check --node-name")
         uid = node["metadata"]["uid"]
         return {"apiVersion": "v1", "kind": "Node", "name": self._node.name, "uid": uid, "controller": True}
 

@@ -57,7 +57,7 @@ def _verdict(snapshot: Snapshot, stored: Json | None) -> Verdict:
         selector = stored["spec"]["template"]["spec"].get("nodeSelector", {})
         wanted = ", ".join(f"{key}={value}" for key, value in selector.items())
         return Verdict("True", NO_NODES, f"no node is selected for the agent ({wanted})")
-    pods = [(pod, node) for pod in snapshot.agents if (node := snapshot.nodes.get(pod.node or ""))]
+    pods = snapshot.placed_agents
     # Among hundreds of nodes one is always down, which says nothing about the policy.
     down = len({node.name for _, node in pods if not node.ready})
     lagging = {n.name: p.waiting or "not ready" for p, n in pods if n.ready and not (p.ready or p.ending)}

@@ -5,14 +5,13 @@ Unlike a claim's, it names every GPU: the kubelet never says when a pod has fini
 
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from gpuyard.api.edits import Edits, Mount
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import ByPath
 from gpuyard.kubeletplugin import cdi
 from gpuyard.kubeletplugin.deviceplugin.resources import Device, Devices
-from gpuyard.kubeletplugin.files import TEMPORARY_SUFFIX, replace_file
+from gpuyard.kubeletplugin.files import remove_file, replace_file
 from gpuyard.kubeletplugin.hardware import Hardware
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.vendors.pci import BY_PATH
@@ -46,8 +45,7 @@ class Spec:
         return replace_file(str(self._path), spec)
 
     def remove(self) -> None:
-        for suffix in ("", TEMPORARY_SUFFIX):
-            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        remove_file(str(self._path))
 
     def _edits(self, device: Device) -> Edits:
         parts = [self._adapter.device_edits(gpu, admin=device.monitor) for gpu in device.gpus]
