@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := api cli controller daemon kube kubeletplugin simulator vendors
+PACKAGES := api cli controller daemon inventory kube kubeletplugin simulator vendors
 READY := .venv/ready
 
 # Without byte code the agent takes twice as long to start, which no installed copy does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test test-agent test-operator check lint format bench generate stubs lock clean
+.PHONY: demo down test test-agent test-operator test-inventory check lint format bench generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -14,11 +14,11 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-# Two suites at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
+# Three suites at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
 test: lint ## Lint, types and every test
 	@$(BIN)/python -m e2e install
-	@echo "Running two suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-agent test-operator
+	@echo "Running three suites side by side; each prints when it has ended"
+	@$(MAKE) --no-print-directory --jobs=3 --output-sync test-agent test-operator test-inventory
 	$(BIN)/pytest tests/demo
 
 test-agent: $(READY)
@@ -27,6 +27,9 @@ test-agent: $(READY)
 test-operator: $(READY)
 	@$(BIN)/python -m e2e install --image
 	$(BIN)/pytest tests/operator
+
+test-inventory: $(READY)
+	$(BIN)/pytest tests/inventory
 
 check: lint ## Lint, types and the tests that need no cluster
 	$(BIN)/pytest tests/unit

@@ -1,7 +1,7 @@
 """What we know about one GPU. An unknown value is None, never 0 or empty."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
@@ -58,6 +58,41 @@ class Problem:
     message: str
 
 
+GONE = Problem(Trouble.LOST, "it is no longer on the PCI bus")
+
+
+@dataclass(frozen=True)
+class PowerLimits:
+    """In watts."""
+
+    least: int | None = None
+    most: int | None = None
+    current: int | None = None
+    enforced: int | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A size of partition."""
+
+    name: str
+    id: int
+    memory_mib: int
+    slices: int
+    max_instances: int
+    resources: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    technology: str
+    enabled: bool
+    changing: bool = False
+    """The other mode was asked for, and waits for a reset."""
+    total_slices: int | None = None
+    profiles: Sequence[Profile] = ()
+
+
 @dataclass(frozen=True)
 class Gpu:
     vendor: str
@@ -78,6 +113,13 @@ class Gpu:
     link_group: str | None = None
     """Set only on GPUs that are linked to another."""
     fabric_clique: str | None = None
+    firmware: Mapping[str, str] = field(default_factory=dict)
+    """Versions, by the vendor's name for each part."""
+    power: PowerLimits = PowerLimits()
+    partitioning: Partitioning | None = None
+    """None on a card that cannot be partitioned."""
+    virtual: bool | None = None
+    """Whether it is a guest's share of a hypervisor's card."""
     nodes: tuple[str, ...] = ()
     """Its own device nodes, as paths in a container."""
     details: Mapping[str, str | bool] = field(default_factory=dict)
@@ -89,6 +131,23 @@ class Gpu:
         return self.pci.address
 
     @property
+    def on_bus(self) -> bool:
+        """False for a card that is only remembered."""
+        return self.problem != GONE
+
+    @property
+    def answers(self) -> bool:
+        return not self.problem or self.problem.kind is Trouble.PARTITIONED
+
+    @property
     def identity(self) -> Literal["card", "slot"]:
         """Whether we would notice a like-for-like swap."""
         return "card" if self.uuid or self.serial else "slot"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The computer that the GPUs are in."""
+
+    product_name: str | None = None
+    bare_metal: bool | None = None

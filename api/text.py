@@ -1,4 +1,4 @@
-"""Decoding of files as people save them."""
+"""Text that others wrote."""
 
 import codecs
 
@@ -14,3 +14,12 @@ def decode(data: bytes) -> str:
     else:
         encoding = "utf-8-sig"
     return data.decode(encoding, errors="replace")
+
+
+def printable(text: str) -> str:
+    """With no terminal escape in it: the text may come from anyone."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
+def url_host(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -2,18 +2,28 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from gpuyard.api.modes import MODE_LABEL, Mode
+from gpuyard.api.sentinel import DEVICES_ANNOTATION, METADATA_PATH
 from gpuyard.cli import options, rules
 from gpuyard.cli.logs import logged
 from gpuyard.cli.options import option, seconds
-from gpuyard.kubeletplugin.settings import Rules, Settings
+from gpuyard.kubeletplugin.settings import InventorySettings, Rules, Settings
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.registry import VENDORS
+
+
+def _host(value: str | None) -> str | None:
+    if value and not re.fullmatch(r"[A-Za-z0-9.-]+|[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*", value):
+        raise typer.BadParameter("give a host's name or address, with no scheme or port")
+    return value
 
 
 def agent(
@@ -50,7 +60,38 @@ def agent(
     monitoring_resources: Annotated[
         bool, option("--monitoring-resources", "In dp mode, offer the vendors' monitoring resources too.")
     ] = False,
-    kubeconfig: options.Kubeconfig = None,
+    injected_driver: Annotated[
+        bool, option("--injected-driver", "Read the GPUs through a driver that is in this container.")
+    ] = False,
+    metadata_file: Annotated[bool, option("--metadata-file", f"Write {METADATA_PATH}.")] = False,
+    output_path: Annotated[
+        Path | None, option("--output-path", "Write that file here instead.", metavar="FILE")
+    ] = None,
+    pod_annotation: Annotated[
+        bool,
+        typer.Option(help=f"Keep {DEVICES_ANNOTATION} on pods.", envvar="GPUYARD_POD_ANNOTATION"),
+    ] = True,
+    max_failures: Annotated[
+        int, option("--pod-mapper-max-consecutive-failures", "For how many intervals that may fail.", min=1)
+    ] = 10,
+    pod_interval: Annotated[float, seconds("--pod-mapper-interval", "How long those are.")] = 30,
+    kubeconfig: Annotated[
+        str | None,
+        option("--kubeconfig", "On a host. It needs verified TLS and a credential.", metavar="FILE"),
+    ] = None,
+    kubelet_kubeconfig: Annotated[
+        str | None, option("--kubelet-kubeconfig", "The same, to list pods from the kubelet.", metavar="FILE")
+    ] = None,
+    kubelet_host: Annotated[
+        str | None,
+        option(
+            "--kubelet-host",
+            "In a pod, list pods from the kubelet here.",
+            also="KUBELET_HOST",
+            metavar="HOST",
+            callback=_host,
+        ),
+    ] = None,
     metrics_port: options.MetricsPort = 9400,
     metrics_address: options.MetricsAddress = None,
     rescan_interval: Annotated[
@@ -70,6 +111,20 @@ def agent(
         by_path=rules.by_path(by_path),
         monitoring=monitoring_resources,
     )
+    inventory = InventorySettings(
+        metadata_path=output_path.absolute()
+        if output_path
+        else Path(METADATA_PATH)
+        if metadata_file
+        else None,
+        pod_annotation=pod_annotation,
+        pod_interval=pod_interval,
+        max_failures=max_failures,
+        kubelet_kubeconfig=kubelet_kubeconfig,
+        kubelet_host=kubelet_host,
+    )
+    if kubelet_kubeconfig and not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        raise typer.BadParameter("on a host it needs --kubeconfig too", param_hint="--kubelet-kubeconfig")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until the agent has something to clean up.
     # gRPC reads these on import. Its own log is not JSON, and we exec at once after every fork.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -84,10 +139,12 @@ def agent(
         settings = Settings(
             node_name=node_name,
             rules=offered,
-            host=Host(host_root.resolve(), runtime_host_root, driver_root, driver_timeout),
+            host=Host(host_root.resolve(), runtime_host_root, driver_root, driver_timeout, injected_driver),
             kubelet_root=kubelet_root.absolute(),
             cdi_dir=cdi_dir.absolute(),
-            kubeconfig=kubeconfig,
+            inventory=inventory,
+            kubeconfig=kubeconfig or (None if kubelet_kubeconfig else os.environ.get("KUBECONFIG")),
+            strict_kubeconfig=bool(kubeconfig),
             metrics_address=metrics_address,
             metrics_port=metrics_port,
             rescan_interval=rescan_interval,

@@ -9,12 +9,19 @@ from typing import Annotated, Any
 
 import typer
 
+from gpuyard.api import history
 from gpuyard.cli import options
 from gpuyard.cli.logs import logged
 from gpuyard.cli.options import option, seconds
 from gpuyard.controller.installation import Installation, Settings
 
 _RESOURCES = '{"requests": {"cpu": "10m", "memory": "128Mi"}}'
+_DRIVER_ACCESS: dict[str, type] = {
+    "runtimeClassName": str,
+    "gpuDraEnabled": bool,
+    "nriPlugin": dict,
+    **dict.fromkeys(("additionalHostVolumes", "additionalVolumeMounts", "extraEnv"), list),
+}
 _DNS_LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
@@ -54,6 +61,30 @@ def controller(
     driver_root: options.DriverRoot = None,
     kubelet_root: options.KubeletRoot = Path(Installation.kubelet_root),
     cdi_dir: options.CdiDir = Path(Installation.cdi_dir),
+    driver_access: Annotated[
+        str, option("--driver-access", "In the mode none, the chart's value of that name.", metavar="JSON")
+    ] = "{}",
+    pods_from_kubelet: Annotated[
+        bool, option("--pods-from-kubelet", "Agents list pods from their kubelet, not the API server.")
+    ] = False,
+    history_dir: Annotated[
+        Path | None,
+        option("--history-dir", "For the history's SQLite file; a temporary one if unset.", metavar="DIR"),
+    ] = None,
+    history_ephemeral: Annotated[
+        bool, option("--history-ephemeral", "That folder goes with the pod, which status should say.")
+    ] = False,
+    history_database: Annotated[
+        str | None,
+        option(
+            "--history-database",
+            "PostgreSQL instead. Set it by its variable, as it has a password.",
+            metavar="URL",
+        ),
+    ] = None,
+    history_port: Annotated[
+        int, option("--history-port", "On loopback, for `kubectl gpu`.", min=0, max=65535)
+    ] = history.PORT,
     namespace_labels: Annotated[
         str,
         option(
@@ -90,12 +121,14 @@ def controller(
         image=agent_image,
         pull_policy=pull_policy,
         pull_secrets=pull_secrets.replace(",", " ").split(),
-        resources=_resources(agent_resources),
+        resources=_object(agent_resources, "--agent-resources", _RESOURCES),
         priority_class=agent_priority_class,
         host_root=_on_the_node(host_root, "--host-root"),
         kubelet_root=_on_the_node(kubelet_root, "--kubelet-root"),
         cdi_dir=_on_the_node(cdi_dir, "--cdi-dir"),
         driver_root=driver_root,
+        driver_access=_driver_access(driver_access),
+        pods_from_kubelet=pods_from_kubelet,
         namespace_labels=dict(re.findall("([^=,]+)=([^,]*)", namespace_labels)),
         kueue_config=kueue_config,
     )
@@ -108,6 +141,10 @@ def controller(
         lease_seconds=lease_duration,
         api_timeout=api_timeout,
         stall_timeout=stall_timeout,
+        history_dir=history_dir and history_dir.absolute(),
+        history_url=history_database,
+        history_persistent=bool(history_database or (history_dir and not history_ephemeral)),
+        history_port=history_port,
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until kopf takes the signal over.
 
@@ -119,13 +156,21 @@ def controller(
         asyncio.run(run(settings, installation))
 
 
-def _resources(text: str) -> dict[str, Any]:
+def _object(text: str, flag: str, example: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError, RecursionError):
-        raise typer.BadParameter(
-            f"give a JSON object such as {_RESOURCES}", param_hint="--agent-resources"
-        ) from None
+        raise typer.BadParameter(f"give a JSON object such as {example}", param_hint=flag) from None
+
+
+def _driver_access(text: str) -> dict[str, Any]:
+    access = _object(text, flag := "--driver-access", '{"runtimeClassName": "nvidia"}')
+    for key, value in access.items():
+        if not isinstance(value, _DRIVER_ACCESS.get(key, ())):
+            raise typer.BadParameter(f"{key!r:.40} is unknown, or is of the wrong type", param_hint=flag)
+    if access.get("gpuDraEnabled") and access.get("nriPlugin", {}).get("enabled"):
+        raise typer.BadParameter("NRI cannot be combined with DRA", param_hint=flag)
+    return access
 
 
 def _on_the_node(path: Path, flag: str) -> str:

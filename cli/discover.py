@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from gpuyard.api import labels
 from gpuyard.api.attributes import link_group
 from gpuyard.api.gpu import Gpu, pci_id, pci_order
 from gpuyard.cli import options
@@ -16,6 +15,7 @@ from gpuyard.cli.options import option
 from gpuyard.kubeletplugin import slices
 from gpuyard.vendors import registry
 from gpuyard.vendors.host import Host
+from gpuyard.vendors.labels import node_labels
 
 
 class Output(StrEnum):
@@ -46,7 +46,7 @@ def discover(
         gpus, machine = read_capture(capture).gpus(), None
     else:
         host = Host(host_root.resolve(), None, driver_root, driver_timeout)
-        gpus, machine = _scan(host), host.machine()
+        gpus, machine = _scan(host), host.machine().product_name
     gpus.sort(key=lambda gpu: pci_order(gpu.address))
     match output:
         case Output.TABLE:
@@ -60,7 +60,7 @@ def discover(
                 json.dumps({"apiVersion": "v1", "kind": "List", "items": _slices(node_name, gpus)}, indent=2)
             )
         case Output.LABELS:
-            print(json.dumps(_labels(gpus, machine), indent=2))
+            print(json.dumps(node_labels(gpus, machine), indent=2))
 
 
 def _scan(host: Host) -> list[Gpu]:
@@ -102,6 +102,7 @@ def _record(gpu: Gpu) -> dict[str, object]:
         "computeAPIVersion": gpu.compute_api_version,
         "linkGroup": link_group(gpu),
         "fabricClique": gpu.fabric_clique,
+        "firmware": gpu.firmware,
         "deviceNodes": gpu.nodes,
         "usable": not gpu.problem,
         "problem": gpu.problem and {"kind": gpu.problem.kind, "message": gpu.problem.message},
@@ -116,11 +117,3 @@ def _slices(node: str, gpus: Sequence[Gpu]) -> list[slices.Json]:
             node, dialect, [gpu for gpu in gpus if gpu.vendor == vendor and not gpu.problem]
         )
     ]
-
-
-def _labels(gpus: Sequence[Gpu], machine: str | None) -> dict[str, str]:
-    found = dict(labels.common_labels(gpus))
-    for vendor, dialect in registry.dialects().items():
-        if own := [gpu for gpu in gpus if gpu.vendor == vendor]:
-            found |= dialect.labels(own, machine)
-    return labels.encode(found)

@@ -16,17 +16,17 @@ def crds(
     api_timeout: options.ApiTimeout = 10,
 ) -> None:
     """Print the CustomResourceDefinitions."""
-    from gpuyard.api.policy import crd
+    from gpuyard.api.crds import definitions
 
     if apply:
         from gpuyard.controller.hooks import apply_crds
 
         _connected(kubeconfig, api_timeout, apply_crds)
-        print(f"Applied {crd.NAME}.")
+        print(f"Applied {' and '.join(definitions())}.")
     else:
         import yaml
 
-        print(yaml.safe_dump(crd.definition(), sort_keys=False, width=110), end="")
+        print(yaml.safe_dump_all(definitions().values(), sort_keys=False, width=110), end="")
 
 
 def teardown(

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
@@ -16,11 +16,16 @@ _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message"}
 
 
 class _JsonFormatter(logging.Formatter):
+    def __init__(self, fields: Mapping[str, str]) -> None:
+        super().__init__()
+        self._fields = fields
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")[:-6] + "Z",
             "level": record.levelname,
             "msg": record.getMessage(),
+            **self._fields,
             **{name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS},
         }
         if record.exc_info:
@@ -29,16 +34,18 @@ class _JsonFormatter(logging.Formatter):
 
 
 @contextmanager
-def logged(level: str) -> Iterator[None]:
+def logged(level: str, **fields: str) -> Iterator[None]:
     """For a daemon, whose last error is a log line like any other."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter())
+    handler.setFormatter(_JsonFormatter(fields))
     # Libraries stay at WARNING: below that, some of them print credentials.
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("gpuyard").setLevel(level.upper())
     logging.captureWarnings(True)
     try:
         yield
+    except typer.Exit:
+        raise
     except Exception as caught:
         error = caught
         while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.cli import agent, controller, discover, lifecycle, simulate
+from gpuyard.cli import agent, controller, discover, inventory, lifecycle, simulate
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,6 +37,7 @@ app.command()(controller.controller)
 app.command()(lifecycle.crds)
 app.command()(lifecycle.teardown)
 app.command()(discover.discover)
+app.add_typer(inventory.app, name="inventory")
 app.add_typer(simulate.app, name="simulate")
 
 

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuyard.api.gpu import Gpu, pci_id
+from gpuyard.api.text import printable
 
 _COLUMNS = ("PCI ADDRESS", "MODEL", "MEMORY", "SERIAL", "NUMA", "DRIVER", "STATE")
 
@@ -47,5 +48,4 @@ def _note(gpu: Gpu) -> str | None:
 
 
 def _plain(text: str) -> Text:
-    """Neither markup nor terminal escapes: a capture may come from anyone."""
-    return Text("".join(character if character.isprintable() else "?" for character in text))
+    return Text(printable(text))  # A string would be read as markup.

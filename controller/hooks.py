@@ -3,12 +3,13 @@
 import asyncio
 import time
 
+from gpuyard.api.crds import definitions
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.policy import crd
 from gpuyard.controller import holders, kinds, status
 from gpuyard.controller.observer import list_slices
 from gpuyard.controller.policies import is_guarded
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.conditions import conditions
 from gpuyard.kube.kinds import is_deleted
 
 _POLL_SECONDS = 0.5
@@ -16,7 +17,8 @@ _POLL_SECONDS = 0.5
 
 async def apply_crds(client: Client) -> None:
     # Helm 4 applies crds/ at each install, and would fail on fields that another manager has.
-    await client.apply(kinds.CRD.path(name=crd.NAME), crd.definition(), manager="helm")
+    for name, crd in definitions().items():
+        await client.apply(kinds.CRD.path(name=name), crd, manager="helm")
 
 
 async def tear_down(client: Client, seconds: float) -> None:
@@ -41,6 +43,6 @@ async def tear_down(client: Client, seconds: float) -> None:
 
 
 def _holdup(policy: Json) -> str:
-    ready = status.conditions(policy).get(status.READY, {})
+    ready = conditions(policy).get(status.READY, {})
     why = ready["message"] if ready.get("reason") == "TearingDown" else "is the controller running?"
     return f"the policy {policy['metadata']['name']} is still there: {why}"

@@ -16,16 +16,18 @@ class Index(Generic[T]):
         self,
         kind: Kind,
         summarize: Callable[[Json], T | None],
-        changed: Callable[[], None],
-        *,
+        *listeners: Callable[[], None],
         labels: str = "",
         fields: str = "",
     ) -> None:
         self.kind, self.labels, self.fields = kind, labels, fields
         self.listings = 0
         self._summarize = summarize
-        self._changed = changed
+        self._listeners = list(listeners)
         self._items: dict[str, T] = {}
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        self._listeners.append(listener)
 
     def values(self) -> list[T]:
         return list(self._items.values())
@@ -38,10 +40,16 @@ class Index(Generic[T]):
 
     def put(self, body: Json) -> None:
         uid, summary = body["metadata"]["uid"], self._summarize(body)
-        if summary is not None and summary != self._items.get(uid):
+        if summary is None:
+            self.remove(body)
+        elif summary != self._items.get(uid):
             self._items[uid] = summary
             self._changed()
 
     def remove(self, body: Json) -> None:
         if self._items.pop(body["metadata"]["uid"], None) is not None:
             self._changed()
+
+    def _changed(self) -> None:
+        for listener in self._listeners:
+            listener()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -17,6 +18,9 @@ class Installation:
     kubelet_root: str = "/var/lib/kubelet"
     cdi_dir: str = "/var/run/cdi"
     driver_root: str | None = None
+    driver_access: Mapping[str, Any] = field(default_factory=dict)
+    """As the chart's value of that name."""
+    pods_from_kubelet: bool = False
     namespace_labels: Mapping[str, str] = field(default_factory=dict)
     kueue_config: str = "kueue-system/kueue-manager-config"
     """A ConfigMap, as `namespace/name`."""
@@ -34,3 +38,7 @@ class Settings:
     lease_seconds: int
     api_timeout: float
     stall_timeout: float
+    history_dir: Path | None
+    history_url: str | None = field(repr=False)
+    history_persistent: bool
+    history_port: int

@@ -1,20 +1,22 @@
 """The kinds of object that the controller reads or writes."""
 
-from gpuyard.api.attributes import DOMAIN
-from gpuyard.api.policy import crd
+from gpuyard.kube.kinds import CLAIM as CLAIM
+from gpuyard.kube.kinds import NODE as NODE
+from gpuyard.kube.kinds import PHYSICAL_GPU as PHYSICAL_GPU
+from gpuyard.kube.kinds import POD as POD
+from gpuyard.kube.kinds import POLICY as POLICY
+from gpuyard.kube.kinds import SLICE as SLICE
 from gpuyard.kube.kinds import Kind
-
-POLICY = Kind(f"{DOMAIN}/{crd.VERSION}", crd.KIND, crd.PLURAL)
 
 CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 NAMESPACE = Kind("v1", "Namespace", "namespaces")
-NODE = Kind("v1", "Node", "nodes")
-POD = Kind("v1", "Pod", "pods")
-CLAIM = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
-SLICE = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
+SECRET = Kind("v1", "Secret", "secrets")
+ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 
 DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets")
+CLAIM_TEMPLATE = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
 DEVICE_CLASS = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
 SERVICE = Kind("v1", "Service", "services")
 SERVICE_MONITOR = Kind("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors")
@@ -23,7 +25,7 @@ FLAVOR = Kind("kueue.x-k8s.io/v1beta2", "ResourceFlavor", "resourceflavors")
 CLUSTER_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "ClusterQueue", "clusterqueues")
 LOCAL_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues")
 
-IN_OWN_NAMESPACE = (DAEMON_SET, SERVICE, SERVICE_MONITOR)
+IN_OWN_NAMESPACE = (CLAIM_TEMPLATE, DAEMON_SET, SERVICE, SERVICE_MONITOR)
 MADE = (*IN_OWN_NAMESPACE, DEVICE_CLASS, FEATURE_RULE, FLAVOR, CLUSTER_QUEUE, LOCAL_QUEUE)
 
 IMMUTABLE = {DAEMON_SET: "selector", SERVICE: "clusterIP", LOCAL_QUEUE: "clusterQueue"}

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError
 
 from gpuyard.api.documents import load_yaml
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.policy.fields import LabelKey, Model
+from gpuyard.api.fields import LabelKey, Model
 from gpuyard.kube.client import Json
 
 _KEY = "controller_manager_config.yaml"

@@ -14,6 +14,7 @@ from gpuyard.controller.apply import is_ours
 from gpuyard.controller.components.agent import AGENT_LABELS
 from gpuyard.controller.index import Index
 from gpuyard.controller.installation import Installation
+from gpuyard.controller.inventory import slots
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
@@ -29,20 +30,22 @@ class Observer:
         here, ours = f"metadata.namespace={installation.namespace}", label_selector(MANAGED_BY)
         kueue = "metadata.namespace={},metadata.name={}".format(*installation.kueue_config.split("/"))
         self.definitions = Index(kinds.CRD, Definition.of, changed)
-        self._nodes = Index(kinds.NODE, Node.of, changed)
+        self.nodes = Index(kinds.NODE, Node.of, changed)
         self._slices = Index(kinds.SLICE, Slice.of, changed)
-        self._agents = Index(
-            kinds.POD, AgentPod.of, changed, labels=label_selector(AGENT_LABELS), fields=here
-        )
+        self.agents = Index(kinds.POD, AgentPod.of, changed, labels=label_selector(AGENT_LABELS), fields=here)
         self._kueue = Index(kinds.CONFIG_MAP, KueueConfig.of, changed, fields=kueue)
         self._classes = Index(kinds.DEVICE_CLASS, summaries.intent, changed)
-        self.essential: list[Index[Any]] = [self.definitions, self._nodes, self._agents, self._kueue]
+        # These two change with every pod, and wake only the inventory.
+        self.slots = Index(kinds.PHYSICAL_GPU, slots.Slot.of)
+        self.claims = Index(kinds.CLAIM, slots.occupied)
+        self.essential: list[Index[Any]] = [self.definitions, self.nodes, self.agents, self._kueue]
         """No pass runs until these have been listed."""
         others = (kinds.POLICY, kinds.NAMESPACE, kinds.FEATURE_RULE, kinds.FLAVOR, kinds.CLUSTER_QUEUE)
         self.indexes: list[Index[Any]] = [
-            *(*self.essential, self._slices, self._classes),
+            *(*self.essential, self._slices, self._classes, self.slots, self.claims),
             *(Index(kind, summaries.intent, changed) for kind in others),
             Index(kinds.DAEMON_SET, summaries.version, changed, fields=here),
+            Index(kinds.CLAIM_TEMPLATE, summaries.intent, changed, fields=here),
             Index(kinds.SERVICE, summaries.intent, changed, fields=here),
             Index(kinds.SERVICE_MONITOR, summaries.intent, changed, fields=here),
             Index(kinds.LOCAL_QUEUE, summaries.intent, changed, labels=ours),
@@ -60,8 +63,8 @@ class Observer:
             unreadable={kind: error for kind, error in listed.items() if isinstance(error, str)},
             slices=await self._current_slices() if has_dra else (),
             extended_resources=has_dra and await self._keeps_extended_resources(made),
-            nodes={node.name: node for node in self._nodes.values()},
-            agents=self._agents.values(),
+            nodes={node.name: node for node in self.nodes.values()},
+            agents=self.agents.values(),
             definitions={definition.name: definition for definition in self.definitions.values()},
             namespace_labels=namespace["metadata"].get("labels", {}),
             kueue_config=next(iter(self._kueue.values()), None),

@@ -5,48 +5,66 @@ import logging
 import secrets
 import socket
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from aiohttp import web
 
+from gpuyard.api.history import CONTROLLER
 from gpuyard.api.policy import crd
 from gpuyard.controller import kinds
 from gpuyard.controller.installation import Installation, Settings
+from gpuyard.controller.inventory import desk
 from gpuyard.controller.policies import NO_CRD
 from gpuyard.controller.reconciler import Reconciler
 from gpuyard.daemon import endpoints
 from gpuyard.daemon.events import Events
+from gpuyard.inventory.history.database import Database
 from gpuyard.kube.client import Client
-from gpuyard.kube.lease import Lease
+from gpuyard.kube.lease import Lease, Timing
 
 log = logging.getLogger(__name__)
-
-NAME = "gpuyard-controller"
 
 # A failing watch of these must not hold up the controller's own rollout.
 _OPTIONAL = (kinds.SERVICE_MONITOR, kinds.FEATURE_RULE, kinds.FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)
 
 
 async def run(settings: Settings, installation: Installation) -> None:
-    client = await Client.connect(settings.kubeconfig, settings.api_timeout)
-    async with aclosing(client):
+    async with AsyncExitStack() as stack:
+        place = settings.history_url or settings.history_dir
+        database = Database(place or Path(stack.enter_context(TemporaryDirectory(prefix="history-"))))
+        stack.callback(database.close)
+        client = await Client.connect(settings.kubeconfig, settings.api_timeout)
+        stack.push_async_callback(client.aclose)
         image = installation.image or await _own_image(client, installation.namespace, settings.pod_name)
-        events = Events(client, {"component": NAME})
-        reconciler = Reconciler(client, replace(installation, image=image), events, settings.resync_interval)
+        events = Events(client, {"component": CONTROLLER})
+        reconciler = Reconciler(client, replace(installation, image=image), settings, events, database)
         # With a token, since a container that restarts keeps its pod's name.
         identity = f"{settings.pod_name or socket.gethostname()}_{secrets.token_hex(4)}"
-        lease = Lease(client, installation.namespace, NAME, identity, settings.lease_seconds)
+        lease = Lease(client, installation.namespace, CONTROLLER, identity, Timing.of(settings.lease_seconds))
         pages = _pages(reconciler, lease, settings.stall_timeout)
+
+        async def lead() -> None:
+            async with asyncio.TaskGroup() as work:
+                work.create_task(reconciler.chore.run())
+                work.create_task(reconciler.inventory.run())
+
         async with (
             endpoints.serve(pages, settings.metrics_address, settings.metrics_port),
+            endpoints.serve(
+                {},
+                "127.0.0.1",
+                settings.history_port,
+                desk.handlers(database),
+                name="history",
+                setting="--history-port",
+            ),
             asyncio.TaskGroup() as group,
         ):
-            tasks = [
-                group.create_task(lease.lead(reconciler.chore.run)),
-                group.create_task(events.chore.run()),
-            ]
+            tasks = [group.create_task(lease.lead(lead)), group.create_task(events.chore.run())]
 
             async def stop() -> None:
                 log.info("stopping")
@@ -67,10 +85,10 @@ async def _own_image(client: Client, namespace: str, pod_name: str | None) -> st
 
 
 def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, Callable[[], web.Response]]:
-    watches = reconciler.watches
+    watches, chores = reconciler.watches, [reconciler.chore, *reconciler.inventory.chores]
 
     def stuck() -> list[str]:
-        return endpoints.stuck([reconciler.chore], patience) + watches.stuck(patience)
+        return endpoints.stuck(chores, patience) + watches.stuck(patience)
 
     def readyz() -> web.Response:
         observer, problems = reconciler.observer, watches.problems()
@@ -79,9 +97,13 @@ def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, C
         failures += [f"lease: {lease.problem}"] if lease.problem else []
         if observer.definitions.listings and all(d.name != crd.NAME for d in observer.definitions.values()):
             failures.append(NO_CRD)
-        notes = ["leading", *endpoints.failing([reconciler.chore])] if lease.held else ["standing by"]
+        notes = ["leading", *endpoints.failing(chores)] if lease.held else ["standing by"]
         return endpoints.verdict(
             failures, notes + [f"watch: {t}" for kind, t in problems if kind in _OPTIONAL]
         )
 
-    return {"/healthz": lambda: endpoints.verdict(stuck()), "/readyz": readyz}
+    return {
+        "/healthz": lambda: endpoints.verdict(stuck()),
+        "/readyz": readyz,
+        "/metrics": lambda: endpoints.metrics(reconciler.inventory.exports.collect),
+    }

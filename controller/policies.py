@@ -11,6 +11,7 @@ from gpuyard.controller.plan import Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.conditions import conditions
 from gpuyard.kube.kinds import is_deleted
 
 FINALIZER = f"{DOMAIN}/teardown"
@@ -82,7 +83,7 @@ class Policies:
     def _announce(self, policy: Json, verdicts: Mapping[str, Verdict], ignored: Sequence[Json]) -> None:
         subject = {"apiVersion": POLICY.api_version, "kind": POLICY.name}
         subject |= {key: policy["metadata"][key] for key in ("name", "uid")}
-        before = {name: (c["status"], c["reason"]) for name, c in status.conditions(policy).items()}
+        before = {name: (c["status"], c["reason"]) for name, c in conditions(policy).items()}
         changed = [
             verdict
             for name, verdict in verdicts.items()

@@ -1,6 +1,5 @@
 """One pass: from the policy and the cluster as they are, to what should be."""
 
-import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
 from http import HTTPStatus
@@ -14,7 +13,8 @@ from gpuyard.controller import holders, kinds, status, teardown
 from gpuyard.controller.apply import Outcome, converge
 from gpuyard.controller.components import placement
 from gpuyard.controller.components.order import COMPONENTS
-from gpuyard.controller.installation import Installation
+from gpuyard.controller.installation import Installation, Settings
+from gpuyard.controller.inventory.parts import Inventory
 from gpuyard.controller.namespace import label_patch
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Component, Plan, Verdict
@@ -24,26 +24,37 @@ from gpuyard.controller.status import READY
 from gpuyard.controller.watches import Watches
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
+from gpuyard.inventory.history.database import Database
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.conditions import conditions
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import is_deleted
 
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
-# For claims, which are too many to watch and matter only now and then, and for a kind that has no watch yet.
+# For the pods that have claims, which matter only now and then, and for a kind that has no watch yet.
 _POLL_SECONDS = 2
 
 
 class Reconciler:
-    def __init__(self, client: Client, installation: Installation, events: Events, resync: float) -> None:
-        self.chore = Chore("reconcile", self._pass, resync, waits=client.timeout)
+    def __init__(
+        self,
+        client: Client,
+        installation: Installation,
+        settings: Settings,
+        events: Events,
+        database: Database,
+    ) -> None:
+        self.chore = Chore("reconcile", self._pass, settings.resync_interval, waits=client.timeout)
         self.observer = Observer(client, installation, self.chore.wake)
         self.watches = Watches(client, self.observer.indexes)
+        self.inventory = Inventory(
+            client, self.observer, database, settings, installation.namespace, self.chore.wake
+        )
         self._client = client
         self._installation = installation
         self._policies = Policies(client, events)
         self._namespace_path = kinds.NAMESPACE.path(name=installation.namespace)
         self._retry: str | None = None
-        self._poll: asyncio.TimerHandle | None = None
 
     async def _pass(self) -> None:
         if not all(index.listings for index in self.observer.essential):
@@ -61,8 +72,13 @@ class Reconciler:
     async def _reconcile(self, policy: Json | None) -> None:
         namespace, (spec, invalid) = await self._client.get(self._namespace_path), _read(policy)
         snapshot = await self.observer.snapshot(spec, namespace)
-        if not self.watches.cover([kinds.POLICY, *snapshot.made]):
-            self._poll_soon()
+        own = [
+            k for k in (kinds.POLICY, kinds.PHYSICAL_GPU) if f"{k.plural}.{k.group}" in snapshot.definitions
+        ]
+        if not self.watches.cover([*own, *snapshot.made]):
+            self.chore.wake_in(_POLL_SECONDS)
+        if not invalid:
+            self.inventory.follow(spec if policy else None)
         if not (policy or any(snapshot.made.values())):
             await self._label(namespace, {})
             return
@@ -70,21 +86,24 @@ class Reconciler:
         if leaving or placement.abandoned(snapshot):
             snapshot = replace(snapshot, holders=await holders.find(self._client, snapshot.slices))
         if (leaving and snapshot.holders) or placement.stranded(snapshot):
-            self._poll_soon()
+            self.chore.wake_in(_POLL_SECONDS)
         if leaving and not snapshot.holders:
             await self._tear_down(policy, snapshot, namespace)
         elif policy and invalid:
             await self._policies.report(policy, {READY: invalid})
         elif policy:
             await self._label(namespace, self._installation.namespace_labels)
-            await self._policies.report(policy, await self._build(snapshot, leaving=leaving), snapshot)
+            await self._policies.report(
+                policy, await self._build(policy, snapshot, leaving=leaving), snapshot
+            )
 
-    async def _build(self, snapshot: Snapshot, *, leaving: bool) -> dict[str, Verdict]:
+    async def _build(self, policy: Json, snapshot: Snapshot, *, leaving: bool) -> dict[str, Verdict]:
         verdicts = {}
         for component in COMPONENTS:
             plan = component.plan(snapshot)
             if verdict := _judge(plan, await self._converge(component, plan, snapshot)):
                 verdicts[component.condition] = verdict
+        verdicts |= await self.inventory.verdicts(conditions(policy))
         verdicts[status.CRD_CURRENT] = status.crd_verdict(snapshot)
         ready = status.readiness(snapshot, verdicts, {c.condition for c in COMPONENTS if c.essential})
         if leaving:
@@ -99,9 +118,10 @@ class Reconciler:
         if not policy:  # Slices may then be those of agents that run on their hosts.
             return
         if waiting := waiting or await teardown.remove_slices(self._client, snapshot):
-            self._poll_soon()
+            self.chore.wake_in(_POLL_SECONDS)
             await self._policies.report(policy, {READY: waiting})
         else:
+            await self.inventory.clear(snapshot.spec)
             await self._label(namespace, {})
             await self._policies.guard(policy, wanted=False)
 
@@ -122,11 +142,6 @@ class Reconciler:
     async def _label(self, namespace: Json, labels: Mapping[str, str]) -> None:
         if patch := label_patch(namespace, labels):
             await self._client.patch(self._namespace_path, patch)
-
-    def _poll_soon(self) -> None:
-        if self._poll:
-            self._poll.cancel()
-        self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self.chore.wake)
 
 
 def _judge(plan: Plan, outcome: Outcome) -> Verdict | None:

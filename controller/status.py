@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from functools import cache
 
+from gpuyard.api.crds import definitions
 from gpuyard.api.modes import Mode
-from gpuyard.api.policy import crd
 from gpuyard.api.policy.effect import without_effect
 from gpuyard.api.policy.status import MAX_ITEMS, MAX_MESSAGE, PolicyStatus
+from gpuyard.api.schema import field_paths
 from gpuyard.controller.components import agent, placement
 from gpuyard.controller.plan import Verdict
 from gpuyard.controller.snapshot import Snapshot
-from gpuyard.kube.client import Json, timestamp
+from gpuyard.kube.client import Json
+from gpuyard.kube.conditions import condition
 
 READY = "Ready"
 CRD_CURRENT = "CRDCurrent"
@@ -19,18 +21,16 @@ CRD_FIX = "run `gpuyard crds --apply` with this release, or apply its chart's cr
 
 def status(policy: Json, verdicts: Mapping[str, Verdict], snapshot: Snapshot | None = None) -> Json:
     """Without a snapshot, the policy is not in force and has only conditions."""
-    generation, before = policy["metadata"]["generation"], conditions(policy)
     errors = dict.fromkeys(verdict.message[:MAX_MESSAGE] for verdict in verdicts.values() if verdict.is_error)
     fields = {
-        "observedGeneration": generation,
-        "conditions": [_condition(name, v, generation, before.get(name)) for name, v in verdicts.items()],
+        "observedGeneration": policy["metadata"]["generation"],
+        "conditions": [
+            condition(policy, name, v.status, v.reason, v.message[:MAX_MESSAGE])
+            for name, v in verdicts.items()
+        ],
         "errors": list(errors),
     }
     return PolicyStatus.model_validate(fields | (_in_force(snapshot) if snapshot else {})).stored()
-
-
-def conditions(policy: Json) -> dict[str, Json]:
-    return {condition["type"]: condition for condition in policy.get("status", {}).get("conditions", [])}
 
 
 def readiness(snapshot: Snapshot, verdicts: Mapping[str, Verdict], essential: set[str]) -> Verdict:
@@ -44,33 +44,26 @@ def readiness(snapshot: Snapshot, verdicts: Mapping[str, Verdict], essential: se
 
 
 def crd_verdict(snapshot: Snapshot) -> Verdict:
-    installed = snapshot.definitions.get(crd.NAME)
-    if missing := sorted(_known_fields() - installed.fields, key=lambda p: (len(p), p)) if installed else []:
-        message = f"the installed CRD is older than the controller, and lacks {missing[0]}; {CRD_FIX}"
-        return Verdict("False", "CRDOutdated", message)
-    return Verdict("True", "Current", "the installed CRD has every field that the controller knows")
+    for name, fields in _known_fields().items():
+        if not (installed := snapshot.definitions.get(name)):
+            return Verdict("False", "CRDMissing", f"the CRD {name} is not installed; {CRD_FIX}")
+        if missing := sorted(fields - installed.fields, key=lambda path: (len(path), path)):
+            message = (
+                f"the installed CRD {name} is older than the controller, and lacks {missing[0]}; {CRD_FIX}"
+            )
+            return Verdict("False", "CRDOutdated", message)
+    return Verdict("True", "Current", "the installed CRDs have every field that the controller knows")
 
 
 @cache
-def _known_fields() -> frozenset[str]:
-    return crd.field_paths(crd.definition())
-
-
-def _condition(name: str, verdict: Verdict, generation: int, before: Json | None) -> Json:
-    since = before["lastTransitionTime"] if before and before["status"] == verdict.status else timestamp()
-    return {
-        "type": name,
-        "status": verdict.status,
-        "reason": verdict.reason,
-        "message": verdict.message[:MAX_MESSAGE],
-        "observedGeneration": generation,
-        "lastTransitionTime": since,
-    }
+def _known_fields() -> dict[str, frozenset[str]]:
+    return {name: field_paths(crd) for name, crd in definitions().items()}
 
 
 def _in_force(snapshot: Snapshot) -> Json:
     ignored = without_effect(snapshot.spec, snapshot.modes) | placement.left_out(snapshot.spec)
     return {
+        "namespace": snapshot.installation.namespace,
         "agents": agent.counts(snapshot.daemon_set),
         "draStatus": _agents_in(Mode.DRA, snapshot),
         "devicePluginStatus": _agents_in(Mode.DP, snapshot),

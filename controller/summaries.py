@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from gpuyard.api.attributes import DOMAIN
-from gpuyard.api.policy import crd
+from gpuyard.api.physical.names import CONTROLLER_MANAGER
+from gpuyard.api.schema import field_paths
 from gpuyard.controller import device_classes
 from gpuyard.kube.client import Json
+from gpuyard.kube.conditions import is_true
 from gpuyard.kube.kinds import is_deleted
 from gpuyard.kube.quantities import amount
 from gpuyard.vendors.registry import dialects
@@ -30,6 +32,9 @@ class Node:
     """Those that keep a DaemonSet's new pods off."""
     spent: frozenset[str] = frozenset()
     """Resources of a device plugin that has gone, which Kubernetes 1.34 still leaves to that plugin."""
+    address: str | None = None
+    our_labels: frozenset[str] = frozenset()
+    """The keys that we wrote last, as the API server has noted."""
 
     @classmethod
     def of(cls, body: Json) -> "Node":
@@ -40,7 +45,7 @@ class Node:
         return cls(
             name=metadata["name"],
             labels=metadata.get("labels", {}),
-            ready=_is_true(body, "Ready"),
+            ready=is_true(body, "Ready"),
             cpu=have.get("cpu", Decimal()),
             memory=have.get("memory", Decimal()),
             plugin_gpus={name: count for name, count in gpus.items() if count},
@@ -50,6 +55,15 @@ class Node:
                 if taint["effect"] == "NoSchedule" and not taint["key"].startswith("node.kubernetes.io/")
             },
             spent=frozenset(name for name, count in gpus.items() if is_1_34 and not count),
+            address=next(
+                (a["address"] for a in status.get("addresses", ()) if a["type"] == "InternalIP"), None
+            ),
+            our_labels=frozenset(
+                key.removeprefix("f:")
+                for entry in metadata.get("managedFields", ())
+                if entry.get("manager") == CONTROLLER_MANAGER
+                for key in entry.get("fieldsV1", {}).get("f:metadata", {}).get("f:labels", ())
+            ),
         )
 
 
@@ -87,12 +101,21 @@ class AgentPod:
     ending: bool
     waiting: str | None
     """Why its container is not running, as the kubelet puts it."""
+    name: str = ""
+    address: str | None = None
 
     @classmethod
     def of(cls, body: Json) -> "AgentPod":
         states = [container["state"] for container in body.get("status", {}).get("containerStatuses", [])]
         waiting = next((state["waiting"].get("reason") for state in states if "waiting" in state), None)
-        return cls(body["spec"].get("nodeName"), _is_true(body, "Ready"), is_deleted(body), waiting)
+        return cls(
+            body["spec"].get("nodeName"),
+            is_true(body, "Ready"),
+            is_deleted(body),
+            waiting,
+            body["metadata"]["name"],
+            body.get("status", {}).get("podIP"),
+        )
 
 
 @dataclass(frozen=True)
@@ -107,8 +130,8 @@ class Definition:
     @classmethod
     def of(cls, body: Json) -> "Definition":
         name, namespaced = body["metadata"]["name"], body["spec"]["scope"] == "Namespaced"
-        fields = crd.field_paths(body) if name == crd.NAME else frozenset()
-        return cls(name, body["metadata"]["generation"], _is_true(body, "Established"), namespaced, fields)
+        fields = field_paths(body) if body["spec"]["group"] == DOMAIN else frozenset()
+        return cls(name, body["metadata"]["generation"], is_true(body, "Established"), namespaced, fields)
 
 
 def intent(body: Json) -> object:
@@ -119,8 +142,3 @@ def intent(body: Json) -> object:
 
 def version(body: Json) -> object:
     return body["metadata"]["resourceVersion"]
-
-
-def _is_true(body: Json, condition: str) -> bool:
-    conditions = body.get("status", {}).get("conditions") or []
-    return any((c["type"], c["status"]) == (condition, "True") for c in conditions)

@@ -17,12 +17,16 @@ _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 2.0
 
 
-def retry_pauses() -> Iterator[float]:
+class Fatal(GpuyardError):
+    """Ends the process, where any other GpuyardError from a step is retried."""
+
+
+def retry_pauses(last: float = _LAST_RETRY_SECONDS) -> Iterator[float]:
     """Spread out, or a fleet would return to a recovering API server in step."""
     longest = _FIRST_RETRY_SECONDS
     while True:
         yield longest * random.uniform(0.5, 1)
-        longest = min(longest * 2, _LAST_RETRY_SECONDS)
+        longest = min(longest * 2, last)
 
 
 class Chore:
@@ -39,13 +43,24 @@ class Chore:
         self.problem: str | None = STARTING
         self._step = step
         self._interval = interval
-        self._waits = waits
+        self.waits = waits
         self._began: float | None = None
         self._woken = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._rest: float | None = None
         self._waiting: list[asyncio.Event] = []
 
     def wake(self) -> None:
         self._woken.set()
+
+    def wake_in(self, seconds: float) -> None:
+        """Further calls until then change nothing."""
+        if not self._alarm:
+            self._alarm = asyncio.get_running_loop().call_later(seconds, self._ring)
+
+    def rest(self, seconds: float) -> None:
+        """For a step to call: this once, pause that long in place of the usual, unless woken."""
+        self._rest = seconds
 
     async def fresh(self) -> None:
         """Return once a step that began after this call has ended, well or badly."""
@@ -53,9 +68,13 @@ class Chore:
         self.wake()
         await done.wait()
 
+    def progress(self) -> None:
+        """For a long step to call as it goes."""
+        self._began = time.monotonic()
+
     def stuck(self, patience: float) -> str | None:
         seconds = time.monotonic() - self._began if self._began else 0
-        return f"no progress for {seconds:.0f} s" if seconds > self._waits + patience else None
+        return f"no progress for {seconds:.0f} s" if seconds > self.waits + patience else None
 
     async def run(self) -> None:
         retries, task = retry_pauses(), asyncio.current_task()
@@ -66,15 +85,22 @@ class Chore:
                 pause, retries = self._interval, retry_pauses()
             else:
                 pause = next(retries)
+            pause, self._rest = self._rest or pause, None
             with suppress(TimeoutError):
                 async with asyncio.timeout(0 if task.cancelling() else pause):
                     await self._woken.wait()
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self.wake()
 
     async def _attempt(self) -> bool:
         waiting, self._waiting = self._waiting, []
         self._began, problem = time.monotonic(), None
         try:
             await self._step()
+        except Fatal:
+            raise
         except (GpuyardError, OSError) as error:
             problem = str(error) or repr(error)
         finally:

@@ -3,11 +3,17 @@
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.daemon.chore import Chore
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +31,40 @@ def verdict(failures: Sequence[str], notes: Sequence[str] = ()) -> web.Response:
     return web.Response(status=503 if failures else 200, text="\n".join([*(failures or ["ok"]), *notes, ""]))
 
 
+def metrics(collect: Callable[[], Iterable["Metric"]]) -> web.Response:
+    # Not at start, which it would slow.
+    from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+    collector: Any = SimpleNamespace(collect=collect)
+    return web.Response(body=generate_latest(collector), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
 @asynccontextmanager
 async def serve(
-    pages: Mapping[str, Callable[[], web.Response]], address: str | None, port: int
-) -> AsyncIterator[None]:
-    """Pages are answered from memory, so no request waits on hardware or on the API server."""
+    pages: Mapping[str, Callable[[], web.Response]],
+    address: str | None,
+    port: int,
+    handlers: Mapping[str, Handler] | None = None,
+    *,
+    name: str = "metrics",
+    setting: str = "--metrics-port",
+) -> AsyncIterator[int]:
+    """Yields the port. Pages are answered from memory, so no probe waits on hardware or the API server."""
 
     async def answer(request: web.Request) -> web.Response:
         return pages[request.path]()
 
     app = web.Application()
     app.add_routes(web.get(path, answer) for path in pages)
+    app.add_routes(web.get(path, handler) for path, handler in (handlers or {}).items())
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         try:
             await web.TCPSite(runner, address, port).start()
         except OSError as error:
-            raise GpuyardError(
-                f"cannot listen on port {port}: {error.strerror}; set --metrics-port"
-            ) from None
-        log.info("listening", extra={"port": runner.addresses[0][1]})
-        yield
+            raise GpuyardError(f"cannot listen on port {port}: {error.strerror}; set {setting}") from None
+        log.info("listening", extra={"port": runner.addresses[0][1], "for": name})
+        yield runner.addresses[0][1]
     finally:
         await runner.cleanup()

@@ -31,7 +31,20 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list]
+    verbs: [list, patch]
+  - apiGroups: [gpuyard.dev]
+    resources: [physicalgpus]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [gpuyard.dev]
+    resources: [physicalgpus/status]
+    verbs: [patch]
+  # To check who asks for its journal.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
 ---
 # Source: gpuyard/templates/accounts.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -43,14 +56,23 @@ rules:
     resources: [clusterpolicies]
     verbs: [list, watch, patch]
   - apiGroups: [gpuyard.dev]
-    resources: [clusterpolicies/status]
+    resources: [clusterpolicies/status, physicalgpus/status]
     verbs: [patch]
+  - apiGroups: [gpuyard.dev]
+    resources: [physicalgpus]
+    verbs: [list, watch, deletecollection]
+  - apiGroups: [gpuyard.dev]
+    resources: [physicalgpus/journal]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, patch]
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
     verbs: [list, watch, delete]
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims]
-    verbs: [list]
+    resources: [resourceclaims, resourceclaimtemplates]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [namespaces]
     resourceNames: ["gpuyard"]
@@ -116,9 +138,21 @@ rules:
   - apiGroups: ["monitoring.coreos.com"]
     resources: [servicemonitors]
     verbs: [get, create, update, patch, delete]
+  - apiGroups: ["resource.k8s.io"]
+    resources: [resourceclaimtemplates]
+    verbs: [get, create, update, patch, delete]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, secrets]
     verbs: [get]
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [gpuyard-controller]
+    verbs: [get]
+  # For a token that is good for one agent's journal and nothing else.
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [gpuyard-controller]
+    verbs: [create]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, update]
@@ -134,6 +168,23 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+---
+# Source: gpuyard/templates/accounts.yaml
+# Bind it to those who may run `kubectl gpu find` and `history`, and so see every tenant's pods.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuyard-history-reader
+  namespace: "gpuyard"
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gpuyard-controller]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    verbs: [get, create]
+
 ---
 # Source: gpuyard/templates/accounts.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -155,7 +206,6 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuyard-events}
 subjects:
   - {kind: ServiceAccount, name: gpuyard-agent, namespace: "gpuyard"}
   - {kind: ServiceAccount, name: gpuyard-controller, namespace: "gpuyard"}
-
 ---
 # Source: gpuyard/templates/controller.yaml
 apiVersion: apps/v1
@@ -188,7 +238,7 @@ spec:
         - name: controller
           image: "gpuyard:0.1.0"
           imagePullPolicy: IfNotPresent
-          resources: {"requests":{"cpu":"10m","memory":"128Mi"}}
+          resources: {"requests":{"cpu":"10m","memory":"192Mi"}}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false
@@ -206,6 +256,8 @@ spec:
             - "--namespace-labels=resource.kubernetes.io/admin-access=true,pod-security.kubernetes.io/enforce=privileged"
             - "--pull-policy=IfNotPresent"
             - "--pull-secrets="
+            - --history-dir=/history
+            - --history-ephemeral
           env:
             - {name: GPUYARD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: GPUYARD_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -213,6 +265,10 @@ spec:
           startupProbe: {httpGet: {path: /healthz, port: probes}, periodSeconds: 1, failureThreshold: 120}
           livenessProbe: {httpGet: {path: /healthz, port: probes}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: probes}, periodSeconds: 2, timeoutSeconds: 5}
+          volumeMounts: [{name: history, mountPath: /history}]
+      volumes:
+        - name: history
+          emptyDir: {}
 ---
 # Source: gpuyard/templates/controller.yaml
 # The controller would make it, but then no uninstall would remove it.
@@ -241,6 +297,14 @@ spec:
         apiVersions: [v1]
         operations: [CREATE]
         resources: [events]
+      - apiGroups: [gpuyard.dev]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [physicalgpus, physicalgpus/status]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [pods]
   matchConditions:
     - name: is-the-agent
       # In any namespace: with a wrong one, the policy would match nothing and say nothing.
@@ -250,26 +314,50 @@ spec:
       expression: request.userInfo.extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
     - name: target
       expression: "request.operation == 'DELETE' ? oldObject : object"
-    - name: isSlice
-      expression: request.resource.resource == 'resourceslices'
+    - name: resource
+      expression: request.resource.resource
   validations:
     - expression: variables.node != ''
       reason: Forbidden
       message: the agent's token must be bound to its pod or to its Node
     # A slice in another node's pool, at a higher generation, would hide that node's GPUs.
     - expression: >-
-        !variables.isSlice || (
+        variables.resource != 'resourceslices' || (
           variables.target.spec.?nodeName.orValue('') == variables.node &&
           (request.operation == 'DELETE' || variables.target.spec.pool.name == variables.node) &&
           variables.target.spec.driver in ['gpu.nvidia.com', 'gpu.intel.com'])
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only the GPU slices of that node'"
     - expression: >-
-        variables.isSlice || (
+        variables.resource != 'events' || (
           variables.target.involvedObject.?kind.orValue('') == 'Node' &&
           variables.target.involvedObject.?name.orValue('') == variables.node)
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only Events about that node'"
+    # A long node's name is cut in an object's.
+    - expression: >-
+        variables.resource != 'physicalgpus' || [object, oldObject].all(gpu, gpu == null || (
+          gpu.metadata.?annotations[?'gpuyard.dev/node'].orValue('') == variables.node &&
+          gpu.?status.?nodeInfo.?nodeName.orValue(variables.node) == variables.node &&
+          (size(variables.node) > 230 ? gpu.metadata.name.startsWith(variables.node.substring(0, 190)) :
+            gpu.metadata.name.startsWith(variables.node + '-') &&
+            gpu.metadata.name.substring(size(variables.node)).matches('^-[0-9a-f]{4,8}(-[0-9a-f]{2}){2}-[0-7]$'))))
+      reason: Forbidden
+      messageExpression: "'the agent on ' + variables.node + ' may write only the PhysicalGPUs of that node'"
+    - expression: >-
+        variables.resource != 'pods' || (
+          oldObject.spec.?nodeName.orValue('') == variables.node &&
+          object.spec == oldObject.spec &&
+          object.metadata.?labels == oldObject.metadata.?labels &&
+          object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+          object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+          object.metadata.?generateName == oldObject.metadata.?generateName &&
+          [object, oldObject].all(pod, pod.metadata.?annotations.orValue({}).all(key,
+            key == 'dgxc.nvidia.com/devices' ||
+            object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])))
+      reason: Forbidden
+      messageExpression: >-
+        'the agent on ' + variables.node + ' may write only dgxc.nvidia.com/devices, on the pods of that node'
 ---
 # Source: gpuyard/templates/policy-checks.yaml
 # A CRD's own rules can only refuse.

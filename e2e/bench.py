@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from e2e import bench_controller, programs
+from e2e import bench_controller, bench_inventory, programs
 from e2e.agent import Agent
 from e2e.cluster import Cluster
 from e2e.daemon import GPUYARD
@@ -58,6 +58,11 @@ MEASURES = (
     Measure("repair_after_kubelet_restart_ms", "Slice back after a kubelet restart (ms)", None, at_most=2000),
     Measure("policy_change_ms", "Policy change to its objects (ms)", None, at_most=1000),
     Measure("idle_writes", "Writes by an idle controller, Lease aside", None, at_most=0),
+    Measure("change_ms", "Hardware change to labels and four sinks (ms)", None, at_most=2000),
+    Measure("backlog_ms", "10,000 records to PostgreSQL (ms)", None, at_most=2000),
+    Measure("find_ms", "Find a GPU among a million rows (ms)", None, at_most=200),
+    Measure("history_ms", "One GPU's 500 rows of those (ms)", None, at_most=200),
+    Measure("command_ms", "The same as a command, with Python's start (ms)", None),
 )
 
 
@@ -85,9 +90,10 @@ def bench(peer: str | None) -> None:
         starters["gpuyard"]()
         for figures in runs["gpuyard"]:
             figures |= _measure_repairs(cluster, node)
-    print("Measuring the controller", flush=True)
-    for figures, more in zip(runs["gpuyard"], bench_controller.measure(RUNS), strict=True):
-        figures |= more
+    for part, module in (("controller", bench_controller), ("inventory", bench_inventory)):
+        print(f"Measuring the {part}", flush=True)
+        for figures, more in zip(runs["gpuyard"], module.measure(RUNS), strict=True):
+            figures |= more
     _report(runs)
 
 

@@ -3,9 +3,7 @@
 import json
 import secrets
 import shutil
-import socket
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +12,7 @@ import trustme
 from e2e import chart, programs
 from e2e.kubeapi import CLASSES, KubeApi
 from e2e.nodes import CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS, BareNode, KubeletNode, remove_cgroups
-from e2e.space import Namespace, Process, Space, end_all, why_no_namespaces
+from e2e.space import Namespace, Process, Space, end_all, free_ports, why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
 from gpuyard.controller import device_classes
@@ -26,7 +24,7 @@ MAX_KUBELETS = 8
 class Cluster:
     """Without root it runs on loopback, and its nodes can have no kubelet.
 
-    Unless it is `blank`, it has the accounts and classes that an agent needs in order to run as a process.
+    Unless it is `blank`, it has the accounts, CRDs and classes for an agent to run as a process.
     """
 
     def __init__(self, *gates: str, dra: bool = True, blank: bool = False) -> None:
@@ -115,7 +113,7 @@ class Cluster:
     def _start(self) -> None:
         self.space: Space
         if why_no_namespaces():
-            self.space, address, (port, etcd, peer) = Space(self.folder), "127.0.0.1", _free_ports(3)
+            self.space, address, (port, etcd, peer) = Space(self.folder), "127.0.0.1", free_ports(3)
         else:
             self.space, address, (port, etcd, peer) = (
                 self._network(),
@@ -192,6 +190,8 @@ class Cluster:
     def _admit_agents(self, *, dra: bool) -> None:
         self.kubectl("create", "namespace", chart.NAMESPACE)
         self.kubectl("apply", "--filename=-", input=chart.render("--show-only=templates/accounts.yaml"))
+        self.kubectl("apply", "--server-side", f"--filename={chart.CHART}/crds")
+        self.kubectl("wait", "--for=condition=Established", f"--filename={chart.CHART}/crds")
         for device_class in device_classes.ALL if dra else ():
             self.api.create(CLASSES, classes.manifest(device_class, extended=True))
         self.agent_kubeconfig = self.write_kubeconfig("agent", self.token())
@@ -216,10 +216,3 @@ def remove(folder: Path) -> None:
     end_all(folder)
     remove_cgroups(folder)
     shutil.rmtree(folder)
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]

@@ -16,7 +16,18 @@ class Controller(Daemon):
     ) -> None:
         """By default it has the chart's own account."""
         kubeconfig = kubeconfig or cluster.write_kubeconfig(ACCOUNT, cluster.token(ACCOUNT))
-        command: Sequence[str | Path] = (*prefix, GPUYARD, "controller", f"--namespace={NAMESPACE}", *flags)
+        command: Sequence[str | Path] = (
+            *prefix,
+            GPUYARD,
+            "controller",
+            f"--namespace={NAMESPACE}",
+            "--history-port=0",
+            *flags,
+        )
         super().__init__(
-            "controller", cluster.space, "127.0.0.1", *command, env={"KUBECONFIG": str(kubeconfig)}
+            "controller",
+            cluster.space,
+            "127.0.0.1",
+            *command,
+            env={"KUBECONFIG": str(kubeconfig), "TMPDIR": str(cluster.folder)},
         )

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -43,10 +44,12 @@ class Daemon:
 
         return until(f"the {self._name} to log {text!r}", find)
 
-    def get(self, path: str) -> httpx.Response:
-        url = f"http://{self._address}:{self.logged('listening')['port']}{path}"
-        with self._space.network():
-            return httpx.get(url, trust_env=False, verify=False)  # Plain HTTP; loading CAs is slow.
+    def get(self, path: str, purpose: str = "metrics", **options: Any) -> httpx.Response:
+        with self._space.network():  # It is plain HTTP, and loading CAs is slow.
+            return httpx.get(self.url(purpose) + path, trust_env=False, verify=False, **options)
+
+    def url(self, purpose: str = "metrics") -> str:
+        return f"http://{self._address}:{self.logged('listening', **{'for': purpose})['port']}"
 
     def wait_ready(self) -> None:
         try:

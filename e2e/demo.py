@@ -133,7 +133,7 @@ def _keep(cluster: Cluster, host: Path) -> None:
     _KUBECTL.chmod(0o755)
     print(
         f"""Try these:
-  build/kubectl get gpupolicy,pods,resourceclaims,resourceslices
+  build/kubectl get gpupolicy,pgpu,pods,resourceclaims,resourceslices
   build/kubectl apply -f examples/linked-pair.yaml
   .venv/bin/gpuyard simulate fault {host} --gpu 0000:5e:00.0 lost
   build/kubectl get events --field-selector source=gpuyard-agent

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ import yaml
 
 from e2e import programs
 from e2e.chart import CHART, render
-from e2e.daemon import GPUYARD
 from e2e.kubeapi import Json
 from e2e.programs import PROJECT
+from gpuyard.api.crds import definitions
+from gpuyard.api.physical import crd as physical
 from gpuyard.api.policy import crd, effect
+from gpuyard.api.schema import fields as fields_of
 
 _NOTICE = "Made by `make generate`; do not edit."
 _HEAD = "| Field | Type | Default | Meaning |\n|---|---|---|---|"
@@ -27,9 +30,12 @@ def generate() -> None:
 
 
 def files() -> Iterator[tuple[Path, str]]:
-    yield CHART / "crds/clusterpolicies.yaml", f"# {_NOTICE}\n{programs.run(GPUYARD, 'crds')}"
+    for definition in definitions().values():
+        text = yaml.safe_dump(definition, sort_keys=False, width=110)
+        yield CHART / f"crds/{definition['spec']['names']['plural']}.yaml", f"# {_NOTICE}\n{text}"
     yield PROJECT / "deploy/gpuyard.yaml", f"# {_NOTICE}\n{render('--set=policy.create=false')}"
     yield PROJECT / "docs/policy-reference.md", "\n".join(_policy_reference())
+    yield PROJECT / "docs/physicalgpu-reference.md", "\n".join(_physical_reference())
     yield PROJECT / "docs/chart.md", "\n".join(_chart_reference())
 
 
@@ -37,7 +43,7 @@ def _policy_reference() -> Iterator[str]:
     yield f"<!-- {_NOTICE} -->\n# ClusterPolicy reference\n"
     yield "`gpuyard.dev/v1alpha1`, cluster-scoped, short name `gpupolicy`. See [The policy](policy.md).\n"
     schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
-    fields = {part: dict(crd.fields(schema[part])) for part in ("spec", "status")}
+    fields = {part: dict(fields_of(schema[part])) for part in ("spec", "status")}
     idle = {path for path in fields["spec"] if any(f"{path}.".startswith(f"{p}.") for p in effect.NEVER)}
     yield from _table("Spec", schema["spec"], {p: f for p, f in fields["spec"].items() if p not in idle})
     yield from _table("Status", schema["status"], fields["status"])
@@ -49,9 +55,16 @@ def _policy_reference() -> Iterator[str]:
     )
 
 
+def _physical_reference() -> Iterator[str]:
+    yield f"<!-- {_NOTICE} -->\n# PhysicalGPU reference\n"
+    yield "`gpuyard.dev/v1alpha1`, cluster-scoped, short name `pgpu`. See [Inventory](inventory.md).\n"
+    status = physical.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]
+    yield from _table("Status", status, {path: f for path, f in fields_of(status) if "description" in f})
+
+
 def _table(title: str, root: Json, fields: dict[str, Json], *lead: str) -> Iterator[str]:
     yield from (f"## {title}\n", *lead, _HEAD)
-    everything = dict(crd.fields(root))
+    everything = dict(fields_of(root))
     for path, field in fields.items():
         if not any(part in path for part in _STANDARD):
             parent_path, _, name = path.rpartition(".")
@@ -71,10 +84,9 @@ def _chart_reference() -> Iterator[str]:
     yield f"<!-- {_NOTICE} -->\n# Chart values\n"
     yield f"For `charts/gpuyard`. See [Installing](install.md).\n\n{_HEAD}"
     values = yaml.safe_load((CHART / "values.yaml").read_text())
-    for path, field in crd.fields(json.loads((CHART / "values.schema.json").read_text())):
+    for path, field in fields_of(json.loads((CHART / "values.schema.json").read_text())):
         if "description" in field:
-            section, _, name = path.partition(".")
-            default = values[section][name] if name else values[section]
+            default = reduce(dict.__getitem__, path.split("."), values)
             yield f"| `{path}` | {_type(field)} | {_code(default)} | {field['description']} |"
     yield ""
 

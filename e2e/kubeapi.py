@@ -14,6 +14,7 @@ Json = dict[str, Any]
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
 CLASSES = "/apis/resource.k8s.io/v1/deviceclasses"
 POLICIES = "/apis/gpuyard.dev/v1alpha1/clusterpolicies"
+PHYSICAL = "/apis/gpuyard.dev/v1alpha1/physicalgpus"
 AGENTS = "/apis/apps/v1/namespaces/gpuyard/daemonsets/gpuyard-agent"
 
 

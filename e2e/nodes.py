@@ -44,7 +44,8 @@ class BareNode(Node):
 
     def __init__(self, space: Space, api: KubeApi, name: str) -> None:
         super().__init__(space, name, space.folder / name, "127.0.0.1")
-        api.create("/api/v1/nodes", {"metadata": {"name": name}})
+        status = {"addresses": [{"type": "InternalIP", "address": self.address}]}
+        api.create("/api/v1/nodes", {"metadata": {"name": name}, "status": status})
 
 
 class KubeletNode(Node):

@@ -21,7 +21,10 @@ ARCHITECTURE = platform.machine()
 
 # The sysroot is RHEL 9's C library, for an image whose loader searches as RHEL's does.
 _SYSROOT = f"sysroot_linux-{'64' if ARCHITECTURE == 'x86_64' else ARCHITECTURE} 2.34.*"
-_CONDA_PACKAGES = ("kubernetes 1.34.*", "runc", "cni-plugins", "buildah", "kubernetes-helm 4.*", _SYSROOT)
+_CONDA_PACKAGES = (
+    *("kubernetes 1.34.*", "runc", "cni-plugins", "buildah", "kubernetes-helm 4.*", _SYSROOT),
+    *("postgresql 17.*", "seaweedfs >=4"),
+)
 # libc6 is for the Debian-style image, the kernel's headers check our ioctls, and buildah wants netavark.
 _DEBIAN_PACKAGES = ("containerd", "etcd-server", "busybox-static", "libc6", "linux-libc-dev", "netavark")
 

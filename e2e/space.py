@@ -3,10 +3,11 @@
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -172,6 +173,13 @@ def end_all(folder: Path) -> None:
         "the sandbox's processes to end",
         lambda: all(_start_time(pid) != started for pid, started in recorded),
     )
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
 
 
 def children(pid: int) -> list[int]:

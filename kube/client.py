@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from functools import partial
 from http import HTTPStatus
 from typing import Any, Self
 from urllib.parse import quote, urlencode
@@ -16,15 +17,15 @@ from kubernetes.aio.client.rest import RESTClientObject
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kube import credentials
-from gpuyard.kube.errors import ApiError, explained, refusal
+from gpuyard.kube.errors import API_SERVER, ApiError, explained, refusal
 
 Json = dict[str, Any]
 Query = Mapping[str, str | int]
-
-RESOURCE_API = "/apis/resource.k8s.io/v1"
+Loader = Callable[[], Awaitable[Configuration]]
 
 _NAME = "gpuyard"
 _JSON = "application/json"
+_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _PAGE = 500
 
 
@@ -46,9 +47,10 @@ def label_selector(labels: Mapping[str, str]) -> str:
 class Client:
     """Every call has a deadline on our side: a half-open connection never times out by itself."""
 
-    def __init__(self, kubeconfig: str | None, configuration: Configuration, timeout: float) -> None:
+    def __init__(self, load: Loader, configuration: Configuration, timeout: float, peer: str) -> None:
         self.timeout = timeout
-        self._kubeconfig = kubeconfig
+        self._load = load
+        self._peer = peer
         self._configuration = configuration
         # Honouring the environment costs a hop to a thread on every request.
         self._session_settings: dict[str, Any] = {
@@ -64,7 +66,12 @@ class Client:
 
     @classmethod
     async def connect(cls, kubeconfig: str | None, timeout: float) -> Self:  # noqa: ASYNC109
-        return cls(kubeconfig, await credentials.load(kubeconfig), timeout)
+        return await cls.using(partial(credentials.load, kubeconfig), timeout)
+
+    @classmethod
+    async def using(cls, load: Loader, timeout: float, peer: str = API_SERVER) -> Self:  # noqa: ASYNC109
+        """`load` is called again whenever its credentials are refused."""
+        return cls(load, await load(), timeout, peer)
 
     @property
     def server(self) -> str:
@@ -95,14 +102,29 @@ class Client:
             query = {**query, "continue": token}
         return None
 
+    async def metadata(self, path: str, query: Query) -> list[Json]:
+        """Of each object in a collection. The rest is not even sent, and no page is kept."""
+        query, found = {**query, "limit": _PAGE}, []
+        while True:
+            async with self._response(
+                "GET", path, query, None, {"Accept": _METADATA}, self.timeout
+            ) as answer:
+                page = _object(await answer.read(), "metadata")
+            found += [item["metadata"] | {"managedFields": None} for item in page["items"] or ()]
+            if not (token := page["metadata"].get("continue")):
+                return found
+            query = {**query, "continue": token}
+
     async def create(self, path: str, body: Json, *, dry_run: bool = False) -> Json:
         return await self._call("POST", path, {"dryRun": "All"} if dry_run else None, body)
 
     async def replace(self, path: str, body: Json) -> Json:
         return await self._call("PUT", path, body=body)
 
-    async def patch(self, path: str, body: Json) -> Json:
-        return await self._call("PATCH", path, None, body, "application/merge-patch+json")
+    async def patch(self, path: str, body: Json, manager: str = _NAME) -> Json:
+        return await self._call(
+            "PATCH", path, {"fieldManager": manager}, body, "application/merge-patch+json"
+        )
 
     async def apply(self, path: str, body: Json, manager: str) -> Json:
         """On the server's side, taking over any field that another manager has."""
@@ -130,7 +152,7 @@ class Client:
 
     async def stream(self, path: str, query: Query, seconds: float) -> AsyncGenerator[Json | None]:
         """Yield None once the server has accepted the request, then each JSON line of its answer."""
-        async with self._response("GET", path, query, None, _JSON, seconds) as response:
+        async with self._response("GET", path, query, None, {}, seconds) as response:
             yield None
             async for line in response.content:
                 yield _object(line, "object")
@@ -138,23 +160,25 @@ class Client:
     async def _call(
         self, method: str, path: str, query: Query | None = None, body: Json | None = None, form: str = _JSON
     ) -> Json:
-        async with self._response(method, path, query, body, form, self.timeout) as response:
+        async with self._response(
+            method, path, query, body, {"Content-Type": form}, self.timeout
+        ) as response:
             return _object(await response.read(), "metadata")
 
     @asynccontextmanager
     async def _response(
-        self, method: str, path: str, query: Query | None, body: Json | None, form: str, seconds: float
+        self, method: str, path: str, query: Query | None, body: Json | None, forms: Json, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self._configuration.host + path + (f"?{urlencode(query)}" if query else "")
         timeout = aiohttp.ClientTimeout(total=seconds, connect=self.timeout)
 
         async def send(credentials: Mapping[str, str]) -> aiohttp.ClientResponse:
-            headers = {"Accept": _JSON, "Content-Type": form, "User-Agent": _NAME, **credentials}
+            headers = {"Accept": _JSON, "Content-Type": _JSON, "User-Agent": _NAME, **forms, **credentials}
             answer = await self._transport.request(method, url, headers, body, _request_timeout=timeout)
             response: aiohttp.ClientResponse = answer.response
             return response
 
-        with explained(f"{method} {path}", seconds):
+        with explained(f"{method} {path}", seconds, self._peer):
             async with await self._with_credentials(send) as response:
                 if not response.ok:
                     raise await refusal(f"{method} {path}", response)
@@ -176,7 +200,7 @@ class Client:
         response = await send(await self._credentials())
         if response.status != HTTPStatus.UNAUTHORIZED:
             return response
-        response.release()
+        response.close()  # A connection keeps the certificate that it began with.
         await self._reload_credentials()
         return await send(await self._credentials())
 
@@ -188,7 +212,7 @@ class Client:
         """A token or certificate was probably rotated; the client itself rereads only once a minute."""
         try:
             async with asyncio.timeout(self.timeout):
-                self._configuration = fresh = await credentials.load(self._kubeconfig)
+                self._configuration = fresh = await self._load()
         except GpuyardError as error:
             raise ApiError(HTTPStatus.UNAUTHORIZED, f"our credentials were refused, and {error}") from None
         if fresh.cert_file:

@@ -10,6 +10,8 @@ from kubernetes.aio.config import ConfigException
 
 from gpuyard.api.errors import GpuyardError
 
+API_SERVER = "the API server"
+
 
 class ApiError(GpuyardError):
     def __init__(self, status: int | None, message: str) -> None:
@@ -24,12 +26,12 @@ class ApiError(GpuyardError):
 
 
 @contextmanager
-def explained(request: str, seconds: float) -> Iterator[None]:
+def explained(request: str, seconds: float, peer: str = API_SERVER) -> Iterator[None]:
     """Turn whatever keeps a request from being answered into an ApiError."""
     try:
         yield
     except TimeoutError:
-        raise ApiError(None, f"{request}: the API server took more than {seconds:g} s") from None
+        raise ApiError(None, f"{request}: {peer} took more than {seconds:g} s") from None
     except aiohttp.ClientResponseError as error:  # Its text would show the request's headers.
         raise ApiError(None, f"{request} failed: {error.message}") from None
     except (aiohttp.ClientError, OSError, ValueError, ConfigException) as error:

@@ -1,7 +1,9 @@
-"""Where a kind of object is found."""
+"""Where a kind of object is found, and the kinds that several programs use."""
 
 from dataclasses import dataclass
 
+from gpuyard.api.attributes import DOMAIN
+from gpuyard.api.physical import names
 from gpuyard.kube.client import Json, segment
 
 
@@ -32,3 +34,11 @@ class Kind:
     def new(self, name: str, namespace: str | None, spec: Json, labels: dict[str, str] | None = None) -> Json:
         metadata = {"name": name, "labels": labels or {}} | ({"namespace": namespace} if namespace else {})
         return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, "spec": spec}
+
+
+NODE = Kind("v1", "Node", "nodes")
+POD = Kind("v1", "Pod", "pods")
+CLAIM = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
+SLICE = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
+POLICY = Kind(f"{DOMAIN}/v1alpha1", "ClusterPolicy", "clusterpolicies")
+PHYSICAL_GPU = Kind(f"{DOMAIN}/v1alpha1", names.KIND, names.PLURAL)

@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from http import HTTPStatus
+from typing import Self
 
 from kubernetes.aio.leaderelection.electionconfig import Config
 from kubernetes.aio.leaderelection.leaderelection import LeaderElection
@@ -20,25 +23,45 @@ log = logging.getLogger(__name__)
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 
 
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    duration: float
+    renew_deadline: float
+    """The work ends then, well before another candidate may take the lease for expired."""
+    retry_period: float
+
+    @classmethod
+    def of(cls, duration: float) -> Self:
+        return cls(duration, duration * 2 / 3, max(1, duration * 2 / 15))
+
+
 class Lease:
-    def __init__(self, client: Client, namespace: str, name: str, identity: str, seconds: int) -> None:
+    def __init__(self, client: Client, namespace: str, name: str, identity: str, timing: Timing) -> None:
         self.held = False
         self.problem: str | None = None
         self._lock = _Lock(client, namespace, name, identity)
-        # The work ends well before another candidate may take the lease for expired.
-        self._patience, self._pause = seconds * 2 / 3, max(1, seconds * 2 / 15)
-        config = Config(self._lock, seconds, self._patience, self._pause, NotImplemented, None)
+        self._patience, self._pause = timing.renew_deadline, timing.retry_period
+        # Only its single attempts are used, and those read nothing but the duration.
+        config = Config(self._lock, 15, 10, 2, NotImplemented, None)
+        config.lease_duration = math.ceil(timing.duration)
         self._election = LeaderElection(config)
 
     async def lead(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
         """Run `work` whenever we hold the lease, until cancelled."""
         while True:
-            if deadline := await self._try():
-                log.info("leading")
-                with suppress(TimeoutError):
-                    await self._hold(deadline, work)
-                log.warning("lost the lease; standing by")
+            await self.lead_once(work)
+            log.warning("lost the lease; standing by")
             await asyncio.sleep(self._pause)
+
+    async def lead_once(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        """Wait for the lease, and run `work` until it is lost."""
+        while not (deadline := await self._try()):  # noqa: ASYNC110 - only asking tells
+            await asyncio.sleep(self._pause)
+        log.info("leading")
+        with suppress(TimeoutError):
+            await self._hold(deadline, work)
 
     async def release(self) -> None:
         """After `lead` has ended. It spares the next leader the wait."""

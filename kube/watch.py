@@ -48,8 +48,12 @@ class Watch:
             await self.close()
             if error.status not in LOST_PLACE:
                 raise
-            self._version = None
+            self.forget()
             return False
+
+    def forget(self) -> None:
+        """The next `advance` lists again."""
+        self._version = None
 
     async def close(self) -> None:
         events, self._events = self._events, None

@@ -6,16 +6,21 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 
+from gpuyard.api import journal
 from gpuyard.daemon import endpoints
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events, about_node
+from gpuyard.kube import credentials
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cards, probes
 from gpuyard.kubeletplugin.deviceplugin.plugin import DevicePlugin
 from gpuyard.kubeletplugin.dra import DraService
 from gpuyard.kubeletplugin.files import try_lock
 from gpuyard.kubeletplugin.hardware import Hardware
+from gpuyard.kubeletplugin.inventory import podlist
+from gpuyard.kubeletplugin.inventory.parts import Inventory
 from gpuyard.kubeletplugin.ledger import Ledger
 from gpuyard.kubeletplugin.nodewatch import NodeWatch
 from gpuyard.kubeletplugin.podresources import PodResources
@@ -38,13 +43,15 @@ async def run(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with AsyncExitStack() as stack:
-        client = await Client.connect(settings.kubeconfig, settings.api_timeout)
+        client = await _connect(settings)
         stack.push_async_callback(client.aclose)
         node = Node(settings.node_name, settings.rules)
         sockets = await stack.enter_async_context(AsyncExitStack())
         parts = _assemble(settings, node, client, stack, sockets)
-        port = endpoints.serve(parts.pages(), settings.metrics_address, settings.metrics_port)
-        await stack.enter_async_context(port)
+        handlers = {journal.PATH: parts.inventory.gate.answer}
+        serving = endpoints.serve(parts.pages(), settings.metrics_address, settings.metrics_port, handlers)
+        port = await stack.enter_async_context(serving)
+        node.update(host_port=None if credentials.in_pod() else port)
         # The lock goes as soon as the chores have: until the next agent has it, no device plugin is served.
         async with AsyncExitStack() as lead, asyncio.TaskGroup() as group:
             tasks = [group.create_task(chore.run()) for chore in (*parts.essential, *parts.background)]
@@ -57,19 +64,27 @@ async def run(settings: Settings) -> None:
                 task.cancel()
 
 
+async def _connect(settings: Settings) -> Client:
+    """Bad credentials for the kubelet stop the start too, and not only the first poll."""
+    if access := podlist.kubelet_access(settings):
+        await (await Client.using(access, settings.api_timeout)).aclose()
+    load = credentials.load_strictly if settings.strict_kubeconfig else credentials.load
+    return await Client.using(partial(load, settings.kubeconfig or ""), settings.api_timeout)
+
+
 def _assemble(
     settings: Settings, node: Node, client: Client, stack: AsyncExitStack, sockets: AsyncExitStack
 ) -> probes.Probes:
     dialects, adapters = registry.dialects().values(), registry.adapters(settings.host)
     cards_file = settings.state_dir / cards.FILE_NAME
     settings.state_dir.mkdir(mode=0o750, parents=True, exist_ok=True)
-    remembered = cards.load(cards_file)
+    remembered = cards.load(cards_file, node.name)
 
     events = Events(client, {"component": "gpuyard-agent", "host": node.name}, about_node(node.name))
     hardware = {d.driver: Hardware(settings, node, d, adapters[d.vendor], remembered) for d in dialects}
     pods = PodResources(settings, node, client, dialects)
     ledger = Ledger(settings.state_dir, settings.cdi_dir, lambda: pods.our_holds, events.warn)
-    preparer = Preparer(node, client, ledger, pods, hardware)
+    preparer = Preparer(node, client, ledger, pods, hardware, settings.recheck_interval)
     publisher = Publisher(node, client, dialects)
     registrations = [
         Registration(settings, node, events, d, DraService(d.driver, preparer), pods) for d in dialects
@@ -78,12 +93,11 @@ def _assemble(
     servers: list[Registration | DevicePlugin] = [*registrations, *plugins]
     node_watch = NodeWatch(node, client, events, pods, dialects)
     sweeper = Sweeper(settings.kubelet_root, node, client, preparer, events)
+    inventory = Inventory(settings, node, client, events, pods, hardware)
 
     scans = [vendor.chore for vendor in hardware.values()]
-    restore = Chore("prepared claims", preparer.restore, settings.rescan_interval)
     report = Chore("reports", Reporter(cards_file, node, events, dialects).report, None)
-    sweep = Chore("stale claims", sweeper.sweep, settings.rescan_interval * _SWEEP_RESCANS)
-    node.listen(restore.wake)
+    sweep = Chore("stale claims", sweeper.sweep, settings.recheck_interval * _SWEEP_RESCANS)
     node.listen(report.wake)
 
     stack.enter_context(hotplug.notify(*(scan.wake for scan in scans)))
@@ -91,18 +105,21 @@ def _assemble(
         stack.push_async_callback(adapter.close)
     stack.push_async_callback(publisher.close)
     stack.push_async_callback(node_watch.close)
+    stack.push_async_callback(inventory.catalog.close)
+    sockets.push_async_callback(inventory.recorder.close)
     sockets.push_async_callback(_deregister, servers)
     essential = [
         *scans,
         pods.chore,
         node_watch.chore,
         *(server.chore for server in servers),
-        restore,
+        preparer.chore,
         publisher.chore,
         publisher.watch_chore,
     ]
+    background = [report, sweep, events.chore, *inventory.chores]
     return probes.Probes(
-        node, dialects, registrations, essential, [report, sweep, events.chore], settings.stall_timeout
+        node, dialects, registrations, essential, background, inventory, settings.stall_timeout
     )
 
 

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble, pci_order
+from gpuyard.api.gpu import GONE, Gpu, PciDevice, PowerLimits, pci_order
 from gpuyard.kubeletplugin import stored
 from gpuyard.kubeletplugin.stored import optional, typed
 
@@ -14,16 +15,42 @@ log = logging.getLogger(__name__)
 VERSION = 1
 FILE_NAME = "cards.json"
 
-_GONE = Problem(Trouble.LOST, "it is no longer on the PCI bus")
+_IDENTITY = ("uuid", "serial", "chassis_serial", "product_name")
+_OF_THE_NODE = ("driver_version", "compute_api_version", "fabric_clique")
+_FACTS = (
+    *_IDENTITY,
+    *_OF_THE_NODE,
+    *("architecture", "memory_mib", "compute_capability", "firmware", "power", "partitioning", "virtual"),
+)
 
 
 def recall(remembered: Iterable[Gpu], scanned: Sequence[Gpu]) -> list[Gpu]:
     """Give a card that does not answer its last known identity, and keep one that vanished as lost."""
     before = {gpu.address: gpu for gpu in remembered if gpu.type == "gpu"}
-    gpus = [_with_identity(gpu, before.pop(gpu.address, None)) for gpu in scanned]
+    gpus = [with_last_known(gpu, before.pop(gpu.address, None), _IDENTITY) for gpu in scanned]
     moved = {gpu.uuid for gpu in scanned if gpu.uuid}
-    gpus += [replace(identity(gpu), problem=_GONE) for gpu in before.values() if gpu.uuid not in moved]
+    gpus += [replace(identity(gpu), problem=GONE) for gpu in before.values() if gpu.uuid not in moved]
     return sorted(gpus, key=lambda gpu: pci_order(gpu.address))
+
+
+def with_last_known(gpu: Gpu, old: Gpu | None, names: Sequence[str] = _FACTS) -> Gpu:
+    """Fill in from `old` what a card no longer says. One that answers keeps only who it is."""
+    if not old or is_replacement(old, gpu) or (gpu.answers and not (gpu.uuid and gpu.uuid == old.uuid)):
+        return gpu
+    names = _IDENTITY if gpu.answers else names
+    lacking = {name: getattr(old, name) for name in names if getattr(gpu, name) in (None, {}, PowerLimits())}
+    if gpu.on_bus and not lacking:
+        return gpu
+    return replace(gpu, **lacking, pci=gpu.pci if gpu.on_bus else replace(old.pci, driver=None))
+
+
+def without_outdated(gpu: Gpu, neighbours: Iterable[Gpu]) -> Gpu:
+    """A dead card must not speak for the node's driver once the others have a new one."""
+    living = [other for other in neighbours if other.answers and other.vendor == gpu.vendor]
+    outdated: dict[str, Any] = {
+        name: None for name in _OF_THE_NODE if all(getattr(gpu, name) != getattr(g, name) for g in living)
+    }
+    return replace(gpu, **outdated) if living else gpu
 
 
 def is_replacement(old: Gpu, new: Gpu) -> bool:
@@ -42,16 +69,18 @@ def identity(gpu: Gpu) -> Gpu:
     )
 
 
-def load(path: Path) -> list[Gpu]:
+def load(path: Path, node: str) -> list[Gpu]:
     try:
         document = stored.read(path, VERSION) or {"cards": []}
+        if document.get("node", node) != node:  # It came with a disk image.
+            return []
         return [_card(typed(card, dict)) for card in typed(document.get("cards"), list)]
     except stored.Unreadable as error:
         log.warning("%s cannot be used: %s; it is kept as %s", path, error, stored.set_aside(path).name)
         return []
 
 
-def save(path: Path, gpus: Iterable[Gpu]) -> None:
+def save(path: Path, node: str, gpus: Iterable[Gpu]) -> None:
     cards = [
         {
             "vendor": gpu.vendor,
@@ -65,7 +94,7 @@ def save(path: Path, gpus: Iterable[Gpu]) -> None:
         }
         for gpu in gpus
     ]
-    stored.write(path, VERSION, {"cards": cards})
+    stored.write(path, VERSION, {"node": node, "cards": cards})
 
 
 def _card(card: dict[str, object]) -> Gpu:
@@ -80,16 +109,4 @@ def _card(card: dict[str, object]) -> Gpu:
         serial=optional(card.get("serial"), str),
         chassis_serial=optional(card.get("chassisSerial"), str),
         product_name=optional(card.get("productName"), str),
-    )
-
-
-def _with_identity(gpu: Gpu, old: Gpu | None) -> Gpu:
-    if not (old and gpu.problem) or is_replacement(old, gpu):
-        return gpu
-    return replace(
-        gpu,
-        uuid=gpu.uuid or old.uuid,
-        serial=gpu.serial or old.serial,
-        chassis_serial=gpu.chassis_serial or old.chassis_serial,
-        product_name=gpu.product_name or old.product_name,
     )

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.kube.client import RESOURCE_API, Client, Json, segment
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import CLAIM
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Result:
 
 
 async def fetch(client: Client, namespace: str, name: str) -> Json | None:
-    return await client.find(f"{RESOURCE_API}/namespaces/{segment(namespace)}/resourceclaims/{segment(name)}")
+    return await client.find(CLAIM.path(namespace, name))
 
 
 def results(claim: Json | None, uid: str, driver: str, pool: str) -> list[Result]:
@@ -46,6 +47,14 @@ def results(claim: Json | None, uid: str, driver: str, pool: str) -> list[Result
         for result in ours
         if result["pool"] == pool
     ]
+
+
+def pods(claim: Json | None, uid: str) -> list[str]:
+    """The names of those that the claim with `uid` is reserved for."""
+    users = (
+        claim.get("status", {}).get("reservedFor", []) if claim and claim["metadata"]["uid"] == uid else []
+    )
+    return [user["name"] for user in users if user["resource"] == "pods"]
 
 
 def _winning_config(configs: list[Json], request: str) -> Any:

@@ -25,6 +25,20 @@ def replace_file(path: str, data: bytes) -> None:
     os.replace(temporary, path)
 
 
+def publish_file(path: Path, data: bytes) -> None:
+    """Atomic, and for any user to read, whatever our umask."""
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir()
+            folder.chmod(0o755)
+    temporary = f"{path}{TEMPORARY_SUFFIX}"
+    with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
+        _overwrite(descriptor, data)
+        os.fchmod(descriptor, 0o644)
+        os.fsync(descriptor)
+    os.replace(temporary, path)
+
+
 def remove_file(path: str) -> None:
     """And what a `replace_file` that was killed has left."""
     for suffix in ("", TEMPORARY_SUFFIX):

@@ -66,9 +66,16 @@ class Hardware:
     def node_owners(self) -> dict[str, str]:
         return {node: name for name, gpu in self._by_name.items() for node in gpu.nodes}
 
+    def forget(self, address: str) -> None:
+        self._show([gpu for gpu in self._gpus if gpu.on_bus or gpu.address != address])
+
     async def _scan(self) -> None:
         # A vendor that is left to its own stack is not even looked at: that would keep its driver open.
         wanted = self.dialect.vendor in self._node.state.rules.vendors
-        self._gpus = cards.recall(self._gpus, await self.adapter.scan()) if wanted else []
+        scanned = await self.adapter.scan() if wanted else []
+        self._show(cards.recall(self._gpus, scanned) if wanted else [])
+
+    def _show(self, gpus: list[Gpu]) -> None:
+        self._gpus = gpus
         self._by_name = {self.dialect.device_name(gpu): gpu for gpu in self._gpus}
         self._node.update(gpus={**self._node.state.gpus, self.dialect.vendor: self._gpus})

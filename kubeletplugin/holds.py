@@ -55,6 +55,37 @@ class ForeignHold:
         return f"pod {self.pod}, which got {self.device} of {self.resource} from {giver}"
 
 
+@dataclass(frozen=True)
+class Use:
+    """A device that a pod occupies, whoever gave it."""
+
+    pod: str
+    """As `namespace/name`."""
+    resource: str
+    """A DRA driver's name, or a device plugin's resource name."""
+    device: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    """As the kubelet lists it."""
+
+    uses: frozenset[Use] = frozenset()
+    claims: frozenset[Key] = frozenset()
+    """Those of ours among them."""
+    pod_uids: frozenset[str] = frozenset()
+    """Of all its pods. Nothing else shows that one was made anew under the same name."""
+
+
+@dataclass(frozen=True)
+class Pod:
+    uid: str | None = None
+    workload: str | None = None
+    """As `Kind/name`."""
+    devices: str | None = field(default=None, compare=False)
+    """Its annotation."""
+
+
 def conflict(wanted: Hold, holds: Iterable[Hold]) -> str | None:
     """A force-deleted pod frees its claim while its container still runs, so the scheduler can be wrong."""
     for other in holds:

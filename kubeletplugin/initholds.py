@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import POD
 from gpuyard.kubeletplugin.holds import ForeignHold
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class InitHolds:
         if not unexplained:
             return set()
         try:
-            pods = [pod["metadata"] for pod in await self._client.items("/api/v1/pods", self._query) or ()]
+            pods = [pod["metadata"] for pod in await self._client.items(POD.path(), self._query) or ()]
         except ApiError as error:
             log.debug("taking an init container's GPU as occupied for now: %s", error)
             return {ForeignHold(*entry) for entry in unexplained}

@@ -3,16 +3,27 @@
 import logging
 from collections.abc import Collection
 
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.journal import machine_id
 from gpuyard.api.modes import MODE_LABEL, labelled_mode
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import NODE
 from gpuyard.kube.watch import Watch
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.state import Node
 from gpuyard.vendors.dialect import Dialect
 
 log = logging.getLogger(__name__)
+
+
+async def owner_reference(client: Client, name: str) -> Json:
+    """Looked up each time: a Node that was made anew has a new UID, and would not keep our objects."""
+    if not (node := await client.find(NODE.path(name=name))):
+        raise GpuyardError(f"there is no Node named {name}; check --node-name")
+    uid = node["metadata"]["uid"]
+    return {"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid, "controller": True}
 
 
 class NodeWatch:
@@ -23,7 +34,7 @@ class NodeWatch:
         self._events = events
         self._pods = pods
         self._stacks = [dialect.stack for dialect in dialects]
-        self._watch = Watch(client, "/api/v1/nodes", {"fieldSelector": f"metadata.name={node.name}"})
+        self._watch = Watch(client, NODE.path(), {"fieldSelector": f"metadata.name={node.name}"})
         self._label: str | None = None
         self.chore = Chore("node watch", self._follow, 0, waits=self._watch.longest_wait + client.timeout)
 
@@ -52,4 +63,5 @@ class NodeWatch:
         elif mode is not state.mode:
             self._events.note("ModeChanged", f"the mode was {state.mode}, and is now {mode}")
         self._label = label
-        self._node.update(mode=mode, advertised=advertised)
+        machine = machine_id(body.get("spec", {}).get("providerID"))
+        self._node.update(mode=mode, advertised=advertised, uid=body["metadata"].get("uid"), machine=machine)

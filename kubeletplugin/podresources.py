@@ -1,4 +1,4 @@
-"""Asks the kubelet which pods have devices, so that taking a node over gives no GPU out twice."""
+"""Asks the kubelet which pods have devices: for the history, and so that no GPU is given out twice."""
 
 import asyncio
 import logging
@@ -11,10 +11,11 @@ import grpc
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.kubelet import podresources_pb2 as messages
 from gpuyard.api.kubelet.podresources_pb2_grpc import PodResourcesListerStub
+from gpuyard.api.modes import Mode
 from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cdi, claims
-from gpuyard.kubeletplugin.holds import ForeignHold, Hold
+from gpuyard.kubeletplugin.holds import ForeignHold, Hold, Usage, Use
 from gpuyard.kubeletplugin.initholds import InitHolds
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.sockets import dial, socket_identity
@@ -37,12 +38,9 @@ class PodResources:
         self._node = node
         self._client = client
         self._drivers = {dialect.driver for dialect in dialects}
-        self._init_holds = InitHolds(
-            self._device_plugins,
-            node.name,
-            client,
-            lambda name: any(d.stack.offers_gpus_as(name) for d in dialects),
-        )
+        self._stacks = [dialect.stack for dialect in dialects]
+        self._init_holds = InitHolds(self._device_plugins, node.name, client, self._is_gpu)
+        self._uses: frozenset[Use] = frozenset()
         self._socket = settings.kubelet_root / "pod-resources" / "kubelet.sock"
         self._pods_folder = settings.kubelet_root / "pods"
         self._kubelet: object = None
@@ -50,7 +48,7 @@ class PodResources:
         self._settled_at = 0.0
         self._occupying: dict[ForeignHold, bool] = {}
         waits = _CALL_SECONDS + settings.api_timeout
-        self.chore = Chore("pod resources", self._refresh, settings.rescan_interval, waits)
+        self.chore = Chore("pod resources", self._refresh, settings.recheck_interval, waits)
 
     async def confirm(self) -> None:
         """Ask again if the last answer could be wrong enough to matter to a prepare.
@@ -69,19 +67,37 @@ class PodResources:
     async def _refresh(self) -> None:
         kubelet = socket_identity(self._socket)
         if not (kubelet or self._kubelet or self._pods_folder.exists()):
-            # No kubelet has run here. If the root is wrong, registration says so.
-            self._node.update(foreign=())
+            # No kubelet has run here. If the root is wrong, registration says so, but an observer has none.
+            observing = (self._node.state.mode or self._node.state.rules.mode) is Mode.NONE
+            self._node.update(foreign=(), usage=None if observing else Usage())
             return
-        pods = await self._list()
+        try:
+            pods = await self._list()
+        except GpuyardError:
+            self._node.update(usage=None, pods={})
+            raise
         if self._kubelet not in (None, kubelet):
             self._settled_at = time.monotonic() + _SETTLE_SECONDS
         self._kubelet = kubelet
         self.our_holds = list(_our_holds(pods))
         foreign = await self._without_observers({hold for pod in pods for hold in self._foreign_holds(pod)})
         foreign |= await self._init_holds.besides(foreign)
+        uses = {*_our_uses(pods), *(Use(h.pod, h.resource, h.device) for h in foreign if self._is_use(h))}
         if time.monotonic() < self._settled_at:
             foreign |= set(self._node.state.foreign or ())
-        self._node.update(foreign=tuple(sorted(foreign, key=str)))
+            uses |= set() if pods else self._uses  # It learns of all its pods at once.
+        self._uses = frozenset(uses)
+        uids = list_names(self._pods_folder) if uses else ()
+        usage = Usage(self._uses, frozenset(hold.key for hold in self.our_holds), frozenset(uids))
+        known = self._node.state.pods if usage == self._node.state.usage else {}
+        self._node.update(foreign=tuple(sorted(foreign, key=str)), usage=usage, pods=known)
+
+    def _is_use(self, hold: ForeignHold) -> bool:
+        """Of a GPU, by a pod whose name is known."""
+        return "/" in hold.pod and (hold.resource in self._drivers or self._is_gpu(hold.resource))
+
+    def _is_gpu(self, resource: str) -> bool:
+        return any(s.offers_gpus_as(resource) or resource in s.passthrough_resources for s in self._stacks)
 
     async def _list(self) -> Sequence[messages.PodResources]:
         try:
@@ -122,6 +138,12 @@ class PodResources:
             return
         admin = [result.admin for result in results if result.device == hold.device]
         self._occupying[hold] = not (admin and all(admin))
+
+
+def _our_uses(pods: Sequence[messages.PodResources]) -> Iterator[Use]:
+    for pod in pods:
+        for hold in _our_holds([pod]):
+            yield from (Use(f"{pod.namespace}/{pod.name}", hold.driver, device) for device in hold.occupied)
 
 
 def _our_holds(pods: Sequence[messages.PodResources]) -> Iterator[Hold]:

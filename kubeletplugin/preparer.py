@@ -13,7 +13,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.kubelet.dra_pb2 import Claim, Device
 from gpuyard.api.modes import Mode
-from gpuyard.daemon.chore import STARTING
+from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cdi, claims
 from gpuyard.kubeletplugin.hardware import Hardware
@@ -26,6 +26,9 @@ from gpuyard.vendors.dialect import Dialect
 
 T = TypeVar("T")
 
+# The history should have even the shortest job. By then the kubelet lists it, and no pod is waiting for us.
+_NEWS_SECONDS = 0.3
+
 
 @dataclass(frozen=True)
 class _Plan:
@@ -36,7 +39,13 @@ class _Plan:
 
 class Preparer:
     def __init__(
-        self, node: Node, client: Client, ledger: Ledger, pods: PodResources, hardware: Mapping[str, Hardware]
+        self,
+        node: Node,
+        client: Client,
+        ledger: Ledger,
+        pods: PodResources,
+        hardware: Mapping[str, Hardware],
+        interval: float,
     ) -> None:
         self._node = node
         self._client = client
@@ -45,6 +54,8 @@ class Preparer:
         self._hardware = hardware
         # One thread keeps calls in order, and finishes one that the kubelet has given up on.
         self._thread = ThreadPoolExecutor(1, "ledger")
+        self.chore = Chore("prepared claims", self._restore, interval)
+        node.listen(self.chore.wake, lambda state: (state.leading, state.gpus, state.claims))
 
     async def prepare(self, driver: str, batch: Sequence[Claim]) -> dict[str, Sequence[Device] | str]:
         """For each claim's UID, its devices or why it has none."""
@@ -59,7 +70,7 @@ class Preparer:
             refused = await self._in_order(self._ledger.prepare, wanted) if wanted else {}
         except GpuyardError as error:
             refused = {hold.key: str(error) for hold, _ in wanted}
-        await self._show_the_device_plugin()
+        await self._spread_the_news()
         return {
             claim.uid: refused.get(plan.hold.key, plan.devices) if isinstance(plan, _Plan) else plan
             for claim, plan in zip(batch, plans, strict=True)
@@ -68,10 +79,11 @@ class Preparer:
     async def unprepare(self, keys: Collection[Key]) -> None:
         """Needs neither the API server nor a driver: either may be gone."""
         await self._in_order(self._ledger.unprepare, {key for key in keys if cdi.is_name(key[1])})
-        await self._show_the_device_plugin()
+        await self._spread_the_news()
 
     async def grant(self, driver: str, devices: Collection[str]) -> None:
         await self._in_order(self._ledger.grant, driver, devices)
+        self._pods.chore.wake_in(_NEWS_SECONDS)
 
     async def holds(self) -> Collection[Hold]:
         """It also brings the node's state up to date."""
@@ -79,7 +91,7 @@ class Preparer:
         self._node.update(claims=holds)
         return holds
 
-    async def restore(self) -> None:
+    async def _restore(self) -> None:
         """Rewrite CDI files that were deleted, or that a new driver or new minors made wrong."""
         holds = await self.holds()
         if self._node.state.leading:
@@ -88,7 +100,9 @@ class Preparer:
             specs = [(hold, self._spec(hold, shared)) for hold in holds]
             await self._in_order(self._ledger.restore, specs, owners)
 
-    async def _show_the_device_plugin(self) -> None:
+    async def _spread_the_news(self) -> None:
+        self.chore.wake_in(_NEWS_SECONDS)
+        self._pods.chore.wake_in(_NEWS_SECONDS)
         if self._node.state.mode is Mode.DP:
             with suppress(GpuyardError):  # Its own next pass reports that.
                 await self.holds()

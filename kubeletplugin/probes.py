@@ -7,7 +7,8 @@ from aiohttp import web
 
 from gpuyard.api.gpu import Trouble
 from gpuyard.daemon.chore import Chore
-from gpuyard.daemon.endpoints import failing, stuck, verdict
+from gpuyard.daemon.endpoints import failing, metrics, stuck, verdict
+from gpuyard.kubeletplugin.inventory.parts import Inventory
 from gpuyard.kubeletplugin.offers import obstacle
 from gpuyard.kubeletplugin.registration import Registration
 from gpuyard.kubeletplugin.reporter import summary
@@ -23,6 +24,7 @@ class Probes:
     essential: Sequence[Chore]
     """Those without which pods get no GPU."""
     background: Sequence[Chore]
+    inventory: Inventory
     stall_timeout: float
 
     def pages(self) -> dict[str, Callable[[], web.Response]]:
@@ -46,13 +48,13 @@ class Probes:
         waiting = [registration.problem() for registration in self.registrations]
         # In an update the obstacle may be the old agent, which goes only once this one is ready.
         waiting += [obstacle(state, d) for d in self.dialects if state.leading and state.gpus.get(d.vendor)]
+        waiting.append(self.inventory.tenants.problem())
         return [*self._stuck(), *failing(self.essential), *filter(None, waiting), *hung]
 
     def _summary(self) -> list[str]:
         return [line for dialect in self.dialects for line in summary(self.node.state, dialect)]
 
     def _metrics(self) -> web.Response:
-        from gpuyard.kubeletplugin.metrics import CONTENT_TYPE, render  # Not at start, which it would slow.
+        from gpuyard.kubeletplugin.metrics import collect  # Not at start, which it would slow.
 
-        body = render(self.node.state, self.dialects)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+        return metrics(lambda: collect(self.node.state, self.dialects, self.inventory))

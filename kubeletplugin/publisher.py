@@ -10,17 +10,19 @@ from gpuyard.api.gpu import Gpu
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.modes import Mode
 from gpuyard.daemon.chore import Chore
-from gpuyard.kube.client import RESOURCE_API, Client, Json, segment
+from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import SLICE
 from gpuyard.kube.watch import Watch
 from gpuyard.kubeletplugin import slices
+from gpuyard.kubeletplugin.nodewatch import owner_reference
 from gpuyard.kubeletplugin.offers import offer
 from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors.dialect import Dialect
 
 log = logging.getLogger(__name__)
 
-SLICES = f"{RESOURCE_API}/resourceslices"
+SLICES = SLICE.path()
 
 # A pod that the scheduler placed just before the slices went gets this long to take its GPU.
 _STRAGGLER_SECONDS = 2
@@ -52,14 +54,15 @@ class Publisher:
                 self.chore.wake()
         except ApiError as error:
             self._unless_dra_is_needless(error)
-            self.watch_chore.problem = None  # The pause is no part of starting.
-            await asyncio.sleep(self._watch.longest_wait)
+            self.watch_chore.rest(self._watch.longest_wait)
 
     def _unless_dra_is_needless(self, error: ApiError) -> None:
         if error.status != HTTPStatus.NOT_FOUND:
             raise error
         if self._node.state.mode in (Mode.DRA, None):
-            raise GpuyardError(f"the cluster does not serve {RESOURCE_API}; use the mode dp, or turn DRA on")
+            raise GpuyardError(
+                f"the cluster does not serve /apis/{SLICE.api_version}; use the mode dp, or turn DRA on"
+            )
 
     async def _list(self) -> list[Json]:
         try:
@@ -99,7 +102,9 @@ class Publisher:
         # The server may drop or change fields. Writing the same again would only loop.
         if writes == slices.Writes() or self._last_written.get(driver) == (wanted, _versions(stored)):
             return
-        owner = {"ownerReferences": [await self._owner()]} if writes.put else {}
+        owner = (
+            {"ownerReferences": [await owner_reference(self._client, self._node.name)]} if writes.put else {}
+        )
         for item in writes.delete:
             await self._client.delete(f"{SLICES}/{item['metadata']['name']}", item["metadata"])
         written = [await self._put(item | {"metadata": item["metadata"] | owner}) for item in writes.put]
@@ -111,13 +116,6 @@ class Publisher:
         if "resourceVersion" in item["metadata"]:
             return await self._client.replace(f"{SLICES}/{item['metadata']['name']}", item)
         return await self._client.create(SLICES, item)
-
-    async def _owner(self) -> Json:
-        """Looked up each time: a Node that was made anew has a new UID, and would not keep our slices."""
-        if not (node := await self._client.find(f"/api/v1/nodes/{segment(self._node.name)}")):
-            raise GpuyardError(f"there is no Node named {self._node.name}; check --node-name")
-        uid = node["metadata"]["uid"]
-        return {"apiVersion": "v1", "kind": "Node", "name": self._node.name, "uid": uid, "controller": True}
 
 
 def _offer(state: NodeState, dialect: Dialect) -> Sequence[Gpu] | None:

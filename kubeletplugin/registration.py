@@ -77,7 +77,7 @@ class Registration(RegistrationServicer):
         self._unregistered: str | None = None
         self._answered = asyncio.Event()
         self._closed = False
-        self.chore = Chore(f"{driver} registration", self._keep, settings.rescan_interval)
+        self.chore = Chore(f"{driver} registration", self._keep, settings.recheck_interval)
         for path in (self._sockets.service, self._sockets.registration):
             address(path)
         node.listen(self.chore.wake, self._wanted)

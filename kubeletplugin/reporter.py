@@ -57,20 +57,20 @@ class Reporter:
         self._counts[vendor], self._exceptions[vendor] = counts, now
 
     def _remember(self, state: NodeState) -> None:
-        saved = {gpu.address: gpu for gpu in cards.load(self._path)}
+        saved = {gpu.address: gpu for gpu in cards.load(self._path, self._node.name)}
         current = {address: gpu for address, gpu in saved.items() if gpu.vendor not in state.gpus}
         current |= {
             g.address: cards.identity(g) for own in state.gpus.values() for g in own if g.type == "gpu"
         }
         if current != saved:
-            cards.save(self._path, current.values())
+            cards.save(self._path, self._node.name, current.values())
             for address in saved.keys() & current.keys():
                 if cards.is_replacement(old := saved[address], new := current[address]):
                     self._events.note("GPUReplaced", f"{_title(old)} was replaced by {_title(new)}")
 
 
 def _counts(gpus: Sequence[Gpu]) -> str:
-    on_bus = sum(gpu.pci.class_code is not None for gpu in gpus)
+    on_bus = sum(gpu.on_bus for gpu in gpus)
     return f"{on_bus} on the bus, {sum(not gpu.problem for gpu in gpus)} usable"
 
 

@@ -29,6 +29,16 @@ class Rules:
 
 
 @dataclass(frozen=True)
+class InventorySettings:
+    metadata_path: Path | None
+    pod_annotation: bool
+    pod_interval: float
+    max_failures: int
+    kubelet_kubeconfig: str | None
+    kubelet_host: str | None
+
+
+@dataclass(frozen=True)
 class Settings:
     node_name: str
     rules: Rules
@@ -36,12 +46,19 @@ class Settings:
     kubelet_root: Path
     """The same path here as on the host, because the kubelet dials the socket paths that we give it."""
     cdi_dir: Path
+    inventory: InventorySettings
     kubeconfig: str | None
+    strict_kubeconfig: bool
     metrics_address: str | None
     metrics_port: int
     rescan_interval: float
     api_timeout: float
     stall_timeout: float
+
+    @property
+    def recheck_interval(self) -> float:
+        """For all but the GPUs. Pods wait on these checks, and a five-second job must be seen."""
+        return min(self.rescan_interval, 5)
 
     @property
     def state_dir(self) -> Path:

@@ -6,8 +6,9 @@ from typing import Any
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.modes import Mode
-from gpuyard.kubeletplugin.holds import ForeignHold, Hold
+from gpuyard.kubeletplugin.holds import ForeignHold, Hold, Pod, Usage, Use
 from gpuyard.kubeletplugin.settings import Rules
+from gpuyard.vendors.registry import VENDORS
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,26 @@ class NodeState:
     """The device plugin resources of which the Node shows any as allocatable."""
     leading: bool = False
     """Whether this is the one agent on the node that publishes."""
+    uid: str | None = None
+    """The Node's."""
+    machine: str | None = None
+    """The cloud's ID for it."""
+    host_port: int | None = None
+    """Ours, if we run on the host and not in a pod."""
+    usage: Usage | None = None
+    unlisted: frozenset[Use] = frozenset()
+    """The uses of our claims that the kubelet does not list."""
+    pods: Mapping[str, Pod] = field(default_factory=dict)
+    """Those that have GPUs, as far as they have been looked up since `usage` last changed."""
+
+    @property
+    def scanned(self) -> bool:
+        return len(self.gpus) == len(VENDORS)
+
+    @property
+    def cards(self) -> list[Gpu]:
+        """Without virtual functions."""
+        return [gpu for _, own in sorted(self.gpus.items()) for gpu in own if gpu.type == "gpu"]
 
     def mode_of(self, vendor: str) -> Mode | None:
         return self.mode if vendor in self.rules.vendors else Mode.NONE

@@ -13,13 +13,13 @@ from typing import Self
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import pci_address
 from gpuyard.simulator import driver, kernel, tree
-from gpuyard.simulator.machine import NVIDIA, Card, Machine
+from gpuyard.simulator.machine import NVIDIA, STATE_FOLDER, Card, Machine
 
 VERSION = 1
 
-_DESCRIPTION = f"{driver.STATE_FOLDER}/machine.json"
-_LOCK = f"{driver.STATE_FOLDER}/lock"
-_ATTIC = f"{driver.STATE_FOLDER}/old-links"
+_DESCRIPTION = f"{STATE_FOLDER}/machine.json"
+_LOCK = f"{STATE_FOLDER}/lock"
+_ATTIC = f"{STATE_FOLDER}/old-links"
 _MAX_XIDS = 500
 
 

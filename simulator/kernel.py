@@ -2,7 +2,7 @@
 
 import struct
 
-from gpuyard.simulator.machine import INTEL, NVIDIA, Card, Machine
+from gpuyard.simulator.machine import INTEL, NVIDIA, SWITCH_ADDRESS, Card, Machine
 from gpuyard.simulator.tree import CharacterDevice, File, Tree, link, text
 
 _DRM_MAJOR, _NVIDIA_MAJOR = 226, 195
@@ -14,14 +14,19 @@ _BOARD = (
     Card("0000:00:00.0", INTEL, 0x09A2, 0x0600, None, root="pci0000:00"),
     Card("0000:00:02.0", 0x1A03, 0x2000, 0x0300, "ast", root="pci0000:00", drm=0),
 )
-_NVSWITCH = Card("0000:00:03.0", NVIDIA, 0x22A3, 0x0680, "nvidia-nvswitch", root="pci0000:00")
+_NVSWITCH = Card(SWITCH_ADDRESS, NVIDIA, 0x22A3, 0x0680, "nvidia-nvswitch", root="pci0000:00")
 
 
 def tree(machine: Machine) -> Tree:
     files: Tree = {
         "proc/sys/kernel/osrelease": text("6.12.0-simulated"),
         "proc/sys/kernel/random/boot_id": text(machine.boot_id),
+        "proc/cpuinfo": text(f"processor\t: 0\nflags\t\t: fpu sse2{' hypervisor' * machine.virtual}"),
     }
+    for number, name in enumerate(machine.nics):
+        function = f"sys/devices/pci0000:00/0000:{number + 1:02x}:00.0"
+        files[f"{function}/vendor"] = text("0x15b3")
+        files |= link(f"sys/class/infiniband/{name}/device", function)
     # A replayed host has only what its capture shows.
     neighbours = [] if machine.capture else list(_BOARD)
     if not machine.capture and any("switch_links" in card.nvml for card in machine.cards):
@@ -102,6 +107,7 @@ def _intel(card: Card, folder: str) -> Tree:
     files: Tree = {
         f"{folder}/hwmon/hwmon{card.drm}/name": text(card.driver),
         f"{folder}/hwmon/hwmon{card.drm}/{sensor}_input": text(celsius * 1000),
+        f"{folder}/hwmon/hwmon{card.drm}/power1_max": text(150 * 10**6),
     }
     if card.drm is not None:
         mei = f"{folder}/{card.driver}.mei-gscfi.{int(card.address[-7:-5], 16) << 8}/mei/mei{card.drm}"

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 NVIDIA = 0x10DE
 INTEL = 0x8086
+STATE_FOLDER = ".simulator"
+SWITCH_ADDRESS = "0000:00:03.0"
 
 
 @dataclass
@@ -45,5 +47,8 @@ class Machine:
     uvm_loaded: bool = True
     missing_symbols: list[str] = field(default_factory=list)
     product_name: str | None = None
+    virtual: bool = False
+    nics: dict[str, str] = field(default_factory=dict)
+    """InfiniBand devices by name, each with the address of the GPU that it is beside."""
     capture: str | None = None
     """The real output that this host replays."""

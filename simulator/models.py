@@ -6,6 +6,7 @@ import uuid
 from dataclasses import dataclass, field
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.simulator import profiles
 from gpuyard.simulator.machine import INTEL, NVIDIA, Card, Machine
 
 MAX_GPUS = 128
@@ -52,10 +53,26 @@ def _i915(gib: int, tiles: int) -> dict[str, str]:
     }
 
 
+_H100: dict[str, str | int] = {
+    "vbios": "96.00.A5.00.01",
+    "inforom": "G520.0200.00.05",
+    "gsp": "570.86.15",
+    "field.194": -2,
+    "power_least": 200_000,
+    **dict.fromkeys(("power_most", "power_current", "power_enforced"), 700_000),
+}
+
 MODELS = {
-    "a100": _data_center(0x20B0, _nvidia("NVIDIA A100-SXM4-40GB", 7, (8, 0), 40960, mig=0, switch_links=12)),
+    "a100": _data_center(
+        0x20B0,
+        _nvidia("NVIDIA A100-SXM4-40GB", 7, (8, 0), 40960, mig=0, switch_links=12)
+        | profiles.answers(profiles.A100),
+    ),
     "h100": _data_center(
-        0x2330, _nvidia("NVIDIA H100 80GB HBM3", 9, (9, 0), 81559, mig=0, switch_links=18, fabric_state=3)
+        0x2330,
+        _nvidia("NVIDIA H100 80GB HBM3", 9, (9, 0), 81559, mig=0, switch_links=18, fabric_state=3)
+        | _H100
+        | profiles.answers(profiles.H100),
     ),
     "gb200": _data_center(
         0x2941,
@@ -96,7 +113,10 @@ def machine(gpus: str, seed: str) -> Machine:
             card.nvml |= {**rack, "clique_id": 2}
         cards.append(card)
     system: dict[str, str | int] = {"driver_version": Machine.driver_version, "cuda_version": 12080}
-    return Machine(cards, system, product_name="gpuyard simulator")
+    # Boards with switches come with a NIC under each PCIe root.
+    linked = [card.address for card in cards[::2] if "switch_links" in card.nvml]
+    nics = {f"mlx5_{number}": address for number, address in enumerate(linked)}
+    return Machine(cards, system, product_name="gpuyard simulator", nics=nics)
 
 
 def _card(model: Model, position: int, count: int) -> Card:

@@ -19,6 +19,7 @@ enum {
     INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15, VERSION_MISMATCH = 25,
 };
 enum { MAX_CARDS = 128, XID_EVENT = 0x8, LINK_TO_GPU = 0, LINK_TO_SWITCH = 2, POLL_MICROSECONDS = 20000 };
+enum { LINK_COUNT = 91, SIGNED_INT = 5 };
 
 typedef struct { char address[24]; } Card;
 typedef struct { char text[16384]; } Answers;
@@ -27,6 +28,8 @@ typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned version; char guid[16], chassis_serial[16], position[5]; } PlatformInfo;
 typedef struct { unsigned char cluster[16]; unsigned status, clique; unsigned char state; } FabricInfo;
 typedef struct { unsigned version; FabricInfo info; unsigned health; } FabricInfoV2;
+typedef struct { unsigned counts[10]; unsigned long long mib; } ProfileInfo;
+typedef struct { unsigned id, scope; long long time, latency; unsigned type, code; long long value; } FieldValue;
 typedef struct { Card *card; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;
 typedef struct { int watched[MAX_CARDS], next_xid[MAX_CARDS]; } EventSet;
 
@@ -186,16 +189,49 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Card **card) {
 STRING(nvmlDeviceGetName, "name")
 STRING(nvmlDeviceGetUUID, "uuid")
 STRING(nvmlDeviceGetSerial, "serial")
+STRING(nvmlDeviceGetVbiosVersion, "vbios")
+STRING(nvmlDeviceGetInforomImageVersion, "inforom")
+
+int nvmlDeviceGetGspFirmwareVersion(Card *card, char *out) {
+    ASK(card);
+    return string(&answers, "gsp", out, 64);
+}
 
 #define NUMBER(function, key) int function(Card *card, unsigned *out) { ASK(card); return number(&answers, key, out); }
 NUMBER(nvmlDeviceGetMinorNumber, "minor_number")
 NUMBER(nvmlDeviceGetBrand, "brand")
 NUMBER(nvmlDeviceGetArchitecture, "architecture")
+NUMBER(nvmlDeviceGetVirtualizationMode, "virtualization")
+NUMBER(nvmlDeviceGetPowerManagementLimit, "power_current")
+NUMBER(nvmlDeviceGetEnforcedPowerLimit, "power_enforced")
 
 #define PAIR(function, first, second) int function(Card *card, unsigned *one, unsigned *other) { \
     ASK(card); TRY(number(&answers, first, one)); return number(&answers, second, other); }
 PAIR(nvmlDeviceGetCudaComputeCapability, "major", "minor")
-PAIR(nvmlDeviceGetMigMode, "mig", "mig")
+PAIR(nvmlDeviceGetPowerManagementLimitConstraints, "power_least", "power_most")
+PAIR(nvmlDeviceGetMigMode, "mig", find(&answers, "mig_pending") ? "mig_pending" : "mig")
+
+/* "profile.N" has the structure's numbers in order, with a space between them. */
+int nvmlDeviceGetGpuInstanceProfileInfo(Card *card, unsigned index, ProfileInfo *info) {
+    ASK(card);
+    const char *next = find_nth(&answers, "profile", index);
+    if (!next) return NOT_SUPPORTED;
+    for (int n = 0; n < 10; n++, next += strcspn(next, " ") + 1) info->counts[n] = digits(next, 10, 9);
+    info->mib = digits(next, 10, 9);
+    return SUCCESS;
+}
+
+/* "field.N" is field N. The count of links follows from "switch_links". */
+int nvmlDeviceGetFieldValues(Card *card, int count, FieldValue *fields) {
+    ASK(card);
+    for (FieldValue *field = fields; field < fields + count; field++) {
+        const char *text = field->id == LINK_COUNT ? find(&answers, "switch_links") : find_nth(&answers, "field", field->id);
+        field->code = text ? SUCCESS : NOT_SUPPORTED;
+        field->type = SIGNED_INT;
+        if (text) field->value = *text == '-' ? -(long long)digits(text + 1, 10, 9) : (long long)digits(text, 10, 9);
+    }
+    return SUCCESS;
+}
 
 int nvmlDeviceGetIndex(Card *card, unsigned *index) {
     ASK(card);

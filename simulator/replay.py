@@ -12,6 +12,7 @@ from gpuyard.vendors.nvidia.names import ADDRESSING_MODES, ARCHITECTURES, BRANDS
 from gpuyard.vendors.nvidia.readings import CardReading
 
 _FABRIC_COMPLETED = 3
+_VGPU = 2
 _MAX_MINOR = 253
 
 
@@ -52,6 +53,10 @@ def _card(device: PciDevice, reading: CardReading | Problem) -> Card:
         "minor": minor,
         "memory": reading.memory_mib and reading.memory_mib * MIB,
         "mig": None if reading.mig_enabled is None else int(reading.mig_enabled),
+        "mig_pending": None if reading.mig_pending is None else int(reading.mig_pending),
+        "virtualization": _VGPU if reading.virtual else None,
+        **reading.firmware,
+        **{f"power_{name}": watts and watts * 1000 for name, watts in vars(reading.power).items()},
         "switch_links": len(reading.links) or None,
         "fabric_state": _FABRIC_COMPLETED if reading.links else None,
         "cluster_uuid": cluster.replace("-", ""),

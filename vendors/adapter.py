@@ -1,11 +1,21 @@
 """The half of a vendor that does I/O."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from gpuyard.api.edits import Edits
 from gpuyard.api.gpu import Gpu
 from gpuyard.vendors.host import Host
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """A vendor's part of `gpu_metadata.json`."""
+
+    fields: Mapping[str, Any]
+    failed: Sequence[str] = ()
+    """The commands that failed, for want of which it says less."""
 
 
 class Adapter(Protocol):
@@ -21,6 +31,9 @@ class Adapter(Protocol):
 
     def device_edits(self, gpu: Gpu, *, admin: bool) -> Edits:
         """What a container needs for this GPU. Never waits on a driver."""
+
+    async def metadata(self, gpus: Sequence[Gpu]) -> Metadata | None:
+        """In bounded time. None if the driver cannot be asked, or the schema is not for this vendor."""
 
     async def close(self) -> None:
         """Let go of the driver."""

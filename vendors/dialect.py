@@ -14,6 +14,7 @@ class Dialect(Protocol):
 
     vendor: str
     driver: str
+    compute_api: str
     stack: Stack
 
     def device_name(self, gpu: Gpu) -> str:

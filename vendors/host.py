@@ -2,11 +2,16 @@
 
 import errno
 import os
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Machine
+
+LIBRARY_PATH = "GPUYARD_DRIVER_LIBRARY_PATH"
+"""The variable with more folders in which to look for an injected driver."""
 
 _MAX_LINKS = 40
 _MAX_ATTRIBUTE_BYTES = 65536
@@ -22,6 +27,8 @@ class Host:
     """Where on the host the user-space driver is installed; None to look in the usual places."""
     driver_timeout: float = 10.0
     """Seconds that one call into a driver may take."""
+    injected_driver: bool = False
+    """Whether to read the GPUs through a driver that another stack has put into this container."""
 
     def __post_init__(self) -> None:
         if not (self.root / "sys").is_dir():
@@ -33,8 +40,15 @@ class Host:
     def runtime_path(self, path: Path) -> str:
         return str((self.runtime_root or self.root) / path.relative_to(self.root))
 
-    def machine(self) -> str | None:
-        return read_text(self.path("/sys/class/dmi/id/product_name"))
+    def machine(self) -> Machine:
+        product = read_text(self.path("/sys/class/dmi/id/product_name"))
+        flags = re.search(r"^flags\s*:(.*)", read_text(self.path("/proc/cpuinfo")) or "", re.MULTILINE)
+        if flags:
+            return Machine(product, "hypervisor" not in flags[1].split())
+        # Only x86 has that flag. Elsewhere a guest's name may give it away, but nothing proves bare metal.
+        return Machine(
+            product, False if re.search("virtual|kvm|qemu", product or "", re.IGNORECASE) else None
+        )
 
 
 def read_text(path: Path) -> str | None:

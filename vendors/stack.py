@@ -39,6 +39,8 @@ class Stack:
     feature_rules: Sequence[FeatureRule]
     driver_labels: str
     """A regular expression for the node labels that exist only while a driver is loaded."""
+    passthrough_resources: Sequence[str] = ()
+    """The resources for whole GPUs that go to a virtual machine."""
 
     def offers_gpus_as(self, resource: str) -> bool:
         return re.fullmatch(self.plugin_resources, resource) is not None

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
+from gpuyard.api.fields import Model
 from gpuyard.api.modes import ByPath, Mode
-from gpuyard.api.policy.fields import Model
 from gpuyard.api.policy.spec import PolicySpec
 
 _OWN_AGENT = "gpuyard's agent takes the place of Intel's plugins"
@@ -36,6 +36,8 @@ def without_effect(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
         reasons["dp.byPathMode"] = "no node is in dp mode"
     if not spec.enable_kueue:
         reasons["kueue"] = "enableKueue is off"
+    if not spec.inventory.exporters:
+        reasons |= dict.fromkeys(("inventory.repeatHours", "inventory.maxBacklog"), "there is no exporter")
     if "nvidia" not in spec.vendors:
         reasons["nvidia"] = "nvidia is not in vendors"
     if "intel" not in spec.vendors:

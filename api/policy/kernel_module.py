@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from gpuyard.api.policy.fields import LabelValue, Model, Reference, Text, checked, image_pattern, rule
+from gpuyard.api.fields import LabelValue, Model, Reference, Text, checked, image_pattern, rule
 
 _KernelImage = Annotated[
     str,

@@ -1,20 +1,19 @@
-"""Where telemetry is pushed. The rules sit on objects, since one on a string would echo a URL's password."""
+"""Where telemetry is pushed."""
 
 from pydantic import ConfigDict, Field
 
-from gpuyard.api.policy.fields import DataKey, Model, NameOrEmpty, Reference, checked, rule
+from gpuyard.api.fields import (
+    KeyReference,
+    Model,
+    NameOrEmpty,
+    Reference,
+    checked,
+    endpoint_rules,
+    rule,
+)
 
 _TRANSPORT_RULES = (
-    rule(
-        "self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)",
-        "must be an http:// or https:// URL with a host",
-        "endpoint",
-    ),
-    rule(
-        "!self.endpoint.matches('^[^/]*//[^/?#]*@')",
-        "must not hold a user name or password; put credentials in headers",
-        "endpoint",
-    ),
+    *endpoint_rules("headers"),
     rule("!has(self.tls) || !self.endpoint.matches('^(?i)http://')", "needs an https:// endpoint", "tls"),
     rule(
         "!has(self.headers) || "
@@ -23,11 +22,6 @@ _TRANSPORT_RULES = (
         "headers",
     ),
 )
-
-
-class KeyReference(Reference):
-    key: DataKey
-    """The key in its data."""
 
 
 class Header(Model):

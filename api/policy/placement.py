@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from gpuyard.api.policy.fields import LabelKey, LabelValue, Model, Opaque, Text, checked, rule
+from gpuyard.api.fields import LabelKey, LabelValue, Model, Opaque, Text, checked, rule
 
 
 class Toleration(Model):

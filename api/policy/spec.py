@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from gpuyard.api.modes import ByPath, Mode
-from gpuyard.api.policy.fields import (
+from gpuyard.api.fields import (
     Image,
     Labels,
     Model,
@@ -16,6 +15,8 @@ from gpuyard.api.policy.fields import (
     checked,
     rule,
 )
+from gpuyard.api.modes import ByPath, Mode
+from gpuyard.api.policy.inventory import Inventory
 from gpuyard.api.policy.kernel_module import KernelModule
 from gpuyard.api.policy.otlp import Otlp
 from gpuyard.api.policy.placement import Affinity, Toleration
@@ -164,6 +165,8 @@ class PolicySpec(Model):
     """Make the queues in `kueue`."""
     kueue: Kueue = Kueue()
     """Settings for `enableKueue`."""
+    inventory: Inventory = Inventory()
+    """Labels, annotations, history and export."""
     nvidia: IdFilter = IdFilter()
     """For NVIDIA's GPUs."""
     dp: DevicePlugin = DevicePlugin()

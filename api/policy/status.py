@@ -1,24 +1,15 @@
 """A ClusterPolicy's status."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
-from gpuyard.api.policy.fields import Model, Text, checked
+from gpuyard.api.fields import Conditions, Model, Text
 
 MAX_MESSAGE = 4096
 MAX_ITEMS = 64
 
 _Message = Annotated[str, Field(max_length=MAX_MESSAGE)]
-
-
-class Condition(Model):
-    type: Text
-    status: Literal["True", "False", "Unknown"]
-    reason: Text
-    message: _Message
-    observed_generation: int | None = None
-    last_transition_time: str = Field(max_length=64, json_schema_extra={"format": "date-time"})
 
 
 class Agents(Model):
@@ -40,8 +31,10 @@ class IgnoredField(Model):
 class PolicyStatus(Model):
     observed_generation: int = 0
     """The generation of the spec that the rest describes."""
-    conditions: list[Condition] = Field([], max_length=MAX_ITEMS, json_schema_extra=checked(keys=("type",)))
+    conditions: Conditions = Field([])
     """A list of meta/v1 Condition."""
+    namespace: Text | None = None
+    """The controller's, where `kubectl gpu` finds it."""
     agents: Agents | None = None
     """The DaemonSet's counts."""
     dra_status: Text | None = None

@@ -17,6 +17,7 @@ agent:
   driverRoot: ""
   cdiDir: /var/run/cdi
   hostRoot: /
+  podsFromKubelet: false
   priorityClassName: system-node-critical
   resources:
     requests: {cpu: 10m, memory: 128Mi}
@@ -30,7 +31,27 @@ controller:
   tolerations: []
   affinity: {}
   resources:
-    requests: {cpu: 10m, memory: 128Mi}
+    requests: {cpu: 10m, memory: 192Mi}
+
+history:
+  persistence:
+    enabled: false
+    existingClaim: ""
+    storageClass: ""
+    size: 10Gi
+  postgres:
+    secret: ""
+    key: uri
+
+driverAccess:
+  runtimeClassName: ""
+  gpuDraEnabled: false
+  nriPlugin:
+    enabled: false
+    cdiDevice: management.nvidia.com/gpu=all
+  additionalHostVolumes: []
+  additionalVolumeMounts: []
+  extraEnv: []
 
 namespaceLabels:
   adminAccess: true

@@ -2,6 +2,7 @@
 
 from gpuyard.controller import holders, kinds
 from gpuyard.controller.components.agent_pod import NAME, pod_spec
+from gpuyard.controller.components.driver_access import additions
 from gpuyard.controller.components.placement import placement, stranded
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
@@ -19,13 +20,14 @@ _NAMED = 5
 def plan(snapshot: Snapshot) -> Plan:
     stored = snapshot.daemon_set
     annotations = stored["spec"]["template"]["metadata"].get("annotations", {}) if stored else {}
+    more = additions(snapshot)
     template = {
         # `kubectl rollout restart` is not drift.
         "metadata": {
             "labels": AGENT_LABELS,
-            "annotations": {k: v for k, v in annotations.items() if k == _RESTARTED_AT},
+            "annotations": {k: v for k, v in annotations.items() if k == _RESTARTED_AT} | more.annotations,
         },
-        "spec": pod_spec(snapshot.spec, snapshot.installation) | placement(snapshot),
+        "spec": pod_spec(snapshot.spec, snapshot.installation, more) | placement(snapshot),
     }
     spec = {
         "selector": {"matchLabels": AGENT_LABELS},
@@ -37,7 +39,7 @@ def plan(snapshot: Snapshot) -> Plan:
         "template": template,
     }
     daemon_set = kinds.DAEMON_SET.new(NAME, snapshot.installation.namespace, spec, AGENT_LABELS)
-    return Plan([daemon_set], _verdict(snapshot, stored), once_written=_CHANGED)
+    return Plan([*more.objects, daemon_set], _verdict(snapshot, stored), once_written=_CHANGED)
 
 
 def counts(daemon_set: Json | None) -> dict[str, int]:
@@ -75,4 +77,4 @@ def _verdict(snapshot: Snapshot, stored: Json | None) -> Verdict:
     return Verdict("False", "RollingOut", message, expected=True)
 
 
-COMPONENT = Component("AgentReady", [kinds.DAEMON_SET], plan, essential=True)
+COMPONENT = Component("AgentReady", [kinds.CLAIM_TEMPLATE, kinds.DAEMON_SET], plan, essential=True)

@@ -1,28 +1,37 @@
 """The agent's pod, apart from where it runs."""
 
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 
+from gpuyard.api.policy.inventory import Inventory
 from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.components.driver_access import Additions
 from gpuyard.controller.installation import Installation
 from gpuyard.kube.client import Json
 
 NAME = "gpuyard-agent"
 PORT_NAME, PORT = "metrics", 9400
 
+_METADATA = "/metadata"
 _LOG_LEVELS = ("warning", "info", "info", "debug", "debug")
 
 
-def pod_spec(spec: PolicySpec, installation: Installation) -> Json:
+def pod_spec(spec: PolicySpec, installation: Installation, more: Additions) -> Json:
     secrets = [*installation.pull_secrets, *([spec.pull_secret.name] if spec.pull_secret else [])]
+    folder = PurePosixPath(installation.host_root, spec.inventory.metadata_file.path.lstrip("/")).parent
+    metadata = {"name": "metadata", "hostPath": {"path": str(folder), "type": "DirectoryOrCreate"}}
     return {
+        **more.pod,
         "serviceAccountName": NAME,
         "priorityClassName": installation.priority_class,
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(secrets)],
-        "containers": [_container(spec, installation)],
+        "containers": [_container(spec, installation, more)],
         "volumes": [
             {"name": "host", "hostPath": {"path": installation.host_root, "type": "Directory"}},
             {"name": "kubelet", "hostPath": {"path": installation.kubelet_root, "type": "Directory"}},
             {"name": "cdi", "hostPath": {"path": installation.cdi_dir, "type": "DirectoryOrCreate"}},
+            *([metadata] if spec.inventory.metadata_file.enabled else []),
+            *more.volumes,
         ],
     }
 
@@ -41,10 +50,21 @@ def arguments(spec: PolicySpec) -> list[str]:
         *(f"--{flag}={','.join(sorted(items))}" for flag, items in lists.items() if items),
         *(["--monitoring-resources"] if spec.resource_monitoring else []),
         f"--log-level={_LOG_LEVELS[max(spec.log_level, spec.dp.log_level, spec.dra.log_level)]}",
+        *_inventory_arguments(spec.inventory),
     ]
 
 
-def _container(spec: PolicySpec, installation: Installation) -> Json:
+def _inventory_arguments(inventory: Inventory) -> list[str]:
+    annotation, file = inventory.pod_annotation, inventory.metadata_file
+    tolerance = f"--pod-mapper-max-consecutive-failures={annotation.max_consecutive_failures}"
+    return [
+        f"--rescan-interval={inventory.rescan_interval_seconds}",
+        tolerance if annotation.enabled else "--no-pod-annotation",
+        *([f"--output-path={_METADATA}/{PurePosixPath(file.path).name}"] if file.enabled else []),
+    ]
+
+
+def _container(spec: PolicySpec, installation: Installation, more: Additions) -> Json:
     paths = {
         "host-root": "/host",
         "runtime-host-root": installation.host_root,
@@ -63,12 +83,16 @@ def _container(spec: PolicySpec, installation: Installation) -> Json:
         "name": "agent",
         "image": installation.image,
         "imagePullPolicy": installation.pull_policy,
-        "args": ["agent", *arguments(spec), *located],
-        "env": [{"name": "GPUYARD_NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+        "args": ["agent", *arguments(spec), *located, *(["--injected-driver"] if more.injects else [])],
+        "env": [
+            _from_field("GPUYARD_NODE_NAME", "spec.nodeName"),
+            *([_from_field("KUBELET_HOST", "status.hostIP")] if installation.pods_from_kubelet else []),
+            *more.env,
+        ],
         "ports": [{"name": PORT_NAME, "containerPort": PORT}],
         "readinessProbe": _probe("/readyz", periodSeconds=2),
         **(restarting if spec.dra.pod_health_check else {}),
-        "resources": dict(installation.resources),
+        "resources": {**installation.resources, **more.resources},
         # Privileged to open the GPUs without claiming them.
         "securityContext": {
             "privileged": True,
@@ -80,8 +104,14 @@ def _container(spec: PolicySpec, installation: Installation) -> Json:
             {"name": "host", "mountPath": "/host", "readOnly": True, **propagated},
             {"name": "kubelet", "mountPath": installation.kubelet_root, **propagated},
             {"name": "cdi", "mountPath": "/var/run/cdi"},
+            *([{"name": "metadata", "mountPath": _METADATA}] if spec.inventory.metadata_file.enabled else []),
+            *more.mounts,
         ],
     }
+
+
+def _from_field(name: str, path: str) -> Json:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
 def _probe(path: str, **timing: int) -> Json:

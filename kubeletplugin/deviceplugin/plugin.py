@@ -35,7 +35,7 @@ class DevicePlugin:
         self._endpoints: dict[str, Endpoint] = {}
         self._closed = False
         name = f"{self._dialect.vendor} device plugin"
-        self.chore = Chore(name, self._keep, settings.rescan_interval, waits=CALL_SECONDS)
+        self.chore = Chore(name, self._keep, settings.recheck_interval, waits=CALL_SECONDS)
         node.listen(self.chore.wake)
 
     async def close(self) -> None:

@@ -23,6 +23,7 @@ class Rig:
         self.cluster, self.api, self.node, self.namespace = cluster, cluster.api, node, namespace
         self.state_dir = node.kubelet_root / "plugins/gpuyard.dev"
         self.checkpoint = self.state_dir / "checkpoint.json"
+        self.kubeconfig = None
         self._simulate, self._agents = simulate, []
 
     # The host and its agents
@@ -32,7 +33,7 @@ class Rig:
         return self.host
 
     def launch(self, *flags, **options):
-        kubeconfig = options.pop("kubeconfig", self.cluster.agent_kubeconfig)
+        kubeconfig = options.pop("kubeconfig", self.kubeconfig or self.cluster.agent_kubeconfig)
         self.agent = Agent(self.node, self.host.root, kubeconfig, "--rescan-interval=0.2", *flags, **options)
         self._agents.append(self.agent)
         return self.agent

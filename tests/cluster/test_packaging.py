@@ -16,13 +16,14 @@ from gpuyard.simulator.host import SimulatedHost
 from tests.names import FLEX, GPU
 
 
-def closure(requirements, found):
+def closure(requirements, found, extras=()):
     for requirement in map(Requirement, requirements):
+        marker = requirement.marker
         if requirement.name not in found and (
-            not requirement.marker or requirement.marker.evaluate({"extra": ""})
+            not marker or any(marker.evaluate({"extra": e}) for e in ("", *extras))
         ):
             found[requirement.name] = installed = distribution(requirement.name)
-            closure(installed.requires or [], found)
+            closure(installed.requires or [], found, requirement.extras)
     return found
 
 

@@ -1,7 +1,4 @@
 import json
-import os
-import socket
-import struct
 
 import pytest
 
@@ -9,6 +6,7 @@ from e2e import programs
 from e2e.daemon import GPUYARD
 from e2e.kubeapi import SLICES
 from e2e.space import why_no_namespaces
+from e2e.uevents import send_uevent
 from e2e.waiting import until
 from gpuyard.simulator import models
 from tests.names import FLEX, GPU, SLOTS
@@ -46,13 +44,15 @@ def test_deleted_and_edited_slices_are_repaired_without_waiting_for_a_rescan(bar
 
 def test_an_idle_agent_sends_only_watches_and_a_restart_writes_nothing(bare, proxy):
     bare.simulate("a100,h100,flex170")
-    bare.start("--api-timeout=1", kubeconfig=proxy.kubeconfig)
+    # As in a pod: on a host it would publish its new port.
+    options = {"kubeconfig": proxy.kubeconfig, "env": {"KUBERNETES_SERVICE_HOST": "unused"}}
+    bare.start("--api-timeout=1", **options)
     bare.wait_for_offer([*GPU[:2], FLEX[2]])
     until("a first renewal of the watch", lambda: proxy.count("WATCH") > 1)
     proxy.requests.clear()
     until("another renewal", lambda: proxy.count("WATCH"))
     assert set(proxy.requests) == {"WATCH"}
-    bare.restart("--api-timeout=1", kubeconfig=proxy.kubeconfig)
+    bare.restart("--api-timeout=1", **options)
     renewals = proxy.count("WATCH")
     until("another renewal", lambda: proxy.count("WATCH") > renewals)
     assert set(proxy.requests) == {"WATCH", "GET"}
@@ -157,16 +157,6 @@ def test_a_rejected_slice_fails_readiness_with_the_servers_message(bare):
     for path in (BINDINGS, POLICIES):
         bare.api.delete(f"{path}/{bare.node.name}")
     bare.wait_for_offer([GPU[0], FLEX[1]])
-
-
-def send_uevent(action, slot):
-    """Have the kernel broadcast an event, in the sandbox's network only."""
-    path = f"/devices/pci0000:17/{slot}"
-    event = (
-        f"{action}@{path}\0ACTION={action}\0DEVPATH={path}\0SUBSYSTEM=pci\0PCI_SLOT_NAME={slot}\0".encode()
-    )
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 15) as kernel:
-        kernel.sendto(struct.pack("=IHHII", 16 + len(event), 16, 1, 0, os.getpid()) + event, (0, 0))
 
 
 @pytest.mark.skipif(bool(why_no_namespaces()), reason="sending a kernel event needs a network namespace")

@@ -9,6 +9,7 @@ import yaml
 
 from e2e import chart, dockerfile, programs
 from e2e.cluster import Cluster
+from e2e.daemon import GPUYARD
 from e2e.kubeapi import AGENTS, CLASSES, POLICIES, SLICES, KubeApi, claims, pods
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
@@ -25,6 +26,11 @@ pytestmark = [
 
 EVENTS = "/api/v1/namespaces/default/events"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
+WITH_INVENTORY = (
+    "--set=history.persistence.enabled=true",
+    "--set=agent.podsFromKubelet=true",
+    "--set=policy.spec.inventory.metadataFile.enabled=true",
+)
 OFFER = [*GPU[:4], FLEX[4]]
 
 
@@ -36,6 +42,14 @@ def node():
         rig.host = SimulatedHost.create(rig.node.folder / "host", models.machine("h100:4,flex170", "image"))
         # All that differs from a real installation.
         rig.simulated = f"--set=agent.hostRoot={rig.host.root}"
+        (folder := rig.node.folder / "volume").mkdir()
+        folder.chmod(0o777)
+        volume = {
+            "capacity": {"storage": "10Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "hostPath": {"path": str(folder)},
+        }
+        rig.api.create("/api/v1/persistentvolumes", {"metadata": {"name": "history"}, "spec": volume})
         yield rig
 
 
@@ -43,7 +57,7 @@ def node():
 def installed(node):
     """Tests share a release, and leave it in dra mode with no pod."""
     if not node.cluster.helm("list", "--short"):
-        node.cluster.install_chart(node.simulated, "--wait")
+        node.cluster.install_chart(node.simulated, *WITH_INVENTORY, "--wait")
     wait_ready(node)
     yield node
     node.api.delete(pods("default"))
@@ -71,9 +85,11 @@ def leftovers(rig):
     folders = ("plugins", "plugins_registry", "device-plugins")
     sockets = [path for name in folders for path in (rig.node.kubelet_root / name).rglob("*.sock")]
     files = [path.name for path in (*sockets, *rig.node.cdi_dir.iterdir()) if path.name != "kubelet.sock"]
-    kinds = "gpupolicy,resourceslices,deviceclasses,daemonsets,validatingadmissionpolicies"
+    kinds = "gpupolicy,pgpu,resourceslices,deviceclasses,daemonsets,validatingadmissionpolicies"
     objects = rig.cluster.kubectl("get", kinds, "--all-namespaces", "--output=name").split()
     named = rig.cluster.kubectl("get", "clusterroles,roles,leases,jobs", "--all-namespaces", "--output=name")
+    labels = rig.api.get(f"/api/v1/nodes/{rig.node.name}")["metadata"]["labels"]
+    objects += [key for key in labels if "kubernetes.io/" not in key or "intel" in key]
     return files + objects + [name for name in named.split() if "gpuyard" in name]
 
 
@@ -83,6 +99,7 @@ def test_helm_installs_and_an_upgrade_brings_a_new_crd_field_under_a_running_pod
     crd = yaml.safe_load((older / "crds/clusterpolicies.yaml").read_text())
     del crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["nvidia"]
     (older / "crds/clusterpolicies.yaml").write_text(json.dumps(crd))
+    (older / "crds/physicalgpus.yaml").unlink()
     cluster.kubectl("create", "namespace", "gpuyard")
     # The controller and the hooks meet the strictest level, which the controller then leaves as it is.
     cluster.kubectl("label", "namespace", "gpuyard", "pod-security.kubernetes.io/enforce=restricted")
@@ -90,12 +107,14 @@ def test_helm_installs_and_an_upgrade_brings_a_new_crd_field_under_a_running_pod
     cluster.kubectl("wait", "--for=condition=CRDCurrent=False", "gpupolicy/default", "--timeout=120s")
     cluster.kubectl("label", "namespace", "gpuyard", "pod-security.kubernetes.io/enforce-")
     old = wait_ready(rig)
+    assert "history.persistence.enabled" in cluster.kubectl("describe", "gpupolicy")
     rig.run_pod("before")
     assert rig.host.machine.cards[0].nvml["uuid"] in rig.shell("before", "nvidia-smi -L")
     slices = rig.api.slices(rig.node.name)
 
     new_field = "--set=policy.spec.nvidia.denyIDs={0x27b8}"
-    cluster.helm("upgrade", "gpuyard", chart.CHART, rig.simulated, new_field, "--wait")
+    cluster.helm("upgrade", "gpuyard", chart.CHART, rig.simulated, new_field, *WITH_INVENTORY, "--wait")
+    cluster.kubectl("wait", "--for=condition=HistoryPersistent", "gpupolicy/default", "--timeout=120s")
     new = wait_ready(rig)
     rig.run_pod("after")
     assert (rig.gpu_nodes("after"), rig.api.slices(rig.node.name)) == (["nvidia1"], slices)
@@ -146,6 +165,8 @@ def test_with_two_replicas_the_controller_outlives_its_leader(installed):
     )
     rig.api.delete(f"{CLASSES}/{NVIDIA}")
     until("it to be at work", lambda: rig.api.exists(f"{CLASSES}/{NVIDIA}"))
+    until("its complaint", lambda: "ReplicasNeedPostgreSQL" in rig.cluster.kubectl("describe", "gpupolicy"))
+    rig.cluster.kubectl("scale", "--namespace=gpuyard", "deployment/gpuyard-controller", "--replicas=1")
 
 
 def test_an_agent_can_write_only_for_its_own_node(installed):
@@ -184,10 +205,55 @@ def test_an_agent_can_write_only_for_its_own_node(installed):
     installed.host.fault(SLOTS[0], "clear")
 
 
+def kubectl_gpu(rig, *arguments, account=None):
+    """Through kubectl itself, which finds the plugin on the path."""
+    cluster = rig.cluster
+    kubeconfig = cluster.write_kubeconfig(account, cluster.token(account)) if account else cluster.kubeconfig
+    path = f"PATH={GPUYARD.parent}:{programs.environment()['PATH']}"
+    try:
+        return cluster.space.run("env", path, "kubectl", "gpu", *arguments, f"--kubeconfig={kubeconfig}")
+    except GpuyardError as error:
+        raise OSError(str(error)) from None
+
+
+def test_the_history_is_read_through_a_port_forward_and_by_no_tenant(installed):
+    rig, cluster = installed, installed.cluster
+    cluster.kubectl("wait", "--for=condition=HistoryPersistent", "gpupolicy/default", "--timeout=120s")
+    agent = wait_ready(rig)
+    rig.run_pod("tenant")
+    until(
+        "its annotation",
+        lambda: "dgxc.nvidia.com/devices" in rig.pod("tenant")["metadata"].get("annotations", {}),
+    )
+    file = rig.host.root / "var/lib/nvsentinel/gpu_metadata.json"
+    assert until("the file", lambda: json.loads(file.read_text()))["nic_topology"]["mlx5_0"][0] == "PIX"
+    assert complaints(rig, agent) == []
+
+    serial = rig.host.machine.cards[0].nvml["serial"]
+    until("the history", lambda: "default/tenant" in kubectl_gpu(rig, "history", serial))
+    with pytest.raises(
+        OSError, match="you may not read the history; ask for the Role gpuyard/gpuyard-history"
+    ):
+        kubectl_gpu(rig, "find", serial, account="default")
+    binding = ("on-call", "--role=gpuyard-history-reader", "--serviceaccount=gpuyard:default")
+    cluster.kubectl("create", "rolebinding", "--namespace=gpuyard", *binding)
+    assert SLOTS[0] in until("the role", lambda: kubectl_gpu(rig, "find", serial, account="default"))
+
+    controller, agent = (running(rig, name)[0]["status"]["podIP"] for name in ("controller", "agent"))
+    bearer = '--header "Authorization: Bearer $(cat /run/secrets/kubernetes.io/serviceaccount/token)"'
+    for url, answer in (
+        (f"{controller}:8082/v1/find?gpu={serial}", "refused"),
+        (f"{controller}:8081/v1/find?gpu={serial}", "404"),
+        (f"{agent}:9400/journal", "401"),
+    ):
+        assert answer in rig.shell("tenant", f"wget -qO- {bearer} 'http://{url}' 2>&1; true")
+
+
 def test_uninstall_is_refused_under_a_claim_then_leaves_nothing_and_a_reinstall_works(installed):
     rig, cluster = installed, installed.cluster
     rig.wait_for_offer(OFFER)
     rig.run_pod("training")
+    until("it to be on record", lambda: kubectl_gpu(rig, "history", "--pod=training"))
     before = [name for name in leftovers(rig) if "teardown" not in name]
     with pytest.raises(GpuyardError, match="could not end without the agent: default/training"):
         cluster.helm("uninstall", "gpuyard")
@@ -205,8 +271,10 @@ def test_uninstall_is_refused_under_a_claim_then_leaves_nothing_and_a_reinstall_
         "name",
     }
 
-    cluster.install_chart(rig.simulated, "--wait")
+    (rig.state_dir / "journal.db").unlink()
+    cluster.install_chart(rig.simulated, *WITH_INVENTORY, "--wait")
     rig.run_pod("later")
+    assert "default/training" in until("history", lambda: kubectl_gpu(rig, "history", "--pod=training"))
 
 
 def test_kustomize_and_plain_manifests_install_and_upgrade_it_too(node, tmp_path):
@@ -248,6 +316,35 @@ def test_kustomize_and_plain_manifests_install_and_upgrade_it_too(node, tmp_path
     until("the new controller", lambda: image() == dockerfile.IMAGE, 120)
     wait_ready(rig)
 
+    # Beside NVIDIA's stack, with the driver mounted by hand where the host's root does not show one.
+    with rig.host.change() as machine:
+        machine.driver_root, machine.nvml["driver_version"] = "/opt/driver", "590.1"
+    (libraries,) = rig.host.root.glob("opt/driver/usr/lib/*")
+    access = {
+        "additionalHostVolumes": [{"name": "driver", "hostPath": {"path": str(rig.host.root)}}],
+        "additionalVolumeMounts": [{"name": "driver", "mountPath": "/nvidia", "readOnly": True}],
+        "extraEnv": [{"name": "LD_LIBRARY_PATH", "value": f"/nvidia/{libraries.relative_to(rig.host.root)}"}],
+    }
+    observing = (
+        "--set=policy.spec.resourceRegistration=none",
+        f"--set-json=driverAccess={json.dumps(access)}",
+    )
+    cluster.kubectl(*apply, "--filename=-", input=chart.render(rig.simulated, *observing))
+    until("the new driver", lambda: cluster.kubectl("get", "pgpu", "-owide").count(" 590.1") == 4, 120)
+
     cluster.kubectl("delete", "gpupolicy", "--all")
     cluster.kubectl("delete", "--filename=-", input=chart.render("--set=policy.create=false"))
     until("nothing to be left", lambda: not leftovers(rig))
+
+
+def test_the_collectors_overlay_runs_from_the_image(node, tmp_path):
+    overlay = {
+        "resources": [os.path.relpath(programs.PROJECT / "deploy/collect/stdout", tmp_path)],
+        "configMapGenerator": [{"name": "gpuid", "behavior": "merge", "literals": ["CLUSTER_NAME=east"]}],
+        "replicas": [{"name": "gpuid", "count": 1}],
+    }
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
+    node.cluster.kubectl("apply", "--kustomize", tmp_path)
+    lease = "/apis/coordination.k8s.io/v1/namespaces/gpuid/leases/gpuid-leader"
+    holder = until("a leader", lambda: node.api.get(lease), 120)["spec"]["holderIdentity"]
+    assert holder.startswith(f"{node.api.get(pods('gpuid'))['items'][0]['metadata']['name']}_")

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from e2e import chart, generated, programs
+from e2e.daemon import GPUYARD
 from gpuyard.api.errors import GpuyardError
 
 
@@ -23,11 +24,7 @@ def test_the_generated_files_are_current_and_the_chart_has_the_packages_version(
         "run `make generate`"
     )
     described = yaml.safe_load((chart.CHART / "Chart.yaml").read_text())
-    assert (
-        described["version"]
-        == described["appVersion"]
-        == programs.run(generated.GPUYARD, "--version").strip()
-    )
+    assert described["version"] == described["appVersion"] == programs.run(GPUYARD, "--version").strip()
     assert "0 chart(s) failed" in programs.run(
         "helm", "lint", "--strict", "--kube-version=1.34.3", chart.CHART
     )
@@ -49,7 +46,7 @@ def test_the_settings_reach_the_controller_as_text(tmp_path):
     objects = rendered(f"--values={tmp_path}/values.yaml")
     pod = objects["Deployment", "gpuyard-controller"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    flags = dict(argument.split("=", 1) for argument in container["args"][1:])
+    flags = dict(argument.partition("=")[::2] for argument in container["args"][1:])
     assert (container["image"], pod["imagePullSecrets"]) == (
         "registry.example/gpuyard:1",
         values["imagePullSecrets"],
@@ -67,6 +64,19 @@ def test_the_settings_reach_the_controller_as_text(tmp_path):
     assert '"--namespace-labels="' in chart.render("--namespace=default")
 
 
+def test_two_replicas_get_their_database_from_a_secret_and_no_volume():
+    objects = rendered(
+        "--set=controller.replicas=2,history.postgres.secret=db,history.persistence.enabled=true"
+    )
+    pod = objects["Deployment", "gpuyard-controller"]["spec"]["template"]["spec"]
+    variable = {
+        "name": "GPUYARD_HISTORY_DATABASE",
+        "valueFrom": {"secretKeyRef": {"name": "db", "key": "uri"}},
+    }
+    assert variable in pod["containers"][0]["env"]
+    assert ("volumes" in pod, ("PersistentVolumeClaim", "gpuyard-history") in objects) == (False, False)
+
+
 @pytest.mark.parametrize(
     ("setting", "said"),
     [
@@ -75,6 +85,9 @@ def test_the_settings_reach_the_controller_as_text(tmp_path):
         ("agent.cdiDir=null", "cdiDir"),
         ("nfd.install=true", "--values charts/peers/nfd.yaml"),
         ("kueue.install=true", "--values charts/peers/kueue.yaml"),
+        ("controller.replicas=2", "set history.postgres.secret"),
+        ("driverAccess.gpuDraEnabled=true,driverAccess.nriPlugin.enabled=true", "cannot be combined"),
+        ("driverAccess.runtimeClassName=nvidia", "resourceRegistration=none"),
     ],
 )
 def test_a_value_that_cannot_work_is_refused_with_the_reason(setting, said):

@@ -93,7 +93,7 @@ def test_what_is_switched_off_goes_and_another_owners_class_is_never_touched(fle
     assert (fleet.names(CLASSES), fleet.api.get(f"{CLASSES}/{NVIDIA}")) == (["copy", NVIDIA], theirs)
     assert not fleet.api.exists(SERVICE)
     assert [entry["field"] for entry in status["ignoredFields"]] == ["spec.prometheusIntegration"]
-    assert fleet.conditions().keys() == {"Ready", "AgentReady", "CRDCurrent"}
+    assert fleet.conditions().keys().isdisjoint({"DeviceClassesReady", "MonitoringReady", "ExportReady"})
 
     fleet.change(vendors=["nvidia"])
     fleet.api.delete(f"{CLASSES}/{NVIDIA}")
@@ -234,7 +234,8 @@ def test_an_older_crd_is_one_condition_and_applying_ours_cures_it(fleet):
     fleet.start()
     fleet.create()
     fleet.wait_for("Ready", "Ready")
-    assert [name for name, c in fleet.conditions().items() if c["status"] != "True"] == ["CRDCurrent"]
+    failing = {name for name, c in fleet.conditions().items() if c["status"] != "True"}
+    assert failing == {"CRDCurrent", "HistoryPersistent"}
     fleet.wait_for("CRDCurrent", "CRDOutdated", "lacks spec.nvidia; run `gpuyard crds")
 
     fleet.change(logLevel=9)
@@ -258,3 +259,21 @@ def test_a_controller_that_starts_before_its_crd_says_so_and_waits(fleet):
     controller.wait_ready()
     fleet.create()
     fleet.wait_for("Ready", "Ready")
+
+
+def test_an_observing_agent_gets_the_driver_through_a_claim_and_no_other_agent_does(fleet):
+    labels = "--namespace-labels=resource.kubernetes.io/admin-access=true"
+    fleet.start(labels, '--driver-access={"gpuDraEnabled": true, "runtimeClassName": "nvidia"}')
+    templates = "/apis/resource.k8s.io/v1/namespaces/gpuyard/resourceclaimtemplates"
+    fleet.create(resourceRegistration="none")
+    pod, (template,) = fleet.agent_pod(), fleet.api.get(templates)["items"]
+    assert template["spec"]["spec"]["devices"]["requests"] == [
+        {"name": "gpus", "exactly": {"deviceClassName": NVIDIA, "allocationMode": "All", "adminAccess": True}}
+    ]
+    assert (pod["resourceClaims"][0]["resourceClaimTemplateName"], pod.get("runtimeClassName")) == (
+        "gpuyard-admin-gpus",
+        None,
+    )
+    assert pod["containers"][0]["resources"]["claims"] == [{"name": pod["resourceClaims"][0]["name"]}]
+    fleet.change(resourceRegistration="dra")
+    assert ("resourceClaims" in fleet.agent_pod(), fleet.names(templates)) == (False, [])

@@ -150,13 +150,3 @@ def test_real_captures_replay_as_hosts(
     assert [gpu["uuid"] for gpu in found] == [e.text for e in ElementTree.parse(path).iterfind("gpu/uuid")]
     assert (len(found), len({gpu["serial"] for gpu in found})) == (count, serials)
     assert {(gpu["chassisSerial"], gpu["linkGroup"]) for gpu in found} == {(chassis, found[0]["linkGroup"])}
-
-
-def test_a_real_capture_gives_the_serial_labels_that_gpuid_writes(real_capture, discover):
-    labels = discover("--nvidia-smi-xml", real_capture("gb200"), output="labels")
-    assert {name.partition("/")[2]: value for name, value in labels.items() if name.startswith("gpuid.")} == {
-        "chassis": "1821225190819",
-        "chassis-count": "1",
-        "gpu-0": "1761025346615",
-        "gpu-1": "1761125340953",
-    }

@@ -14,12 +14,12 @@ VERSION_1 = """{"version": 1, "cards": [{"vendor": "nvidia", "pciAddress": "0000
 
 def test_version_1_of_the_file_opens(tmp_path):
     (path := tmp_path / "cards.json").write_text(VERSION_1)
-    assert cards.load(path) == [CARD]
+    assert cards.load(path, "node") == [CARD]
 
 
 def test_an_unreadable_file_is_kept_and_stops_nothing(tmp_path):
     (path := tmp_path / "cards.json").write_text(VERSION_1[:40])
-    assert cards.load(path) == []
+    assert cards.load(path, "node") == []
     assert [kept.read_text() for kept in tmp_path.iterdir()] == [VERSION_1[:40]]
 
 
@@ -36,3 +36,20 @@ def test_a_silent_card_of_another_model_does_not_inherit_the_slots_identity():
 def test_a_card_that_moved_is_not_lost_from_its_old_slot():
     moved = replace(CARD, pci=replace(CARD.pci, address=SLOTS[1]))
     assert cards.recall([CARD], [moved]) == [moved]
+
+
+def test_cards_that_came_with_a_disk_image_are_not_ours(tmp_path):
+    cards.save(path := tmp_path / "cards.json", "template", [CARD])
+    assert (cards.load(path, "template"), cards.load(path, "clone")) == ([CARD], [])
+
+
+def test_a_serial_that_fails_to_read_once_is_kept_for_the_same_uuid_only():
+    assert cards.recall([CARD], [replace(CARD, serial=None)]) == [CARD]
+    assert cards.recall([CARD], [replace(CARD, serial=None, uuid="other")])[0].serial is None
+
+
+def test_a_dead_card_keeps_its_driver_version_only_until_its_neighbours_have_another():
+    dead = replace(CARD, driver_version="570", problem=Problem(Trouble.LOST, ""))
+    for neighbours, version in (([], "570"), (["570"], "570"), (["580"], None)):
+        living = [replace(CARD, driver_version=each) for each in neighbours]
+        assert cards.without_outdated(dead, [dead, *living]).driver_version == version

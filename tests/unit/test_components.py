@@ -148,3 +148,24 @@ def test_the_rule_stays_while_the_stored_daemon_set_still_selects_by_its_label()
 def test_a_node_affinity_is_read_as_kubernetes_reads_it(operator, values, key, admitted):
     pod = {"affinity": node_affinity({"key": key, "operator": operator, "values": values})}
     assert admits(pod, Node("a", {"size": "4"}, True, Decimal(), Decimal(), {})) == admitted
+
+
+def agent_template(access):
+    installation = Installation("gpuyard", "image", driver_access=access)
+    return agent.plan(Snapshot(spec(resourceRegistration="none"), installation, {})).objects[-1]["spec"][
+        "template"
+    ]
+
+
+def test_a_runtime_class_or_the_nri_plugin_is_asked_for_the_driver_and_for_no_gpu():
+    by_class = agent_template({"runtimeClassName": "nvidia"})
+    by_nri = agent_template({"runtimeClassName": "nvidia", "nriPlugin": {"enabled": True}})
+    assert (by_class["spec"]["runtimeClassName"], by_class["metadata"]["annotations"]) == ("nvidia", {})
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in by_class["spec"]["containers"][0]["env"]
+    assert by_nri["metadata"]["annotations"] == {
+        "nvidia.cdi.k8s.io/container.agent": "management.nvidia.com/gpu=all"
+    }
+    assert "runtimeClassName" not in by_nri["spec"]
+    for template, injected in ((by_class, True), (by_nri, True), (agent_template({}), False)):
+        (container,) = template["spec"]["containers"]
+        assert ("--injected-driver" in container["args"], container["resources"]) == (injected, {})

@@ -60,3 +60,27 @@ def test_a_bad_kubeconfig_is_refused_without_showing_its_token(load, content, me
     with pytest.raises(GpuyardError, match=message) as caught:
         load(content)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("https://", "http://", "not an https:// URL"),
+        ("https://", "https://me:hunter2@", "has a user, a query or a fragment"),
+        (":6443", ":6443?token=hunter2", "has a user, a query or a fragment"),
+        (":6443", ":6443#hunter2", "has a user, a query or a fragment"),
+        ("certificate-authority: ca.pem", "insecure-skip-tls-verify: true", "turns verification off"),
+        ("token: hunter2", "username: me, password: hunter2", "it has no token"),
+        ("token: hunter2", "client-certificate: ca.pem", "it has no token"),
+        (", user: me", "", "it has no token"),
+        ("token: hunter2", "tokenFile: absent", "cannot use the kubeconfig"),
+    ],
+)
+def test_a_hosts_kubeconfig_needs_verified_tls_and_a_credential(tmp_path, old, new, complaint):
+    (tmp_path / "ca.pem").touch()
+    (path := tmp_path / "config").write_text(KUBECONFIG)
+    assert asyncio.run(credentials.load_strictly(str(path))).verify_ssl
+    path.write_text(KUBECONFIG.replace(old, new))
+    with pytest.raises(GpuyardError, match=complaint) as caught:
+        asyncio.run(credentials.load_strictly(str(path)))
+    assert "hunter2" not in str(caught.value)

@@ -77,7 +77,7 @@ def test_serial_labels_are_numbered_by_chassis_when_there_are_several():
     gpus = [Gpu("nvidia", PciDevice(SLOTS[0], 0x10DE), chassis_serial=c, serial=s) for c, s in cards]
     labels = DIALECTS["nvidia"].labels(gpus, None)
     assert {name.partition("/")[2]: value for name, value in labels.items() if name.startswith("gpuid.")} == {
-        "chassis-count": 2,
+        "chassis-count": "2",
         "chassis-0": "c1",
         "chassis-0-gpu-0": "s1",
         "chassis-0-gpu-1": "s2",

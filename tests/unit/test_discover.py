@@ -29,7 +29,11 @@ def test_every_model_is_found_on_one_mixed_host_in_pci_order(simulate, discover)
 
 def test_gb200s_share_a_serial_by_board_and_a_chassis_and_clique_by_node(simulate, discover):
     gpus = discover("--host-root", simulate("gb200:4").root)["gpus"]
-    distinct = {key: len({gpu[key] for gpu in gpus} - {None}) for key in gpus[0] if key != "deviceNodes"}
+    distinct = {
+        key: len({gpu[key] for gpu in gpus} - {None})
+        for key in gpus[0]
+        if key not in ("deviceNodes", "firmware")
+    }
     assert [distinct[key] for key in ("uuid", "serial", "chassisSerial", "fabricClique")] == [4, 2, 1, 1]
 
 

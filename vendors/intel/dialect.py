@@ -16,6 +16,7 @@ _FAMILY_LABELS = {ARC_A: "A_Series", FLEX: "Flex_Series", MAX: "Max_Series"}
 class IntelDialect:
     vendor = VENDOR
     driver = DRIVER
+    compute_api = "oneAPI"
     stack = STACK
 
     def device_name(self, gpu: Gpu) -> str:

@@ -10,10 +10,10 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble, pci_address, pci_order
+from gpuyard.api.gpu import Gpu, PciDevice, PowerLimits, Problem, Trouble, pci_address, pci_order
 from gpuyard.api.text import decode
 from gpuyard.vendors.nvidia.names import ADDRESSING_MODES, ARCHITECTURES, BRANDS
-from gpuyard.vendors.nvidia.readings import SWITCH, VENDOR_ID, CardReading, DriverReading, describe, known
+from gpuyard.vendors.nvidia.readings import VENDOR_ID, CardReading, DriverReading, Link, describe, known
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
@@ -22,6 +22,12 @@ MAX_GPUS = 128
 
 # A capture has no compute capability. These architectures have only one in PCI cards.
 _COMPUTE_CAPABILITIES = {"Volta": "7.0", "Turing": "7.5", "Ada Lovelace": "8.9", "Hopper": "9.0"}
+_MIG_MODES = {"enabled": True, "disabled": False}
+_FIRMWARE = {
+    "vbios": "vbios_version",
+    "inforom": "inforom_version/img_version",
+    "gsp": "gsp_firmware_version",
+}
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,8 @@ def read_capture(path: Path) -> Capture:
 
 
 def parse_capture(data: bytes) -> Capture:
-    if len(data) > MAX_BYTES:
-        raise GpuyardError(f"a capture may be {MAX_BYTES // 2**20} MiB at most")
-    xml, root = _document(decode(data))
+    xml, root = _document(data)
     elements = root.findall("gpu")
-    if len(elements) > MAX_GPUS:
-        raise GpuyardError(f"it lists {len(elements)} GPUs; the limit is {MAX_GPUS}")
     devices, cards = [], dict[str, CardReading | Problem]()
     for position, element in enumerate(elements, 1):
         device = _device(element, position)
@@ -61,6 +63,13 @@ def parse_capture(data: bytes) -> Capture:
         cards[device.address] = _card(element)
     driver = DriverReading(_text(root, "driver_version"), _cuda_version(root))
     return Capture(xml, driver, tuple(sorted(devices, key=lambda pci: pci_order(pci.address))), cards)
+
+
+def raw_serials(data: bytes) -> list[tuple[str, str]]:
+    """Each GPU's chassis serial and its own, as they are written. Nothing else need be there."""
+    paths = ("platforminfo/chassis_serial_number", "serial")
+    found = ([gpu.findtext(path, "").strip() for path in paths] for gpu in _document(data)[1].findall("gpu"))
+    return [(chassis, serial) for chassis, serial in found]
 
 
 class _BoundedTree(TreeBuilder):
@@ -81,7 +90,16 @@ class _BoundedTree(TreeBuilder):
         return super().end(tag.lower())
 
 
-def _document(text: str) -> tuple[str, Element]:
+def _document(data: bytes) -> tuple[str, Element]:
+    if len(data) > MAX_BYTES:
+        raise GpuyardError(f"a capture may be {MAX_BYTES // 2**20} MiB at most")
+    xml, root = _parse(decode(data))
+    if (count := len(root.findall("gpu"))) > MAX_GPUS:
+        raise GpuyardError(f"it lists {count} GPUs; the limit is {MAX_GPUS}")
+    return xml, root
+
+
+def _parse(text: str) -> tuple[str, Element]:
     # A terminal's prompt or a warning may surround the document.
     root = re.search(r"<nvidia_smi_log\b", text, re.IGNORECASE)
     if not root:
@@ -135,10 +153,27 @@ def _card(gpu: Element) -> CardReading | Problem:
         compute_capability=_COMPUTE_CAPABILITIES.get(architecture or ""),
         addressing_mode=_one_of(ADDRESSING_MODES, _text(gpu, "addressing_mode")),
         memory_mib=int(memory[1].replace(",", "")) or None if memory else None,
-        mig_enabled={"enabled": True, "disabled": False}.get(_word(gpu, "mig_mode/current_mig")),
+        mig_enabled=_MIG_MODES.get(_word(gpu, "mig_mode/current_mig")),
+        mig_pending=_MIG_MODES.get(_word(gpu, "mig_mode/pending_mig")),
+        virtual=_word(gpu, "gpu_virtualization_mode/virtualization_mode") == "vgpu",
+        firmware={part: version for part, path in _FIRMWARE.items() if (version := _text(gpu, path))},
+        power=_power(gpu),
         fabric_clique=_clique(gpu) if on_fabric else None,
         # A capture lists no links, but only a GPU behind an NVSwitch joins a fabric.
-        links=(SWITCH,) if on_fabric else (),
+        links=(Link(0, True, None),) if on_fabric else (),
+    )
+
+
+def _power(gpu: Element) -> PowerLimits:
+    def watts(name: str, before_535: str | None = None) -> int | None:
+        text = _word(gpu, f"gpu_power_readings/{name}") or _word(gpu, f"power_readings/{before_535 or name}")
+        return int(match[0]) or None if (match := re.match("[0-9]{1,6}", text)) else None
+
+    return PowerLimits(
+        least=watts("min_power_limit"),
+        most=watts("max_power_limit"),
+        current=watts("requested_power_limit", "power_limit"),
+        enforced=watts("current_power_limit", "enforced_power_limit"),
     )
 
 

@@ -1,4 +1,4 @@
-"""NVML's enumerations, spelt as NVIDIA's DRA driver publishes them."""
+"""NVML's enumerations and MIG profiles, spelt as NVIDIA's DRA driver publishes them."""
 
 ARCHITECTURES = {
     2: "Kepler",
@@ -33,3 +33,17 @@ BRANDS = {
 }
 
 ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
+
+# By the index that NVML is asked with, which is not the profile's ID.
+PROFILE_SUFFIXES = (
+    *("",) * 7,
+    *("+me", "+me", ""),
+    *("+gfx",) * 3,
+    *("-me", "-me", "+me.all", "+me.all", "+gfx"),
+)
+
+
+def profile_name(index: int, slices: int, mib: int, card_mib: int) -> str:
+    """The gigabytes are the card's, times the profile's share in whole eighths, rounded half up."""
+    eighths, card_gib = -(-mib * 8 // card_mib), -(-card_mib // 1024)
+    return f"{slices}g.{(eighths * card_gib + 4) // 8}gb{PROFILE_SUFFIXES[index]}"

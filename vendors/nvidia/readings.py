@@ -1,13 +1,13 @@
 """What NVIDIA's driver says, whether through NVML or in a capture, and the GPUs that follow from it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble, pci_order
+from gpuyard.api.gpu import Gpu, Partitioning, PciDevice, PowerLimits, Problem, Profile, Trouble, pci_order
 
 VENDOR = "nvidia"
 VENDOR_ID = 0x10DE
-SWITCH = "switch"
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,18 @@ class DriverReading:
 
 
 @dataclass(frozen=True)
+class Link:
+    """An NVLink that is up."""
+
+    number: int
+    to_switch: bool
+    address: str | None
+    """Of its far end."""
+
+
+@dataclass(frozen=True)
 class CardReading:
+    index: int | None = None
     name: str | None = None
     uuid: str | None = None
     serial: str | None = None
@@ -30,9 +41,27 @@ class CardReading:
     memory_mib: int | None = None
     mig_enabled: bool | None = None
     """None on a card that has no MIG."""
+    mig_pending: bool | None = None
+    profiles: Sequence[Profile] = ()
+    virtual: bool | None = None
+    firmware: Mapping[str, str] = field(default_factory=dict)
+    power: PowerLimits = field(default_factory=PowerLimits)
+    slowdown_margin: int | None = None
+    """In °C."""
     fabric_clique: str | None = None
-    links: Sequence[str] = ()
-    """The far ends of its active NVLinks: PCI addresses of GPUs, or SWITCH."""
+    links: Sequence[Link] = ()
+    links_answering: int | None = None
+    """Up or down."""
+    links_present: int | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        nested: dict[str, Any] = {
+            "profiles": tuple(Profile(**profile) for profile in fields["profiles"]),
+            "power": PowerLimits(**fields["power"]),
+            "links": tuple(Link(**link) for link in fields["links"]),
+        }
+        return cls(**{**fields, **nested})
 
 
 def known(text: str | None) -> str | None:
@@ -52,11 +81,7 @@ def describe(
 def _gpu(pci: PciDevice, driver: DriverReading, card: CardReading | Problem, group: str | None) -> Gpu:
     if isinstance(card, Problem):
         return Gpu(VENDOR, pci, problem=card)
-    details: dict[str, str | bool | None] = {
-        "brand": card.brand,
-        "addressingMode": card.addressing_mode,
-        "migCapable": card.mig_enabled is not None,
-    }
+    details = {"brand": card.brand, "addressingMode": card.addressing_mode}
     partitioned = Problem(Trouble.PARTITIONED, "MIG mode is on, and only whole GPUs are offered")
     return Gpu(
         VENDOR,
@@ -73,10 +98,22 @@ def _gpu(pci: PciDevice, driver: DriverReading, card: CardReading | Problem, gro
         compute_api_version=driver.cuda_version,
         link_group=group,
         fabric_clique=card.fabric_clique,
+        firmware=card.firmware,
+        power=card.power,
+        partitioning=_partitioning(card),
+        virtual=card.virtual,
         nodes=() if card.minor is None else (f"/dev/nvidia{card.minor}",),
         details={name: value for name, value in details.items() if value is not None},
         problem=partitioned if card.mig_enabled else None,
     )
+
+
+def _partitioning(card: CardReading) -> Partitioning | None:
+    if card.mig_enabled is None:
+        return None
+    total = max((profile.slices for profile in card.profiles), default=None)
+    changing = card.mig_pending not in (None, card.mig_enabled)
+    return Partitioning("MIG", card.mig_enabled, changing, total, card.profiles)
 
 
 def _link_groups(cards: Mapping[str, CardReading]) -> dict[str, str]:
@@ -84,7 +121,8 @@ def _link_groups(cards: Mapping[str, CardReading]) -> dict[str, str]:
     connected: list[set[str]] = []
     for address, card in cards.items():
         # A guest sees no address for a switch, so all switches of one clique count as one.
-        ends = {f"{SWITCH} {card.fabric_clique}" if end == SWITCH else end for end in card.links} | {address}
+        switch = f"switch {card.fabric_clique}"
+        ends = {switch if link.to_switch else link.address or address for link in card.links} | {address}
         touching = [group for group in connected if group & ends]
         connected = [group for group in connected if group not in touching] + [ends.union(*touching)]
     members = [sorted(group & cards.keys(), key=pci_order) for group in connected]

@@ -9,9 +9,9 @@ spec:
   names:
     kind: ClusterPolicy
     plural: clusterpolicies
-    singular: clusterpolicy
     shortNames:
     - gpupolicy
+    singular: clusterpolicy
   versions:
   - name: v1alpha1
     served: true
@@ -130,7 +130,7 @@ spec:
                 type: array
               pullSecret:
                 description: For the agent's image, after the installation's own.
-                required: &id006
+                required: &id001
                 - name
                 type: object
                 properties:
@@ -233,6 +233,252 @@ spec:
                     x-kubernetes-validations:
                     - message: a LocalQueue may be in the localQueues of only one ClusterQueue
                       rule: self.all(a, a.localQueues.all(queue, self.exists_one(b, queue in b.localQueues)))
+              inventory:
+                description: Labels, annotations, history and export.
+                type: object
+                properties:
+                  clusterName:
+                    description: In records and in the history. Unset means the UID of the namespace kube-system.
+                    maxLength: 253
+                    pattern: ^[^\x00-\x20][^\x00-\x1f]*$
+                    type: string
+                  nodeLabels:
+                    default: true
+                    description: Label each node with its GPUs.
+                    type: boolean
+                  rescanIntervalSeconds:
+                    default: 5
+                    description: How often an agent looks at its GPUs when the kernel has told it of no change.
+                    maximum: 3600
+                    minimum: 1
+                    type: integer
+                  podAnnotation:
+                    description: For NVSentinel and the like.
+                    type: object
+                    properties:
+                      enabled:
+                        default: true
+                        description: Keep `dgxc.nvidia.com/devices` on the pods that have GPUs.
+                        type: boolean
+                      maxConsecutiveFailures:
+                        default: 10
+                        description: For how many half-minutes in a row that may fail.
+                        maximum: 100000
+                        minimum: 1
+                        type: integer
+                  metadataFile:
+                    description: The same.
+                    type: object
+                    properties:
+                      enabled:
+                        default: false
+                        description: Write `gpu_metadata.json` on each node that has NVIDIA's GPUs.
+                        type: boolean
+                      path:
+                        default: /var/lib/nvsentinel/gpu_metadata.json
+                        description: On the node.
+                        maxLength: 512
+                        pattern: ^(/[A-Za-z0-9_-][A-Za-z0-9_.-]*){2,}$
+                        type: string
+                  retentionDays:
+                    default: 400
+                    description: How long the history keeps what has ended.
+                    maximum: 36500
+                    minimum: 1
+                    type: integer
+                  exporters:
+                    description: Where records go.
+                    items:
+                      required:
+                      - name
+                      - type
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .http
+                        message: goes with the type http
+                        rule: has(self.http) == (self.type == 'http')
+                      - fieldPath: .postgres
+                        message: goes with the type postgres
+                        rule: has(self.postgres) == (self.type == 'postgres')
+                      - fieldPath: .s3
+                        message: goes with the type s3
+                        rule: has(self.s3) == (self.type == 's3')
+                      properties:
+                        name:
+                          description: Its backlog is kept under this name.
+                          maxLength: 63
+                          pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?)$
+                          type: string
+                        type:
+                          description: Each but `stdout` needs the section of that name.
+                          enum:
+                          - stdout
+                          - http
+                          - postgres
+                          - s3
+                          type: string
+                        http:
+                          description: An HTTP endpoint.
+                          required:
+                          - endpoint
+                          type: object
+                          x-kubernetes-validations:
+                          - fieldPath: .endpoint
+                            message: must be an http:// or https:// URL with a host
+                            rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
+                          - fieldPath: .endpoint
+                            message: must not hold a user name or password; put credentials in token
+                            rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
+                          properties:
+                            endpoint:
+                              description: Where each batch is posted.
+                              maxLength: 2048
+                              type: string
+                            timeoutSeconds:
+                              default: 30
+                              description: For one request.
+                              maximum: 600
+                              minimum: 1
+                              type: integer
+                            token:
+                              description: The Secret that holds a bearer token.
+                              required: &id006
+                              - name
+                              - key
+                              type: object
+                              properties:
+                                name:
+                                  description: In the controller's namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                  type: string
+                                key:
+                                  description: The key in its data.
+                                  maxLength: 253
+                                  pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                  type: string
+                        postgres:
+                          description: A PostgreSQL table.
+                          required:
+                          - credentials
+                          - database
+                          type: object
+                          properties:
+                            credentials:
+                              description: A Secret with `username` and `password`. It may also have `host`, and
+                                the server's `ca.crt`.
+                              required: *id001
+                              type: object
+                              properties:
+                                name:
+                                  description: In the controller's namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                  type: string
+                            host:
+                              description: If it is not in the Secret.
+                              maxLength: 253
+                              pattern: ^[A-Za-z0-9.:_-]+$
+                              type: string
+                            port:
+                              default: 5432
+                              description: The server's.
+                              maximum: 65535
+                              minimum: 1
+                              type: integer
+                            database:
+                              description: Its name.
+                              maxLength: 63
+                              minLength: 1
+                              type: string
+                            sslMode:
+                              default: require
+                              description: As in libpq.
+                              enum:
+                              - disable
+                              - allow
+                              - prefer
+                              - require
+                              - verify-ca
+                              - verify-full
+                              type: string
+                            table:
+                              default: gpu
+                              description: Its name, in any case.
+                              maxLength: 63
+                              pattern: ^[a-zA-Z_][a-zA-Z0-9_]*$
+                              type: string
+                            autoMigrate:
+                              default: false
+                              description: Make the table and its indexes if they are absent.
+                              type: boolean
+                        s3:
+                          description: An S3 bucket.
+                          required:
+                          - bucket
+                          type: object
+                          x-kubernetes-validations:
+                          - fieldPath: .endpoint
+                            message: must be an http:// or https:// URL with a host
+                            rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
+                          - fieldPath: .endpoint
+                            message: must not hold a user name or password; put credentials in credentials
+                            rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
+                          properties:
+                            bucket:
+                              description: It is not made for you.
+                              maxLength: 255
+                              pattern: ^[A-Za-z0-9._-]+$
+                              type: string
+                            prefix:
+                              default: ''
+                              description: The start of each key.
+                              maxLength: 512
+                              type: string
+                            region:
+                              default: us-east-1
+                              description: The bucket's.
+                              maxLength: 63
+                              pattern: ^[a-z0-9]([a-z0-9-]*[a-z0-9])?$
+                              type: string
+                            partitionPattern:
+                              default: year=%Y/month=%m/day=%d/hour=%H
+                              description: The middle of each key. `%Y`, `%m`, `%d` and `%H` are filled in.
+                              maxLength: 256
+                              type: string
+                            endpoint:
+                              description: For a store other than Amazon's.
+                              maxLength: 2048
+                              type: string
+                            credentials:
+                              description: A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Unset
+                                uses the pod's cloud identity.
+                              required: *id001
+                              type: object
+                              properties:
+                                name:
+                                  description: In the controller's namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                  type: string
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  repeatHours:
+                    default: 12
+                    description: After how long a node that has not changed is exported again. 0 is never.
+                    maximum: 8760
+                    minimum: 0
+                    type: integer
+                  maxBacklog:
+                    default: 1000000
+                    description: How many records may wait for one exporter. Beyond that the oldest are dropped,
+                      and counted.
+                    maximum: 10000000
+                    minimum: 1
+                    type: integer
               nvidia:
                 description: For NVIDIA's GPUs.
                 type: object
@@ -306,7 +552,7 @@ spec:
                         type: object
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
-                            required: &id003
+                            required: &id004
                             - nodeSelectorTerms
                             type: object
                             properties:
@@ -316,7 +562,7 @@ spec:
                                   properties:
                                     matchExpressions:
                                       items:
-                                        required: &id001
+                                        required: &id002
                                         - key
                                         - operator
                                         type: object
@@ -326,7 +572,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: &id002
+                                            enum: &id003
                                             - In
                                             - NotIn
                                             - Exists
@@ -344,7 +590,7 @@ spec:
                                       type: array
                                     matchFields:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -352,7 +598,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -367,7 +613,7 @@ spec:
                                 type: array
                           preferredDuringSchedulingIgnoredDuringExecution:
                             items:
-                              required: &id004
+                              required: &id005
                               - weight
                               - preference
                               type: object
@@ -381,7 +627,7 @@ spec:
                                   properties:
                                     matchExpressions:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -389,7 +635,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -401,7 +647,7 @@ spec:
                                       type: array
                                     matchFields:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -409,7 +655,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -459,7 +705,7 @@ spec:
                         type: object
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
-                            required: *id003
+                            required: *id004
                             type: object
                             properties:
                               nodeSelectorTerms:
@@ -468,7 +714,7 @@ spec:
                                   properties:
                                     matchExpressions:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -476,7 +722,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -488,7 +734,7 @@ spec:
                                       type: array
                                     matchFields:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -496,7 +742,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -511,7 +757,7 @@ spec:
                                 type: array
                           preferredDuringSchedulingIgnoredDuringExecution:
                             items:
-                              required: *id004
+                              required: *id005
                               type: object
                               properties:
                                 weight:
@@ -523,7 +769,7 @@ spec:
                                   properties:
                                     matchExpressions:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -531,7 +777,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -543,7 +789,7 @@ spec:
                                       type: array
                                     matchFields:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -551,7 +797,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -644,7 +890,7 @@ spec:
                         type: object
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
-                            required: *id003
+                            required: *id004
                             type: object
                             properties:
                               nodeSelectorTerms:
@@ -653,7 +899,7 @@ spec:
                                   properties:
                                     matchExpressions:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -661,7 +907,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -673,7 +919,7 @@ spec:
                                       type: array
                                     matchFields:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -681,7 +927,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -696,7 +942,7 @@ spec:
                                 type: array
                           preferredDuringSchedulingIgnoredDuringExecution:
                             items:
-                              required: *id004
+                              required: *id005
                               type: object
                               properties:
                                 weight:
@@ -708,7 +954,7 @@ spec:
                                   properties:
                                     matchExpressions:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -716,7 +962,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -728,7 +974,7 @@ spec:
                                       type: array
                                     matchFields:
                                       items:
-                                        required: *id001
+                                        required: *id002
                                         type: object
                                         properties:
                                           key:
@@ -736,7 +982,7 @@ spec:
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
-                                            enum: *id002
+                                            enum: *id003
                                             type: string
                                           values:
                                             items:
@@ -769,10 +1015,10 @@ spec:
                         x-kubernetes-validations:
                         - fieldPath: .endpoint
                           message: must be an http:// or https:// URL with a host
-                          rule: self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)
+                          rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
                         - fieldPath: .endpoint
                           message: must not hold a user name or password; put credentials in headers
-                          rule: '!self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
+                          rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
                         - fieldPath: .tls
                           message: needs an https:// endpoint
                           rule: '!has(self.tls) || !self.endpoint.matches(''^(?i)http://'')'
@@ -800,9 +1046,7 @@ spec:
                                   type: string
                                 valueFrom:
                                   description: The Secret that holds the whole value.
-                                  required: &id005
-                                  - name
-                                  - key
+                                  required: *id006
                                   type: object
                                   properties:
                                     name:
@@ -827,7 +1071,7 @@ spec:
                             properties:
                               ca:
                                 description: A ConfigMap with the authorities to trust.
-                                required: *id005
+                                required: *id006
                                 type: object
                                 properties:
                                   name:
@@ -842,7 +1086,7 @@ spec:
                                     type: string
                               clientCertSecret:
                                 description: A Secret of type `kubernetes.io/tls`.
-                                required: *id006
+                                required: *id001
                                 type: object
                                 properties:
                                   name:
@@ -866,10 +1110,10 @@ spec:
                         x-kubernetes-validations:
                         - fieldPath: .endpoint
                           message: must be an http:// or https:// URL with a host
-                          rule: self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)
+                          rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
                         - fieldPath: .endpoint
                           message: must not hold a user name or password; put credentials in headers
-                          rule: '!self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
+                          rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
                         - fieldPath: .tls
                           message: needs an https:// endpoint
                           rule: '!has(self.tls) || !self.endpoint.matches(''^(?i)http://'')'
@@ -899,7 +1143,7 @@ spec:
                                   type: string
                                 valueFrom:
                                   description: The Secret that holds the whole value.
-                                  required: *id005
+                                  required: *id006
                                   type: object
                                   properties:
                                     name:
@@ -921,7 +1165,7 @@ spec:
                             properties:
                               ca:
                                 description: A ConfigMap with the authorities to trust.
-                                required: *id005
+                                required: *id006
                                 type: object
                                 properties:
                                   name:
@@ -936,7 +1180,7 @@ spec:
                                     type: string
                               clientCertSecret:
                                 description: A Secret of type `kubernetes.io/tls`.
-                                required: *id006
+                                required: *id001
                                 type: object
                                 properties:
                                   name:
@@ -999,7 +1243,7 @@ spec:
                           properties:
                             dockerfileConfigMap:
                               description: With the key `dockerfile`.
-                              required: *id006
+                              required: *id001
                               type: object
                               properties:
                                 name:
@@ -1026,7 +1270,7 @@ spec:
                             secrets:
                               description: For the build, not for the registry.
                               items:
-                                required: *id006
+                                required: *id001
                                 type: object
                                 properties:
                                   name:
@@ -1102,7 +1346,8 @@ spec:
                   type: object
                   properties:
                     type:
-                      maxLength: 253
+                      maxLength: 316
+                      pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
                       type: string
                     status:
                       enum:
@@ -1111,12 +1356,14 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      maxLength: 253
+                      maxLength: 1024
+                      pattern: ^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)$
                       type: string
                     message:
-                      maxLength: 4096
+                      maxLength: 32768
                       type: string
                     observedGeneration:
+                      minimum: 0
                       type: integer
                     lastTransitionTime:
                       format: date-time
@@ -1127,6 +1374,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              namespace:
+                description: The controller's, where `kubectl gpu` finds it.
+                maxLength: 253
+                type: string
               agents:
                 description: The DaemonSet's counts.
                 required:

@@ -8,6 +8,9 @@
 securityContext:
   runAsNonRoot: true
   seccompProfile: {type: RuntimeDefault}
+  {{- if and .Values.history.persistence.enabled (not .Values.openshift.enabled) }}
+  fsGroup: 65532
+  {{- end }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}

@@ -10,7 +10,25 @@
   verbs: [get, list, watch]
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list]
+  verbs: [list, patch]
+- apiGroups: [gpuyard.dev]
+  resources: [physicalgpus]
+  verbs: [list, watch, create, patch, delete]
+- apiGroups: [gpuyard.dev]
+  resources: [physicalgpus/status]
+  verbs: [patch]
+# To check who asks for its journal.
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+- apiGroups: [authorization.k8s.io]
+  resources: [subjectaccessreviews]
+  verbs: [create]
+{{- if .Values.agent.podsFromKubelet }}
+- apiGroups: [""]
+  resources: [nodes/pods]
+  verbs: [get]
+{{- end }}
 {{- end }}
 
 {{- define "gpuyard.controllerRules" }}
@@ -18,14 +36,23 @@
   resources: [clusterpolicies]
   verbs: [list, watch, patch]
 - apiGroups: [gpuyard.dev]
-  resources: [clusterpolicies/status]
+  resources: [clusterpolicies/status, physicalgpus/status]
   verbs: [patch]
+- apiGroups: [gpuyard.dev]
+  resources: [physicalgpus]
+  verbs: [list, watch, deletecollection]
+- apiGroups: [gpuyard.dev]
+  resources: [physicalgpus/journal]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get, patch]
 - apiGroups: [resource.k8s.io]
   resources: [resourceslices]
   verbs: [list, watch, delete]
 - apiGroups: [resource.k8s.io]
-  resources: [resourceclaims]
-  verbs: [list]
+  resources: [resourceclaims, resourceclaimtemplates]
+  verbs: [list, watch]
 - apiGroups: [""]
   resources: [namespaces]
   resourceNames: [{{ .Release.Namespace | quote }}]
@@ -48,14 +75,23 @@
 {{- end }}
 
 {{- define "gpuyard.controllerRulesAtHome" }}
-{{- range $group, $resources := dict "" "services" "apps" "daemonsets" "monitoring.coreos.com" "servicemonitors" }}
+{{- range $group, $resources := dict "" "services" "apps" "daemonsets" "resource.k8s.io" "resourceclaimtemplates" "monitoring.coreos.com" "servicemonitors" }}
 - apiGroups: [{{ quote $group }}]
   resources: [{{ $resources }}]
   verbs: [get, create, update, patch, delete]
 {{- end }}
 - apiGroups: [""]
-  resources: [pods]
+  resources: [pods, secrets]
   verbs: [get]
+- apiGroups: [apps]
+  resources: [deployments]
+  resourceNames: [gpuyard-controller]
+  verbs: [get]
+# For a token that is good for one agent's journal and nothing else.
+- apiGroups: [""]
+  resources: [serviceaccounts/token]
+  resourceNames: [gpuyard-controller]
+  verbs: [create]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [get, create, update]
@@ -83,6 +119,21 @@
 ---
 # Events about a Node or a policy live in the default namespace.
 {{ include "gpuyard.role" (dict "name" "gpuyard-events" "in" "default" "namespace" $home "accounts" (list "gpuyard-agent" "gpuyard-controller") "rules" (include "gpuyard.eventRules" .)) }}
+---
+# Bind it to those who may run `kubectl gpu find` and `history`, and so see every tenant's pods.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuyard-history-reader
+  namespace: {{ quote $home }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gpuyard-controller]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    verbs: [get, create]
 {{- if .Values.openshift.enabled }}
 ---
 {{ include "gpuyard.role" (dict "name" "gpuyard-agent-scc" "in" $home "namespace" $home "accounts" (list "gpuyard-agent") "rules" (include "gpuyard.sccRules" .)) }}

@@ -15,6 +15,14 @@ spec:
         apiVersions: [v1]
         operations: [CREATE]
         resources: [events]
+      - apiGroups: [gpuyard.dev]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [physicalgpus, physicalgpus/status]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [pods]
   matchConditions:
     - name: is-the-agent
       # In any namespace: with a wrong one, the policy would match nothing and say nothing.
@@ -24,26 +32,50 @@ spec:
       expression: request.userInfo.extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
     - name: target
       expression: "request.operation == 'DELETE' ? oldObject : object"
-    - name: isSlice
-      expression: request.resource.resource == 'resourceslices'
+    - name: resource
+      expression: request.resource.resource
   validations:
     - expression: variables.node != ''
       reason: Forbidden
       message: the agent's token must be bound to its pod or to its Node
     # A slice in another node's pool, at a higher generation, would hide that node's GPUs.
     - expression: >-
-        !variables.isSlice || (
+        variables.resource != 'resourceslices' || (
           variables.target.spec.?nodeName.orValue('') == variables.node &&
           (request.operation == 'DELETE' || variables.target.spec.pool.name == variables.node) &&
           variables.target.spec.driver in ['gpu.nvidia.com', 'gpu.intel.com'])
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only the GPU slices of that node'"
     - expression: >-
-        variables.isSlice || (
+        variables.resource != 'events' || (
           variables.target.involvedObject.?kind.orValue('') == 'Node' &&
           variables.target.involvedObject.?name.orValue('') == variables.node)
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only Events about that node'"
+    # A long node's name is cut in an object's.
+    - expression: >-
+        variables.resource != 'physicalgpus' || [object, oldObject].all(gpu, gpu == null || (
+          gpu.metadata.?annotations[?'gpuyard.dev/node'].orValue('') == variables.node &&
+          gpu.?status.?nodeInfo.?nodeName.orValue(variables.node) == variables.node &&
+          (size(variables.node) > 230 ? gpu.metadata.name.startsWith(variables.node.substring(0, 190)) :
+            gpu.metadata.name.startsWith(variables.node + '-') &&
+            gpu.metadata.name.substring(size(variables.node)).matches('^-[0-9a-f]{4,8}(-[0-9a-f]{2}){2}-[0-7]$'))))
+      reason: Forbidden
+      messageExpression: "'the agent on ' + variables.node + ' may write only the PhysicalGPUs of that node'"
+    - expression: >-
+        variables.resource != 'pods' || (
+          oldObject.spec.?nodeName.orValue('') == variables.node &&
+          object.spec == oldObject.spec &&
+          object.metadata.?labels == oldObject.metadata.?labels &&
+          object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+          object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+          object.metadata.?generateName == oldObject.metadata.?generateName &&
+          [object, oldObject].all(pod, pod.metadata.?annotations.orValue({}).all(key,
+            key == 'dgxc.nvidia.com/devices' ||
+            object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])))
+      reason: Forbidden
+      messageExpression: >-
+        'the agent on ' + variables.node + ' may write only dgxc.nvidia.com/devices, on the pods of that node'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

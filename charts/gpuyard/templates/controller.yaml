@@ -13,6 +13,19 @@
 {{- range .Values.imagePullSecrets }}
 {{- $secrets = append $secrets .name }}
 {{- end }}
+{{- $access := .Values.driverAccess }}
+{{- if and $access.gpuDraEnabled $access.nriPlugin.enabled }}
+{{- fail "driverAccess: nriPlugin.enabled cannot be combined with gpuDraEnabled; choose one" }}
+{{- end }}
+{{- $injects := or $access.runtimeClassName $access.gpuDraEnabled $access.nriPlugin.enabled $access.additionalVolumeMounts }}
+{{- if and $injects .Values.policy.create (ne .Values.policy.spec.resourceRegistration "none") }}
+{{- fail "driverAccess is for running beside NVIDIA's stack; set policy.spec.resourceRegistration=none, or turn it off" }}
+{{- end }}
+{{- $postgres := .Values.history.postgres.secret }}
+{{- $volume := and (not $postgres) .Values.history.persistence.enabled }}
+{{- if and (gt (int .Values.controller.replicas) 1) (not $postgres) }}
+{{- fail "controller.replicas: each replica would keep part of the history in its own SQLite file; set history.postgres.secret, or run one" }}
+{{- end }}
 {{- $flags := dict
   "agent-priority-class" (.Values.agent.priorityClassName | default "")
   "agent-resources" (toJson (.Values.agent.resources | default dict))
@@ -28,6 +41,9 @@
 {{- with .Values.agent.driverRoot }}
 {{- $_ := set $flags "driver-root" . }}
 {{- end }}
+{{- if $injects }}
+{{- $_ := set $flags "driver-access" (toJson $access) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -36,6 +52,10 @@ metadata:
   labels: {app.kubernetes.io/name: gpuyard-controller}
 spec:
   replicas: {{ .Values.controller.replicas }}
+  {{- if $volume }}
+  # The volume may attach to only one node. Recreate would do, but an upgrade cannot switch to it.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  {{- end }}
   selector:
     matchLabels: {app.kubernetes.io/name: gpuyard-controller}
   template:
@@ -58,13 +78,53 @@ spec:
             {{- range $flag, $value := $flags }}
             - {{ printf "--%s=%s" $flag $value | replace "$" "$$" | toJson }}
             {{- end }}
+            {{- if .Values.agent.podsFromKubelet }}
+            - --pods-from-kubelet
+            {{- end }}
+            {{- if not $postgres }}
+            - --history-dir=/history
+            {{- if not $volume }}
+            - --history-ephemeral
+            {{- end }}
+            {{- end }}
           env:
+            {{- with $postgres }}
+            - name: GPUYARD_HISTORY_DATABASE
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: {{ quote $.Values.history.postgres.key }}}}
+            {{- end }}
             - {name: GPUYARD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: GPUYARD_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           ports: [{name: probes, containerPort: 8081}]
           startupProbe: {httpGet: {path: /healthz, port: probes}, periodSeconds: 1, failureThreshold: 120}
           livenessProbe: {httpGet: {path: /healthz, port: probes}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: probes}, periodSeconds: 2, timeoutSeconds: 5}
+          {{- if not $postgres }}
+          volumeMounts: [{name: history, mountPath: /history}]
+      volumes:
+        - name: history
+          {{- if $volume }}
+          persistentVolumeClaim: {claimName: {{ .Values.history.persistence.existingClaim | default "gpuyard-history" | quote }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+          {{- end }}
+{{- with .Values.history.persistence }}
+{{- if and $volume (not .existingClaim) }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: gpuyard-history
+  namespace: {{ quote $.Release.Namespace }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: {{ quote .size }}}}
+  {{- with .storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
 ---
 # The controller would make it, but then no uninstall would remove it.
 apiVersion: coordination.k8s.io/v1

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble
+from gpuyard.api.gpu import Gpu, Partitioning, PciDevice, Problem, Trouble
 from gpuyard.vendors import pci
-from gpuyard.vendors.adapter import Adapter
+from gpuyard.vendors.adapter import Adapter, Metadata
 from gpuyard.vendors.host import Host, read_int, read_text
 from gpuyard.vendors.intel.hardware.probe import Probe, probe
 from gpuyard.vendors.intel.models import ACCELERATOR_IDS, MODELS, VENDOR, VENDOR_ID
@@ -48,13 +48,18 @@ class IntelAdapter:
         mei = sorted(pci.folder(self._host, gpu.address).glob("*/mei/mei[0-9]*")) if admin else []
         return Edits(nodes=(*nodes, *(pci.device_node(f"/dev/{path.name}", path) for path in mei)))
 
+    async def metadata(self, gpus: Sequence[Gpu]) -> Metadata | None:
+        return None
+
     async def close(self) -> None:
         """Nothing is kept open between scans."""
 
     def _from_sysfs(self, device: PciDevice) -> Gpu:
         folder, model = pci.folder(self._host, device.address), MODELS.get(device.device_id)
         nodes = pci.drm_paths(self._host, device.address)
-        sriov = read_int(folder / "sriov_totalvfs") and read_int(folder / "sriov_drivers_autoprobe")
+        functions = read_int(folder / "sriov_totalvfs")
+        sriov = functions and read_int(folder / "sriov_drivers_autoprobe")
+        partitioning = functions and Partitioning("SR-IOV", (folder / "virtfn0").exists(), False, functions)
         problem = pci.driver_problem(device, "i915", "xe")
         return Gpu(
             VENDOR,
@@ -63,6 +68,7 @@ class IntelAdapter:
             product_name=model.product_name if model else None,
             architecture=model.family.architecture if model else None,
             driver_version=None if problem else self._driver_version(device),
+            partitioning=partitioning or None,
             nodes=nodes,
             details={"sriov": bool(sriov)},
             problem=problem or self._problem(device, nodes),
@@ -102,10 +108,7 @@ class IntelAdapter:
         if not future.done():
             hung = Problem(Trouble.HUNG, f"its driver did not answer within {self._host.driver_timeout:g} s")
             return replace(gpu, problem=gpu.problem or hung)
-        found = future.result()
-        return replace(
-            gpu, serial=found.serial, memory_mib=found.memory_mib, memory_source=found.memory_source
-        )
+        return replace(gpu, **vars(future.result()))
 
 
 ADAPTER: type[Adapter] = IntelAdapter

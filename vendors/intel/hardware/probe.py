@@ -2,24 +2,41 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
-from gpuyard.api.gpu import MIB, PciDevice
+from gpuyard.api.gpu import MIB, PciDevice, PowerLimits
 from gpuyard.vendors import pci
-from gpuyard.vendors.host import Host, read_int
+from gpuyard.vendors.host import Host, read_int, read_text
 from gpuyard.vendors.intel.hardware.drm import device_memory
 from gpuyard.vendors.intel.models import MODELS
 
 
 @dataclass(frozen=True)
 class Probe:
-    serial: str | None = None
-    memory_mib: int | None = None
-    memory_source: str | None = None
+    serial: str | None
+    memory_mib: int | None
+    memory_source: str | None
+    firmware: dict[str, str]
+    power: PowerLimits
 
 
 def probe(host: Host, device: PciDevice) -> Probe:
-    mib, source = _memory(host, device)
-    return Probe(pci.device_serial(host, device.address), mib or None, source if mib else None)
+    (mib, source), folder = _memory(host, device), pci.folder(host, device.address)
+    serial = pci.device_serial(host, device.address)
+    return Probe(serial, mib or None, source if mib else None, _firmware(folder), _power(folder))
+
+
+def _firmware(folder: Path) -> dict[str, str]:
+    """The first line is the running code's, as `<platform>:<version>`."""
+    lines = [
+        line for file in sorted(folder.glob("*/mei/mei*/fw_ver")) for line in (read_text(file) or "").split()
+    ]
+    return {"gsc": lines[0].rpartition(":")[2]} if lines else {}
+
+
+def _power(folder: Path) -> PowerLimits:
+    microwatts = next((read_int(file) for file in folder.glob("hwmon/hwmon*/power1_max")), None)
+    return PowerLimits(current=(microwatts or 0) // 10**6 or None)
 
 
 def _memory(host: Host, device: PciDevice) -> tuple[int, str]:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from gpuyard.api.attributes import Attributes, Version, memory_capacity
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.labels import Labels
+from gpuyard.api.serials import serial_labels
 from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.nvidia.dialect.config import check_config
-from gpuyard.vendors.nvidia.dialect.labels import feature_labels, serial_labels
+from gpuyard.vendors.nvidia.dialect.labels import feature_labels
 from gpuyard.vendors.nvidia.dialect.stack import DRIVER, RESOURCE, STACK
 from gpuyard.vendors.nvidia.readings import VENDOR
 
@@ -16,6 +17,7 @@ from gpuyard.vendors.nvidia.readings import VENDOR
 class NvidiaDialect:
     vendor = VENDOR
     driver = DRIVER
+    compute_api = "CUDA"
     stack = STACK
 
     def device_name(self, gpu: Gpu) -> str:
@@ -44,7 +46,8 @@ class NvidiaDialect:
         return memory_capacity(gpu)
 
     def labels(self, gpus: Sequence[Gpu], machine: str | None) -> Labels:
-        return {**feature_labels(gpus, machine), **serial_labels(gpus)}
+        serials = [(g.chassis_serial or "N/A", g.serial or "N/A") for g in gpus if g.identity == "card"]
+        return {**feature_labels(gpus, machine), **serial_labels(serials)}
 
     def check_config(self, parameters: object) -> None:
         check_config(parameters)

@@ -1,10 +1,10 @@
-"""The node labels of NVIDIA's GPU Feature Discovery, and those of gpuid."""
+"""The node labels of NVIDIA's GPU Feature Discovery."""
 
 import re
 from collections.abc import Sequence
 
 from gpuyard.api.gpu import Gpu
-from gpuyard.api.labels import Labels, agreed, label_value
+from gpuyard.api.labels import Labels, agreed
 
 _MODES = {0x0300: "graphics", 0x0302: "compute"}
 
@@ -23,8 +23,9 @@ def feature_labels(gpus: Sequence[Gpu], machine: str | None) -> Labels:
         "gpu.clique": agreed(gpu.fabric_clique for gpu in gpus),
         "gpu.replicas": 1,
         "gpu.sharing-strategy": "none",
-        "mig.capable": any(gpu.details.get("migCapable") for gpu in gpus),
+        "mig.capable": any(gpu.partitioning for gpu in gpus),
         "mps.capable": False,
+        "vgpu.present": any(gpu.virtual for gpu in gpus),
     }
     if capability := agreed(gpu.compute_capability for gpu in gpus):
         labels |= _parts("gpu.compute", capability, "major", "minor")
@@ -37,23 +38,6 @@ def feature_labels(gpus: Sequence[Gpu], machine: str | None) -> Labels:
         labels |= _parts("cuda.runtime-version", cuda, "major", "minor")
         labels |= _parts("cuda.runtime", cuda, "major", "minor")
     return {f"nvidia.com/{name}": value for name, value in labels.items()}
-
-
-def serial_labels(gpus: Sequence[Gpu]) -> Labels:
-    """Serials are numbered in sorted order within their chassis, not by slot."""
-    answering = [gpu for gpu in gpus if gpu.uuid or gpu.serial]
-    chassis = sorted({gpu.chassis_serial or "N/A" for gpu in answering})
-    labels: dict[str, str | int | None] = {"chassis-count": len(set(chassis) - {"N/A"}) or None}
-    for i, name in enumerate(chassis):
-        prefix = ""
-        if name != "N/A":
-            key = "chassis" if len(chassis) == 1 else f"chassis-{i}"
-            labels[key] = label_value(name) or "na"
-            prefix = "" if len(chassis) == 1 else f"{key}-"
-        serials = {gpu.serial or "na" for gpu in answering if (gpu.chassis_serial or "N/A") == name}
-        for j, serial in enumerate(sorted(serials)):
-            labels[f"{prefix}gpu-{j}"] = label_value(serial) or "na"
-    return {f"gpuid.github.com/{name}": value for name, value in labels.items()}
 
 
 def _parts(prefix: str, version: str, *names: str) -> dict[str, str]:

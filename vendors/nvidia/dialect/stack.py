@@ -20,4 +20,5 @@ STACK = Stack(
         r"nvidia\.com/(cuda\..+|(mig|mps)\.capable"
         r"|gpu\.(product|memory|count|family|machine|mode|clique|replicas|compute\..+))"
     ),
+    passthrough_resources=["nvidia.com/pgpu"],
 )

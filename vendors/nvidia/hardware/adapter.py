@@ -8,9 +8,10 @@ from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble
 from gpuyard.vendors import pci
-from gpuyard.vendors.adapter import Adapter
+from gpuyard.vendors.adapter import Adapter, Metadata
 from gpuyard.vendors.host import Host
-from gpuyard.vendors.nvidia.hardware.driver import Driver, find_driver
+from gpuyard.vendors.nvidia.hardware.driver import Driver, find_driver, injected_driver
+from gpuyard.vendors.nvidia.hardware.metadata import Survey
 from gpuyard.vendors.nvidia.hardware.nodes import own_nodes, shared_nodes
 from gpuyard.vendors.nvidia.hardware.reader import Reader
 from gpuyard.vendors.nvidia.readings import VENDOR_ID, CardReading, DriverReading, describe
@@ -21,6 +22,9 @@ class NvidiaAdapter:
         self._host = host
         self._bus = pci.Bus(host, VENDOR_ID)
         self._driver: Driver | None = None
+        self._injected = injected_driver(host) if host.injected_driver else None
+        self._survey = Survey(host)
+        self._readings: dict[str, CardReading] = {}
         self._reader: Reader | None = None
         self._reader_knows: object = None
         self._killed: dict[Process, float] = {}
@@ -30,8 +34,9 @@ class NvidiaAdapter:
         unbound = {d.address: problem for d in devices if (problem := pci.driver_problem(d, "nvidia"))}
         driver, cards = await self._read([device for device in devices if device.address not in unbound])
         gpus = describe(devices, driver, {**cards, **unbound})
+        self._readings |= {at: card for at, card in cards.items() if isinstance(card, CardReading)}
         try:
-            if any(not gpu.problem for gpu in gpus):
+            if not self._injected and any(not gpu.problem for gpu in gpus):
                 self.shared_edits()
         except GpuyardError as error:  # GPUs that cannot be prepared would draw pods that never start.
             problem = Problem(Trouble.DRIVER_UNUSABLE, str(error))
@@ -50,6 +55,11 @@ class NvidiaAdapter:
     def device_edits(self, gpu: Gpu, *, admin: bool) -> Edits:
         return Edits(nodes=own_nodes(self._host, gpu))
 
+    async def metadata(self, gpus: Sequence[Gpu]) -> Metadata | None:
+        if not any(gpu.driver_version for gpu in gpus):
+            return None
+        return await self._survey.run(self._injected or self._installed_driver(), gpus, self._readings)
+
     async def close(self) -> None:
         reader, self._reader = self._reader, None
         if reader:
@@ -63,7 +73,7 @@ class NvidiaAdapter:
             await self.close()
             return DriverReading(), {}
         try:
-            driver = self._installed_driver()
+            driver = self._injected or self._installed_driver()
         except GpuyardError as error:
             await self.close()
             return DriverReading(), dict.fromkeys(addresses, Problem(Trouble.DRIVER_UNUSABLE, str(error)))

@@ -4,6 +4,7 @@ No CDI hook is used, since a hook is a program on the host. So nothing updates t
 `ld.so.cache`: each library is mounted under each of its names, where loaders look by default.
 """
 
+import os
 import platform
 import re
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from gpuyard.api.edits import Mount
 from gpuyard.api.errors import GpuyardError
-from gpuyard.vendors.host import Host, list_names, read_text, resolve
+from gpuyard.vendors.host import LIBRARY_PATH, Host, list_names, read_text, resolve
 
 _NVML = "libnvidia-ml.so"
 _CUDA = "libcuda.so"
@@ -30,7 +31,15 @@ _LIBRARY_FOLDERS = (
     *(folder.removeprefix("/usr") for folder in (_DEBIAN, f"{_DEBIAN}/nvidia/current", _RHEL)),
     "/",
 )
-_PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/bin", "/sbin")
+_PROGRAM_FOLDERS = (
+    "/usr/bin",
+    "/usr/sbin",
+    "/usr/local/bin",
+    "/usr/local/sbin",
+    "/bin",
+    "/sbin",
+    "/usr/local/nvidia/bin",
+)
 _PROGRAMS = (
     "nvidia-smi",
     "nvidia-debugdump",
@@ -67,6 +76,9 @@ class Driver:
 
     def is_installed(self) -> bool:
         return self.stamp == _stamp(self.nvml)
+
+    def smi(self) -> Path | None:
+        return self._first(_PROGRAM_FOLDERS, "nvidia-smi")
 
     def sockets(self) -> tuple[Mount, ...]:
         """Looked up each time: a mount whose source is gone fails the container."""
@@ -132,6 +144,16 @@ def find_driver(host: Host) -> Driver:
     raise GpuyardError(
         f"{_NVML}.1 is not under {' or '.join(places)}; install the driver or set --driver-root"
     )
+
+
+def injected_driver(host: Host) -> Driver | None:
+    """One in this process's own root. It serves for reading, but its files have no path on the host."""
+    root = Path("/")
+    named = [Path(name).absolute() for name in os.environ.get(LIBRARY_PATH, "").split(":") if name]
+    for folder in (*named, *_library_folders(root)):
+        if _is_64_bit(nvml := (folder / f"{_NVML}.1").resolve()):
+            return Driver(host, root, (folder,), nvml, _stamp(nvml))
+    return None
 
 
 def _library_folders(root: Path) -> list[Path]:

@@ -41,6 +41,7 @@ class Worker:
         self._killed = killed
         self._process: Process | None = None
         self._driver = DriverReading()
+        self._cards: dict[str, CardReading] = {}
 
     async def open(self) -> DriverReading:
         if self._process and self._process.returncode is None:
@@ -66,7 +67,9 @@ class Worker:
         return self._driver
 
     async def read(self, address: str) -> CardReading:
-        return CardReading(**await self._ask(address, self._host.driver_timeout))
+        if changed := await self._ask(address, self._host.driver_timeout):
+            self._cards[address] = CardReading.from_json(changed)
+        return self._cards[address]
 
     async def stop(self) -> None:
         process, self._process = self._process, None

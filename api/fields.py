@@ -1,6 +1,6 @@
-"""What the resource's models are made of. Every string and list has a bound, which CEL's cost limit needs."""
+"""What the resources' models are made of. Every string and list has a bound, which CEL's cost limit needs."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
@@ -26,6 +26,22 @@ def checked(*rules: dict[str, str], keys: tuple[str, ...] = ()) -> dict[str, Any
     """Schema extensions. With `keys`, no two items of a list may agree in all of those."""
     unique = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)} if keys else {}
     return {**unique, **({"x-kubernetes-validations": list(rules)} if rules else {})}
+
+
+def endpoint_rules(credentials: str) -> tuple[dict[str, str], ...]:
+    """For an object with an `endpoint`. A rule on the string itself would echo a URL's password."""
+    return (
+        rule(
+            "!has(self.endpoint) || self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)",
+            "must be an http:// or https:// URL with a host",
+            "endpoint",
+        ),
+        rule(
+            "!has(self.endpoint) || !self.endpoint.matches('^[^/]*//[^/?#]*@')",
+            f"must not hold a user name or password; put credentials in {credentials}",
+            "endpoint",
+        ),
+    )
 
 
 def _text(max_length: int, pattern: str) -> Any:
@@ -74,3 +90,20 @@ Opaque = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preser
 class Reference(Model):
     name: Name
     """In the controller's namespace."""
+
+
+class KeyReference(Reference):
+    key: DataKey
+    """The key in its data."""
+
+
+class Condition(Model):
+    type: Annotated[str, _text(316, f"({_SUBDOMAIN}/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]")]
+    status: Literal["True", "False", "Unknown"]
+    reason: Annotated[str, _text(1024, "[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?")]
+    message: str = Field(max_length=32768)
+    observed_generation: int | None = Field(None, ge=0)
+    last_transition_time: str = Field(max_length=64, json_schema_extra={"format": "date-time"})
+
+
+Conditions = Annotated[list[Condition], Field(max_length=64, json_schema_extra=checked(keys=("type",)))]

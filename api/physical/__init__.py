@@ -1,0 +1,1 @@
+"""The PhysicalGPU resource. The agent imports only `names` and `facts`, which need no pydantic."""

@@ -1,0 +1,39 @@
+"""The CustomResourceDefinition, from the models."""
+
+from gpuyard.api.physical.names import KIND, PLURAL
+from gpuyard.api.physical.status import PhysicalStatus
+from gpuyard.api.schema import Json, cluster_resource, openapi
+
+_COLUMNS = (
+    ("Node", "string", ".status.nodeInfo.nodeName"),
+    ("Model", "string", ".status.capabilities.productName"),
+    ("Serial", "string", ".status.identity.serial"),
+    ("Phase", "string", ".status.phase"),
+    ("State", "string", ".status.driverBinding.managementState"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+)
+_WIDE = (
+    ("UUID", "string", ".status.currentState.gpuUUID"),
+    ("Chassis", "string", ".status.identity.chassisSerial"),
+    ("Driver", "string", ".status.driverBinding.driver"),
+    ("Version", "string", ".status.currentState.driverVersion"),
+    ("Message", "string", ".status.message"),
+)
+_SELECTABLE = (
+    "nodeInfo.nodeName",
+    "phase",
+    "identity.serial",
+    "identity.chassisSerial",
+    "currentState.gpuUUID",
+)
+
+
+def definition() -> Json:
+    schema = {
+        "description": "One PCI slot of one node, and the GPU in it. It names no pod or claim.",
+        "type": "object",
+        "properties": {"spec": {"type": "object"}, "status": openapi(PhysicalStatus)},
+    }
+    names = {"kind": KIND, "plural": PLURAL, "shortNames": ["pgpu"]}
+    selectable = [{"jsonPath": f".status.{path}"} for path in _SELECTABLE]
+    return cluster_resource(names, schema, _COLUMNS, _WIDE, selectableFields=selectable)

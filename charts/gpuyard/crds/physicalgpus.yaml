@@ -1,0 +1,351 @@
+# Made by `make generate`; do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: physicalgpus.gpuyard.dev
+spec:
+  group: gpuyard.dev
+  scope: Cluster
+  names:
+    kind: PhysicalGPU
+    plural: physicalgpus
+    shortNames:
+    - pgpu
+    singular: physicalgpu
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Node
+      type: string
+      jsonPath: .status.nodeInfo.nodeName
+    - name: Model
+      type: string
+      jsonPath: .status.capabilities.productName
+    - name: Serial
+      type: string
+      jsonPath: .status.identity.serial
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: State
+      type: string
+      jsonPath: .status.driverBinding.managementState
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: UUID
+      type: string
+      jsonPath: .status.currentState.gpuUUID
+      priority: 1
+    - name: Chassis
+      type: string
+      jsonPath: .status.identity.chassisSerial
+      priority: 1
+    - name: Driver
+      type: string
+      jsonPath: .status.driverBinding.driver
+      priority: 1
+    - name: Version
+      type: string
+      jsonPath: .status.currentState.driverVersion
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    selectableFields:
+    - jsonPath: .status.nodeInfo.nodeName
+    - jsonPath: .status.phase
+    - jsonPath: .status.identity.serial
+    - jsonPath: .status.identity.chassisSerial
+    - jsonPath: .status.currentState.gpuUUID
+    schema:
+      openAPIV3Schema:
+        description: One PCI slot of one node, and the GPU in it. It names no pod or claim.
+        type: object
+        properties:
+          spec:
+            type: object
+          status:
+            type: object
+            properties:
+              phase:
+                description: It follows from the conditions.
+                enum:
+                - Pending
+                - Initializing
+                - Ready
+                - Reconfiguring
+                - Failed
+                - Lost
+                - Passthrough
+                type: string
+              message:
+                description: The phase, for a person. Programs must not read it.
+                maxLength: 1024
+                type: string
+              conditions:
+                description: A list of meta/v1 Condition.
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      maxLength: 316
+                      pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      maxLength: 1024
+                      pattern: ^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)$
+                      type: string
+                    message:
+                      maxLength: 32768
+                      type: string
+                    observedGeneration:
+                      minimum: 0
+                      type: integer
+                    lastTransitionTime:
+                      format: date-time
+                      maxLength: 64
+                      type: string
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              nodeInfo:
+                type: object
+                properties:
+                  nodeName:
+                    description: Where the card was found.
+                    maxLength: 253
+                    type: string
+                  bareMetal:
+                    description: Whether the CPU shows no hypervisor. Absent where that cannot be told.
+                    type: boolean
+                  machine:
+                    description: The computer's product name.
+                    maxLength: 253
+                    type: string
+                  gpuCount:
+                    description: How many PhysicalGPUs the node has.
+                    type: integer
+                  revision:
+                    description: The same on all of them once the agent has written a change to each.
+                    maxLength: 253
+                    type: string
+              identity:
+                type: object
+                properties:
+                  of:
+                    description: '`Slot` if the card has neither serial nor UUID, so that a like-for-like swap goes
+                      unseen.'
+                    enum:
+                    - Card
+                    - Slot
+                    type: string
+                  serial:
+                    description: The board's. Two GPUs may share one.
+                    maxLength: 253
+                    type: string
+                  chassisSerial:
+                    description: Several nodes may share one.
+                    maxLength: 253
+                    type: string
+              pciInfo:
+                type: object
+                properties:
+                  address:
+                    description: Such as `0000:3b:00.0`.
+                    maxLength: 253
+                    type: string
+                  class:
+                    type: object
+                    properties:
+                      code:
+                        description: Base class and subclass, such as `0302`.
+                        maxLength: 4
+                        pattern: ^[0-9a-f]{4}$
+                        type: string
+                  vendor:
+                    type: object
+                    properties:
+                      id:
+                        description: Without `0x`.
+                        maxLength: 4
+                        pattern: ^[0-9a-f]{4}$
+                        type: string
+                  device:
+                    type: object
+                    properties:
+                      id:
+                        description: Without `0x`.
+                        maxLength: 4
+                        pattern: ^[0-9a-f]{4}$
+                        type: string
+                  root:
+                    description: The PCIe root complex.
+                    maxLength: 253
+                    type: string
+                  numaNode:
+                    description: As the kernel numbers them.
+                    type: integer
+              capabilities:
+                description: What the card can do.
+                type: object
+                properties:
+                  vendor:
+                    description: '`nvidia` or `intel`.'
+                    maxLength: 253
+                    type: string
+                  productName:
+                    description: As the driver spells it.
+                    maxLength: 253
+                    type: string
+                  architecture:
+                    description: Such as `Hopper`.
+                    maxLength: 253
+                    type: string
+                  computeAPI:
+                    description: '`CUDA` or `oneAPI`.'
+                    maxLength: 253
+                    type: string
+                  computeCapability:
+                    description: NVIDIA's only.
+                    maxLength: 253
+                    type: string
+                  memoryMiB:
+                    description: In all.
+                    type: integer
+                  powerLimitMinW:
+                    description: The lowest that can be set.
+                    type: integer
+                  powerLimitMaxW:
+                    description: The highest.
+                    type: integer
+                  partitionSupport:
+                    required:
+                    - supported
+                    type: object
+                    properties:
+                      supported:
+                        description: Also `false` while the card has never answered.
+                        type: boolean
+                      technology:
+                        description: '`MIG` or `SR-IOV`.'
+                        maxLength: 253
+                        type: string
+                      totalSlices:
+                        description: On the whole card.
+                        type: integer
+                      profiles:
+                        description: Those that the driver lists.
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              description: Such as `1g.10gb`.
+                              maxLength: 253
+                              type: string
+                            profileID:
+                              description: The driver's.
+                              type: integer
+                            memoryMiB:
+                              description: Of one instance.
+                              type: integer
+                            sliceCount:
+                              description: How many slices one instance takes.
+                              type: integer
+                            maxInstances:
+                              description: On one card.
+                              type: integer
+                            resources:
+                              additionalProperties:
+                                type: integer
+                              description: Counts, such as `multiprocessors`.
+                              maxProperties: 32
+                              type: object
+                        maxItems: 64
+                        type: array
+              currentState:
+                description: How it runs now or, if it does not answer, how it last did.
+                type: object
+                properties:
+                  gpuUUID:
+                    description: The driver's.
+                    maxLength: 253
+                    type: string
+                  driverVersion:
+                    description: As the driver spells it.
+                    maxLength: 253
+                    type: string
+                  computeAPIVersion:
+                    description: The highest that the driver supports.
+                    maxLength: 253
+                    type: string
+                  powerLimitCurrentW:
+                    description: The one that is set.
+                    type: integer
+                  powerLimitEnforcedW:
+                    description: The one in effect.
+                    type: integer
+                  partition:
+                    type: object
+                    properties:
+                      mode:
+                        description: The technology if it is on, or else `None`.
+                        maxLength: 253
+                        type: string
+                  firmware:
+                    additionalProperties:
+                      maxLength: 253
+                      type: string
+                    description: 'Versions by part: `vbios`, `inforom` and `gsp`, or Intel''s `gsc`.'
+                    maxProperties: 32
+                    type: object
+                  fabricClique:
+                    description: On an NVLink fabric.
+                    maxLength: 253
+                    type: string
+                  virtual:
+                    description: Whether it is a vGPU.
+                    type: boolean
+              driverBinding:
+                type: object
+                properties:
+                  driver:
+                    description: The kernel driver that is bound, or empty.
+                    maxLength: 253
+                    type: string
+                  mode:
+                    description: What that driver is for. It does not say how a pod reaches the GPU.
+                    enum:
+                    - Compute
+                    - Passthrough
+                    - Unbound
+                    - Unknown
+                    type: string
+                  managementState:
+                    description: Who has it, without naming them.
+                    enum:
+                    - Managed
+                    - Excluded
+                    - Orphaned
+                    - Unclaimed
+                    - Unknown
+                    type: string

@@ -1,0 +1,25 @@
+"""`kubectl gpu`. Each subcommand imports what it needs when it runs, to keep start-up short."""
+
+import sys
+
+import typer
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.text import printable
+from gpuyard.cli.kubectl import history
+
+app = typer.Typer(
+    help="Day-to-day work with a cluster's GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(history.find)
+app.command()(history.history)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kubectl gpu")
+    except (GpuyardError, OSError) as error:
+        sys.exit(f"kubectl gpu: {printable(str(error))}")

@@ -1,0 +1,87 @@
+"""Reads one agent's journal."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import aiohttp
+
+from gpuyard.api import journal
+from gpuyard.api.history import CONTROLLER
+from gpuyard.api.text import url_host
+from gpuyard.controller.components.agent_pod import PORT
+from gpuyard.controller.inventory.slots import Slot
+from gpuyard.controller.kinds import ACCOUNT
+from gpuyard.controller.summaries import AgentPod, Node
+from gpuyard.inventory.history import page
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import ApiError, explained, refusal
+
+_TOKEN_SECONDS = 3600
+_CONNECT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    source: str
+    """What records say that they were read from."""
+
+
+def addresses(
+    nodes: Mapping[str, Node], slots: Mapping[str, Sequence[Slot]], pods: Iterable[AgentPod], namespace: str
+) -> dict[str, Address]:
+    """By node. The hosts are the kubelet's word, so an agent cannot send us anywhere else."""
+    found = {
+        pod.node: Address(pod.address, PORT, f"{namespace}/{pod.name}")
+        for pod in sorted(pods, key=lambda pod: (not pod.ending, pod.ready, pod.name))
+        if pod.node and pod.address
+    }
+    for name, node in nodes.items():
+        port = next((slot.host_port for slot in slots.get(name, ()) if slot.host_port), None)
+        if port and node.address:
+            found[name] = Address(node.address, port, f"host/{name}")
+    return found
+
+
+class RemoteJournal:
+    def __init__(
+        self, client: Client, session: aiohttp.ClientSession, namespace: str, node: str, address: Address
+    ) -> None:
+        self._client = client
+        self._session = session
+        self._account = ACCOUNT.path(namespace, CONTROLLER)
+        self._node = node
+        self._url = f"http://{url_host(address.host)}:{address.port}{journal.PATH}"
+        self._token, self._renew_at = "", 0.0
+
+    async def read(self, id_: str, after: int, wait: int) -> page.Page:
+        query, what = {"id": id_, "after": str(after), "wait": str(wait)}, f"GET {self._url}"
+        headers = {"Authorization": f"Bearer {await self._own_token()}"}
+        timeout = aiohttp.ClientTimeout(total=wait + self._client.timeout * 3, sock_connect=_CONNECT_SECONDS)
+        with explained(what, timeout.total or 0, "the agent"):
+            request = self._session.get(
+                self._url, params=query, headers=headers, timeout=timeout, allow_redirects=False
+            )
+            async with request as response:
+                if response.content_length is None or response.content_length > page.MAX_BYTES:
+                    raise ApiError(
+                        None, f"{what}: the answer is not of a known length under {page.MAX_BYTES}"
+                    )
+                if response.status == HTTPStatus.UNAUTHORIZED:
+                    self._renew_at = 0
+                if response.status != HTTPStatus.OK:
+                    raise await refusal(what, response)
+                return page.parse(await response.read())
+
+    async def _own_token(self) -> str:
+        """Good for this one journal only, since it crosses the pod network in the clear."""
+        if time.monotonic() >= self._renew_at:
+            spec = {"audiences": [journal.audience(self._node)], "expirationSeconds": _TOKEN_SECONDS}
+            self._token = (await self._client.create(f"{self._account}/token", {"spec": spec}))["status"][
+                "token"
+            ]
+            self._renew_at = time.monotonic() + _TOKEN_SECONDS * 0.8
+        return self._token

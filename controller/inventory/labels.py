@@ -1,0 +1,46 @@
+"""The change that a node's labels need, as data."""
+
+from collections.abc import Mapping, Sequence
+
+from gpuyard.api import serials
+from gpuyard.api.attributes import DOMAIN
+from gpuyard.api.modes import Mode, labelled_mode
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.inventory.slots import Slot, whole
+from gpuyard.controller.summaries import Node
+from gpuyard.vendors.labels import node_labels
+from gpuyard.vendors.registry import VENDORS
+
+Changes = dict[str, str | None]
+"""None removes."""
+
+_NEUTRAL = tuple(f"{DOMAIN}/{subject}." for subject in ("gpu", *VENDORS))
+
+
+def changes(node: Node, slots: Sequence[Slot], spec: PolicySpec, *, leaving: bool = False) -> Changes:
+    ours = {key for key in node.labels if key in node.our_labels or key.startswith(_NEUTRAL)}
+    others_serials = {key for key in node.labels if key.startswith(serials.PREFIX)} - ours
+    wanted = _wanted(node, slots, spec) if spec.inventory.node_labels and not leaving else {}
+    if wanted is None:
+        return {}
+    if (labelled_mode(node.labels) or spec.resource_registration) is Mode.NONE:
+        # Even one that we wrote earlier: another stack that writes the same value leaves no trace.
+        free = _NEUTRAL if others_serials else (*_NEUTRAL, serials.PREFIX)
+        return {key: value for key, value in _difference(node, wanted, ours).items() if key.startswith(free)}
+    # gpuid leaves its labels when it is uninstalled, and one that is stale names a card that is not there.
+    taken_over = any(key.startswith(serials.PREFIX) for key in wanted)
+    return _difference(node, wanted, ours | others_serials if taken_over else ours)
+
+
+def _wanted(node: Node, slots: Sequence[Slot], spec: PolicySpec) -> dict[str, str] | None:
+    """None while that cannot be told."""
+    if (gpus := whole(slots)) is not None:
+        machine = next(slot.node_info.get("machine") for slot in slots if slot.gpu)
+        return node_labels((gpu for gpu in gpus if gpu.vendor in spec.vendors), machine)
+    # Objects that are missing prove nothing about the hardware, unless its vendor is no longer ours.
+    return None if slots or any(f"{DOMAIN}/{vendor}.count" in node.labels for vendor in spec.vendors) else {}
+
+
+def _difference(node: Node, wanted: Mapping[str, str], ours: set[str]) -> Changes:
+    differing = {key: value for key, value in wanted.items() if node.labels.get(key) != value}
+    return {**dict.fromkeys(ours - wanted.keys()), **differing}

@@ -1,0 +1,134 @@
+"""Puts the controller's inventory together, and says how it is doing."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from gpuyard.api.history import CONTROLLER
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.installation import Settings
+from gpuyard.controller.inventory.chronicle import Chronicle
+from gpuyard.controller.inventory.exports import Exports
+from gpuyard.controller.inventory.steward import Steward
+from gpuyard.controller.kinds import DEPLOYMENT
+from gpuyard.controller.observer import Observer
+from gpuyard.controller.plan import Verdict
+from gpuyard.daemon.chore import STARTING, Chore
+from gpuyard.inventory.history.database import Database
+from gpuyard.kube.client import Client, Json
+
+_REVIEW_SECONDS = 1
+_NAMED = 3
+
+
+class Inventory:
+    def __init__(
+        self,
+        client: Client,
+        observer: Observer,
+        database: Database,
+        settings: Settings,
+        namespace: str,
+        changed: Callable[[], None],
+    ) -> None:
+        self.exports = Exports(client, database, namespace, lambda: self._chronicle.scribe.cluster)
+        self._steward = Steward(client, observer, settings.resync_interval)
+        self._chronicle: Chronicle = Chronicle(client, observer, database, namespace, self.exports.chore.wake)
+        self._client = client
+        self._observer = observer
+        self._settings = settings
+        self._deployment = DEPLOYMENT.path(namespace, CONTROLLER)
+        self._changed = changed
+        self._reviewed: object = None
+        self.chores = [self._steward.chore, self._chronicle.upkeep]
+        for index in (observer.nodes, observer.slots, observer.claims):
+            index.listen(self._steward.chore.wake)
+        observer.agents.listen(self._chronicle.roster.wake)
+        for busy in (observer.nodes, observer.slots):
+            busy.listen(lambda: self._chronicle.roster.wake_in(0.1))
+
+    async def run(self) -> None:
+        """On the leader."""
+        review = Chore("inventory status", self._review, _REVIEW_SECONDS)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for part in (self._steward.chore, self._chronicle, self.exports, review):
+                    group.create_task(part.run())
+        finally:
+            self.follow(None)  # By the time we lead again, the policy may be another.
+
+    def follow(self, spec: PolicySpec | None) -> None:
+        if spec != self._steward.spec:
+            settings = spec.inventory if spec else None
+            self._steward.spec, self.exports.settings = spec, settings
+            self._chronicle.follow(settings)
+            self._steward.chore.wake()
+            self.exports.chore.wake()
+
+    async def clear(self, spec: PolicySpec) -> None:
+        """The labels and the PhysicalGPUs go. The history stays."""
+        self.follow(None)
+        await self._steward.clear(spec)
+
+    async def verdicts(self, before: Mapping[str, Json]) -> dict[str, Verdict]:
+        """What is not known yet stays as it was, so that a restart changes no condition."""
+        found = self._verdicts()
+        if not self._settings.history_url and await self._replicas() > 1:
+            advice = (
+                "each would keep part of the history in its own SQLite file; scale to 1, or use PostgreSQL"
+            )
+            found["HistoryReady"] = Verdict(
+                "False", "ReplicasNeedPostgreSQL", f"there are several replicas, and {advice}"
+            )
+        earlier = {name: Verdict(c["status"], c["reason"], c["message"]) for name, c in before.items()}
+        return {name: known for name, verdict in found.items() if (known := verdict or earlier.get(name))}
+
+    async def _review(self) -> None:
+        if (verdicts := self._verdicts()) != self._reviewed:
+            self._reviewed = verdicts
+            self._changed()
+        nodes = {node.name for node in self._observer.nodes.values()}
+        self.exports.tally.keep(lambda node, _: node in nodes)
+
+    async def _replicas(self) -> int:
+        deployment = self._settings.pod_name and await self._client.find(self._deployment)
+        return int(deployment["spec"]["replicas"]) if deployment else 1
+
+    def _verdicts(self) -> dict[str, Verdict | None]:
+        found = {
+            "InventoryReady": self._upkeep(),
+            "HistoryReady": self._history(),
+            "HistoryPersistent": self._persistence(),
+        }
+        if self.exports.settings and self.exports.settings.exporters:
+            found["ExportReady"] = self.exports.verdict()
+        return found
+
+    def _upkeep(self) -> Verdict:
+        if (problem := self._steward.chore.problem) and problem != STARTING:
+            return Verdict("False", "WriteFailed", problem)
+        return Verdict("True", "Current", "PhysicalGPUs and node labels are kept up")
+
+    def _history(self) -> Verdict | None:
+        if (problem := self._chronicle.upkeep.problem) and problem != STARTING:
+            return Verdict("False", "StoreUnavailable", problem)
+        if silent := self._chronicle.silent():
+            some = "; ".join(f"{name}: {why}" for name, why in sorted(silent.items())[:_NAMED])
+            return Verdict(
+                "False", "JournalsUnread", f"nodes whose journal cannot be read: {len(silent)}; {some}"
+            )
+        store = "PostgreSQL" if self._settings.history_url else "SQLite"
+        return (
+            Verdict("True", "Recording", f"the history is in {store}")
+            if self._chronicle.scribe.cluster
+            else None
+        )
+
+    def _persistence(self) -> Verdict:
+        if self._settings.history_persistent:
+            return Verdict("True", "Persistent", "the history and the outbox outlive the controller")
+        message = (
+            "the history and the outbox are not on persistent storage, so a new controller pod has only "
+            "what the nodes' journals still hold; set the chart's history.persistence.enabled, or "
+            "history.postgres.secret"
+        )
+        return Verdict("False", "Ephemeral", message, expected=True)

@@ -1,0 +1,66 @@
+"""What is kept of each PhysicalGPU, and of each claim."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from gpuyard.api.gpu import Gpu
+from gpuyard.api.physical import facts
+from gpuyard.api.physical.names import NODE_KEY, PORT_ANNOTATION
+from gpuyard.controller.summaries import DRIVERS
+from gpuyard.kube.client import Json
+from gpuyard.vendors.registry import VENDORS
+
+Device = tuple[str, str, str]
+"""Driver, pool and name."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    node: str
+    gpu: Gpu | None
+    """None until the agent has written the status."""
+    node_info: Json
+    host_port: int | None
+    item: Json
+    """The object, with only those parts that its phase and state follow from."""
+
+    @classmethod
+    def of(cls, body: Json) -> "Slot":
+        metadata, status = body["metadata"], body.get("status", {})
+        annotations, gpu = metadata.get("annotations", {}), facts.from_status(status)
+        if gpu and gpu.partitioning:  # Thousands of copies of the profiles would be most of our memory.
+            gpu = replace(gpu, partitioning=replace(gpu.partitioning, profiles=()))
+        port = annotations.get(PORT_ANNOTATION, "")
+        kept = {
+            key: status[key] for key in ("conditions", "phase", "message", "driverBinding") if key in status
+        }
+        return cls(
+            name=metadata["name"],
+            node=annotations.get(NODE_KEY, ""),
+            gpu=gpu if gpu and gpu.vendor in VENDORS else None,
+            node_info=status.get("nodeInfo", {}),
+            host_port=int(port) if port.isascii() and port.isdigit() and len(port) <= 5 else None,
+            item={"metadata": {"generation": metadata["generation"]}, "status": kept},
+        )
+
+
+def by_node(slots: Iterable[Slot]) -> dict[str, list[Slot]]:
+    found: dict[str, list[Slot]] = {}
+    for slot in slots:
+        found.setdefault(slot.node, []).append(slot)
+    return found
+
+
+def whole(slots: Sequence[Slot]) -> list[Gpu] | None:
+    """None while the agent is part of the way through a change, or an object is missing."""
+    written = [slot for slot in slots if slot.gpu]
+    stamps = {(slot.node_info.get("gpuCount"), slot.node_info.get("revision")) for slot in written}
+    agreed = len(stamps) == 1 and stamps.pop()[0] == len(written)
+    return [slot.gpu for slot in written if slot.gpu] if agreed else None
+
+
+def occupied(claim: Json) -> frozenset[Device] | None:
+    results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
+    ours = (result for result in results if result["driver"] in DRIVERS and not result.get("adminAccess"))
+    return frozenset((result["driver"], result["pool"], result["device"]) for result in ours) or None

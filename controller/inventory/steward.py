@@ -1,0 +1,125 @@
+"""Writes each PhysicalGPU's phase, and each node's labels."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from http import HTTPStatus
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.physical.names import CONTROLLER_MANAGER
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.inventory import labels, phases
+from gpuyard.controller.inventory.slots import Device, Slot, by_node
+from gpuyard.controller.kinds import NODE, PHYSICAL_GPU
+from gpuyard.controller.observer import Observer
+from gpuyard.controller.summaries import Node
+from gpuyard.daemon.chore import Chore
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.errors import ApiError
+from gpuyard.vendors.registry import dialects
+
+log = logging.getLogger(__name__)
+
+_WRITERS = 8
+# The API server notes who wrote a label only on an object for which it already has such a note.
+_FIRST_MANAGER = {
+    "manager": CONTROLLER_MANAGER,
+    "operation": "Update",
+    "apiVersion": "v1",
+    "fieldsType": "FieldsV1",
+    "fieldsV1": {},
+}
+
+
+class Steward:
+    def __init__(self, client: Client, observer: Observer, resync: float) -> None:
+        self.spec: PolicySpec | None = None
+        self.chore = Chore("labels", self._pass, resync, waits=client.timeout)
+        self._client = client
+        self._observer = observer
+        self._dialects = dialects()
+        self._lock = asyncio.Lock()
+        self._done: dict[str, object] = {}
+        """What each node was last settled for. With thousands of GPUs, a pass skips the rest."""
+
+    async def clear(self, spec: PolicySpec) -> None:
+        """Once the agents have gone."""
+        self.spec = None
+        async with self._lock:
+            self._done.clear()
+            await self._client.delete(PHYSICAL_GPU.path(), {})
+            for body in await self._client.items(NODE.path()) or ():
+                await self._patch(body, partial(labels.changes, slots=(), spec=spec, leaving=True))
+
+    async def _pass(self) -> None:
+        observer = self._observer
+        async with self._lock:
+            if not ((spec := self.spec) and observer.slots.listings and observer.nodes.listings):
+                return
+            slots, nodes = (
+                by_node(observer.slots.values()),
+                {node.name: node for node in observer.nodes.values()},
+            )
+            claimed: dict[str, set[Device]] = {}
+            for device in (device for devices in observer.claims.values() for device in devices):
+                claimed.setdefault(device[1], set()).add(device)
+            inputs = {
+                name: (nodes.get(name), slots.get(name, []), claimed.get(name, set()), spec)
+                for name in nodes.keys() | slots.keys()
+            }
+            self._done = {name: done for name, done in self._done.items() if inputs.get(name) == done}
+            due, failures = iter(inputs.keys() - self._done.keys()), list[str]()
+
+            async def writer() -> None:
+                for name in due:
+                    try:
+                        if await self._settle(*inputs[name]):
+                            self._done[name] = inputs[name]
+                    except ApiError as error:
+                        failures.append(f"{name}: {error}")
+                    self.chore.progress()
+
+            await asyncio.gather(*(writer() for _ in range(_WRITERS)))
+        if failures:
+            raise GpuyardError(min(failures) + f"; and {len(failures) - 1} more nodes" * (len(failures) > 1))
+
+    async def _settle(
+        self, node: Node | None, slots: Sequence[Slot], claimed: Collection[Device], spec: PolicySpec
+    ) -> bool:
+        """False if it has to be looked at again even if nothing changes."""
+        statuses = [(s, phases.status(s, time.time(), claimed=self._device(s) in claimed)) for s in slots]
+        needed = partial(labels.changes, slots=slots, spec=spec)
+        try:
+            # What we have seen may lag behind our own last patch.
+            if node and needed(node):  # noqa: SIM102
+                if body := await self._client.find(NODE.path(name=node.name)):
+                    await self._patch(body, needed)
+        finally:
+            for slot, status in statuses:
+                if not phases.is_written(slot, status):
+                    await self._apply(slot.name, status)
+        return not any(phases.is_waiting(status) for _, status in statuses)
+
+    def _device(self, slot: Slot) -> Device | None:
+        dialect = slot.gpu and self._dialects[slot.gpu.vendor]
+        return (dialect.driver, slot.node, dialect.device_name(slot.gpu)) if slot.gpu and dialect else None
+
+    async def _patch(self, body: Json, needed: Callable[[Node], labels.Changes]) -> None:
+        if changes := needed(node := Node.of(body)):
+            metadata: Json = {"labels": changes}
+            if not body["metadata"].get("managedFields"):
+                metadata["managedFields"] = [_FIRST_MANAGER]
+            await self._client.patch(NODE.path(name=node.name), {"metadata": metadata}, CONTROLLER_MANAGER)
+            log.info("labelled", extra={"node": node.name, "changes": len(changes)})
+
+    async def _apply(self, name: str, status: Json) -> None:
+        body = {"apiVersion": PHYSICAL_GPU.api_version, "kind": PHYSICAL_GPU.name, "metadata": {"name": name}}
+        try:
+            await self._client.apply(
+                f"{PHYSICAL_GPU.path(name=name)}/status", body | {"status": status}, CONTROLLER_MANAGER
+            )
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise

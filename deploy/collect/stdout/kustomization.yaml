@@ -1,0 +1,8 @@
+# It needs CLUSTER_NAME: see docs/collect.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../base]
+configMapGenerator:
+  - name: gpuid
+    behavior: merge
+    literals: [EXPORTER_TYPE=stdout]

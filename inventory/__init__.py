@@ -1,0 +1,1 @@
+"""Serial records, their export, and the history of each card."""

@@ -1,0 +1,1 @@
+"""`gpuyard inventory collect`: serials from `nvidia-smi` in another stack's pods."""

@@ -1,0 +1,1 @@
+"""The history store, on SQLite or PostgreSQL. Everything here blocks."""

@@ -1,0 +1,119 @@
+"""Opens the store, brings its schema up to date, and explains its failures."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import Connection, Engine, QueuePool, TableClause, create_engine
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.inventory import libpq
+
+FILE_NAME = "history.db"
+
+_MIGRATION_LOCK = "SELECT pg_advisory_xact_lock(hashtext('gpuyard_version'))"
+
+
+class Database:
+    """In a folder, or at a PostgreSQL URL. It is opened when first needed, so it may be down at start."""
+
+    def __init__(self, place: Path | str) -> None:
+        self._is_sqlite = isinstance(place, Path)
+        self._name = str(place / FILE_NAME) if isinstance(place, Path) else "PostgreSQL"
+        self._engine = _sqlite(place) if isinstance(place, Path) else _postgres(place)
+        self._current = False
+        self._migrating, self._writing = threading.Lock(), threading.Lock()
+
+    @contextmanager
+    def transaction(self, *, write: bool = True) -> Iterator[Connection]:
+        try:
+            with self._migrating:
+                self._current = self._current or self._migrate()
+            with self._writing if write else nullcontext(), self._begin(write=write) as connection:
+                yield connection
+        except (SQLAlchemyError, OSError) as error:
+            cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
+            raise GpuyardError(f"the history store ({self._name}): {libpq.reason(cause)}") from None
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _begin(self, *, write: bool) -> Iterator[Connection]:
+        with self._engine.begin() as connection:
+            # Left to itself, sqlite3 would begin only at the first change of a row.
+            first = f"BEGIN {'IMMEDIATE' * write}" if self._is_sqlite else libpq.STATEMENT_DEADLINE
+            connection.exec_driver_sql(first)
+            yield connection
+
+    def _migrate(self) -> bool:
+        config = Config()
+        config.set_main_option(
+            "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
+        )
+        with self._begin(write=True) as connection:
+            if not self._is_sqlite:  # Other clusters may be starting too.
+                connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
+                connection.exec_driver_sql(_MIGRATION_LOCK)
+            config.attributes["connection"] = connection
+            try:
+                command.upgrade(config, "head")
+            except CommandError as error:
+                raise GpuyardError(
+                    f"the history store ({self._name}) is from a later release, and is left as it is: {error}"
+                ) from None
+        return True
+
+
+def upsert(
+    connection: Connection, table: TableClause, keys: Sequence[str], rows: list[dict[str, Any]]
+) -> None:
+    if rows:
+        insert = sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+        changes = {name: insert.excluded[name] for name in rows[0] if name not in keys}
+        connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=changes), rows)
+
+
+def _sqlite(folder: Path) -> Engine:
+    def connect() -> sqlite3.Connection:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        connection = sqlite3.connect(
+            folder / FILE_NAME, timeout=30, isolation_level=None, check_same_thread=False
+        )
+        # A power cut may undo the last transactions, cursors included, so the journals are read again.
+        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "temp_store = MEMORY"):
+            connection.execute(f"PRAGMA {pragma}")
+        return connection
+
+    return create_engine("sqlite://", creator=connect, poolclass=QueuePool)
+
+
+def _postgres(url: str) -> Engine:
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+
+    # libpq's own complaints quote the URL, and a password that is not escaped ends up in the host or port.
+    try:
+        given = conninfo_to_dict(url.strip())
+    except psycopg.Error:
+        given = {}
+    misread = "@" in f"{given.get('host')}{given.get('dbname')}" or str(given.get("port", "")).strip(
+        "0123456789,"
+    )
+    if not given or misread:
+        raise GpuyardError(
+            "the history's database is not given as postgresql://USER:PASSWORD@HOST/NAME, with any "
+            "@, / or % in the password percent-encoded"
+        )
+    settings: dict[str, Any] = {**libpq.DEADLINES, **given, "prepare_threshold": None}
+    return create_engine(
+        "postgresql+psycopg://", creator=lambda: psycopg.connect(**settings), pool_pre_ping=True
+    )

@@ -1,0 +1,59 @@
+"""A page of an agent's journal. It is checked, since one bad node must not stop the others' history."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
+
+from gpuyard.api import journal
+from gpuyard.api.errors import GpuyardError
+
+MAX_BYTES = 16 * 2**20
+
+_Text = Annotated[str, AfterValidator(lambda text: text.replace("\0", "")[:512])]
+_Time = Annotated[float, Field(ge=0, lt=2**35)]
+
+
+class Data(BaseModel):
+    machine: _Text | None = None
+    slot: _Text | None = None
+    uuid: _Text | None = None
+    serial: _Text | None = None
+    chassis: _Text | None = None
+    model: _Text | None = None
+    device_id: _Text | None = Field(None, alias="deviceID")
+    pod: _Text | None = None
+    pod_uid: _Text | None = Field(None, alias="podUID")
+    workload: _Text | None = None
+    resource: _Text | None = None
+    fault: _Text | None = None
+    message: _Text | None = None
+    reason: _Text | None = None
+    serials: Annotated[list[tuple[_Text, _Text]], Field(max_length=1024)] | None = None
+
+
+class Span(BaseModel):
+    id: _Text
+    kind: _Text
+    started: _Time
+    ended: _Time | None
+    data: Data
+
+
+class Page(BaseModel):
+    version: Literal[1]
+    id: _Text
+    began: _Time
+    complete_since: _Time = Field(alias="completeSince")
+    """Of what ended before this, some has been trimmed."""
+    restarted: bool
+    cursor: int = Field(ge=0, lt=2**63)
+    spans: list[Span] = Field(max_length=journal.PAGE * 5)
+
+
+def parse(body: bytes) -> Page:
+    try:
+        return Page.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "its JSON"
+        raise GpuyardError(f"its journal cannot be read: {where}: {first['msg']}") from None

@@ -1,0 +1,159 @@
+"""Answers from the history, of every cluster in the store."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, select
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import pci_address
+from gpuyard.api.journal import SILENCE_SECONDS, SpanKind
+from gpuyard.inventory.history import timeline
+from gpuyard.inventory.history.database import Database
+from gpuyard.inventory.history.tables import RETIRED, clusters, sources, spans
+from gpuyard.inventory.history.timeline import Span
+from gpuyard.inventory.records import rfc3339
+
+Json = dict[str, Any]
+Where = ColumnElement[bool]
+
+MAX_ENTRIES = 10_000
+
+_LAST_CHARACTER = "\U0010ffff"
+_NAMED = 5
+
+
+class NoMatch(GpuyardError):
+    pass
+
+
+class Ambiguous(GpuyardError):
+    pass
+
+
+def find(database: Database, gpu: str, now: float) -> Json:
+    """Where each GPU that answers to the name is, or was last."""
+    with database.transaction(write=False) as db:
+        reader = _Reader(db, now)
+        placements = reader.settled(reader.spans(SpanKind.PLACEMENT, where := reader.gpu(gpu)))
+        faults = reader.settled(reader.spans(SpanKind.FAULT, where & spans.c.ended.is_(None)))
+        found = []
+        for last in {span.card: span for span in sorted(placements, key=lambda s: s.started)}.values():
+            until = last.ended or next((gap.started for gap in reader.silences([last])), None)
+            fault = [f.data.get("fault") for f in faults if f.place == last.place and f.ended is None]
+            seen = {
+                "present": until is None,
+                "lastSeen": rfc3339(until or now),
+                "fault": next(iter(fault), None),
+            }
+            found.append(reader.entry(last, "since") | seen)
+        return {"gpus": [{k: v for k, v in entry.items() if k not in ("kind", "end")} for entry in found]}
+
+
+def history(database: Database, by: str, name: str, since: float, now: float) -> Json:
+    """`by` is gpu, chassis or pod."""
+    with database.transaction(write=False) as db:
+        reader, recent = _Reader(db, now), spans.c.ended.is_(None) | (spans.c.ended >= since)
+        if by == "pod":
+            anchors = reader.settled(reader.spans(SpanKind.HOLD, reader.pod(name) & recent))
+            faults = reader.settled(reader.spans(SpanKind.FAULT, _on_nodes(anchors) & recent))
+            others = [f for f in faults if any(f.meets(hold) and f.place == hold.place for hold in anchors)]
+        else:
+            where = recent & (reader.gpu(name) if by == "gpu" else reader.chassis(name))
+            anchors = reader.settled(reader.spans(SpanKind.PLACEMENT, where))
+            others = reader.settled(
+                [*reader.spans(SpanKind.HOLD, where), *reader.spans(SpanKind.FAULT, where)]
+            )
+            ours = {(span.place, span.started) for span in anchors}
+            others += [
+                timeline.replacement(*pair)
+                for pair in timeline.replacements(reader.spans(SpanKind.PLACEMENT, _on_nodes(anchors)))
+                if pair[1].started >= since and any((span.place, span.started) in ours for span in pair)
+            ]
+        gaps = [*reader.spans(SpanKind.GAP, _on_nodes(anchors) & recent), *reader.silences(anchors)]
+        others += [gap for gap in gaps if any(gap.meets(anchor) for anchor in anchors)]
+        entries = sorted(
+            (*anchors, *others), key=lambda s: (s.started, s.place, s.kind != timeline.REPLACEMENT)
+        )
+        return {
+            "entries": list(map(reader.entry, entries[-MAX_ENTRIES:])),
+            "truncated": len(entries) > MAX_ENTRIES,
+        }
+
+
+class _Reader:
+    def __init__(self, db: Connection, now: float) -> None:
+        self._db = db
+        self._now = now
+        self._names = {row.id: row.name for row in db.execute(select(clusters))}
+
+    def gpu(self, name: str) -> Where:
+        """A serial or a UUID, the start of just one of those, or `NODE/PCI_ADDRESS`."""
+        node, _, slot = (term := name.strip().lower()).rpartition("/")
+        if node and (address := pci_address(slot)):
+            return self._existing(
+                SpanKind.PLACEMENT, (spans.c.node == node) & (spans.c.slot == address), "GPU at", name
+            )
+        return self._unique("GPU", name, [("serial", term), ("uuid", term), ("uuid", f"gpu-{term}")])
+
+    def chassis(self, name: str) -> Where:
+        return self._unique("chassis", name, [("chassis", name.strip().lower())])
+
+    def pod(self, name: str) -> Where:
+        return self._existing(SpanKind.HOLD, spans.c.pod == name.strip().lower(), "GPU use by the pod", name)
+
+    def spans(self, kind: SpanKind, where: Where) -> list[Span]:
+        """The newest, with one more than is shown."""
+        columns = (spans.c[name] for name in ("cluster", "node", "kind", "started", "ended", "data"))
+        query = select(*columns).where(spans.c.kind == kind.value, where).order_by(spans.c.started.desc())
+        return [Span(*row) for row in self._db.execute(query.limit(MAX_ENTRIES + 1))]
+
+    def settled(self, found: Sequence[Span]) -> list[Span]:
+        uuids = {span.data["uuid"].lower() for span in found if "uuid" in span.data}
+        return list(timeline.settled(found, self.spans(SpanKind.PLACEMENT, spans.c.uuid.in_(uuids))))
+
+    def silences(self, around: Iterable[Span]) -> list[Span]:
+        """A gap that is still going on, for each of their nodes that has not been heard from."""
+        nodes = {span.place[:2] for span in around}
+        query = select(sources).where(
+            sources.c.node.in_({node for _, node in nodes}),
+            sources.c.cursor != RETIRED,
+            sources.c.heard < self._now - SILENCE_SECONDS,
+        )
+        reason = {"reason": "the node's journal has not been read since"}
+        found = (
+            Span(row.cluster, row.node, SpanKind.GAP, row.heard, None, reason)
+            for row in self._db.execute(query)
+        )
+        return [gap for gap in found if gap.place[:2] in nodes]
+
+    def entry(self, span: Span, start: str = "start") -> Json:
+        times = {start: rfc3339(span.started), "end": None if span.ended is None else rfc3339(span.ended)}
+        where = {"cluster": self._names.get(span.cluster, span.cluster), "node": span.node}
+        return {"kind": span.kind, **times, **where, **span.data}
+
+    def _unique(self, what: str, name: str, readings: Sequence[tuple[str, str]]) -> Where:
+        matches: list[tuple[str, str]] = []
+        for key, term in readings if name.strip() else ():
+            column = spans.c[key]
+            starting = (column >= term) & (column < term + _LAST_CHARACTER)
+            query = select(column).distinct().where(spans.c.kind == SpanKind.PLACEMENT.value, starting)
+            values = self._db.scalars(query.order_by(column).limit(_NAMED + 1)).all()
+            if term in values:
+                return column == term
+            matches += [(key, value) for value in values]
+        if len(matches) > 1:
+            some = ", ".join(value for _, value in matches[:_NAMED]) + ", ..." * (len(matches) > _NAMED)
+            raise Ambiguous(f"{name} is the start of more than one {what}: {some}")
+        if not matches:
+            raise NoMatch(f"the history has no {what} {name}")
+        return spans.c[matches[0][0]] == matches[0][1]
+
+    def _existing(self, kind: SpanKind, where: Where, what: str, name: str) -> Where:
+        if not self._db.scalar(select(spans.c.id).where(spans.c.kind == kind.value, where).limit(1)):
+            raise NoMatch(f"the history has no {what} {name}")
+        return where
+
+
+def _on_nodes(found: Iterable[Span]) -> Where:
+    return spans.c.node.in_({span.node for span in found})

@@ -1,0 +1,156 @@
+"""Writes one cluster's part of the history."""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, TableClause, case, delete, select, update
+
+from gpuyard.api.journal import SILENCE_SECONDS, UNKNOWN_MACHINE, SpanKind
+from gpuyard.inventory.history.database import Database, upsert
+from gpuyard.inventory.history.outbox import enqueue
+from gpuyard.inventory.history.page import Page
+from gpuyard.inventory.history.tables import RETIRED, SOUGHT, clusters, exported, outbox, sources, spans
+from gpuyard.inventory.records import Batch
+
+Json = dict[str, Any]
+Cursor = tuple[str, int]
+"""A journal's ID, and the place in it."""
+
+_PRUNED_AT_ONCE = 5000
+
+
+@dataclass(frozen=True)
+class Scribe:
+    database: Database
+    cluster: str
+    name: str
+    exporters: Collection[str] = ()
+
+    def enrol(self) -> None:
+        with self.database.transaction() as db:
+            upsert(db, clusters, ("id",), [{"id": self.cluster, "name": self.name}])
+
+    def nodes(self) -> set[str]:
+        """Those that have been read, and have not gone."""
+        query = select(sources.c.node).where(sources.c.cluster == self.cluster, sources.c.cursor != RETIRED)
+        with self.database.transaction(write=False) as db:
+            return set(db.scalars(query))
+
+    def cursor(self, node: str) -> Cursor:
+        with self.database.transaction(write=False) as db:
+            return self._cursor(db, node)
+
+    def ingest(self, node: str, pod: str, asked: Cursor, page: Page, now: float) -> bool:
+        """Whether there is something new to export. A page that another writer has overtaken is dropped."""
+        rows = {
+            row["id"]: row
+            for span in page.spans
+            for data in [span.data.model_dump(mode="json", by_alias=True, exclude_none=True)]
+            for row in [self._row(node, f"{page.id} {span.id}", span.kind, span.started, span.ended, data)]
+        }
+        with self.database.transaction() as db:
+            if self._cursor(db, node) != asked:
+                return False
+            if page.restarted:
+                self._start_over(db, node, page)
+            fresh = self._export(
+                db, node, pod, [r for r in rows.values() if r["kind"] == SpanKind.CENSUS], now
+            )
+            upsert(db, spans, ("id",), list(rows.values()))
+            place = {"journal": page.id, "cursor": page.cursor, "pod": pod, "heard": now}
+            upsert(db, sources, ("cluster", "node"), [{"cluster": self.cluster, "node": node, **place}])
+        return fresh
+
+    def retire(self, node: str, now: float) -> None:
+        """For a node that has gone. If it comes back with its journal, that undoes this."""
+        with self.database.transaction() as db:
+            if source := db.execute(select(sources).where(self._at(sources, node))).first():
+                self._end_all(db, node, source.heard)
+                reason = {"reason": "the node was not heard from again before it was deleted"}
+                gap = self._row(node, f"{source.journal} retired", SpanKind.GAP, source.heard, now, reason)
+                upsert(db, spans, ("id",), [gap])
+                db.execute(update(sources).where(self._at(sources, node)).values(cursor=RETIRED))
+                db.execute(delete(exported).where(self._at(exported, node)))
+
+    def repeat(self, seconds: float | None, now: float) -> None:
+        """Export each living node that an exporter has not had, or not for that long."""
+        living = (sources.c.cluster == self.cluster) & (sources.c.heard > now - SILENCE_SECONDS)
+        current = (
+            (spans.c.kind == SpanKind.CENSUS.value)
+            & spans.c.ended.is_(None)
+            & self._at(spans, sources.c.node)
+        )
+        with self.database.transaction() as db:
+            for exporter in self.exporters:
+                recent = select(exported.c.node).where(
+                    exported.c.cluster == self.cluster,
+                    exported.c.exporter == exporter,
+                    exported.c.at > (now - seconds if seconds else 0),
+                )
+                due = select(sources.c.node, sources.c.pod, spans.c.data).where(
+                    living, current, sources.c.node.not_in(recent)
+                )
+                # A millisecond apart, since that is all that an S3 key names.
+                batches = [self._batch(*row, time=now + n / 1000) for n, row in enumerate(db.execute(due))]
+                enqueue(db, self.cluster, exporter, batches, now)
+
+    def prune(self, before: float) -> bool:
+        """Some of what ended before then. True if there may be more."""
+        old = select(spans.c.id).where(spans.c.cluster == self.cluster, spans.c.ended < before)
+        gone = (sources.c.cursor == RETIRED) & (sources.c.heard < before)
+        unwanted = outbox.c.exporter.not_in(self.exporters) & (outbox.c.queued < before)
+        with self.database.transaction() as db:
+            db.execute(delete(sources).where(sources.c.cluster == self.cluster, gone))
+            db.execute(delete(outbox).where(outbox.c.cluster == self.cluster, unwanted))
+            deleted = db.execute(delete(spans).where(spans.c.id.in_(old.limit(_PRUNED_AT_ONCE))))
+            return deleted.rowcount == _PRUNED_AT_ONCE
+
+    def _cursor(self, db: Connection, node: str) -> Cursor:
+        source = db.execute(select(sources).where(self._at(sources, node))).first()
+        return (source.journal, source.cursor) if source else ("", 0)
+
+    def _start_over(self, db: Connection, node: str, page: Page) -> None:
+        """The ends of open spans may be among what was lost. Those that go on are in the page."""
+        heard = db.scalar(select(sources.c.heard).where(self._at(sources, node)))
+        if heard is not None:
+            self._end_all(db, node, heard)
+            db.execute(delete(spans).where(spans.c.id == self._id(node, f"{page.id} retired")))
+        if page.complete_since > (since := page.began if heard is None else heard):
+            why = "overflowed before it was read" if page.complete_since > page.began else "was begun anew"
+            reason = {"reason": f"the node's journal {why}"}
+            gap = self._row(node, f"{page.id} {since}", SpanKind.GAP, since, page.complete_since, reason)
+            upsert(db, spans, ("id",), [gap])
+
+    def _export(self, db: Connection, node: str, pod: str, censuses: list[Json], now: float) -> bool:
+        if not censuses:
+            return False
+        known = set(db.scalars(select(spans.c.id).where(spans.c.id.in_([row["id"] for row in censuses]))))
+        fresh = sorted((row for row in censuses if row["id"] not in known), key=lambda row: row["started"])
+        if batches := [self._batch(node, pod, row["data"], time=row["started"]) for row in fresh]:
+            db.execute(delete(exported).where(self._at(exported, node)))
+            for exporter in self.exporters:
+                enqueue(db, self.cluster, exporter, batches, now)
+        return bool(batches)
+
+    def _end_all(self, db: Connection, node: str, at: float) -> None:
+        ended = case((spans.c.started > at, spans.c.started), else_=at)
+        db.execute(update(spans).where(self._at(spans, node), spans.c.ended.is_(None)).values(ended=ended))
+
+    def _batch(self, node: str, pod: str, data: Json, *, time: float) -> Batch:
+        return Batch(
+            self.name, node, data.get("machine", UNKNOWN_MACHINE), pod, data.get("serials", []), time
+        )
+
+    def _row(self, node: str, name: str, kind: str, started: float, ended: float | None, data: Json) -> Json:
+        sought = {key: data[key].lower() if key in data else None for key in SOUGHT}
+        where = {"id": self._id(node, name), "cluster": self.cluster, "node": node}
+        return where | {"kind": str(kind), "started": started, "ended": ended, **sought, "data": data}
+
+    def _id(self, node: str, name: str) -> str:
+        """With the node in it, so that no agent can rewrite another's spans."""
+        return hashlib.sha256(f"{self.cluster} {node} {name}".encode()).hexdigest()[:32]
+
+    def _at(self, table: TableClause, node: object) -> ColumnElement[bool]:
+        return (table.c.cluster == self.cluster) & (table.c.node == node)

@@ -1,0 +1,66 @@
+"""Each batch as one POST."""
+
+import hashlib
+import json
+import re
+import ssl
+import time
+from collections.abc import Sequence
+
+import httpx
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.exporters import Http
+from gpuyard.inventory.records import Batch, rfc3339
+
+
+class HttpSink:
+    appetite = 1
+
+    def __init__(self, settings: Http) -> None:
+        headers = {"Content-Type": "application/json", "User-Agent": "gpuid-http-exporter/1.0"}
+        if token := (settings.token or "").strip():
+            if not re.fullmatch(r"[ -~]+", token):
+                raise GpuyardError("the token has a character that cannot go in a header")
+            headers["Authorization"] = f"Bearer {token}"
+        try:
+            self._url = httpx.URL(settings.endpoint)
+        except (httpx.InvalidURL, ValueError):
+            raise GpuyardError("the endpoint is not a valid URL") from None
+        if not self._url.host:
+            raise GpuyardError("the endpoint has no host")
+        self._timeout = settings.timeout
+        self._client = httpx.Client(
+            headers=headers, timeout=settings.timeout, verify=ssl.create_default_context()
+        )
+
+    def send(self, batches: Sequence[Batch]) -> None:
+        # Only the host is named: a webhook's path or query may be its password.
+        for batch in batches:
+            try:
+                status = self._post(batch)
+            except (httpx.TimeoutException, TimeoutError):
+                raise GpuyardError(f"{self._url.host} did not answer within {self._timeout:g} s") from None
+            except httpx.HTTPError as error:
+                raise GpuyardError(f"cannot post to {self._url.host}: {error}") from None
+            if not httpx.codes.is_success(status):
+                raise GpuyardError(
+                    f"{self._url.host} answered {status} {httpx.codes.get_reason_phrase(status)}"
+                )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _post(self, batch: Batch) -> int:
+        body, deadline = json.dumps(records := batch.records()).encode(), time.monotonic() + self._timeout
+        headers = {
+            "X-Records-Count": str(len(records)),
+            "X-Timestamp": rfc3339(time.time()),
+            "Idempotency-Key": hashlib.sha256(body).hexdigest()[:32],
+        }
+        with self._client.stream("POST", self._url, content=body, headers=headers) as response:
+            # Drained so that the connection can be used again, but not for ever.
+            for _ in response.iter_raw():
+                if time.monotonic() > deadline:
+                    break
+            return response.status_code

@@ -1,0 +1,103 @@
+"""Records as rows. It needs no right but to insert."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.exporters import Postgres
+from gpuyard.inventory import libpq
+from gpuyard.inventory.records import FIELDS, Batch
+
+_MAX_TEXT = 255
+_KEY = "cluster, node, machine, source, chassis, gpu, read_time"
+_TABLE = f"""CREATE TABLE IF NOT EXISTS {{table}} (
+    id BIGSERIAL PRIMARY KEY,
+    {"".join(f"{name} VARCHAR({_MAX_TEXT}) NOT NULL, " for name in FIELDS[:-1])}
+    read_time TIMESTAMP WITH TIME ZONE NOT NULL,
+    created_at TIMESTAMP WITH TIME ZONE NOT NULL DEFAULT NOW(),
+    UNIQUE ({_KEY}))"""
+_INDEXED = ("cluster", "node", "read_time", "created_at")
+# Naming the constraint's columns would need the right to read them.
+_INSERT = f"""INSERT INTO {{table}} ({_KEY}, created_at)
+    SELECT *, NOW() FROM unnest({"%s::text[], " * 6}%s::timestamptz[]) ON CONFLICT DO NOTHING"""
+
+
+class PostgresSink:
+    """It connects at once, so that bad settings show before there is anything to send."""
+
+    appetite = 500
+
+    def __init__(self, settings: Postgres) -> None:
+        self._settings = settings
+        self._name = settings.table.lower()  # As PostgreSQL reads it when it is not quoted.
+        self._lock = threading.Lock()
+        self._connection: psycopg.Connection[Any] | None = None
+        with self._transaction() as connection:
+            if settings.auto_migrate:
+                self._migrate(connection)
+
+    def send(self, batches: Sequence[Batch]) -> None:
+        records = [record for batch in batches for record in batch.records()]
+        # A value that the table refuses would block every record behind it.
+        columns = [[record[name].replace("\0", "")[:_MAX_TEXT] for record in records] for name in FIELDS]
+        with self._transaction() as connection:
+            connection.execute(sql.SQL(_INSERT).format(table=sql.Identifier(self._name)), columns)
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _migrate(self, connection: psycopg.Connection[Any]) -> None:
+        table = sql.Identifier(self._name)
+        connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [self._name])
+        connection.execute(sql.SQL(_TABLE).format(table=table))
+        for column in _INDEXED:
+            index = sql.Identifier(f"idx_{self._name}_{column}")
+            statement = sql.SQL("CREATE INDEX IF NOT EXISTS {} ON {} ({})")
+            connection.execute(statement.format(index, table, sql.Identifier(column)))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[psycopg.Connection[Any]]:
+        with self._lock:
+            try:
+                connection = self._connection = self._living() or self._connect()
+                with connection.transaction():
+                    connection.execute(libpq.STATEMENT_DEADLINE)
+                    yield connection
+            except (psycopg.Error, UnicodeError) as error:
+                self.close()
+                raise GpuyardError(f"PostgreSQL: {libpq.reason(error)}") from None
+
+    def _living(self) -> psycopg.Connection[Any] | None:
+        """Hours may pass between batches, and a connection that was dropped meanwhile is no failure."""
+        try:
+            if self._connection:
+                self._connection.execute("SELECT 1")
+        except psycopg.OperationalError:
+            self.close()
+        return self._connection
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        settings = self._settings
+        # libpq takes an authority only as a file, and our root is read-only.
+        with os.fdopen(os.memfd_create("authority"), "w") as file:
+            print(settings.authority or "", file=file, flush=True)
+            return psycopg.connect(
+                host=settings.host,
+                port=settings.port,
+                user=settings.user,
+                password=settings.password,
+                dbname=settings.database,
+                sslmode=settings.ssl_mode,
+                sslrootcert=f"/proc/self/fd/{file.fileno()}" if settings.authority else None,
+                autocommit=True,
+                prepare_threshold=None,
+                **libpq.DEADLINES,
+            )

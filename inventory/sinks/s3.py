@@ -1,0 +1,123 @@
+"""Each batch as one CSV object."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.exporters import S3
+from gpuyard.inventory.records import FIELDS, Batch, rfc3339
+
+_MAX_TAKEN = 1000
+_CONFIG = Config(
+    connect_timeout=10,
+    read_timeout=30,
+    retries={"total_max_attempts": 1},
+    # Many stores other than Amazon's refuse its newer checksums.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+
+
+class S3Sink:
+    """A key names only a millisecond. If that one is another batch's, the next is taken."""
+
+    appetite = 1
+
+    def __init__(self, settings: S3) -> None:
+        self._settings = settings
+        self._conditional = True
+        if any(not re.fullmatch("[!-~]*", key or "") for key in settings.keys or ()):
+            raise GpuyardError("S3: a credential has a character that cannot go in a header")
+        try:
+            session = boto3.Session(*settings.keys or (), region_name=settings.region)
+            self._client = session.client("s3", endpoint_url=settings.endpoint, config=_CONFIG)
+        except (BotoCoreError, ValueError) as error:
+            raise GpuyardError(f"S3: {error}") from None
+
+    def send(self, batches: Sequence[Batch]) -> None:
+        try:
+            for batch in batches:
+                self._store(batch)
+        except ClientError as error:  # Its message may quote the request, with our key's ID.
+            code = error.response.get("Error", {}).get("Code")
+            raise GpuyardError(f"S3: the bucket {self._settings.bucket} answered {code}") from None
+        except BotoCoreError as error:
+            raise GpuyardError(f"S3: {re.sub(r'(://[^/]+)/[^ ]*', _host_only, str(error))}") from None
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _store(self, batch: Batch) -> None:
+        body, first = _csv(records := batch.records()), datetime.fromtimestamp(batch.time, UTC)
+        metadata = {
+            "source": "gpuid",
+            "record_count": str(len(records)),
+            "timestamp": rfc3339(batch.time),
+            "format": "csv",
+            "columns": ",".join(FIELDS),
+        }
+        for later in range(_MAX_TAKEN):
+            key = self._key(first + timedelta(milliseconds=later))
+            if (found := self._read(key, len(body))) is None:
+                found = body if self._create(key, body, metadata) else self._read(key, len(body))
+            if found == body:
+                return
+        raise GpuyardError(f"S3: {_MAX_TAKEN} keys in a row are taken, up to {key}")
+
+    def _key(self, at: datetime) -> str:
+        partition = re.sub("%[YmdH]", lambda token: at.strftime(token[0]), self._settings.partition_pattern)
+        name = f"{at:%Y%m%d-%H%M%S}.{at.microsecond // 1000:03}.csv"
+        return "/".join(filter(None, (self._settings.prefix.rstrip("/"), partition, name)))
+
+    def _read(self, key: str, length: int) -> bytes | None:
+        """None if there is no such object, or we may only write."""
+        try:
+            with self._client.get_object(Bucket=self._settings.bucket, Key=key)["Body"] as stream:
+                return bytes(stream.read(length + 1))
+        except ClientError as error:
+            if _status(error) not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                raise
+            return None
+
+    def _create(self, key: str, body: bytes, metadata: dict[str, str]) -> bool:
+        """False if it exists."""
+        where = {
+            "Bucket": self._settings.bucket,
+            "Key": key,
+            **({"IfNoneMatch": "*"} if self._conditional else {}),
+        }
+        try:
+            self._client.put_object(Body=body, ContentType="text/csv", Metadata=metadata, **where)
+        except ClientError as error:
+            if _status(error) == HTTPStatus.NOT_IMPLEMENTED and self._conditional:
+                self._conditional = False
+                return self._create(key, body, metadata)
+            if _status(error) not in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT):
+                raise
+            return False
+        return True
+
+
+def _host_only(url: re.Match[str]) -> str:
+    """So that an outage reads the same whichever key was tried."""
+    return url[1] + '"' * url[0].endswith('"')
+
+
+def _status(error: ClientError) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def _csv(records: Sequence[dict[str, str]]) -> bytes:
+    """A value that a spreadsheet would take for a formula gets an apostrophe. No real serial does."""
+    text = io.StringIO()
+    rows = ([re.sub(r"^(?=[=+\-@\t\r])", "'", value) for value in record.values()] for record in records)
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode(errors="replace")

@@ -1,0 +1,94 @@
+"""Keeps the node's PhysicalGPUs equal to its slots."""
+
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from gpuyard.api.physical.names import AGENT_MANAGER, object_name
+from gpuyard.daemon.chore import Chore
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import PHYSICAL_GPU
+from gpuyard.kube.watch import Watch
+from gpuyard.kubeletplugin.hardware import Hardware
+from gpuyard.kubeletplugin.inventory import physical
+from gpuyard.kubeletplugin.nodewatch import owner_reference
+from gpuyard.kubeletplugin.state import Node, NodeState
+from gpuyard.vendors.host import Host
+
+log = logging.getLogger(__name__)
+
+
+class Catalog:
+    """As with slices, the watch only wakes us. A cluster without the CRD is no error."""
+
+    def __init__(self, host: Host, node: Node, client: Client, hardware: Mapping[str, Hardware]) -> None:
+        self._machine = host.machine()
+        self._node = node
+        self._client = client
+        self._hardware = {own.dialect.vendor: own for own in hardware.values()}
+        self._dialects = {vendor: own.dialect for vendor, own in self._hardware.items()}
+        self._query = {"fieldSelector": f"status.nodeInfo.nodeName={node.name}"}
+        self._watch = Watch(client, PHYSICAL_GPU.path(), self._query)
+        self._seen: dict[str, Json] = {}
+        self.chore = Chore("physical GPUs", self._publish, None, waits=client.timeout * 3)
+        self.watch_chore = Chore("physical GPU watch", self._follow, 0, waits=self._watch.longest_wait)
+        node.listen(self.chore.wake, self._view)
+
+    async def close(self) -> None:
+        await self._watch.close()
+
+    def _view(self, state: NodeState) -> object:
+        used = physical.in_use(state, self._dialects)
+        return state.leading, state.uid, state.mode, state.gpus, state.foreign is None, used
+
+    async def _follow(self) -> None:
+        try:
+            if await self._watch.advance():
+                self.chore.wake()
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            self._watch.forget()
+            self.watch_chore.rest(self._watch.longest_wait)
+
+    async def _publish(self) -> None:
+        state = self._node.state
+        if not (state.leading and state.uid and state.scanned):
+            return
+        listing = await self._client.items(PHYSICAL_GPU.path(), self._query)
+        stored = {item["metadata"]["name"]: item for item in listing or ()}
+        if listing is not None:
+            await self._forget_deleted(stored)
+        self._seen = stored
+        if listing is None:
+            return
+        wanted = physical.desired(self._node.name, self._machine, self._node.state, self._dialects, stored)
+        for name in stored.keys() - wanted.keys():
+            await self._client.delete(PHYSICAL_GPU.path(name=name), {"uid": stored[name]["metadata"]["uid"]})
+        for name, part in wanted.items():
+            await self._apply(name, part, stored.get(name))
+
+    async def _apply(self, name: str, part: physical.Part, stored: Json | None) -> None:
+        path = PHYSICAL_GPU.path(name=name)
+        head = {"apiVersion": PHYSICAL_GPU.api_version, "kind": PHYSICAL_GPU.name, "metadata": {"name": name}}
+        if not (stored and physical.has_metadata(stored, part) and _owner(stored) == self._node.state.uid):
+            owners = [await owner_reference(self._client, self._node.name)]
+            metadata = {"name": name, "ownerReferences": owners, **part.metadata}
+            await self._client.apply(path, head | {"metadata": metadata, "spec": {}}, AGENT_MANAGER)
+        if not (stored and physical.has_status(stored, part)):
+            await self._client.apply(f"{path}/status", head | {"status": part.status}, AGENT_MANAGER)
+
+    async def _forget_deleted(self, stored: Mapping[str, Json]) -> None:
+        """Deleting the object of a card that has gone says that the slot is meant to be empty."""
+        for gpu in self._node.state.cards:
+            name = object_name(self._node.name, gpu.address)
+            if not gpu.on_bus and name in self._seen and name not in stored:  # noqa: SIM102
+                # It may instead have gone with its Node.
+                if _owner(self._seen[name]) == (await owner_reference(self._client, self._node.name))["uid"]:
+                    log.info("forgetting the empty slot %s, as its PhysicalGPU was deleted", gpu.address)
+                    self._hardware[gpu.vendor].forget(gpu.address)
+
+
+def _owner(item: Json) -> str | None:
+    return next((o["uid"] for o in item["metadata"].get("ownerReferences", ()) if o["kind"] == "Node"), None)

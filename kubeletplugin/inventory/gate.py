@@ -1,0 +1,75 @@
+"""Serves the journal to those whom Kubernetes RBAC allows to read it."""
+
+import asyncio
+import hashlib
+import time
+from http import HTTPStatus
+
+from aiohttp import web
+
+from gpuyard.api import journal
+from gpuyard.api.errors import GpuyardError
+from gpuyard.kube.client import Client
+from gpuyard.kube.kinds import PHYSICAL_GPU
+from gpuyard.kubeletplugin.inventory.recorder import Recorder
+
+_TRUST_SECONDS = 600
+# Any pod can reach this port, and must not be able to load the API server through it.
+_REFUSAL_SECONDS = 0.2
+
+
+class Gate:
+    def __init__(self, node_name: str, client: Client, recorder: Recorder) -> None:
+        self._audience = journal.audience(node_name)
+        self._client = client
+        self._recorder = recorder
+        self._trusted: dict[bytes, float] = {}
+        self._reviewing: set[str | None] = set()
+
+    async def answer(self, request: web.Request) -> web.Response:
+        try:
+            await self._admit(request.headers.get("Authorization", ""), request.remote)
+            after, wait = int(request.query.get("after", 0)), int(request.query.get("wait", 0))
+            wait = min(wait, journal.MAX_WAIT_SECONDS)
+            return web.json_response(await self._recorder.read(request.query.get("id", ""), after, wait))
+        except ValueError:
+            raise web.HTTPBadRequest(text="after and wait are whole numbers") from None
+        except (GpuyardError, OSError) as error:
+            return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=str(error))
+
+    async def _admit(self, header: str, caller: str | None) -> None:
+        scheme, _, token = header.partition(" ")
+        if scheme.lower() != "bearer" or not token or not token.isascii():
+            raise web.HTTPUnauthorized(text="a bearer token is needed")
+        digest, now = hashlib.sha256(token.encode()).digest(), time.monotonic()
+        self._trusted = {known: until for known, until in self._trusted.items() if until > now}
+        if digest in self._trusted:
+            return
+        if caller in self._reviewing:
+            raise web.HTTPTooManyRequests(text="another token of yours is being checked")
+        self._reviewing.add(caller)
+        try:
+            await self._review(token)
+        except (web.HTTPError, GpuyardError):
+            await asyncio.sleep(_REFUSAL_SECONDS)
+            raise
+        finally:
+            self._reviewing.discard(caller)
+        self._trusted[digest] = now + _TRUST_SECONDS
+
+    async def _review(self, token: str) -> None:
+        asked = {"spec": {"token": token, "audiences": [self._audience]}}
+        found = (await self._client.create("/apis/authentication.k8s.io/v1/tokenreviews", asked))["status"]
+        if not (found.get("authenticated") and self._audience in found.get("audiences", ())):
+            raise web.HTTPUnauthorized(text=f"the token is not valid for the audience {self._audience}")
+        action = {"verb": "get", "group": PHYSICAL_GPU.group, "resource": PHYSICAL_GPU.plural}
+        spec = {
+            "user": found["user"]["username"],
+            "groups": found["user"].get("groups", []),
+            "resourceAttributes": action | {"subresource": "journal"},
+        }
+        review = await self._client.create(
+            "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec}
+        )
+        if not review["status"].get("allowed"):
+            raise web.HTTPForbidden(text=f"{spec['user']} may not get {PHYSICAL_GPU.plural}/journal")

@@ -1,0 +1,129 @@
+"""The agent's part of each PhysicalGPU, as data."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from gpuyard.api.attributes import DOMAIN
+from gpuyard.api.gpu import Gpu, Machine, Trouble
+from gpuyard.api.labels import MANAGED_BY, encode, label_value
+from gpuyard.api.modes import Mode
+from gpuyard.api.physical import facts
+from gpuyard.api.physical.names import NODE_KEY, PORT_ANNOTATION, ConditionType, object_name
+from gpuyard.kube.client import Json
+from gpuyard.kube.conditions import condition
+from gpuyard.kubeletplugin import cards
+from gpuyard.kubeletplugin.offers import foreign_holders
+from gpuyard.kubeletplugin.state import NodeState
+from gpuyard.vendors.dialect import Dialect
+
+_MAX_MESSAGE = 1024
+_KEYS = {
+    "labels": [f"{DOMAIN}/{name}" for name in ("node", "vendor", "device")],
+    "annotations": [PORT_ANNOTATION],
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    metadata: Json
+    status: Json
+
+
+def desired(
+    node: str, machine: Machine, state: NodeState, dialects: Mapping[str, Dialect], stored: Mapping[str, Json]
+) -> dict[str, Part]:
+    """By name. A card that does not answer keeps what its object last said of it."""
+    gpus = {}
+    for gpu in state.cards:
+        name = object_name(node, gpu.address)
+        gpus[name] = cards.with_last_known(gpu, facts.from_status(stored.get(name, {}).get("status", {})))
+    gpus = {name: cards.without_outdated(gpu, state.cards) for name, gpu in gpus.items()}
+    statuses = {name: facts.to_status(gpu, dialects[gpu.vendor].compute_api) for name, gpu in gpus.items()}
+    info = {
+        "nodeName": node,
+        "bareMetal": machine.bare_metal,
+        "machine": machine.product_name,
+        "gpuCount": len(gpus),
+        "revision": _revision(statuses, [gpu.on_bus for gpu in gpus.values()]),
+    }
+    used, parts = in_use(state, dialects), {}
+    for name, gpu in gpus.items():
+        verdicts = _verdicts(state, gpu, used=gpu.address in used)
+        conditions = [condition(stored.get(name, {}), *verdict) for verdict in verdicts]
+        status = statuses[name] | {"nodeInfo": facts.known(info), "conditions": conditions}
+        parts[name] = Part(_metadata(node, gpu, state.host_port), status)
+    return parts
+
+
+def has_metadata(item: Json, part: Part) -> bool:
+    return all(
+        item["metadata"].get(field, {}).get(key) == part.metadata[field].get(key)
+        for field, keys in _KEYS.items()
+        for key in (*keys, *part.metadata[field])
+    )
+
+
+def has_status(item: Json, part: Part) -> bool:
+    return _ours(item.get("status", {})) == _ours(part.status)
+
+
+def in_use(state: NodeState, dialects: Mapping[str, Dialect]) -> set[str]:
+    """The addresses of the GPUs that a pod has."""
+    claimed = {(hold.driver, name) for hold in state.claims for name in hold.occupied}
+    own = {g.address for g in state.cards if ((d := dialects[g.vendor]).driver, d.device_name(g)) in claimed}
+    return own | {gpu.address for dialect in dialects.values() for gpu, _ in foreign_holders(state, dialect)}
+
+
+def _ours(status: Json) -> Json:
+    binding = {
+        key: value for key, value in status.get("driverBinding", {}).items() if key != "managementState"
+    }
+    conditions = {c["type"]: c for c in status.get("conditions", ()) if c["type"] in _OWN_CONDITIONS}
+    return status | {"phase": None, "message": None, "driverBinding": binding, "conditions": conditions}
+
+
+_OWN_CONDITIONS = set(ConditionType) - {ConditionType.MANAGED}
+
+
+def _revision(*content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _metadata(node: str, gpu: Gpu, port: int | None) -> Json:
+    labels = {
+        NODE_KEY: node if label_value(node) == node else None,
+        f"{DOMAIN}/vendor": gpu.vendor,
+        f"{DOMAIN}/device": gpu.product_name and "-".join(gpu.product_name.lower().split()),
+    }
+    annotations = {NODE_KEY: node} | ({PORT_ANNOTATION: str(port)} if port else {})
+    return {"labels": encode(labels) | MANAGED_BY, "annotations": annotations}
+
+
+def _verdicts(state: NodeState, gpu: Gpu, *, used: bool) -> Iterator[tuple[str, str, str, str]]:
+    """Type, status, reason and message."""
+    kind, why = (gpu.problem.kind, gpu.problem.message[:_MAX_MESSAGE]) if gpu.problem else (None, "")
+    yield ConditionType.PRESENT, *(("True", "OnBus", "") if gpu.on_bus else ("False", "NotOnBus", why))
+    if kind in (Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE):
+        yield ConditionType.DRIVER_READY, "False", kind, why
+        yield ConditionType.HEALTHY, "Unknown", "DriverNotReady", ""
+    else:
+        yield (
+            ConditionType.DRIVER_READY,
+            *(("True", "Bound", "") if gpu.on_bus else ("Unknown", "NotOnBus", "")),
+        )
+        faulty = kind in (Trouble.LOST, Trouble.HUNG)
+        yield ConditionType.HEALTHY, *(("False", str(kind), why) if faulty else ("True", "Answering", ""))
+    if gpu.partitioning and gpu.partitioning.changing:
+        waiting = f"a change of {gpu.partitioning.technology} mode waits for the GPU to be reset"
+        yield ConditionType.CONFIGURED, "False", "ModeChangePending", waiting
+    else:
+        yield ConditionType.CONFIGURED, "True", "Settled", ""
+    if state.mode is Mode.NONE:
+        yield ConditionType.SELECTED, "False", "ObservedOnly", "the node's mode is none"
+    elif not state.rules.allows(gpu):
+        yield ConditionType.SELECTED, "False", "FilteredOut", "its PCI device ID is not allowed"
+    else:
+        yield ConditionType.SELECTED, "True", "Selected", ""
+    yield ConditionType.IN_USE, *(("True", "Held", "") if used else ("False", "Free", ""))

@@ -1,0 +1,29 @@
+"""MIG profiles, from real listings. The fields are in the order of NVML's structure."""
+
+# NVML's index, profile ID, slices, most instances.
+_GEOMETRY = (
+    (0, 19, 1, 7),
+    (7, 20, 1, 1),
+    (9, 15, 1, 4),
+    (1, 14, 2, 3),
+    (2, 9, 3, 2),
+    (3, 5, 4, 1),
+    (4, 0, 7, 1),
+)
+
+# Multiprocessors, copy engines, decoders, encoders, JPEG and optical flow engines, MiB.
+A100 = (
+    *("14 1 0 0 0 0 4864", "14 1 1 0 1 1 4864", "14 1 1 0 0 0 9856", "28 2 1 0 0 0 9856"),
+    *("42 3 2 0 0 0 19968", "56 4 2 0 0 0 19968", "98 7 5 0 1 1 40192"),
+)
+H100 = (
+    *("16 1 1 0 1 0 9984", "16 1 1 0 1 1 9984", "26 1 1 0 1 0 20096", "32 2 2 0 2 0 20096"),
+    *("60 3 3 0 3 0 40448", "64 4 4 0 4 0 40448", "132 8 7 0 7 1 81152"),
+)
+
+
+def answers(sizes: tuple[str, ...]) -> dict[str, str | int]:
+    return {
+        f"profile.{index}": f"{id_} 0 {slices} {most} {size}"
+        for (index, id_, slices, most), size in zip(_GEOMETRY, sizes, strict=True)
+    }

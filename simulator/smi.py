@@ -1,0 +1,110 @@
+"""`nvidia-smi`: a script, and what it prints."""
+
+import shlex
+from collections.abc import Mapping
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from gpuyard.simulator.machine import NVIDIA, STATE_FOLDER, SWITCH_ADDRESS, Card, Machine
+from gpuyard.simulator.tree import File, Tree, text
+
+# On the host it finds the state folder above itself. In a container it knows only its device nodes.
+# It runs no other program, as an image may have none.
+_SCRIPT = """#!/bin/sh
+root=$(cd "${{0%/*}}" && pwd)
+while [ -n "$root" ] && [ ! -d "$root/{state}" ]; do root=${{root%/*}}; done
+index=0
+gpu() {{
+    [ -n "$root" ] || [ -e "/dev/nvidia$1" ] || return 0
+    printf 'GPU %s: %s (UUID: %s)\\n' "$index" "$2" "$3"
+    index=$((index + 1))
+}}
+show() {{
+    while IFS= read -r line; do printf '%s\\n' "$line"; done <"$root/{state}/$1"
+}}
+case "$*" in
+    "" | -L | --list-gpus) {gpus} ;;
+    "-q -x" | "-x -q") show nvidia-smi.xml ;;
+    "topo -m") show topo.txt ;;
+    "nvlink -R") show nvlink.txt ;;
+    *) echo "The simulated nvidia-smi knows only -L, -q -x, topo -m and nvlink -R." >&2; exit 2 ;;
+esac
+"""
+
+
+def tree(machine: Machine, cards: list[Card], program: str) -> Tree:
+    report = f'<?xml version="1.0" ?>\n{machine.capture or _report(machine, cards)}'
+    files: Tree = {
+        program: File(_script(cards).encode(), 0o755),
+        f"{STATE_FOLDER}/nvidia-smi.xml": text(report),
+    }
+    if not any("lost" in card.faults for card in cards):  # The real one gives up at such a card.
+        files[f"{STATE_FOLDER}/topo.txt"] = text(_topology(cards, machine.nics))
+        files[f"{STATE_FOLDER}/nvlink.txt"] = text(_links(cards))
+    return files
+
+
+def _script(cards: list[Card]) -> str:
+    calls = [
+        shlex.join(["gpu", str(card.minor), *(str(card.nvml.get(key, "N/A")) for key in ("name", "uuid"))])
+        for card in cards
+        if "lost" not in card.faults
+    ]
+    return _SCRIPT.format(state=STATE_FOLDER, gpus="; ".join(calls) or "echo No devices were found; exit 6")
+
+
+def _topology(cards: list[Card], nics: Mapping[str, str]) -> str:
+    """`nics` has the address of the GPU that each is beside."""
+
+    def level(card: Card, other: Card) -> str:
+        return "PIX" if card.root == other.root else "NODE" if card.numa_node == other.numa_node else "SYS"
+
+    beside = {name: card for name, address in nics.items() for card in cards if card.address == address}
+    columns = [*(f"GPU{n}" for n in range(len(cards))), *(f"NIC{n}" for n in range(len(beside)))]
+    lines = ["\t\x1b[4m" + "\t".join([*columns, "CPU Affinity", "NUMA Affinity", "GPU NUMA ID"]) + "\x1b[0m"]
+    for index, card in enumerate(cards):
+        links = card.nvml.get("switch_links")
+        cells = [" X " if other is card else f"NV{links}" if links else level(card, other) for other in cards]
+        cells += [level(card, other) for other in beside.values()]
+        numa_node = "N/A" if card.numa_node < 0 else str(card.numa_node)
+        lines.append("\t".join([f"GPU{index}", *cells, "0-47,96-143", numa_node, "", "N/A"]))
+    lines += ["", "Legend:", "", "  X    = Self", "", "NIC Legend:", ""]
+    return "\n".join([*lines, *(f"  NIC{n}: {name}" for n, name in enumerate(beside))])
+
+
+def _links(cards: list[Card]) -> str:
+    lines, switch = [], SWITCH_ADDRESS.zfill(16)
+    for index, card in enumerate(cards):
+        count = int(card.nvml.get("switch_links", 0))
+        lines.append(f"GPU {index}: {card.nvml.get('name')} (UUID: {card.nvml.get('uuid')})")
+        lines += [f"\t Link {n}: Remote Device {switch}: Link {index * count + n}" for n in range(count)]
+    return "\n".join(lines)
+
+
+def _report(machine: Machine, cards: list[Card]) -> str:
+    """The elements of `nvidia-smi -q -x` that identify a card."""
+    root = Element("nvidia_smi_log")
+    _add(root, {"driver_version": machine.nvml.get("driver_version"), "attached_gpus": len(cards)})
+    for card in cards:
+        bus_id, memory = card.address.upper().zfill(16), card.nvml.get("memory")
+        facts = {
+            "product_name": card.nvml.get("name"),
+            "serial": card.nvml.get("serial"),
+            "uuid": "GPU is lost" if "lost" in card.faults else card.nvml.get("uuid"),
+            "minor_number": card.minor,
+            "platformInfo/chassis_serial_number": card.nvml.get("chassis_serial"),
+            "pci/pci_device_id": f"{card.device_id or 0:04X}{NVIDIA:04X}",
+            "pci/pci_bus_id": bus_id,
+            "fb_memory_usage/total": memory and f"{int(memory) // 2**20} MiB",
+        }
+        _add(SubElement(root, "gpu", id=bus_id), facts)
+    indent(root, "\t")
+    return tostring(root, "unicode")
+
+
+def _add(top: Element, values: Mapping[str, object]) -> None:
+    for path, value in values.items():
+        element = top
+        for name in path.split("/"):
+            existing = element.find(name)
+            element = SubElement(element, name) if existing is None else existing
+        element.text = "N/A" if value is None else str(value)

@@ -1,0 +1,156 @@
+"""Journals into the history, on SQLite and on PostgreSQL."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from sqlalchemy import inspect, text
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.journal import SpanKind
+from gpuyard.inventory.history import page, queries, tables
+from gpuyard.inventory.history.database import Database
+from gpuyard.inventory.history.outbox import Outbox
+from gpuyard.inventory.history.scribe import Scribe
+from gpuyard.kubeletplugin.inventory.journal import Journal
+
+CARD = {"slot": "0000:18:00.0", "uuid": "GPU-A1", "serial": "111"}
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def place(request, tmp_path):
+    if request.param == "sqlite":
+        return tmp_path / "history"
+    postgres = request.getfixturevalue("postgres")
+    return postgres.url(postgres.database)
+
+
+@pytest.fixture
+def scribe(place):
+    (scribe := Scribe(Database(place), "uid-1", "east", ("log",))).enrol()
+    yield scribe
+    scribe.database.close()
+
+
+def record(journal, now, pod=None, card=CARD):
+    census = {"machine": "na", "serials": [["", card["serial"]]]}
+    holds = {pod: card | {"pod": pod}} if pod else {}
+    journal.record(
+        {SpanKind.PLACEMENT: {"": card}, SpanKind.HOLD: holds, SpanKind.CENSUS: {"": census}}, now, {}
+    )
+
+
+def pull(scribe, journal, now, node="n1"):
+    asked = scribe.cursor(node)
+    read = page.parse(json.dumps(journal.read(*asked, now)).encode())
+    scribe.ingest(node, "gpuyard/agent", asked, read, now)
+    return asked, read
+
+
+def told(scribe, now, gpu="111", since=0):
+    """With times as seconds into the first minute of 1970."""
+    entries = queries.history(scribe.database, "gpu", gpu, since, now)["entries"]
+    return [
+        (e.get("pod", e["kind"]), int(e["start"][-3:-1]), e["end"] and int(e["end"][-3:-1])) for e in entries
+    ]
+
+
+def waiting(scribe, exporter="log"):
+    return [batch.time for batch in Outbox(scribe.database, scribe.cluster, exporter).oldest(100).values()]
+
+
+def test_a_page_that_comes_late_or_twice_changes_nothing(scribe, tmp_path):
+    journal = Journal(tmp_path / "journal", "n1")
+    record(journal, 1, "a/p")
+    stale = pull(scribe, journal, 2)
+    record(journal, 3)
+    pull(scribe, journal, 4)
+    scribe.ingest("n1", "gpuyard/agent", *stale, 5)
+    assert (told(scribe, 6), waiting(scribe)) == ([("placement", 1, None), ("a/p", 1, 3)], [1])
+
+
+def test_an_overflow_a_lost_journal_and_silence_are_gaps(scribe, tmp_path):
+    journal = Journal(tmp_path / "journal", "n1", limit=1)
+    record(journal, 1, "a/lost-end")
+    pull(scribe, journal, 2)
+    for now, pod in ((3, "a/lost"), (4, "a/kept"), (5, None)):
+        record(journal, now, pod)
+    pull(scribe, journal, 6)
+    assert told(scribe, 7) == [("placement", 1, None), ("a/lost-end", 1, 2), ("gap", 2, 4), ("a/kept", 4, 5)]
+
+    (tmp_path / "journal").unlink()
+    record(journal, 10)
+    pull(scribe, journal, 11)
+    assert told(scribe, 12, since=6) == [("placement", 1, 6), ("gap", 6, 10), ("placement", 10, None)]
+    assert told(scribe, 500)[-1] == ("gap", 11, None)
+    (found,) = queries.find(scribe.database, "a1", 500)["gpus"]
+    assert (found["present"], found["lastSeen"]) == (False, "1970-01-01T00:00:11Z")
+
+
+def test_a_node_that_is_deleted_ends_its_spans_unless_it_returns_with_its_journal(scribe, tmp_path):
+    journal = Journal(tmp_path / "journal", "n1")
+    record(journal, 1)
+    pull(scribe, journal, 2)
+    scribe.retire("n1", 5)
+    assert (told(scribe, 500), scribe.nodes()) == ([("placement", 1, 2), ("gap", 2, 5)], set())
+    pull(scribe, journal, 6)
+    assert (told(scribe, 7), waiting(scribe)) == ([("placement", 1, None)], [1])
+
+
+def test_clusters_share_a_store_and_each_prunes_only_its_own_past(scribe, place, tmp_path):
+    (west := replace(scribe, cluster="uid-2", name="west")).enrol()
+    first, second = Journal(tmp_path / "first", "n1"), Journal(tmp_path / "second", "n1")
+    for each, journal, now in ((scribe, first, 1), (west, second, 10)):
+        record(journal, now, "a/p")
+        record(journal, now + 1)
+        pull(each, journal, now + 2)
+    entries = queries.history(scribe.database, "gpu", "111", 0, 20)["entries"]
+    assert [e["cluster"] for e in entries] == ["east", "east", "west", "west"]
+    scribe.prune(50)
+    assert told(scribe, 20) == [("placement", 1, 10), ("placement", 10, None), ("a/p", 10, 11)]
+    assert waiting(scribe) == [1]
+
+
+def test_a_node_is_exported_again_when_due_and_at_once_to_a_new_exporter(scribe, tmp_path):
+    journal = Journal(tmp_path / "journal", "n1")
+    record(journal, 1)
+    pull(scribe, journal, 2)
+    both = replace(scribe, exporters=("log", "new"))
+    for now, seconds in ((5, 10), (6, 10), (13, 10), (40, 0), (9000, 10)):
+        both.repeat(seconds, now)
+    assert (waiting(scribe), waiting(scribe, "new")) == ([1, 13], [5])
+
+
+def test_the_schema_is_migrated_once_and_a_later_releases_is_left_alone(place):
+    def version(database):
+        with database.transaction() as db:
+            return db.scalar(text("SELECT version_num FROM gpuyard_version"))
+
+    databases = [Database(place) for _ in range(3)]
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(version, databases[:2])) == ["1", "1"]
+    with databases[0].transaction() as db:
+        for table in (tables.clusters, tables.sources, tables.spans, tables.outbox, tables.exported):
+            assert {column["name"] for column in inspect(db).get_columns(table.name)} == set(table.c.keys())
+        db.execute(text("UPDATE gpuyard_version SET version_num = '99'"))
+    with pytest.raises(GpuyardError, match="from a later release, and is left as it is"):
+        version(databases[2])
+    assert version(databases[0]) == "99"
+    for database in databases:
+        database.close()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:hun@ter2@host/db",
+        "postgresql://me:hun/ter2@host/db",
+        "postgresql://me:%ter2@h",
+        "ter2",
+    ],
+)
+def test_a_url_that_is_misread_is_refused_without_its_password(url):
+    with pytest.raises(GpuyardError, match="percent-encoded") as caught:
+        Database(url)
+    assert "ter2" not in str(caught.value)

@@ -1,0 +1,163 @@
+"""NVIDIA's part of `gpu_metadata.json`: what NVML said, and what only `nvidia-smi` knows."""
+
+import asyncio
+import logging
+import os
+import signal
+from asyncio.subprocess import DEVNULL, PIPE
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from gpuyard.api.gpu import Gpu, Trouble, pci_address
+from gpuyard.api.text import decode
+from gpuyard.vendors.adapter import Metadata
+from gpuyard.vendors.host import Host, list_names
+from gpuyard.vendors.nvidia import smi
+from gpuyard.vendors.nvidia.hardware.driver import Driver
+from gpuyard.vendors.nvidia.readings import CardReading
+
+log = logging.getLogger(__name__)
+
+_TOPOLOGY, _LINKS = "topo -m", "nvlink -R"
+# In units of the driver's timeout: it starts NVML.
+_SMI_TIMEOUTS = 6
+_RENAME_TRIES = 3
+
+_Card = tuple[Gpu, CardReading]
+
+
+class Survey:
+    """`nvidia-smi` touches every GPU, so it is run only when its answer may have changed, or failed."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._last: tuple[object, Metadata] | None = None
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def run(self, driver: Driver, gpus: Sequence[Gpu], readings: Mapping[str, CardReading]) -> Metadata:
+        cards = _numbered(gpus, readings)
+        situation = cards, self._nics()
+        if not self._last or self._last[0] != situation or self._last[1].failed:
+            self._last = situation, await self._collect(driver, cards)
+        return self._last[1]
+
+    async def _collect(self, driver: Driver, cards: Sequence[_Card]) -> Metadata:
+        topology, addresses = await self._topology(driver, len(cards))
+        switches = sorted(
+            {link["remote_pci_address"] for _, c in cards for link in _switch_links(c, {})} - {""}
+        )
+        linked = any(link.to_switch for _, card in cards for link in card.links)
+        links = await self._smi(driver, _LINKS) if linked else ""
+        numa_nodes = topology.numa_nodes if topology else [None] * len(cards)
+        nics = topology.nics if topology else {}
+        fields: dict[str, Any] = {
+            "driver_version": next((gpu.driver_version for gpu, _ in cards if gpu.driver_version), ""),
+            "chassis_serial": cards[0][0].chassis_serial if cards else None,
+            "gpus": [
+                _entry(gpu, card, numa_nodes[position], smi.remote_links(links or ""))
+                for position, (gpu, card) in enumerate(cards)
+            ],
+            "nvswitches": switches,
+        }
+        optional = {
+            "nic_topology": nics,
+            "nic_topology_pci_addresses": {name: at for name, at in addresses.items() if name in nics},
+        }
+        failed = [command for command, result in ((_TOPOLOGY, topology), (_LINKS, links)) if result is None]
+        return Metadata(fields | {key: value for key, value in optional.items() if value}, failed)
+
+    async def _topology(self, driver: Driver, rows: int) -> tuple[smi.Topology | None, dict[str, str]]:
+        """With the NICs' addresses, unless they kept being renamed meanwhile."""
+        for _ in range(_RENAME_TRIES):
+            before, found = self._nics(), smi.topology(await self._smi(driver, _TOPOLOGY) or "")
+            if not found or len(found.numa_nodes) != rows:
+                return None, {}
+            if self._nics() == before:
+                return found, before
+        return found, {}
+
+    def _nics(self) -> dict[str, str]:
+        folder = self._host.path("/sys/class/infiniband")
+        devices = {name: (folder / name / "device").resolve().name for name in list_names(folder)}
+        return {name: address for name, device in devices.items() if (address := pci_address(device))}
+
+    async def _smi(self, driver: Driver, command: str) -> str | None:
+        # One that is asleep in the kernel driver outlives SIGKILL, and is not joined by more.
+        if not (program := driver.smi()) or (self._process and self._process.returncode is None):
+            return None
+        try:
+            # Not LD_LIBRARY_PATH: a driver container's folder has its own glibc too.
+            environment = {"PATH": os.defpath, "LD_PRELOAD": str(driver.nvml)}
+            self._process = process = await asyncio.create_subprocess_exec(
+                program,
+                *command.split(),
+                env=environment,
+                stdin=DEVNULL,
+                stdout=PIPE,
+                stderr=DEVNULL,
+                start_new_session=True,
+            )
+        except OSError as error:
+            log.debug("cannot run %s: %s", program, error)
+            return None
+        try:
+            async with asyncio.timeout(self._host.driver_timeout * _SMI_TIMEOUTS):
+                output, _ = await process.communicate()
+        except TimeoutError:
+            return None
+        finally:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        return None if process.returncode else decode(output)
+
+
+def _numbered(gpus: Sequence[Gpu], readings: Mapping[str, CardReading]) -> list[_Card]:
+    """In NVML's order. A card that is lost or hung stays, since faults are looked up here."""
+    answering = [
+        (gpu, readings[gpu.address]) for gpu in gpus if gpu.driver_version and gpu.address in readings
+    ]
+    silent = [
+        gpu for gpu in gpus if gpu.on_bus and gpu.problem and gpu.problem.kind in (Trouble.LOST, Trouble.HUNG)
+    ]
+    cards: dict[int, _Card] = {}
+    for gpu, card in (*answering, *((gpu, readings.get(gpu.address, CardReading())) for gpu in silent)):
+        unused = next(number for number in count() if number not in cards)
+        index = unused if card.index is None or card.index in cards else card.index
+        cards[index] = gpu, replace(card, index=index)
+    return [cards[index] for index in sorted(cards) if cards[index][0].uuid]
+
+
+def _entry(
+    gpu: Gpu, card: CardReading, numa_node: int | None, remote: Mapping[tuple[int, int], int]
+) -> dict[str, object]:
+    entry = {
+        "gpu_id": card.index,
+        "uuid": gpu.uuid,
+        "pci_address": gpu.address,
+        "serial_number": gpu.serial or "",
+        "device_name": gpu.product_name or "",
+        "numa_node": -1 if numa_node is None else numa_node,
+        "minor_number": card.minor,
+        "slowdown_tlimit_c": card.slowdown_margin,
+        "nvlink_link_count": card.links_answering,
+        "nvlink_active_link_count": None if card.links_answering is None else len(card.links),
+        "nvlink_present_link_count": card.links_present,
+        "nvlinks": _switch_links(card, {own: far for (at, own), far in remote.items() if at == card.index}),
+    }
+    return {key: value for key, value in entry.items() if value is not None}
+
+
+def _switch_links(card: CardReading, remote: Mapping[int, int]) -> list[dict[str, Any]]:
+    return [
+        {
+            "link_id": link.number,
+            "remote_pci_address": link.address or "",
+            "remote_link_id": remote.get(link.number, -1),
+        }
+        for link in card.links
+        if link.to_switch
+    ]
