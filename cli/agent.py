@@ -92,6 +92,9 @@ def agent(
             callback=_host,
         ),
     ] = None,
+    own_pod: Annotated[
+        str | None, option("--own-pod", "This agent's pod: the records' source.", metavar="NAMESPACE/NAME")
+    ] = None,
     metrics_port: options.MetricsPort = 9400,
     metrics_address: options.MetricsAddress = None,
     rescan_interval: Annotated[
@@ -122,6 +125,7 @@ def agent(
         max_failures=max_failures,
         kubelet_kubeconfig=kubelet_kubeconfig,
         kubelet_host=kubelet_host,
+        own_pod=own_pod,
     )
     if kubelet_kubeconfig and not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise typer.BadParameter("on a host it needs --kubeconfig too", param_hint="--kubelet-kubeconfig")

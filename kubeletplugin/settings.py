@@ -36,6 +36,7 @@ class InventorySettings:
     max_failures: int
     kubelet_kubeconfig: str | None
     kubelet_host: str | None
+    own_pod: str | None
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,8 @@ def _container(spec: PolicySpec, installation: Installation, more: Additions) ->
         "args": ["agent", *arguments(spec), *located, *(["--injected-driver"] if more.injects else [])],
         "env": [
             _from_field("GPUYARD_NODE_NAME", "spec.nodeName"),
+            _from_field("POD_NAME", "metadata.name"),
+            {"name": "GPUYARD_OWN_POD", "value": f"{installation.namespace}/$(POD_NAME)"},
             *([_from_field("KUBELET_HOST", "status.hostIP")] if installation.pods_from_kubelet else []),
             *more.env,
         ],

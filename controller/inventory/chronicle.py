@@ -17,19 +17,21 @@ from gpuyard.controller.kinds import NAMESPACE
 from gpuyard.controller.observer import Observer
 from gpuyard.daemon.chore import Chore
 from gpuyard.inventory.history.database import Database
+from gpuyard.inventory.history.page import parse
 from gpuyard.inventory.history.scribe import Scribe
 from gpuyard.kube.client import Client
 
 _UPKEEP_SECONDS = 60
 _STORE_SECONDS = 120
+_LARGE_PAGES = 8
 
 
 class Follower:
-    def __init__(self, node: str, source: str, remote: RemoteJournal, chronicle: "Chronicle") -> None:
+    def __init__(self, node: str, remote: RemoteJournal, chronicle: "Chronicle") -> None:
         self.chore = Chore(f"journal of {node}", self._pull, 0)
         self.run = self.chore.run
         self.heard = time.monotonic()
-        self._node, self._source, self._remote, self._chronicle = node, source, remote, chronicle
+        self._node, self._remote, self._chronicle = node, remote, chronicle
         self._first = True
 
     async def _pull(self) -> None:
@@ -37,11 +39,11 @@ class Follower:
         asked = await chronicle.store.call(chronicle.scribe.cursor, self._node)
         # Until it has answered, the node counts as silent, so the first request does not wait for news.
         first, self._first = self._first, True
-        page = await self._remote.read(*asked, 0 if first else journal.MAX_WAIT_SECONDS)
-        if await chronicle.store.call(
-            chronicle.scribe.ingest, self._node, self._source, asked, page, time.time()
-        ):
-            chronicle.queued()
+        wait = 0 if first else journal.MAX_WAIT_SECONDS
+        async with self._remote.read(*asked, wait, chronicle.large_pages) as body:
+            page = await chronicle.store.call(parse, body)
+            if await chronicle.store.call(chronicle.scribe.ingest, self._node, asked, page, time.time()):
+                chronicle.queued()
         self.heard, self._first = time.monotonic(), False
         if first:
             chronicle.upkeep.wake_in(1)
@@ -59,11 +61,14 @@ class Chronicle:
         queued: Callable[[], None],
     ) -> None:
         self.store = Store(database)
+        self.large_pages = asyncio.Semaphore(_LARGE_PAGES)
+        """A new store reads every journal from its start, and they must not all be in memory at once."""
         self.queued = queued
         self.scribe = Scribe(database, "", "")
         """Its cluster is empty until the store has been reached."""
         self.roster = Chore("journals", self._muster, None, waits=client.timeout)
         self.upkeep = Chore("history", self._keep_up, _UPKEEP_SECONDS, waits=_STORE_SECONDS)
+        self._upkeep_store = Store(database)
         self._client = client
         self._observer = observer
         self._namespace = namespace
@@ -98,7 +103,7 @@ class Chronicle:
 
     def _follower(self, node: str, address: Address) -> Follower:
         remote = RemoteJournal(self._client, self._session, self._namespace, node, address)
-        return Follower(node, address.source, remote, self)
+        return Follower(node, remote, self)
 
     async def _muster(self) -> None:
         observer = self._observer
@@ -107,7 +112,7 @@ class Chronicle:
             self.upkeep.wake()
         # A node whose last GPU has gone still has that to tell.
         self._known = (self._known | slots.keys()) & nodes.keys()
-        found = addresses(nodes, slots, observer.agents.values(), self._namespace)
+        found = addresses(nodes, slots, observer.agents.values())
         following = self._known & found.keys() if self._settings and self.scribe.cluster else ()
         self._crew.match(self._group, {name: found[name] for name in following})
 
@@ -119,7 +124,7 @@ class Chronicle:
             self.roster.wake()
 
     async def _tend(self, settings: Inventory) -> None:
-        call, cluster = self.store.call, self.scribe.cluster or await self._cluster_id()
+        call, cluster = self._upkeep_store.call, self.scribe.cluster or await self._cluster_id()
         exporters = tuple(exporter.name for exporter in settings.exporters)
         scribe = Scribe(self.store.database, cluster, settings.cluster_name or cluster, exporters)
         if scribe != self.scribe:

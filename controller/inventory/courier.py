@@ -11,7 +11,7 @@ from gpuyard.controller.inventory.store import Store
 from gpuyard.daemon.chore import Chore, retry_pauses
 from gpuyard.daemon.threads import detached
 from gpuyard.inventory.history.outbox import Backlog, Outbox
-from gpuyard.inventory.sinks.sink import Sink, log_completed, open_sink
+from gpuyard.inventory.sinks.sink import Sink, guarded, log_completed, open_sink
 from gpuyard.inventory.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,8 @@ class Courier:
         except GpuyardError:
             self.chore.rest(pause := next(self._retries))
             self._not_before = time.monotonic() + pause
+            for first in (await self._store.call(self._outbox.oldest, 1)).values():
+                self._tally.count(first.node, first.source, success=False)
             raise
         self._retries = retry_pauses(_LAST_RETRY_SECONDS)
 
@@ -80,12 +82,8 @@ class Courier:
     async def _deliver(self, sink: Sink) -> None:
         deadline = time.monotonic() + _ROUND_SECONDS
         while batches := await self._store.call(self._outbox.oldest, sink.appetite):
-            try:
+            with guarded():
                 await detached(sink.send, list(batches.values()))
-            except GpuyardError:
-                first = next(iter(batches.values()))
-                self._tally.count(first.node, first.source, success=False)
-                raise
             await self._store.call(self._outbox.remove, list(batches))
             for batch in batches.values():
                 self._tally.count(batch.node, batch.source, success=True)

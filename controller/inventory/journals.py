@@ -1,7 +1,9 @@
 """Reads one agent's journal."""
 
+import asyncio
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -20,29 +22,28 @@ from gpuyard.kube.errors import ApiError, explained, refusal
 
 _TOKEN_SECONDS = 3600
 _CONNECT_SECONDS = 5
+_LARGE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
 class Address:
     host: str
     port: int
-    source: str
-    """What records say that they were read from."""
 
 
 def addresses(
-    nodes: Mapping[str, Node], slots: Mapping[str, Sequence[Slot]], pods: Iterable[AgentPod], namespace: str
+    nodes: Mapping[str, Node], slots: Mapping[str, Sequence[Slot]], pods: Iterable[AgentPod]
 ) -> dict[str, Address]:
     """By node. The hosts are the kubelet's word, so an agent cannot send us anywhere else."""
     found = {
-        pod.node: Address(pod.address, PORT, f"{namespace}/{pod.name}")
+        pod.node: Address(pod.address, PORT)
         for pod in sorted(pods, key=lambda pod: (not pod.ending, pod.ready, pod.name))
         if pod.node and pod.address
     }
     for name, node in nodes.items():
         port = next((slot.host_port for slot in slots.get(name, ()) if slot.host_port), None)
         if port and node.address:
-            found[name] = Address(node.address, port, f"host/{name}")
+            found[name] = Address(node.address, port)
     return found
 
 
@@ -57,7 +58,13 @@ class RemoteJournal:
         self._url = f"http://{url_host(address.host)}:{address.port}{journal.PATH}"
         self._token, self._renew_at = "", 0.0
 
-    async def read(self, id_: str, after: int, wait: int) -> page.Page:
+    @asynccontextmanager
+    async def read(self, id_: str, after: int, wait: int, large: asyncio.Semaphore) -> AsyncIterator[bytes]:
+        """A large page has a place in `large` until the caller is done with it."""
+        async with AsyncExitStack() as place:
+            yield await self._get(id_, after, wait, lambda: place.enter_async_context(large))
+
+    async def _get(self, id_: str, after: int, wait: int, make_room: Callable[[], Awaitable[None]]) -> bytes:
         query, what = {"id": id_, "after": str(after), "wait": str(wait)}, f"GET {self._url}"
         headers = {"Authorization": f"Bearer {await self._own_token()}"}
         timeout = aiohttp.ClientTimeout(total=wait + self._client.timeout * 3, sock_connect=_CONNECT_SECONDS)
@@ -74,7 +81,9 @@ class RemoteJournal:
                     self._renew_at = 0
                 if response.status != HTTPStatus.OK:
                     raise await refusal(what, response)
-                return page.parse(await response.read())
+                if response.content_length > _LARGE_BYTES:
+                    await make_room()
+                return await response.read()
 
     async def _own_token(self) -> str:
         """Good for this one journal only, since it crosses the pod network in the clear."""

@@ -14,7 +14,7 @@ from gpuyard.daemon.threads import detached
 from gpuyard.inventory.collect.settings import Settings
 from gpuyard.inventory.collect.throttle import Throttle
 from gpuyard.inventory.records import Batch
-from gpuyard.inventory.sinks.sink import Sink, log_completed
+from gpuyard.inventory.sinks.sink import Sink, guarded, log_completed
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import NODE
@@ -46,7 +46,8 @@ class Reader:
                 if not (batch := self.unsent.get(uid) or await self._batch(name, node)):
                     return False
                 self.unsent[uid] = batch
-                await detached(self._sink.send, [batch])
+                with guarded():
+                    await detached(self._sink.send, [batch])
         except TimeoutError:
             raise GpuyardError(f"it took more than TIMEOUT, {settings.timeout:g} s") from None
         log_completed(self.unsent.pop(uid), settings.exporter)

@@ -42,15 +42,20 @@ class Outbox:
 
     def trim(self, limit: int) -> tuple[Backlog, int]:
         """What is left, and how many records had to go. The newest batch always stays."""
-        with self._database.transaction() as db:
+        with self._database.transaction(write=False) as db:
             if (before := self._backlog(db)).records <= limit:
                 return before, 0
-            newer = func.sum(outbox.c.records).over(order_by=outbox.c.id.desc())
-            queue = select(outbox.c.id, outbox.c.records, newer.label("total")).where(self._own).subquery()
-            excess = select(queue.c.id).where(queue.c.total > limit, queue.c.total > queue.c.records)
-            db.execute(delete(outbox).where(outbox.c.id.in_(excess)))
-            after = self._backlog(db)
-            return after, before.records - after.records
+            # No batch is empty, so this many include all that must go, and one that stays.
+            oldest = select(outbox.c.id, outbox.c.records).where(self._own).order_by(outbox.c.id)
+            rows = db.execute(oldest.limit(before.records - limit + 1)).all()
+        dropped, last = 0, None
+        for id_, records in rows[:-1]:
+            if before.records - dropped > limit:
+                dropped, last = dropped + records, id_
+        with self._database.transaction() as db:
+            if last is not None:
+                db.execute(delete(outbox).where(self._own, outbox.c.id <= last))
+            return self._backlog(db), dropped
 
     def _backlog(self, db: Connection) -> Backlog:
         first = select(outbox.c.queued).where(self._own).order_by(outbox.c.id).limit(1)

@@ -25,6 +25,8 @@ class Data(BaseModel):
     pod_uid: _Text | None = Field(None, alias="podUID")
     workload: _Text | None = None
     resource: _Text | None = None
+    device: _Text | None = None
+    source: _Text | None = None
     fault: _Text | None = None
     message: _Text | None = None
     reason: _Text | None = None

@@ -42,7 +42,7 @@ class Scribe:
         with self.database.transaction(write=False) as db:
             return self._cursor(db, node)
 
-    def ingest(self, node: str, pod: str, asked: Cursor, page: Page, now: float) -> bool:
+    def ingest(self, node: str, asked: Cursor, page: Page, now: float) -> bool:
         """Whether there is something new to export. A page that another writer has overtaken is dropped."""
         rows = {
             row["id"]: row
@@ -55,11 +55,9 @@ class Scribe:
                 return False
             if page.restarted:
                 self._start_over(db, node, page)
-            fresh = self._export(
-                db, node, pod, [r for r in rows.values() if r["kind"] == SpanKind.CENSUS], now
-            )
+            fresh = self._export(db, node, [r for r in rows.values() if r["kind"] == SpanKind.CENSUS], now)
             upsert(db, spans, ("id",), list(rows.values()))
-            place = {"journal": page.id, "cursor": page.cursor, "pod": pod, "heard": now}
+            place = {"journal": page.id, "cursor": page.cursor, "heard": now}
             upsert(db, sources, ("cluster", "node"), [{"cluster": self.cluster, "node": node, **place}])
         return fresh
 
@@ -89,7 +87,7 @@ class Scribe:
                     exported.c.exporter == exporter,
                     exported.c.at > (now - seconds if seconds else 0),
                 )
-                due = select(sources.c.node, sources.c.pod, spans.c.data).where(
+                due = select(sources.c.node, spans.c.data).where(
                     living, current, sources.c.node.not_in(recent)
                 )
                 # A millisecond apart, since that is all that an S3 key names.
@@ -113,7 +111,9 @@ class Scribe:
 
     def _start_over(self, db: Connection, node: str, page: Page) -> None:
         """The ends of open spans may be among what was lost. Those that go on are in the page."""
-        heard = db.scalar(select(sources.c.heard).where(self._at(sources, node)))
+        source = db.execute(select(sources).where(self._at(sources, node))).first()
+        # A new node that has the name of one that went was not missed in between.
+        heard = source.heard if source and (source.cursor != RETIRED or source.journal == page.id) else None
         if heard is not None:
             self._end_all(db, node, heard)
             db.execute(delete(spans).where(spans.c.id == self._id(node, f"{page.id} retired")))
@@ -123,12 +123,12 @@ class Scribe:
             gap = self._row(node, f"{page.id} {since}", SpanKind.GAP, since, page.complete_since, reason)
             upsert(db, spans, ("id",), [gap])
 
-    def _export(self, db: Connection, node: str, pod: str, censuses: list[Json], now: float) -> bool:
+    def _export(self, db: Connection, node: str, censuses: list[Json], now: float) -> bool:
         if not censuses:
             return False
         known = set(db.scalars(select(spans.c.id).where(spans.c.id.in_([row["id"] for row in censuses]))))
         fresh = sorted((row for row in censuses if row["id"] not in known), key=lambda row: row["started"])
-        if batches := [self._batch(node, pod, row["data"], time=row["started"]) for row in fresh]:
+        if batches := [self._batch(node, row["data"], time=row["started"]) for row in fresh]:
             db.execute(delete(exported).where(self._at(exported, node)))
             for exporter in self.exporters:
                 enqueue(db, self.cluster, exporter, batches, now)
@@ -138,10 +138,9 @@ class Scribe:
         ended = case((spans.c.started > at, spans.c.started), else_=at)
         db.execute(update(spans).where(self._at(spans, node), spans.c.ended.is_(None)).values(ended=ended))
 
-    def _batch(self, node: str, pod: str, data: Json, *, time: float) -> Batch:
-        return Batch(
-            self.name, node, data.get("machine", UNKNOWN_MACHINE), pod, data.get("serials", []), time
-        )
+    def _batch(self, node: str, data: Json, *, time: float) -> Batch:
+        machine, source = data.get("machine", UNKNOWN_MACHINE), data.get("source", "")
+        return Batch(self.name, node, machine, source, data.get("serials", []), time)
 
     def _row(self, node: str, name: str, kind: str, started: float, ended: float | None, data: Json) -> Json:
         sought = {key: data[key].lower() if key in data else None for key in SOUGHT}

@@ -5,7 +5,7 @@ from sqlalchemy import JSON, column, table
 clusters = table("gpuyard_clusters", *map(column, ("id", "name")))
 """The ID is the UID of kube-system, so a cluster can be renamed."""
 
-sources = table("gpuyard_sources", *map(column, ("cluster", "node", "journal", "pod", "cursor", "heard")))
+sources = table("gpuyard_sources", *map(column, ("cluster", "node", "journal", "cursor", "heard")))
 """How far each node's journal has been read, and when."""
 
 RETIRED = -1

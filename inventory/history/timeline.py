@@ -46,8 +46,7 @@ def settled(spans: Iterable[Span], placements: Sequence[Span]) -> Iterator[Span]
     for span in spans:
         known = moves.get(span.card, ()) if "uuid" in span.data else ()
         last = max((p for p in known if p.started <= span.started), key=lambda p: p.started, default=span)
-        gone = last.ended is not None and last.ended < span.started and span.data.get("fault") != Trouble.LOST
-        if span.kind == SpanKind.FAULT and (last.place != span.place or gone):
+        if span.kind == SpanKind.FAULT and not _was_there(span, last, known):
             continue  # Its old slot still took it to be there.
         left = min(
             (p.started for p in known if p.started > span.started and p.place != span.place), default=None
@@ -55,15 +54,26 @@ def settled(spans: Iterable[Span], placements: Sequence[Span]) -> Iterator[Span]
         yield replace(span, ended=left) if left and (span.ended is None or span.ended > left) else span
 
 
+def _was_there(fault: Span, last: Span, known: Sequence[Span]) -> bool:
+    if fault.data.get("fault") == Trouble.LOST or last.ended is None or last.ended >= fault.started:
+        return last.place == fault.place
+    # With no driver a card cannot be told. Where it showed itself next says whether it was this one.
+    following = min((p for p in known if p.started > fault.started), key=lambda p: p.started, default=None)
+    return following is not None and following.place == fault.place
+
+
 def replacements(placements: Iterable[Span]) -> Iterator[tuple[Span, Span]]:
     """Each card that a slot had, with the different one that it had next."""
     ordered = sorted(placements, key=lambda span: (span.place, span.started))
     for _, in_slot in groupby(ordered, key=lambda span: span.place):
         for old, new in pairwise(in_slot):
-            if any(
-                old.data[key] != new.data[key] for key in _IDENTITY if key in old.data and key in new.data
-            ):
+            # A new cloud machine under an old name has had no card changed.
+            if _differ(old, new, _IDENTITY) and not _differ(old, new, ("machine",)):
                 yield old, new
+
+
+def _differ(old: Span, new: Span, keys: Iterable[str]) -> bool:
+    return any(old.data[key] != new.data[key] for key in keys if key in old.data and key in new.data)
 
 
 def replacement(old: Span, new: Span) -> Span:

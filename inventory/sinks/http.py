@@ -41,7 +41,7 @@ class HttpSink:
                 status = self._post(batch)
             except (httpx.TimeoutException, TimeoutError):
                 raise GpuyardError(f"{self._url.host} did not answer within {self._timeout:g} s") from None
-            except httpx.HTTPError as error:
+            except (httpx.HTTPError, UnicodeError) as error:
                 raise GpuyardError(f"cannot post to {self._url.host}: {error}") from None
             if not httpx.codes.is_success(status):
                 raise GpuyardError(

@@ -15,6 +15,7 @@ from gpuyard.inventory import libpq
 from gpuyard.inventory.records import FIELDS, Batch
 
 _MAX_TEXT = 255
+_TURN_SECONDS = 30
 _KEY = "cluster, node, machine, source, chassis, gpu, read_time"
 _TABLE = f"""CREATE TABLE IF NOT EXISTS {{table}} (
     id BIGSERIAL PRIMARY KEY,
@@ -65,15 +66,18 @@ class PostgresSink:
 
     @contextmanager
     def _transaction(self) -> Iterator[psycopg.Connection[Any]]:
-        with self._lock:
-            try:
-                connection = self._connection = self._living() or self._connect()
-                with connection.transaction():
-                    connection.execute(libpq.STATEMENT_DEADLINE)
-                    yield connection
-            except (psycopg.Error, UnicodeError) as error:
-                self.close()
-                raise GpuyardError(f"PostgreSQL: {libpq.reason(error)}") from None
+        if not self._lock.acquire(timeout=_TURN_SECONDS):
+            raise GpuyardError(f"PostgreSQL: earlier batches have held the connection for {_TURN_SECONDS} s")
+        try:
+            connection = self._connection = self._living() or self._connect()
+            with connection.transaction():
+                connection.execute(libpq.STATEMENT_DEADLINE)
+                yield connection
+        except (psycopg.Error, UnicodeError) as error:
+            self.close()
+            raise GpuyardError(f"PostgreSQL: {libpq.reason(error)}") from None
+        finally:
+            self._lock.release()
 
     def _living(self) -> psycopg.Connection[Any] | None:
         """Hours may pass between batches, and a connection that was dropped meanwhile is no failure."""

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
@@ -78,10 +79,11 @@ class S3Sink:
         return "/".join(filter(None, (self._settings.prefix.rstrip("/"), partition, name)))
 
     def _read(self, key: str, length: int) -> bytes | None:
-        """None if there is no such object, or we may only write."""
+        """None if there is no such object, or we may only write. Empty if it has another length."""
         try:
-            with self._client.get_object(Bucket=self._settings.bucket, Key=key)["Body"] as stream:
-                return bytes(stream.read(length + 1))
+            found = self._client.get_object(Bucket=self._settings.bucket, Key=key)
+            with closing(found["Body"]) as stream:
+                return bytes(stream.read()) if found["ContentLength"] == length else b""
         except ClientError as error:
             if _status(error) not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
                 raise

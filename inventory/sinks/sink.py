@@ -1,10 +1,12 @@
 """What a sink is, and the one for each destination."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 from gpuyard.api import exporters
+from gpuyard.api.errors import GpuyardError
 from gpuyard.inventory.records import Batch
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,19 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
+@contextmanager
+def guarded() -> Iterator[None]:
+    """A library's surprise is a failed try like any other. Its text might hold a secret."""
+    try:
+        yield
+    except GpuyardError:
+        raise
+    except Exception as error:
+        kind = type(error)
+        raise GpuyardError(f"the exporter failed with {kind.__module__}.{kind.__name__}") from None
+
+
+@guarded()
 def open_sink(destination: exporters.Destination) -> Sink:
     match destination:
         case exporters.Stdout():

@@ -28,7 +28,7 @@ MAX_ENDED = 20_000
 
 _SCHEMA = (
     """CREATE TABLE about (id TEXT, node TEXT, began REAL, alive REAL,
-        last INTEGER, trimmed INTEGER, complete_since REAL)""",
+        last INTEGER, trimmed INTEGER, complete_since REAL, run INTEGER)""",
     """CREATE TABLE spans (sequence INTEGER PRIMARY KEY, id TEXT, kind TEXT, key TEXT,
         started REAL, ended REAL, data TEXT)""",
     "CREATE INDEX open_spans ON spans (kind) WHERE ended IS NULL",
@@ -43,14 +43,15 @@ class Journal:
         self._node = node
         self._limit = limit
 
-    def resume(self, now: float, tolerance: float) -> float:
-        """When recording last went on. Any longer pause than `tolerance` becomes a gap."""
+    def resume(self, now: float, tolerance: float) -> tuple[float, int]:
+        """When recording last went on, and this run's number. A longer pause than `tolerance` is a gap."""
         with self._transaction(now) as db:
             alive = min(float(_about(db)["alive"]), now)
             if now - alive > tolerance:
                 _add(db, SpanKind.GAP, "", alive, now, {"reason": "the agent was not running"})
+                db.execute("UPDATE about SET run = run + 1")
             db.execute("UPDATE about SET alive = ?", (now,))
-            return alive
+            return alive, _about(db)["run"]
 
     def record(self, wanted: Mapping[SpanKind, Spans], now: float, end: End | None = None) -> bool:
         """Whether anything changed. A span that is over ends now, unless `end` says otherwise."""
@@ -121,7 +122,7 @@ class Journal:
         if not (version := db.execute("PRAGMA user_version").fetchone()[0]):
             for statement in _SCHEMA:
                 db.execute(statement)
-            db.execute("INSERT INTO about VALUES (?1, ?2, ?3, ?3, 0, 0, ?3)", (_new_id(), self._node, now))
+            db.execute("INSERT INTO about VALUES (?1, ?2, ?3, ?3, 0, 0, ?3, 0)", (_new_id(), self._node, now))
         elif version != VERSION:
             raise stored.Unreadable(
                 f"its format is version {version}, and this release reads version {VERSION}"

@@ -32,7 +32,8 @@ class Inventory:
         self.catalog = Catalog(settings.host, node, client, hardware)
         self.tenants = Tenants(settings, node, client, events, pods, attribution)
         self.metadata = MetadataFile(settings, node, hardware.values())
-        self.recorder = Recorder(file, node, pods.chore, attribution)
+        source = settings.inventory.own_pod or f"host/{node.name}"
+        self.recorder = Recorder(file, node, pods.chore, attribution, source)
         self.gate = Gate(node.name, client, self.recorder)
         self.chores = [
             self.catalog.watch_chore,

@@ -27,12 +27,15 @@ _UNASKED = (Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE)
 
 
 class Recorder:
-    def __init__(self, journal: Journal, node: Node, kubelet: Chore, attribution: Attribution) -> None:
+    def __init__(
+        self, journal: Journal, node: Node, kubelet: Chore, attribution: Attribution, source: str
+    ) -> None:
+        self._source = source
         self._journal = journal
         self._node = node
         self._kubelet = kubelet
         self._attribution = attribution
-        self._resumed = 0.0
+        self._resumed, self._run = 0.0, 0
         self._confirmed: set[str] = set()
         """The slots whose card has shown itself since then. Another may have been swapped meanwhile."""
         self._thread = ThreadPoolExecutor(1, "journal")
@@ -74,7 +77,7 @@ class Recorder:
 
     async def _write(self) -> None:
         if self._unwatched is None:
-            self._resumed = await self._call(self._journal.resume, time.time(), _HANDOVER_SECONDS)
+            self._resumed, self._run = await self._call(self._journal.resume, time.time(), _HANDOVER_SECONDS)
             self._unwatched, self._confirmed = dict.fromkeys(SpanKind, self._resumed), set()
             self._announce()
         state, now, unwatched = self._node.state, time.time(), self._unwatched
@@ -83,13 +86,12 @@ class Recorder:
             doubted = kind is SpanKind.PLACEMENT and key not in self._confirmed
             return self._resumed if doubted else unwatched.get(kind, now)
 
-        if await self._call(self._journal.record, wanted := spans(state, self._attribution), now, end):
+        wanted = spans(state, self._attribution, self._source, self._run)
+        if await self._call(self._journal.record, wanted, now, end):
             self._announce()
         self._unwatched = {kind: unwatched.get(kind, now) for kind in SpanKind if kind not in wanted}
         if SpanKind.PLACEMENT in wanted:
-            self._confirmed |= {
-                g.address for g in state.cards if not (g.problem and g.problem.kind in _UNASKED)
-            }
+            self._confirmed |= {gpu.address for gpu in state.cards if _asked(gpu)}
 
     def _announce(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
@@ -99,7 +101,11 @@ class Recorder:
         return await asyncio.get_running_loop().run_in_executor(self._thread, method, *arguments)
 
 
-def spans(state: NodeState, attribution: Attribution) -> dict[SpanKind, Spans]:
+def _asked(gpu: Gpu) -> bool:
+    return not (gpu.problem and gpu.problem.kind in _UNASKED)
+
+
+def spans(state: NodeState, attribution: Attribution, source: str, run: int) -> dict[SpanKind, Spans]:
     """A kind that cannot be told now is absent."""
     blind = {} if state.usage else {"kubelet": {"reason": "the kubelet did not list its pods"}}
     wanted: dict[SpanKind, Spans] = {SpanKind.GAP: blind}
@@ -112,7 +118,10 @@ def spans(state: NodeState, attribution: Attribution) -> dict[SpanKind, Spans]:
         return {"slot": gpu.address, "machine": state.machine, **identity, **kind}
 
     present = [gpu for gpu in state.cards if gpu.on_bus]
-    wanted[SpanKind.PLACEMENT] = {gpu.address: card(gpu) for gpu in present}
+    # A placement begins anew after a gap, in which the card may have been to another node and back.
+    wanted[SpanKind.PLACEMENT] = {
+        gpu.address: card(gpu) | {"run": run if _asked(gpu) else None} for gpu in present
+    }
     wanted[SpanKind.FAULT] = {
         gpu.address: card(gpu) | {"fault": gpu.problem.kind.value, "message": gpu.problem.message}
         for gpu in state.cards
@@ -121,13 +130,18 @@ def spans(state: NodeState, attribution: Attribution) -> dict[SpanKind, Spans]:
     }
     if state.usage:
         wanted[SpanKind.HOLD] = {
-            f"{gpu.address} {use.pod}": card(gpu)
-            | {"pod": use.pod, "podUID": pod.uid, "workload": pod.workload, "resource": use.resource}
+            f"{gpu.address} {use.pod} {use.device}": card(gpu)
+            | {"pod": use.pod, "podUID": pod.uid, "workload": pod.workload}
+            | {"resource": use.resource, "device": use.device}
             for use, gpu in attribution.held(state)
             for pod in [state.pods.get(use.pod, Pod())]
         }
     if state.uid:
         serials = sorted({(gpu.chassis_serial or "", gpu.serial) for gpu in present if gpu.serial})
-        census = {"machine": state.machine or UNKNOWN_MACHINE, "serials": list(map(list, serials))}
+        census = {
+            "machine": state.machine or UNKNOWN_MACHINE,
+            "source": source,
+            "serials": list(map(list, serials)),
+        }
         wanted[SpanKind.CENSUS] = {"": census} if serials else {}
     return wanted

@@ -44,7 +44,7 @@ def record(journal, now, pod=None, card=CARD):
 def pull(scribe, journal, now, node="n1"):
     asked = scribe.cursor(node)
     read = page.parse(json.dumps(journal.read(*asked, now)).encode())
-    scribe.ingest(node, "gpuyard/agent", asked, read, now)
+    scribe.ingest(node, asked, read, now)
     return asked, read
 
 
@@ -66,7 +66,7 @@ def test_a_page_that_comes_late_or_twice_changes_nothing(scribe, tmp_path):
     stale = pull(scribe, journal, 2)
     record(journal, 3)
     pull(scribe, journal, 4)
-    scribe.ingest("n1", "gpuyard/agent", *stale, 5)
+    scribe.ingest("n1", *stale, 5)
     assert (told(scribe, 6), waiting(scribe)) == ([("placement", 1, None), ("a/p", 1, 3)], [1])
 
 
@@ -96,6 +96,42 @@ def test_a_node_that_is_deleted_ends_its_spans_unless_it_returns_with_its_journa
     assert (told(scribe, 500), scribe.nodes()) == ([("placement", 1, 2), ("gap", 2, 5)], set())
     pull(scribe, journal, 6)
     assert (told(scribe, 7), waiting(scribe)) == ([("placement", 1, None)], [1])
+
+
+def test_a_new_machine_under_an_old_name_is_no_replacement_and_was_not_missed(scribe, tmp_path):
+    old, new = (Journal(tmp_path / name, "n1") for name in ("old", "new"))
+    record(old, 1, card=CARD | {"machine": "i-1"})
+    pull(scribe, old, 2)
+    scribe.retire("n1", 5)
+    record(new, 20, card=CARD | {"machine": "i-2", "uuid": "GPU-B2", "serial": "222"})
+    pull(scribe, new, 21)
+    assert told(scribe, 22) == [("placement", 1, 2), ("gap", 2, 5)]
+    assert told(scribe, 22, "222") == [("placement", 20, None)]
+
+
+def test_a_card_that_went_to_another_node_and_back_while_the_first_was_off(scribe, tmp_path):
+    home, away = Journal(tmp_path / "home", "n1"), Journal(tmp_path / "away", "n2")
+    record(home, 1, card=CARD | {"run": 0})
+    record(away, 10)
+    away.record({SpanKind.PLACEMENT: {}}, 15)
+    left, run = home.resume(20, 1)
+    home.record({SpanKind.FAULT: {"": CARD | {"fault": "NoDriver"}}}, 20)
+    home.record({SpanKind.FAULT: {}}, 22)
+    home.record({SpanKind.PLACEMENT: {"": CARD | {"run": run}}}, 22, lambda *_: left)
+    pull(scribe, home, 23)
+    pull(scribe, away, 23, "n2")
+    (found,) = queries.find(scribe.database, "111", 24)["gpus"]
+    assert (found["node"], found["present"]) == ("n1", True)
+    assert told(scribe, 24)[-3:] == [("placement", 10, 15), ("fault", 20, 22), ("placement", 22, None)]
+
+
+def test_a_full_outbox_drops_its_oldest_batches_but_never_the_newest(scribe, tmp_path):
+    journal, box = Journal(tmp_path / "journal", "n1"), Outbox(scribe.database, scribe.cluster, "log")
+    for now in range(1, 6):
+        record(journal, now, card=CARD | {"serial": str(now)})
+    pull(scribe, journal, 6)
+    for limit, dropped, left in ((5, 0, [1, 2, 3, 4, 5]), (3, 2, [3, 4, 5]), (0, 2, [5])):
+        assert (box.trim(limit)[1], waiting(scribe)) == (dropped, left)
 
 
 def test_clusters_share_a_store_and_each_prunes_only_its_own_past(scribe, place, tmp_path):

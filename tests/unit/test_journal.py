@@ -28,7 +28,7 @@ def test_a_span_goes_on_while_nothing_known_differs(tmp_path):
 def test_a_pause_is_a_gap_unless_it_was_a_handover(tmp_path):
     journal = Journal(tmp_path / "journal", "node")
     journal.record({}, 10)
-    assert [journal.resume(now, 1) for now in (10.5, 60, 5)] == [10, 10.5, 5]
+    assert [journal.resume(now, 1) for now in (10.5, 60, 5)] == [(10, 0), (10.5, 1), (5, 1)]
     assert spans(journal) == [(10.5, 60, {"reason": "the agent was not running"})]
 
 

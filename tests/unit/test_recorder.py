@@ -39,7 +39,7 @@ def test_a_card_that_was_swapped_while_the_node_was_off_left_then_and_not_when_t
     async def agent(*gpus):
         node, kubelet = Node("node", Rules(["nvidia"])), Chore("kubelet", None, None)
         kubelet.problem = None
-        recorder = Recorder(journal, node, kubelet, attribution())
+        recorder = Recorder(journal, node, kubelet, attribution(), "host/node")
         running = asyncio.create_task(recorder.chore.run())
         for gpu in gpus:
             node.update(leading=True, usage=Usage(), gpus={"nvidia": [gpu], "intel": []})

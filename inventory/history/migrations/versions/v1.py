@@ -17,7 +17,7 @@ def upgrade() -> None:
     op.create_table(
         "gpuyard_sources",
         *(text(name, primary=True) for name in ("cluster", "node")),
-        *map(text, ("journal", "pod")),
+        text("journal"),
         sa.Column("cursor", sa.BigInteger, nullable=False),
         sa.Column("heard", sa.Double, nullable=False),
     )
