@@ -62,6 +62,7 @@ MEASURES = (
     Measure("backlog_ms", "10,000 records to PostgreSQL (ms)", None, at_most=2000),
     Measure("find_ms", "Find a GPU among a million rows (ms)", None, at_most=200),
     Measure("history_ms", "One GPU's 500 rows of those (ms)", None, at_most=200),
+    Measure("history_mb", "Their size in SQLite (MB)", None),
     Measure("command_ms", "The same as a command, with Python's start (ms)", None),
 )
 

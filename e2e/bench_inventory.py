@@ -20,7 +20,7 @@ from e2e.space import why_no_namespaces
 from e2e.uevents import send_uevent
 from e2e.waiting import until
 from gpuyard.inventory.history import tables
-from gpuyard.inventory.history.database import Database
+from gpuyard.inventory.history.database import FILE_NAME, Database
 from gpuyard.inventory.history.outbox import enqueue
 from gpuyard.inventory.records import Batch
 from gpuyard.simulator import models
@@ -61,6 +61,7 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
             yield (
                 figures
                 | _query_ms(controller)
+                | {"history_mb": (folder / FILE_NAME).stat().st_size / 1e6}
                 | {"backlog_ms": _backlog_ms(cluster, postgres, database, uid, exporters, number)}
             )
         receiver.stop()
