@@ -6,7 +6,7 @@ READY := .venv/ready
 # Without byte code the agent takes twice as long to start, which no installed copy does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test test-agent test-operator test-inventory check lint format bench generate stubs lock clean
+.PHONY: demo down test test-agent test-operator test-inventory test-health check lint format bench generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -14,11 +14,11 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-# Three suites at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
+# Four suites at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
 test: lint ## Lint, types and every test
 	@$(BIN)/python -m e2e install
-	@echo "Running three suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs=3 --output-sync test-agent test-operator test-inventory
+	@echo "Running four suites side by side; each prints when it has ended"
+	@$(MAKE) --no-print-directory --jobs=4 --output-sync test-agent test-operator test-inventory test-health
 	$(BIN)/pytest tests/demo
 
 test-agent: $(READY)
@@ -30,6 +30,9 @@ test-operator: $(READY)
 
 test-inventory: $(READY)
 	$(BIN)/pytest tests/inventory
+
+test-health: $(READY)
+	$(BIN)/pytest tests/health
 
 check: lint ## Lint, types and the tests that need no cluster
 	$(BIN)/pytest tests/unit
@@ -47,7 +50,7 @@ format: $(READY)
 bench: $(READY) ## Measure the agent and the controller; writes build/bench.json
 	@$(BIN)/python -m e2e bench $(if $(PEER),--peer "$(PEER)")
 
-generate: $(READY) ## Write the CRDs, the Kustomize base and the reference pages
+generate: $(READY) ## Write the CRDs, the Kustomize base, the dashboards, the alerts and the reference pages
 	@$(BIN)/python -m e2e generate
 
 STUBS ?= .venv/src

@@ -1,9 +1,11 @@
 """Every CustomResourceDefinition of ours."""
 
+from gpuyard.api.cordon import crd as cordon
 from gpuyard.api.physical import crd as physical
 from gpuyard.api.policy import crd as policy
 from gpuyard.api.schema import Json
 
 
 def definitions() -> dict[str, Json]:
-    return {crd["metadata"]["name"]: crd for crd in (policy.definition(), physical.definition())}
+    crds = (module.definition() for module in (policy, physical, cordon))
+    return {crd["metadata"]["name"]: crd for crd in crds}

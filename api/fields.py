@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+_NO_PORT = "0+|[0-9]{6,}|[7-9][0-9]{4}|6[6-9][0-9]{3}|65[6-9][0-9]{2}|655[4-9][0-9]|6553[6-9]"
+
 
 class Model(BaseModel):
     """Fields that only a later release knows are kept, so that status can name them."""
@@ -34,6 +36,11 @@ def endpoint_rules(credentials: str) -> tuple[dict[str, str], ...]:
         rule(
             "!has(self.endpoint) || self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)",
             "must be an http:// or https:// URL with a host",
+            "endpoint",
+        ),
+        rule(
+            f"!has(self.endpoint) || !self.endpoint.matches('^[^/]*//[^/?#]*:({_NO_PORT})([/?#]|$)')",
+            "must have a port from 1 to 65535, or none",
             "endpoint",
         ),
         rule(

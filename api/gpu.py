@@ -98,6 +98,8 @@ class Gpu:
     vendor: str
     pci: PciDevice
     type: Literal["gpu", "vf"] = "gpu"
+    parent: str | None = None
+    """The address of a virtual function's card."""
     uuid: str | None = None
     serial: str | None = None
     """The board's: two GPUs may share one."""

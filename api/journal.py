@@ -6,12 +6,16 @@ from gpuyard.api.attributes import DOMAIN
 
 VERSION = 1
 PATH = "/journal"
+HOLDERS_PATH = "/holders"
+"""Which pods have which slot now. Whoever may read the journal may read this."""
 PAGE = 1000
 MAX_WAIT_SECONDS = 50
 SILENCE_SECONDS = 120
 """A node that has not been heard from for this long is not being recorded."""
 
 UNKNOWN_MACHINE = "na"
+APPLICATION_XID = "ApplicationXid"
+"""The kind of fault that names a pod, and ends as it begins."""
 
 
 class SpanKind(StrEnum):

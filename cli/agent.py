@@ -6,16 +6,17 @@ import re
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from gpuyard.api.health import Blame
 from gpuyard.api.modes import MODE_LABEL, Mode
 from gpuyard.api.sentinel import DEVICES_ANNOTATION, METADATA_PATH
-from gpuyard.cli import options, rules
+from gpuyard.cli import options, rules, telemetry
 from gpuyard.cli.logs import logged
 from gpuyard.cli.options import option, seconds
-from gpuyard.kubeletplugin.settings import InventorySettings, Rules, Settings
+from gpuyard.kubeletplugin.settings import HealthSettings, InventorySettings, OtlpSettings, Rules, Settings
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.registry import VENDORS
 
@@ -24,6 +25,14 @@ def _host(value: str | None) -> str | None:
     if value and not re.fullmatch(r"[A-Za-z0-9.-]+|[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*", value):
         raise typer.BadParameter("give a host's name or address, with no scheme or port")
     return value
+
+
+def _health(flag: str, help: str, **more: Any) -> Any:
+    return option(flag, help, rich_help_panel="Health", **more)
+
+
+def _otlp(name: str, help: str, **more: Any) -> Any:
+    return option(f"--otlp-{name}", help, rich_help_panel="OTLP", **more)
 
 
 def agent(
@@ -100,6 +109,46 @@ def agent(
     rescan_interval: Annotated[
         float, seconds("--rescan-interval", "How often to look at the GPUs unasked.")
     ] = 5,
+    check_interval: Annotated[
+        float, seconds("--check-interval", "How often to measure them and judge their health.")
+    ] = 5,
+    core_celsius: Annotated[int, _health("--core-temperature-threshold", "In °C.", min=1, max=130)] = 100,
+    memory_celsius: Annotated[int, _health("--memory-temperature-threshold", "In °C.", min=1, max=130)] = 100,
+    hardware_xids: Annotated[
+        str, _health("--hardware-xids", "These take a GPU out of service.", metavar="N,...")
+    ] = "",
+    application_xids: Annotated[
+        str, _health("--application-xids", "These are recorded against its pods.", metavar="N,...")
+    ] = "",
+    ignored_xids: Annotated[str, _health("--ignored-xids", "These are only counted.", metavar="N,...")] = "",
+    unknown_xids: Annotated[
+        Blame, _health("--unknown-xids", "What those in no table are.", case_sensitive=False)
+    ] = Blame.HARDWARE,
+    no_taints: Annotated[
+        bool, _health("--no-device-taints", "Withdraw a bad GPU, even if it could be tainted.")
+    ] = False,
+    no_vendor_metrics: Annotated[
+        str, option("--no-vendor-metrics", "Leave out their exporters' names.", metavar="VENDOR,...")
+    ] = "",
+    otlp_endpoint: Annotated[
+        str | None, _otlp("endpoint", "Push metrics and logs here.", metavar="URL")
+    ] = None,
+    otlp_protocol: Annotated[
+        telemetry.Protocol, _otlp("protocol", "How.", case_sensitive=False)
+    ] = telemetry.Protocol.HTTP,
+    otlp_headers: Annotated[
+        list[str] | None, _otlp("header", "With its value in a file.", metavar="NAME=FILE")
+    ] = None,
+    otlp_ca: Annotated[Path | None, _otlp("ca", "In place of the system's.", metavar="FILE")] = None,
+    otlp_cert: Annotated[Path | None, _otlp("client-cert", "For mutual TLS.", metavar="FILE")] = None,
+    otlp_key: Annotated[Path | None, _otlp("client-key", "Its key.", metavar="FILE")] = None,
+    otlp_name: Annotated[
+        str | None, _otlp("server-name", "Checked in place of the host.", metavar="NAME")
+    ] = None,
+    otlp_skip_verify: Annotated[
+        bool, _otlp("insecure-skip-verify", "Trust any server. Not for gRPC.")
+    ] = False,
+    otlp_interval: Annotated[float, seconds("--otlp-interval", "How often to push.")] = 15,
     driver_timeout: options.DriverTimeout = 10,
     api_timeout: options.ApiTimeout = 10,
     stall_timeout: options.StallTimeout = 60,
@@ -127,6 +176,23 @@ def agent(
         kubelet_host=kubelet_host,
         own_pod=own_pod,
     )
+    lists = {Blame.HARDWARE: hardware_xids, Blame.APPLICATION: application_xids, Blame.IGNORED: ignored_xids}
+    health = HealthSettings(
+        check_interval, core_celsius, memory_celsius, telemetry.xids(lists), unknown_xids, not no_taints
+    )
+    vendor_metrics = set(VENDORS) - set(rules.vendors(no_vendor_metrics, "--no-vendor-metrics"))
+    otlp = OtlpSettings(
+        endpoint=otlp_endpoint or "",
+        grpc=otlp_protocol is telemetry.Protocol.GRPC,
+        headers=telemetry.headers(otlp_headers or (), otlp_protocol),
+        authority=otlp_ca,
+        certificate=otlp_cert,
+        key=otlp_key,
+        server_name=otlp_name,
+        skip_verify=otlp_skip_verify,
+        interval=otlp_interval,
+    )
+    gateway = telemetry.checked(otlp) if otlp_endpoint else None
     if kubelet_kubeconfig and not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise typer.BadParameter("on a host it needs --kubeconfig too", param_hint="--kubelet-kubeconfig")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until the agent has something to clean up.
@@ -147,6 +213,9 @@ def agent(
             kubelet_root=kubelet_root.absolute(),
             cdi_dir=cdi_dir.absolute(),
             inventory=inventory,
+            health=health,
+            vendor_metrics=vendor_metrics,
+            otlp=gateway,
             kubeconfig=kubeconfig or (None if kubelet_kubeconfig else os.environ.get("KUBECONFIG")),
             strict_kubeconfig=bool(kubeconfig),
             metrics_address=metrics_address,

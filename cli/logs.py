@@ -9,10 +9,9 @@ from datetime import UTC, datetime
 import typer
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.daemon.logs import extras
 
 log = logging.getLogger(__name__)
-
-_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message"}
 
 
 class _JsonFormatter(logging.Formatter):
@@ -26,7 +25,7 @@ class _JsonFormatter(logging.Formatter):
             "level": record.levelname,
             "msg": record.getMessage(),
             **self._fields,
-            **{name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS},
+            **extras(record),
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)

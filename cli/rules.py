@@ -9,8 +9,8 @@ from gpuyard.api.modes import ByPath
 from gpuyard.vendors.registry import VENDORS
 
 
-def vendors(text: str) -> list[str]:
-    return [_vendor(name, "--vendors") for name in _items(text)]
+def vendors(text: str, flag: str = "--vendors") -> list[str]:
+    return [_vendor(name, flag) for name in _items(text)]
 
 
 def device_ids(text: str, flag: str) -> dict[str, set[int]]:

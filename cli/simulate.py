@@ -53,7 +53,9 @@ def create(
 @app.command()
 def fault(
     folder: Folder,
-    fault: Annotated[str, typer.Argument(metavar="FAULT", help="lost, hang, xid=N, overheat or clear.")],
+    fault: Annotated[
+        str, typer.Argument(metavar="FAULT", help="lost, hang, xid=N, overheat, ecc, remap or clear.")
+    ],
     gpu: Annotated[str, option("--gpu", "The GPU's PCI address.", metavar="PCI_ADDRESS")],
 ) -> None:
     """Inject a fault into one GPU, or heal it."""

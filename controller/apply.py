@@ -114,22 +114,27 @@ async def _write(client: Client, kind: Kind, wanted: Json, stored: Json | None, 
     before, earlier = stored["metadata"], _record(stored).get("labels")
     others = {k: v for k, v in before.get("labels", {}).items() if k not in (earlier or ())}
     body = _with(stored, labels=others | labels, annotations=before["annotations"] | annotations)
+    content = _content(wanted)
     body |= {
         "apiVersion": kind.api_version,
         "kind": kind.name,
-        "spec": stored.get("spec", {}) | wanted["spec"],
+        content: stored.get(content, {}) | wanted[content],
     }
     return await client.replace(_path(kind, wanted), body)
 
 
 def _digest(item: Json, wanted: Json) -> str:
     """Of those parts of `item` that `wanted` sets."""
-    labels, spec = item["metadata"].get("labels", {}), item.get("spec", {})
+    labels, spec = item["metadata"].get("labels", {}), item.get(_content(wanted), {})
     parts = (
         {key: labels.get(key) for key in wanted["metadata"]["labels"]},
-        {k: spec.get(k) for k in wanted["spec"]},
+        {k: spec.get(k) for k in wanted[_content(wanted)]},
     )
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _content(wanted: Json) -> str:
+    return "data" if "data" in wanted else "spec"
 
 
 def _record(item: Json) -> Json:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from gpuyard.api.labels import MANAGED_BY
 from gpuyard.controller import kinds
 from gpuyard.controller.summaries import DRIVERS, Slice
 from gpuyard.kube.client import Client
@@ -15,6 +16,8 @@ class Holder:
     pod: str
     """As `namespace/name`."""
     node: str
+    ours: bool = False
+    """A vendor's daemon that we deploy, and remove before the agent."""
 
 
 async def find(client: Client, slices: Collection[Slice]) -> list[Holder]:
@@ -29,8 +32,16 @@ async def find(client: Client, slices: Collection[Slice]) -> list[Holder]:
         for result in status.get("allocation", {}).get("devices", {}).get("results", []):
             if result["driver"] in DRIVERS and (result["driver"], result["pool"]) not in theirs:
                 users = status.get("reservedFor", [])
-                found |= {Holder(f"{namespace}/{user['name']}", result["pool"]) for user in users}
+                ours = (
+                    bool(result.get("adminAccess"))
+                    and MANAGED_BY.items() <= claim["metadata"].get("labels", {}).items()
+                )
+                found |= {Holder(f"{namespace}/{user['name']}", result["pool"], ours) for user in users}
     return sorted(found)
+
+
+def tenants(holders: Sequence[Holder]) -> list[Holder]:
+    return [holder for holder in holders if not holder.ours]
 
 
 def named(holders: Sequence[Holder]) -> str:

@@ -25,7 +25,7 @@ async def tear_down(client: Client, seconds: float) -> None:
     """Delete every policy and wait for the controller to clean up, unless a pod would be stranded."""
     deadline, deleted = time.monotonic() + seconds, False
     while policies := await client.items(kinds.POLICY.path()):
-        if found := await holders.find(client, await list_slices(client)):
+        if found := holders.tenants(await holders.find(client, await list_slices(client))):
             state = "The policy goes once they have ended" if deleted else "Nothing was removed"
             raise GpuyardError(
                 f"these pods have GPU claims, and could not end without the agent: {holders.named(found)}. "

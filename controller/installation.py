@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+AGENT = "gpuyard-agent"
+"""The name of its DaemonSet, and of its account."""
+
 
 @dataclass(frozen=True)
 class Installation:

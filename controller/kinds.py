@@ -1,6 +1,7 @@
 """The kinds of object that the controller reads or writes."""
 
 from gpuyard.kube.kinds import CLAIM as CLAIM
+from gpuyard.kube.kinds import CORDON as CORDON
 from gpuyard.kube.kinds import NODE as NODE
 from gpuyard.kube.kinds import PHYSICAL_GPU as PHYSICAL_GPU
 from gpuyard.kube.kinds import POD as POD
@@ -20,12 +21,13 @@ CLAIM_TEMPLATE = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourcecl
 DEVICE_CLASS = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
 SERVICE = Kind("v1", "Service", "services")
 SERVICE_MONITOR = Kind("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors")
+ALERT_RULE = Kind("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules")
 FEATURE_RULE = Kind("nfd.k8s-sigs.io/v1alpha1", "NodeFeatureRule", "nodefeaturerules")
 FLAVOR = Kind("kueue.x-k8s.io/v1beta2", "ResourceFlavor", "resourceflavors")
 CLUSTER_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "ClusterQueue", "clusterqueues")
 LOCAL_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues")
 
-IN_OWN_NAMESPACE = (CLAIM_TEMPLATE, DAEMON_SET, SERVICE, SERVICE_MONITOR)
+IN_OWN_NAMESPACE = (CLAIM_TEMPLATE, CONFIG_MAP, DAEMON_SET, SERVICE, SERVICE_MONITOR, ALERT_RULE)
 MADE = (*IN_OWN_NAMESPACE, DEVICE_CLASS, FEATURE_RULE, FLAVOR, CLUSTER_QUEUE, LOCAL_QUEUE)
 
 IMMUTABLE = {DAEMON_SET: "selector", SERVICE: "clusterIP", LOCAL_QUEUE: "clusterQueue"}

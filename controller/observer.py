@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.policy.spec import PolicySpec
-from gpuyard.controller import kinds, summaries
+from gpuyard.controller import kinds, references, summaries
 from gpuyard.controller.apply import is_ours
 from gpuyard.controller.components.agent import AGENT_LABELS
 from gpuyard.controller.index import Index
@@ -31,23 +31,33 @@ class Observer:
         kueue = "metadata.namespace={},metadata.name={}".format(*installation.kueue_config.split("/"))
         self.definitions = Index(kinds.CRD, Definition.of, changed)
         self.nodes = Index(kinds.NODE, Node.of, changed)
-        self._slices = Index(kinds.SLICE, Slice.of, changed)
+        self.slices = Index(kinds.SLICE, Slice.of, changed)
         self.agents = Index(kinds.POD, AgentPod.of, changed, labels=label_selector(AGENT_LABELS), fields=here)
         self._kueue = Index(kinds.CONFIG_MAP, KueueConfig.of, changed, fields=kueue)
         self._classes = Index(kinds.DEVICE_CLASS, summaries.intent, changed)
-        # These two change with every pod, and wake only the inventory.
+        # The first two change with every pod, and none of the three matters to a pass.
         self.slots = Index(kinds.PHYSICAL_GPU, slots.Slot.of)
-        self.claims = Index(kinds.CLAIM, slots.occupied)
+        self.claims = Index(kinds.CLAIM, slots.Allocation.of)
+        self.cordons = Index(kinds.CORDON, lambda body: body)
+        self.daemon_sets = Index(kinds.DAEMON_SET, summaries.version, changed, fields=here)
         self.essential: list[Index[Any]] = [self.definitions, self.nodes, self.agents, self._kueue]
         """No pass runs until these have been listed."""
         others = (kinds.POLICY, kinds.NAMESPACE, kinds.FEATURE_RULE, kinds.FLAVOR, kinds.CLUSTER_QUEUE)
         self.indexes: list[Index[Any]] = [
-            *(*self.essential, self._slices, self._classes, self.slots, self.claims),
+            *(
+                *self.essential,
+                self.slices,
+                self._classes,
+                self.slots,
+                self.claims,
+                self.cordons,
+                self.daemon_sets,
+            ),
             *(Index(kind, summaries.intent, changed) for kind in others),
-            Index(kinds.DAEMON_SET, summaries.version, changed, fields=here),
             Index(kinds.CLAIM_TEMPLATE, summaries.intent, changed, fields=here),
             Index(kinds.SERVICE, summaries.intent, changed, fields=here),
             Index(kinds.SERVICE_MONITOR, summaries.intent, changed, fields=here),
+            Index(kinds.ALERT_RULE, summaries.intent, changed, fields=here),
             Index(kinds.LOCAL_QUEUE, summaries.intent, changed, labels=ours),
         ]
         self._probed: tuple[int, bool] | None = None
@@ -67,6 +77,7 @@ class Observer:
             agents=self.agents.values(),
             definitions={definition.name: definition for definition in self.definitions.values()},
             namespace_labels=namespace["metadata"].get("labels", {}),
+            references=await references.read(self._client, self._installation.namespace, spec),
             kueue_config=next(iter(self._kueue.values()), None),
         )
 
@@ -81,7 +92,7 @@ class Observer:
 
     async def _current_slices(self) -> list[Slice]:
         """kopf does not notice a built-in API that is turned on after it has started."""
-        return self._slices.values() if self._slices.listings else await list_slices(self._client)
+        return self.slices.values() if self.slices.listings else await list_slices(self._client)
 
     async def _keeps_extended_resources(self, made: dict[Kind, list[Json]]) -> bool:
         """With its gate off, the server drops the field in silence. Its restart shows as a new listing."""

@@ -4,10 +4,11 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,12 +16,13 @@ from aiohttp import web
 
 from gpuyard.api.history import CONTROLLER
 from gpuyard.api.policy import crd
+from gpuyard.api.telemetry import Family, Series
 from gpuyard.controller import kinds
 from gpuyard.controller.installation import Installation, Settings
 from gpuyard.controller.inventory import desk
 from gpuyard.controller.policies import NO_CRD
 from gpuyard.controller.reconciler import Reconciler
-from gpuyard.daemon import endpoints
+from gpuyard.daemon import endpoints, metrics
 from gpuyard.daemon.events import Events
 from gpuyard.inventory.history.database import Database
 from gpuyard.kube.client import Client
@@ -28,8 +30,16 @@ from gpuyard.kube.lease import Lease, Timing
 
 log = logging.getLogger(__name__)
 
+_LEADING = Family("gpuyard_controller_leading", "gauge", "1 on the replica that has the Lease.")
 # A failing watch of these must not hold up the controller's own rollout.
-_OPTIONAL = (kinds.SERVICE_MONITOR, kinds.FEATURE_RULE, kinds.FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)
+_OPTIONAL = (
+    kinds.SERVICE_MONITOR,
+    kinds.ALERT_RULE,
+    kinds.FEATURE_RULE,
+    kinds.FLAVOR,
+    kinds.CLUSTER_QUEUE,
+    kinds.LOCAL_QUEUE,
+)
 
 
 async def run(settings: Settings, installation: Installation) -> None:
@@ -49,8 +59,13 @@ async def run(settings: Settings, installation: Installation) -> None:
 
         async def lead() -> None:
             async with asyncio.TaskGroup() as work:
-                work.create_task(reconciler.chore.run())
-                work.create_task(reconciler.inventory.run())
+                for part in (
+                    reconciler.chore,
+                    reconciler.inventory,
+                    reconciler.warden,
+                    reconciler.restarts.chore,
+                ):
+                    work.create_task(part.run())
 
         async with (
             endpoints.serve(pages, settings.metrics_address, settings.metrics_port),
@@ -86,6 +101,7 @@ async def _own_image(client: Client, namespace: str, pod_name: str | None) -> st
 
 def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, Callable[[], web.Response]]:
     watches, chores = reconciler.watches, [reconciler.chore, *reconciler.inventory.chores]
+    chores += [reconciler.warden.chore, reconciler.restarts.chore]
 
     def stuck() -> list[str]:
         return endpoints.stuck(chores, patience) + watches.stuck(patience)
@@ -102,8 +118,15 @@ def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, C
             failures, notes + [f"watch: {t}" for kind, t in problems if kind in _OPTIONAL]
         )
 
+    def series() -> Iterator[Series]:
+        yield _LEADING, {}, int(lease.held)
+        yield from reconciler.passes.series()
+        if lease.held:
+            yield from chain(metrics.of_chores("controller", chores), reconciler.warden.series())
+        yield from reconciler.inventory.exports.series()
+
     return {
         "/healthz": lambda: endpoints.verdict(stuck()),
         "/readyz": readyz,
-        "/metrics": lambda: endpoints.metrics(reconciler.inventory.exports.collect),
+        "/metrics": lambda: endpoints.metrics(series()),
     }

@@ -8,6 +8,8 @@ from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
 from gpuyard.kube.kinds import Kind
 
+PART_LABEL = "gpuyard.dev/part"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -30,6 +32,8 @@ class Plan:
     """None for a component that is switched off."""
     frozen: bool = False
     """Whatever exists is left as it is."""
+    kept: Sequence[str] = ()
+    """The same for only the objects whose names start with one of these."""
     once_written: Verdict | None = None
     """In place of a verdict that was about the objects as they were."""
     others_will_do: bool = False
@@ -44,3 +48,8 @@ class Component:
     plan: Callable[[Snapshot], Plan]
     essential: bool = False
     """Whether pods get no GPU without it."""
+    part: str | None = None
+    """Tells its objects from those of the same kinds that another component makes."""
+
+    def owns(self, item: Json) -> bool:
+        return bool(item["metadata"].get("labels", {}).get(PART_LABEL) == self.part)

@@ -1,5 +1,6 @@
 """One pass: from the policy and the cluster as they are, to what should be."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from http import HTTPStatus
@@ -13,17 +14,20 @@ from gpuyard.controller import holders, kinds, status, teardown
 from gpuyard.controller.apply import Outcome, converge
 from gpuyard.controller.components import placement
 from gpuyard.controller.components.order import COMPONENTS
+from gpuyard.controller.disruption.warden import Warden
 from gpuyard.controller.installation import Installation, Settings
 from gpuyard.controller.inventory.parts import Inventory
 from gpuyard.controller.namespace import label_patch
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.policies import Policies
+from gpuyard.controller.restarts import Restarts
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.status import READY
 from gpuyard.controller.watches import Watches
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
+from gpuyard.daemon.metrics import Timings
 from gpuyard.inventory.history.database import Database
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions
@@ -33,6 +37,7 @@ from gpuyard.kube.kinds import is_deleted
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
 # For the pods that have claims, which matter only now and then, and for a kind that has no watch yet.
 _POLL_SECONDS = 2
+_REFERENCE_SECONDS = 10
 
 
 class Reconciler:
@@ -50,6 +55,9 @@ class Reconciler:
         self.inventory = Inventory(
             client, self.observer, database, settings, installation.namespace, self.chore.wake
         )
+        self.warden = Warden(client, self.observer, events, installation.namespace, self.chore.wake)
+        self.restarts = Restarts(client, self.observer, events, installation.namespace)
+        self.passes = Timings("gpuyard_controller_reconcile", "passes over the policy", [{}])
         self._client = client
         self._installation = installation
         self._policies = Policies(client, events)
@@ -59,13 +67,16 @@ class Reconciler:
     async def _pass(self) -> None:
         if not all(index.listings for index in self.observer.essential):
             return
-        self._retry = None
+        self._retry, began = None, time.monotonic()
         try:
             await self._reconcile(await self._policies.choose())
         except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
-            self.chore.wake()
+            if error.status == HTTPStatus.CONFLICT:
+                self.chore.wake()
+            else:
+                self._retry = str(error)
+        finally:
+            self.passes.observe(seconds=time.monotonic() - began, errors=bool(self._retry))
         if self._retry:
             raise GpuyardError(self._retry)
 
@@ -73,12 +84,18 @@ class Reconciler:
         namespace, (spec, invalid) = await self._client.get(self._namespace_path), _read(policy)
         snapshot = await self.observer.snapshot(spec, namespace)
         own = [
-            k for k in (kinds.POLICY, kinds.PHYSICAL_GPU) if f"{k.plural}.{k.group}" in snapshot.definitions
+            k
+            for k in (kinds.POLICY, kinds.PHYSICAL_GPU, kinds.CORDON)
+            if f"{k.plural}.{k.group}" in snapshot.definitions
         ]
         if not self.watches.cover([*own, *snapshot.made]):
             self.chore.wake_in(_POLL_SECONDS)
         if not invalid:
             self.inventory.follow(spec if policy else None)
+            self.warden.follow(spec if policy and not is_deleted(policy) else None)
+            self.restarts.daemons = snapshot.daemons
+        if snapshot.references:  # A watch would need the right to read every Secret.
+            self.chore.rest(_REFERENCE_SECONDS)
         if not (policy or any(snapshot.made.values())):
             await self._label(namespace, {})
             return
@@ -87,7 +104,7 @@ class Reconciler:
             snapshot = replace(snapshot, holders=await holders.find(self._client, snapshot.slices))
         if (leaving and snapshot.holders) or placement.stranded(snapshot):
             self.chore.wake_in(_POLL_SECONDS)
-        if leaving and not snapshot.holders:
+        if leaving and not holders.tenants(snapshot.holders):
             await self._tear_down(policy, snapshot, namespace)
         elif policy and invalid:
             await self._policies.report(policy, {READY: invalid})
@@ -104,10 +121,12 @@ class Reconciler:
             if verdict := _judge(plan, await self._converge(component, plan, snapshot)):
                 verdicts[component.condition] = verdict
         verdicts |= await self.inventory.verdicts(conditions(policy))
+        if snapshot.spec.health.evict_pods and self.warden.verdict:
+            verdicts["EvictionReady"] = self.warden.verdict
         verdicts[status.CRD_CURRENT] = status.crd_verdict(snapshot)
         ready = status.readiness(snapshot, verdicts, {c.condition for c in COMPONENTS if c.essential})
         if leaving:
-            ready = teardown.claims_in_use(snapshot.holders)
+            ready = teardown.claims_in_use(holders.tenants(snapshot.holders))
         return {READY: ready} | verdicts
 
     async def _tear_down(self, policy: Json | None, snapshot: Snapshot, namespace: Json) -> None:
@@ -122,6 +141,7 @@ class Reconciler:
             await self._policies.report(policy, {READY: waiting})
         else:
             await self.inventory.clear(snapshot.spec)
+            await self.warden.budget.remove()
             await self._label(namespace, {})
             await self._policies.guard(policy, wanted=False)
 
@@ -134,7 +154,15 @@ class Reconciler:
                 return Outcome()
             self._retry = errors[0]
             return Outcome(failures=errors[:1])
-        stored = {kind: snapshot.made[kind] for kind in component.kinds if kind in snapshot.made}
+        stored = {
+            kind: [
+                i
+                for i in snapshot.made[kind]
+                if component.owns(i) and not i["metadata"]["name"].startswith(tuple(plan.kept))
+            ]
+            for kind in component.kinds
+            if kind in snapshot.made
+        }
         outcome = await converge(self._client, stored, plan.objects)
         self._retry = outcome.retry or self._retry
         return outcome

@@ -7,14 +7,16 @@ from functools import cached_property
 from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller.holders import Holder
-from gpuyard.controller.installation import Installation
+from gpuyard.controller.installation import AGENT, Installation
 from gpuyard.controller.kinds import DAEMON_SET
 from gpuyard.controller.kueue_config import KueueConfig
+from gpuyard.controller.references import References
 from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
 from gpuyard.kube.client import Json
 from gpuyard.kube.kinds import Kind
+from gpuyard.vendors.daemon import Daemon
 from gpuyard.vendors.dialect import Dialect
-from gpuyard.vendors.registry import dialects
+from gpuyard.vendors.registry import daemons, dialects
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Snapshot:
     kueue_config: KueueConfig | None = None
     extended_resources: bool = False
     """Whether the API server keeps a DeviceClass's `extendedResourceName`."""
+    references: References = field(default_factory=dict)
     holders: Sequence[Holder] = ()
     """Looked up only when an agent is about to be taken away."""
 
@@ -43,7 +46,10 @@ class Snapshot:
 
     @property
     def daemon_set(self) -> Json | None:
-        return next(iter(self.made.get(DAEMON_SET, ())), None)
+        """The agent's."""
+        return next(
+            (item for item in self.made.get(DAEMON_SET, ()) if item["metadata"]["name"] == AGENT), None
+        )
 
     @property
     def agent_pod(self) -> Json | None:
@@ -61,6 +67,10 @@ class Snapshot:
     @cached_property
     def dialects(self) -> list[Dialect]:
         return [dialect for vendor, dialect in dialects().items() if vendor in self.spec.vendors]
+
+    @cached_property
+    def daemons(self) -> dict[str, Daemon]:
+        return daemons(self.spec, self.installation.kubelet_root)
 
     @cached_property
     def current_slices(self) -> list[Slice]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from gpuyard.api.attributes import DOMAIN
+from gpuyard.api.health import UNHEALTHY_TAINT
 from gpuyard.api.physical.names import CONTROLLER_MANAGER
 from gpuyard.api.schema import field_paths
 from gpuyard.controller import device_classes
@@ -76,21 +77,28 @@ class Slice:
     ours: bool
     """By its attributes: a vendor's driver that takes a slice over keeps its labels."""
     devices: Mapping[frozenset[str], int]
-    """How many are in just these classes."""
+    """How many are in just these classes, and have no taint."""
+    usable: frozenset[str] = frozenset()
+    """The names of those that are not unhealthy."""
 
     @classmethod
     def of(cls, body: Json) -> "Slice | None":
         spec = body["spec"]
         if spec["driver"] not in DRIVERS:
             return None
-        attributes = [device.get("attributes", {}) for device in spec.get("devices") or ()]
+        devices = spec.get("devices") or ()
+        taints = {
+            d["name"]: {t["key"] for t in d.get("taints", ()) if t["effect"] != "None"} for d in devices
+        }
+        offered = [device.get("attributes", {}) for device in devices if not taints[device["name"]]]
         return cls(
             spec["driver"],
             spec["pool"]["name"],
             spec["pool"].get("generation", 0),
             spec.get("nodeName"),
-            any(f"{DOMAIN}/vendor" in own for own in attributes),
-            Counter(device_classes.containing(spec["driver"], own) for own in attributes),
+            any(f"{DOMAIN}/vendor" in device.get("attributes", {}) for device in devices),
+            Counter(device_classes.containing(spec["driver"], own) for own in offered),
+            frozenset(name for name, keys in taints.items() if UNHEALTHY_TAINT not in keys),
         )
 
 

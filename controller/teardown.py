@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.controller import holders, kinds
-from gpuyard.controller.components import classes
+from gpuyard.controller.components import classes, daemons
 from gpuyard.controller.components.agent_pod import NAME
 from gpuyard.controller.components.order import COMPONENTS
 from gpuyard.controller.plan import Component, Verdict
@@ -22,11 +22,16 @@ async def remove_objects(
     client: Client, snapshot: Snapshot, remove: Callable[[Component], Awaitable[list[str]]]
 ) -> Verdict | None:
     """What is still in the way, if anything. `remove` returns its failures."""
-    failures = await remove(classes.COMPONENT)
-    if found := await holders.find(client, snapshot.slices):  # It was allocated just before its class went.
-        return claims_in_use(found)
+    first = daemons.COMPONENT, classes.COMPONENT
+    failures = [failure for component in first for failure in await remove(component)]
+    found = await holders.find(client, snapshot.slices)
+    if late := holders.tenants(found):  # It was allocated just before its class went.
+        return claims_in_use(late)
+    if ending := [own for own in found if own.node in snapshot.nodes and snapshot.nodes[own.node].ready]:
+        message = f"waiting for the monitoring pods, which need the agent to end: {holders.named(ending)}"
+        return Verdict("False", "TearingDown", "; ".join((message, *failures)), expected=not failures)
     for component in COMPONENTS:
-        if component is not classes.COMPONENT:
+        if component not in first:
             failures += await remove(component)
     if failures:
         return Verdict("False", "TearingDown", "; ".join(failures))
@@ -43,5 +48,7 @@ async def remove_slices(client: Client, snapshot: Snapshot) -> Verdict | None:
     for item in await client.items(kinds.SLICE.path(), {"labelSelector": label_selector(MANAGED_BY)}) or ():
         if (summary := Slice.of(item)) and summary.ours:
             await client.delete(kinds.SLICE.path(name=item["metadata"]["name"]), item["metadata"])
-    found = await holders.find(client, snapshot.slices)  # Somebody's own class may have led to them.
+    found = holders.tenants(
+        await holders.find(client, snapshot.slices)
+    )  # Somebody's own class may have led to them.
     return claims_in_use(found) if found else None

@@ -41,6 +41,7 @@ class Chore:
     ) -> None:
         self.name = name
         self.problem: str | None = STARTING
+        self.runs = self.failures = 0
         self._step = step
         self._interval = interval
         self.waits = waits
@@ -109,7 +110,7 @@ class Chore:
             log.warning("%s", problem, extra={"chore": self.name})
         elif not problem and self.problem not in (None, STARTING):
             log.info("recovered", extra={"chore": self.name})
-        self.problem = problem
+        self.problem, self.runs, self.failures = problem, self.runs + 1, self.failures + bool(problem)
         for done in waiting:
             done.set()
         return problem is None

@@ -3,19 +3,18 @@
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.telemetry import Series
 from gpuyard.daemon.chore import Chore
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
+from gpuyard.daemon.metrics import exposition
 
 log = logging.getLogger(__name__)
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def stuck(chores: Iterable[Chore], patience: float) -> list[str]:
@@ -31,12 +30,8 @@ def verdict(failures: Sequence[str], notes: Sequence[str] = ()) -> web.Response:
     return web.Response(status=503 if failures else 200, text="\n".join([*(failures or ["ok"]), *notes, ""]))
 
 
-def metrics(collect: Callable[[], Iterable["Metric"]]) -> web.Response:
-    # Not at start, which it would slow.
-    from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-
-    collector: Any = SimpleNamespace(collect=collect)
-    return web.Response(body=generate_latest(collector), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+def metrics(series: Iterable[Series]) -> web.Response:
+    return web.Response(body=exposition(series), headers={"Content-Type": _PROMETHEUS_TEXT})
 
 
 @asynccontextmanager

@@ -15,6 +15,14 @@ metadata:
   namespace: "gpuyard"
 ---
 # Source: gpuyard/templates/accounts.yaml
+# For the vendors' monitoring daemons, which need no right to the API.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpuyard-monitor
+  namespace: "gpuyard"
+---
+# Source: gpuyard/templates/accounts.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -38,6 +46,9 @@ rules:
   - apiGroups: [gpuyard.dev]
     resources: [physicalgpus/status]
     verbs: [patch]
+  - apiGroups: [gpuyard.dev]
+    resources: [gpucordons]
+    verbs: [list, watch]
   # To check who asks for its journal.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -56,8 +67,14 @@ rules:
     resources: [clusterpolicies]
     verbs: [list, watch, patch]
   - apiGroups: [gpuyard.dev]
-    resources: [clusterpolicies/status, physicalgpus/status]
+    resources: [clusterpolicies/status, physicalgpus/status, gpucordons/status]
     verbs: [patch]
+  - apiGroups: [gpuyard.dev]
+    resources: [gpucordons]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   - apiGroups: [gpuyard.dev]
     resources: [physicalgpus]
     verbs: [list, watch, deletecollection]
@@ -92,7 +109,7 @@ rules:
     resources: [daemonsets]
     verbs: [list, watch]
   - apiGroups: ["monitoring.coreos.com"]
-    resources: [servicemonitors]
+    resources: [servicemonitors, prometheusrules]
     verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [resourceflavors, clusterqueues, localqueues]
@@ -103,6 +120,20 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses]
     verbs: [get, list, watch, create, update, patch, delete]
+---
+# Source: gpuyard/templates/accounts.yaml
+# Bind it to those who may run `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuyard-on-call
+rules:
+  - apiGroups: [gpuyard.dev]
+    resources: [gpucordons]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [gpuyard.dev]
+    resources: [physicalgpus]
+    verbs: [get, list, watch, patch]
 ---
 # Source: gpuyard/templates/accounts.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -130,19 +161,29 @@ metadata:
   namespace: "gpuyard"
 rules:
   - apiGroups: [""]
-    resources: [services]
+    resources: [services, configmaps]
     verbs: [get, create, update, patch, delete]
   - apiGroups: ["apps"]
     resources: [daemonsets]
     verbs: [get, create, update, patch, delete]
   - apiGroups: ["monitoring.coreos.com"]
-    resources: [servicemonitors]
+    resources: [servicemonitors, prometheusrules]
     verbs: [get, create, update, patch, delete]
   - apiGroups: ["resource.k8s.io"]
     resources: [resourceclaimtemplates]
     verbs: [get, create, update, patch, delete]
   - apiGroups: [""]
     resources: [pods, secrets]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list]
+  # To restart a vendor's daemon that lacks a GPU.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
     verbs: [get]
   - apiGroups: [apps]
     resources: [deployments]
@@ -377,10 +418,13 @@ spec:
     - name: spec-changes
       expression: oldObject == null || object.spec != oldObject.spec
   variables:
+    - name: otlp
+      expression: object.spec.?otlp.or(object.spec.?xpu.?otlp).orValue({})
     - name: transport
-      expression: object.spec.?xpu.?otlp.?grpc.or(object.spec.?xpu.?otlp.?http).orValue({})
+      expression: variables.otlp.?grpc.or(variables.otlp.?http).orValue({})
     - name: path
-      expression: "'spec.xpu.otlp.' + (object.spec.?xpu.?otlp.?grpc.hasValue() ? 'grpc' : 'http')"
+      expression: >-
+        (has(object.spec.otlp) ? 'spec.otlp.' : 'spec.xpu.otlp.') + (has(variables.otlp.grpc) ? 'grpc' : 'http')
     - name: headers
       expression: variables.transport.?headers.orValue([])
   validations:
@@ -394,7 +438,7 @@ spec:
         !variables.path.endsWith('grpc') || !variables.headers.exists(header, header.name.lowerAscii() in [
           'content-type', 'te', 'user-agent', 'host', 'connection', 'keep-alive', 'proxy-connection',
           'transfer-encoding', 'upgrade'])
-      message: spec.xpu.otlp.grpc.headers has a name that gRPC reserves, so it may be dropped or break the call
+      messageExpression: variables.path + '.headers has a name that gRPC reserves, so it may be dropped or break the call'
 ---
 # Source: gpuyard/templates/policy-checks.yaml
 # Nor do they know our namespace.

@@ -6,21 +6,20 @@ import shlex
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
-from e2e import bench_controller, bench_inventory, programs
+from e2e import bench_controller, bench_health, bench_inventory, programs
 from e2e.agent import Agent
 from e2e.cluster import Cluster
 from e2e.daemon import GPUYARD
+from e2e.footprint import cpu_ms, rss_mib
 from e2e.kubeapi import SLICES, Json
 from e2e.nodes import KubeletNode, Node
 from e2e.plugin import Plugin
-from e2e.space import Process, children, why_no_namespaces
+from e2e.space import Process, why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.labels import MANAGED_BY
@@ -64,6 +63,10 @@ MEASURES = (
     Measure("history_ms", "One GPU's 500 rows of those (ms)", None, at_most=200),
     Measure("history_mb", "Their size in SQLite (MB)", None),
     Measure("command_ms", "The same as a command, with Python's start (ms)", None),
+    Measure("fault_ms", "Xid to tainted slice (ms)", None, at_most=1000),
+    Measure("scrape_ms", f"Scrape of {GPUS} GPUs, p50 (ms)", None, at_most=20),
+    Measure("monitored_mib", "Memory when scraped and pushing (MiB)", None, at_most=130),
+    Measure("monitored_millicores", "CPU when scraped and pushing (millicores)", None, at_most=10),
 )
 
 
@@ -91,7 +94,11 @@ def bench(peer: str | None) -> None:
         starters["gpuyard"]()
         for figures in runs["gpuyard"]:
             figures |= _measure_repairs(cluster, node)
-    for part, module in (("controller", bench_controller), ("inventory", bench_inventory)):
+    for part, module in {
+        "controller": bench_controller,
+        "inventory": bench_inventory,
+        "health": bench_health,
+    }.items():
         print(f"Measuring the {part}", flush=True)
         for figures, more in zip(runs["gpuyard"], module.measure(RUNS), strict=True):
             figures |= more
@@ -150,10 +157,10 @@ def _measure(cluster: Cluster, node: Node, namespace: str, start: Callable[[], P
         plugin = Plugin(max((node.kubelet_root / "plugins" / DRIVER).glob("*.sock"), key=os.path.getmtime))
         figures["prepare_ms"], figures["unprepare_ms"] = _time_calls(plugin, claims, 1)
         figures["prepare_batch_ms"], _ = _time_calls(plugin, claims, GPUS)
-        before = _cpu_ms(process.pid)
+        before = cpu_ms(process.pid)
         time.sleep(IDLE_SECONDS)
-        figures["idle_millicores"] = (_cpu_ms(process.pid) - before) / IDLE_SECONDS
-        return figures | {"rss_mib": _rss_mib(process.pid)}
+        figures["idle_millicores"] = (cpu_ms(process.pid) - before) / IDLE_SECONDS
+        return figures | {"rss_mib": rss_mib(process.pid)}
     finally:
         process.stop()
 
@@ -170,24 +177,6 @@ def _time_calls(plugin: Plugin, claims: Sequence[Json], size: int) -> tuple[floa
         prepares.append(middle - began)
         unprepares.append(ended - middle)
     return statistics.median(prepares) * 1e3, statistics.median(unprepares) * 1e3
-
-
-def _family(pid: int) -> list[int]:
-    return [pid, *(member for child in children(pid) for member in _family(child))]
-
-
-def _rss_mib(pid: int) -> float:
-    pages = sum(int(Path(f"/proc/{member}/statm").read_text().split()[1]) for member in _family(pid))
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
-
-
-def _cpu_ms(pid: int) -> float:
-    """From each process's CPU clock, which also counts the threads that have ended."""
-    total = 0.0
-    for member in _family(pid):
-        with suppress(OSError):
-            total += time.clock_gettime(~member << 3 | 2) * 1e3
-    return total
 
 
 def _report(runs: dict[str, list[Figures]]) -> None:

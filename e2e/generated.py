@@ -10,17 +10,24 @@ import yaml
 
 from e2e import programs
 from e2e.chart import CHART, render
+from e2e.dashboards import dashboards
 from e2e.kubeapi import Json
 from e2e.programs import PROJECT
+from gpuyard.api.cordon import crd as cordon
 from gpuyard.api.crds import definitions
 from gpuyard.api.physical import crd as physical
 from gpuyard.api.policy import crd, effect
+from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.api.schema import fields as fields_of
+from gpuyard.controller.components import alerts
+from gpuyard.kubeletplugin.telemetry import neutral
 
 _NOTICE = "Made by `make generate`; do not edit."
 _HEAD = "| Field | Type | Default | Meaning |\n|---|---|---|---|"
 # Kubernetes documents the insides of these.
 _STANDARD = ("affinity.", "tolerations[].", "conditions[].")
+# These are as their likes elsewhere in the table.
+_REPEATED = ("xpu.otlp.", "otlp.grpc.")
 
 
 def generate() -> None:
@@ -34,6 +41,16 @@ def files() -> Iterator[tuple[Path, str]]:
         text = yaml.safe_dump(definition, sort_keys=False, width=110)
         yield CHART / f"crds/{definition['spec']['names']['plural']}.yaml", f"# {_NOTICE}\n{text}"
     yield PROJECT / "deploy/gpuyard.yaml", f"# {_NOTICE}\n{render('--set=policy.create=false')}"
+    for name, dashboard in dashboards().items():
+        yield (
+            CHART / f"dashboards/{name}.json",
+            json.dumps(dashboard | {"description": _NOTICE}, indent=1) + "\n",
+        )
+    groups = alerts.groups(PolicySpec.model_validate({"resourceRegistration": "dra"}))
+    rules = yaml.safe_dump({"groups": groups}, sort_keys=False, width=110)
+    yield PROJECT / "deploy/prometheus/rules.yaml", f"# {_NOTICE}\n{rules}"
+    yield PROJECT / "docs/gpucordon-reference.md", "\n".join(_cordon_reference())
+    yield PROJECT / "docs/metrics-reference.md", "\n".join(_metrics_reference())
     yield PROJECT / "docs/policy-reference.md", "\n".join(_policy_reference())
     yield PROJECT / "docs/physicalgpu-reference.md", "\n".join(_physical_reference())
     yield PROJECT / "docs/chart.md", "\n".join(_chart_reference())
@@ -62,11 +79,31 @@ def _physical_reference() -> Iterator[str]:
     yield from _table("Status", status, {path: f for path, f in fields_of(status) if "description" in f})
 
 
+def _cordon_reference() -> Iterator[str]:
+    yield f"<!-- {_NOTICE} -->\n# GPUCordon reference\n"
+    yield "`gpuyard.dev/v1alpha1`, cluster-scoped. See [Taking GPUs out of service](cordons.md).\n"
+    schema = cordon.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    for part in ("spec", "status"):
+        yield from _table(part.title(), schema[part], dict(fields_of(schema[part])))
+
+
+def _metrics_reference() -> Iterator[str]:
+    yield f"<!-- {_NOTICE} -->\n# GPU metrics reference\n\nSee [Metrics](metrics.md).\n"
+    yield "| Metric | More labels | Meaning |\n|---|---|---|"
+    labels = {family: ", ".join(map(_code, names)) for family, names in neutral.DERIVED.items()}
+    for family, source in neutral.MEASURED.items():
+        labels[family] = (
+            f"`{source[0]}`: {', '.join(map(_code, source[1]))}" if isinstance(source, tuple) else ""
+        )
+    yield from (f"| `{family.name}` | {more} | {family.help} |" for family, more in labels.items())
+    yield ""
+
+
 def _table(title: str, root: Json, fields: dict[str, Json], *lead: str) -> Iterator[str]:
     yield from (f"## {title}\n", *lead, _HEAD)
     everything = dict(fields_of(root))
     for path, field in fields.items():
-        if not any(part in path for part in _STANDARD):
+        if not any(part in path for part in (*_STANDARD, *_REPEATED)):
             parent_path, _, name = path.rpartition(".")
             parent = everything.get(parent_path.removesuffix("[]"), root)
             required = name in parent.get("items", parent).get("required", ())
@@ -94,6 +131,8 @@ def _chart_reference() -> Iterator[str]:
 def _type(field: Json) -> str:
     if "enum" in field:
         return ", ".join(map(_code, field["enum"]))
+    if field.get("x-kubernetes-int-or-string"):
+        return "a number or a percentage"
     if "minimum" in field:
         return f"{field['minimum']} to {field['maximum']}"
     if "maxItems" in field:

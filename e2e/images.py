@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +21,7 @@ class Image:
 
     name: str
     files: Mapping[str, Path] = field(default_factory=dict)
+    entrypoint: Sequence[str] = ()
 
     def with_file(self, name: str, source: Path) -> "Image":
         return Image(self.name, {**self.files, name: source})
@@ -52,7 +53,11 @@ def archive(image: Image, folder: Path) -> Path:
         "architecture": "amd64" if _AMD64 else "arm64",
         "os": "linux",
         # It is the pause image too.
-        "config": {"Env": ["PATH=/bin:/usr/bin"], "Cmd": ["sleep", "infinity"]},
+        "config": {
+            "Env": ["PATH=/bin:/usr/bin"],
+            "Cmd": ["sleep", "infinity"],
+            "Entrypoint": image.entrypoint,
+        },
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
     manifest = [{"Config": "config.json", "RepoTags": [image.name], "Layers": ["layer.tar"]}]

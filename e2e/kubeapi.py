@@ -15,6 +15,7 @@ SLICES = "/apis/resource.k8s.io/v1/resourceslices"
 CLASSES = "/apis/resource.k8s.io/v1/deviceclasses"
 POLICIES = "/apis/gpuyard.dev/v1alpha1/clusterpolicies"
 PHYSICAL = "/apis/gpuyard.dev/v1alpha1/physicalgpus"
+CORDONS = "/apis/gpuyard.dev/v1alpha1/gpucordons"
 AGENTS = "/apis/apps/v1/namespaces/gpuyard/daemonsets/gpuyard-agent"
 
 

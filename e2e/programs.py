@@ -26,7 +26,16 @@ _CONDA_PACKAGES = (
     *("postgresql 17.*", "seaweedfs >=4"),
 )
 # libc6 is for the Debian-style image, the kernel's headers check our ioctls, and buildah wants netavark.
-_DEBIAN_PACKAGES = ("containerd", "etcd-server", "busybox-static", "libc6", "linux-libc-dev", "netavark")
+_DEBIAN_PACKAGES = (
+    "containerd",
+    "etcd-server",
+    "busybox-static",
+    "libc6",
+    "linux-libc-dev",
+    "netavark",
+    "prometheus",
+    "promtool",
+)
 
 
 def install() -> None:

@@ -1,19 +1,24 @@
-"""Real servers to export to. Use them inside their space's network."""
+"""Real servers to export to, and to be scraped by. Use them inside their space's network."""
 
 import json
 import os
 import signal
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import boto3
+import httpx
 import psycopg
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from e2e.programs import PROJECT
 from e2e.space import Process, Space, free_ports
 from e2e.waiting import until
+
+RULES = PROJECT / "deploy/prometheus/rules.yaml"
 
 
 class Postgres:
@@ -131,3 +136,32 @@ class SeaweedFS:
             return bool(self.client.list_buckets())
         except (BotoCoreError, ClientError):
             return False
+
+
+class Prometheus:
+    """It scrapes each second, and has the alerts loaded."""
+
+    def __init__(self, space: Space, jobs: Mapping[str, Sequence[str]]) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="prometheus-", dir=space.folder))
+        config = {
+            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "rule_files": [str(RULES)],
+            "scrape_configs": [
+                {"job_name": job, "honor_labels": True, "static_configs": [{"targets": targets}]}
+                for job, targets in jobs.items()
+            ],
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+        self._address = f"127.0.0.1:{free_ports(1)[0]}"
+        flags = (f"--config.file={folder}/config.json", f"--storage.tsdb.path={folder}/data")
+        self.process = space.start(folder.name, "prometheus", *flags, f"--web.listen-address={self._address}")
+
+    def query(self, expression: str) -> list[tuple[dict[str, str], float]]:
+        try:
+            url = f"http://{self._address}/api/v1/query"
+            answer = httpx.get(url, params={"query": expression}, trust_env=False, verify=False)
+        except httpx.TransportError as error:
+            raise OSError(str(error)) from None
+        if not answer.is_success:
+            raise OSError(answer.text)
+        return [(found["metric"], float(found["value"][1])) for found in answer.json()["data"]["result"]]

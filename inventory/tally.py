@@ -3,7 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from prometheus_client.core import CounterMetricFamily, Metric
+from gpuyard.api.telemetry import Family, Series
+
+_SUCCESS = Family("gpuid_export_success_total", "counter", "Batches exported.")
+_FAILURE = Family("gpuid_export_failure_total", "counter", "Failed tries.")
 
 
 class Tally:
@@ -17,13 +20,6 @@ class Tally:
         """By node and pod. Cloud nodes come and go, and their series must too."""
         self._counts = Counter({key: count for key, count in self._counts.items() if wanted(*key[:2])})
 
-    def collect(self) -> Iterator[Metric]:
-        for name, success, text in (
-            ("success", True, "Batches exported."),
-            ("failure", False, "Failed tries."),
-        ):
-            family = CounterMetricFamily(f"gpuid_export_{name}", text, labels=("node", "pod"))
-            for (node, pod, outcome), count in self._counts.items():
-                if outcome == success:
-                    family.add_metric((node, pod), count)
-            yield family
+    def series(self) -> Iterator[Series]:
+        for (node, pod, success), count in self._counts.items():
+            yield _SUCCESS if success else _FAILURE, {"node": node, "pod": pod}, count

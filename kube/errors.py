@@ -45,6 +45,10 @@ async def refusal(request: str, response: aiohttp.ClientResponse) -> ApiError:
 def _message(body: bytes) -> str:
     """A Status object's message. A proxy or the server's own throttle may answer in plain text."""
     try:
-        return str(json.loads(body)["message"])[:2000]
-    except (ValueError, KeyError, TypeError):
+        status = json.loads(body)
+        causes = (status.get("details") or {}).get("causes", ())
+        # A refused eviction names its budget only there.
+        budgets = [cause["message"] for cause in causes if cause.get("reason") == "DisruptionBudget"]
+        return " ".join((status["message"], *budgets))[:2000]
+    except (ValueError, KeyError, TypeError, AttributeError):
         return body[:200].decode(errors="replace").strip()

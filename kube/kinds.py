@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from gpuyard.api.attributes import DOMAIN
-from gpuyard.api.physical import names
+from gpuyard.api.cordon import names as cordon
+from gpuyard.api.physical import names as physical
 from gpuyard.kube.client import Json, segment
 
 
@@ -41,4 +42,5 @@ POD = Kind("v1", "Pod", "pods")
 CLAIM = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
 SLICE = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
 POLICY = Kind(f"{DOMAIN}/v1alpha1", "ClusterPolicy", "clusterpolicies")
-PHYSICAL_GPU = Kind(f"{DOMAIN}/v1alpha1", names.KIND, names.PLURAL)
+PHYSICAL_GPU = Kind(f"{DOMAIN}/v1alpha1", physical.KIND, physical.PLURAL)
+CORDON = Kind(f"{DOMAIN}/v1alpha1", cordon.KIND, cordon.PLURAL)

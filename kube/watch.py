@@ -31,12 +31,15 @@ class Watch:
         self.longest_wait = self._seconds + client.timeout
         self.latest: Json | None = None
         """For a query that selects one object: that object, if it exists."""
+        self.changed: Json | None = None
+        """The object of the last event, if that was a change to it and nothing was missed before."""
 
     async def advance(self) -> bool:
         """Wait, for a bounded time, for the next sign of life; True if the collection may have changed.
 
         After an ApiError, call again: the watch resumes where it was.
         """
+        self.changed = None
         if self._version is None:
             listing = await self._client.get(self._path, {**self._query, "limit": 1})
             self._version = listing["metadata"]["resourceVersion"]
@@ -76,6 +79,7 @@ class Watch:
         if event["type"] == "BOOKMARK":
             return False
         self.latest = None if event["type"] == "DELETED" else event["object"]
+        self.changed = self.latest
         return True
 
     async def _open(self, version: str) -> AsyncGenerator[Json | None]:

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
-from gpuyard.api import journal
-from gpuyard.daemon import endpoints
+from gpuyard.daemon import endpoints, metrics
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events, about_node
 from gpuyard.kube import credentials
@@ -19,6 +18,8 @@ from gpuyard.kubeletplugin.deviceplugin.plugin import DevicePlugin
 from gpuyard.kubeletplugin.dra import DraService
 from gpuyard.kubeletplugin.files import try_lock
 from gpuyard.kubeletplugin.hardware import Hardware
+from gpuyard.kubeletplugin.health.cordons import Cordons
+from gpuyard.kubeletplugin.health.monitor import Monitor
 from gpuyard.kubeletplugin.inventory import podlist
 from gpuyard.kubeletplugin.inventory.parts import Inventory
 from gpuyard.kubeletplugin.ledger import Ledger
@@ -31,11 +32,13 @@ from gpuyard.kubeletplugin.reporter import Reporter
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.state import Node
 from gpuyard.kubeletplugin.sweeper import Sweeper
+from gpuyard.kubeletplugin.telemetry.meter import Meter
 from gpuyard.vendors import hotplug, registry
 
 log = logging.getLogger(__name__)
 
 _SWEEP_RESCANS = 12
+_CALLS = ("prepare", "unprepare", "allocate")
 
 
 async def run(settings: Settings) -> None:
@@ -47,15 +50,17 @@ async def run(settings: Settings) -> None:
         stack.push_async_callback(client.aclose)
         node = Node(settings.node_name, settings.rules)
         sockets = await stack.enter_async_context(AsyncExitStack())
-        parts = _assemble(settings, node, client, stack, sockets)
-        handlers = {journal.PATH: parts.inventory.gate.answer}
+        settings.state_dir.mkdir(mode=0o750, parents=True, exist_ok=True)
+        monitor = Monitor(settings, node)
+        parts = _assemble(settings, node, client, monitor, stack, sockets)
+        handlers = parts.inventory.gate.handlers()
         serving = endpoints.serve(parts.pages(), settings.metrics_address, settings.metrics_port, handlers)
         port = await stack.enter_async_context(serving)
         node.update(host_port=None if credentials.in_pod() else port)
         # The lock goes as soon as the chores have: until the next agent has it, no device plugin is served.
         async with AsyncExitStack() as lead, asyncio.TaskGroup() as group:
             tasks = [group.create_task(chore.run()) for chore in (*parts.essential, *parts.background)]
-            tasks.append(group.create_task(_lead(settings, node, lead)))
+            tasks.append(group.create_task(_lead(settings, node, monitor, lead)))
             await stop.wait()
             log.info("stopping")
             # Calls in flight still need the chores. The slices stay, so an update withdraws nothing.
@@ -73,36 +78,44 @@ async def _connect(settings: Settings) -> Client:
 
 
 def _assemble(
-    settings: Settings, node: Node, client: Client, stack: AsyncExitStack, sockets: AsyncExitStack
+    settings: Settings,
+    node: Node,
+    client: Client,
+    monitor: Monitor,
+    stack: AsyncExitStack,
+    sockets: AsyncExitStack,
 ) -> probes.Probes:
-    dialects, adapters = registry.dialects().values(), registry.adapters(settings.host)
+    dialects = registry.dialects().values()
     cards_file = settings.state_dir / cards.FILE_NAME
-    settings.state_dir.mkdir(mode=0o750, parents=True, exist_ok=True)
     remembered = cards.load(cards_file, node.name)
 
     events = Events(client, {"component": "gpuyard-agent", "host": node.name}, about_node(node.name))
-    hardware = {d.driver: Hardware(settings, node, d, adapters[d.vendor], remembered) for d in dialects}
+    hardware = {d.driver: Hardware(settings, node, d, monitor, remembered) for d in dialects}
     pods = PodResources(settings, node, client, dialects)
     ledger = Ledger(settings.state_dir, settings.cdi_dir, lambda: pods.our_holds, events.warn)
     preparer = Preparer(node, client, ledger, pods, hardware, settings.recheck_interval)
-    publisher = Publisher(node, client, dialects)
+    publisher = Publisher(node, client, dialects, use_taints=settings.health.taints)
+    cordons = Cordons(node, client)
+    kinds = [{"driver": dialect.driver, "call": call} for dialect in dialects for call in _CALLS]
+    calls = metrics.Timings("gpuyard_agent_call", "the kubelet's calls", kinds)
     registrations = [
-        Registration(settings, node, events, d, DraService(d.driver, preparer), pods) for d in dialects
+        Registration(settings, node, events, d, DraService(d.driver, preparer, calls), pods) for d in dialects
     ]
-    plugins = [DevicePlugin(settings, node, vendor, preparer) for vendor in hardware.values()]
+    plugins = [DevicePlugin(settings, node, vendor, preparer, calls) for vendor in hardware.values()]
     servers: list[Registration | DevicePlugin] = [*registrations, *plugins]
     node_watch = NodeWatch(node, client, events, pods, dialects)
     sweeper = Sweeper(settings.kubelet_root, node, client, preparer, events)
-    inventory = Inventory(settings, node, client, events, pods, hardware)
+    inventory = Inventory(settings, node, client, events, pods, hardware, monitor)
 
     scans = [vendor.chore for vendor in hardware.values()]
     report = Chore("reports", Reporter(cards_file, node, events, dialects).report, None)
     sweep = Chore("stale claims", sweeper.sweep, settings.recheck_interval * _SWEEP_RESCANS)
     node.listen(report.wake)
 
-    stack.enter_context(hotplug.notify(*(scan.wake for scan in scans)))
-    for adapter in adapters.values():
-        stack.push_async_callback(adapter.close)
+    stack.enter_context(hotplug.notify(*(vendor.notice for vendor in hardware.values())))
+    for vendor in hardware.values():
+        stack.push_async_callback(vendor.adapter.close)
+    stack.push_async_callback(cordons.close)
     stack.push_async_callback(publisher.close)
     stack.push_async_callback(node_watch.close)
     stack.push_async_callback(inventory.catalog.close)
@@ -112,18 +125,29 @@ def _assemble(
         *scans,
         pods.chore,
         node_watch.chore,
+        cordons.chore,
         *(server.chore for server in servers),
         preparer.chore,
         publisher.chore,
         publisher.watch_chore,
     ]
     background = [report, sweep, events.chore, *inventory.chores]
+    background.append(monitor.chore)
+    meter = Meter(settings, node, dialects, monitor, inventory, calls)
+    if settings.otlp:
+        from gpuyard.kubeletplugin.otlp.pusher import Pusher
+
+        pusher = Pusher(settings.otlp, node.name, meter.series)
+        stack.push_async_callback(pusher.finish)
+        background.append(pusher.chore)
+        meter.sources.append(pusher.series)
+    meter.sources.append(partial(metrics.of_chores, "agent", [*essential, *background]))
     return probes.Probes(
-        node, dialects, registrations, essential, background, inventory, settings.stall_timeout
+        node, dialects, registrations, essential, background, inventory, meter.series, settings.stall_timeout
     )
 
 
-async def _lead(settings: Settings, node: Node, held: AsyncExitStack) -> None:
+async def _lead(settings: Settings, node: Node, monitor: Monitor, held: AsyncExitStack) -> None:
     """Every agent serves the kubelet, but only the one with this lock publishes."""
     path = settings.state_dir / "leader.lock"
     if (lock := try_lock(path)) is None:
@@ -132,6 +156,8 @@ async def _lead(settings: Settings, node: Node, held: AsyncExitStack) -> None:
             await asyncio.sleep(0.02)
     held.callback(os.close, lock)
     log.info("publishing for this node")
+    monitor.take_over()
+    held.push_async_callback(monitor.close)
     node.update(leading=True)
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import time
 from functools import partial
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.kubelet import dra_pb2 as messages
 from gpuyard.api.kubelet.dra_pb2_grpc import DRAPluginServicer
+from gpuyard.daemon.metrics import Timings
 from gpuyard.kubeletplugin.preparer import Preparer
 
 log = logging.getLogger(__name__)
@@ -15,14 +17,16 @@ log = logging.getLogger(__name__)
 class DraService(DRAPluginServicer):
     """Errors go back by claim: a gRPC error would void the whole batch."""
 
-    def __init__(self, driver: str, preparer: Preparer) -> None:
+    def __init__(self, driver: str, preparer: Preparer, calls: Timings) -> None:
+        self._calls = calls
         self._driver = driver
         self._preparer = preparer
 
     async def NodePrepareResources(
         self, request: messages.NodePrepareResourcesRequest, context: object
     ) -> messages.NodePrepareResourcesResponse:
-        outcomes = await self._preparer.prepare(self._driver, request.claims)
+        began, outcomes = time.monotonic(), await self._preparer.prepare(self._driver, request.claims)
+        self._count("prepare", began, sum(isinstance(outcome, str) for outcome in outcomes.values()))
         response = messages.NodePrepareResourcesResponse()
         for claim in request.claims:
             outcome, answer = outcomes[claim.uid], response.claims[claim.uid]
@@ -36,15 +40,19 @@ class DraService(DRAPluginServicer):
     async def NodeUnprepareResources(
         self, request: messages.NodeUnprepareResourcesRequest, context: object
     ) -> messages.NodeUnprepareResourcesResponse:
-        failure = ""
+        began, failure = time.monotonic(), ""
         try:
             await self._preparer.unprepare([(self._driver, claim.uid) for claim in request.claims])
         except GpuyardError as error:
             failure = f"cannot unprepare: {error}"
+        self._count("unprepare", began, len(request.claims) if failure else 0)
         for claim in request.claims:
             self._log(claim, "unprepared", failure)
         answer = messages.NodeUnprepareResourceResponse(error=failure)
         return messages.NodeUnprepareResourcesResponse(claims={claim.uid: answer for claim in request.claims})
+
+    def _count(self, call: str, began: float, errors: int) -> None:
+        self._calls.observe(self._driver, call, seconds=time.monotonic() - began, errors=errors)
 
     def _log(self, claim: messages.Claim, done: str, failure: str, **more: object) -> None:
         """Once the answer is on its way: a pod is waiting for it."""

@@ -75,6 +75,8 @@ class Usage:
     """Those of ours among them."""
     pod_uids: frozenset[str] = frozenset()
     """Of all its pods. Nothing else shows that one was made anew under the same name."""
+    containers: frozenset[tuple[Use, str, str]] = frozenset()
+    """With the name of each container that has the device, and of its claim if it has one."""
 
 
 @dataclass(frozen=True)

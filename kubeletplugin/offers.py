@@ -3,23 +3,34 @@
 from collections.abc import Sequence
 
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.health import CORDONED_TAINT, UNHEALTHY_TAINT, Taint
 from gpuyard.api.modes import Mode
+from gpuyard.kube.client import timestamp
 from gpuyard.kubeletplugin.holds import ForeignHold, Hold
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.dialect import Dialect
 
 
-def offer(state: NodeState, dialect: Dialect, through: Mode) -> Sequence[Gpu] | None:
-    """The GPUs that pods may get that way; None while that cannot be told."""
+def offer(
+    state: NodeState, dialect: Dialect, through: Mode, *, tainted: bool = False
+) -> Sequence[Gpu] | None:
+    """The GPUs that pods may get that way, with or without the tainted; None while that cannot be told."""
     mode = state.mode_of(dialect.vendor)
-    if mode is None or dialect.vendor not in state.gpus or state.foreign is None:
+    if mode is None or dialect.vendor not in state.gpus or state.foreign is None or state.cordons is None:
         return None
     if mode is Mode.DP and through is Mode.DP and state.sliced is None:
         return None
     if mode is not through or obstacle(state, dialect):
         return []
     withheld = withheld_gpus(state, dialect)
-    return [gpu for gpu in allowed_gpus(state, dialect) if not gpu.problem and gpu.address not in withheld]
+    usable = [gpu for gpu in allowed_gpus(state, dialect) if not gpu.problem and gpu.address not in withheld]
+    return [gpu for gpu in usable if tainted or not taints(state, gpu)]
+
+
+def taints(state: NodeState, gpu: Gpu) -> list[Taint]:
+    """One for all of its faults and one for all of its cordons: a device has room for four."""
+    found = [Taint(UNHEALTHY_TAINT, f.kind, timestamp(f.since)) for f in state.faults_of(gpu)[:1]]
+    return found + [Taint(CORDONED_TAINT, "true", cordon.since) for cordon in state.cordons_on(gpu)[:1]]
 
 
 def allowed_gpus(state: NodeState, dialect: Dialect) -> list[Gpu]:

@@ -88,7 +88,8 @@ class PodResources:
             uses |= set() if pods else self._uses  # It learns of all its pods at once.
         self._uses = frozenset(uses)
         uids = list_names(self._pods_folder) if uses else ()
-        usage = Usage(self._uses, frozenset(hold.key for hold in self.our_holds), frozenset(uids))
+        containers = frozenset(found for found in _containers(pods) if found[0] in uses)
+        usage = Usage(self._uses, frozenset(hold.key for hold in self.our_holds), frozenset(uids), containers)
         known = self._node.state.pods if usage == self._node.state.usage else {}
         self._node.update(foreign=tuple(sorted(foreign, key=str)), usage=usage, pods=known)
 
@@ -138,6 +139,18 @@ class PodResources:
             return
         admin = [result.admin for result in results if result.device == hold.device]
         self._occupying[hold] = not (admin and all(admin))
+
+
+def _containers(pods: Sequence[messages.PodResources]) -> Iterator[tuple[Use, str, str]]:
+    for pod, container in [(p, container) for p in pods for container in p.containers]:
+        name = f"{pod.namespace}/{pod.name}"
+        for devices in container.devices:
+            yield from (
+                (Use(name, devices.resource_name, id_), container.name, "") for id_ in devices.device_ids
+            )
+        for claim in container.dynamic_resources:
+            for device in claim.claim_resources:
+                yield Use(name, device.driver_name, device.device_name), container.name, claim.claim_name
 
 
 def _our_uses(pods: Sequence[messages.PodResources]) -> Iterator[Use]:

@@ -1,11 +1,12 @@
 """What the agent answers on `/healthz`, `/readyz` and `/metrics`."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
 
 from gpuyard.api.gpu import Trouble
+from gpuyard.api.telemetry import Series
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.endpoints import failing, metrics, stuck, verdict
 from gpuyard.kubeletplugin.inventory.parts import Inventory
@@ -25,13 +26,14 @@ class Probes:
     """Those without which pods get no GPU."""
     background: Sequence[Chore]
     inventory: Inventory
+    series: Callable[[], Iterable[Series]]
     stall_timeout: float
 
     def pages(self) -> dict[str, Callable[[], web.Response]]:
         return {
             "/healthz": lambda: verdict(self._stuck()),
             "/readyz": lambda: verdict(self._unready(), self._summary()),
-            "/metrics": self._metrics,
+            "/metrics": lambda: metrics(self.series()),
         }
 
     def _stuck(self) -> list[str]:
@@ -53,8 +55,3 @@ class Probes:
 
     def _summary(self) -> list[str]:
         return [line for dialect in self.dialects for line in summary(self.node.state, dialect)]
-
-    def _metrics(self) -> web.Response:
-        from gpuyard.kubeletplugin.metrics import collect  # Not at start, which it would slow.
-
-        return metrics(lambda: collect(self.node.state, self.dialects, self.inventory))

@@ -16,7 +16,7 @@ from gpuyard.kube.kinds import SLICE
 from gpuyard.kube.watch import Watch
 from gpuyard.kubeletplugin import slices
 from gpuyard.kubeletplugin.nodewatch import owner_reference
-from gpuyard.kubeletplugin.offers import offer
+from gpuyard.kubeletplugin.offers import offer, taints
 from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors.dialect import Dialect
 
@@ -31,7 +31,10 @@ _STRAGGLER_SECONDS = 2
 class Publisher:
     """The watch only wakes us. Each pass lists afresh, so it never acts on a cache that lags."""
 
-    def __init__(self, node: Node, client: Client, dialects: Collection[Dialect]) -> None:
+    def __init__(
+        self, node: Node, client: Client, dialects: Collection[Dialect], *, use_taints: bool
+    ) -> None:
+        self._use_taints = use_taints
         self._node = node
         self._client = client
         self._dialects = dialects
@@ -46,7 +49,8 @@ class Publisher:
         await self._watch.close()
 
     def _view(self, state: NodeState) -> object:
-        return state.leading, state.mode, [_offer(state, dialect) for dialect in self._dialects]
+        offers = [_offer(state, dialect) for dialect in self._dialects]
+        return state.leading, state.mode, offers, [taints(state, g) for gpus in offers for g in gpus or ()]
 
     async def _follow(self) -> None:
         try:
@@ -87,8 +91,12 @@ class Publisher:
             if gpus:  # Before they exist, or a change of mode meanwhile could miss them.
                 self._node.update(sliced={*(self._node.state.sliced or ()), dialect.driver})
             withdrawn |= mode is Mode.DP and bool(stored)
+            open_ = frozenset(gpu.parent or gpu.address for gpu in gpus if not taints(self._node.state, gpu))
+            if (before := self._node.state.published.get(dialect.vendor)) is not None:
+                self._note(dialect, before | open_)  # A write that fails may still have been made.
             try:
-                await self._sync(dialect.driver, slices.desired(self._node.name, dialect, gpus), stored)
+                await self._sync(dialect.driver, await self._desired(dialect, gpus), stored)
+                self._note(dialect, open_)
             except GpuyardError as error:
                 failures.append(f"cannot publish {dialect.driver}: {error}")
         if failures:
@@ -96,6 +104,31 @@ class Publisher:
         if withdrawn:
             await asyncio.sleep(_STRAGGLER_SECONDS)
             self.chore.wake()
+
+    def _note(self, dialect: Dialect, slots: frozenset[str]) -> None:
+        self._node.update(published={**self._node.state.published, dialect.vendor: slots})
+
+    async def _desired(self, dialect: Dialect, gpus: Sequence[Gpu]) -> list[Json]:
+        """A GPU that cannot be tainted is left out."""
+        marks = {gpu.address: own for gpu in gpus if (own := taints(self._node.state, gpu))}
+        sound = [gpu for gpu in gpus if gpu.address not in marks]
+        if marks and self._use_taints:
+            one = [next(gpu for gpu in gpus if gpu.address in marks)]
+            if await self._keeps_taints(*slices.desired(self._node.name, dialect, one, marks)):
+                return slices.desired(self._node.name, dialect, gpus, marks)
+        return slices.desired(self._node.name, dialect, sound)
+
+    async def _keeps_taints(self, item: Json) -> bool:
+        """With its gate off, the server drops them in silence. That may change with any of its restarts."""
+        try:
+            kept = await self._client.create(
+                SLICES, item | {"metadata": {"generateName": "probe-"}}, dry_run=True
+            )
+        except ApiError as error:
+            if error.passing:
+                raise
+            return False
+        return "taints" in kept["spec"]["devices"][0]
 
     async def _sync(self, driver: str, wanted: Sequence[Json], stored: Sequence[Json]) -> None:
         writes = slices.difference(wanted, stored)
@@ -120,7 +153,7 @@ class Publisher:
 
 def _offer(state: NodeState, dialect: Dialect) -> Sequence[Gpu] | None:
     """With a rival on the node, even the slices that we made are now the rival's."""
-    gpus = offer(state, dialect, Mode.DRA)
+    gpus = offer(state, dialect, Mode.DRA, tainted=True)
     return gpus if dialect.driver in (state.serving if gpus else state.uncontested) else None
 
 

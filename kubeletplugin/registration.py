@@ -17,6 +17,7 @@ from gpuyard.api.kubelet.registration_pb2_grpc import RegistrationServicer, add_
 from gpuyard.api.modes import Mode
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
+from gpuyard.kubeletplugin.health import stream
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.rivals import Rivals
 from gpuyard.kubeletplugin.settings import KUBELET_CHECKPOINT, Settings
@@ -69,6 +70,7 @@ class Registration(RegistrationServicer):
         self._vendor = dialect.vendor
         self._driver = driver = dialect.driver
         self._service = service
+        self._health = stream.HealthStream(node, dialect)
         self._pods = pods
         self._sockets = Sockets(settings.kubelet_root, driver, secrets.token_hex(3))
         self._rivals = Rivals(driver)
@@ -98,7 +100,7 @@ class Registration(RegistrationServicer):
             type="DRAPlugin",
             name=self._driver,
             endpoint=str(self._sockets.service),
-            supported_versions=["v1.DRAPlugin"],
+            supported_versions=["v1.DRAPlugin", *stream.SERVICES],
         )
 
     async def NotifyRegistrationStatus(
@@ -131,6 +133,7 @@ class Registration(RegistrationServicer):
         server, self._server = self._server, None
         if server:
             self._sockets.unlink()
+            self._health.end()
             await server.stop(_GRACE_SECONDS)
 
     async def _keep(self) -> None:
@@ -204,6 +207,7 @@ class Registration(RegistrationServicer):
         server = grpc.aio.server()
         add_DRAPluginServicer_to_server(self._service, server)
         add_RegistrationServicer_to_server(self, server)
+        self._health.add_to(server)
         try:
             for path in (self._sockets.service, self._sockets.registration):
                 listen(server, path)

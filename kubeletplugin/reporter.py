@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from gpuyard.api.gpu import Gpu
 from gpuyard.api.modes import Mode
 from gpuyard.daemon.events import Events
 from gpuyard.kubeletplugin import cards
-from gpuyard.kubeletplugin.offers import allowed_gpus, withheld_gpus
+from gpuyard.kubeletplugin.offers import allowed_gpus, taints, withheld_gpus
 from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors.dialect import Dialect
 
@@ -23,7 +24,7 @@ def summary(state: NodeState, dialect: Dialect) -> list[str]:
         return []
     # Any pod can read this, so it does not say whose pod a GPU is withheld for.
     exceptions = _exceptions(state, dialect, name_holders=False).values()
-    return [f"{dialect.vendor}: {_counts(gpus)}", *(text for _, text in exceptions)]
+    return [f"{dialect.vendor}: {_counts(state, gpus)}", *(text for _, text in exceptions)]
 
 
 class Reporter:
@@ -32,6 +33,7 @@ class Reporter:
         self._node = node
         self._events = events
         self._dialects = dialects
+        self._began = time.time()
         self._counts: dict[str, str] = {}
         self._exceptions: dict[str, dict[str, tuple[str, str]]] = {}
 
@@ -45,13 +47,22 @@ class Reporter:
 
     def _announce(self, state: NodeState, dialect: Dialect) -> None:
         vendor, gpus = dialect.vendor, state.gpus[dialect.vendor]
-        counts, now, before = _counts(gpus), _exceptions(state, dialect), self._exceptions.get(vendor, {})
+        counts, now, before = (
+            _counts(state, gpus),
+            _exceptions(state, dialect),
+            self._exceptions.get(vendor, {}),
+        )
         if counts != self._counts.get(vendor):
             log.info("%s: %s", vendor, counts)
         for gpu in gpus:
             if gpu.address in now and now[gpu.address] != before.get(gpu.address):
                 reason, text = now[gpu.address]
-                self._events.warn(reason, f"{text} ({vendor}: {counts})")
+                faults = state.faults_of(gpu)
+                if faults and faults[0].since < self._began:  # An earlier agent has had its Event.
+                    log.warning("%s", text)
+                else:
+                    say = self._events.note if reason == "GPUCordoned" else self._events.warn
+                    say(reason, f"{text} ({vendor}: {counts})")
             elif gpu.address in before and gpu.address not in now:
                 self._events.note("GPUAvailable", f"{_title(gpu)} is on offer again")
         self._counts[vendor], self._exceptions[vendor] = counts, now
@@ -69,9 +80,9 @@ class Reporter:
                     self._events.note("GPUReplaced", f"{_title(old)} was replaced by {_title(new)}")
 
 
-def _counts(gpus: Sequence[Gpu]) -> str:
+def _counts(state: NodeState, gpus: Sequence[Gpu]) -> str:
     on_bus = sum(gpu.on_bus for gpu in gpus)
-    return f"{on_bus} on the bus, {sum(not gpu.problem for gpu in gpus)} usable"
+    return f"{on_bus} on the bus, {sum(not (gpu.problem or taints(state, gpu)) for gpu in gpus)} usable"
 
 
 def _exceptions(
@@ -80,8 +91,13 @@ def _exceptions(
     """An Event's reason and message, by address."""
     withheld, found = withheld_gpus(state, dialect), {}
     for gpu in allowed_gpus(state, dialect):
-        if problem := gpu.problem:
+        # The first fault only: one that brings others after it is still one piece of news.
+        if faults := state.faults_of(gpu):
+            found[gpu.address] = "GPUUnhealthy", f"{_title(gpu)} is unhealthy: {faults[0].message}"
+        elif problem := gpu.problem:
             found[gpu.address] = f"GPU{problem.kind}", f"{_title(gpu)} is {problem.kind}: {problem.message}"
+        elif (cordons := state.cordons_on(gpu)) and state.mode is not Mode.NONE:
+            found[gpu.address] = "GPUCordoned", f"{_title(gpu)} is cordoned by {cordons[0].name}"
         elif gpu.address in withheld and state.mode is not Mode.NONE:
             holder = withheld[gpu.address] if name_holders else "a pod that got it another way"
             found[gpu.address] = "GPUWithheld", f"{_title(gpu)} is withheld for {holder}"

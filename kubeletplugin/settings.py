@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.health import Blame
 from gpuyard.api.modes import ByPath, Mode
 from gpuyard.vendors.host import Host
 
@@ -40,6 +41,32 @@ class InventorySettings:
 
 
 @dataclass(frozen=True)
+class HealthSettings:
+    interval: float = 5
+    core_celsius: int = 100
+    memory_celsius: int = 100
+    xids: Mapping[int, Blame] = field(default_factory=dict)
+    """In place of what the vendor's table says."""
+    unknown_xids: Blame = Blame.HARDWARE
+    taints: bool = True
+    """Whether to use them where the API server keeps them."""
+
+
+@dataclass(frozen=True)
+class OtlpSettings:
+    endpoint: str
+    grpc: bool
+    headers: Mapping[str, Path]
+    """Each with the file that has its value."""
+    authority: Path | None
+    certificate: Path | None
+    key: Path | None
+    server_name: str | None
+    skip_verify: bool
+    interval: float
+
+
+@dataclass(frozen=True)
 class Settings:
     node_name: str
     rules: Rules
@@ -48,6 +75,10 @@ class Settings:
     """The same path here as on the host, because the kubelet dials the socket paths that we give it."""
     cdi_dir: Path
     inventory: InventorySettings
+    health: HealthSettings
+    vendor_metrics: Collection[str]
+    """The vendors whose own exporters' names are served too."""
+    otlp: OtlpSettings | None
     kubeconfig: str | None
     strict_kubeconfig: bool
     metrics_address: str | None
@@ -60,6 +91,11 @@ class Settings:
     def recheck_interval(self) -> float:
         """For all but the GPUs. Pods wait on these checks, and a five-second job must be seen."""
         return min(self.rescan_interval, 5)
+
+    @property
+    def scan_interval(self) -> float:
+        """One look at the GPUs serves for both."""
+        return min(self.rescan_interval, self.health.interval)
 
     @property
     def state_dir(self) -> Path:

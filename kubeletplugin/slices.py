@@ -1,25 +1,28 @@
 """ResourceSlices as data: those that should exist, and the writes that get there from those that do."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpuyard.api import attributes
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.health import UNHEALTHY_TAINT, Taint
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.vendors.dialect import Dialect
 
 Json = dict[str, Any]
+Taints = Mapping[str, Sequence[Taint]]
+"""By PCI address."""
 
 # The limit is 128, but half of that once any device has a taint.
 DEVICES_PER_SLICE = 64
 _MAX_NAME = 253
 
 
-def desired(node: str, dialect: Dialect, gpus: Sequence[Gpu]) -> list[Json]:
+def desired(node: str, dialect: Dialect, gpus: Sequence[Gpu], taints: Taints | None = None) -> list[Json]:
     """No GPU, no slice. The order of the devices is the scheduler's order of preference."""
-    devices = [_device(dialect, gpu) for gpu in gpus]
+    devices = [_device(dialect, gpu, (taints or {}).get(gpu.address, ())) for gpu in gpus]
     groups = [
         devices[start : start + DEVICES_PER_SLICE] for start in range(0, len(devices), DEVICES_PER_SLICE)
     ]
@@ -66,13 +69,19 @@ def _at(generation: int, item: Json) -> Json:
     return item | {"spec": item["spec"] | {"pool": item["spec"]["pool"] | {"generation": generation}}}
 
 
-def _device(dialect: Dialect, gpu: Gpu) -> Json:
+def _device(dialect: Dialect, gpu: Gpu, taints: Sequence[Taint]) -> Json:
+    own = dialect.attributes(gpu, faulty=any(taint.key == UNHEALTHY_TAINT for taint in taints))
     device: Json = {
         "name": dialect.device_name(gpu),
-        "attributes": attributes.encode({**dialect.attributes(gpu), **attributes.common_attributes(gpu)}),
+        "attributes": attributes.encode({**own, **attributes.common_attributes(gpu)}),
     }
     if capacity := dialect.capacity(gpu):
         device["capacity"] = {name: {"value": value} for name, value in capacity.items()}
+    if taints:  # With a time of our own, or the server's would look like a difference.
+        device["taints"] = [
+            {"key": t.key, "value": str(t.value), "effect": "NoSchedule", "timeAdded": t.since}
+            for t in taints
+        ]
     return device
 
 

@@ -4,8 +4,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gpuyard.api.cordon.names import Cordon, targets
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.health import Fault
 from gpuyard.api.modes import Mode
+from gpuyard.api.physical.facts import binding_mode
+from gpuyard.api.physical.names import BindingMode
 from gpuyard.kubeletplugin.holds import ForeignHold, Hold, Pod, Usage, Use
 from gpuyard.kubeletplugin.settings import Rules
 from gpuyard.vendors.registry import VENDORS
@@ -19,6 +23,10 @@ class NodeState:
     mode: Mode | None = None
     gpus: Mapping[str, Sequence[Gpu]] = field(default_factory=dict)
     """By vendor."""
+    faults: Mapping[str, Sequence[Fault]] = field(default_factory=dict)
+    """By PCI address."""
+    cordons: Sequence[Cordon] | None = None
+    """All of the cluster's."""
     claims: Sequence[Hold] = ()
     """The prepared ones, as of the last look at the checkpoint. Only the checkpoint itself may refuse."""
     foreign: Sequence[ForeignHold] | None = None
@@ -28,10 +36,13 @@ class NodeState:
     """Those of them under which the kubelet can reach us."""
     sliced: Collection[str] | None = None
     """The drivers that have slices for this node, whoever made them."""
+    published: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """By vendor, the slots of which our slices were last known to offer anything without a taint."""
     advertised: frozenset[str] = frozenset()
     """The device plugin resources of which the Node shows any as allocatable."""
     leading: bool = False
     """Whether this is the one agent on the node that publishes."""
+    name: str = ""
     uid: str | None = None
     """The Node's."""
     machine: str | None = None
@@ -56,6 +67,26 @@ class NodeState:
     def mode_of(self, vendor: str) -> Mode | None:
         return self.mode if vendor in self.rules.vendors else Mode.NONE
 
+    def faults_of(self, gpu: Gpu) -> list[Fault]:
+        """A virtual function has its card's too."""
+        return [*self.faults.get(gpu.address, ()), *self.faults.get(gpu.parent or "", ())]
+
+    def cordons_on(self, gpu: Gpu) -> list[Cordon]:
+        if not self.cordons:
+            return []
+        parts = [gpu, *(card for card in self.gpus.get(gpu.vendor, ()) if card.address == gpu.parent)]
+        names = {target for part in parts for target in targets(self.name, part)}
+        return [cordon for cordon in self.cordons if cordon.target in names]
+
+    def ailments(self, gpu: Gpu) -> dict[str, str]:
+        """All that is wrong with it, by kind. To be partitioned or passed through is not."""
+        found: dict[str, str] = {}
+        for fault in self.faults_of(gpu):
+            found[fault.kind] = "; ".join(filter(None, (found.get(fault.kind), fault.message)))
+        if gpu.problem and not gpu.answers and binding_mode(gpu) is not BindingMode.PASSTHROUGH:
+            found |= {} if gpu.problem.message in found.values() else {gpu.problem.kind: gpu.problem.message}
+        return found
+
 
 View = Callable[[NodeState], object]
 
@@ -65,7 +96,7 @@ class Node:
 
     def __init__(self, name: str, rules: Rules) -> None:
         self.name = name
-        self.state = NodeState(rules)
+        self.state = NodeState(rules, name=name)
         self._listeners: list[tuple[Callable[[], None], View]] = []
 
     def listen(self, wake: Callable[[], None], view: View = lambda state: state) -> None:

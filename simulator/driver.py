@@ -14,6 +14,13 @@ from gpuyard.simulator import smi
 from gpuyard.simulator.machine import NVIDIA, STATE_FOLDER, Card, Machine
 from gpuyard.simulator.tree import File, Link, Tree, text
 
+_SYMPTOMS = {
+    "overheat": {"temperature": 105, "clock_reasons": 0x40},
+    "ecc": {"ecc_uncorrected.0": 1, "ecc_uncorrected.1": 1},
+    "remap": {"remap_failed": 1},
+    "reset": {"field.230": 1},
+}
+
 
 def tree(machine: Machine) -> Tree:
     if machine.driver_root is None or not any(card.vendor_id == NVIDIA for card in machine.cards):
@@ -40,10 +47,12 @@ def _card_answers(card: Card) -> dict[str, object]:
     answers: dict[str, object] = {
         "pci_ids": (card.device_id or 0) << 16 | NVIDIA,
         "minor_number": card.minor,
-        "temperature": 105 if "overheat" in card.faults else 35,
+        "temperature": 35,
     }
-    answers |= {f"xid.{position}": xid for position, xid in enumerate(card.xids)}
-    return answers | dict.fromkeys(card.faults, 1) | card.nvml
+    answers |= {f"xid.{position}": xid for position, xid in enumerate(card.xids)} | card.nvml
+    for fault in card.faults:
+        answers |= _SYMPTOMS.get(fault, {fault: 1})
+    return answers
 
 
 def _answers(values: Mapping[str, object]) -> File:
@@ -62,7 +71,15 @@ def _compile(source: str, soname: str, missing_symbols: tuple[str, ...]) -> byte
             *(f"-D{name}=no_{name}" for name in missing_symbols),
         ]
         try:
-            command = [*compiler, *flags, "-o", str(output), str(Path(__file__).with_name(source)), "-ldl"]
+            command = [
+                *compiler,
+                *flags,
+                "-o",
+                str(output),
+                str(Path(__file__).with_name(source)),
+                "-ldl",
+                "-pthread",
+            ]
             subprocess.run(command, check=True, capture_output=True, text=True)
         except FileNotFoundError:
             raise GpuyardError(

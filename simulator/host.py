@@ -21,6 +21,8 @@ _DESCRIPTION = f"{STATE_FOLDER}/machine.json"
 _LOCK = f"{STATE_FOLDER}/lock"
 _ATTIC = f"{STATE_FOLDER}/old-links"
 _MAX_XIDS = 500
+# After any other, the driver asks for a reset.
+_PASSING_XIDS = (13, 31, 43, 45, 68, 94)
 
 
 class SimulatedHost:
@@ -75,8 +77,13 @@ def _inject(card: Card, fault: str) -> None:
         if len(card.xids) == _MAX_XIDS:
             raise GpuyardError(f"{card.address} has had {_MAX_XIDS} Xids, which is the limit")
         card.xids.append(int(xid[1]))
-    elif fault not in ("lost", "hang", "overheat"):
-        raise GpuyardError(f"{fault!r} is not a fault; give lost, hang, xid=N (1 to 999), overheat or clear")
+        card.faults += [] if card.xids[-1] in _PASSING_XIDS or "reset" in card.faults else ["reset"]
+    elif fault not in ("lost", "hang", "overheat", "ecc", "remap"):
+        raise GpuyardError(
+            f"{fault!r} is not a fault; give lost, hang, xid=N (1 to 999), overheat, ecc, remap or clear"
+        )
+    elif fault in ("ecc", "remap") and "remap_failed" not in card.nvml:
+        raise GpuyardError(f"{card.address} does not report errors in its memory")
     elif fault == "hang" and card.driver == "i915":
         raise GpuyardError(
             f"{card.address} is on i915, where a hang shows only in ioctls; those are not simulated"

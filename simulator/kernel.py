@@ -74,7 +74,7 @@ def _function(card: Card) -> Tree:
         }
         files |= _drm(card, folder)
     if card.driver in ("i915", "xe"):
-        files |= _intel(card, folder)
+        files = _intel(card, folder) | files
     return files
 
 
@@ -103,12 +103,24 @@ def _drm(card: Card, folder: str) -> Tree:
 
 
 def _intel(card: Card, folder: str) -> Tree:
-    sensor, celsius = "temp1" if card.driver == "i915" else "temp2", 110 if "overheat" in card.faults else 40
-    files: Tree = {
-        f"{folder}/hwmon/hwmon{card.drm}/name": text(card.driver),
-        f"{folder}/hwmon/hwmon{card.drm}/{sensor}_input": text(celsius * 1000),
-        f"{folder}/hwmon/hwmon{card.drm}/power1_max": text(150 * 10**6),
+    is_xe, hot, hwmon = card.driver == "xe", "overheat" in card.faults, f"hwmon/hwmon{card.drm}"
+    clock = "tile0/gt0/freq0/{}_freq" if is_xe else f"drm/card{card.drm}/gt_{{}}_freq_mhz"
+    reason = (
+        "tile0/gt0/freq0/throttle/reason_{}" if is_xe else f"drm/card{card.drm}/gt/gt0/throttle_reason_{{}}"
+    )
+    values: dict[str, object] = {
+        f"{hwmon}/name": card.driver,
+        f"{hwmon}/temp{2 if is_xe else 1}_input": 110_000 if hot else 40_000,
+        f"{hwmon}/power1_max": 150 * 10**6,
+        f"{hwmon}/energy1_input": 10**9,
+        **({f"{hwmon}/temp3_input": 44_000} if is_xe else {}),
     }
+    if card.drm is not None:
+        values |= {clock.format(word): mhz for word, mhz in (("act", 400), ("cur", 450), ("max", 2050))}
+        values |= {
+            reason.format(word): int(hot and word == "thermal") for word in ("pl1", "thermal", "prochot")
+        }
+    files: Tree = {f"{folder}/{name}": text(value) for name, value in values.items()}
     if card.drm is not None:
         mei = f"{folder}/{card.driver}.mei-gscfi.{int(card.address[-7:-5], 16) << 8}/mei/mei{card.drm}"
         files[f"{mei}/dev"] = text(f"{_MEI_MAJOR}:{card.drm}")

@@ -30,6 +30,32 @@ class Model:
     sysfs: dict[str, str] = field(default_factory=dict)
 
 
+_IDLE: dict[str, str | int] = {
+    **dict.fromkeys(("utilization", "memory_utilization", "encoder", "decoder", "pcie_replays"), 0),
+    "sampling_period": 200_000,
+    "power": 70_000,
+    "energy": 10**9,
+    "memory_reserved": 468 * _MIB,
+    "clock.1": 345,
+    "clock.2": 2619,
+    "clock_reasons": 1,
+    "violation.0": 0,
+    "violation.1": 0,
+    "pcie.0": 600,
+    "pcie.1": 500,
+    "field.230": 0,
+}
+_ECC: dict[str, str | int] = {
+    **{f"ecc_{kind}.{lifetime}": 0 for kind in ("corrected", "uncorrected") for lifetime in (0, 1)},
+    **dict.fromkeys(("rows_corrected", "rows_uncorrected", "remap_pending", "remap_failed"), 0),
+}
+# The memory's temperature, the links' traffic, and each link's errors.
+_SXM: dict[str, str | int] = {
+    "field.82": 41,
+    **{f"field.{number}": 0 for number in (138, 139, 161, 162, 163)},
+}
+
+
 def _nvidia(
     name: str, architecture: int, capability: tuple[int, int], mib: int, **more: int
 ) -> dict[str, str | int]:
@@ -39,10 +65,11 @@ def _nvidia(
         "minor": capability[1],
         "memory": mib * _MIB,
     }
-    return {"name": name, "brand": 14, "addressing_mode": 0, **basics, **more}
+    return {"name": name, "brand": 14, "addressing_mode": 0, **basics, **_IDLE, **more}
 
 
 def _data_center(device_id: int, nvml: dict[str, str | int], *, rack_scale: bool = False) -> Model:
+    nvml = nvml | _ECC | (_SXM if "switch_links" in nvml else {})
     return Model(NVIDIA, device_id, _3D, "nvidia", False, 2 if rack_scale else 1, rack_scale, nvml)
 
 

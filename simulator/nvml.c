@@ -8,10 +8,13 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/inotify.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -19,12 +22,13 @@ enum {
     INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15, VERSION_MISMATCH = 25,
 };
 enum { MAX_CARDS = 128, XID_EVENT = 0x8, LINK_TO_GPU = 0, LINK_TO_SWITCH = 2, POLL_MICROSECONDS = 20000 };
-enum { LINK_COUNT = 91, SIGNED_INT = 5 };
+enum { LINK_COUNT = 91, SIGNED_LONG_LONG = 4 };
 
 typedef struct { char address[24]; } Card;
 typedef struct { char text[16384]; } Answers;
 typedef struct { char legacy_id[16]; unsigned domain, bus, device, ids, subsystem; char id[32]; } PciInfo;
 typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned version; unsigned long long total, reserved, free, used; } MemoryV2;
 typedef struct { unsigned version; char guid[16], chassis_serial[16], position[5]; } PlatformInfo;
 typedef struct { unsigned char cluster[16]; unsigned status, clique; unsigned char state; } FabricInfo;
 typedef struct { unsigned version; FabricInfo info; unsigned health; } FabricInfoV2;
@@ -78,6 +82,10 @@ static int number(const Answers *answers, const char *key, unsigned *out) {
     if (!value) return NOT_SUPPORTED;
     *out = (unsigned)digits(value, 10, 10);
     return SUCCESS;
+}
+
+static int wide(const char *value, unsigned long long *out) {
+    return value ? (*out = digits(value, 10, 19), SUCCESS) : NOT_SUPPORTED;
 }
 
 static int string(const Answers *answers, const char *key, char *out, unsigned size) {
@@ -227,8 +235,8 @@ int nvmlDeviceGetFieldValues(Card *card, int count, FieldValue *fields) {
     for (FieldValue *field = fields; field < fields + count; field++) {
         const char *text = field->id == LINK_COUNT ? find(&answers, "switch_links") : find_nth(&answers, "field", field->id);
         field->code = text ? SUCCESS : NOT_SUPPORTED;
-        field->type = SIGNED_INT;
-        if (text) field->value = *text == '-' ? -(long long)digits(text + 1, 10, 9) : (long long)digits(text, 10, 9);
+        field->type = SIGNED_LONG_LONG;
+        if (text) field->value = *text == '-' ? -(long long)digits(text + 1, 10, 9) : (long long)digits(text, 10, 18);
     }
     return SUCCESS;
 }
@@ -257,9 +265,19 @@ int nvmlDeviceGetPciInfo_v3(Card *card, PciInfo *info) {
 
 int nvmlDeviceGetMemoryInfo(Card *card, Memory *memory) {
     ASK(card);
-    if (!find(&answers, "memory")) return NOT_SUPPORTED;
-    unsigned long long total = digits(find(&answers, "memory"), 10, 19);
-    *memory = (Memory){.total = total, .free = total};
+    TRY(wide(find(&answers, "memory"), &memory->total));
+    memory->used = digits(find(&answers, "memory_used"), 10, 19) + digits(find(&answers, "memory_reserved"), 10, 19);
+    memory->free = memory->total - memory->used;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Card *card, MemoryV2 *memory) {
+    ASK(card);
+    if (memory->version != 0x02000028) return VERSION_MISMATCH;
+    TRY(wide(find(&answers, "memory"), &memory->total));
+    TRY(wide(find(&answers, "memory_reserved"), &memory->reserved));
+    memory->used = digits(find(&answers, "memory_used"), 10, 19);
+    memory->free = memory->total - memory->reserved - memory->used;
     return SUCCESS;
 }
 
@@ -267,6 +285,48 @@ int nvmlDeviceGetPlatformInfo(Card *card, PlatformInfo *info) {
     ASK(card);
     if (info->version != 0x0100002C && info->version != 0x0200002C) return VERSION_MISMATCH;
     return string(&answers, "chassis_serial", info->chassis_serial, sizeof info->chassis_serial);
+}
+
+/* Sensors. Where a call takes a number, such as which clock, the key ends in it. */
+
+NUMBER(nvmlDeviceGetPowerUsage, "power")
+NUMBER(nvmlDeviceGetPcieReplayCounter, "pcie_replays")
+PAIR(nvmlDeviceGetEncoderUtilization, "encoder", "sampling_period")
+PAIR(nvmlDeviceGetDecoderUtilization, "decoder", "sampling_period")
+
+#define WIDE(function, key) \
+    int function(Card *card, unsigned long long *out) { ASK(card); return wide(find(&answers, key), out); }
+WIDE(nvmlDeviceGetTotalEnergyConsumption, "energy")
+WIDE(nvmlDeviceGetCurrentClocksEventReasons, "clock_reasons")
+
+#define NTH(function, key) int function(Card *card, unsigned which, unsigned *out) { \
+    ASK(card); const char *text = find_nth(&answers, key, which); *out = digits(text, 10, 10); \
+    return text ? SUCCESS : NOT_SUPPORTED; }
+NTH(nvmlDeviceGetClockInfo, "clock")
+NTH(nvmlDeviceGetPcieThroughput, "pcie")
+
+int nvmlDeviceGetUtilizationRates(Card *card, unsigned rates[2]) {
+    ASK(card);
+    TRY(number(&answers, "utilization", &rates[0]));
+    return number(&answers, "memory_utilization", &rates[1]);
+}
+
+int nvmlDeviceGetTotalEccErrors(Card *card, unsigned uncorrected, unsigned aggregate, unsigned long long *count) {
+    ASK(card);
+    return wide(find_nth(&answers, uncorrected ? "ecc_uncorrected" : "ecc_corrected", aggregate), count);
+}
+
+int nvmlDeviceGetRemappedRows(Card *card, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    ASK(card);
+    TRY(number(&answers, "rows_corrected", corrected));
+    TRY(number(&answers, "rows_uncorrected", uncorrected));
+    TRY(number(&answers, "remap_pending", pending));
+    return number(&answers, "remap_failed", failed);
+}
+
+int nvmlDeviceGetViolationStatus(Card *card, unsigned policy, unsigned long long times[2]) {
+    ASK(card);
+    return wide(find_nth(&answers, "violation", policy), &times[1]);
 }
 
 /* NVLink: "switch_links" links go to a switch, and link N beyond those to the GPU at "peer.N". */
@@ -318,7 +378,34 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(Card *card, unsigned link, PciInfo *info
 
 /* Events: "xid.N" is a card's Nth Xid, and a set gets those that come after it registered. */
 
-int nvmlEventSetCreate(EventSet **set) { return (*set = calloc(1, sizeof(EventSet))), SUCCESS; }
+static pthread_mutex_t news_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t news = PTHREAD_COND_INITIALIZER;
+
+/* A real wait sleeps in the kernel, so this one must cost no CPU either. It polls only without inotify. */
+static void *follow_files(void *descriptor) {
+    for (char events[4096];; pthread_mutex_unlock(&news_lock)) {
+        if (read((int)(long)descriptor, events, sizeof events) < 0) usleep(POLL_MICROSECONDS);
+        pthread_mutex_lock(&news_lock);
+        pthread_cond_broadcast(&news);
+    }
+    return NULL;
+}
+
+static void start_following(void) {
+    char path[PATH_MAX + 64];
+    snprintf(path, sizeof path, "%s/.simulator/nvml", folder);
+    int descriptor = inotify_init1(IN_CLOEXEC);
+    pthread_t thread;
+    if (inotify_add_watch(descriptor, path, IN_MOVED_TO) < 0) descriptor = -1;
+    pthread_create(&thread, NULL, follow_files, (void *)(long)descriptor);
+}
+
+int nvmlEventSetCreate(EventSet **set) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_following);
+    return (*set = calloc(1, sizeof(EventSet))), SUCCESS;
+}
+
 int nvmlEventSetFree(EventSet *set) { return free(set), SUCCESS; }
 
 int nvmlDeviceGetSupportedEventTypes(Card *card, unsigned long long *types) {
@@ -335,18 +422,27 @@ int nvmlDeviceRegisterEvents(Card *card, unsigned long long types, EventSet *set
     return SUCCESS;
 }
 
-int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned milliseconds) {
-    for (long left = milliseconds * 1000L;; left -= POLL_MICROSECONDS) {
-        for (unsigned index = 0; index < card_count; index++) {
-            Answers answers;
-            if (!set->watched[index] || !load(cards[index].address, &answers)) continue;
-            const char *xid = find_nth(&answers, "xid", set->next_xid[index]);
-            if (!xid) continue;
-            set->next_xid[index]++;
-            *event = (Event){&cards[index], XID_EVENT, digits(xid, 10, 3), UINT_MAX, UINT_MAX};
-            return SUCCESS;
-        }
-        if (left <= 0) return TIMEOUT;
-        usleep(POLL_MICROSECONDS);
+static int next_event(EventSet *set, Event *event) {
+    for (unsigned index = 0; index < card_count; index++) {
+        Answers answers;
+        if (!set->watched[index] || !load(cards[index].address, &answers)) continue;
+        const char *xid = find_nth(&answers, "xid", set->next_xid[index]);
+        if (!xid) continue;
+        set->next_xid[index]++;
+        *event = (Event){&cards[index], XID_EVENT, digits(xid, 10, 3), UINT_MAX, UINT_MAX};
+        return SUCCESS;
     }
+    return TIMEOUT;
+}
+
+int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned milliseconds) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    long long nanoseconds = until.tv_nsec + milliseconds * 1000000LL;
+    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    pthread_mutex_lock(&news_lock);
+    int code;
+    while ((code = next_event(set, event)) && !pthread_cond_timedwait(&news, &news_lock, &until)) {}
+    pthread_mutex_unlock(&news_lock);
+    return code;
 }

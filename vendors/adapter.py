@@ -1,12 +1,16 @@
 """The half of a vendor that does I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from gpuyard.api.edits import Edits
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.health import Incident
+from gpuyard.api.telemetry import Sample
 from gpuyard.vendors.host import Host
+
+Reporter = Callable[[Incident], None]
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,17 @@ class Metadata:
 class Adapter(Protocol):
     """One vendor's hardware on one host. The edit methods raise GpuyardError naming what is missing."""
 
-    def __init__(self, host: Host) -> None: ...
+    def __init__(self, host: Host, report: Reporter | None = None) -> None:
+        """`report` is called on the event loop. Without it, nothing is measured or listened for."""
 
     async def scan(self) -> Sequence[Gpu]:
         """Every card on the bus, in bounded time. A card that cannot be used comes with its `problem`."""
+
+    def samples(self) -> Mapping[str, Sample]:
+        """What the last scan measured, by PCI address."""
+
+    def notice(self, uevent: Mapping[str, str]) -> None:
+        """The kernel has announced something about a PCI or DRM device, of any vendor."""
 
     def shared_edits(self) -> Edits:
         """What a container needs whichever GPUs it has. Never waits on a driver."""

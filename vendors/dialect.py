@@ -1,11 +1,12 @@
 """The half of a vendor that does no I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from gpuyard.api.attributes import Attributes
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.labels import Labels
+from gpuyard.api.telemetry import Report, Series
 from gpuyard.vendors.stack import Stack
 
 
@@ -26,7 +27,10 @@ class Dialect(Protocol):
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         """The resources that show this GPU to a pod without occupying it."""
 
-    def attributes(self, gpu: Gpu) -> Attributes: ...
+    def attributes(self, gpu: Gpu, *, faulty: bool = False) -> Attributes: ...
+
+    def metrics(self, report: Report) -> Iterable[Series]:
+        """Under the names of the vendor's own exporter."""
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]: ...
 

@@ -1,9 +1,10 @@
-"""Kernel events that say a GPU came, went or was bound to another driver."""
+"""Kernel events that say a GPU came, went, was bound to another driver or is wedged."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import product
 
 import pyudev
 
@@ -11,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def notify(*listeners: Callable[[], None]) -> Iterator[None]:
+def notify(*listeners: Callable[[Mapping[str, str]], None]) -> Iterator[None]:
     """Call `listeners` on the running loop at each event. A container may get none, so rescan as well."""
     try:
         # The kernel's events, not udevd's: those never reach a pod's network namespace.
@@ -25,12 +26,14 @@ def notify(*listeners: Callable[[], None]) -> Iterator[None]:
         return
 
     def drain() -> None:
-        # An error means that the socket overflowed, so something did happen.
-        with suppress(OSError):
-            if not list(iter(lambda: monitor.poll(timeout=0), None)):
-                return
-        for listener in listeners:
-            listener()
+        events: list[Mapping[str, str]] = []
+        try:
+            while (device := monitor.poll(timeout=0)) is not None:
+                events.append(dict(device.properties))
+        except (OSError, UnicodeError):  # The socket overflowed, so something did happen.
+            events.append({})
+        for listener, event in product(listeners, events):
+            listener(event)
 
     loop = asyncio.get_running_loop()
     loop.add_reader(monitor.fileno(), drain)

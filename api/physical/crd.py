@@ -10,6 +10,7 @@ _COLUMNS = (
     ("Serial", "string", ".status.identity.serial"),
     ("Phase", "string", ".status.phase"),
     ("State", "string", ".status.driverBinding.managementState"),
+    ("Cordoned", "string", '.status.conditions[?(@.type=="Cordoned")].status'),
     ("Age", "date", ".metadata.creationTimestamp"),
 )
 _WIDE = (

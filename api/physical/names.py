@@ -49,6 +49,7 @@ class ConditionType(StrEnum):
     CONFIGURED = "Configured"
     SELECTED = "Selected"
     IN_USE = "InUse"
+    CORDONED = "Cordoned"
     MANAGED = "Managed"
     """The controller's. The others are the agent's."""
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gpuyard.api.fields import Conditions, Model, Text
+from gpuyard.api.health import MAX_FAULTS
 from gpuyard.api.physical.facts import MAX_PROFILES
 from gpuyard.api.physical.names import BindingMode, ManagementState, Phase
 
@@ -135,6 +136,19 @@ class DriverBinding(Model):
     """Who has it, without naming them."""
 
 
+class FaultStatus(Model):
+    id: Text
+    """What the annotation `gpuyard.dev/clear-faults` takes."""
+    kind: Text
+    """Such as `Xid` or `CoreTemperature`."""
+    xid: int | None = None
+    """Its number, for an Xid."""
+    message: Annotated[str, Field(max_length=1024)]
+    """For a person."""
+    since: Text
+    """When it was first seen."""
+
+
 class PhysicalStatus(Model):
     phase: Phase | None = None
     """It follows from the conditions."""
@@ -142,6 +156,8 @@ class PhysicalStatus(Model):
     """The phase, for a person. Programs must not read it."""
     conditions: Conditions = Field([])
     """A list of meta/v1 Condition."""
+    faults: Annotated[list[FaultStatus], Field(max_length=MAX_FAULTS)] | None = None
+    """Oldest first. That a card is lost or hung is only in the conditions."""
     node_info: NodeInfo | None = None
     identity: Identity | None = None
     pci_info: PciInfo | None = None

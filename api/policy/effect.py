@@ -13,8 +13,6 @@ NEVER = {
     "dp.levelzero": _OWN_AGENT,
     "dra.image": _OWN_AGENT,
     "dra.manageBinding": "this release rebinds no GPU",
-    "health": "this release does not watch temperatures",
-    "xpu": "this release does not deploy XPU Manager",
     "kernelModule": "this release installs no driver",
 }
 
@@ -28,12 +26,22 @@ def without_effect(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
         reasons["prometheusIntegration"] = "resourceMonitoring is off"
     if not (spec.resource_monitoring and spec.prometheus_integration):
         reasons["prometheus"] = "it needs resourceMonitoring and prometheusIntegration"
-    if Mode.DP not in modes and not spec.prometheus_integration:
+    if Mode.DP not in modes and not (spec.prometheus_integration or spec.daemons or spec.xpu.otlp):
         reasons["resourceMonitoring"] = (
-            "it acts in dp mode or with prometheusIntegration; /metrics is always on"
+            "it acts in dp mode, with prometheusIntegration, xpu or dcgmExporter; /metrics is always on"
         )
     if Mode.DP not in modes and spec.dp.by_path_mode is not ByPath.SINGLE:
         reasons["dp.byPathMode"] = "no node is in dp mode"
+    for vendor, section in (("nvidia", "dcgmExporter"), ("intel", "xpu")):
+        if vendor not in spec.daemons:
+            reasons[section] = f"it needs its image, resourceMonitoring, and {vendor} in vendors"
+    reasons["xpu.otlp"] = (
+        "" if spec.resource_monitoring else "resourceMonitoring is off; spec.otlp needs none"
+    )
+    if Mode.DP not in modes:
+        reasons["xpu.monitoringResource"] = "no node is in dp mode"
+    if not spec.health.evict_pods:
+        reasons["disruption"] = "health.evictPods is off"
     if not spec.enable_kueue:
         reasons["kueue"] = "enableKueue is off"
     if not spec.inventory.exporters:
@@ -44,13 +52,21 @@ def without_effect(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
         reasons |= dict.fromkeys(("dp.allowIDs", "dp.denyIDs", "dp.byPathMode"), "intel is not in vendors")
     found = dict.fromkeys(_unknown(spec, ""), "this release of the controller does not know it")
     for path, value in _set_fields(spec.stored()):
-        if (reason := reasons.get(path) or reasons.get(path.partition(".")[0])) and _says_anything(value):
+        reason = reasons.get(path, reasons.get(path.partition(".")[0]))
+        if reason and _says_anything(value) and not _is_default(spec, path):
             found[path] = reason
     return {f"spec.{path}": reason for path, reason in sorted(found.items())}
 
 
 def _says_anything(value: object) -> bool:
     return value is not False and value not in ("", [], {}, None)
+
+
+def _is_default(spec: PolicySpec, path: str) -> bool:
+    """The API server fills these in as soon as their section is there, as it is for `xpu.otlp` alone."""
+    section, _, name = path.partition(".")
+    own = {"xpu": spec.xpu, "dcgmExporter": spec.dcgm_exporter}.get(section)
+    return own is not None and name not in own.model_dump(by_alias=True, exclude_defaults=True)
 
 
 def _set_fields(stored: Mapping[str, object]) -> Iterator[tuple[str, object]]:

@@ -1,6 +1,8 @@
 """Where telemetry is pushed."""
 
-from pydantic import ConfigDict, Field
+from typing import Self
+
+from pydantic import ConfigDict, Field, model_validator
 
 from gpuyard.api.fields import (
     KeyReference,
@@ -11,6 +13,7 @@ from gpuyard.api.fields import (
     endpoint_rules,
     rule,
 )
+from gpuyard.api.text import endpoint_flaw
 
 _TRANSPORT_RULES = (
     *endpoint_rules("headers"),
@@ -49,7 +52,7 @@ class Tls(Model):
     server_name: NameOrEmpty | None = None
     """Checked in place of the endpoint's host."""
     insecure_skip_verify: bool | None = None
-    """Encrypt, but trust any server."""
+    """Encrypt, but trust any server. Not for gRPC."""
 
 
 class Transport(Model):
@@ -73,6 +76,11 @@ class GrpcTransport(Transport):
                 "for gRPC a name has only letters, digits and _.- and is not grpc-* or *-bin",
                 "headers",
             ),
+            rule(
+                "!self.?tls.?insecureSkipVerify.orValue(false)",
+                "gRPC always verifies the server; give its ca and serverName, or use http",
+                "tls.insecureSkipVerify",
+            ),
         )
     )
 
@@ -87,4 +95,25 @@ class Otlp(Model):
     http: Transport | None = None
     """OTLP over HTTP."""
     grpc: GrpcTransport | None = None
-    """OTLP over gRPC."""
+    """OTLP over gRPC, with the same fields."""
+
+    @property
+    def protocol(self) -> str:
+        return "grpc" if self.grpc else "http"
+
+    @property
+    def transport(self) -> Transport:
+        transport = self.grpc or self.http
+        assert transport, "checked when it was read"
+        return transport
+
+    @model_validator(mode="after")
+    def _agents_could_start(self) -> Self:
+        """Another release's CRD may let in what the agent's flags refuse."""
+        if not (transport := self.grpc or self.http):
+            raise ValueError("set exactly one of http and grpc")
+        if flaw := endpoint_flaw(transport.endpoint):
+            raise ValueError(f"the endpoint {flaw}")
+        if self.grpc and self.grpc.tls and self.grpc.tls.insecure_skip_verify:
+            raise ValueError("gRPC cannot honour tls.insecureSkipVerify")
+        return self

@@ -9,15 +9,16 @@ from gpuyard.api.fields import (
     Labels,
     Model,
     Name,
-    NameOrEmpty,
     NamespaceName,
     Reference,
     checked,
     rule,
 )
 from gpuyard.api.modes import ByPath, Mode
+from gpuyard.api.policy.health import Disruption, Health
 from gpuyard.api.policy.inventory import Inventory
 from gpuyard.api.policy.kernel_module import KernelModule
+from gpuyard.api.policy.monitoring import DcgmExporter, Metrics, Prometheus, XpuManager
 from gpuyard.api.policy.otlp import Otlp
 from gpuyard.api.policy.placement import Affinity, Toleration
 
@@ -25,7 +26,6 @@ Vendor = Literal["nvidia", "intel"]
 
 _DeviceId = Annotated[str, Field(max_length=16, pattern="^0x[0-9a-f]{4}$")]
 _LogLevel = Annotated[int, Field(ge=0, le=4)]
-_Celsius = Annotated[int, Field(ge=1, le=130)]
 
 
 class IdFilter(Model):
@@ -71,32 +71,6 @@ class Dra(Model):
     """The image of Intel's DRA driver."""
 
 
-class Health(Model):
-    core_temperature_threshold: _Celsius = 100
-    """In °C."""
-    memory_temperature_threshold: _Celsius = 100
-    """In °C."""
-    check_interval_seconds: int = Field(5, ge=1, le=3600)
-    """How often health is checked."""
-
-
-class XpuManager(Model):
-    image: Image | None = None
-    """XPU Manager's image."""
-    log_level: int = Field(2, ge=0, le=3)
-    """From errors only to debug."""
-    monitoring_resource: Literal["monitoring", "i915_monitoring", "xe_monitoring"] = "monitoring"
-    """What its pod requests in `dp` mode."""
-    config_map_override: NameOrEmpty | None = None
-    """A ConfigMap with its `config.yaml`."""
-    restart_on_device_recovery: Literal["OnRecoveredDevice", "Always", "Disabled"] = "OnRecoveredDevice"
-    """When its pod is restarted."""
-    affinity: Affinity | None = None
-    """A core/v1 Affinity for its pods."""
-    otlp: Otlp | None = None
-    """Where it pushes telemetry."""
-
-
 class LocalQueue(Model):
     name: Name
     """What a workload gives as `kueue.x-k8s.io/queue-name`."""
@@ -128,14 +102,17 @@ class Kueue(Model):
     """ClusterQueues that share the GPUs equally. Earlier ones get the remainder."""
 
 
-class Prometheus(Model):
-    labels: Labels = Field({})
-    """For the Service and the ServiceMonitor, such as the `release` that kube-prometheus-stack selects."""
-    interval: str = Field("30s", max_length=16, pattern="^[1-9][0-9]*[smh]$")
-    """Between scrapes."""
-
-
 class PolicySpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=checked(
+            rule(
+                "!has(self.otlp) || !has(self.xpu) || !has(self.xpu.otlp)",
+                "cannot be combined with xpu.otlp",
+                "otlp",
+            )
+        )
+    )
+
     resource_registration: Mode
     """How GPUs are offered: through DRA, through device plugins, or not at all, beside another stack.
     The node label `gpuyard.dev/mode` overrides it."""
@@ -156,9 +133,10 @@ class PolicySpec(Model):
     use_nfd_labeling: bool = Field(False, alias="useNFDLabeling")
     """Make a NodeFeatureRule, and run the agent only where NFD finds a GPU on the bus."""
     resource_monitoring: bool = False
-    """In `dp` mode, offer Intel's monitoring resources. It is also needed for `prometheusIntegration`."""
+    """In `dp` mode, offer the monitoring resources. It is also needed for `prometheusIntegration`, `xpu`
+    and `dcgmExporter`."""
     prometheus_integration: bool = False
-    """Make a Service and a ServiceMonitor for the agents' metrics."""
+    """Make ServiceMonitors and alerts for the Prometheus Operator."""
     prometheus: Prometheus = Prometheus()
     """Settings for `prometheusIntegration`."""
     enable_kueue: bool = False
@@ -173,9 +151,17 @@ class PolicySpec(Model):
     """The filters and `byPathMode` are for Intel's GPUs only."""
     dra: Dra = Dra()
     """The fields of Intel's DRA section."""
-    health: Health | None = None
-    """Temperature thresholds."""
-    xpu: XpuManager | None = None
+    health: Health = Health()
+    """When a GPU is unhealthy, and what follows."""
+    disruption: Disruption = Disruption()
+    """The budget for evictions that nobody has asked for by name."""
+    metrics: Metrics = Metrics()
+    """The agent's."""
+    otlp: Otlp | None = None
+    """Where the agents push metrics and logs."""
+    dcgm_exporter: DcgmExporter = DcgmExporter()
+    """NVIDIA's DCGM Exporter."""
+    xpu: XpuManager = XpuManager()
     """Intel's XPU Manager."""
     kernel_module: KernelModule | None = None
     """An out-of-tree Intel driver."""
@@ -187,6 +173,26 @@ class PolicySpec(Model):
     @property
     def by_path_modes(self) -> dict[Vendor, ByPath]:
         return {"intel": self.dp.by_path_mode}
+
+    @property
+    def gateway(self) -> Otlp | None:
+        return self.otlp or (self.xpu.otlp if self.resource_monitoring else None)
+
+    @property
+    def daemons(self) -> dict[Vendor, DcgmExporter | XpuManager]:
+        """Those of the vendors' own that are to run."""
+        sections: dict[Vendor, DcgmExporter | XpuManager] = {"nvidia": self.dcgm_exporter, "intel": self.xpu}
+        wanted = self.vendors if self.resource_monitoring else ()
+        return {vendor: section for vendor, section in sections.items() if section.image and vendor in wanted}
+
+    @property
+    def without_vendor_metrics(self) -> list[Vendor]:
+        """Beside the vendor's own exporter, every GPU would be counted twice."""
+        asked: dict[Vendor, bool | None] = {
+            "nvidia": self.metrics.dcgm_names,
+            "intel": self.metrics.xpu_names,
+        }
+        return [vendor for vendor, on in asked.items() if (vendor in self.daemons if on is None else not on)]
 
     @property
     def affinity(self) -> Affinity | None:

@@ -3,4 +3,5 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - crds/clusterpolicies.yaml
+  - crds/gpucordons.yaml
   - crds/physicalgpus.yaml

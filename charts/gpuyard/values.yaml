@@ -53,6 +53,12 @@ driverAccess:
   additionalVolumeMounts: []
   extraEnv: []
 
+dashboards:
+  enabled: false
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+
 namespaceLabels:
   adminAccess: true
   podSecurity: true

@@ -4,9 +4,8 @@ import asyncio
 import io
 import json
 from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from types import SimpleNamespace
@@ -15,7 +14,7 @@ from urllib.parse import urlencode
 
 from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
-from gpuyard.kube import credentials
+from gpuyard.cli.kubectl.fleet import Access
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import POLICY
@@ -65,8 +64,7 @@ class Desk:
             writer.close()
 
     async def _forwarded(self, request: bytes) -> bytes:
-        load = partial(credentials.load, self.kubeconfig, self.context)
-        async with aclosing(await Client.using(load, self.timeout)) as client:
+        async with Access(self.kubeconfig, self.context, self.timeout).client() as client:
             namespace = self.namespace or await _home(client)
             try:
                 lease = await client.find(LEASE.path(namespace, history.CONTROLLER)) or {}

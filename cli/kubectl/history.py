@@ -23,7 +23,7 @@ class Output(StrEnum):
     JSON = "json"
 
 
-_GPU_HELP = "A serial or a UUID, the start of one, or NODE/PCI_ADDRESS."
+GPU_HELP = "A serial or a UUID, the start of one, or NODE/PCI_ADDRESS."
 Format = Annotated[Output, typer.Option("--output", "-o", help="What to print.", case_sensitive=False)]
 Context = Annotated[str | None, option("--context", "The kubeconfig's context.", metavar="NAME")]
 Home = Annotated[
@@ -38,7 +38,7 @@ Local = Annotated[
 
 
 def find(
-    gpu: Annotated[str, typer.Argument(metavar="GPU", help=_GPU_HELP)],
+    gpu: Annotated[str, typer.Argument(metavar="GPU", help=GPU_HELP)],
     output: Format = Output.TABLE,
     kubeconfig: options.Kubeconfig = None,
     context: Context = None,
@@ -55,7 +55,7 @@ def find(
 
 
 def history(
-    gpu: Annotated[str | None, typer.Argument(metavar="[GPU]", help=_GPU_HELP)] = None,
+    gpu: Annotated[str | None, typer.Argument(metavar="[GPU]", help=GPU_HELP)] = None,
     chassis: Annotated[str | None, typer.Option(help="All the GPUs of a chassis.", metavar="SERIAL")] = None,
     pod: Annotated[
         str | None, typer.Option(help="The GPUs that a pod had.", metavar="[NAMESPACE/]NAME")

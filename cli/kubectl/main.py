@@ -6,7 +6,7 @@ import typer
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.text import printable
-from gpuyard.cli.kubectl import history
+from gpuyard.cli.kubectl import history, service
 
 app = typer.Typer(
     help="Day-to-day work with a cluster's GPUs.",
@@ -16,6 +16,8 @@ app = typer.Typer(
 )
 app.command()(history.find)
 app.command()(history.history)
+for name, command in service.COMMANDS.items():
+    app.command(name)(command)
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from gpuyard.kube.client import Json
 AGENT_LABELS = {"app.kubernetes.io/name": NAME}
 NO_NODES = "NoNodes"
 
-_RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
+RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 _POD_SECURITY = "pod-security.kubernetes.io/enforce"
 _CHANGED = Verdict("False", "RollingOut", "the DaemonSet has just changed", expected=True)
 _NAMED = 5
@@ -25,7 +25,7 @@ def plan(snapshot: Snapshot) -> Plan:
         # `kubectl rollout restart` is not drift.
         "metadata": {
             "labels": AGENT_LABELS,
-            "annotations": {k: v for k, v in annotations.items() if k == _RESTARTED_AT} | more.annotations,
+            "annotations": {k: v for k, v in annotations.items() if k == RESTARTED_AT} | more.annotations,
         },
         "spec": pod_spec(snapshot.spec, snapshot.installation, more) | placement(snapshot),
     }

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from gpuyard.api.health import Blame
+from gpuyard.api.policy import otlp_files
+from gpuyard.api.policy.health import Health
 from gpuyard.api.policy.inventory import Inventory
 from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.components import otlp
 from gpuyard.controller.components.driver_access import Additions
-from gpuyard.controller.installation import Installation
+from gpuyard.controller.installation import AGENT, Installation
 from gpuyard.kube.client import Json
 
-NAME = "gpuyard-agent"
+NAME = AGENT
 PORT_NAME, PORT = "metrics", 9400
 
 _METADATA = "/metadata"
@@ -17,23 +21,28 @@ _LOG_LEVELS = ("warning", "info", "info", "debug", "debug")
 
 
 def pod_spec(spec: PolicySpec, installation: Installation, more: Additions) -> Json:
-    secrets = [*installation.pull_secrets, *([spec.pull_secret.name] if spec.pull_secret else [])]
     folder = PurePosixPath(installation.host_root, spec.inventory.metadata_file.path.lstrip("/")).parent
     metadata = {"name": "metadata", "hostPath": {"path": str(folder), "type": "DirectoryOrCreate"}}
     return {
         **more.pod,
         "serviceAccountName": NAME,
         "priorityClassName": installation.priority_class,
-        "imagePullSecrets": [{"name": name} for name in dict.fromkeys(secrets)],
+        "imagePullSecrets": pull_secrets(spec, installation),
         "containers": [_container(spec, installation, more)],
         "volumes": [
             {"name": "host", "hostPath": {"path": installation.host_root, "type": "Directory"}},
             {"name": "kubelet", "hostPath": {"path": installation.kubelet_root, "type": "Directory"}},
             {"name": "cdi", "hostPath": {"path": installation.cdi_dir, "type": "DirectoryOrCreate"}},
             *([metadata] if spec.inventory.metadata_file.enabled else []),
+            *_otlp_volumes(spec),
             *more.volumes,
         ],
     }
+
+
+def pull_secrets(spec: PolicySpec, installation: Installation) -> list[Json]:
+    names = [*installation.pull_secrets, *([spec.pull_secret.name] if spec.pull_secret else [])]
+    return [{"name": name} for name in dict.fromkeys(names)]
 
 
 def arguments(spec: PolicySpec) -> list[str]:
@@ -44,6 +53,8 @@ def arguments(spec: PolicySpec) -> list[str]:
         "allow-ids": [f"{vendor}:{id_}" for vendor, ids in filters for id_ in ids.allow_ids],
         "deny-ids": [f"{vendor}:{id_}" for vendor, ids in filters for id_ in ids.deny_ids],
         "by-path": [f"{vendor}:{mode}" for vendor, mode in spec.by_path_modes.items()],
+        "no-vendor-metrics": spec.without_vendor_metrics,
+        **{f"{blame}-xids": list(map(str, getattr(spec.health.xids, blame))) for blame in Blame},
     }
     return [
         f"--mode={spec.resource_registration}",
@@ -51,7 +62,24 @@ def arguments(spec: PolicySpec) -> list[str]:
         *(["--monitoring-resources"] if spec.resource_monitoring else []),
         f"--log-level={_LOG_LEVELS[max(spec.log_level, spec.dp.log_level, spec.dra.log_level)]}",
         *_inventory_arguments(spec.inventory),
+        *_health_arguments(spec.health),
+        *(otlp.arguments(spec.gateway) if spec.gateway else []),
     ]
+
+
+def _health_arguments(health: Health) -> list[str]:
+    return [
+        f"--check-interval={health.check_interval_seconds}",
+        f"--core-temperature-threshold={health.core_temperature_threshold}",
+        f"--memory-temperature-threshold={health.memory_temperature_threshold}",
+        f"--unknown-xids={health.xids.unknown}",
+        *([] if health.device_taints else ["--no-device-taints"]),
+    ]
+
+
+def _otlp_volumes(spec: PolicySpec) -> list[Json]:
+    """Optional, since a Secret that is missing must not keep pods from their GPUs."""
+    return otlp_files.volumes(spec.gateway.transport if spec.gateway else None, optional=True)
 
 
 def _inventory_arguments(inventory: Inventory) -> list[str]:
@@ -71,8 +99,8 @@ def _container(spec: PolicySpec, installation: Installation, more: Additions) ->
         "kubelet-root": installation.kubelet_root,
         "driver-root": installation.driver_root,
     }
-    # The kubelet would expand $(NAME).
-    located = [f"--{flag}={path.replace('$', '$$')}" for flag, path in paths.items() if path]
+    flags = [*arguments(spec), *(f"--{flag}={path}" for flag, path in paths.items() if path)]
+    flags += ["--injected-driver"] if more.injects else []
     restarting = {
         "startupProbe": _probe("/healthz", periodSeconds=1, failureThreshold=120),
         "livenessProbe": _probe("/healthz"),
@@ -83,7 +111,7 @@ def _container(spec: PolicySpec, installation: Installation, more: Additions) ->
         "name": "agent",
         "image": installation.image,
         "imagePullPolicy": installation.pull_policy,
-        "args": ["agent", *arguments(spec), *located, *(["--injected-driver"] if more.injects else [])],
+        "args": ["agent", *(flag.replace("$", "$$") for flag in flags)],  # The kubelet would expand $(NAME).
         "env": [
             _from_field("GPUYARD_NODE_NAME", "spec.nodeName"),
             _from_field("POD_NAME", "metadata.name"),
@@ -107,6 +135,7 @@ def _container(spec: PolicySpec, installation: Installation, more: Additions) ->
             {"name": "kubelet", "mountPath": installation.kubelet_root, **propagated},
             {"name": "cdi", "mountPath": "/var/run/cdi"},
             *([{"name": "metadata", "mountPath": _METADATA}] if spec.inventory.metadata_file.enabled else []),
+            *[otlp_files.MOUNT] * len(_otlp_volumes(spec)),
             *more.mounts,
         ],
     }

@@ -1,43 +1,70 @@
-"""The Service and the ServiceMonitor through which Prometheus finds the agents."""
+"""The Services and ServiceMonitors through which Prometheus finds us, and the alerts."""
 
+from gpuyard.api.history import CONTROLLER
 from gpuyard.controller import kinds
-from gpuyard.controller.components.agent import AGENT_LABELS
+from gpuyard.controller.components import alerts, daemons
 from gpuyard.controller.components.agent_pod import NAME, PORT, PORT_NAME
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube.client import Json
+
+_CONTROLLER_PORT = 8081
 
 
 def plan(snapshot: Snapshot) -> Plan:
     spec, namespace = snapshot.spec, snapshot.installation.namespace
     if not (spec.resource_monitoring and spec.prometheus_integration):
         return Plan()
-    labels = spec.prometheus.labels | AGENT_LABELS
-    service = {
+    ports = {NAME: PORT, CONTROLLER: _CONTROLLER_PORT}
+    ports |= {daemons.object_name(daemon): daemon.port for daemon in snapshot.daemons.values()}
+    objects = [_service(snapshot, name, port) for name, port in ports.items()]
+    if not snapshot.serves(kinds.SERVICE_MONITOR):
+        message = "the Prometheus Operator is not installed; the ServiceMonitors are made once it is"
+        return Plan(objects, Verdict("False", "NotInstalled", message))
+    objects += [_monitor(snapshot, name) for name in ports]
+    message = f"the ServiceMonitors in {namespace} are {', '.join(ports)}"
+    if spec.prometheus.alerts and snapshot.serves(kinds.ALERT_RULE):
+        rule = {"groups": alerts.groups(spec)}
+        objects.append(kinds.ALERT_RULE.new("gpuyard", namespace, rule, spec.prometheus.labels))
+    elif spec.prometheus.alerts:
+        message += "; there are no alerts, as the CRD for PrometheusRule is not installed"
+    return Plan(objects, Verdict("True", "Applied", message))
+
+
+def _selector(name: str) -> dict[str, str]:
+    return {"app.kubernetes.io/name": name}
+
+
+def _service(snapshot: Snapshot, name: str, port: int) -> Json:
+    spec = {
         "type": "ClusterIP",
         "clusterIP": "None",
-        "selector": AGENT_LABELS,
-        "ports": [{"name": PORT_NAME, "port": PORT, "targetPort": PORT_NAME}],
-        # An agent that is not ready is the one to look at.
+        "selector": _selector(name),
+        "ports": [{"name": PORT_NAME, "port": port, "targetPort": port}],
+        # A pod that is not ready is the one to look at.
         "publishNotReadyAddresses": True,
     }
-    objects = [kinds.SERVICE.new(NAME, namespace, service, labels)]
-    if not snapshot.serves(kinds.SERVICE_MONITOR):
-        message = "the Prometheus Operator is not installed; the ServiceMonitor is made once it is"
-        return Plan(objects, Verdict("False", "NotInstalled", message))
-    endpoint = {
+    labels = snapshot.spec.prometheus.labels | _selector(name)
+    return kinds.SERVICE.new(name, snapshot.installation.namespace, spec, labels)
+
+
+def _monitor(snapshot: Snapshot, name: str) -> Json:
+    settings, namespace = snapshot.spec.prometheus, snapshot.installation.namespace
+    endpoint: Json = {
         "port": PORT_NAME,
         "path": "/metrics",
-        "interval": spec.prometheus.interval,
+        "interval": settings.interval,
         "honorLabels": True,
         "relabelings": [{"sourceLabels": ["__meta_kubernetes_pod_node_name"], "targetLabel": "node"}],
     }
-    monitor = {
-        "selector": {"matchLabels": AGENT_LABELS},
+    if name != CONTROLLER:  # Or a GPU that no pod has would seem to be had by the pod that reports it.
+        endpoint["relabelings"].append({"action": "labeldrop", "regex": "namespace|pod|container"})
+    spec = {
+        "selector": {"matchLabels": _selector(name)},
         "namespaceSelector": {"matchNames": [namespace]},
         "endpoints": [endpoint],
     }
-    objects.append(kinds.SERVICE_MONITOR.new(NAME, namespace, monitor, labels))
-    return Plan(objects, Verdict("True", "Applied", f"the ServiceMonitor is {namespace}/{NAME}"))
+    return kinds.SERVICE_MONITOR.new(name, namespace, spec, settings.labels | _selector(name))
 
 
-COMPONENT = Component("MonitoringReady", [kinds.SERVICE, kinds.SERVICE_MONITOR], plan)
+COMPONENT = Component("MonitoringReady", [kinds.SERVICE, kinds.SERVICE_MONITOR, kinds.ALERT_RULE], plan)

@@ -18,8 +18,8 @@ _DRIVER_LABELS = re.compile(
 
 def placement(snapshot: Snapshot) -> Json:
     """The pod's fields. They stay as they are while the new ones would strand a pod."""
-    wanted, stored = _wanted(snapshot), snapshot.agent_pod
-    return {key: stored[key] for key in wanted if key in stored} if stored and stranded(snapshot) else wanted
+    new, stored = wanted(snapshot), snapshot.agent_pod
+    return {key: stored[key] for key in new if key in stored} if stored and stranded(snapshot) else new
 
 
 def left_out(spec: PolicySpec) -> dict[str, str]:
@@ -39,12 +39,10 @@ def left_out(spec: PolicySpec) -> dict[str, str]:
 
 def abandoned(snapshot: Snapshot) -> set[str]:
     """The nodes that the policy would take the agent from."""
-    wanted, stored = _wanted(snapshot), snapshot.agent_pod
-    if not stored or wanted.items() <= stored.items():
+    new, stored = wanted(snapshot), snapshot.agent_pod
+    if not stored or new.items() <= stored.items():
         return set()
-    return {
-        name for name, node in snapshot.nodes.items() if admits(stored, node) and not admits(wanted, node)
-    }
+    return {name for name, node in snapshot.nodes.items() if admits(stored, node) and not admits(new, node)}
 
 
 def stranded(snapshot: Snapshot) -> list[Holder]:
@@ -52,7 +50,7 @@ def stranded(snapshot: Snapshot) -> list[Holder]:
     return [holder for holder in snapshot.holders if holder.node in nodes]
 
 
-def _wanted(snapshot: Snapshot) -> Json:
+def wanted(snapshot: Snapshot) -> Json:
     spec, tolerated = snapshot.spec, [toleration.stored() for toleration in snapshot.spec.tolerations]
     own = {key: value for key, value in spec.node_selector.items() if not _DRIVER_LABELS.fullmatch(key)}
     return {

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-
 from gpuyard.api.policy.inventory import Exporter, Inventory
+from gpuyard.api.telemetry import Family, Series
 from gpuyard.controller.inventory.courier import Courier
 from gpuyard.controller.inventory.crew import Crew
 from gpuyard.controller.inventory.destinations import destination
@@ -17,6 +16,10 @@ from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.inventory.history.database import Database
 from gpuyard.inventory.tally import Tally
 from gpuyard.kube.client import Client
+
+_WAITING = Family("gpuyard_export_backlog_records", "gauge", "Records in the outbox.")
+_AGE = Family("gpuyard_export_backlog_age_seconds", "gauge", "How long the oldest has waited.")
+_DROPPED = Family("gpuyard_export_dropped_records_total", "counter", "Records that found it full.")
 
 
 class Exports:
@@ -62,20 +65,13 @@ class Exports:
         ]
         return Verdict("True", "Delivering", f"the exporters are {', '.join(names)}{''.join(lost)}")
 
-    def collect(self) -> Iterator[Metric]:
-        prefix, labels = "gpuyard_export", ("exporter",)
-        waiting = GaugeMetricFamily(f"{prefix}_backlog_records", "Records in the outbox.", labels=labels)
-        age = GaugeMetricFamily(
-            f"{prefix}_backlog_age_seconds", "How long the oldest has waited.", labels=labels
-        )
-        dropped = CounterMetricFamily(
-            f"{prefix}_dropped_records", "Records that found it full.", labels=labels
-        )
+    def series(self) -> Iterator[Series]:
         for name, courier in self._crew.members.items():
-            waiting.add_metric((name,), courier.backlog.records)
-            age.add_metric((name,), time.time() - since if (since := courier.backlog.since) else 0)
-            dropped.add_metric((name,), courier.dropped)
-        yield from (waiting, age, dropped, *self.tally.collect())
+            labels, since = {"exporter": name}, courier.backlog.since
+            yield _WAITING, labels, courier.backlog.records
+            yield _AGE, labels, time.time() - since if since else 0
+            yield _DROPPED, labels, courier.dropped
+        yield from self.tally.series()
 
     async def _muster(self) -> None:
         settings = self.settings if self._cluster() else None

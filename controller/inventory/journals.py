@@ -1,4 +1,4 @@
-"""Reads one agent's journal."""
+"""Reads one agent's journal, and asks it who has its GPUs."""
 
 import asyncio
 import time
@@ -55,22 +55,32 @@ class RemoteJournal:
         self._session = session
         self._account = ACCOUNT.path(namespace, CONTROLLER)
         self._node = node
-        self._url = f"http://{url_host(address.host)}:{address.port}{journal.PATH}"
+        self._url = f"http://{url_host(address.host)}:{address.port}"
         self._token, self._renew_at = "", 0.0
 
     @asynccontextmanager
     async def read(self, id_: str, after: int, wait: int, large: asyncio.Semaphore) -> AsyncIterator[bytes]:
         """A large page has a place in `large` until the caller is done with it."""
         async with AsyncExitStack() as place:
-            yield await self._get(id_, after, wait, lambda: place.enter_async_context(large))
+            query = {"id": id_, "after": str(after), "wait": str(wait)}
+            yield await self._get(journal.PATH, query, wait, lambda: place.enter_async_context(large))
 
-    async def _get(self, id_: str, after: int, wait: int, make_room: Callable[[], Awaitable[None]]) -> bytes:
-        query, what = {"id": id_, "after": str(after), "wait": str(wait)}, f"GET {self._url}"
+    async def holders(self) -> bytes:
+        return await self._get(journal.HOLDERS_PATH, {}, 0)
+
+    async def _get(
+        self,
+        path: str,
+        query: Mapping[str, str],
+        wait: int,
+        make_room: Callable[[], Awaitable[None]] | None = None,
+    ) -> bytes:
+        what = f"GET {self._url}{path}"
         headers = {"Authorization": f"Bearer {await self._own_token()}"}
         timeout = aiohttp.ClientTimeout(total=wait + self._client.timeout * 3, sock_connect=_CONNECT_SECONDS)
         with explained(what, timeout.total or 0, "the agent"):
             request = self._session.get(
-                self._url, params=query, headers=headers, timeout=timeout, allow_redirects=False
+                self._url + path, params=query, headers=headers, timeout=timeout, allow_redirects=False
             )
             async with request as response:
                 if response.content_length is None or response.content_length > page.MAX_BYTES:
@@ -81,7 +91,7 @@ class RemoteJournal:
                     self._renew_at = 0
                 if response.status != HTTPStatus.OK:
                     raise await refusal(what, response)
-                if response.content_length > _LARGE_BYTES:
+                if make_room and response.content_length > _LARGE_BYTES:
                     await make_room()
                 return await response.read()
 

@@ -78,7 +78,8 @@ def _management(slot: Slot, now: float, *, claimed: bool) -> tuple[ManagementSta
         ):
             return ManagementState.ORPHANED, "False", _ORPHANED
         return ManagementState.UNKNOWN, "Unknown", _STRAY
-    if _mode(slot) == BindingMode.COMPUTE and is_true(slot.item, ConditionType.HEALTHY):
+    answers = found.get(ConditionType.HEALTHY, {}).get("reason") not in (Trouble.LOST, Trouble.HUNG)
+    if _mode(slot) == BindingMode.COMPUTE and answers and is_true(slot.item, ConditionType.DRIVER_READY):
         return ManagementState.UNCLAIMED, "False", "NoBackingAllocation"
     return ManagementState.UNKNOWN, "False", "NotAnswering"
 

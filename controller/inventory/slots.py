@@ -1,14 +1,15 @@
 """What is kept of each PhysicalGPU, and of each claim."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.physical import facts
 from gpuyard.api.physical.names import NODE_KEY, PORT_ANNOTATION
 from gpuyard.controller.summaries import DRIVERS
 from gpuyard.kube.client import Json
-from gpuyard.vendors.registry import VENDORS
+from gpuyard.vendors.registry import VENDORS, dialects
 
 Device = tuple[str, str, str]
 """Driver, pool and name."""
@@ -44,6 +45,11 @@ class Slot:
             item={"metadata": {"generation": metadata["generation"]}, "status": kept},
         )
 
+    @cached_property
+    def device(self) -> Device | None:
+        dialect = self.gpu and dialects()[self.gpu.vendor]
+        return (dialect.driver, self.node, dialect.device_name(self.gpu)) if self.gpu and dialect else None
+
 
 def by_node(slots: Iterable[Slot]) -> dict[str, list[Slot]]:
     found: dict[str, list[Slot]] = {}
@@ -60,7 +66,23 @@ def whole(slots: Sequence[Slot]) -> list[Gpu] | None:
     return [slot.gpu for slot in written if slot.gpu] if agreed else None
 
 
-def occupied(claim: Json) -> frozenset[Device] | None:
-    results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
-    ours = (result for result in results if result["driver"] in DRIVERS and not result.get("adminAccess"))
-    return frozenset((result["driver"], result["pool"], result["device"]) for result in ours) or None
+@dataclass(frozen=True)
+class Allocation:
+    devices: Mapping[Device, frozenset[str]]
+    """Those that a claim occupies, each with the taints that it tolerates, by key. An empty key is any."""
+    pods: Mapping[str, str]
+    """Their UIDs, by `namespace/name`."""
+
+    @classmethod
+    def of(cls, claim: Json) -> "Allocation | None":
+        status, namespace = claim.get("status", {}), claim["metadata"]["namespace"]
+        devices = {
+            (r["driver"], r["pool"], r["device"]): frozenset(
+                t.get("key", "") for t in r.get("tolerations", ())
+            )
+            for r in status.get("allocation", {}).get("devices", {}).get("results", ())
+            if r["driver"] in DRIVERS and not r.get("adminAccess")
+        }
+        users = [user for user in status.get("reservedFor", ()) if user["resource"] == "pods"]
+        pods = {f"{namespace}/{user['name']}": user["uid"] for user in users}
+        return cls(devices, pods) if devices else None

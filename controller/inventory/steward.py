@@ -18,7 +18,6 @@ from gpuyard.controller.summaries import Node
 from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
-from gpuyard.vendors.registry import dialects
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,6 @@ class Steward:
         self.chore = Chore("labels", self._pass, resync, waits=client.timeout)
         self._client = client
         self._observer = observer
-        self._dialects = dialects()
         self._lock = asyncio.Lock()
         self._done: dict[str, object] = {}
         """What each node was last settled for. With thousands of GPUs, a pass skips the rest."""
@@ -63,7 +61,7 @@ class Steward:
                 {node.name: node for node in observer.nodes.values()},
             )
             claimed: dict[str, set[Device]] = {}
-            for device in (device for devices in observer.claims.values() for device in devices):
+            for device in (device for claim in observer.claims.values() for device in claim.devices):
                 claimed.setdefault(device[1], set()).add(device)
             inputs = {
                 name: (nodes.get(name), slots.get(name, []), claimed.get(name, set()), spec)
@@ -89,7 +87,7 @@ class Steward:
         self, node: Node | None, slots: Sequence[Slot], claimed: Collection[Device], spec: PolicySpec
     ) -> bool:
         """False if it has to be looked at again even if nothing changes."""
-        statuses = [(s, phases.status(s, time.time(), claimed=self._device(s) in claimed)) for s in slots]
+        statuses = [(s, phases.status(s, time.time(), claimed=s.device in claimed)) for s in slots]
         needed = partial(labels.changes, slots=slots, spec=spec)
         try:
             # What we have seen may lag behind our own last patch.
@@ -101,10 +99,6 @@ class Steward:
                 if not phases.is_written(slot, status):
                     await self._apply(slot.name, status)
         return not any(phases.is_waiting(status) for _, status in statuses)
-
-    def _device(self, slot: Slot) -> Device | None:
-        dialect = slot.gpu and self._dialects[slot.gpu.vendor]
-        return (dialect.driver, slot.node, dialect.device_name(slot.gpu)) if slot.gpu and dialect else None
 
     async def _patch(self, body: Json, needed: Callable[[Node], labels.Changes]) -> None:
         if changes := needed(node := Node.of(body)):

@@ -45,7 +45,7 @@ async def _serve(settings: Settings) -> None:
         pages = {
             "/healthz": lambda: endpoints.verdict([]),
             "/readyz": lambda: endpoints.verdict([]),
-            "/metrics": lambda: endpoints.metrics(collector.tally.collect),
+            "/metrics": lambda: endpoints.metrics(collector.tally.series()),
         }
         await stack.enter_async_context(endpoints.serve(pages, None, settings.port, setting="SERVER_PORT"))
         await _check_selector(client, settings)

@@ -28,6 +28,7 @@ class Data(BaseModel):
     device: _Text | None = None
     source: _Text | None = None
     fault: _Text | None = None
+    xid: int | None = Field(None, ge=0, lt=2**63)
     message: _Text | None = None
     reason: _Text | None = None
     serials: Annotated[list[tuple[_Text, _Text]], Field(max_length=1024)] | None = None

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import Mode
 from gpuyard.daemon.chore import Chore
+from gpuyard.daemon.metrics import Timings
 from gpuyard.kubeletplugin.deviceplugin.endpoint import CALL_SECONDS, Endpoint, remove_abandoned_sockets
 from gpuyard.kubeletplugin.deviceplugin.resources import Device, Devices, advertised, resources
 from gpuyard.kubeletplugin.deviceplugin.spec import Spec
@@ -24,7 +25,10 @@ _UNHEARD_SECONDS = 30
 
 
 class DevicePlugin:
-    def __init__(self, settings: Settings, node: Node, hardware: Hardware, preparer: Preparer) -> None:
+    def __init__(
+        self, settings: Settings, node: Node, hardware: Hardware, preparer: Preparer, calls: Timings
+    ) -> None:
+        self._calls = calls
         self._folder = settings.kubelet_root / "device-plugins"
         self._node = node
         self._hardware = hardware
@@ -94,7 +98,7 @@ class DevicePlugin:
             if endpoint := self._endpoints.get(resource):
                 endpoint.show(devices)
             elif not self._closed:
-                endpoint = Endpoint(self._folder, resource, self._allocate, self.chore.wake)
+                endpoint = Endpoint(self._folder, resource, self._timed, self.chore.wake)
                 self._endpoints[resource] = endpoint
                 endpoint.show(devices)
                 await endpoint.register()
@@ -108,6 +112,14 @@ class DevicePlugin:
         if resource in self._node.state.advertised or resource not in self._dialect.stack.resources:
             return False
         return time.monotonic() - (endpoint.offering_since or time.monotonic()) > _UNHEARD_SECONDS
+
+    async def _timed(self, resource: str, ids: Sequence[str]) -> list[str]:
+        began, names = time.monotonic(), None
+        try:
+            return (names := await self._allocate(resource, ids))
+        finally:
+            seconds = time.monotonic() - began
+            self._calls.observe(self._dialect.driver, "allocate", seconds=seconds, errors=names is None)
 
     async def _allocate(self, resource: str, ids: Sequence[str]) -> list[str]:
         def slots(devices: Sequence[Device]) -> list[str]:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 
+from gpuyard.api.health import CLEAR_ANNOTATION
 from gpuyard.api.physical.names import AGENT_MANAGER, object_name
 from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client, Json
@@ -11,6 +12,7 @@ from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import PHYSICAL_GPU
 from gpuyard.kube.watch import Watch
 from gpuyard.kubeletplugin.hardware import Hardware
+from gpuyard.kubeletplugin.health.monitor import Monitor
 from gpuyard.kubeletplugin.inventory import physical
 from gpuyard.kubeletplugin.nodewatch import owner_reference
 from gpuyard.kubeletplugin.state import Node, NodeState
@@ -22,7 +24,10 @@ log = logging.getLogger(__name__)
 class Catalog:
     """As with slices, the watch only wakes us. A cluster without the CRD is no error."""
 
-    def __init__(self, host: Host, node: Node, client: Client, hardware: Mapping[str, Hardware]) -> None:
+    def __init__(
+        self, host: Host, node: Node, client: Client, hardware: Mapping[str, Hardware], monitor: Monitor
+    ) -> None:
+        self._monitor = monitor
         self._machine = host.machine()
         self._node = node
         self._client = client
@@ -40,7 +45,18 @@ class Catalog:
 
     def _view(self, state: NodeState) -> object:
         used = physical.in_use(state, self._dialects)
-        return state.leading, state.uid, state.mode, state.gpus, state.foreign is None, used
+        covering = [state.cordons_on(gpu) for gpu in state.cards]
+        cordons = state.cordons is None, covering, any(covering) and state.published
+        return (
+            state.leading,
+            state.uid,
+            state.mode,
+            state.gpus,
+            state.faults,
+            cordons,
+            state.foreign is None,
+            used,
+        )
 
     async def _follow(self) -> None:
         try:
@@ -54,7 +70,7 @@ class Catalog:
 
     async def _publish(self) -> None:
         state = self._node.state
-        if not (state.leading and state.uid and state.scanned):
+        if not (state.leading and state.uid and state.scanned and state.cordons is not None):
             return
         listing = await self._client.items(PHYSICAL_GPU.path(), self._query)
         stored = {item["metadata"]["name"]: item for item in listing or ()}
@@ -63,6 +79,13 @@ class Catalog:
         self._seen = stored
         if listing is None:
             return
+        for gpu in self._node.state.cards:
+            annotations = (
+                stored.get(object_name(self._node.name, gpu.address), {})
+                .get("metadata", {})
+                .get("annotations", {})
+            )
+            self._monitor.clear(gpu.address, annotations.get(CLEAR_ANNOTATION, "").replace(",", " ").split())
         wanted = physical.desired(self._node.name, self._machine, self._node.state, self._dialects, stored)
         for name in stored.keys() - wanted.keys():
             await self._client.delete(PHYSICAL_GPU.path(name=name), {"uid": stored[name]["metadata"]["uid"]})

@@ -1,17 +1,21 @@
-"""Serves the journal to those whom Kubernetes RBAC allows to read it."""
+"""Serves what names pods, to those whom Kubernetes RBAC allows to read the journal."""
 
 import asyncio
 import hashlib
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from gpuyard.api import journal
 from gpuyard.api.errors import GpuyardError
-from gpuyard.kube.client import Client
+from gpuyard.kube.client import Client, Json
 from gpuyard.kube.kinds import PHYSICAL_GPU
 from gpuyard.kubeletplugin.inventory.recorder import Recorder
+from gpuyard.kubeletplugin.inventory.tenants import Tenants
 
 _TRUST_SECONDS = 600
 # Any pod can reach this port, and must not be able to load the API server through it.
@@ -19,23 +23,35 @@ _REFUSAL_SECONDS = 0.2
 
 
 class Gate:
-    def __init__(self, node_name: str, client: Client, recorder: Recorder) -> None:
+    def __init__(self, node_name: str, client: Client, recorder: Recorder, tenants: Tenants) -> None:
         self._audience = journal.audience(node_name)
+        self._tenants = tenants
         self._client = client
         self._recorder = recorder
         self._trusted: dict[bytes, float] = {}
         self._reviewing: set[str | None] = set()
 
-    async def answer(self, request: web.Request) -> web.Response:
+    def handlers(self) -> dict[str, Handler]:
+        pages = {journal.PATH: self._journal, journal.HOLDERS_PATH: lambda _: self._tenants.holders()}
+        return {path: partial(self._answer, page) for path, page in pages.items()}
+
+    async def _answer(
+        self, page: Callable[[web.Request], Awaitable[Json]], request: web.Request
+    ) -> web.Response:
         try:
             await self._admit(request.headers.get("Authorization", ""), request.remote)
-            after, wait = int(request.query.get("after", 0)), int(request.query.get("wait", 0))
-            wait = min(wait, journal.MAX_WAIT_SECONDS)
-            return web.json_response(await self._recorder.read(request.query.get("id", ""), after, wait))
-        except ValueError:
-            raise web.HTTPBadRequest(text="after and wait are whole numbers") from None
+            return web.json_response(await page(request))
         except (GpuyardError, OSError) as error:
             return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=str(error))
+
+    async def _journal(self, request: web.Request) -> Json:
+        try:
+            after, wait = int(request.query.get("after", 0)), int(request.query.get("wait", 0))
+        except ValueError:
+            raise web.HTTPBadRequest(text="after and wait are whole numbers") from None
+        return await self._recorder.read(
+            request.query.get("id", ""), after, min(wait, journal.MAX_WAIT_SECONDS)
+        )
 
     async def _admit(self, header: str, caller: str | None) -> None:
         scheme, _, token = header.partition(" ")

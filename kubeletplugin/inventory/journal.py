@@ -7,7 +7,7 @@ open is never trimmed, so a reader that starts afresh learns all that is true no
 import json
 import secrets
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,13 @@ class Journal:
             if changed := bool(_about(db)["last"] != before):
                 self._trim(db)
             return changed
+
+    def note(self, moments: Iterable[tuple[SpanKind, float, Json]], now: float) -> None:
+        """Spans that ended as they began."""
+        with self._transaction(now) as db:
+            for kind, at, data in moments:
+                _add(db, kind, "", at, at, {key: value for key, value in data.items() if value is not None})
+            self._trim(db)
 
     def read(self, id_: str, after: int, now: float) -> Json:
         """If the cursor means nothing here, or what follows it was trimmed, the answer starts over."""

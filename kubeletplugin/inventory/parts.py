@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin.hardware import Hardware
+from gpuyard.kubeletplugin.health.monitor import Monitor
 from gpuyard.kubeletplugin.inventory import journal
 from gpuyard.kubeletplugin.inventory.catalog import Catalog
 from gpuyard.kubeletplugin.inventory.gate import Gate
@@ -26,15 +27,17 @@ class Inventory:
         events: Events,
         pods: PodResources,
         hardware: Mapping[str, Hardware],
+        monitor: Monitor,
     ) -> None:
-        attribution = Attribution([own.dialect for own in hardware.values()])
+        self.attribution = attribution = Attribution([own.dialect for own in hardware.values()])
         file = journal.Journal(settings.state_dir / journal.FILE_NAME, node.name)
-        self.catalog = Catalog(settings.host, node, client, hardware)
+        self.catalog = Catalog(settings.host, node, client, hardware, monitor)
         self.tenants = Tenants(settings, node, client, events, pods, attribution)
         self.metadata = MetadataFile(settings, node, hardware.values())
         source = settings.inventory.own_pod or f"host/{node.name}"
         self.recorder = Recorder(file, node, pods.chore, attribution, source)
-        self.gate = Gate(node.name, client, self.recorder)
+        self.gate = Gate(node.name, client, self.recorder, self.tenants)
+        monitor.on_application_fault = self.recorder.blame_holders
         self.chores = [
             self.catalog.watch_chore,
             *(part.chore for part in (self.catalog, self.tenants, self.metadata, self.recorder)),

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.gpu import Gpu, Machine, Trouble
+from gpuyard.api.health import Fault
 from gpuyard.api.labels import MANAGED_BY, encode, label_value
 from gpuyard.api.modes import Mode
 from gpuyard.api.physical import facts
 from gpuyard.api.physical.names import NODE_KEY, PORT_ANNOTATION, ConditionType, object_name
-from gpuyard.kube.client import Json
+from gpuyard.kube.client import Json, timestamp
 from gpuyard.kube.conditions import condition
 from gpuyard.kubeletplugin import cards
 from gpuyard.kubeletplugin.offers import foreign_holders
@@ -53,6 +54,8 @@ def desired(
         verdicts = _verdicts(state, gpu, used=gpu.address in used)
         conditions = [condition(stored.get(name, {}), *verdict) for verdict in verdicts]
         status = statuses[name] | {"nodeInfo": facts.known(info), "conditions": conditions}
+        if faults := state.faults_of(gpu):
+            status["faults"] = list(map(_fault, faults))
         parts[name] = Part(_metadata(node, gpu, state.host_port), status)
     return parts
 
@@ -72,8 +75,10 @@ def has_status(item: Json, part: Part) -> bool:
 def in_use(state: NodeState, dialects: Mapping[str, Dialect]) -> set[str]:
     """The addresses of the GPUs that a pod has."""
     claimed = {(hold.driver, name) for hold in state.claims for name in hold.occupied}
-    own = {g.address for g in state.cards if ((d := dialects[g.vendor]).driver, d.device_name(g)) in claimed}
-    return own | {gpu.address for dialect in dialects.values() for gpu, _ in foreign_holders(state, dialect)}
+    gpus = [gpu for own in state.gpus.values() for gpu in own]
+    held = [gpu for gpu in gpus if ((d := dialects[gpu.vendor]).driver, d.device_name(gpu)) in claimed]
+    held += [gpu for dialect in dialects.values() for gpu, _ in foreign_holders(state, dialect)]
+    return {gpu.parent or gpu.address for gpu in held}
 
 
 def _ours(status: Json) -> Json:
@@ -85,6 +90,11 @@ def _ours(status: Json) -> Json:
 
 
 _OWN_CONDITIONS = set(ConditionType) - {ConditionType.MANAGED}
+
+
+def _fault(fault: Fault) -> Json:
+    words = {"kind": fault.kind.value, "xid": fault.xid, "message": fault.message[:_MAX_MESSAGE]}
+    return facts.known({"id": fault.id, **words, "since": timestamp(fault.since)})
 
 
 def _revision(*content: object) -> str:
@@ -105,16 +115,27 @@ def _verdicts(state: NodeState, gpu: Gpu, *, used: bool) -> Iterator[tuple[str, 
     """Type, status, reason and message."""
     kind, why = (gpu.problem.kind, gpu.problem.message[:_MAX_MESSAGE]) if gpu.problem else (None, "")
     yield ConditionType.PRESENT, *(("True", "OnBus", "") if gpu.on_bus else ("False", "NotOnBus", why))
-    if kind in (Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE):
-        yield ConditionType.DRIVER_READY, "False", kind, why
-        yield ConditionType.HEALTHY, "Unknown", "DriverNotReady", ""
+    unready = kind in (Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE)
+    if unready:
+        yield ConditionType.DRIVER_READY, "False", str(kind), why
     else:
         yield (
             ConditionType.DRIVER_READY,
             *(("True", "Bound", "") if gpu.on_bus else ("Unknown", "NotOnBus", "")),
         )
-        faulty = kind in (Trouble.LOST, Trouble.HUNG)
-        yield ConditionType.HEALTHY, *(("False", str(kind), why) if faulty else ("True", "Answering", ""))
+    if (faults := state.faults_of(gpu)) or kind in (Trouble.LOST, Trouble.HUNG):
+        reason = kind if kind in (Trouble.LOST, Trouble.HUNG) else faults[0].kind
+        yield (
+            ConditionType.HEALTHY,
+            "False",
+            str(reason),
+            "; ".join(state.ailments(gpu).values())[:_MAX_MESSAGE],
+        )
+    else:
+        yield (
+            ConditionType.HEALTHY,
+            *(("Unknown", "DriverNotReady", "") if unready else ("True", "Answering", "")),
+        )
     if gpu.partitioning and gpu.partitioning.changing:
         waiting = f"a change of {gpu.partitioning.technology} mode waits for the GPU to be reset"
         yield ConditionType.CONFIGURED, "False", "ModeChangePending", waiting
@@ -127,3 +148,14 @@ def _verdicts(state: NodeState, gpu: Gpu, *, used: bool) -> Iterator[tuple[str, 
     else:
         yield ConditionType.SELECTED, "True", "Selected", ""
     yield ConditionType.IN_USE, *(("True", "Held", "") if used else ("False", "Free", ""))
+    yield ConditionType.CORDONED, *_cordoned(state, gpu)
+
+
+def _cordoned(state: NodeState, gpu: Gpu) -> tuple[str, str, str]:
+    if not (cordons := state.cordons_on(gpu)):
+        return "False", "NoCordon", ""
+    if state.mode is Mode.NONE:
+        return "False", "ObservedOnly", "the node's mode is none, so another stack hands it out"
+    if state.mode is Mode.DRA and gpu.address in state.published.get(gpu.vendor, {gpu.address}):
+        return "False", "StillOnOffer", "the node's slice has not been changed yet"
+    return "True", "Cordoned", "; ".join(f"{c.name}: {c.reason}" for c in cordons)[:_MAX_MESSAGE]

@@ -2,14 +2,17 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, Trouble, pci_id
-from gpuyard.api.journal import UNKNOWN_MACHINE, SpanKind
+from gpuyard.api.health import Incident
+from gpuyard.api.journal import APPLICATION_XID, UNKNOWN_MACHINE, SpanKind
 from gpuyard.api.physical.facts import binding_mode
 from gpuyard.api.physical.names import BindingMode
 from gpuyard.daemon.chore import STARTING, Chore
@@ -23,6 +26,7 @@ T = TypeVar("T")
 # After a crash, the gap begins at the last of these.
 _HEARTBEAT_SECONDS = 30
 _HANDOVER_SECONDS = 1
+_MAX_MOMENTS = 1000
 _UNASKED = (Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE)
 
 
@@ -41,6 +45,7 @@ class Recorder:
         self._thread = ThreadPoolExecutor(1, "journal")
         self._changed = asyncio.Event()
         self._closed = False
+        self._moments: deque[tuple[SpanKind, float, Json]] = deque(maxlen=_MAX_MOMENTS)
         self._unwatched: dict[SpanKind, float] | None = None
         """Since when, for each kind. What ended meanwhile was last known to be true then."""
         self.chore = Chore("journal", self._record, _HEARTBEAT_SECONDS, waits=kubelet.waits)
@@ -56,6 +61,17 @@ class Recorder:
             async with asyncio.timeout(wait if self._node.state.leading else min(wait, 1)):
                 await changed.wait()
         return await self._call(self._journal.read, id_, after, time.time())
+
+    def blame_holders(self, incident: Incident) -> None:
+        """The driver does not say whose program it was."""
+        state, now = self._node.state, time.time()
+        pods = {use.pod for use, gpu in self._attribution.held(state) if gpu.address == incident.address}
+        about = {"fault": APPLICATION_XID, "xid": incident.xid, "message": incident.message}
+        for gpu in (gpu for gpu in state.cards if gpu.address == incident.address and state.leading):
+            for pod in sorted(pods) or [""]:
+                holder = {"pod": pod or None, "podUID": state.pods.get(pod, Pod()).uid}
+                self._moments.append((SpanKind.FAULT, now, _card(state, gpu) | about | holder))
+        self.chore.wake()
 
     async def close(self) -> None:
         if self._unwatched is not None:
@@ -89,6 +105,10 @@ class Recorder:
         wanted = spans(state, self._attribution, self._source, self._run)
         if await self._call(self._journal.record, wanted, now, end):
             self._announce()
+        if moments := list(self._moments):
+            self._moments.clear()
+            await self._call(self._journal.note, moments, now)
+            self._announce()
         self._unwatched = {kind: unwatched.get(kind, now) for kind in SpanKind if kind not in wanted}
         if SpanKind.PLACEMENT in wanted:
             self._confirmed |= {gpu.address for gpu in state.cards if _asked(gpu)}
@@ -99,6 +119,12 @@ class Recorder:
 
     async def _call(self, method: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, method, *arguments)
+
+
+def _card(state: NodeState, gpu: Gpu) -> Json:
+    identity = {"uuid": gpu.uuid, "serial": gpu.serial, "chassis": gpu.chassis_serial}
+    kind = {"model": gpu.product_name, "deviceID": pci_id(gpu.pci.device_id)}
+    return {"slot": gpu.address, "machine": state.machine, **identity, **kind}
 
 
 def _asked(gpu: Gpu) -> bool:
@@ -112,11 +138,7 @@ def spans(state: NodeState, attribution: Attribution, source: str, run: int) -> 
     if not state.scanned:
         return wanted
 
-    def card(gpu: Gpu) -> Json:
-        identity = {"uuid": gpu.uuid, "serial": gpu.serial, "chassis": gpu.chassis_serial}
-        kind = {"model": gpu.product_name, "deviceID": pci_id(gpu.pci.device_id)}
-        return {"slot": gpu.address, "machine": state.machine, **identity, **kind}
-
+    card = partial(_card, state)
     present = [gpu for gpu in state.cards if gpu.on_bus]
     # A placement begins anew after a gap, in which the card may have been to another node and back.
     wanted[SpanKind.PLACEMENT] = {
@@ -127,6 +149,11 @@ def spans(state: NodeState, attribution: Attribution, source: str, run: int) -> 
         for gpu in state.cards
         if gpu.problem and gpu.problem.kind is not Trouble.PARTITIONED
         if binding_mode(gpu) is not BindingMode.PASSTHROUGH
+    } | {
+        f"{gpu.address} {fault.id}": card(gpu)
+        | {"fault": fault.kind.value, "xid": fault.xid, "message": fault.message}
+        for gpu in state.cards
+        for fault in state.faults_of(gpu)
     }
     if state.usage:
         wanted[SpanKind.HOLD] = {

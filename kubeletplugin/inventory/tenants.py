@@ -9,7 +9,7 @@ from gpuyard.api.modes import Mode
 from gpuyard.api.sentinel import DEVICES_ANNOTATION
 from gpuyard.daemon.chore import Chore, Fatal
 from gpuyard.daemon.events import Events
-from gpuyard.kube.client import Client
+from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import POD
 from gpuyard.kubeletplugin import claims
@@ -53,6 +53,14 @@ class Tenants:
         """Only once it has lasted."""
         lasting = self.failures_in_a_row >= self._settings.max_failures
         return f"{self.chore.name}: {self.chore.problem}" if lasting and self.chore.problem else None
+
+    async def holders(self) -> Json:
+        """As the kubelet has them now: a drain is over when this has none."""
+        await self._kubelet.fresh()
+        if not ((state := self._node.state).usage and state.scanned):
+            raise GpuyardError(self._kubelet.problem or "it does not know the node's pods and GPUs yet")
+        held = self._attribution.held(state)
+        return {"holders": [{"slot": gpu.parent or gpu.address, **vars(use)} for use, gpu in held]}
 
     async def _attempt(self) -> None:
         state = self._node.state

@@ -1,7 +1,10 @@
 """What a test needs of one node: a host, agents, claims, pods, and a look at the results."""
 
 import json
+import re
 import signal
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from e2e.agent import Agent
 from e2e.kubeapi import SLICES, claims, pods
@@ -16,6 +19,12 @@ STAY = "trap exit TERM; sleep infinity & wait"
 def request(device_class=NVIDIA, name="gpu", cel=None, **fields):
     selectors = [{"cel": {"expression": cel}}] if cel else []
     return {"name": name, "exactly": {"deviceClassName": device_class, "selectors": selectors, **fields}}
+
+
+def samples(text, name, **labels):
+    """Its parser would add `_total` to DCGM's counters, so it is shown no types."""
+    families = text_string_to_metric_families(re.sub("(?m)^#.*", "", text))
+    return [s for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items()]
 
 
 class Rig:
@@ -65,6 +74,29 @@ class Rig:
     def devices(self):
         return {d["name"]: d for item in self.api.slices(self.node.name) for d in item["spec"]["devices"]}
 
+    def taints(self):
+        """The keys and values, of those devices that have any."""
+        listed = {name: device["taints"] for name, device in self.devices().items() if "taints" in device}
+        return {name: {taint["key"]: taint["value"] for taint in own} for name, own in listed.items()}
+
+    def wait_for_taints(self, wanted):
+        until(f"the taints {wanted}", lambda: self.taints() == wanted)
+
+    def metric(self, name, **labels):
+        return samples(self.agent.get("/metrics").text, name, **labels)
+
+    def values(self, name, **labels):
+        return [sample.value for sample in self.metric(name, **labels)]
+
+    def set_nvml(self, index, **answers):
+        with self.host.change() as machine:
+            machine.cards[index].nvml |= answers
+
+    def events(self, reason):
+        query = f"involvedObject.name={self.node.name},reason={reason}"
+        items = self.api.get("/api/v1/namespaces/default/events", fieldSelector=query)["items"]
+        return [item["message"] for item in items]
+
     def delete_slices(self):
         self.api.delete(SLICES, fieldSelector=f"spec.nodeName={self.node.name}")
 
@@ -85,9 +117,7 @@ class Rig:
         )
 
     def wait_for_event(self, reason):
-        query = f"involvedObject.name={self.node.name},reason={reason}"
-        path = "/api/v1/namespaces/default/events"
-        return until(reason, lambda: self.api.get(path, fieldSelector=query)["items"])[-1]["message"]
+        return until(reason, lambda: self.events(reason))[-1]
 
     def specs(self):
         return [json.loads(path.read_text()) for path in self.node.cdi_dir.glob("gpuyard*.json")]

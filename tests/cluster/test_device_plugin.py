@@ -47,6 +47,7 @@ def test_pods_get_both_vendors_gpus_on_a_cluster_with_no_dra(simulate):
         rig.simulate("l4,h100:2,flex170,b60")
         rig.start("--mode=dp", "--monitoring-resources")
         monitors = {f"gpu.intel.com/{name}monitoring": 1 for name in ("", "i915_", "xe_")}
+        monitors["gpuyard.dev/nvidia-monitoring"] = 1
         rig.wait_for_allocatable({NVIDIA_GPU: 3, I915: 1, XE: 1} | monitors)
         rig.run_plain_pod("pair", {NVIDIA_GPU: 2, XE: 1})
         rig.run_plain_pod("monitor", {"gpu.intel.com/monitoring": 1})

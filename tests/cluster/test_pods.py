@@ -6,7 +6,7 @@ import pytest
 from e2e.kubeapi import SLICES, pods
 from e2e.waiting import until
 from tests.cluster.rig import Rig, request
-from tests.names import FLEX, GPU, INTEL, NVIDIA
+from tests.names import FLEX, GPU, INTEL, NVIDIA, SLOTS
 
 # It exits, and so is restarted, when a test makes this file.
 RESTARTABLE = "trap exit TERM; until rm /restart 2>/dev/null; do sleep 0.1; done"
@@ -198,3 +198,16 @@ def test_a_second_node_has_its_own_gpus_and_reaches_the_first(real, simulate):
         other.stop_agents()
         other.node.kubelet.stop()
         real.api.delete(f"/api/v1/nodes/{other.node.name}")
+
+
+def test_without_taints_a_gpu_with_a_fatal_xid_is_withdrawn_until_healed_even_across_a_restart(real):
+    real.simulate("h100:2")
+    real.start()
+    real.host.fault(SLOTS[0], "xid=79")
+    real.wait_for_offer([GPU[1]])
+    real.restart()
+    real.run_pod("next")
+    assert (real.gpu_nodes("next"), list(real.devices())) == (["nvidia1"], [GPU[1]])
+    assert [sample.labels["kind"] for sample in real.metric("gpuyard_gpu_fault")] == ["Xid"]
+    real.host.fault(SLOTS[0], "clear")
+    real.wait_for_offer(GPU[:2])

@@ -5,10 +5,10 @@ import pytest
 from e2e.cluster import Cluster
 from e2e.receiver import Receiver
 from e2e.services import Postgres, SeaweedFS
-from e2e.space import why_no_namespaces
-from tests.inventory.site import Site
+from tests.site_fixtures import kubelet_node, network, site  # noqa: F401
 
 _numbers = count()
+# ruff: noqa: F811
 
 
 @pytest.fixture(scope="session")
@@ -17,28 +17,6 @@ def cluster():
     with Cluster(blank=True) as cluster:
         cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
         yield cluster
-
-
-@pytest.fixture
-def network(cluster, monkeypatch):
-    """The test moves into the cluster's network, from which nothing else can be reached."""
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("no_proxy", "*")
-    with cluster.space.network():
-        yield
-
-
-@pytest.fixture
-def site(cluster, network, simulate, tmp_path):
-    with Site(cluster, simulate, tmp_path) as site:
-        yield site
-
-
-@pytest.fixture(scope="session")
-def kubelet_node(cluster):
-    if reason := why_no_namespaces():
-        pytest.skip(reason)
-    return cluster.add_kubelet_node()
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from itertools import count
 
 from e2e import programs
 from e2e.daemon import GPUYARD
-from e2e.kubeapi import PHYSICAL, claims, pods
+from e2e.kubeapi import CORDONS, PHYSICAL, claims, pods
 from e2e.waiting import until
 from tests.cluster.rig import Rig
 from tests.operator.fleet import Fleet
@@ -28,6 +28,7 @@ class Site(Fleet):
             self.api.delete(pods("default"))
             until("the pods to go", lambda: not self.api.get(pods("default"))["items"])
             self.api.delete(claims("default"))
+            self.api.delete(CORDONS)
             for rig in self._rigs:
                 rig.stop_agents()
                 shutil.rmtree(rig.state_dir, ignore_errors=True)
@@ -102,6 +103,12 @@ class Site(Fleet):
         port = self.controller.url("history").rpartition(":")[2]
         command = [GPUYARD.with_name("kubectl-gpu"), *arguments, f"--local-port={port}"]
         return subprocess.run(command, capture_output=True, text=True, env=programs.environment())
+
+    def kubectl_gpu(self, *arguments, code=0):
+        command = [GPUYARD.with_name("kubectl-gpu"), *arguments, f"--kubeconfig={self.cluster.kubeconfig}"]
+        done = subprocess.run(command, capture_output=True, text=True, env=programs.environment())
+        assert done.returncode == code, done.stderr
+        return done
 
     def history(self, done=bool, **query):
         """Its entries, once `done` likes them."""

@@ -85,8 +85,8 @@ def test_each_slot_is_described_and_each_daemon_owns_only_its_fields(site):
     row = site.cluster.kubectl(
         "get", "pgpu", f"--field-selector=status.identity.serial={card.nvml['serial']}"
     )
-    assert row.split()[:7] == ["NAME", "NODE", "MODEL", "SERIAL", "PHASE", "STATE", "AGE"]
-    assert row.split()[-4:-1] == [card.nvml["serial"], "Ready", "Unclaimed"]
+    assert row.split()[:7] == ["NAME", "NODE", "MODEL", "SERIAL", "PHASE", "STATE", "CORDONED"]
+    assert row.split()[-5:-1] == [card.nvml["serial"], "Ready", "Unclaimed", "False"]
 
     rig.restart()
     site.api.delete(f"{PHYSICAL}/{before[1]['metadata']['name']}")

@@ -3,20 +3,23 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 import yaml
 
-from e2e import chart, dockerfile, programs
+from e2e import chart, dockerfile, images, programs
 from e2e.cluster import Cluster
 from e2e.daemon import GPUYARD
 from e2e.kubeapi import AGENTS, CLASSES, POLICIES, SLICES, KubeApi, claims, pods
+from e2e.nodes import CONTROL_PLANE_ADDRESS
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
 from gpuyard.simulator import models
 from gpuyard.simulator.host import SimulatedHost
-from tests.cluster.rig import Rig
+from tests.cluster.rig import STAY, Rig
+from tests.gateway import Gateway
 from tests.names import FLEX, GPU, I915, NVIDIA, NVIDIA_GPU, SLOTS
 
 pytestmark = [
@@ -25,6 +28,7 @@ pytestmark = [
 ]
 
 EVENTS = "/api/v1/namespaces/default/events"
+POLICY = f"{POLICIES}/default"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
 WITH_INVENTORY = (
     "--set=history.persistence.enabled=true",
@@ -251,6 +255,84 @@ def test_the_history_is_read_through_a_port_forward_and_by_no_tenant(installed):
         assert answer in rig.shell("tenant", f"wget -qO- {bearer} 'http://{url}' 2>&1; true")
 
 
+def test_otlp_secrets_reach_the_agent_by_a_volume_and_a_missing_one_stops_nothing(installed):
+    rig, cluster, secrets = installed, installed.cluster, "/api/v1/namespaces/gpuyard/secrets"
+    with cluster.space.network():
+        gateway = Gateway("grpc", host=CONTROL_PLANE_ADDRESS)
+    header = {"name": "Authorization", "valueFrom": {"name": "otlp", "key": "token"}}
+    rig.api.patch(POLICY, {"spec": {"otlp": {"grpc": {"endpoint": gateway.url, "headers": [header]}}}})
+    try:
+        until(
+            "the complaint", lambda: "there is no Secret otlp" in str(rig.api.get(POLICY)["status"]["errors"])
+        )
+        agent = wait_ready(rig)
+        rig.api.create(secrets, {"metadata": {"name": "otlp"}})
+        for value in ("hunter-1", "hunter-2"):
+            rig.api.patch(f"{secrets}/otlp", {"stringData": {"token": value}})
+
+            def arrived(value=value):
+                # Or the kubelet would look at its volumes only each minute.
+                rig.api.patch(
+                    f"{pods('gpuyard')}/{agent['name']}",
+                    {"metadata": {"annotations": {"at": str(time.time())}}},
+                )
+                return gateway.metrics and gateway.headers[-1]["authorization"] == value
+
+            until(value, arrived, 120, longest_pause=2)
+        cluster.kubectl("wait", "--for=condition=OTLPConfigured", "gpupolicy/default")
+        said = cluster.kubectl("get", "gpupolicy,events,configmaps,daemonsets,pods", "-A", "-ojson")
+        for name in ("agent", "controller"):
+            said += cluster.kubectl("logs", "--namespace=gpuyard", running(rig, name)[0]["metadata"]["name"])
+        assert ("hunter" in said, wait_ready(rig)["name"]) == (False, agent["name"])
+    finally:
+        rig.api.patch(POLICY, {"spec": {"otlp": None}})
+        gateway.stop()
+
+
+def monitor(rig, name, mode, besides=None):
+    """Its one pod, once that runs."""
+
+    def found():
+        own = [pod for pod in running(rig, name) if pod["metadata"]["name"] != besides]
+        ready = len(own) == 1 and own[0]["status"]["phase"] == "Running"
+        return ready and own[0]["metadata"]["labels"]["gpuyard.dev/mode"] == mode and own[0]["metadata"]
+
+    return until(f"{name} in {mode} mode", found, 120)
+
+
+def test_the_vendors_daemons_see_every_gpu_in_both_modes_and_restart_for_one_that_returns(installed):
+    rig = installed
+    rig.node.load_image(
+        images.Image("monitor:1", entrypoint=["sh", "-c", f"httpd -p 8080; httpd -p 9400; {STAY}"])
+    )
+    inside = Rig(rig.cluster, rig.node, "gpuyard", None)
+    rig.host.fault(SLOTS[3], "lost")
+    rig.wait_for_offer([*GPU[:3], FLEX[4]])
+    daemons = {"xpu": {"image": "monitor:1"}, "dcgmExporter": {"image": "monitor:1"}}
+    rig.api.patch(POLICY, {"spec": {"resourceMonitoring": True, **daemons}})
+    xpumd, short = (monitor(rig, name, "dra")["name"] for name in ("xpu-manager", "dcgm-exporter"))
+    assert (inside.gpu_nodes(xpumd), len(inside.gpu_nodes(short))) == (["dri/card1"], 3)
+    assert "intel_xpu" in json.loads(inside.shell(xpumd, "cat /etc/xpumd/config.yaml"))["receivers"]
+    until(
+        "its note",
+        lambda: inside.pod(xpumd)["metadata"]["annotations"].get("gpu.intel.com/xpum-devices") == FLEX[4],
+    )
+    rig.run_pod("tenant")
+    rig.delete_pod("tenant")
+    rig.cluster.kubectl("wait", "--for=condition=VendorDaemonsReady", "gpupolicy/default")
+
+    rig.host.fault(SLOTS[3], "clear")
+    assert len(inside.gpu_nodes(monitor(rig, "dcgm-exporter", "dra", short)["name"])) == 4
+    assert monitor(rig, "xpu-manager", "dra")["name"] == xpumd
+
+    rig.set_mode("dp")
+    in_dp = [monitor(rig, name, "dp")["name"] for name in ("xpu-manager", "dcgm-exporter")]
+    assert [len(inside.gpu_nodes(name)) for name in in_dp] == [1, 4]
+    rig.set_mode(None)
+    for name in ("xpu-manager", "dcgm-exporter"):  # Left running, for the uninstall to remove in time.
+        monitor(rig, name, "dra")
+
+
 def test_uninstall_is_refused_under_a_claim_then_leaves_nothing_and_a_reinstall_works(installed):
     rig, cluster = installed, installed.cluster
     rig.wait_for_offer(OFFER)
@@ -263,11 +345,8 @@ def test_uninstall_is_refused_under_a_claim_then_leaves_nothing_and_a_reinstall_
     assert "deletionTimestamp" not in rig.api.get(f"{POLICIES}/default")["metadata"]
 
     rig.delete_pod("training")
-    rig.set_mode("dp")
-    until("the device plugin", rig.allocatable)
     cluster.helm("uninstall", "gpuyard", "--wait")
-    rig.set_mode(None)
-    assert leftovers(rig) == []
+    assert (leftovers(rig), rig.api.get(claims("gpuyard"))["items"]) == ([], [])
     assert rig.api.get("/api/v1/namespaces/gpuyard")["metadata"]["labels"].keys() <= {
         "kubernetes.io/metadata.name",
         "name",
@@ -277,6 +356,13 @@ def test_uninstall_is_refused_under_a_claim_then_leaves_nothing_and_a_reinstall_
     cluster.install_chart(rig.simulated, *WITH_INVENTORY, "--wait")
     rig.run_pod("later")
     assert "default/training" in until("history", lambda: kubectl_gpu(rig, "history", "--pod=training"))
+
+    rig.delete_pod("later")
+    rig.set_mode("dp")
+    until("the device plugin", rig.allocatable)
+    cluster.helm("uninstall", "gpuyard", "--wait")
+    rig.set_mode(None)
+    assert leftovers(rig) == []
 
 
 def test_kustomize_and_plain_manifests_install_and_upgrade_it_too(node, tmp_path):

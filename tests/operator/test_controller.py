@@ -32,15 +32,15 @@ def test_intels_policy_deploys_the_agent_and_every_field_with_no_effect_is_named
     assert fleet.names(CLASSES) == [NEUTRAL, INTEL, NVIDIA]
 
     named = {entry["field"].removeprefix("spec.") for entry in status["ignoredFields"]}
-    assert {"dp.plugin", "dra.image", "dra.manageBinding", "xpu.image", "kueue.equalResources"} < named
+    assert {"dp.plugin", "dra.image", "dra.manageBinding", "xpu.monitoringResource"} < named
+    assert "--core-temperature-threshold=88" in container["args"]
+    assert fleet.names(AGENTS.rpartition("/")[0]) == ["gpuyard-agent", "gpuyard-xpu-manager-dra"]
     assert {name.partition(".")[0] for name in named} == {
         "dp",
         "dra",
-        "health",
         "xpu",
         "kueue",
         "kernelModule",
-        "resourceMonitoring",
     }
     assert "spec.dra.image" in fleet.wait_for_event("FieldsIgnored")["message"]
     fleet.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default")
@@ -111,10 +111,12 @@ def test_nfd_and_prometheus_are_noticed_when_they_come_and_go(fleet):
     assert (len(status["errors"]), fleet.agent_pod()["nodeSelector"]) == (2, LINUX)
     assert "depends on a loaded driver" in status["ignoredFields"][0]["reason"]
 
-    files = fleet.install_crds("nfd*") + fleet.install_crds("*servicemonitors*")
+    files = fleet.install_crds("nfd*") + fleet.install_crds("monitoring*")
     for condition in ("NodeFeatureRuleReady", "MonitoringReady"):
         fleet.wait_for(condition, "Applied")
-    for path in (RULE, MONITOR):  # The server would have dropped a misspelt field.
+    alerts = "/apis/monitoring.coreos.com/v1/namespaces/gpuyard/prometheusrules/gpuyard"
+    assert until("the alerts", lambda: fleet.api.get(alerts))["metadata"]["labels"]["release"] == "prom"
+    for path in (RULE, MONITOR, alerts):  # The server would have dropped a misspelt field.
         assert fleet.api.get(path)["metadata"]["generation"] == 1
     rules = {rule["name"]: rule for rule in fleet.api.get(RULE)["spec"]["rules"]}
     vendors = [way["matchFeatures"] for way in rules["gpuyard.pci"]["matchAny"]]

@@ -79,6 +79,11 @@ REFUSED = [
     ("xpu.otlp.http.tls.insecureSkipVerify", otlp(tls={"ca": SECRET, "insecureSkipVerify": True})),
     ("xpu.otlp.http.tls.ca.key", otlp(tls={"ca": {"name": "ca", "key": "a/b"}})),
     ("xpu.otlp.http.tls.clientCertSecret.name", otlp(tls={"clientCertSecret": {"name": "A"}})),
+    ("otlp.grpc.tls.insecureSkipVerify", otlp("grpc", tls={"insecureSkipVerify": True})["xpu"]),
+    ("otlp.http.endpoint", otlp(endpoint="https://gateway:99999")["xpu"]),
+    ("otlp", otlp() | otlp()["xpu"]),
+    ("health.xids.ignored", {"health": {"xids": {"ignored": [79], "hardware": [13, 79]}}}),
+    *(("disruption.maxUnavailable", {"disruption": {"maxUnavailable": most}}) for most in (-1, "101%", "5")),
     ("xpu.otlp.http.tls.serverName", otlp(tls={"serverName": "a_b"})),
     *(("xpu.otlp.grpc.headers", otlp("grpc", headers=[name])) for name in ("a!b", "GRPC-x", "key-bin")),
     ("kernelModule.kernelMappings", {"kernelModule": {"kernelMappings": []}}),
@@ -123,7 +128,7 @@ def test_a_good_policy_passes_in_silence_and_the_controller_reads_all_of_it(appl
     [
         ("dp.levelzero", {"resourceRegistration": "dp", "dp": {"levelzero": "old:1"}}),
         ("xpu.otlp.http.headers", otlp(endpoint="http://gateway", headers=["Authorization"])),
-        ("xpu.otlp.grpc.tls.insecureSkipVerify", otlp("grpc", tls={"insecureSkipVerify": True})),
+        ("otlp.http.tls.insecureSkipVerify", otlp(tls={"insecureSkipVerify": True})["xpu"]),
         ("xpu.otlp.grpc.headers", otlp("grpc", headers=["User-Agent"])),
     ],
 )

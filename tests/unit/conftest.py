@@ -12,10 +12,14 @@ class Scanner:
 
     def __init__(self, runner, vendor, host):
         self._runner = runner
-        self.adapter = registry.adapters(host)[vendor]
+        self.incidents = []
+        self.adapter = registry.adapter(vendor, host, self.incidents.append)
 
     def scan(self):
         return self._runner.run(self.adapter.scan())
+
+    def measure(self):
+        return [self.adapter.samples()[gpu.address].values for gpu in self.scan()]
 
     def metadata(self):
         return self._runner.run(self.adapter.metadata(self.scan()))

@@ -23,6 +23,7 @@ def test_a_gpu_is_offered_one_way_and_only_while_the_other_is_shut_and_has_no_po
         Rules(["nvidia"]),
         mode=mode,
         leading=True,
+        cordons=(),
         gpus={"nvidia": GPUS},
         claims=[Hold(NVIDIA, f"uid{n}", None, None, (HeldDevice(GPU[n]),)) for n in claimed],
         foreign=[ForeignHold("a/pod", NVIDIA_GPU, GPUS[n].uuid) for n in from_plugin],

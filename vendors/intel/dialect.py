@@ -1,12 +1,14 @@
 """The names that Intel's DRA driver, device plugin and NFD rules use."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuyard.api.attributes import Attributes, memory_capacity
 from gpuyard.api.gpu import Gpu, pci_id
 from gpuyard.api.labels import Labels, agreed
+from gpuyard.api.telemetry import Report, Series
 from gpuyard.vendors.dialect import Dialect
+from gpuyard.vendors.intel.metrics import series
 from gpuyard.vendors.intel.models import ARC_A, FLEX, MAX, MODELS, VENDOR
 from gpuyard.vendors.intel.stack import DRIVER, DRIVER_LABEL, KERNEL_DRIVERS, PCI_LABEL, STACK, product_label
 
@@ -30,7 +32,7 @@ class IntelDialect:
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         return f"{DRIVER}/monitoring", f"{DRIVER}/{gpu.pci.driver}_monitoring"
 
-    def attributes(self, gpu: Gpu) -> Attributes:
+    def attributes(self, gpu: Gpu, *, faulty: bool = False) -> Attributes:
         model = MODELS.get(gpu.pci.device_id)
         return {
             "type": gpu.type,
@@ -39,10 +41,13 @@ class IntelDialect:
             "driver": gpu.pci.driver or "",
             "sriov": gpu.details.get("sriov", False),
             "pciId": pci_id(gpu.pci.device_id) or "",
-            "health": "Unhealthy" if gpu.problem else "Healthy",
+            "health": "Unhealthy" if faulty or gpu.problem else "Healthy",
             "pciAddress": gpu.address,
             "pciRoot": (gpu.pci.root or "").partition(":")[2],
         }
+
+    def metrics(self, report: Report) -> Iterable[Series]:
+        return series(report)
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
         return memory_capacity(gpu) | {"millicores": "1k"}

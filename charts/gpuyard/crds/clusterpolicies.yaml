@@ -55,6 +55,10 @@ spec:
             required:
             - resourceRegistration
             type: object
+            x-kubernetes-validations:
+            - fieldPath: .otlp
+              message: cannot be combined with xpu.otlp
+              rule: '!has(self.otlp) || !has(self.xpu) || !has(self.xpu.otlp)'
             properties:
               resourceRegistration:
                 description: 'How GPUs are offered: through DRA, through device plugins, or not at all, beside another
@@ -152,11 +156,12 @@ spec:
                 type: boolean
               resourceMonitoring:
                 default: false
-                description: In `dp` mode, offer Intel's monitoring resources. It is also needed for `prometheusIntegration`.
+                description: In `dp` mode, offer the monitoring resources. It is also needed for `prometheusIntegration`,
+                  `xpu` and `dcgmExporter`.
                 type: boolean
               prometheusIntegration:
                 default: false
-                description: Make a Service and a ServiceMonitor for the agents' metrics.
+                description: Make ServiceMonitors and alerts for the Prometheus Operator.
                 type: boolean
               prometheus:
                 description: Settings for `prometheusIntegration`.
@@ -167,8 +172,7 @@ spec:
                       maxLength: 63
                       pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                       type: string
-                    description: For the Service and the ServiceMonitor, such as the `release` that kube-prometheus-stack
-                      selects.
+                    description: For the objects, such as the `release` that kube-prometheus-stack selects.
                     maxProperties: 32
                     type: object
                     x-kubernetes-validations:
@@ -179,6 +183,16 @@ spec:
                     description: Between scrapes.
                     maxLength: 16
                     pattern: ^[1-9][0-9]*[smh]$
+                    type: string
+                  alerts:
+                    default: true
+                    description: Make a PrometheusRule too.
+                    type: boolean
+                  runbookURL:
+                    default: docs/runbook.md
+                    description: Where your copy of the runbook is. Each alert links to a section of it.
+                    maxLength: 512
+                    pattern: ^[^{}# ]+$
                     type: string
               enableKueue:
                 default: false
@@ -327,6 +341,9 @@ spec:
                             message: must be an http:// or https:// URL with a host
                             rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
                           - fieldPath: .endpoint
+                            message: must have a port from 1 to 65535, or none
+                            rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*:(0+|[0-9]{6,}|[7-9][0-9]{4}|6[6-9][0-9]{3}|65[6-9][0-9]{2}|655[4-9][0-9]|6553[6-9])([/?#]|$)'')'
+                          - fieldPath: .endpoint
                             message: must not hold a user name or password; put credentials in token
                             rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
                           properties:
@@ -421,6 +438,9 @@ spec:
                           - fieldPath: .endpoint
                             message: must be an http:// or https:// URL with a host
                             rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
+                          - fieldPath: .endpoint
+                            message: must have a port from 1 to 65535, or none
+                            rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*:(0+|[0-9]{6,}|[7-9][0-9]{4}|6[6-9][0-9]{3}|65[6-9][0-9]{2}|655[4-9][0-9]|6553[6-9])([/?#]|$)'')'
                           - fieldPath: .endpoint
                             message: must not hold a user name or password; put credentials in credentials
                             rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
@@ -825,65 +845,336 @@ spec:
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
               health:
-                description: Temperature thresholds.
+                description: When a GPU is unhealthy, and what follows.
                 type: object
                 properties:
                   coreTemperatureThreshold:
                     default: 100
-                    description: "In \xB0C."
+                    description: "In \xB0C. Above it a GPU is unhealthy, until it is 5 \xB0C below."
                     maximum: 130
                     minimum: 1
                     type: integer
                   memoryTemperatureThreshold:
                     default: 100
-                    description: "In \xB0C."
+                    description: The same for its memory.
                     maximum: 130
                     minimum: 1
                     type: integer
                   checkIntervalSeconds:
                     default: 5
-                    description: How often health is checked.
+                    description: How often the GPUs are measured. Xids do not wait for it.
                     maximum: 3600
                     minimum: 1
                     type: integer
-              xpu:
-                description: Intel's XPU Manager.
+                  xids:
+                    description: Changes to the built-in table.
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .application
+                      message: may have no Xid that hardware has
+                      rule: '!has(self.application) || !has(self.hardware) || self.application.all(xid, !(xid in
+                        self.hardware))'
+                    - fieldPath: .ignored
+                      message: may have no Xid that hardware has
+                      rule: '!has(self.ignored) || !has(self.hardware) || self.ignored.all(xid, !(xid in self.hardware))'
+                    - fieldPath: .ignored
+                      message: may have no Xid that application has
+                      rule: '!has(self.ignored) || !has(self.application) || self.ignored.all(xid, !(xid in self.application))'
+                    properties:
+                      hardware:
+                        description: These take a GPU out of service.
+                        items:
+                          maximum: 999
+                          minimum: 1
+                          type: integer
+                        maxItems: 64
+                        type: array
+                      application:
+                        description: These are recorded against its pods.
+                        items:
+                          maximum: 999
+                          minimum: 1
+                          type: integer
+                        maxItems: 64
+                        type: array
+                      ignored:
+                        description: These are only counted.
+                        items:
+                          maximum: 999
+                          minimum: 1
+                          type: integer
+                        maxItems: 64
+                        type: array
+                      unknown:
+                        default: hardware
+                        description: What an Xid is that neither these lists nor the built-in table has.
+                        enum:
+                        - hardware
+                        - application
+                        - ignored
+                        type: string
+                  deviceTaints:
+                    default: true
+                    description: Turn it off if the API server has the gate `DRADeviceTaints` and the scheduler
+                      has not.
+                    type: boolean
+                  evictPods:
+                    default: false
+                    description: Evict the pods of an unhealthy GPU, as far as `disruption` allows.
+                    type: boolean
+              disruption:
+                description: The budget for evictions that nobody has asked for by name.
+                type: object
+                properties:
+                  maxUnavailable:
+                    default: 1
+                    description: How many nodes may have had pods evicted and not be settled yet. A percentage is
+                      of the nodes that have GPUs, rounded up.
+                    maxLength: 4
+                    minimum: 0
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    x-kubernetes-int-or-string: true
+                  cooldownSeconds:
+                    default: 600
+                    description: A node counts for at least this long.
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+              metrics:
+                description: The agent's.
+                type: object
+                properties:
+                  dcgmNames:
+                    description: Serve `DCGM_FI_*` from the agent. Unset is on, unless the policy deploys DCGM Exporter.
+                    type: boolean
+                  xpuNames:
+                    description: The same for `hw_*` and XPU Manager.
+                    type: boolean
+              otlp:
+                description: Where the agents push metrics and logs.
+                type: object
+                x-kubernetes-validations: &id009
+                - message: set exactly one of http and grpc
+                  rule: has(self.http) != has(self.grpc)
+                properties:
+                  http:
+                    description: OTLP over HTTP.
+                    required: &id010
+                    - endpoint
+                    type: object
+                    x-kubernetes-validations: &id011
+                    - fieldPath: .endpoint
+                      message: must be an http:// or https:// URL with a host
+                      rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
+                    - fieldPath: .endpoint
+                      message: must have a port from 1 to 65535, or none
+                      rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*:(0+|[0-9]{6,}|[7-9][0-9]{4}|6[6-9][0-9]{3}|65[6-9][0-9]{2}|655[4-9][0-9]|6553[6-9])([/?#]|$)'')'
+                    - fieldPath: .endpoint
+                      message: must not hold a user name or password; put credentials in headers
+                      rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
+                    - fieldPath: .tls
+                      message: needs an https:// endpoint
+                      rule: '!has(self.tls) || !self.endpoint.matches(''^(?i)http://'')'
+                    - fieldPath: .headers
+                      message: no name may be repeated, in any case
+                      rule: '!has(self.headers) || self.headers.all(a, self.headers.exists_one(b, a.name.lowerAscii()
+                        == b.name.lowerAscii()))'
+                    properties:
+                      endpoint:
+                        description: The scheme decides whether TLS is used.
+                        maxLength: 2048
+                        type: string
+                      headers:
+                        description: Sent with every request.
+                        items:
+                          required: &id007
+                          - name
+                          - valueFrom
+                          type: object
+                          properties:
+                            name:
+                              description: An HTTP token.
+                              maxLength: 256
+                              pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
+                              type: string
+                            valueFrom:
+                              description: The Secret that holds the whole value.
+                              required: *id006
+                              type: object
+                              properties:
+                                name:
+                                  description: In the controller's namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                  type: string
+                                key:
+                                  description: The key in its data.
+                                  maxLength: 253
+                                  pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                  type: string
+                        maxItems: 16
+                        type: array
+                      tls:
+                        description: For an `https://` endpoint.
+                        type: object
+                        x-kubernetes-validations: &id008
+                        - fieldPath: .insecureSkipVerify
+                          message: cannot be combined with ca
+                          rule: '!has(self.ca) || !self.?insecureSkipVerify.orValue(false)'
+                        properties:
+                          ca:
+                            description: A ConfigMap with the authorities to trust.
+                            required: *id006
+                            type: object
+                            properties:
+                              name:
+                                description: In the controller's namespace.
+                                maxLength: 253
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                type: string
+                              key:
+                                description: The key in its data.
+                                maxLength: 253
+                                pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                type: string
+                          clientCertSecret:
+                            description: A Secret of type `kubernetes.io/tls`.
+                            required: *id001
+                            type: object
+                            properties:
+                              name:
+                                description: In the controller's namespace.
+                                maxLength: 253
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                type: string
+                          serverName:
+                            description: Checked in place of the endpoint's host.
+                            maxLength: 253
+                            pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                            type: string
+                          insecureSkipVerify:
+                            description: Encrypt, but trust any server. Not for gRPC.
+                            type: boolean
+                  grpc:
+                    description: OTLP over gRPC, with the same fields.
+                    required: &id012
+                    - endpoint
+                    type: object
+                    x-kubernetes-validations: &id013
+                    - fieldPath: .endpoint
+                      message: must be an http:// or https:// URL with a host
+                      rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
+                    - fieldPath: .endpoint
+                      message: must have a port from 1 to 65535, or none
+                      rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*:(0+|[0-9]{6,}|[7-9][0-9]{4}|6[6-9][0-9]{3}|65[6-9][0-9]{2}|655[4-9][0-9]|6553[6-9])([/?#]|$)'')'
+                    - fieldPath: .endpoint
+                      message: must not hold a user name or password; put credentials in headers
+                      rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
+                    - fieldPath: .tls
+                      message: needs an https:// endpoint
+                      rule: '!has(self.tls) || !self.endpoint.matches(''^(?i)http://'')'
+                    - fieldPath: .headers
+                      message: no name may be repeated, in any case
+                      rule: '!has(self.headers) || self.headers.all(a, self.headers.exists_one(b, a.name.lowerAscii()
+                        == b.name.lowerAscii()))'
+                    - fieldPath: .headers
+                      message: for gRPC a name has only letters, digits and _.- and is not grpc-* or *-bin
+                      rule: '!has(self.headers) || self.headers.all(h, h.name.matches(''^[0-9A-Za-z_.-]+$'') &&
+                        !h.name.matches(''(?i)^grpc-|-bin$''))'
+                    - fieldPath: .tls.insecureSkipVerify
+                      message: gRPC always verifies the server; give its ca and serverName, or use http
+                      rule: '!self.?tls.?insecureSkipVerify.orValue(false)'
+                    properties:
+                      endpoint:
+                        description: The scheme decides whether TLS is used.
+                        maxLength: 2048
+                        type: string
+                      headers:
+                        description: Sent with every request.
+                        items:
+                          required: *id007
+                          type: object
+                          properties:
+                            name:
+                              description: An HTTP token.
+                              maxLength: 256
+                              pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
+                              type: string
+                            valueFrom:
+                              description: The Secret that holds the whole value.
+                              required: *id006
+                              type: object
+                              properties:
+                                name:
+                                  description: In the controller's namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                  type: string
+                                key:
+                                  description: The key in its data.
+                                  maxLength: 253
+                                  pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                  type: string
+                        maxItems: 16
+                        type: array
+                      tls:
+                        description: For an `https://` endpoint.
+                        type: object
+                        x-kubernetes-validations: *id008
+                        properties:
+                          ca:
+                            description: A ConfigMap with the authorities to trust.
+                            required: *id006
+                            type: object
+                            properties:
+                              name:
+                                description: In the controller's namespace.
+                                maxLength: 253
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                type: string
+                              key:
+                                description: The key in its data.
+                                maxLength: 253
+                                pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                type: string
+                          clientCertSecret:
+                            description: A Secret of type `kubernetes.io/tls`.
+                            required: *id001
+                            type: object
+                            properties:
+                              name:
+                                description: In the controller's namespace.
+                                maxLength: 253
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                type: string
+                          serverName:
+                            description: Checked in place of the endpoint's host.
+                            maxLength: 253
+                            pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                            type: string
+                          insecureSkipVerify:
+                            description: Encrypt, but trust any server. Not for gRPC.
+                            type: boolean
+              dcgmExporter:
+                description: NVIDIA's DCGM Exporter.
                 type: object
                 properties:
                   image:
-                    description: XPU Manager's image.
+                    description: It is deployed if this is set and `resourceMonitoring` is on.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
-                  logLevel:
-                    default: 2
-                    description: From errors only to debug.
-                    maximum: 3
-                    minimum: 0
-                    type: integer
-                  monitoringResource:
-                    default: monitoring
-                    description: What its pod requests in `dp` mode.
-                    enum:
-                    - monitoring
-                    - i915_monitoring
-                    - xe_monitoring
-                    type: string
-                  configMapOverride:
-                    description: A ConfigMap with its `config.yaml`.
-                    maxLength: 253
-                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
-                    type: string
                   restartOnDeviceRecovery:
                     default: OnRecoveredDevice
-                    description: When its pod is restarted.
+                    description: In `dra` mode, restart its pod for a usable GPU that it was started without. `Always`
+                      also does for one that it has, and that went and came back.
                     enum:
                     - OnRecoveredDevice
                     - Always
                     - Disabled
                     type: string
                   affinity:
-                    description: A core/v1 Affinity for its pods.
+                    description: A core/v1 Affinity for its pods, which run only where the agent does.
                     type: object
                     properties:
                       nodeAffinity:
@@ -1000,131 +1291,176 @@ spec:
                       podAntiAffinity:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
-                  otlp:
-                    description: Where it pushes telemetry.
+                  configMapOverride:
+                    description: A ConfigMap whose `metrics.csv` lists the fields to collect.
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                    type: string
+              xpu:
+                description: Intel's XPU Manager.
+                type: object
+                properties:
+                  image:
+                    description: It is deployed if this is set and `resourceMonitoring` is on.
+                    maxLength: 512
+                    pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                    type: string
+                  restartOnDeviceRecovery:
+                    default: OnRecoveredDevice
+                    description: In `dra` mode, restart its pod for a usable GPU that it was started without. `Always`
+                      also does for one that it has, and that went and came back.
+                    enum:
+                    - OnRecoveredDevice
+                    - Always
+                    - Disabled
+                    type: string
+                  affinity:
+                    description: A core/v1 Affinity for its pods, which run only where the agent does.
                     type: object
-                    x-kubernetes-validations:
-                    - message: set exactly one of http and grpc
-                      rule: has(self.http) != has(self.grpc)
+                    properties:
+                      nodeAffinity:
+                        type: object
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            required: *id004
+                            type: object
+                            properties:
+                              nodeSelectorTerms:
+                                items:
+                                  type: object
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        required: *id002
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id003
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                    matchFields:
+                                      items:
+                                        required: *id002
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id003
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                maxItems: 32
+                                minItems: 1
+                                type: array
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              required: *id005
+                              type: object
+                              properties:
+                                weight:
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                preference:
+                                  type: object
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        required: *id002
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id003
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                                    matchFields:
+                                      items:
+                                        required: *id002
+                                        type: object
+                                        properties:
+                                          key:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          operator:
+                                            enum: *id003
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 1024
+                                            type: array
+                                      maxItems: 32
+                                      type: array
+                            maxItems: 32
+                            type: array
+                      podAffinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      podAntiAffinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  logLevel:
+                    default: 2
+                    description: From errors only to debug.
+                    maximum: 3
+                    minimum: 0
+                    type: integer
+                  monitoringResource:
+                    default: monitoring
+                    description: What its pod requests in `dp` mode.
+                    enum:
+                    - monitoring
+                    - i915_monitoring
+                    - xe_monitoring
+                    type: string
+                  configMapOverride:
+                    description: A ConfigMap with its `config.yaml`.
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                    type: string
+                  otlp:
+                    description: As `spec.otlp`, but only with `resourceMonitoring`. It needs no `image`.
+                    type: object
+                    x-kubernetes-validations: *id009
                     properties:
                       http:
                         description: OTLP over HTTP.
-                        required:
-                        - endpoint
+                        required: *id010
                         type: object
-                        x-kubernetes-validations:
-                        - fieldPath: .endpoint
-                          message: must be an http:// or https:// URL with a host
-                          rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
-                        - fieldPath: .endpoint
-                          message: must not hold a user name or password; put credentials in headers
-                          rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
-                        - fieldPath: .tls
-                          message: needs an https:// endpoint
-                          rule: '!has(self.tls) || !self.endpoint.matches(''^(?i)http://'')'
-                        - fieldPath: .headers
-                          message: no name may be repeated, in any case
-                          rule: '!has(self.headers) || self.headers.all(a, self.headers.exists_one(b, a.name.lowerAscii()
-                            == b.name.lowerAscii()))'
-                        properties:
-                          endpoint:
-                            description: The scheme decides whether TLS is used.
-                            maxLength: 2048
-                            type: string
-                          headers:
-                            description: Sent with every request.
-                            items:
-                              required: &id007
-                              - name
-                              - valueFrom
-                              type: object
-                              properties:
-                                name:
-                                  description: An HTTP token.
-                                  maxLength: 256
-                                  pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
-                                  type: string
-                                valueFrom:
-                                  description: The Secret that holds the whole value.
-                                  required: *id006
-                                  type: object
-                                  properties:
-                                    name:
-                                      description: In the controller's namespace.
-                                      maxLength: 253
-                                      pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
-                                      type: string
-                                    key:
-                                      description: The key in its data.
-                                      maxLength: 253
-                                      pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
-                                      type: string
-                            maxItems: 16
-                            type: array
-                          tls:
-                            description: For an `https://` endpoint.
-                            type: object
-                            x-kubernetes-validations: &id008
-                            - fieldPath: .insecureSkipVerify
-                              message: cannot be combined with ca
-                              rule: '!has(self.ca) || !self.?insecureSkipVerify.orValue(false)'
-                            properties:
-                              ca:
-                                description: A ConfigMap with the authorities to trust.
-                                required: *id006
-                                type: object
-                                properties:
-                                  name:
-                                    description: In the controller's namespace.
-                                    maxLength: 253
-                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
-                                    type: string
-                                  key:
-                                    description: The key in its data.
-                                    maxLength: 253
-                                    pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
-                                    type: string
-                              clientCertSecret:
-                                description: A Secret of type `kubernetes.io/tls`.
-                                required: *id001
-                                type: object
-                                properties:
-                                  name:
-                                    description: In the controller's namespace.
-                                    maxLength: 253
-                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
-                                    type: string
-                              serverName:
-                                description: Checked in place of the endpoint's host.
-                                maxLength: 253
-                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
-                                type: string
-                              insecureSkipVerify:
-                                description: Encrypt, but trust any server.
-                                type: boolean
-                      grpc:
-                        description: OTLP over gRPC.
-                        required:
-                        - endpoint
-                        type: object
-                        x-kubernetes-validations:
-                        - fieldPath: .endpoint
-                          message: must be an http:// or https:// URL with a host
-                          rule: '!has(self.endpoint) || self.endpoint.matches(''^(?i)https?://[^/?#:]'') && isURL(self.endpoint)'
-                        - fieldPath: .endpoint
-                          message: must not hold a user name or password; put credentials in headers
-                          rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
-                        - fieldPath: .tls
-                          message: needs an https:// endpoint
-                          rule: '!has(self.tls) || !self.endpoint.matches(''^(?i)http://'')'
-                        - fieldPath: .headers
-                          message: no name may be repeated, in any case
-                          rule: '!has(self.headers) || self.headers.all(a, self.headers.exists_one(b, a.name.lowerAscii()
-                            == b.name.lowerAscii()))'
-                        - fieldPath: .headers
-                          message: for gRPC a name has only letters, digits and _.- and is not grpc-* or *-bin
-                          rule: '!has(self.headers) || self.headers.all(h, h.name.matches(''^[0-9A-Za-z_.-]+$'')
-                            && !h.name.matches(''(?i)^grpc-|-bin$''))'
+                        x-kubernetes-validations: *id011
                         properties:
                           endpoint:
                             description: The scheme decides whether TLS is used.
@@ -1194,7 +1530,83 @@ spec:
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                                 type: string
                               insecureSkipVerify:
-                                description: Encrypt, but trust any server.
+                                description: Encrypt, but trust any server. Not for gRPC.
+                                type: boolean
+                      grpc:
+                        description: OTLP over gRPC, with the same fields.
+                        required: *id012
+                        type: object
+                        x-kubernetes-validations: *id013
+                        properties:
+                          endpoint:
+                            description: The scheme decides whether TLS is used.
+                            maxLength: 2048
+                            type: string
+                          headers:
+                            description: Sent with every request.
+                            items:
+                              required: *id007
+                              type: object
+                              properties:
+                                name:
+                                  description: An HTTP token.
+                                  maxLength: 256
+                                  pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
+                                  type: string
+                                valueFrom:
+                                  description: The Secret that holds the whole value.
+                                  required: *id006
+                                  type: object
+                                  properties:
+                                    name:
+                                      description: In the controller's namespace.
+                                      maxLength: 253
+                                      pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                      type: string
+                                    key:
+                                      description: The key in its data.
+                                      maxLength: 253
+                                      pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                      type: string
+                            maxItems: 16
+                            type: array
+                          tls:
+                            description: For an `https://` endpoint.
+                            type: object
+                            x-kubernetes-validations: *id008
+                            properties:
+                              ca:
+                                description: A ConfigMap with the authorities to trust.
+                                required: *id006
+                                type: object
+                                properties:
+                                  name:
+                                    description: In the controller's namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                    type: string
+                                  key:
+                                    description: The key in its data.
+                                    maxLength: 253
+                                    pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
+                                    type: string
+                              clientCertSecret:
+                                description: A Secret of type `kubernetes.io/tls`.
+                                required: *id001
+                                type: object
+                                properties:
+                                  name:
+                                    description: In the controller's namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                                    type: string
+                              serverName:
+                                description: Checked in place of the endpoint's host.
+                                maxLength: 253
+                                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                                type: string
+                              insecureSkipVerify:
+                                description: Encrypt, but trust any server. Not for gRPC.
                                 type: boolean
               kernelModule:
                 description: An out-of-tree Intel driver.

@@ -34,6 +34,9 @@ spec:
     - name: State
       type: string
       jsonPath: .status.driverBinding.managementState
+    - name: Cordoned
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Cordoned")].status
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -128,6 +131,37 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              faults:
+                description: Oldest first. That a card is lost or hung is only in the conditions.
+                items:
+                  required:
+                  - id
+                  - kind
+                  - message
+                  - since
+                  type: object
+                  properties:
+                    id:
+                      description: What the annotation `gpuyard.dev/clear-faults` takes.
+                      maxLength: 253
+                      type: string
+                    kind:
+                      description: Such as `Xid` or `CoreTemperature`.
+                      maxLength: 253
+                      type: string
+                    xid:
+                      description: Its number, for an Xid.
+                      type: integer
+                    message:
+                      description: For a person.
+                      maxLength: 1024
+                      type: string
+                    since:
+                      description: When it was first seen.
+                      maxLength: 253
+                      type: string
+                maxItems: 32
+                type: array
               nodeInfo:
                 type: object
                 properties:

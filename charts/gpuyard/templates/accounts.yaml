@@ -17,6 +17,9 @@
 - apiGroups: [gpuyard.dev]
   resources: [physicalgpus/status]
   verbs: [patch]
+- apiGroups: [gpuyard.dev]
+  resources: [gpucordons]
+  verbs: [list, watch]
 # To check who asks for its journal.
 - apiGroups: [authentication.k8s.io]
   resources: [tokenreviews]
@@ -36,8 +39,14 @@
   resources: [clusterpolicies]
   verbs: [list, watch, patch]
 - apiGroups: [gpuyard.dev]
-  resources: [clusterpolicies/status, physicalgpus/status]
+  resources: [clusterpolicies/status, physicalgpus/status, gpucordons/status]
   verbs: [patch]
+- apiGroups: [gpuyard.dev]
+  resources: [gpucordons]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [pods/eviction]
+  verbs: [create]
 - apiGroups: [gpuyard.dev]
   resources: [physicalgpus]
   verbs: [list, watch, deletecollection]
@@ -62,7 +71,7 @@
   resourceNames: [{{ base .Values.kueue.configMap | quote }}]
   verbs: [list, watch]
 # kopf watches a kind in every namespace or in none.
-{{- range $group, $resources := dict "" "namespaces, nodes, pods, services" "apps" "daemonsets" "apiextensions.k8s.io" "customresourcedefinitions" "monitoring.coreos.com" "servicemonitors" }}
+{{- range $group, $resources := dict "" "namespaces, nodes, pods, services" "apps" "daemonsets" "apiextensions.k8s.io" "customresourcedefinitions" "monitoring.coreos.com" "servicemonitors, prometheusrules" }}
 - apiGroups: [{{ quote $group }}]
   resources: [{{ $resources }}]
   verbs: [list, watch]
@@ -75,13 +84,23 @@
 {{- end }}
 
 {{- define "gpuyard.controllerRulesAtHome" }}
-{{- range $group, $resources := dict "" "services" "apps" "daemonsets" "resource.k8s.io" "resourceclaimtemplates" "monitoring.coreos.com" "servicemonitors" }}
+{{- range $group, $resources := dict "" "services, configmaps" "apps" "daemonsets" "resource.k8s.io" "resourceclaimtemplates" "monitoring.coreos.com" "servicemonitors, prometheusrules" }}
 - apiGroups: [{{ quote $group }}]
   resources: [{{ $resources }}]
   verbs: [get, create, update, patch, delete]
 {{- end }}
 - apiGroups: [""]
   resources: [pods, secrets]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [list]
+# To restart a vendor's daemon that lacks a GPU.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [patch, delete]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
   verbs: [get]
 - apiGroups: [apps]
   resources: [deployments]
@@ -117,6 +136,26 @@
 ---
 {{ include "gpuyard.role" (dict "name" "gpuyard-controller" "in" $home "namespace" $home "accounts" (list "gpuyard-controller") "rules" (include "gpuyard.controllerRulesAtHome" .)) }}
 ---
+# For the vendors' monitoring daemons, which need no right to the API.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpuyard-monitor
+  namespace: {{ quote $home }}
+---
+# Bind it to those who may run `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuyard-on-call
+rules:
+  - apiGroups: [gpuyard.dev]
+    resources: [gpucordons]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [gpuyard.dev]
+    resources: [physicalgpus]
+    verbs: [get, list, watch, patch]
+---
 # Events about a Node or a policy live in the default namespace.
 {{ include "gpuyard.role" (dict "name" "gpuyard-events" "in" "default" "namespace" $home "accounts" (list "gpuyard-agent" "gpuyard-controller") "rules" (include "gpuyard.eventRules" .)) }}
 ---
@@ -136,5 +175,5 @@ rules:
     verbs: [get, create]
 {{- if .Values.openshift.enabled }}
 ---
-{{ include "gpuyard.role" (dict "name" "gpuyard-agent-scc" "in" $home "namespace" $home "accounts" (list "gpuyard-agent") "rules" (include "gpuyard.sccRules" .)) }}
+{{ include "gpuyard.role" (dict "name" "gpuyard-agent-scc" "in" $home "namespace" $home "accounts" (list "gpuyard-agent" "gpuyard-monitor") "rules" (include "gpuyard.sccRules" .)) }}
 {{- end }}

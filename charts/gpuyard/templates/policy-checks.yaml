@@ -15,10 +15,13 @@ spec:
     - name: spec-changes
       expression: oldObject == null || object.spec != oldObject.spec
   variables:
+    - name: otlp
+      expression: object.spec.?otlp.or(object.spec.?xpu.?otlp).orValue({})
     - name: transport
-      expression: object.spec.?xpu.?otlp.?grpc.or(object.spec.?xpu.?otlp.?http).orValue({})
+      expression: variables.otlp.?grpc.or(variables.otlp.?http).orValue({})
     - name: path
-      expression: "'spec.xpu.otlp.' + (object.spec.?xpu.?otlp.?grpc.hasValue() ? 'grpc' : 'http')"
+      expression: >-
+        (has(object.spec.otlp) ? 'spec.otlp.' : 'spec.xpu.otlp.') + (has(variables.otlp.grpc) ? 'grpc' : 'http')
     - name: headers
       expression: variables.transport.?headers.orValue([])
   validations:
@@ -32,7 +35,7 @@ spec:
         !variables.path.endsWith('grpc') || !variables.headers.exists(header, header.name.lowerAscii() in [
           'content-type', 'te', 'user-agent', 'host', 'connection', 'keep-alive', 'proxy-connection',
           'transfer-encoding', 'upgrade'])
-      message: spec.xpu.otlp.grpc.headers has a name that gRPC reserves, so it may be dropped or break the call
+      messageExpression: variables.path + '.headers has a name that gRPC reserves, so it may be dropped or break the call'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

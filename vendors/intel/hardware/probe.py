@@ -1,6 +1,6 @@
 """The facts about a card that its driver has to answer, and so may take for ever to read."""
 
-from contextlib import suppress
+import errno
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,12 +18,14 @@ class Probe:
     memory_source: str | None
     firmware: dict[str, str]
     power: PowerLimits
+    wedged: bool
 
 
 def probe(host: Host, device: PciDevice) -> Probe:
-    (mib, source), folder = _memory(host, device), pci.folder(host, device.address)
-    serial = pci.device_serial(host, device.address)
-    return Probe(serial, mib or None, source if mib else None, _firmware(folder), _power(folder))
+    asked, wedged = _ask_driver(host, device)
+    mib, source = (asked, "driver") if asked is not None else _memory(host, device)
+    folder, serial = pci.folder(host, device.address), pci.device_serial(host, device.address)
+    return Probe(serial, mib or None, source if mib else None, _firmware(folder), _power(folder), wedged)
 
 
 def _firmware(folder: Path) -> dict[str, str]:
@@ -39,11 +41,19 @@ def _power(folder: Path) -> PowerLimits:
     return PowerLimits(current=(microwatts or 0) // 10**6 or None)
 
 
-def _memory(host: Host, device: PciDevice) -> tuple[int, str]:
+def _ask_driver(host: Host, device: PciDevice) -> tuple[int | None, bool]:
+    """Its memory in MiB, and whether it is wedged. After the kernel's one event, this is the only sign."""
     # The render node first: opening the card node can make us the display's master.
     for node in reversed(pci.drm_paths(host, device.address)):
-        with suppress(OSError):
-            return device_memory(host.path(node), device.driver or "") // MIB, "driver"
+        try:
+            return device_memory(host.path(node), device.driver or "") // MIB, False
+        except OSError as error:
+            if error.errno == errno.ECANCELED:
+                return None, True
+    return None, False
+
+
+def _memory(host: Host, device: PciDevice) -> tuple[int, str]:
     folder = pci.folder(host, device.address)
     files = [*folder.glob("drm/card*/lmem_total_bytes"), *folder.glob("tile*/physical_vram_size_bytes")]
     if (mib := sum(read_int(file, 0) or 0 for file in files) // MIB) > 0:

@@ -1,16 +1,18 @@
 """The names that NVIDIA's DRA driver and device plugin use."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuyard.api.attributes import Attributes, Version, memory_capacity
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.labels import Labels
 from gpuyard.api.serials import serial_labels
+from gpuyard.api.telemetry import Report, Series
 from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.nvidia.dialect.config import check_config
 from gpuyard.vendors.nvidia.dialect.labels import feature_labels
-from gpuyard.vendors.nvidia.dialect.stack import DRIVER, RESOURCE, STACK
+from gpuyard.vendors.nvidia.dialect.metrics import series
+from gpuyard.vendors.nvidia.dialect.stack import DRIVER, MONITORING_RESOURCE, RESOURCE, STACK
 from gpuyard.vendors.nvidia.readings import VENDOR
 
 
@@ -27,9 +29,9 @@ class NvidiaDialect:
         return (RESOURCE, gpu.uuid) if gpu.uuid else None
 
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
-        return ()
+        return (MONITORING_RESOURCE,)
 
-    def attributes(self, gpu: Gpu) -> Attributes:
+    def attributes(self, gpu: Gpu, *, faulty: bool = False) -> Attributes:
         return {
             "type": gpu.type,
             "uuid": gpu.uuid or "",
@@ -41,6 +43,9 @@ class NvidiaDialect:
             "cudaDriverVersion": Version(gpu.compute_api_version),
             "addressingMode": gpu.details.get("addressingMode"),
         }
+
+    def metrics(self, report: Report) -> Iterable[Series]:
+        return series(report)
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
         return memory_capacity(gpu)

@@ -5,6 +5,8 @@ from gpuyard.vendors.stack import FeatureRule, PciMatch, Stack
 
 DRIVER = "gpu.nvidia.com"
 RESOURCE = "nvidia.com/gpu"
+MONITORING_RESOURCE = "gpuyard.dev/nvidia-monitoring"
+"""NVIDIA has none: its exporter asks its own runtime for every GPU."""
 
 _CARDS = (PciMatch(VENDOR_ID, (0x0300, 0x0302)),)
 

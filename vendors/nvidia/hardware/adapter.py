@@ -7,8 +7,9 @@ from dataclasses import replace
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble
+from gpuyard.api.telemetry import Measure, Sample
 from gpuyard.vendors import pci
-from gpuyard.vendors.adapter import Adapter, Metadata
+from gpuyard.vendors.adapter import Adapter, Metadata, Reporter
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.nvidia.hardware.driver import Driver, find_driver, injected_driver
 from gpuyard.vendors.nvidia.hardware.metadata import Survey
@@ -18,8 +19,10 @@ from gpuyard.vendors.nvidia.readings import VENDOR_ID, CardReading, DriverReadin
 
 
 class NvidiaAdapter:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, report: Reporter | None = None) -> None:
         self._host = host
+        self._report = report
+        self._samples: dict[str, Sample] = {}
         self._bus = pci.Bus(host, VENDOR_ID)
         self._driver: Driver | None = None
         self._injected = injected_driver(host) if host.injected_driver else None
@@ -35,6 +38,7 @@ class NvidiaAdapter:
         driver, cards = await self._read([device for device in devices if device.address not in unbound])
         gpus = describe(devices, driver, {**cards, **unbound})
         self._readings |= {at: card for at, card in cards.items() if isinstance(card, CardReading)}
+        self._samples = {gpu.address: self._sample(gpu) for gpu in gpus if gpu.address in self._readings}
         try:
             if not self._injected and any(not gpu.problem for gpu in gpus):
                 self.shared_edits()
@@ -42,6 +46,12 @@ class NvidiaAdapter:
             problem = Problem(Trouble.DRIVER_UNUSABLE, str(error))
             return [replace(gpu, problem=gpu.problem or problem) for gpu in gpus]
         return gpus
+
+    def samples(self) -> Mapping[str, Sample]:
+        return self._samples
+
+    def notice(self, uevent: Mapping[str, str]) -> None:
+        """NVIDIA's driver announces nothing that way."""
 
     def shared_edits(self) -> Edits:
         driver = self._installed_driver()
@@ -65,6 +75,15 @@ class NvidiaAdapter:
         if reader:
             await reader.close()
 
+    def _sample(self, gpu: Gpu) -> Sample:
+        """One that has stopped answering keeps its numbers, so that its last Xid stays the same series."""
+        card, measured = self._readings[gpu.address], self._reader and self._reader.samples.get(gpu.address)
+        details = {key: str(n) for key, n in (("index", card.index), ("minor", card.minor)) if n is not None}
+        if not (measured and gpu.answers):
+            return Sample(0, {}, details)
+        limit = {Measure.POWER_LIMIT.value: card.power.enforced} if card.power.enforced else {}
+        return Sample(measured.time, {**measured.values, **limit}, details)
+
     async def _read(
         self, devices: Sequence[PciDevice]
     ) -> tuple[DriverReading, Mapping[str, CardReading | Problem]]:
@@ -81,7 +100,10 @@ class NvidiaAdapter:
         situation = (driver.nvml, devices)
         if not self._reader or situation != self._reader_knows:
             await self.close()
-            self._reader, self._reader_knows = Reader(self._host, driver.nvml, self._killed), situation
+            self._reader, self._reader_knows = (
+                Reader(self._host, driver.nvml, self._killed, self._report),
+                situation,
+            )
         return await self._reader.read(addresses)
 
     def _installed_driver(self) -> Driver:

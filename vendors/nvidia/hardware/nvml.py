@@ -17,8 +17,11 @@ from pathlib import Path
 import pynvml
 
 from gpuyard.api.gpu import MIB
+from gpuyard.api.telemetry import Measure
 from gpuyard.vendors.host import read_text
+from gpuyard.vendors.nvidia.hardware.listener import Listener
 from gpuyard.vendors.nvidia.hardware.queries import FATAL, identify, optional, vital
+from gpuyard.vendors.nvidia.hardware.sensors import measure
 from gpuyard.vendors.nvidia.readings import CardReading, DriverReading, known
 
 _PR_SET_PDEATHSIG = 1
@@ -27,7 +30,9 @@ _IDENTITY_SECONDS = 60
 
 
 class Session:
-    def __init__(self, library: str, proc: Path) -> None:
+    def __init__(self, library: str, proc: Path, listener: Listener | None) -> None:
+        self._listener = listener
+        self._links: dict[str, int] = {}
         self._library = library
         self._proc = proc
         self._last: dict[str, tuple[float, object]] = {}
@@ -42,9 +47,20 @@ class Session:
             cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         )
 
-    def read(self, address: str) -> CardReading | None:
-        """None if the last reading still holds."""
+    def read(self, address: str) -> dict[str, object]:
         handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
+        watched = self._listener.watch(address, handle) if self._listener else None
+        card, values = self._identify(address, handle), {}
+        try:
+            if watched is not None:
+                values = measure(handle, self._links[address]) | {Measure.XIDS_WATCHED: int(watched)}
+        except pynvml.NVMLError:
+            del self._last[address]  # It is not sent, so it is not known.
+            raise
+        return {"card": card and asdict(card), "values": values}
+
+    def _identify(self, address: str, handle: object) -> CardReading | None:
+        """None if the last reading still holds."""
         memory = vital(pynvml.nvmlDeviceGetMemoryInfo, handle)
         mig = vital(pynvml.nvmlDeviceGetMigMode, handle)
         uuid = known(vital(pynvml.nvmlDeviceGetUUID, handle))
@@ -54,6 +70,7 @@ class Session:
             return None
         card = identify(handle, uuid, mib, mig)
         self._last[address] = time.monotonic() + _IDENTITY_SECONDS, (uuid, mib, mig)
+        self._links[address] = card.links_answering or 0
         return replace(card, minor=self._minor_from_proc(address)) if card.minor is None else card
 
     def _minor_from_proc(self, address: str) -> int | None:
@@ -68,13 +85,12 @@ def main() -> None:
     # The library may print; keep that out of the answers.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    session = Session(sys.argv[1], Path(sys.argv[2]))
+    session = Session(sys.argv[1], Path(sys.argv[2]), Listener(int(sys.argv[3])) if sys.argv[3:] else None)
     for line in sys.stdin:
         address = json.loads(line)
         answer: dict[str, object]
         try:
-            reading = session.read(address) if address else session.open()
-            answer = {"reading": asdict(reading) if reading else None}
+            answer = {"reading": session.read(address) if address else asdict(session.open())}
         except pynvml.NVMLError as error:
             answer = {"error": str(error), "lost": error.value in FATAL}
         except OSError as error:

@@ -1,6 +1,7 @@
 """Reads every card through NVML, so that one bad card neither hides nor slows the others."""
 
 import asyncio
+import os
 import time
 from asyncio.subprocess import Process
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuyard.api.gpu import Problem
+from gpuyard.vendors.adapter import Reporter
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.nvidia.hardware.worker import NvmlCrash, NvmlFailure, Worker
+from gpuyard.vendors.nvidia.hardware.xidpipe import XidPipe
 from gpuyard.vendors.nvidia.readings import CardReading, DriverReading
 
 # After this many hangs or crashes in one scan the driver is to blame, and asking on only delays saying so.
@@ -21,10 +24,16 @@ class Reader:
     succeeds, the main one does not touch a card that hung or crashed it.
     """
 
-    def __init__(self, host: Host, library: Path, killed: dict[Process, float]) -> None:
+    def __init__(
+        self, host: Host, library: Path, killed: dict[Process, float], report: Reporter | None
+    ) -> None:
         self._pause = host.driver_timeout
-        self._main = Worker(host, library, killed)
-        self._spare = Worker(host, library, killed)
+        self._xids = XidPipe(report) if report else None
+        self._main = Worker(host, library, killed, self._xids.outlet if self._xids else None)
+        # It measures as well, as that may be what hangs. Its Xids would be told twice.
+        self._nowhere = os.open(os.devnull, os.O_WRONLY)
+        self._spare = Worker(host, library, killed, self._nowhere if report else None)
+        self.samples = self._main.samples
         self._failing: dict[str, NvmlFailure] = {}
         self._recheck: asyncio.Task[set[str]] | None = None
         self._recheck_at = 0.0
@@ -56,6 +65,9 @@ class Reader:
             await asyncio.wait([self._recheck])
         await self._spare.stop()
         await self._main.stop()
+        os.close(self._nowhere)
+        if self._xids:
+            self._xids.close()
 
     async def _open(self) -> DriverReading:
         # A process that was killed from outside says nothing about the driver, so it gets a second try.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuyard.api.gpu import Problem, Trouble
+from gpuyard.api.telemetry import Sample
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.nvidia.readings import CardReading, DriverReading
 
@@ -35,7 +36,12 @@ class NvmlCrash(NvmlFailure):
 class Worker:
     """Starts its process when first needed, and again after `stop`, a hang or a crash."""
 
-    def __init__(self, host: Host, library: Path, killed: dict[Process, float]) -> None:
+    def __init__(
+        self, host: Host, library: Path, killed: dict[Process, float], xids: int | None = None
+    ) -> None:
+        """With `xids`, a pipe to write them to, it measures too."""
+        self.samples: dict[str, Sample] = {}
+        self._pipes = () if xids is None else (xids,)
         self._host = host
         self._library = library
         self._killed = killed
@@ -52,10 +58,15 @@ class Worker:
         long_ago = time.monotonic() - self._host.driver_timeout  # Even a normal exit may take seconds.
         if sum(killed < long_ago for killed in self._killed.values()) >= _MAX_UNKILLABLE:
             raise NvmlFailure(Trouble.HUNG, "NVML is stuck in the kernel driver; the node needs a reboot")
-        command = ("-P", "-m", f"{__package__}.nvml", self._library, self._host.path("/proc"))
+        arguments = map(str, (self._library, self._host.path("/proc"), *self._pipes))
         try:
             self._process = await asyncio.create_subprocess_exec(
-                sys.executable, *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
+                *(sys.executable, "-P", "-m", f"{__package__}.nvml", *arguments),
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=DEVNULL,
+                pass_fds=self._pipes,
+                start_new_session=True,
             )
         except OSError as error:
             raise NvmlFailure(Trouble.DRIVER_UNUSABLE, f"cannot start the NVML process: {error}") from None
@@ -67,8 +78,10 @@ class Worker:
         return self._driver
 
     async def read(self, address: str) -> CardReading:
-        if changed := await self._ask(address, self._host.driver_timeout):
-            self._cards[address] = CardReading.from_json(changed)
+        began, answer = time.monotonic(), await self._ask(address, self._host.driver_timeout)
+        if answer["card"]:
+            self._cards[address] = CardReading.from_json(answer["card"])
+        self.samples[address] = Sample(began, answer["values"])
         return self._cards[address]
 
     async def stop(self) -> None:

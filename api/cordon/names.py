@@ -1,0 +1,52 @@
+"""What a GPUCordon is called, and which GPUs it means."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from gpuyard.api.gpu import Gpu, pci_address
+
+KIND, PLURAL = "GPUCordon", "gpucordons"
+CORDONED, DRAINED = "Cordoned", "Drained"
+
+
+class Target(NamedTuple):
+    """One way of naming GPUs, spelt so that equal means the same."""
+
+    kind: str
+    value: str
+
+    @classmethod
+    def by_serial(cls, serial: str | None) -> "Target | None":
+        return cls("serial", value) if (value := (serial or "").strip().lower()) else None
+
+    @classmethod
+    def by_uuid(cls, uuid: str | None) -> "Target | None":
+        return cls("uuid", value) if (value := (uuid or "").strip().lower().removeprefix("gpu-")) else None
+
+    @classmethod
+    def by_slot(cls, node: str, address: str) -> "Target":
+        return cls("slot", f"{node}/{pci_address(address)}")
+
+
+def targets(node: str, gpu: Gpu) -> list[Target]:
+    found = Target.by_serial(gpu.serial), Target.by_uuid(gpu.uuid), Target("slot", f"{node}/{gpu.address}")
+    return [target for target in found if target]
+
+
+@dataclass(frozen=True)
+class Cordon:
+    name: str
+    target: Target
+    reason: str
+    drain: bool
+    since: str
+
+    @classmethod
+    def of(cls, body: Mapping[str, Any]) -> Self:
+        metadata, spec = body["metadata"], body["spec"]
+        card = Target.by_serial(spec.get("serial")) or Target.by_uuid(spec.get("uuid"))
+        target = card or Target.by_slot(spec.get("node", ""), spec.get("slot", ""))
+        return cls(
+            metadata["name"], target, spec["reason"], spec.get("drain", False), metadata["creationTimestamp"]
+        )

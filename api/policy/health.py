@@ -1,0 +1,69 @@
+"""A ClusterPolicy's `health` and `disruption` sections."""
+
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, WithJsonSchema
+
+from gpuyard.api.fields import Model, checked, rule
+from gpuyard.api.health import Blame
+
+_PERCENT = "^(100|[1-9]?[0-9])%$"
+
+_Celsius = Annotated[int, Field(ge=1, le=130)]
+_Xids = Annotated[list[Annotated[int, Field(ge=1, le=999)]], Field(max_length=64)]
+_Share = Annotated[
+    Annotated[int, Field(ge=0)] | Annotated[str, Field(pattern=_PERCENT)],
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 0, "maxLength": 4, "pattern": _PERCENT}),
+]
+
+
+def _apart(one: str, other: str) -> dict[str, str]:
+    return rule(
+        f"!has(self.{one}) || !has(self.{other}) || self.{one}.all(xid, !(xid in self.{other}))",
+        f"may have no Xid that {other} has",
+        one,
+    )
+
+
+class Xids(Model):
+    model_config = ConfigDict(
+        json_schema_extra=checked(
+            _apart("application", "hardware"), _apart("ignored", "hardware"), _apart("ignored", "application")
+        )
+    )
+
+    hardware: _Xids = Field([])
+    """These take a GPU out of service."""
+    application: _Xids = Field([])
+    """These are recorded against its pods."""
+    ignored: _Xids = Field([])
+    """These are only counted."""
+    unknown: Blame = Blame.HARDWARE
+    """What an Xid is that neither these lists nor the built-in table has."""
+
+
+class Health(Model):
+    core_temperature_threshold: _Celsius = 100
+    """In °C. Above it a GPU is unhealthy, until it is 5 °C below."""
+    memory_temperature_threshold: _Celsius = 100
+    """The same for its memory."""
+    check_interval_seconds: int = Field(5, ge=1, le=3600)
+    """How often the GPUs are measured. Xids do not wait for it."""
+    xids: Xids = Xids()
+    """Changes to the built-in table."""
+    device_taints: bool = True
+    """Turn it off if the API server has the gate `DRADeviceTaints` and the scheduler has not."""
+    evict_pods: bool = False
+    """Evict the pods of an unhealthy GPU, as far as `disruption` allows."""
+
+
+class Disruption(Model):
+    max_unavailable: _Share = 1
+    """How many nodes may have had pods evicted and not be settled yet. A percentage is of the nodes that
+    have GPUs, rounded up."""
+    cooldown_seconds: int = Field(600, ge=0, le=86400)
+    """A node counts for at least this long."""
+
+    def limit(self, nodes: int) -> int:
+        most = self.max_unavailable
+        return most if isinstance(most, int) else -(-int(most.removesuffix("%")) * nodes // 100)

@@ -1,0 +1,182 @@
+# Made by `make generate`; do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpucordons.gpuyard.dev
+spec:
+  group: gpuyard.dev
+  scope: Cluster
+  names:
+    kind: GPUCordon
+    plural: gpucordons
+    singular: gpucordon
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Node
+      type: string
+      jsonPath: .status.gpus[0].node
+    - name: Slot
+      type: string
+      jsonPath: .status.gpus[0].slot
+    - name: Cordoned
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Cordoned")].status
+    - name: Drained
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Drained")].status
+    - name: Reason
+      type: string
+      jsonPath: .spec.reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Serial
+      type: string
+      jsonPath: .status.gpus[0].serial
+      priority: 1
+    - name: UUID
+      type: string
+      jsonPath: .status.gpus[0].uuid
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Takes GPUs out of service for as long as it exists.
+        type: object
+        required:
+        - spec
+        properties:
+          spec:
+            required:
+            - reason
+            type: object
+            x-kubernetes-validations:
+            - message: set exactly one of serial, uuid and node
+              rule: '[has(self.serial), has(self.uuid), has(self.node)].exists_one(given, given)'
+            - message: node and slot go together
+              rule: has(self.node) == has(self.slot)
+            properties:
+              serial:
+                description: Every GPU of the board with this serial, on any node.
+                maxLength: 128
+                pattern: ^\S(.*\S)?$
+                type: string
+              uuid:
+                description: This GPU, on any node.
+                maxLength: 128
+                pattern: ^\S(.*\S)?$
+                type: string
+              node:
+                description: 'With `slot`: whichever card is there.'
+                maxLength: 253
+                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                type: string
+              slot:
+                description: A PCI address, such as `0000:3b:00.0`.
+                maxLength: 16
+                pattern: ^([0-9a-fA-F]{1,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}[.][0-7]$
+                type: string
+              reason:
+                description: Why, for the next person.
+                maxLength: 256
+                minLength: 1
+                type: string
+              drain:
+                default: false
+                description: Also evict the pods that have these GPUs.
+                type: boolean
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                default: 0
+                description: The generation of the spec that the rest describes.
+                type: integer
+              conditions:
+                description: '`Cordoned`, and with `drain` also `Drained`.'
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      maxLength: 316
+                      pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      maxLength: 1024
+                      pattern: ^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)$
+                      type: string
+                    message:
+                      maxLength: 32768
+                      type: string
+                    observedGeneration:
+                      minimum: 0
+                      type: integer
+                    lastTransitionTime:
+                      format: date-time
+                      maxLength: 64
+                      type: string
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              gpus:
+                description: Those that it covers now.
+                items:
+                  required:
+                  - node
+                  - slot
+                  type: object
+                  properties:
+                    node:
+                      description: Where it is.
+                      maxLength: 253
+                      type: string
+                    slot:
+                      description: Its PCI address.
+                      maxLength: 253
+                      type: string
+                    serial:
+                      description: Its board's.
+                      maxLength: 253
+                      type: string
+                    uuid:
+                      description: The driver's.
+                      maxLength: 253
+                      type: string
+                maxItems: 16
+                type: array
+              pods:
+                description: Those that a drain still waits for.
+                items:
+                  required:
+                  - name
+                  - state
+                  type: object
+                  properties:
+                    name:
+                      description: As `namespace/name`.
+                      maxLength: 317
+                      type: string
+                    state:
+                      description: That it is ending, or why it could not be evicted.
+                      maxLength: 1024
+                      type: string
+                maxItems: 64
+                type: array

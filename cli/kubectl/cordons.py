@@ -1,0 +1,155 @@
+"""What `cordon`, `drain`, `uncordon` and `clear-faults` do. Each returns what `-o json` prints."""
+
+import asyncio
+import hashlib
+import re
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from gpuyard.api.cordon.names import CORDONED, DRAINED, Cordon, Target
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.health import CLEAR_ANNOTATION
+from gpuyard.cli.kubectl import fleet
+from gpuyard.cli.kubectl.fleet import Placed
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.conditions import conditions
+from gpuyard.kube.kinds import CORDON, PHYSICAL_GPU
+
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Order:
+    client: Client
+    subject: Target | str
+    """A name is looked up."""
+    dry_run: bool
+    seconds: float
+    """To wait for the effect; 0 for not at all."""
+    say: Callable[[str], None]
+
+    async def cordon(self, reason: str | None, *, drain: bool) -> Json:
+        target, covered, cordons = await self._look()
+        if len(covered) > 1:
+            self.say(f"warning: that is {len(covered)} GPUs: {', '.join(map(str, covered))}")
+        if not covered and drain:  # A script would go on as if a card that was mistyped had been drained.
+            raise GpuyardError(
+                "no node has that GPU, so there is nothing to drain; `cordon` takes one that is absent"
+            )
+        if not covered:
+            self.say("warning: no node has that GPU now; it is cordoned wherever it appears")
+        stored = next((cordon for cordon in cordons if cordon.target == target), None)
+        if not (reason or stored):
+            raise GpuyardError("give a --reason")
+        name = stored.name if stored else _name(target)
+        changes = ({"reason": reason} if reason else {}) | ({"drain": True} if drain else {})
+        result = {"cordon": name, "gpus": [placed.summary() for placed in covered], "dryRun": self.dry_run}
+        if self.dry_run:
+            for placed in covered:
+                in_use = conditions(placed.item).get("InUse", {}).get("status") == "True"
+                self.say(f"would cordon {placed}" + (", and evict its pods" if drain and in_use else ""))
+            return result
+        if stored:
+            await self.client.patch(CORDON.path(name=name), {"spec": changes})
+        else:
+            await self.client.create(CORDON.path(), CORDON.new(name, None, _spec(target, covered) | changes))
+        self.say(f"gpucordon/{name} {'updated' if stored else 'created'}")
+        if self.seconds and covered:
+            await self._until(lambda: self._progress(name, DRAINED if drain else CORDONED))
+            for placed in covered:
+                self.say(f"{placed} is {'drained' if drain else 'cordoned'}")
+        return result
+
+    async def uncordon(self) -> Json:
+        """Whichever way its cordons name the GPU."""
+        target, covered, cordons = await self._look()
+        names = {target, *(own for placed in covered for own in placed.targets)}
+        lifted = [cordon for cordon in cordons if cordon.target in names]
+        for cordon in lifted:
+            if not self.dry_run:
+                await self.client.delete(CORDON.path(name=cordon.name), {})
+            self.say(
+                f"{'would delete' if self.dry_run else 'deleted'} gpucordon/{cordon.name} ({cordon.reason})"
+            )
+        if not (lifted or covered):
+            raise GpuyardError("neither a node nor a cordon has that GPU")
+        if not lifted:
+            self.say("it was not cordoned")
+        for placed in covered:
+            if (health := conditions(placed.item).get("HardwareHealthy", {})).get("status") == "False":
+                self.say(f"warning: {placed} stays out of service: {health['message']}")
+        return {"deleted": [cordon.name for cordon in lifted], "dryRun": self.dry_run}
+
+    async def clear_faults(self) -> Json:
+        _, covered, _ = await self._look()
+        if not covered:
+            raise GpuyardError("no node has that GPU")
+        cleared = []
+        for placed in covered:
+            if not (faults := placed.item["status"].get("faults", [])):
+                self.say(f"{placed} has no fault that a command can clear")
+                continue
+            if not self.dry_run:
+                await self._clear(placed, {fault["id"] for fault in faults})
+            for fault in faults:
+                self.say(f"{'would clear' if self.dry_run else 'cleared'} on {placed}: {fault['message']}")
+            cleared += [placed.summary() | fault for fault in faults]
+        return {"cleared": cleared, "dryRun": self.dry_run}
+
+    async def _look(self) -> tuple[Target, list[Placed], list[Cordon]]:
+        gpus, cordons = (
+            await fleet.gpus(self.client),
+            [*map(Cordon.of, await fleet.listed(self.client, CORDON))],
+        )
+        known = [*(target for placed in gpus for target in placed.targets), *(c.target for c in cordons)]
+        target = self.subject if isinstance(self.subject, Target) else fleet.resolve(self.subject, known)
+        return target, [placed for placed in gpus if target in placed.targets], cordons
+
+    async def _progress(self, name: str, awaited: str) -> str | None:
+        item = await self.client.get(CORDON.path(name=name))
+        found = conditions(item).get(awaited, {})
+        if found.get("observedGeneration") != item["metadata"]["generation"]:
+            return "the controller has not seen it yet"
+        if found["reason"] == "ObservedOnly":
+            raise GpuyardError(f"the cordon has no effect on {found['message']}")
+        return None if found["status"] == "True" else str(found["message"])
+
+    async def _clear(self, placed: Placed, ids: set[str]) -> None:
+        path = PHYSICAL_GPU.path(name=placed.item["metadata"]["name"])
+        await self.client.patch(
+            path, {"metadata": {"annotations": {CLEAR_ANNOTATION: ",".join(sorted(ids))}}}
+        )
+
+        async def progress() -> str | None:
+            faults = (await self.client.get(path))["status"].get("faults", [])
+            if any(fault["id"] in ids for fault in faults):
+                return f"the agent on {placed.node} has not acted on it yet"
+            return None
+
+        if self.seconds:
+            await self._until(progress)
+
+    async def _until(self, progress: Callable[[], Awaitable[str | None]]) -> None:
+        began, said = time.monotonic(), None
+        while state := await progress():
+            if (waited := time.monotonic() - began) > self.seconds:
+                raise GpuyardError(f"after {self.seconds:g} s: {state}. The request stands")
+            if state != said and waited > _POLL_SECONDS * 3:
+                self.say(f"waiting: {(said := state)}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _name(target: Target) -> str:
+    """A cordon is found by what it names, so the digest only keeps two that read alike apart."""
+    plain = re.sub("[^a-z0-9]+", "-", f"{target.kind}-{target.value}")[:200].rstrip("-")
+    if re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*(/.*)?", target.value) and len(target.value) < 190:
+        return plain
+    return f"{plain}-{hashlib.sha256(target.value.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def _spec(target: Target, covered: Sequence[Placed]) -> Json:
+    if target.kind == "slot":
+        return dict(zip(("node", "slot"), target.value.split("/"), strict=True))
+    # As the card spells it, where one is at hand.
+    return {target.kind: getattr(covered[0].gpu, target.kind) if covered else target.value}

@@ -1,0 +1,79 @@
+"""A GPUCordon's status, as data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuyard.api.cordon.crd import MAX_GPUS, MAX_PODS
+from gpuyard.api.cordon.names import CORDONED, DRAINED, Cordon
+from gpuyard.api.physical.facts import known
+from gpuyard.api.physical.names import ConditionType
+from gpuyard.controller.disruption.eviction import ENDING
+from gpuyard.controller.inventory.slots import Slot
+from gpuyard.kube.client import Json
+from gpuyard.kube.conditions import condition, conditions, is_true
+
+
+@dataclass(frozen=True)
+class Progress:
+    pods: Mapping[str, str]
+    """Those that are left, each with its state."""
+    doubt: str | None = None
+
+
+def is_cordoned(slot: Slot) -> bool:
+    """By its agent's word. Before that, an evicted pod's successor could be given the same GPU."""
+    return is_true(slot.item, ConditionType.CORDONED)
+
+
+def is_drained(item: Json, slots: Sequence[Slot]) -> bool:
+    """Whether the status says so, of this spec and of these GPUs."""
+    status = item.get("status", {})
+    current = status.get("observedGeneration") == item["metadata"]["generation"]
+    return current and is_true(item, DRAINED) and status.get("gpus") == _gpus(slots)
+
+
+def status(item: Json, slots: Sequence[Slot], progress: Progress) -> Json:
+    verdicts = {CORDONED: _cordoned(slots)}
+    if Cordon.of(item).drain:
+        verdicts[DRAINED] = _drained(verdicts[CORDONED], progress)
+    return {
+        "observedGeneration": item["metadata"]["generation"],
+        "conditions": [condition(item, name, *verdict) for name, verdict in verdicts.items()],
+        "gpus": _gpus(slots),
+        "pods": [{"name": name, "state": state} for name, state in sorted(progress.pods.items())][:MAX_PODS],
+    }
+
+
+def _gpus(slots: Sequence[Slot]) -> list[Json]:
+    return [
+        known({"node": slot.node, "slot": gpu.address, "serial": gpu.serial, "uuid": gpu.uuid})
+        for slot in sorted(slots, key=lambda slot: slot.name)[:MAX_GPUS]
+        if (gpu := slot.gpu)
+    ]
+
+
+def _cordoned(slots: Sequence[Slot]) -> tuple[str, str, str]:
+    if not slots:
+        return "False", "NoMatch", "no node has such a GPU now; it is cordoned wherever it appears"
+    if not (waiting := [slot for slot in slots if not is_cordoned(slot)]):
+        return "True", "Cordoned", "no new pod gets these GPUs"
+    said = conditions(waiting[0].item).get(ConditionType.CORDONED, {})
+    if said.get("reason") == "ObservedOnly":
+        return "False", "ObservedOnly", f"{waiting[0].node}: {said['message']}"
+    return "False", "WaitingForAgent", f"the agent on {waiting[0].node} has not acted on it yet"
+
+
+def _drained(cordoned: tuple[str, str, str], progress: Progress) -> tuple[str, str, str]:
+    if cordoned[1] == "NoMatch":
+        return "True", "NoMatch", "no node has such a GPU now"
+    if blocked := sorted(name for name, state in progress.pods.items() if state != ENDING):
+        return "False", "Blocked", f"{blocked[0]}: {progress.pods[blocked[0]]}"
+    if progress.pods:
+        return "False", "Evicting", f"pods that are still ending: {len(progress.pods)}"
+    if cordoned[0] != "True":
+        return cordoned
+    return (
+        ("Unknown", "AgentUnreachable", progress.doubt)
+        if progress.doubt
+        else ("True", "Drained", "no pod is left")
+    )

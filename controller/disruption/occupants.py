@@ -1,0 +1,108 @@
+"""Finds the pods that have some of a node's GPUs, by DRA or through a device plugin."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import aiohttp
+from pydantic import BaseModel, Field, ValidationError
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.controller.inventory.journals import Address, RemoteJournal, addresses
+from gpuyard.controller.inventory.slots import Allocation, Slot
+from gpuyard.controller.kinds import CLAIM, POD
+from gpuyard.controller.observer import Observer
+from gpuyard.kube.client import Client, Json
+
+
+@dataclass(frozen=True)
+class Occupant:
+    name: str
+    """As `namespace/name`."""
+    slots: frozenset[str]
+    pod: Json | None
+    """None if the node has no such pod: it has been deleted, or is not bound yet."""
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    occupants: Collection[Occupant]
+    doubt: str | None
+    """Why there may be more."""
+
+
+class _Holder(BaseModel):
+    slot: str
+    pod: str = Field(max_length=317)
+    resource: str
+    device: str
+
+
+class _Answer(BaseModel):
+    holders: list[_Holder]
+
+
+class Finder:
+    """Claims show a pod from the moment it is scheduled. Only the agent knows a device plugin's."""
+
+    def __init__(
+        self, client: Client, session: aiohttp.ClientSession, observer: Observer, namespace: str
+    ) -> None:
+        self._client = client
+        self._session = session
+        self._observer = observer
+        self._namespace = namespace
+        self._agents: dict[str, tuple[Address, RemoteJournal, asyncio.Lock]] = {}
+
+    async def find(self, node: str, slots: Collection[Slot], taint: str | None = None) -> Occupancy:
+        """Monitors are none. Nor is a pod that tolerates `taint`, as its successor would be let in too."""
+        # First, so that a pod which is made anew under its name is not taken for the one that was meant.
+        listed = await self._client.items(POD.path(), {"fieldSelector": f"spec.nodeName={node}"}) or ()
+        pods = {"{namespace}/{name}".format(**pod["metadata"]): pod for pod in listed}
+        spared = {
+            (name, device): taint is not None and not tolerated.isdisjoint(("", taint))
+            for claim in await self._claims()
+            for device, tolerated in claim.devices.items()
+            for name, uid in claim.pods.items()
+            if device[1] == node and (name not in pods or pods[name]["metadata"]["uid"] == uid)
+        }
+        wanted, doubt = {slot.device: slot.gpu.address for slot in slots if slot.gpu}, None
+        held = [(name, device, wanted[device]) for name, device in spared if device in wanted]
+        try:
+            told = await self._ask(node, slots)
+            held += [(h.pod, (h.resource, node, h.device), h.slot) for h in told if h.slot in wanted.values()]
+        except GpuyardError as error:
+            doubt = f"the agent on {node} cannot be asked: {error}"
+        found: dict[str, set[str]] = {}
+        for name, device, slot in sorted(held):
+            if not (spared.get((name, device)) or _has_ended(pods.get(name, {}))):
+                found.setdefault(name, set()).add(slot)
+        return Occupancy(
+            [Occupant(name, frozenset(own), pods.get(name)) for name, own in found.items()], doubt
+        )
+
+    async def _claims(self) -> list[Allocation]:
+        if self._observer.claims.listings:
+            return self._observer.claims.values()
+        return [
+            own for claim in await self._client.items(CLAIM.path()) or () if (own := Allocation.of(claim))
+        ]
+
+    async def _ask(self, node: str, slots: Collection[Slot]) -> list[_Holder]:
+        nodes = {own.name: own for own in self._observer.nodes.values()}
+        self._agents = {name: agent for name, agent in self._agents.items() if name in nodes}
+        if not (address := addresses(nodes, {node: list(slots)}, self._observer.agents.values()).get(node)):
+            raise GpuyardError("there is none")
+        if node not in self._agents or self._agents[node][0] != address:
+            remote = RemoteJournal(self._client, self._session, self._namespace, node, address)
+            self._agents[node] = address, remote, asyncio.Lock()
+        _, remote, turn = self._agents[node]
+        try:
+            async with turn:  # An agent checks one token at a time.
+                return _Answer.model_validate_json(await remote.holders()).holders
+        except ValidationError:
+            raise GpuyardError("its answer is not a list of pods") from None
+
+
+def _has_ended(pod: Mapping[str, Json]) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")

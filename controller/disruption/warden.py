@@ -1,0 +1,204 @@
+"""Carries out drains, and evicts the pods of unhealthy GPUs where the policy asks for it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from http import HTTPStatus
+
+import aiohttp
+
+from gpuyard.api.cordon.names import Cordon, Target, targets
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.health import CORDONED_TAINT, UNHEALTHY_TAINT
+from gpuyard.api.physical.names import ConditionType
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.api.telemetry import Family, Series
+from gpuyard.controller.disruption import cordons
+from gpuyard.controller.disruption.budget import Budget
+from gpuyard.controller.disruption.cordons import Progress
+from gpuyard.controller.disruption.eviction import ENDING, Evictor
+from gpuyard.controller.disruption.occupants import Finder, Occupancy
+from gpuyard.controller.inventory.slots import Slot, by_node
+from gpuyard.controller.kinds import CORDON
+from gpuyard.controller.observer import Observer
+from gpuyard.controller.plan import Verdict
+from gpuyard.daemon.chore import STARTING, Chore
+from gpuyard.daemon.events import Events
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.conditions import conditions, is_true
+from gpuyard.kube.errors import ApiError
+
+DRAIN, UNHEALTHY = "drain", "unhealthy"
+
+_POLL_SECONDS = 2
+_RESYNC_SECONDS = 30
+_GATHER_SECONDS = 0.2
+_NAMED = 5
+_PREFIX = "gpuyard_controller"
+_DISRUPTED = Family(f"{_PREFIX}_disruption_nodes", "gauge", "Nodes that count against the budget.")
+_WAITING = Family(f"{_PREFIX}_disruption_waiting_nodes", "gauge", "Nodes whose evictions wait for it.")
+_EVICTED = Family(f"{_PREFIX}_evictions_total", "counter", "Pods that were evicted.")
+
+
+class Warden:
+    def __init__(
+        self, client: Client, observer: Observer, events: Events, namespace: str, changed: Callable[[], None]
+    ) -> None:
+        self.budget = Budget(client, namespace)
+        self.verdict: Verdict | None = None
+        self.chore = Chore("evictions", self._pass, _RESYNC_SECONDS, waits=client.timeout * 6)
+        self._evictor = Evictor(client, events)
+        self._client = client
+        self._observer = observer
+        self._namespace = namespace
+        self._changed = changed
+        self._spec: PolicySpec | None = None
+        self._waiting: list[str] = []
+        self._not_before = 0.0
+        for index in (observer.cordons, observer.slots, observer.claims, observer.definitions):
+            index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS))
+
+    def follow(self, spec: PolicySpec | None) -> None:
+        if spec != self._spec:
+            self._spec = spec
+            self.chore.wake()
+
+    async def run(self) -> None:
+        """On the leader. Another may have led meanwhile."""
+        self.budget.forget()
+        try:
+            async with aiohttp.ClientSession(auto_decompress=False) as session:
+                self._finder = Finder(self._client, session, self._observer, self._namespace)
+                await self.chore.run()
+        finally:
+            self._spec, self._waiting = None, []
+
+    def series(self) -> Iterator[Series]:
+        yield from ((_DISRUPTED, {}, len(self.budget.places)), (_WAITING, {}, len(self._waiting)))
+        yield from ((_EVICTED, {"cause": cause}, self._evictor.counts[cause]) for cause in (DRAIN, UNHEALTHY))
+
+    async def _pass(self) -> None:
+        if not (self._observer.slots.listings and self._observer.nodes.listings):
+            return
+        has_crd = any(
+            d.name == f"{CORDON.plural}.{CORDON.group}" for d in self._observer.definitions.values()
+        )
+        if not (self._observer.cordons.listings or (self._observer.definitions.listings and not has_crd)):
+            return
+        if (pause := self._not_before - time.monotonic()) > 0:  # Every pod in the fleet wakes us.
+            self.chore.rest(pause)
+            if self.chore.problem not in (None, STARTING):
+                raise GpuyardError(self.chore.problem)
+            return
+        slots = [slot for slot in self._observer.slots.values() if slot.gpu]
+        claimed = {device for claim in self._observer.claims.values() for device in claim.devices}
+        used = {s.name for s in slots if s.device in claimed or is_true(s.item, ConditionType.IN_USE)}
+        draining = await self._cordons(slots, used)
+        if not (spec := self._spec):
+            return
+        try:
+            for node in draining:  # Somebody has asked for these, so they do not wait for room.
+                await self.budget.take(node, DRAIN, None)
+            await self.budget.release(DRAIN, lambda node, _: node not in draining)
+            self._show(await self._unhealthy(spec, slots, used))
+        except GpuyardError as error:
+            self.budget.forget()
+            self._show(Verdict("False", "Failing", str(error)))
+            raise
+
+    async def _cordons(self, slots: Sequence[Slot], used: Collection[str]) -> set[str]:
+        """The nodes on which a drain is not over."""
+        items, named = self._observer.cordons.values(), dict[Target, list[Slot]]()
+        for slot in slots if items else ():
+            for target in targets(slot.node, slot.gpu) if slot.gpu else ():
+                named.setdefault(target, []).append(slot)
+        left = await asyncio.gather(
+            *(self._cordon(i, named.get(Cordon.of(i).target, []), used) for i in items)
+        )
+        return set().union(*left)
+
+    async def _cordon(self, item: Json, slots: Sequence[Slot], used: Collection[str]) -> set[str]:
+        settled = cordons.is_drained(item, slots) and not any(slot.name in used for slot in slots)
+        due = by_node(filter(cordons.is_cordoned, slots)) if Cordon.of(item).drain and not settled else {}
+        pods, doubt, nodes = dict[str, str](), None, set()
+        try:
+            for node, own in due.items():
+                found = await self._finder.find(node, own, CORDONED_TAINT)
+                pods, doubt = pods | await self._evict(node, found, DRAIN), doubt or found.doubt
+                nodes |= {node} if found.occupants else set()
+            if (status := cordons.status(item, slots, Progress(pods, doubt))) != item.get("status"):
+                metadata = {"resourceVersion": item["metadata"]["resourceVersion"]}
+                path = f"{CORDON.path(name=item['metadata']['name'])}/status"
+                await self._client.patch(path, {"metadata": metadata, "status": status})
+        except ApiError as error:  # The watch brings what has changed.
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+        return nodes
+
+    async def _unhealthy(self, spec: PolicySpec, slots: Sequence[Slot], used: Collection[str]) -> Verdict:
+        """A node keeps its place until its GPUs are healed or cordoned. If it gave it up with its last
+        pod, a driver that misreports would empty the whole fleet, one node after another.
+        """
+        # A cordon says that somebody has seen it, and has chosen whether to drain it. Its node may be down.
+        seen = {Cordon.of(item).target for item in self._observer.cordons.values()}
+        unseen = (
+            s for s in filter(_is_unhealthy, slots) if s.gpu and seen.isdisjoint(targets(s.node, s.gpu))
+        )
+        sick = by_node(unseen) if spec.health.evict_pods else {}
+        cooldown = spec.disruption.cooldown_seconds if spec.health.evict_pods else 0
+        await self.budget.release(UNHEALTHY, lambda node, seconds: node not in sick and seconds >= cooldown)
+        limit, waiting, blocked = spec.disruption.limit(len({slot.node for slot in slots})), [], []
+        for node, own in sorted(sick.items()):
+            if not any(slot.name in used for slot in own):
+                continue
+            if len(self.budget.places.keys() | {node}) > limit and UNHEALTHY not in self.budget.places.get(
+                node, ()
+            ):
+                waiting.append(node)
+                continue
+            found = await self._finder.find(node, own, UNHEALTHY_TAINT)
+            if found.occupants and await self.budget.take(node, UNHEALTHY, limit):
+                states = await self._evict(node, found, UNHEALTHY)
+                blocked += [f"{pod}: {state}" for pod, state in states.items() if state != ENDING]
+            blocked += [found.doubt] if found.doubt else []
+        self._waiting = waiting
+        return _verdict(self.budget.places, limit, waiting, blocked)
+
+    async def _evict(self, node: str, found: Occupancy, cause: str) -> dict[str, str]:
+        if found.occupants or found.doubt:
+            self._not_before = time.monotonic() + _POLL_SECONDS
+            self.chore.rest(_POLL_SECONDS)
+        states = {own.name: await self._evictor.evict(node, own, cause) for own in found.occupants}
+        self.chore.progress()
+        return states
+
+    def _show(self, verdict: Verdict) -> None:
+        if verdict != self.verdict:
+            self.verdict = verdict
+            self._changed()
+
+
+def _is_unhealthy(slot: Slot) -> bool:
+    unhealthy = conditions(slot.item).get(ConditionType.HEALTHY, {}).get("status") == "False"
+    return unhealthy and is_true(slot.item, ConditionType.SELECTED)
+
+
+def _verdict(
+    places: Mapping[str, object], limit: int, waiting: Sequence[str], blocked: Sequence[str]
+) -> Verdict:
+    def some(names: Collection[str]) -> str:
+        return ", ".join(sorted(names)[:_NAMED]) + ", ..." * (len(names) > _NAMED)
+
+    used = f"{len(places)} of {limit} places in the budget are taken" + (
+        f", by {some(places)}" if places else ""
+    )
+    if waiting:
+        advice = "heal or cordon their GPUs, or raise disruption.maxUnavailable"
+        return Verdict(
+            "False", "BudgetUsedUp", f"pods are left on unhealthy GPUs of {some(waiting)}: {used}; {advice}"
+        )
+    return (
+        Verdict("False", "Blocked", "; ".join(blocked[:_NAMED]))
+        if blocked
+        else Verdict("True", "Watching", used)
+    )

@@ -1,0 +1,108 @@
+"""Restarts a vendor's daemon when a GPU comes back: a container has only the devices that it started with."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from gpuyard.api.modes import MODE_LABEL, Mode
+from gpuyard.controller import kinds
+from gpuyard.controller.components import daemons
+from gpuyard.controller.observer import Observer
+from gpuyard.daemon.chore import Chore
+from gpuyard.daemon.events import Events, about_node
+from gpuyard.kube.client import Client, Json, label_selector
+from gpuyard.kube.kinds import is_deleted
+from gpuyard.vendors.daemon import Daemon
+from gpuyard.vendors.registry import dialects
+
+PAUSE_SECONDS = 120
+AT_ONCE = 3
+TRIES = 3
+
+_RESYNC_SECONDS = 30
+# A node that has gone never gets its pod back, and must not hold up the others for ever.
+_PATIENCE_SECONDS = 600
+
+
+@dataclass
+class Track:
+    """One daemon on one node."""
+
+    pod: str = ""
+    went: set[str] = field(default_factory=set)
+    """The devices that have been unusable since that pod started."""
+    restarted: float = float("-inf")
+    restarting: bool = False
+    tries: int = 0
+
+    def wants_restart(self, pod: str, listed: set[str], usable: Collection[str], mode: str) -> bool:
+        """For a pod that runs."""
+        if pod != self.pod:
+            self.pod, self.went, self.restarting = pod, set(), False
+        self.went |= listed.difference(usable)
+        wanted = not listed.issuperset(usable) or (mode == "Always" and not self.went.isdisjoint(usable))
+        self.tries = self.tries if wanted else 0
+        return wanted
+
+    def may_restart(self, others: Collection["Track"], now: float) -> bool:
+        busy = sum(other.restarting and now - other.restarted < _PATIENCE_SECONDS for other in others)
+        return busy < AT_ONCE and self.tries < TRIES and now - self.restarted >= PAUSE_SECONDS
+
+
+class Restarts:
+    def __init__(self, client: Client, observer: Observer, events: Events, namespace: str) -> None:
+        self.daemons: Mapping[str, Daemon] = {}
+        self.chore = Chore("vendor daemons", self._pass, _RESYNC_SECONDS, waits=client.timeout)
+        self._client = client
+        self._observer = observer
+        self._events = events
+        self._namespace = namespace
+        self._tracks: dict[tuple[str, str], Track] = {}
+        for index in (observer.slices, observer.daemon_sets):
+            index.listen(lambda: self.chore.wake_in(0.5))
+
+    async def _pass(self) -> None:
+        nodes = {node.name for node in self._observer.nodes.values()}
+        self._tracks = {key: track for key, track in self._tracks.items() if key[1] in nodes}
+        for vendor, daemon in self.daemons.items():
+            if daemon.settings.restart_on_device_recovery != "Disabled" and self._observer.slices.listings:
+                await self._review(dialects()[vendor].driver, daemon)
+
+    async def _review(self, driver: str, daemon: Daemon) -> None:
+        query = {"labelSelector": label_selector(daemons.labels(daemon) | {MODE_LABEL: Mode.DRA})}
+        pods, usable = await self._client.items(kinds.POD.path(self._namespace), query), dict[str, set[str]]()
+        for item in self._observer.slices.values():
+            if item.driver == driver:
+                usable.setdefault(item.pool, set()).update(item.usable)
+        for pod in pods or ():
+            if pod["status"].get("phase") == "Running" and not is_deleted(pod):
+                await self._tend(daemon, pod, usable.get(pod["spec"]["nodeName"], set()))
+                self.chore.progress()
+
+    async def _tend(self, daemon: Daemon, pod: Json, usable: set[str]) -> None:
+        metadata, node, now = pod["metadata"], pod["spec"]["nodeName"], time.monotonic()
+        path = kinds.POD.path(self._namespace, metadata["name"])
+        if (noted := metadata.get("annotations", {}).get(daemon.devices_annotation)) is None:
+            noted = ",".join(sorted(await self._allocated(pod) & usable))
+            await self._client.patch(path, {"metadata": {"annotations": {daemon.devices_annotation: noted}}})
+        track, listed = (
+            self._tracks.setdefault((daemon.name, node), Track()),
+            set(filter(None, noted.split(","))),
+        )
+        wanted = track.wants_restart(
+            metadata["uid"], listed, usable, daemon.settings.restart_on_device_recovery
+        )
+        if wanted and track.may_restart(self._tracks.values(), now):
+            await self._client.delete(path, {"uid": metadata["uid"]})
+            track.restarted, track.restarting, track.tries = now, True, track.tries + 1
+            last = "; if that does not help, it is left as it is" * (track.tries == TRIES)
+            message = f"restarted {metadata['name']}, since a GPU has come back{last}"
+            self._events.note("MonitorRestarted", message, about_node(node))
+
+    async def _allocated(self, pod: Json) -> set[str]:
+        names = [status.get("resourceClaimName") for status in pod["status"].get("resourceClaimStatuses", ())]
+        claims = [await self._client.get(kinds.CLAIM.path(self._namespace, name)) for name in names if name]
+        allocations = [claim.get("status", {}).get("allocation", {}) for claim in claims]
+        return {
+            result["device"] for own in allocations for result in own.get("devices", {}).get("results", ())
+        }

@@ -1,0 +1,26 @@
+"""What a process and its children use."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from e2e.space import children
+
+
+def rss_mib(pid: int) -> float:
+    pages = sum(int(Path(f"/proc/{member}/statm").read_text().split()[1]) for member in _family(pid))
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def cpu_ms(pid: int) -> float:
+    """From each process's CPU clock, which also counts the threads that have ended."""
+    total = 0.0
+    for member in _family(pid):
+        with suppress(OSError):
+            total += time.clock_gettime(~member << 3 | 2) * 1e3
+    return total
+
+
+def _family(pid: int) -> list[int]:
+    return [pid, *(member for child in children(pid) for member in _family(child))]

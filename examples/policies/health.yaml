@@ -1,0 +1,19 @@
+# Pods leave unhealthy GPUs, on few nodes at a time, and telemetry goes to a gateway.
+apiVersion: gpuyard.dev/v1alpha1
+kind: ClusterPolicy
+metadata:
+  name: default
+spec:
+  resourceRegistration: dra
+  health:
+    coreTemperatureThreshold: 90
+    xids:
+      ignored: [63]
+    evictPods: true
+  disruption:
+    maxUnavailable: 2%
+  otlp:
+    http:
+      endpoint: https://gateway.example:4318
+      headers:
+        - {name: Authorization, valueFrom: {name: otlp, key: header}}

@@ -1,0 +1,1 @@
+"""Which GPUs are faulty or cordoned."""

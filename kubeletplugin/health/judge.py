@@ -1,0 +1,163 @@
+"""When a fault begins and when it ends, as pure functions."""
+
+import secrets
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from gpuyard.api.gpu import Gpu, Trouble
+from gpuyard.api.health import MAX_FAULTS, Blame, Fault, FaultKind, Incident
+from gpuyard.api.telemetry import Measure
+from gpuyard.kubeletplugin.settings import HealthSettings
+
+HYSTERESIS_CELSIUS = 5
+LINK_ERRORS_A_SECOND = 100
+LINK_QUIET_SECONDS = 600
+
+Values = Mapping[str, float]
+Finding = tuple[FaultKind, str | None]
+"""With what is wrong, or None if it is proven sound. What cannot be told has no finding."""
+
+# Each is a fault while it is above 0, or above the level at which it was last cleared by command.
+_LEVELS = {
+    FaultKind.DOUBLE_BIT_ECC: (
+        Measure.ECC_UNCORRECTED,
+        "it has had uncorrectable ECC errors since its last reset",
+    ),
+    FaultKind.ROW_REMAP_FAILURE: (Measure.REMAP_FAILED, "a row of memory could not be remapped"),
+    FaultKind.RESET_REQUIRED: (Measure.RESET_WANTED, "its driver asks for a reset or a reboot"),
+    FaultKind.SURVIVABILITY: (Measure.SURVIVABILITY, "it is in survivability mode; flash its firmware"),
+}
+# No check can find these again.
+_HEARD = (FaultKind.XID, FaultKind.WEDGED)
+_LINK_ERRORS = (Measure.LINK_FLIT_ERRORS, Measure.LINK_DATA_ERRORS, Measure.LINK_REPLAYS)
+
+
+@dataclass(frozen=True)
+class Record:
+    """What is remembered of the card in one slot."""
+
+    card: str | None = None
+    faults: tuple[Fault, ...] = ()
+    accepted: Mapping[str, float] = field(default_factory=dict)
+    """By kind of fault."""
+    awaits_recovery: bool = False
+    """Whether its driver asked for any, when it last said."""
+    was_lost: bool = False
+    link_errors_at: float = 0
+    xids: Mapping[int, int] = field(default_factory=dict)
+    cleared_at: float = 0
+    """When a command last cleared a fault."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    now: float
+    epoch: str
+
+
+def blame(incident: Incident, settings: HealthSettings) -> Blame:
+    return settings.xids.get(incident.xid or 0) or incident.blame or settings.unknown_xids
+
+
+def after_incident(record: Record, incident: Incident, settings: HealthSettings, at: Moment) -> Record:
+    if (xid := incident.xid) is not None:
+        record = replace(record, xids={**record.xids, xid: record.xids.get(xid, 0) + 1})
+    if blame(incident, settings) is Blame.HARDWARE:  # What was seen before it is no evidence of its end.
+        record = replace(record, was_lost=False, awaits_recovery=False)
+        return _raise(record, incident.kind, incident.message, at, xid)
+    # Whoever lets a hardware Xid pass also lets pass the reset that it calls for.
+    overruled = xid in settings.xids and incident.blame in (Blame.HARDWARE, None)
+    if overruled and not _has(record, FaultKind.RESET_REQUIRED):
+        return replace(record, accepted={**record.accepted, FaultKind.RESET_REQUIRED: 1})
+    return record
+
+
+def after_check(
+    record: Record, gpu: Gpu, values: Values, rates: Values, settings: HealthSettings, at: Moment
+) -> Record:
+    """`rates` has how fast each counter has risen since the check before, in a second."""
+    link_errors = sum(rates.get(name, 0) for name in _LINK_ERRORS)
+    if rates.get(Measure.LINK_RECOVERIES) or link_errors > LINK_ERRORS_A_SECOND:
+        record = replace(record, link_errors_at=at.now)
+    levels = {str(kind): values[name] for kind, (name, _) in _LEVELS.items() if name in values}
+    lowest = {kind: min(level, levels.get(kind, level)) for kind, level in record.accepted.items()}
+    record = replace(record, accepted={kind: level for kind, level in lowest.items() if level})
+    findings, wish = dict(_findings(record, values, settings, at.now)), values.get(Measure.RECOVERY_WANTED)
+    if gpu.answers and not wish and (record.was_lost or (record.awaits_recovery and wish is not None)):
+        findings[FaultKind.XID] = None
+
+    def goes_on(fault: Fault) -> bool:
+        if fault.kind in findings:
+            return findings[fault.kind] is not None
+        return fault.epoch == at.epoch or not gpu.answers or (fault.kind is FaultKind.XID and bool(wish))
+
+    record = replace(record, faults=tuple(filter(goes_on, record.faults)))
+    for kind, message in findings.items():
+        if message and not (kind is FaultKind.RESET_REQUIRED and _has(record, FaultKind.XID)):
+            record = _raise(record, kind, message, at)
+    lost = not gpu.answers and (record.was_lost or bool(gpu.problem and gpu.problem.kind is Trouble.LOST))
+    return replace(
+        record, was_lost=lost, awaits_recovery=record.awaits_recovery if wish is None else bool(wish)
+    )
+
+
+def after_command(record: Record, ids: Collection[str], values: Values, now: float) -> Record:
+    """A temperature or a link that is still bad is found again by a check."""
+    kinds = {fault.kind for fault in record.faults if fault.id in ids} - {FaultKind.SURVIVABILITY}
+    kinds |= {FaultKind.RESET_REQUIRED} if FaultKind.XID in kinds else set()
+    accepted = {str(kind): values.get(_LEVELS[kind][0], 0) for kind in kinds & _LEVELS.keys()}
+    faults = tuple(fault for fault in record.faults if fault.id not in ids)
+    return replace(record, faults=faults, accepted={**record.accepted, **accepted}, cleared_at=now)
+
+
+def for_card(record: Record, card: str, epoch: str) -> Record:
+    """Another card starts afresh, but for what it announced before it was recognised."""
+    if record.card in (None, card):
+        return replace(record, card=card)
+    return Record(
+        card, tuple(fault for fault in record.faults if fault.epoch == epoch and fault.kind in _HEARD)
+    )
+
+
+def merged(stored: Record, own: Record) -> Record:
+    """Two agents overlap in an update, and each may have heard something that the other did not."""
+    if stored.card and own.card and stored.card != own.card:
+        return own
+    known = {(fault.kind, fault.xid) for fault in stored.faults}
+    news = [
+        f
+        for f in own.faults
+        if f.kind in _HEARD and f.since > stored.cleared_at and (f.kind, f.xid) not in known
+    ]
+    xids = {xid: max(stored.xids.get(xid, 0), own.xids.get(xid, 0)) for xid in {*stored.xids, *own.xids}}
+    return replace(stored, faults=(*stored.faults, *news)[:MAX_FAULTS], xids=xids)
+
+
+def _findings(record: Record, values: Values, settings: HealthSettings, now: float) -> Iterator[Finding]:
+    for kind, (name, message) in _LEVELS.items():
+        if name in values:
+            yield kind, message if values[name] > record.accepted.get(kind, 0) else None
+    for kind, name, part, limit in (
+        (FaultKind.CORE_TEMPERATURE, Measure.CORE_TEMPERATURE, "core", settings.core_celsius),
+        (FaultKind.MEMORY_TEMPERATURE, Measure.MEMORY_TEMPERATURE, "memory", settings.memory_celsius),
+    ):
+        if (celsius := values.get(name, limit)) > limit:
+            yield kind, f"its {part} reached {celsius:g} °C, and the threshold is {limit} °C"
+        elif celsius <= limit - HYSTERESIS_CELSIUS or values.get(Measure.ASLEEP):
+            yield kind, None
+    if record.link_errors_at == now:
+        yield FaultKind.NVLINK_ERRORS, "its NVLinks have errors"
+    elif Measure.LINK_RECOVERIES in values and abs(now - record.link_errors_at) > LINK_QUIET_SECONDS:
+        yield FaultKind.NVLINK_ERRORS, None
+
+
+def _raise(record: Record, kind: FaultKind, message: str, at: Moment, xid: int | None = None) -> Record:
+    """One that is already there keeps its ID, its time and its words."""
+    faults = {(fault.kind, fault.xid): fault for fault in record.faults}
+    new = Fault(secrets.token_hex(4), kind, message, at.now, at.epoch, xid)
+    faults[kind, xid] = replace(faults.get((kind, xid), new), epoch=at.epoch)
+    return replace(record, faults=tuple(faults.values())[:MAX_FAULTS])
+
+
+def _has(record: Record, kind: FaultKind) -> bool:
+    return any(fault.kind is kind for fault in record.faults)

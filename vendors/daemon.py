@@ -1,0 +1,40 @@
+"""A vendor's own monitoring daemon, as a policy asks for it. Only the controller loads these."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpuyard.api.policy.monitoring import DcgmExporter, XpuManager
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Daemon:
+    name: str
+    settings: DcgmExporter | XpuManager
+    container: Json
+    """Without its image, its GPUs and its configuration."""
+    port: int
+    resource: str
+    """What gives it every GPU in device plugin mode."""
+    config_folder: str
+    config_key: str
+    config: str | None
+    """None if the image has one that will do."""
+    config_annotation: str
+    devices_annotation: str
+    volumes: Sequence[Json] = ()
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    pushes: bool = False
+    """Whether it uses the OTLP settings."""
+
+
+def security(*, read_only: bool) -> Json:
+    """Both vendors' performance counters need SYS_ADMIN."""
+    return {
+        "runAsUser": 0,
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": read_only,
+        "capabilities": {"drop": ["ALL"], "add": ["SYS_ADMIN"]},
+    }
