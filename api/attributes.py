@@ -32,18 +32,22 @@ def common_attributes(gpu: Gpu) -> Attributes:
         f"{STANDARD_DOMAIN}/pcieRoot": gpu.pci.root,
         f"{STANDARD_DOMAIN}/numaNode": gpu.pci.numa_node,
         f"{DOMAIN}/vendor": gpu.vendor,
-        f"{DOMAIN}/type": gpu.type,
+        f"{DOMAIN}/type": "vfio" if gpu.passthrough else "partition" if gpu.partition else gpu.type,
         f"{DOMAIN}/model": gpu.product_name or "",
         f"{DOMAIN}/serial": gpu.serial or "",
         f"{DOMAIN}/chassisSerial": gpu.chassis_serial or "",
         f"{DOMAIN}/pciDeviceID": pci_id(gpu.pci.device_id) or "",
         f"{DOMAIN}/linkGroup": link_group(gpu),
-        f"{DOMAIN}/memoryMiB": gpu.memory_mib,
+        f"{DOMAIN}/memoryMiB": gpu.device_memory_mib,
+        f"{DOMAIN}/shared": gpu.sharing is not None,
+        f"{DOMAIN}/classes": gpu.classes,
     }
 
 
 def link_group(gpu: Gpu) -> str:
     """A GPU with no links is a group of its own, so `matchAttribute` never pairs two of those."""
+    if gpu.partition:
+        return f"alone-{gpu.address}-{gpu.partition.start}"
     return gpu.link_group or f"alone-{gpu.address}"
 
 
@@ -69,12 +73,13 @@ def semver(raw: str) -> str | None:
 
 
 def memory_capacity(gpu: Gpu) -> dict[str, str]:
+    return {"memory": mebibytes(amount)} if (amount := gpu.device_memory_mib) else {}
+
+
+def mebibytes(amount: int) -> str:
     """Spelt as the API server stores it, so that a slice read back equals the one we sent."""
-    if not gpu.memory_mib:
-        return {}
-    amount = gpu.memory_mib
     for unit in ("Mi", "Gi"):
         if amount % 1024:
-            return {"memory": f"{amount}{unit}"}
+            return f"{amount}{unit}"
         amount //= 1024
-    return {"memory": f"{amount}Ti"}
+    return f"{amount}Ti"

@@ -18,7 +18,7 @@ def load_yaml(text: str, source: str) -> Any:
             if depth > MAX_DEPTH:
                 raise GpuyardError(f"{source} nests more than {MAX_DEPTH} deep")
         return yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f" at line {mark.line + 1}" if mark else ""
         raise GpuyardError(f"{source} is not valid YAML{line}") from None

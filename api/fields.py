@@ -81,6 +81,8 @@ NamespaceName = Annotated[str, _text(63, _DNS_LABEL)]
 DataKey = Annotated[str, _text(253, "[.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*")]
 LabelKey = Annotated[str, _text(317, _LABEL_KEY)]
 LabelValue = Annotated[str, _text(63, f"{_LABEL_NAME}|")]
+DeviceId = Annotated[str, _text(16, "0x[0-9a-f]{4}")]
+PciAddress = Annotated[str, _text(16, "([0-9a-fA-F]{1,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}[.][0-7]")]
 Image = Annotated[str, _text(512, f"{image_pattern()}|")]
 Labels = Annotated[
     dict[str, LabelValue],

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Literal
 
 MIB = 2**20
+MAX_SHARES = 64
 
 _PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
@@ -27,6 +28,14 @@ def pci_id(number: int | None) -> str | None:
 
 
 @dataclass(frozen=True)
+class Iommu:
+    group: int
+    has_iommufd: bool
+    addressable_mib: int | None = None
+    """What the device's memory windows take of a guest's address space."""
+
+
+@dataclass(frozen=True)
 class PciDevice:
     address: str
     vendor_id: int
@@ -40,6 +49,12 @@ class PciDevice:
     driver: str | None = None
     binding: int | None = None
     """Changes when the driver is bound again, which may renumber the device nodes."""
+    iommu: Iommu | None = None
+    """None unless it is the only GPU in an IOMMU group."""
+
+    @property
+    def on_vfio(self) -> bool:
+        return (self.driver or "").replace("_", "-").endswith("vfio-pci")
 
 
 class Trouble(StrEnum):
@@ -81,6 +96,57 @@ class Profile:
     slices: int
     max_instances: int
     resources: Mapping[str, int]
+    starts: Sequence[int] = ()
+    """The memory slices at which one can begin."""
+    size: int = 0
+    """How many of those it takes."""
+
+
+@dataclass(frozen=True)
+class Partition:
+    profile: Profile
+    start: int
+    uuid: str | None = None
+    """None if it is only possible, or half made."""
+    ids: Sequence[int] = ()
+    """The driver's."""
+    slices_used: int | None = None
+    """Set if it is one of several devices into which the profile's compute slices were split by hand."""
+    nodes: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.profile.id, self.start
+
+    @property
+    def mask(self) -> int:
+        return (1 << self.profile.size) - 1 << self.start
+
+    @property
+    def name(self) -> str:
+        return f"{self.slices_used}c.{self.profile.name}" if self.slices_used else self.profile.name
+
+    def __str__(self) -> str:
+        return f"{self.name} at slice {self.start}"
+
+
+@dataclass(frozen=True)
+class Change:
+    """To a card's partitions, in this order."""
+
+    destroy: Sequence[Partition] = ()
+    enabled: bool | None = None
+    create: Sequence[Partition] = ()
+    functions: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.destroy or self.create) or (self.enabled, self.functions) != (None, None)
+
+    def __str__(self) -> str:
+        parts = [f"destroyed {partition}" for partition in self.destroy]
+        parts += [] if self.enabled is None else [f"turned partitioning {'on' if self.enabled else 'off'}"]
+        parts += [f"created {partition}" for partition in self.create]
+        return ", ".join(parts if self.functions is None else [f"set {self.functions} virtual functions"])
 
 
 @dataclass(frozen=True)
@@ -91,6 +157,25 @@ class Partitioning:
     """The other mode was asked for, and waits for a reset."""
     total_slices: int | None = None
     profiles: Sequence[Profile] = ()
+    partitions: Sequence[Partition] = ()
+    switchable: bool = False
+    """Whether its mode changes without a reset."""
+    functions: int = 0
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Among claims that know nothing of each other. One of the two is set."""
+
+    shares: int | None = None
+    memory_mib: int | None = None
+    """What a claim gets that names no amount."""
+
+    def replicas(self, total_mib: int | None) -> int:
+        """0 if it goes by memory, and that is unknown."""
+        if self.shares or not (total_mib and self.memory_mib):
+            return self.shares or 0
+        return min(max(total_mib // self.memory_mib, 1), MAX_SHARES)
 
 
 @dataclass(frozen=True)
@@ -127,6 +212,33 @@ class Gpu:
     details: Mapping[str, str | bool] = field(default_factory=dict)
     """Facts that only this vendor's dialect reads."""
     problem: Problem | None = None
+
+    # The rest is set where this stands for a device that a pod can have.
+    partition: Partition | None = None
+    passthrough: bool = False
+    """Whether it is only for a virtual machine."""
+    sharing: Sharing | None = None
+    replica: int | None = None
+    """Which share it is, where a share has to be a device of its own."""
+    counted: bool = False
+    """Whether it shares counters with the card's other forms."""
+    classes: str = ""
+    """The token of its GPUClasses."""
+
+    @property
+    def consumable(self) -> bool:
+        """Whether several claims can have this one device."""
+        return self.sharing is not None and self.replica is None
+
+    @property
+    def partitions(self) -> Sequence[Partition]:
+        return self.partitioning.partitions if self.partitioning else ()
+
+    @property
+    def device_memory_mib(self) -> int | None:
+        total = self.partition.profile.memory_mib if self.partition else self.memory_mib
+        portion = self.sharing and self.replica is not None and self.sharing.memory_mib
+        return min(total, portion) if total and portion else total
 
     @property
     def address(self) -> str:

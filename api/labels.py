@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.gpu import Gpu
@@ -43,3 +43,18 @@ def encode(labels: Labels) -> dict[str, str]:
 
 def label_value(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "-", text).strip("-_.")[:63].rstrip("-_.")
+
+
+def meets(requirement: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
+    """One of the `matchExpressions` of a label selector or a node selector."""
+    value, values = labels.get(requirement["key"]), requirement.get("values", [])
+    operator: str = requirement["operator"]
+    if operator in ("In", "NotIn"):
+        return (value in values) == (operator == "In")
+    if operator in ("Exists", "DoesNotExist"):
+        return (value is not None) == (operator == "Exists")
+    try:
+        actual, bound = int(value or ""), int(values[0])
+    except (ValueError, IndexError):
+        return False
+    return actual > bound if operator == "Gt" else actual < bound

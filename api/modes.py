@@ -25,3 +25,13 @@ class ByPath(StrEnum):
 def labelled_mode(labels: Mapping[str, str]) -> Mode | None:
     """None if the node has no such label, or one that names no mode."""
     return next((mode for mode in Mode if mode == labels.get(MODE_LABEL, "").lower()), None)
+
+
+class MigStrategy(StrEnum):
+    """What partitions are offered as in device plugin mode."""
+
+    NONE = "none"
+    SINGLE = "single"
+    """Whole GPUs, if the node has no other kind of device."""
+    MIXED = "mixed"
+    """A resource for each profile."""

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from gpuyard.api.health import Blame
-from gpuyard.api.modes import MODE_LABEL, Mode
+from gpuyard.api.modes import MODE_LABEL, MigStrategy, Mode
 from gpuyard.api.sentinel import DEVICES_ANNOTATION, METADATA_PATH
 from gpuyard.cli import options, rules, telemetry
 from gpuyard.cli.logs import logged
@@ -69,6 +69,16 @@ def agent(
     monitoring_resources: Annotated[
         bool, option("--monitoring-resources", "In dp mode, offer the vendors' monitoring resources too.")
     ] = False,
+    on_demand: Annotated[
+        bool, option("--mig-on-demand", "In dra mode, make MIG instances when they are claimed.")
+    ] = False,
+    strategy: Annotated[
+        MigStrategy, option("--mig-strategy", "For dp mode.", case_sensitive=False)
+    ] = MigStrategy.SINGLE,
+    layout_file: Annotated[
+        Path | None, option("--mig-config", "In mig-parted's format.", metavar="FILE")
+    ] = None,
+    rebinding: Annotated[bool, option("--manage-binding", "Bind GPUs to VFIO for claims, and back.")] = False,
     injected_driver: Annotated[
         bool, option("--injected-driver", "Read the GPUs through a driver that is in this container.")
     ] = False,
@@ -162,6 +172,9 @@ def agent(
         deny_ids=rules.device_ids(deny_ids, "--deny-ids"),
         by_path=rules.by_path(by_path),
         monitoring=monitoring_resources,
+        on_demand=on_demand,
+        rebinding=rebinding,
+        strategy=strategy,
     )
     inventory = InventorySettings(
         metadata_path=output_path.absolute()
@@ -216,6 +229,7 @@ def agent(
             health=health,
             vendor_metrics=vendor_metrics,
             otlp=gateway,
+            layout_file=layout_file,
             kubeconfig=kubeconfig or (None if kubelet_kubeconfig else os.environ.get("KUBECONFIG")),
             strict_kubeconfig=bool(kubeconfig),
             metrics_address=metrics_address,

@@ -13,6 +13,7 @@ from gpuyard.api.gpu import Gpu, pci_id, pci_order
 from gpuyard.cli import options
 from gpuyard.cli.options import option
 from gpuyard.kubeletplugin import slices
+from gpuyard.kubeletplugin.partitions import forms
 from gpuyard.vendors import registry
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.labels import node_labels
@@ -104,6 +105,7 @@ def _record(gpu: Gpu) -> dict[str, object]:
         "fabricClique": gpu.fabric_clique,
         "firmware": gpu.firmware,
         "deviceNodes": gpu.nodes,
+        "partitions": [{"profile": p.name, "start": p.start, "uuid": p.uuid} for p in gpu.partitions],
         "usable": not gpu.problem,
         "problem": gpu.problem and {"kind": gpu.problem.kind, "message": gpu.problem.message},
     }
@@ -114,6 +116,6 @@ def _slices(node: str, gpus: Sequence[Gpu]) -> list[slices.Json]:
         item
         for vendor, dialect in registry.dialects().items()
         for item in slices.desired(
-            node, dialect, [gpu for gpu in gpus if gpu.vendor == vendor and not gpu.problem]
+            node, dialect, [own for gpu in gpus if gpu.vendor == vendor for own in forms.existing(gpu)]
         )
     ]

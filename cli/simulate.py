@@ -1,5 +1,6 @@
 """`gpuyard simulate`."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -62,3 +63,22 @@ def fault(
     from gpuyard.simulator.host import SimulatedHost
 
     SimulatedHost(folder).fault(gpu, fault)
+
+
+@app.command()
+def reboot(folder: Folder) -> None:
+    """Lose the partitions, and the faults that a reboot would end."""
+    from gpuyard.simulator.host import SimulatedHost
+
+    SimulatedHost(folder).reboot()
+
+
+@app.command()
+def kernel(folder: Folder) -> None:
+    """Answer writes to sysfs, for virtual functions and driver binding, until stopped."""
+    from gpuyard.simulator.host import SimulatedHost
+
+    host = SimulatedHost(folder)
+    while True:
+        host.react()
+        time.sleep(0.05)

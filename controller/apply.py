@@ -37,6 +37,12 @@ class Outcome:
     retry: str | None = None
     """A failure that may pass by itself."""
 
+    def trouble(self, kind: Kind, name: str) -> str | None:
+        """With one object."""
+        if (title := f"{kind.name} {name}") in self.foreign:
+            return f"{title} exists, and gpuyard did not make it"
+        return next((text for text in self.failures if text.startswith((f"{title}:", f"{title} "))), None)
+
 
 def is_ours(item: Json) -> bool:
     """A copy that somebody made under another name has our annotation too, and is theirs."""

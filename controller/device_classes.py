@@ -1,45 +1,97 @@
 """The DeviceClasses: each as the scheduler's CEL, and as a test that we can run ourselves."""
 
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.kube.client import Json
+from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.registry import dialects
+
+Value = str | bool
+Traits = frozenset[tuple[str, Value]]
+"""A device's driver, under the empty name, and those of its attributes that any class looks at."""
+
+_LOOKED_AT = ("type", "profile", "driver", *(f"{DOMAIN}/{name}" for name in ("type", "shared", "classes")))
+
+
+def traits(driver: str, attributes: Json) -> Traits:
+    named = {name.removeprefix(f"{driver}/"): value for name, value in attributes.items()}
+    found = (
+        (name, named[name].get("string", named[name].get("bool"))) for name in _LOOKED_AT if name in named
+    )
+    return frozenset({("", driver), *found})
+
+
+@dataclass(frozen=True)
+class Need:
+    attribute: str
+    """With no domain, it is in the driver's."""
+    values: Sequence[Value]
+    """The words are our own, or have been checked: they are not escaped."""
+    negated: bool = False
+
+    def cel(self, driver: str | None) -> str:
+        domain, _, name = self.attribute.rpartition("/")
+        where = f"'{domain or driver}'" if domain or driver else "device.driver"
+        values = [str(value).lower() if isinstance(value, bool) else f"'{value}'" for value in self.values]
+        test = f"== {values[0]}" if len(values) == 1 else f"in [{','.join(values)}]"
+        # A missing attribute would abort the selector, and the vendors' own slices share our driver names.
+        text = f"has(device.attributes[{where}].{name}) && device.attributes[{where}].{name} {test}"
+        return f"!({text})" if self.negated else text
 
 
 @dataclass(frozen=True)
 class DeviceClass:
     name: str
-    vendor: str | None
-    """None for any."""
     driver: str | None
-    domain: str
-    type: str | None
-    """What the attribute `type` in `domain` must be."""
-    resource: str | None
+    """None for any."""
+    needs: Sequence[Need]
+    resource: str | None = None
+    config: Mapping[str, object] | None = None
+    """Opaque parameters for the driver."""
 
     @property
     def selector(self) -> str:
-        # A missing attribute would abort the selector, and the vendors' own slices share our driver names.
-        attribute = f"device.attributes['{self.domain}'].type"
         by_driver = [f"device.driver == '{self.driver}'"] if self.driver else []
-        by_type = [f"has({attribute})", f"{attribute} == '{self.type}'"] if self.type else []
-        return " && ".join(by_driver + by_type)
+        return " && ".join([*by_driver, *(need.cel(self.driver) for need in self.needs)])
 
-    def has(self, driver: str, attributes: Json) -> bool:
-        names = [f"{self.domain}/type", *(["type"] if driver == self.domain else [])]
-        typed = not self.type or any(attributes.get(name) == {"string": self.type} for name in names)
-        return self.driver in (None, driver) and typed
-
-
-ALL = (
-    *(
-        DeviceClass(d.driver, d.vendor, d.driver, d.driver, d.stack.class_type, d.stack.class_resource)
-        for d in dialects().values()
-    ),
-    DeviceClass(f"gpu.{DOMAIN}", None, None, DOMAIN, "gpu", None),
-)
+    def has(self, device: Traits) -> bool:
+        facts = dict(device)
+        met = ((facts.get(need.attribute) in need.values) != need.negated for need in self.needs)
+        return self.driver in (None, facts[""]) and all(met)
 
 
-def containing(driver: str, attributes: Json) -> frozenset[str]:
-    return frozenset(device_class.name for device_class in ALL if device_class.has(driver, attributes))
+def usual(vendors: Collection[str]) -> list[DeviceClass]:
+    """Those for GPUs as they come."""
+    not_passed = Need(f"{DOMAIN}/type", ["vfio"], negated=True)
+    return [
+        *(
+            DeviceClass(
+                d.driver,
+                d.driver,
+                [Need("type", [d.stack.class_type]) if d.stack.class_type else not_passed],
+                d.stack.class_resource,
+            )
+            for vendor, d in dialects().items()
+            if vendor in vendors
+        ),
+        DeviceClass(f"gpu.{DOMAIN}", None, [Need(f"{DOMAIN}/type", ["gpu"])]),
+    ]
+
+
+def special(vendors: Collection[str], *, rebinding: bool) -> list[DeviceClass]:
+    """The vendors' own for partitions and passthrough."""
+    return [own for vendor, d in dialects().items() if vendor in vendors for own in _special(d, rebinding)]
+
+
+def _special(dialect: Dialect, rebinding: bool) -> Iterator[DeviceClass]:
+    stack = dialect.stack
+    if stack.partition_class:
+        yield DeviceClass(stack.partition_class[0], dialect.driver, [Need("type", stack.partition_class[1:])])
+    if stack.vfio_class:
+        unshared = Need(f"{DOMAIN}/shared", [True], negated=True)
+        need = unshared if rebinding else Need("driver", ["vfio-pci", "xe-vfio-pci"])
+        yield DeviceClass(
+            stack.vfio_class, dialect.driver, [Need("type", [stack.vfio_type]) if stack.vfio_type else need]
+        )

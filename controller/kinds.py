@@ -2,6 +2,8 @@
 
 from gpuyard.kube.kinds import CLAIM as CLAIM
 from gpuyard.kube.kinds import CORDON as CORDON
+from gpuyard.kube.kinds import GPU_CLASS as GPU_CLASS
+from gpuyard.kube.kinds import LAYOUT as LAYOUT
 from gpuyard.kube.kinds import NODE as NODE
 from gpuyard.kube.kinds import PHYSICAL_GPU as PHYSICAL_GPU
 from gpuyard.kube.kinds import POD as POD

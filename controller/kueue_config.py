@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError
 from gpuyard.api.documents import load_yaml
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.fields import LabelKey, Model
+from gpuyard.controller.gpuclasses.variants import CLASS_DOMAIN
 from gpuyard.kube.client import Json
 
 _KEY = "controller_manager_config.yaml"
@@ -50,9 +51,15 @@ class KueueConfig:
         return cls({name: mapping.name for mapping in mappings for name in mapping.device_class_names})
 
     def quota_name(self, device_class: str) -> str:
-        return self.quota_names.get(device_class, f"dra.{device_class}")
+        return self.quota_names.get(device_class, _advised(device_class))
 
 
 def mapping_lines(device_classes: Iterable[str]) -> str:
-    entries = (f"  - name: dra.{name}\n    deviceClassNames: [{name}]" for name in device_classes)
+    entries = (f"  - name: {_advised(name)}\n    deviceClassNames: [{name}]" for name in device_classes)
     return "\n".join(("resources:", "  deviceClassMappings:", *entries))
+
+
+def _advised(device_class: str) -> str:
+    """For a GPUClass it is the extended resource, which is short enough and is then counted alike."""
+    variant = device_class.removesuffix(f".{CLASS_DOMAIN}")
+    return f"dra.{device_class}" if variant == device_class else f"{CLASS_DOMAIN}/{variant}"

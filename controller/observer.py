@@ -12,15 +12,20 @@ from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller import kinds, references, summaries
 from gpuyard.controller.apply import is_ours
 from gpuyard.controller.components.agent import AGENT_LABELS
+from gpuyard.controller.gpuclasses.roster import Roster
+from gpuyard.controller.gpuclasses.variants import Resolved
 from gpuyard.controller.index import Index
 from gpuyard.controller.installation import Installation
 from gpuyard.controller.inventory import slots
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
+from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client, Json, label_selector
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
+
+_GATHER_SECONDS = 0.2
 
 
 class Observer:
@@ -35,10 +40,12 @@ class Observer:
         self.agents = Index(kinds.POD, AgentPod.of, changed, labels=label_selector(AGENT_LABELS), fields=here)
         self._kueue = Index(kinds.CONFIG_MAP, KueueConfig.of, changed, fields=kueue)
         self._classes = Index(kinds.DEVICE_CLASS, summaries.intent, changed)
-        # The first two change with every pod, and none of the three matters to a pass.
+        # The first two change with every pod, so only what `_derived` makes of them wakes a pass.
         self.slots = Index(kinds.PHYSICAL_GPU, slots.Slot.of)
         self.claims = Index(kinds.CLAIM, slots.Allocation.of)
         self.cordons = Index(kinds.CORDON, lambda body: body)
+        self.layouts = Index(kinds.LAYOUT, lambda body: body)
+        self._gpu_classes = Index(kinds.GPU_CLASS, lambda body: body, changed)
         self.daemon_sets = Index(kinds.DAEMON_SET, summaries.version, changed, fields=here)
         self.essential: list[Index[Any]] = [self.definitions, self.nodes, self.agents, self._kueue]
         """No pass runs until these have been listed."""
@@ -51,6 +58,8 @@ class Observer:
                 self.slots,
                 self.claims,
                 self.cordons,
+                self.layouts,
+                self._gpu_classes,
                 self.daemon_sets,
             ),
             *(Index(kind, summaries.intent, changed) for kind in others),
@@ -61,12 +70,28 @@ class Observer:
             Index(kinds.LOCAL_QUEUE, summaries.intent, changed, labels=ours),
         ]
         self._probed: tuple[int, bool] | None = None
+        self.roster = Roster(client, self._gpu_classes, self.slots)
+        self._changed, self._last_derived = changed, object()
+        self.chore = Chore("classes and claims", self._compare, None)
+        for index in (self.slots, self.claims):
+            index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS))
+
+    def _derived(self) -> tuple[list[Resolved] | None, frozenset[tuple[str, str, str]] | None]:
+        mps = frozenset(own for claim in self.claims.values() for own in claim.mps)
+        return self.roster.resolved(), mps if self.claims.listings else None
+
+    async def _compare(self) -> None:
+        if self._derived() != self._last_derived:
+            self._changed()
 
     async def snapshot(self, spec: PolicySpec, namespace: Json) -> Snapshot:
         listed = dict(zip(kinds.MADE, await asyncio.gather(*map(self._made, kinds.MADE)), strict=True))
         made = {kind: items for kind, items in listed.items() if isinstance(items, list)}
         has_dra = listed[kinds.DEVICE_CLASS] is not None
+        self._last_derived = gpu_classes, mps_claims = self._derived()
         return Snapshot(
+            gpu_classes=gpu_classes,
+            mps_claims=mps_claims,
             spec=spec,
             installation=self._installation,
             made=made,

@@ -59,12 +59,8 @@ async def run(settings: Settings, installation: Installation) -> None:
 
         async def lead() -> None:
             async with asyncio.TaskGroup() as work:
-                for part in (
-                    reconciler.chore,
-                    reconciler.inventory,
-                    reconciler.warden,
-                    reconciler.restarts.chore,
-                ):
+                chores = reconciler.chore, *reconciler.side_chores
+                for part in (*chores, reconciler.inventory, reconciler.warden):
                     work.create_task(part.run())
 
         async with (
@@ -101,7 +97,7 @@ async def _own_image(client: Client, namespace: str, pod_name: str | None) -> st
 
 def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, Callable[[], web.Response]]:
     watches, chores = reconciler.watches, [reconciler.chore, *reconciler.inventory.chores]
-    chores += [reconciler.warden.chore, reconciler.restarts.chore]
+    chores += [reconciler.warden.chore, *reconciler.side_chores]
 
     def stuck() -> list[str]:
         return endpoints.stuck(chores, patience) + watches.stuck(patience)

@@ -12,11 +12,12 @@ from gpuyard.api.modes import Mode
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller import holders, kinds, status, teardown
 from gpuyard.controller.apply import Outcome, converge
-from gpuyard.controller.components import placement
+from gpuyard.controller.components import gpu_classes, placement
 from gpuyard.controller.components.order import COMPONENTS
 from gpuyard.controller.disruption.warden import Warden
 from gpuyard.controller.installation import Installation, Settings
 from gpuyard.controller.inventory.parts import Inventory
+from gpuyard.controller.layouts import Layouts
 from gpuyard.controller.namespace import label_patch
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Component, Plan, Verdict
@@ -57,6 +58,7 @@ class Reconciler:
         )
         self.warden = Warden(client, self.observer, events, installation.namespace, self.chore.wake)
         self.restarts = Restarts(client, self.observer, events, installation.namespace)
+        self.side_chores = self.restarts.chore, Layouts(client, self.observer).chore, self.observer.chore
         self.passes = Timings("gpuyard_controller_reconcile", "passes over the policy", [{}])
         self._client = client
         self._installation = installation
@@ -85,7 +87,7 @@ class Reconciler:
         snapshot = await self.observer.snapshot(spec, namespace)
         own = [
             k
-            for k in (kinds.POLICY, kinds.PHYSICAL_GPU, kinds.CORDON)
+            for k in (kinds.POLICY, kinds.PHYSICAL_GPU, kinds.CORDON, kinds.LAYOUT, kinds.GPU_CLASS)
             if f"{k.plural}.{k.group}" in snapshot.definitions
         ]
         if not self.watches.cover([*own, *snapshot.made]):
@@ -96,6 +98,8 @@ class Reconciler:
             self.restarts.daemons = snapshot.daemons
         if snapshot.references:  # A watch would need the right to read every Secret.
             self.chore.rest(_REFERENCE_SECONDS)
+        if not policy:  # A node's own label may still say dra.
+            await self._report_classes(replace(snapshot, nodes={}), Outcome())
         if not (policy or any(snapshot.made.values())):
             await self._label(namespace, {})
             return
@@ -118,8 +122,10 @@ class Reconciler:
         verdicts = {}
         for component in COMPONENTS:
             plan = component.plan(snapshot)
-            if verdict := _judge(plan, await self._converge(component, plan, snapshot)):
+            if verdict := _judge(plan, outcome := await self._converge(component, plan, snapshot)):
                 verdicts[component.condition] = verdict
+            if component is gpu_classes.COMPONENT:
+                await self._report_classes(snapshot, outcome)
         verdicts |= await self.inventory.verdicts(conditions(policy))
         if snapshot.spec.health.evict_pods and self.warden.verdict:
             verdicts["EvictionReady"] = self.warden.verdict
@@ -128,6 +134,12 @@ class Reconciler:
         if leaving:
             ready = teardown.claims_in_use(holders.tenants(snapshot.holders))
         return {READY: ready} | verdicts
+
+    async def _report_classes(self, snapshot: Snapshot, outcome: Outcome) -> None:
+        def trouble(name: str) -> str | None:
+            return gpu_classes.obstacle(snapshot) or outcome.trouble(kinds.DEVICE_CLASS, name)
+
+        await self.observer.roster.report(snapshot.gpu_classes or (), trouble, gpu_classes.note(snapshot))
 
     async def _tear_down(self, policy: Json | None, snapshot: Snapshot, namespace: Json) -> None:
         async def remove(component: Component) -> list[str]:

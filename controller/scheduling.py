@@ -1,7 +1,6 @@
 """Whether a DaemonSet's pod may be put on a node, by Kubernetes' rules."""
 
-from collections.abc import Mapping
-
+from gpuyard.api.labels import meets
 from gpuyard.controller.summaries import Node
 from gpuyard.kube.client import Json
 
@@ -23,25 +22,11 @@ def required_terms(affinity: Json) -> list[Json]:
 
 
 def _matches(term: Json, node: Node) -> bool:
-    results = [_meets(requirement, node.labels) for requirement in term.get("matchExpressions", [])]
+    results = [meets(requirement, node.labels) for requirement in term.get("matchExpressions", [])]
     results += [
-        _meets(requirement, {"metadata.name": node.name}) for requirement in term.get("matchFields", [])
+        meets(requirement, {"metadata.name": node.name}) for requirement in term.get("matchFields", [])
     ]
     return bool(results) and all(results)
-
-
-def _meets(requirement: Json, facts: Mapping[str, str]) -> bool:
-    value, values = facts.get(requirement["key"]), requirement.get("values", [])
-    operator: str = requirement["operator"]
-    if operator in ("In", "NotIn"):
-        return (value in values) == (operator == "In")
-    if operator in ("Exists", "DoesNotExist"):
-        return (value is not None) == (operator == "Exists")
-    try:
-        actual, bound = int(value or ""), int(values[0])
-    except (ValueError, IndexError):
-        return False
-    return actual > bound if operator == "Gt" else actual < bound
 
 
 def _tolerates(toleration: Json, key: str, value: str) -> bool:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.gpuclasses.variants import Resolved
 from gpuyard.controller.holders import Holder
 from gpuyard.controller.installation import AGENT, Installation
 from gpuyard.controller.kinds import DAEMON_SET
@@ -35,6 +36,9 @@ class Snapshot:
     extended_resources: bool = False
     """Whether the API server keeps a DeviceClass's `extendedResourceName`."""
     references: References = field(default_factory=dict)
+    gpu_classes: Sequence[Resolved] | None = ()
+    """None until they have been listed, as is the next."""
+    mps_claims: frozenset[tuple[str, str, str]] | None = frozenset()
     holders: Sequence[Holder] = ()
     """Looked up only when an agent is about to be taken away."""
 
@@ -89,7 +93,7 @@ class Snapshot:
     @cached_property
     def gpu_nodes(self) -> list[Node]:
         """Those with any GPU on offer."""
-        sliced = {item.node for item in self.current_slices if item.devices}
+        sliced = {item.node for item in self.current_slices if item.devices or item.alternatives}
         return [n for n in self.nodes.values() if n.name in sliced or n.plugin_gpus.keys() & self.plugin_gpus]
 
     @property

@@ -18,6 +18,8 @@ READY = "Ready"
 CRD_CURRENT = "CRDCurrent"
 CRD_FIX = "run `gpuyard crds --apply` with this release, or apply its chart's crds folder"
 
+_MAX_CONDITION = 32768
+
 
 def status(policy: Json, verdicts: Mapping[str, Verdict], snapshot: Snapshot | None = None) -> Json:
     """Without a snapshot, the policy is not in force and has only conditions."""
@@ -25,7 +27,7 @@ def status(policy: Json, verdicts: Mapping[str, Verdict], snapshot: Snapshot | N
     fields = {
         "observedGeneration": policy["metadata"]["generation"],
         "conditions": [
-            condition(policy, name, v.status, v.reason, v.message[:MAX_MESSAGE])
+            condition(policy, name, v.status, v.reason, v.message[:_MAX_CONDITION])
             for name, v in verdicts.items()
         ],
         "errors": list(errors),

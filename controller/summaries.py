@@ -7,17 +7,20 @@ from decimal import Decimal
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.health import UNHEALTHY_TAINT
+from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.physical.names import CONTROLLER_MANAGER
 from gpuyard.api.schema import field_paths
 from gpuyard.controller import device_classes
+from gpuyard.controller.device_classes import Traits
 from gpuyard.kube.client import Json
 from gpuyard.kube.conditions import is_true
 from gpuyard.kube.kinds import is_deleted
 from gpuyard.kube.quantities import amount
-from gpuyard.vendors.registry import dialects
+from gpuyard.vendors.registry import VENDORS, dialects
 
 _RESOURCES = [resource for dialect in dialects().values() for resource in dialect.stack.resources]
 DRIVERS = {dialect.driver for dialect in dialects().values()}
+_OWN_CLASSES = {own.name: own for own in device_classes.usual(VENDORS)}
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,12 @@ class Slice:
     node: str | None
     ours: bool
     """By its attributes: a vendor's driver that takes a slice over keeps its labels."""
-    devices: Mapping[frozenset[str], int]
-    """How many are in just these classes, and have no taint."""
+    devices: Mapping[Traits, int]
+    """How many claims those with no taint could serve at once."""
     usable: frozenset[str] = frozenset()
-    """The names of those that are not unhealthy."""
+    """The names of those in the driver's own class that are not unhealthy."""
+    alternatives: Mapping[Traits, int] = field(default_factory=dict)
+    """What could be had in place of a whole card: a partition that is made on demand, or its VFIO form."""
 
     @classmethod
     def of(cls, body: Json) -> "Slice | None":
@@ -87,19 +92,32 @@ class Slice:
         if spec["driver"] not in DRIVERS:
             return None
         devices = spec.get("devices") or ()
-        taints = {
-            d["name"]: {t["key"] for t in d.get("taints", ()) if t["effect"] != "None"} for d in devices
-        }
-        offered = [device.get("attributes", {}) for device in devices if not taints[device["name"]]]
+        offered, alternatives, usable = Counter[Traits](), Counter[Traits](), set()
+        for device in devices:
+            taints = {t["key"] for t in device.get("taints", ()) if t["effect"] != "None"}
+            traits = device_classes.traits(spec["driver"], device.get("attributes", {}))
+            if UNHEALTHY_TAINT not in taints and _OWN_CLASSES[spec["driver"]].has(traits):
+                usable.add(device["name"])
+            if not taints:
+                is_alternative = "consumesCounters" in device and ("type", "gpu") not in traits
+                (alternatives if is_alternative else offered)[traits] += _claims_served(device)
+        ours = any(f"{DOMAIN}/vendor" in device.get("attributes", {}) for device in devices)
+        pool = spec["pool"]["name"], spec["pool"].get("generation", 0)
+        # From Kubernetes 1.35 on, counters have slices with no device.
+        ours = ours or (not devices and MANAGED_BY.items() <= body["metadata"].get("labels", {}).items())
         return cls(
-            spec["driver"],
-            spec["pool"]["name"],
-            spec["pool"].get("generation", 0),
-            spec.get("nodeName"),
-            any(f"{DOMAIN}/vendor" in device.get("attributes", {}) for device in devices),
-            Counter(device_classes.containing(spec["driver"], own) for own in offered),
-            frozenset(name for name, keys in taints.items() if UNHEALTHY_TAINT not in keys),
+            spec["driver"], *pool, spec.get("nodeName"), ours, offered, frozenset(usable), alternatives
         )
+
+
+def _claims_served(device: Json) -> int:
+    """If each takes the default amounts."""
+    capacities = device.get("capacity", {}).values() if device.get("allowMultipleAllocations") else ()
+    defaults = [
+        (amount(c["value"]), amount(c.get("requestPolicy", {}).get("default", c["value"])))
+        for c in capacities
+    ]
+    return min((int(value / default) for value, default in defaults if default), default=1)
 
 
 @dataclass(frozen=True)

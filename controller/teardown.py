@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.controller import holders, kinds
-from gpuyard.controller.components import classes, daemons
+from gpuyard.controller.components import classes, daemons, gpu_classes
 from gpuyard.controller.components.agent_pod import NAME
 from gpuyard.controller.components.order import COMPONENTS
 from gpuyard.controller.plan import Component, Verdict
@@ -22,7 +22,7 @@ async def remove_objects(
     client: Client, snapshot: Snapshot, remove: Callable[[Component], Awaitable[list[str]]]
 ) -> Verdict | None:
     """What is still in the way, if anything. `remove` returns its failures."""
-    first = daemons.COMPONENT, classes.COMPONENT
+    first = daemons.COMPONENT, classes.COMPONENT, gpu_classes.COMPONENT
     failures = [failure for component in first for failure in await remove(component)]
     found = await holders.find(client, snapshot.slices)
     if late := holders.tenants(found):  # It was allocated just before its class went.

@@ -55,9 +55,12 @@ class Chore:
         self._woken.set()
 
     def wake_in(self, seconds: float) -> None:
-        """Further calls until then change nothing."""
-        if not self._alarm:
-            self._alarm = asyncio.get_running_loop().call_later(seconds, self._ring)
+        """At the latest. Further calls until then do not put it off."""
+        loop = asyncio.get_running_loop()
+        if self._alarm and self._alarm.when() > loop.time() + seconds:
+            self._alarm.cancel()
+            self._alarm = None
+        self._alarm = self._alarm or loop.call_later(seconds, self._ring)
 
     def rest(self, seconds: float) -> None:
         """For a step to call: this once, pause that long in place of the usual, unless woken."""

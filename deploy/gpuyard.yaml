@@ -15,7 +15,7 @@ metadata:
   namespace: "gpuyard"
 ---
 # Source: gpuyard/templates/accounts.yaml
-# For the vendors' monitoring daemons, which need no right to the API.
+# For the vendors' monitoring and MPS daemons, which need no right to the API.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -47,7 +47,7 @@ rules:
     resources: [physicalgpus/status]
     verbs: [patch]
   - apiGroups: [gpuyard.dev]
-    resources: [gpucordons]
+    resources: [gpuclasses, gpucordons, gpupartitionlayouts]
     verbs: [list, watch]
   # To check who asks for its journal.
   - apiGroups: [authentication.k8s.io]
@@ -67,10 +67,10 @@ rules:
     resources: [clusterpolicies]
     verbs: [list, watch, patch]
   - apiGroups: [gpuyard.dev]
-    resources: [clusterpolicies/status, physicalgpus/status, gpucordons/status]
+    resources: [clusterpolicies/status, physicalgpus/status, gpuclasses/status, gpucordons/status, gpupartitionlayouts/status]
     verbs: [patch]
   - apiGroups: [gpuyard.dev]
-    resources: [gpucordons]
+    resources: [gpuclasses, gpucordons, gpupartitionlayouts]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [pods/eviction]

@@ -17,6 +17,7 @@ from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
 from gpuyard.controller import device_classes
 from gpuyard.controller.components import classes
+from gpuyard.vendors.registry import VENDORS
 
 MAX_KUBELETS = 8
 
@@ -192,7 +193,9 @@ class Cluster:
         self.kubectl("apply", "--filename=-", input=chart.render("--show-only=templates/accounts.yaml"))
         self.kubectl("apply", "--server-side", f"--filename={chart.CHART}/crds")
         self.kubectl("wait", "--for=condition=Established", f"--filename={chart.CHART}/crds")
-        for device_class in device_classes.ALL if dra else ():
+        for device_class in (
+            (*device_classes.usual(VENDORS), *device_classes.special(VENDORS, rebinding=True)) if dra else ()
+        ):
             self.api.create(CLASSES, classes.manifest(device_class, extended=True))
         self.agent_kubeconfig = self.write_kubeconfig("agent", self.token())
 

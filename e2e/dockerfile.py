@@ -9,6 +9,7 @@ from e2e import apt, commands, programs
 from e2e.cluster import remove
 from e2e.programs import CONDA, DEBIAN, PROJECT
 from e2e.space import Namespace, Space
+from gpuyard.kubeletplugin.files import locked
 
 IMAGE = "gpuyard:0.1.0"
 
@@ -20,8 +21,13 @@ _REQUIREMENTS = PROJECT / "requirements.txt"
 
 
 def archive() -> Path:
-    """Of IMAGE, built anew if the source has changed. It needs root."""
+    """Of IMAGE, built anew if the source has changed. It needs root. Several suites may ask at once."""
     programs.install()
+    with locked(_BUILT.with_suffix(".lock"), 900):
+        return _archive()
+
+
+def _archive() -> Path:
     programs.once(_BASE, _BASE_PACKAGES, _unpack_base)
     programs.once(
         _WHEELS, (f"the image's wheels for Python {_python()} ({_digest(_REQUIREMENTS)})",), _download_wheels

@@ -15,6 +15,8 @@ from e2e.kubeapi import Json
 from e2e.programs import PROJECT
 from gpuyard.api.cordon import crd as cordon
 from gpuyard.api.crds import definitions
+from gpuyard.api.gpuclass import crd as gpuclass
+from gpuyard.api.partitions import crd as layout
 from gpuyard.api.physical import crd as physical
 from gpuyard.api.policy import crd, effect
 from gpuyard.api.policy.spec import PolicySpec
@@ -49,7 +51,12 @@ def files() -> Iterator[tuple[Path, str]]:
     groups = alerts.groups(PolicySpec.model_validate({"resourceRegistration": "dra"}))
     rules = yaml.safe_dump({"groups": groups}, sort_keys=False, width=110)
     yield PROJECT / "deploy/prometheus/rules.yaml", f"# {_NOTICE}\n{rules}"
-    yield PROJECT / "docs/gpucordon-reference.md", "\n".join(_cordon_reference())
+    for name, module, page in (
+        ("gpucordon", cordon, "[Taking GPUs out of service](cordons.md)"),
+        ("gpuclass", gpuclass, "[GPU classes](classes.md)"),
+        ("layout", layout, "[Partitions](partitions.md)"),
+    ):
+        yield PROJECT / f"docs/{name}-reference.md", "\n".join(_reference(module.definition(), page))
     yield PROJECT / "docs/metrics-reference.md", "\n".join(_metrics_reference())
     yield PROJECT / "docs/policy-reference.md", "\n".join(_policy_reference())
     yield PROJECT / "docs/physicalgpu-reference.md", "\n".join(_physical_reference())
@@ -79,10 +86,10 @@ def _physical_reference() -> Iterator[str]:
     yield from _table("Status", status, {path: f for path, f in fields_of(status) if "description" in f})
 
 
-def _cordon_reference() -> Iterator[str]:
-    yield f"<!-- {_NOTICE} -->\n# GPUCordon reference\n"
-    yield "`gpuyard.dev/v1alpha1`, cluster-scoped. See [Taking GPUs out of service](cordons.md).\n"
-    schema = cordon.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+def _reference(definition: Json, page: str) -> Iterator[str]:
+    yield f"<!-- {_NOTICE} -->\n# {definition['spec']['names']['kind']} reference\n"
+    yield f"`gpuyard.dev/v1alpha1`, cluster-scoped. See {page}.\n"
+    schema = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     for part in ("spec", "status"):
         yield from _table(part.title(), schema[part], dict(fields_of(schema[part])))
 

@@ -16,6 +16,8 @@ CLASSES = "/apis/resource.k8s.io/v1/deviceclasses"
 POLICIES = "/apis/gpuyard.dev/v1alpha1/clusterpolicies"
 PHYSICAL = "/apis/gpuyard.dev/v1alpha1/physicalgpus"
 CORDONS = "/apis/gpuyard.dev/v1alpha1/gpucordons"
+LAYOUTS = "/apis/gpuyard.dev/v1alpha1/gpupartitionlayouts"
+GPU_CLASSES = "/apis/gpuyard.dev/v1alpha1/gpuclasses"
 AGENTS = "/apis/apps/v1/namespaces/gpuyard/daemonsets/gpuyard-agent"
 
 

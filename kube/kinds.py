@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.cordon import names as cordon
+from gpuyard.api.gpuclass import members
+from gpuyard.api.partitions import shapes
 from gpuyard.api.physical import names as physical
 from gpuyard.kube.client import Json, segment
 
@@ -44,3 +46,5 @@ SLICE = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
 POLICY = Kind(f"{DOMAIN}/v1alpha1", "ClusterPolicy", "clusterpolicies")
 PHYSICAL_GPU = Kind(f"{DOMAIN}/v1alpha1", physical.KIND, physical.PLURAL)
 CORDON = Kind(f"{DOMAIN}/v1alpha1", cordon.KIND, cordon.PLURAL)
+LAYOUT = Kind(f"{DOMAIN}/v1alpha1", shapes.KIND, shapes.PLURAL)
+GPU_CLASS = Kind(f"{DOMAIN}/v1alpha1", members.KIND, members.PLURAL)

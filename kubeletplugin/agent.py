@@ -8,22 +8,29 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
+from gpuyard.api.cordon.names import Cordon
+from gpuyard.api.gpuclass.members import GpuClass
+from gpuyard.api.partitions.shapes import Layout
 from gpuyard.daemon import endpoints, metrics
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events, about_node
 from gpuyard.kube import credentials
 from gpuyard.kube.client import Client
+from gpuyard.kube.kinds import CORDON, GPU_CLASS, LAYOUT
 from gpuyard.kubeletplugin import cards, probes
+from gpuyard.kubeletplugin.composer import Composer
 from gpuyard.kubeletplugin.deviceplugin.plugin import DevicePlugin
 from gpuyard.kubeletplugin.dra import DraService
 from gpuyard.kubeletplugin.files import try_lock
+from gpuyard.kubeletplugin.fitting.janitor import Janitor
+from gpuyard.kubeletplugin.follower import Follower
 from gpuyard.kubeletplugin.hardware import Hardware
-from gpuyard.kubeletplugin.health.cordons import Cordons
 from gpuyard.kubeletplugin.health.monitor import Monitor
 from gpuyard.kubeletplugin.inventory import podlist
 from gpuyard.kubeletplugin.inventory.parts import Inventory
 from gpuyard.kubeletplugin.ledger import Ledger
 from gpuyard.kubeletplugin.nodewatch import NodeWatch
+from gpuyard.kubeletplugin.partitions.shaper import Shaper
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.preparer import Preparer
 from gpuyard.kubeletplugin.publisher import Publisher
@@ -93,9 +100,17 @@ def _assemble(
     hardware = {d.driver: Hardware(settings, node, d, monitor, remembered) for d in dialects}
     pods = PodResources(settings, node, client, dialects)
     ledger = Ledger(settings.state_dir, settings.cdi_dir, lambda: pods.our_holds, events.warn)
-    preparer = Preparer(node, client, ledger, pods, hardware, settings.recheck_interval)
-    publisher = Publisher(node, client, dialects, use_taints=settings.health.taints)
-    cordons = Cordons(node, client)
+    preparer = Preparer(node, client, ledger, pods, hardware, settings.recheck_interval, settings.state_dir)
+    publisher = Publisher(
+        node, client, dialects, Composer(node, client, events, use_taints=settings.health.taints)
+    )
+    cordons = Follower("cordons", client, CORDON, Cordon.of, lambda found: node.update(cordons=found))
+    layouts = Follower("layout watch", client, LAYOUT, Layout.of, lambda found: node.update(layouts=found))
+    classes = Follower(
+        "GPU classes", client, GPU_CLASS, GpuClass.of, lambda found: node.update(classes=found)
+    )
+    janitor = Janitor(settings, node, events, preparer, hardware.values())
+    shaper = Shaper(settings, node, events, pods, preparer, hardware.values())
     kinds = [{"driver": dialect.driver, "call": call} for dialect in dialects for call in _CALLS]
     calls = metrics.Timings("gpuyard_agent_call", "the kubelet's calls", kinds)
     registrations = [
@@ -115,7 +130,8 @@ def _assemble(
     stack.enter_context(hotplug.notify(*(vendor.notice for vendor in hardware.values())))
     for vendor in hardware.values():
         stack.push_async_callback(vendor.adapter.close)
-    stack.push_async_callback(cordons.close)
+    for follower in (cordons, layouts, classes):
+        stack.push_async_callback(follower.close)
     stack.push_async_callback(publisher.close)
     stack.push_async_callback(node_watch.close)
     stack.push_async_callback(inventory.catalog.close)
@@ -126,13 +142,15 @@ def _assemble(
         pods.chore,
         node_watch.chore,
         cordons.chore,
+        layouts.chore,
+        classes.chore,
+        inventory.catalog.reading_chore,
         *(server.chore for server in servers),
         preparer.chore,
         publisher.chore,
         publisher.watch_chore,
     ]
-    background = [report, sweep, events.chore, *inventory.chores]
-    background.append(monitor.chore)
+    background = [report, sweep, events.chore, monitor.chore, shaper.chore, janitor.chore, *inventory.chores]
     meter = Meter(settings, node, dialects, monitor, inventory, calls)
     if settings.otlp:
         from gpuyard.kubeletplugin.otlp.pusher import Pusher

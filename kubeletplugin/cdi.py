@@ -1,7 +1,7 @@
 """CDI specs, one file for each claim and driver.
 
-A device's CDI name says which claim has which GPU, and whether as an administrator. So the files,
-or the kubelet's list of the names, are enough to rebuild a lost checkpoint.
+A device's CDI name says which claim has which GPU, and how. So the files, or the kubelet's list of the
+names, are enough to rebuild a lost checkpoint.
 """
 
 import json
@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gpuyard.api.configs import VfioNodes
 from gpuyard.api.edits import Edits
 from gpuyard.kubeletplugin.files import TEMPORARY_SUFFIX, remove_file, replace_file
 from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
@@ -19,7 +20,8 @@ from gpuyard.vendors.host import list_names
 # The lowest that allows a name to start with a digit. A runtime refuses versions newer than itself.
 _VERSION = "0.5.0"
 _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9.-]{0,126}[A-Za-z0-9])?"
-_ID = re.compile(rf"gpuyard\.({_NAME})/claim=({_NAME})_({_NAME})(_admin)?")
+_HOW = "(_admin)?(_shared)?(?:_mps([0-9]{1,3}))?(?:_vfio(1[0-5]|[1-9]))?"
+_ID = re.compile(rf"gpuyard\.({_NAME})/claim=({_NAME})_({_NAME}){_HOW}")
 _FILE = re.compile(rf"gpuyard\.({_NAME})-claim_({_NAME})\.json(?:{re.escape(TEMPORARY_SUFFIX)})?")
 
 
@@ -36,7 +38,9 @@ def holds_named(ids: Iterable[str]) -> list[Hold]:
     """The holds behind those of `ids` that are ours."""
     devices: dict[Key, dict[str, HeldDevice]] = {}
     for match in filter(None, map(_ID.fullmatch, ids)):
-        devices.setdefault((match[1], match[2]), {})[match[0]] = HeldDevice(match[3], admin=bool(match[4]))
+        mps, vfio = None if match[6] is None else int(match[6]), VfioNodes(int(match[7] or 0))
+        device = HeldDevice(match[3], bool(match[4]), None, bool(match[5]), mps, vfio)
+        devices.setdefault((match[1], match[2]), {})[match[0]] = device
     return [Hold(*key, None, None, tuple(named.values())) for key, named in devices.items()]
 
 
@@ -96,7 +100,8 @@ def _kind(key: Key) -> str:
 
 
 def _device_name(key: Key, device: HeldDevice) -> str:
-    return f"{key[1]}_{device.name}{'_admin' if device.admin else ''}"
+    how = "_admin" * device.admin + "_shared" * device.shared + f"_mps{device.mps}" * (device.mps is not None)
+    return f"{key[1]}_{device.name}{how}" + (f"_vfio{device.vfio:d}" if device.vfio else "")
 
 
 def _edits(edits: Edits) -> Mapping[str, Any]:

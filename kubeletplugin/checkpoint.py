@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuyard.api.configs import VfioNodes
 from gpuyard.kubeletplugin import stored
 from gpuyard.kubeletplugin.cdi import is_name
 from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
@@ -35,11 +36,17 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
             "uid": hold.uid,
             "namespace": hold.namespace,
             "name": hold.name,
-            "devices": [{**d.extra, "name": d.name, "admin": d.admin, "uuid": d.uuid} for d in hold.devices],
+            "devices": list(map(_stored, hold.devices)),
         }
         for hold in checkpoint.holds.values()
     ]
     stored.write(path, VERSION, {**checkpoint.extra, "claims": claims})
+
+
+def _stored(device: HeldDevice) -> dict[str, object]:
+    rare = {"shared": device.shared or None, "mps": device.mps, "vfio": int(device.vfio) or None}
+    usual = {"name": device.name, "admin": device.admin, "uuid": device.uuid}
+    return {**device.extra, **usual, **{key: value for key, value in rare.items() if value is not None}}
 
 
 def _hold(claim: object) -> Hold:
@@ -60,6 +67,9 @@ def _device(device: object) -> HeldDevice:
         name=_name(fields.pop("name", None)),
         admin=typed(fields.pop("admin", None), bool),
         uuid=optional(fields.pop("uuid", None), str),
+        shared=typed(fields.pop("shared", False), bool),
+        mps=optional(fields.pop("mps", None), int),
+        vfio=VfioNodes(typed(fields.pop("vfio", 0), int) & 0xF),
         extra=fields,
     )
 

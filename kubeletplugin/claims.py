@@ -1,5 +1,6 @@
 """Reads our part of a ResourceClaim's allocation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,24 @@ from gpuyard.kube.kinds import CLAIM
 
 
 @dataclass(frozen=True)
+class Opaque:
+    position: int
+    """Among the allocation's."""
+    parameters: Any
+    named: bool
+    """Whether it names the request, and is not just meant for all."""
+
+
+@dataclass(frozen=True)
 class Result:
     request: str
     """Without the subrequest of a `firstAvailable`, as containers name it."""
     device: str
     admin: bool
-    config: Any
-    """The opaque parameters that apply, or None."""
+    shared: bool
+    device_class: str | None
+    configs: Sequence[Opaque]
+    """Those that apply, the highest in rank first."""
 
 
 async def fetch(client: Client, namespace: str, name: str) -> Json | None:
@@ -34,15 +46,19 @@ def results(claim: Json | None, uid: str, driver: str, pool: str) -> list[Result
     ours = [result for result in devices.get("results", []) if result["driver"] == driver]
     if ours and all(result["pool"] != pool for result in ours):
         raise GpuyardError(f"its GPUs are on {ours[0]['pool']}, and this node is {pool}")
-    configs = [
-        config for config in devices.get("config", []) if config.get("opaque", {}).get("driver") == driver
-    ]
+    classes = {
+        "/".join(filter(None, (request["name"], form.get("name")))): form.get("deviceClassName")
+        for request in claim.get("spec", {}).get("devices", {}).get("requests", ())
+        for form in request.get("firstAvailable") or [request.get("exactly", {})]
+    }
     return [
         Result(
             request=result["request"].partition("/")[0],
             device=result["device"],
             admin=bool(result.get("adminAccess")),
-            config=_winning_config(configs, result["request"]),
+            shared="shareID" in result,
+            device_class=classes.get(result["request"]),
+            configs=_ranked(devices.get("config", ()), driver, result["request"]),
         )
         for result in ours
         if result["pool"] == pool
@@ -57,9 +73,12 @@ def pods(claim: Json | None, uid: str) -> list[str]:
     return [user["name"] for user in users if user["resource"] == "pods"]
 
 
-def _winning_config(configs: list[Json], request: str) -> Any:
+def _ranked(configs: Sequence[Json], driver: str, request: str) -> list[Opaque]:
     """A claim's entry outranks a class's, and a later one an earlier. Entries are never merged."""
     names = {request, request.partition("/")[0]}
-    applying = [config for config in configs if not config.get("requests") or names & set(config["requests"])]
-    applying.sort(key=lambda config: config.get("source") == "FromClaim")
-    return applying[-1]["opaque"].get("parameters") if applying else None
+    ranked = sorted(enumerate(configs), key=lambda pair: pair[1].get("source") == "FromClaim")
+    return [
+        Opaque(position, config["opaque"].get("parameters"), bool(config.get("requests")))
+        for position, config in reversed(ranked)
+        if config.get("opaque", {}).get("driver") == driver and names & set(config.get("requests") or names)
+    ]

@@ -1,4 +1,4 @@
-"""Marks on disk for what the device plugin has given out, which a second agent can see too.
+"""Marks for what the device plugin has given out.
 
 The kubelet lists a pod's GPUs only a moment after it got them. A mark covers that moment.
 """
@@ -8,18 +8,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.vendors.host import list_names
+from gpuyard.kubeletplugin.marks import Marks
 
 _FRESH_SECONDS = 5
 
 
-class Grants:
+class Grants(Marks):
     def __init__(self, state_dir: Path) -> None:
-        self._folder = state_dir / "grants"
-
-    def mark(self, driver: str, device: str) -> None:
-        self._folder.mkdir(exist_ok=True)
-        (self._folder / f"{driver}_{device}").touch()
+        super().__init__(state_dir / "grants")
 
     def is_fresh(self, driver: str, device: str) -> bool:
         with suppress(FileNotFoundError):  # Every prepare asks, so no Path is built.
@@ -28,13 +24,9 @@ class Grants:
         return False
 
     def any(self, driver: str) -> bool:
-        return bool(self._devices(driver))
+        return bool(self.names(driver))
 
     def forget(self, driver: str) -> None:
-        for device in self._devices(driver):
+        for device in self.names(driver):
             if not self.is_fresh(driver, device):
-                (self._folder / f"{driver}_{device}").unlink(missing_ok=True)
-
-    def _devices(self, driver: str) -> list[str]:
-        prefix = f"{driver}_"
-        return [name.removeprefix(prefix) for name in list_names(self._folder) if name.startswith(prefix)]
+                self.unmark(driver, device)

@@ -1,20 +1,23 @@
 """One vendor's GPUs: kept current in the node's state, and turned into CDI specs."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu
+from gpuyard.api.gpu import Change, Gpu, Trouble
 from gpuyard.api.health import Incident
+from gpuyard.api.partitions import names
 from gpuyard.daemon.chore import Chore
 from gpuyard.kubeletplugin import cards, cdi
+from gpuyard.kubeletplugin.fitting.alterations import Alteration, Alterations, Deed
 from gpuyard.kubeletplugin.health.monitor import Monitor
-from gpuyard.kubeletplugin.holds import Hold
+from gpuyard.kubeletplugin.holds import HeldDevice, Hold
+from gpuyard.kubeletplugin.partitions import forms
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.state import Node
-from gpuyard.vendors import pci, registry
+from gpuyard.vendors import pci, registry, vfio
 from gpuyard.vendors.dialect import Dialect
 
 # A scan of a hung driver waits out its start and several calls, and is not stuck for that.
@@ -28,6 +31,7 @@ class Hardware:
     ) -> None:
         self.dialect = dialect
         self.adapter = registry.adapter(dialect.vendor, settings.host, self._hear)
+        self.alterations = Alterations(settings.state_dir, dialect.driver)
         self._monitor = monitor
         self._host = settings.host
         self._node = node
@@ -36,37 +40,79 @@ class Hardware:
         waits = settings.host.driver_timeout * _SCAN_TIMEOUTS
         self.chore = Chore(f"{dialect.vendor} scan", self._scan, settings.scan_interval, waits)
 
-    async def find(self, names: Sequence[str]) -> list[Gpu]:
+    async def find(self, devices: Sequence[str]) -> list[Gpu]:
         """The last scan serves, with no call into a driver, while it is good and still true."""
         with suppress(GpuyardError):
-            return [self.usable(name) for name in names]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_RESCAN_SECONDS):
-                await self.chore.fresh()
-        return [self.usable(name) for name in names]
+            return list(map(self.conceivable, devices))
+        await self._rescan()
+        return list(map(self.conceivable, devices))
 
-    def usable(self, name: str) -> Gpu:
-        gpu = self._by_name.get(name)
-        if self.dialect.vendor not in self._node.state.gpus:
-            raise GpuyardError("the node's GPUs are still being discovered")
+    async def present(self, name: str) -> Gpu | None:
+        """The card as it is bound now; None if the bus has none of that name."""
+        card = self._by_name.get(name)
+        if not (card and card.answers and pci.binding(self._host, card.address) == card.pci.binding):
+            await self._rescan()
+        self._require_scan()
+        return card if (card := self._by_name.get(name)) and card.on_bus else None
+
+    def usable(self, device: HeldDevice) -> Gpu:
+        gpu = self.conceivable(device.name)
+        if device.vfio and not gpu.pci.on_vfio:
+            raise GpuyardError(f"{device.name} is not bound to VFIO")
+        if gpu.problem and not (device.vfio or (device.admin and gpu.answers)):
+            raise GpuyardError(f"{device.name} cannot be used: {gpu.problem.message}")
+        if gpu.partition and not gpu.partition.uuid:
+            raise GpuyardError(f"{device.name} does not exist")
+        return gpu
+
+    def conceivable(self, name: str) -> Gpu:
+        """It may be a partition that has not been made, or a card that is partitioned or has no driver."""
+        self._require_scan()
+        gpu = card = self._by_name.get(name) or self._by_name.get(names.card_of(name))
+        is_part = name not in self._by_name and names.place(name)
+        if (
+            card
+            and card.problem
+            and not card.answers
+            and (is_part or card.problem.kind is not Trouble.NO_DRIVER)
+        ):
+            raise GpuyardError(f"{name} cannot be used: {card.problem.message}")
+        if card and is_part:
+            gpu = forms.named(card, self.dialect, names.plain(name))
         if not gpu:
             raise GpuyardError(
                 f"this node has no GPU named {name}; if another driver named it, recreate the claim"
             )
-        if gpu.problem:
-            raise GpuyardError(f"{name} cannot be used: {gpu.problem.message}")
         if pci.binding(self._host, gpu.address) != gpu.pci.binding:
             raise GpuyardError(f"{name} was rebound, and has not been rediscovered yet")
         return gpu
 
-    def spec(self, hold: Hold, gpus: Sequence[Gpu], shared: Edits) -> bytes:
-        pairs = zip(hold.devices, gpus, strict=True)
-        return cdi.render(
-            hold.key, shared, [(d, self.adapter.device_edits(g, admin=d.admin)) for d, g in pairs]
-        )
+    async def reshape(self, address: str, change: Change) -> Gpu:
+        """The card as it then is."""
+        await self._change(self.adapter.reshape(self._card(address), change))
+        return self._card(address)
+
+    async def pass_through(self, address: str) -> None:
+        await self._change(self.adapter.pass_through(self._card(address)))
+
+    async def take_back(self, address: str, driver: str | None) -> None:
+        await self._change(self.adapter.take_back(self._card(address), driver))
+
+    def forget_alteration(self, alteration: Alteration) -> None:
+        self.alterations.forget(alteration)
+        self._show(self._gpus)
+
+    def spec(self, hold: Hold, gpus: Sequence[Gpu], shared: Callable[[], Edits]) -> bytes:
+        """A virtual machine brings its own driver."""
+        named = [(d, self._edits(hold, d, gpu)) for d, gpu in zip(hold.devices, gpus, strict=True)]
+        return cdi.render(hold.key, Edits() if all(d.vfio for d in hold.devices) else shared(), named)
 
     def node_owners(self) -> dict[str, str]:
-        return {node: name for name, gpu in self._by_name.items() for node in gpu.nodes}
+        parts = [own for card in self._gpus if card.partitions for own in forms.existing(card)]
+        owners = {
+            node: self.dialect.device_name(p) for p in parts if p.partition for node in p.partition.nodes
+        }
+        return owners | {node: name for name, gpu in self._by_name.items() for node in gpu.nodes}
 
     def forget(self, address: str) -> None:
         self._show([gpu for gpu in self._gpus if gpu.on_bus or gpu.address != address])
@@ -82,12 +128,49 @@ class Hardware:
     async def _scan(self) -> None:
         # A vendor that is left to its own stack is not even looked at: that would keep its driver open.
         wanted = self.dialect.vendor in self._node.state.rules.vendors
-        scanned = await self.adapter.scan() if wanted else []
-        gpus = cards.recall(self._gpus, scanned) if wanted else []
+        if wanted:
+            self._absorb(await self.adapter.scan())
+        else:
+            self._show([])
+
+    def _edits(self, hold: Hold, device: HeldDevice, gpu: Gpu) -> Edits:
+        if device.vfio:
+            return Edits(vfio.nodes(self._host, gpu, device.vfio))
+        own = self.adapter.device_edits(gpu, admin=device.admin)
+        if device.mps is None or not self.adapter.multiplexer:
+            return own
+        more = self.adapter.multiplexer.edits(hold.uid, device.mps)
+        return Edits(own.nodes + more.nodes, own.mounts + more.mounts, own.env + more.env)
+
+    async def _change(self, work: Awaitable[Sequence[Gpu]]) -> None:
+        try:
+            self._absorb(await work)
+        except GpuyardError:
+            self.chore.wake()  # A part of it may have been done.
+            raise
+
+    async def _rescan(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RESCAN_SECONDS):
+                await self.chore.fresh()
+
+    def _require_scan(self) -> None:
+        if self.dialect.vendor not in self._node.state.gpus:
+            raise GpuyardError("the node's GPUs are still being discovered")
+
+    def _card(self, address: str) -> Gpu:
+        if not (card := next((gpu for gpu in self._gpus if gpu.address == address), None)):
+            raise GpuyardError(f"there is no longer a GPU at {address}")
+        return card
+
+    def _absorb(self, scanned: Sequence[Gpu]) -> None:
+        gpus = cards.recall(self._gpus, scanned)
         self._monitor.examine(gpus, self.adapter.samples())
         self._show(gpus)
 
     def _show(self, gpus: list[Gpu]) -> None:
         self._gpus = gpus
         self._by_name = {self.dialect.device_name(gpu): gpu for gpu in self._gpus}
-        self._node.update(gpus={**self._node.state.gpus, self.dialect.vendor: self._gpus})
+        state, vendor = self._node.state, self.dialect.vendor
+        made = frozenset(own.device for own in self.alterations.all() if own.deed is Deed.MADE)
+        self._node.update(gpus={**state.gpus, vendor: gpus}, made={**state.made, vendor: made})

@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from gpuyard.api.configs import VfioNodes
+from gpuyard.api.partitions.names import overlap
+
 Key = tuple[str, str]
 """Driver and claim UID. The kubelet calls each driver on its own for a claim that mixes them."""
 
@@ -13,7 +16,16 @@ class HeldDevice:
     admin: bool = False
     uuid: str | None = None
     """The card that was in the slot when the claim was prepared."""
+    shared: bool = False
+    """Whether the scheduler gave the claim a part of its capacity, and may give the rest to others."""
+    mps: int | None = None
+    """Which of the claim's daemons serves it."""
+    vfio: VfioNodes = VfioNodes.NONE
     extra: Mapping[str, object] = field(default_factory=dict, compare=False)
+
+    def clashes(self, other: "HeldDevice") -> bool:
+        exempt = self.admin or other.admin or (self.shared and other.shared and self.name == other.name)
+        return not exempt and overlap(self.name, other.name)
 
 
 @dataclass(frozen=True)
@@ -92,7 +104,9 @@ def conflict(wanted: Hold, holds: Iterable[Hold]) -> str | None:
     """A force-deleted pod frees its claim while its container still runs, so the scheduler can be wrong."""
     for other in holds:
         if other.driver == wanted.driver and other.uid != wanted.uid:  # noqa: SIM102
-            if shared := wanted.occupied & other.occupied:
+            if shared := {
+                device.name for device in wanted.devices if any(map(device.clashes, other.devices))
+            }:
                 # Whoever reads this owns the waiting pod, so it does not name another tenant's claim.
                 return (
                     f"{min(shared)} is still held by the claim with UID {other.uid}, until its pod has ended"

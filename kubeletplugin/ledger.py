@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.partitions.names import card_of, plain
 from gpuyard.kubeletplugin import cdi, checkpoint, stored
 from gpuyard.kubeletplugin.checkpoint import Checkpoint
 from gpuyard.kubeletplugin.files import locked
@@ -43,8 +44,8 @@ class Ledger:
         with self._open() as current:
             return current.holds
 
-    def prepare(self, claims: Sequence[tuple[Hold, bytes]]) -> dict[Key, str]:
-        """Record each hold and write its spec. Returns why any was refused."""
+    def prepare(self, claims: Sequence[tuple[Hold, bytes | None]]) -> dict[Key, str]:
+        """Record each hold and write its spec, if it has one yet. Returns why any was refused."""
         with self._open() as current:
             holds, refused = dict(current.holds), {}
             for hold, _ in claims:
@@ -57,24 +58,30 @@ class Ledger:
                         self._specs.remove(hold.key)
             self._save(current, holds)
             for hold, spec in claims:
-                if hold.key not in refused:
+                if spec and hold.key not in refused:
                     self._specs.write(hold.key, spec)
             return refused
 
     def grant(self, driver: str, devices: Collection[str]) -> None:
-        """For the device plugin. With the lock held, a GPU cannot go to it and to a claim at once."""
+        """For the device plugin or a layout. With the lock held, a GPU cannot go to a claim as well."""
         with self._open() as current:
             wanted = Hold(driver, "", None, None, tuple(HeldDevice(name) for name in devices))
             if reason := conflict(wanted, current.holds.values()):
                 raise GpuyardError(reason)
             for device in devices:
-                self._grants.mark(driver, device)
+                self._grants.mark(driver, plain(device))
 
-    def unprepare(self, keys: Collection[Key]) -> None:
+    def revoke(self, driver: str, devices: Collection[str]) -> None:
+        for device in devices:
+            self._grants.unmark(driver, plain(device))
+
+    def unprepare(self, keys: Collection[Key]) -> list[Hold]:
+        """Returns those that there were."""
         with self._open() as current:
             for key in keys:
                 self._specs.remove(key)
             self._save(current, {key: hold for key, hold in current.holds.items() if key not in keys})
+            return [hold for key, hold in current.holds.items() if key in keys]
 
     def restore(self, specs: Sequence[tuple[Hold, bytes | None]], owners: Mapping[str, str]) -> None:
         """Make the CDI folder match the checkpoint: a container's restart reads its spec again.
@@ -94,14 +101,20 @@ class Ledger:
                     log.info("rewrote the CDI spec of %s", hold)
 
     def _just_granted(self, hold: Hold) -> str | None:
-        taken = [device for device in hold.occupied if self._grants.is_fresh(hold.driver, device)]
-        return f"{min(taken)} has just gone to a pod through the device plugin" if taken else None
+        taken = [device for device in hold.occupied if self._grants.is_fresh(hold.driver, plain(device))]
+        return (
+            f"{min(taken)} has just gone to a pod through the device plugin, or to a layout"
+            if taken
+            else None
+        )
 
     def _remove_if_renumbered(self, hold: Hold, owners: Mapping[str, str]) -> None:
         granted = {
             owners[node] for nodes in self._specs.grants(hold.key).values() for node in nodes & owners.keys()
         }
-        if others := granted - {device.name for device in hold.devices}:
+        if others := granted - {
+            name for device in hold.devices for name in (plain(device.name), card_of(device.name))
+        }:
             self._specs.remove(hold.key)
             log.warning("removed the CDI spec of %s: its device nodes now belong to %s", hold, min(others))
 

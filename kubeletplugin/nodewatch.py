@@ -64,4 +64,5 @@ class NodeWatch:
             self._events.note("ModeChanged", f"the mode was {state.mode}, and is now {mode}")
         self._label = label
         machine = machine_id(body.get("spec", {}).get("providerID"))
-        self._node.update(mode=mode, advertised=advertised, uid=body["metadata"].get("uid"), machine=machine)
+        uid = body["metadata"].get("uid")
+        self._node.update(mode=mode, advertised=advertised, uid=uid, machine=machine, labels=labels)

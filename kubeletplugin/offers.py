@@ -4,27 +4,56 @@ from collections.abc import Sequence
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.health import CORDONED_TAINT, UNHEALTHY_TAINT, Taint
-from gpuyard.api.modes import Mode
+from gpuyard.api.modes import MigStrategy, Mode
+from gpuyard.api.partitions.geometry import alike
+from gpuyard.api.partitions.names import card_of, overlap
 from gpuyard.kube.client import timestamp
 from gpuyard.kubeletplugin.holds import ForeignHold, Hold
+from gpuyard.kubeletplugin.partitions import forms
+from gpuyard.kubeletplugin.partitions.forms import Features
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.dialect import Dialect
 
+_NONE = Features()
+
 
 def offer(
-    state: NodeState, dialect: Dialect, through: Mode, *, tainted: bool = False
+    state: NodeState, dialect: Dialect, through: Mode, features: Features = _NONE, *, tainted: bool = False
 ) -> Sequence[Gpu] | None:
-    """The GPUs that pods may get that way, with or without the tainted; None while that cannot be told."""
+    """The devices that pods may get that way; None while that cannot be told. `tainted` adds those."""
     mode = state.mode_of(dialect.vendor)
-    if mode is None or dialect.vendor not in state.gpus or state.foreign is None or state.cordons is None:
+    if mode is None or dialect.vendor not in state.gpus or not state.informed:
         return None
     if mode is Mode.DP and through is Mode.DP and state.sliced is None:
         return None
     if mode is not through or obstacle(state, dialect):
         return []
     withheld = withheld_gpus(state, dialect)
-    usable = [gpu for gpu in allowed_gpus(state, dialect) if not gpu.problem and gpu.address not in withheld]
-    return [gpu for gpu in usable if tainted or not taints(state, gpu)]
+    devices = [
+        gpu
+        for gpu in forms.offerable(state, dialect, features)
+        if state.allows(gpu) and gpu.address not in withheld and (tainted or not taints(state, gpu))
+    ]
+    return _clear_of_claims(state, dialect, devices)
+
+
+def _clear_of_claims(state: NodeState, dialect: Dialect, devices: list[Gpu]) -> list[Gpu]:
+    """The scheduler counts a claim only while its device is on offer as it was. Else we have to."""
+    held = [d for hold in state.claims if hold.driver == dialect.driver for d in hold.devices if not d.admin]
+    named = {dialect.device_name(gpu): gpu for gpu in devices} if held else {}
+    uncounted = [d.name for d in held if d.name not in named or named[d.name].consumable != d.shared]
+    if not uncounted:
+        return devices
+    return [gpu for name, gpu in named.items() if not any(overlap(name, own) for own in uncounted)]
+
+
+def plugin_device(state: NodeState, dialect: Dialect, gpu: Gpu) -> tuple[str, str] | None:
+    """Its resource and ID under the node's strategy, if it has any."""
+    named, strategy = dialect.plugin_device(gpu), state.rules.strategy
+    if not (named and gpu.partition) or strategy is MigStrategy.MIXED:
+        return named
+    same = strategy is MigStrategy.SINGLE and alike(allowed_gpus(state, dialect))
+    return (dialect.stack.class_resource, named[1]) if same else None
 
 
 def taints(state: NodeState, gpu: Gpu) -> list[Taint]:
@@ -34,7 +63,7 @@ def taints(state: NodeState, gpu: Gpu) -> list[Taint]:
 
 
 def allowed_gpus(state: NodeState, dialect: Dialect) -> list[Gpu]:
-    return [gpu for gpu in state.gpus.get(dialect.vendor, ()) if state.rules.allows(gpu)]
+    return [gpu for gpu in state.gpus.get(dialect.vendor, ()) if state.allows(gpu)]
 
 
 def obstacle(state: NodeState, dialect: Dialect) -> str | None:
@@ -42,6 +71,7 @@ def obstacle(state: NodeState, dialect: Dialect) -> str | None:
     mode = state.mode_of(dialect.vendor)
     ours = dialect.stack.resources if mode is Mode.DP else ()
     resources = [name for name in state.advertised if dialect.stack.offers_gpus_as(name) and name not in ours]
+    resources = [name for name in resources if not (ours and dialect.stack.is_partition_resource(name))]
     if resources and mode in (Mode.DRA, Mode.DP):
         return f"a device plugin still offers {min(resources)} on this node; waiting for it to stop"
     if mode is Mode.DP and dialect.driver in (state.sliced or ()):
@@ -53,13 +83,20 @@ def withheld_gpus(state: NodeState, dialect: Dialect) -> dict[str, ForeignHold |
     """GPUs in use that would be taken for free, as their holders know them by another name."""
     through_plugin = state.mode_of(dialect.vendor) is Mode.DP
     withheld: dict[str, ForeignHold | Hold] = {}
+    shapes = forms.shapes_of(state, dialect) if state.foreign else {}
     for gpu, hold in foreign_holders(state, dialect):
-        name = dialect.plugin_device(gpu) if through_plugin else (dialect.driver, dialect.device_name(gpu))
-        if (hold.resource, hold.device) != name:
+        names = [
+            plugin_device(state, dialect, own)
+            if through_plugin
+            else (dialect.driver, dialect.device_name(own))
+            for device in (gpu, *forms.existing(gpu))
+            for own in forms.shares(device, shapes.get(gpu.parent or gpu.address))
+        ]
+        if (hold.resource, hold.device) not in names:
             withheld[gpu.address] = hold
     for claim in state.claims if through_plugin else ():
         for gpu in state.gpus.get(dialect.vendor, ()):
-            if claim.driver == dialect.driver and dialect.device_name(gpu) in claim.occupied:
+            if claim.driver == dialect.driver and dialect.device_name(gpu) in map(card_of, claim.occupied):
                 withheld[gpu.address] = claim
     return withheld
 

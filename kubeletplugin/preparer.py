@@ -1,11 +1,12 @@
 """Prepares and unprepares claims, and keeps what is prepared true."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gpuyard.api.edits import Edits
@@ -16,8 +17,10 @@ from gpuyard.api.modes import Mode
 from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cdi, claims
+from gpuyard.kubeletplugin.fitting.fitter import Fitter
+from gpuyard.kubeletplugin.fitting.wishes import Wish, wish
 from gpuyard.kubeletplugin.hardware import Hardware
-from gpuyard.kubeletplugin.holds import HeldDevice, Hold, Key
+from gpuyard.kubeletplugin.holds import Hold, Key
 from gpuyard.kubeletplugin.ledger import Ledger
 from gpuyard.kubeletplugin.offers import foreign_holders
 from gpuyard.kubeletplugin.podresources import PodResources
@@ -28,6 +31,8 @@ T = TypeVar("T")
 
 # The history should have even the shortest job. By then the kubelet lists it, and no pod is waiting for us.
 _NEWS_SECONDS = 0.3
+# Inside the kubelet's 45 s.
+_TIDY_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Preparer:
         pods: PodResources,
         hardware: Mapping[str, Hardware],
         interval: float,
+        state_dir: Path,
     ) -> None:
         self._node = node
         self._client = client
@@ -54,6 +60,7 @@ class Preparer:
         self._hardware = hardware
         # One thread keeps calls in order, and finishes one that the kubelet has given up on.
         self._thread = ThreadPoolExecutor(1, "ledger")
+        self.fitter = Fitter(state_dir, node, self.holds, self._reserve)
         self.chore = Chore("prepared claims", self._restore, interval)
         node.listen(self.chore.wake, lambda state: (state.leading, state.gpus, state.claims))
 
@@ -78,12 +85,32 @@ class Preparer:
 
     async def unprepare(self, keys: Collection[Key]) -> None:
         """Needs neither the API server nor a driver: either may be gone."""
-        await self._in_order(self._ledger.unprepare, {key for key in keys if cdi.is_name(key[1])})
+        dropped = await self._in_order(self._ledger.unprepare, {key for key in keys if cdi.is_name(key[1])})
+        for hardware in filter(None, map(self._hardware.get, {hold.driver for hold in dropped})):
+            altered = {own.device for own in hardware.alterations.all()}
+            if any(d.name in altered or d.mps is not None for hold in dropped for d in hold.devices):
+                with suppress(GpuyardError, OSError, TimeoutError):  # The janitor tries again, and tells.
+                    async with asyncio.timeout(_TIDY_SECONDS):
+                        await asyncio.shield(self.fitter.tidy(hardware))
         await self._spread_the_news()
 
     async def grant(self, driver: str, devices: Collection[str]) -> None:
         await self._in_order(self._ledger.grant, driver, devices)
         self._pods.chore.wake_in(_NEWS_SECONDS)
+
+    @asynccontextmanager
+    async def withheld(self, driver: str, devices: Collection[str]) -> AsyncIterator[None]:
+        """Meanwhile no agent prepares them. It raises if a claim has any."""
+        await self._in_order(self._ledger.grant, driver, devices)
+        try:
+            yield
+        finally:
+            await self._in_order(self._ledger.revoke, driver, devices)
+
+    async def _reserve(self, hold: Hold) -> None:
+        if refused := await self._in_order(self._ledger.prepare, [(hold, None)]):
+            raise GpuyardError(refused[hold.key])
+        await self.holds()
 
     async def holds(self) -> Collection[Hold]:
         """It also brings the node's state up to date."""
@@ -110,8 +137,7 @@ class Preparer:
     def _spec(self, hold: Hold, shared: Mapping[str, Callable[[], Edits]]) -> bytes | None:
         with suppress(GpuyardError):
             if hardware := self._hardware.get(hold.driver):
-                gpus = [hardware.usable(device.name) for device in hold.devices]
-                return hardware.spec(hold, gpus, shared[hold.driver]())
+                return hardware.spec(hold, list(map(hardware.usable, hold.devices)), shared[hold.driver])
         return None
 
     async def _plan_or_reason(
@@ -130,8 +156,9 @@ class Preparer:
         results = claims.results(body, claim.uid, driver, pool)
         await self._pods.confirm()
         gpus = await hardware.find([result.device for result in results])
-        held = tuple(self._admit(hardware.dialect, claim, *pair) for pair in zip(results, gpus, strict=True))
-        hold = Hold(driver, claim.uid, claim.namespace, claim.name, held)
+        wishes = [self._admit(hardware.dialect, claim, *pair) for pair in zip(results, gpus, strict=True)]
+        hold = Hold(driver, claim.uid, claim.namespace, claim.name, tuple(own.device for own in wishes))
+        gpus = await self.fitter.provide(hardware, hold, wishes)
         devices = [
             Device(
                 request_names=[result.request],
@@ -139,21 +166,15 @@ class Preparer:
                 device_name=result.device,
                 cdi_device_ids=[cdi.device_id(hold.key, device)],
             )
-            for result, device in zip(results, held, strict=True)
+            for result, device in zip(results, hold.devices, strict=True)
         ]
-        return _Plan(hold, hardware.spec(hold, gpus, shared()) if held else b"", devices)
+        return _Plan(hold, hardware.spec(hold, gpus, shared) if gpus else b"", devices)
 
-    def _admit(self, dialect: Dialect, claim: Claim, result: claims.Result, gpu: Gpu) -> HeldDevice:
-        if not result.admin:
-            if result.config is not None:
-                try:
-                    dialect.check_config(result.config)
-                except GpuyardError as error:
-                    raise GpuyardError(f"the config for the request {result.request}: {error}") from None
-            for taken, holder in foreign_holders(self._node.state, dialect):
-                if taken.address == gpu.address and holder.claim != (claim.namespace, claim.name):
-                    raise GpuyardError(f"{result.device} is still held by a pod that another plugin prepared")
-        return HeldDevice(result.device, result.admin, gpu.uuid)
+    def _admit(self, dialect: Dialect, claim: Claim, result: claims.Result, gpu: Gpu) -> Wish:
+        for taken, holder in () if result.admin else foreign_holders(self._node.state, dialect):
+            if taken.address == gpu.address and holder.claim != (claim.namespace, claim.name):
+                raise GpuyardError(f"{result.device} is still held by a pod that another plugin prepared")
+        return wish(dialect, result, gpu)
 
     async def _in_order(self, method: Callable[..., T], *arguments: Any) -> T:
         if self._pods.chore.problem == STARTING:  # A rebuild should know what the kubelet knows.

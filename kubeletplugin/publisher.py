@@ -9,15 +9,17 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.modes import Mode
+from gpuyard.api.partitions.names import card_of
 from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import SLICE
 from gpuyard.kube.watch import Watch
 from gpuyard.kubeletplugin import slices
+from gpuyard.kubeletplugin.composer import EVERYTHING, Composer
 from gpuyard.kubeletplugin.nodewatch import owner_reference
 from gpuyard.kubeletplugin.offers import offer, taints
-from gpuyard.kubeletplugin.state import Node, NodeState
+from gpuyard.kubeletplugin.state import Node, NodeState, Offer
 from gpuyard.vendors.dialect import Dialect
 
 log = logging.getLogger(__name__)
@@ -25,16 +27,14 @@ log = logging.getLogger(__name__)
 SLICES = SLICE.path()
 
 # A pod that the scheduler placed just before the slices went gets this long to take its GPU.
-_STRAGGLER_SECONDS = 2
+STRAGGLER_SECONDS = 2
 
 
 class Publisher:
     """The watch only wakes us. Each pass lists afresh, so it never acts on a cache that lags."""
 
-    def __init__(
-        self, node: Node, client: Client, dialects: Collection[Dialect], *, use_taints: bool
-    ) -> None:
-        self._use_taints = use_taints
+    def __init__(self, node: Node, client: Client, dialects: Collection[Dialect], composer: Composer) -> None:
+        self._composer = composer
         self._node = node
         self._client = client
         self._dialects = dialects
@@ -50,7 +50,8 @@ class Publisher:
 
     def _view(self, state: NodeState) -> object:
         offers = [_offer(state, dialect) for dialect in self._dialects]
-        return state.leading, state.mode, offers, [taints(state, g) for gpus in offers for g in gpus or ()]
+        marks = [taints(state, gpu) for gpus in state.gpus.values() for gpu in gpus]
+        return state.leading, state.mode, offers, marks, self._composer.view(state)
 
     async def _follow(self) -> None:
         try:
@@ -91,44 +92,22 @@ class Publisher:
             if gpus:  # Before they exist, or a change of mode meanwhile could miss them.
                 self._node.update(sliced={*(self._node.state.sliced or ()), dialect.driver})
             withdrawn |= mode is Mode.DP and bool(stored)
-            open_ = frozenset(gpu.parent or gpu.address for gpu in gpus if not taints(self._node.state, gpu))
-            if (before := self._node.state.published.get(dialect.vendor)) is not None:
-                self._note(dialect, before | open_)  # A write that fails may still have been made.
             try:
-                await self._sync(dialect.driver, await self._desired(dialect, gpus), stored)
-                self._note(dialect, open_)
+                wanted, offers = await self._composer.compose(dialect, gpus)
+                if (before := self._node.state.published.get(dialect.vendor)) is not None:
+                    self._note(dialect, before | offers)  # A write that fails may still have been made.
+                await self._sync(dialect.driver, wanted, stored)
+                self._note(dialect, offers)
             except GpuyardError as error:
                 failures.append(f"cannot publish {dialect.driver}: {error}")
         if failures:
             raise GpuyardError("; ".join(failures))
         if withdrawn:
-            await asyncio.sleep(_STRAGGLER_SECONDS)
+            await asyncio.sleep(STRAGGLER_SECONDS)
             self.chore.wake()
 
-    def _note(self, dialect: Dialect, slots: frozenset[str]) -> None:
-        self._node.update(published={**self._node.state.published, dialect.vendor: slots})
-
-    async def _desired(self, dialect: Dialect, gpus: Sequence[Gpu]) -> list[Json]:
-        """A GPU that cannot be tainted is left out."""
-        marks = {gpu.address: own for gpu in gpus if (own := taints(self._node.state, gpu))}
-        sound = [gpu for gpu in gpus if gpu.address not in marks]
-        if marks and self._use_taints:
-            one = [next(gpu for gpu in gpus if gpu.address in marks)]
-            if await self._keeps_taints(*slices.desired(self._node.name, dialect, one, marks)):
-                return slices.desired(self._node.name, dialect, gpus, marks)
-        return slices.desired(self._node.name, dialect, sound)
-
-    async def _keeps_taints(self, item: Json) -> bool:
-        """With its gate off, the server drops them in silence. That may change with any of its restarts."""
-        try:
-            kept = await self._client.create(
-                SLICES, item | {"metadata": {"generateName": "probe-"}}, dry_run=True
-            )
-        except ApiError as error:
-            if error.passing:
-                raise
-            return False
-        return "taints" in kept["spec"]["devices"][0]
+    def _note(self, dialect: Dialect, offers: frozenset[Offer]) -> None:
+        self._node.update(published={**self._node.state.published, dialect.vendor: offers})
 
     async def _sync(self, driver: str, wanted: Sequence[Json], stored: Sequence[Json]) -> None:
         writes = slices.difference(wanted, stored)
@@ -142,8 +121,8 @@ class Publisher:
             await self._client.delete(f"{SLICES}/{item['metadata']['name']}", item["metadata"])
         written = [await self._put(item | {"metadata": item["metadata"] | owner}) for item in writes.put]
         self._last_written[driver] = wanted, _versions(written)
-        devices = [device["name"] for item in wanted for device in item["spec"]["devices"]]
-        log.info("published", extra={"driver": driver, "devices": devices})
+        devices = [device["name"] for item in wanted for device in item["spec"].get("devices", ())]
+        log.info("published", extra={"driver": driver, "devices": list(dict.fromkeys(map(card_of, devices)))})
 
     async def _put(self, item: Json) -> Json:
         if "resourceVersion" in item["metadata"]:
@@ -153,7 +132,7 @@ class Publisher:
 
 def _offer(state: NodeState, dialect: Dialect) -> Sequence[Gpu] | None:
     """With a rival on the node, even the slices that we made are now the rival's."""
-    gpus = offer(state, dialect, Mode.DRA, tainted=True)
+    gpus = offer(state, dialect, Mode.DRA, EVERYTHING, tainted=True)
     return gpus if dialect.driver in (state.serving if gpus else state.uncontested) else None
 
 

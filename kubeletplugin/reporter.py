@@ -11,6 +11,7 @@ from gpuyard.api.modes import Mode
 from gpuyard.daemon.events import Events
 from gpuyard.kubeletplugin import cards
 from gpuyard.kubeletplugin.offers import allowed_gpus, taints, withheld_gpus
+from gpuyard.kubeletplugin.partitions import forms
 from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors.dialect import Dialect
 
@@ -82,7 +83,8 @@ class Reporter:
 
 def _counts(state: NodeState, gpus: Sequence[Gpu]) -> str:
     on_bus = sum(gpu.on_bus for gpu in gpus)
-    return f"{on_bus} on the bus, {sum(not (gpu.problem or taints(state, gpu)) for gpu in gpus)} usable"
+    usable = sum(bool(forms.existing(gpu)) and not taints(state, gpu) for gpu in gpus)
+    return f"{on_bus} on the bus, {usable} usable"
 
 
 def _exceptions(
@@ -94,7 +96,7 @@ def _exceptions(
         # The first fault only: one that brings others after it is still one piece of news.
         if faults := state.faults_of(gpu):
             found[gpu.address] = "GPUUnhealthy", f"{_title(gpu)} is unhealthy: {faults[0].message}"
-        elif problem := gpu.problem:
+        elif (problem := gpu.problem) and not _is_offered_otherwise(state, dialect, gpu):
             found[gpu.address] = f"GPU{problem.kind}", f"{_title(gpu)} is {problem.kind}: {problem.message}"
         elif (cordons := state.cordons_on(gpu)) and state.mode is not Mode.NONE:
             found[gpu.address] = "GPUCordoned", f"{_title(gpu)} is cordoned by {cordons[0].name}"
@@ -102,6 +104,11 @@ def _exceptions(
             holder = withheld[gpu.address] if name_holders else "a pod that got it another way"
             found[gpu.address] = "GPUWithheld", f"{_title(gpu)} is withheld for {holder}"
     return found
+
+
+def _is_offered_otherwise(state: NodeState, dialect: Dialect, gpu: Gpu) -> bool:
+    divided = gpu.answers and gpu.partitioning and (gpu.partitions or gpu.partitioning.functions)
+    return bool(divided or gpu.pci.on_vfio or forms.is_on_demand(state, dialect, gpu))
 
 
 def _title(gpu: Gpu) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.health import Blame
-from gpuyard.api.modes import ByPath, Mode
+from gpuyard.api.modes import ByPath, MigStrategy, Mode
 from gpuyard.vendors.host import Host
 
 KUBELET_CHECKPOINT = "dra_manager_state"
@@ -23,6 +23,9 @@ class Rules:
     deny_ids: Mapping[str, Collection[int]] = field(default_factory=dict)
     by_path: Mapping[str, ByPath] = field(default_factory=dict)
     monitoring: bool = False
+    on_demand: bool = False
+    rebinding: bool = False
+    strategy: MigStrategy = MigStrategy.SINGLE
 
     def allows(self, gpu: Gpu) -> bool:
         allowed, denied = self.allow_ids.get(gpu.vendor), self.deny_ids.get(gpu.vendor, ())
@@ -79,6 +82,7 @@ class Settings:
     vendor_metrics: Collection[str]
     """The vendors whose own exporters' names are served too."""
     otlp: OtlpSettings | None
+    layout_file: Path | None
     kubeconfig: str | None
     strict_kubeconfig: bool
     metrics_address: str | None

@@ -3,12 +3,15 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 from gpuyard.api import attributes
-from gpuyard.api.gpu import Gpu
+from gpuyard.api.gpu import Gpu, Sharing
 from gpuyard.api.health import UNHEALTHY_TAINT, Taint
 from gpuyard.api.labels import MANAGED_BY
+from gpuyard.api.partitions.names import card_of
+from gpuyard.kubeletplugin.partitions import counters
 from gpuyard.vendors.dialect import Dialect
 
 Json = dict[str, Any]
@@ -17,29 +20,53 @@ Taints = Mapping[str, Sequence[Taint]]
 
 # The limit is 128, but half of that once any device has a taint.
 DEVICES_PER_SLICE = 64
+_SETS_PER_SLICE = 8
 _MAX_NAME = 253
 
 
-def desired(node: str, dialect: Dialect, gpus: Sequence[Gpu], taints: Taints | None = None) -> list[Json]:
+class Counters(StrEnum):
+    """Where shared counters go. No one way is valid both on Kubernetes 1.34 and later."""
+
+    BESIDE = "beside"
+    """In the slice of the devices that consume them."""
+    APART = "apart"
+
+
+def desired(
+    node: str,
+    dialect: Dialect,
+    gpus: Sequence[Gpu],
+    taints: Taints | None = None,
+    place: Counters = Counters.BESIDE,
+) -> list[Json]:
     """No GPU, no slice. The order of the devices is the scheduler's order of preference."""
     devices = [_device(dialect, gpu, (taints or {}).get(gpu.address, ())) for gpu in gpus]
-    groups = [
-        devices[start : start + DEVICES_PER_SLICE] for start in range(0, len(devices), DEVICES_PER_SLICE)
-    ]
+    named = {card_of(d["name"]): (d["name"], g) for d, g in zip(devices, gpus, strict=True) if g.counted}
+    sets = [counters.counter_set(*one) for one in named.values()]
+    if place is Counters.APART:
+        parts = [
+            *_parts("sharedCounters", sets, _SETS_PER_SLICE),
+            *_parts("devices", devices, DEVICES_PER_SLICE),
+        ]
+    else:
+        parts = _parts("devices", [d for d in devices if "consumesCounters" not in d], DEVICES_PER_SLICE)
+        for own in sets:
+            consumers = [device for device in devices if card_of(device["name"]) == own["name"]]
+            parts.append({"sharedCounters": [own], "devices": consumers[:DEVICES_PER_SLICE]})
+    pool = {"name": node, "generation": 1, "resourceSliceCount": len(parts)}
     return [
         {
             "apiVersion": "resource.k8s.io/v1",
             "kind": "ResourceSlice",
             "metadata": {"name": _name(node, dialect.driver, index), "labels": MANAGED_BY},
-            "spec": {
-                "driver": dialect.driver,
-                "nodeName": node,
-                "pool": {"name": node, "generation": 1, "resourceSliceCount": len(groups)},
-                "devices": group,
-            },
+            "spec": {"driver": dialect.driver, "nodeName": node, "pool": pool, **part},
         }
-        for index, group in enumerate(groups)
+        for index, part in enumerate(parts)
     ]
+
+
+def _parts(key: str, items: Sequence[Json], most: int) -> list[Json]:
+    return [{key: items[start : start + most]} for start in range(0, len(items), most)]
 
 
 @dataclass(frozen=True)
@@ -77,12 +104,28 @@ def _device(dialect: Dialect, gpu: Gpu, taints: Sequence[Taint]) -> Json:
     }
     if capacity := dialect.capacity(gpu):
         device["capacity"] = {name: {"value": value} for name, value in capacity.items()}
+    if gpu.sharing and gpu.consumable:
+        device |= {"allowMultipleAllocations": True, "capacity": _consumable(capacity, gpu, gpu.sharing)}
+    if gpu.counted:
+        device["consumesCounters"] = [counters.consumption(device["name"], gpu)]
     if taints:  # With a time of our own, or the server's would look like a difference.
         device["taints"] = [
             {"key": t.key, "value": str(t.value), "effect": "NoSchedule", "timeAdded": t.since}
             for t in taints
         ]
     return device
+
+
+def _consumable(capacity: Mapping[str, str], gpu: Gpu, sharing: Sharing) -> Json:
+    """A claim is charged all of any capacity that has no default, so each gets one."""
+    found = {name: {"value": value, "requestPolicy": {"default": "0"}} for name, value in capacity.items()}
+    if sharing.shares:
+        name, value, default, unit = "shares", str(sharing.shares), "1", "1"
+    else:
+        portion = min(sharing.memory_mib or 0, gpu.device_memory_mib or 0)
+        name, value, default, unit = "memory", capacity["memory"], attributes.mebibytes(portion), "1Mi"
+    policy = {"default": default, "validRange": {"min": unit, "step": unit}}
+    return {**found, name: {"value": value, "requestPolicy": policy}}
 
 
 def _name(node: str, driver: str, index: int) -> str:

@@ -2,17 +2,34 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuyard.api.cordon.names import Cordon, targets
+from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.gpuclass.members import GpuClass
 from gpuyard.api.health import Fault
 from gpuyard.api.modes import Mode
+from gpuyard.api.partitions.shapes import Layout
 from gpuyard.api.physical.facts import binding_mode
-from gpuyard.api.physical.names import BindingMode
+from gpuyard.api.physical.names import EXCLUDE_LABEL, BindingMode
 from gpuyard.kubeletplugin.holds import ForeignHold, Hold, Pod, Usage, Use
 from gpuyard.kubeletplugin.settings import Rules
 from gpuyard.vendors.registry import VENDORS
+
+
+class Offer(NamedTuple):
+    device: str
+    card: str
+    """Its PCI address."""
+    tainted: bool
+
+
+class Entry(NamedTuple):
+    """What others have written on a card's PhysicalGPU."""
+
+    labels: Mapping[str, str]
+    orphaned: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +44,18 @@ class NodeState:
     """By PCI address."""
     cordons: Sequence[Cordon] | None = None
     """All of the cluster's."""
+    layouts: Sequence[Layout] | None = None
+    classes: Sequence[GpuClass] | None = None
+    entries: Mapping[str, Entry] | None = None
+    """By PCI address. Only the leading agent reads them."""
+    made: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """By vendor, the names of the partitions that were made for claims."""
+    layout_file: str | GpuyardError | None = None
+    """The text of the vendor's own, or why it cannot be read."""
+    shaping: Mapping[str, str] = field(default_factory=dict)
+    """By PCI address, why the last try at a layout failed."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """The Node's."""
     claims: Sequence[Hold] = ()
     """The prepared ones, as of the last look at the checkpoint. Only the checkpoint itself may refuse."""
     foreign: Sequence[ForeignHold] | None = None
@@ -36,8 +65,8 @@ class NodeState:
     """Those of them under which the kubelet can reach us."""
     sliced: Collection[str] | None = None
     """The drivers that have slices for this node, whoever made them."""
-    published: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    """By vendor, the slots of which our slices were last known to offer anything without a taint."""
+    published: Mapping[str, frozenset[Offer]] = field(default_factory=dict)
+    """By vendor, what our slices were last known to have."""
     advertised: frozenset[str] = frozenset()
     """The device plugin resources of which the Node shows any as allocatable."""
     leading: bool = False
@@ -64,6 +93,17 @@ class NodeState:
         """Without virtual functions."""
         return [gpu for _, own in sorted(self.gpus.items()) for gpu in own if gpu.type == "gpu"]
 
+    @property
+    def informed(self) -> bool:
+        """Whether all has been read that could keep a GPU from a pod."""
+        return None not in (self.foreign, self.cordons, self.layouts, self.classes, self.entries)
+
+    def entry(self, gpu: Gpu) -> Entry:
+        return (self.entries or {}).get(gpu.parent or gpu.address, _NO_ENTRY)
+
+    def allows(self, gpu: Gpu) -> bool:
+        return self.rules.allows(gpu) and self.entry(gpu).labels.get(EXCLUDE_LABEL, "").lower() != "true"
+
     def mode_of(self, vendor: str) -> Mode | None:
         return self.mode if vendor in self.rules.vendors else Mode.NONE
 
@@ -87,6 +127,8 @@ class NodeState:
             found |= {} if gpu.problem.message in found.values() else {gpu.problem.kind: gpu.problem.message}
         return found
 
+
+_NO_ENTRY = Entry({})
 
 View = Callable[[NodeState], object]
 

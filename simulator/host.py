@@ -3,8 +3,9 @@
 import fcntl
 import json
 import re
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
@@ -12,8 +13,9 @@ from typing import Self
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import pci_address
-from gpuyard.simulator import driver, kernel, tree
-from gpuyard.simulator.machine import NVIDIA, STATE_FOLDER, Card, Machine
+from gpuyard.simulator import binding, driver, kernel, partitions, tree
+from gpuyard.simulator.machine import NVIDIA, SETTINGS_FOLDER, STATE_FOLDER, Card, Machine
+from gpuyard.vendors.host import read_text
 
 VERSION = 1
 
@@ -58,6 +60,38 @@ class SimulatedHost:
             before = self.machine
             yield (after := deepcopy(before))
             tree.update(self.root, _tree(before), _tree(after), self.root / _ATTIC)
+
+    def react(self) -> None:
+        """Do what the kernel does when sysfs is written to."""
+        if any(binding.requests(self.root)) or any(self._asked_functions(self.machine)):
+            with self.change() as machine:
+                for path in list(binding.requests(self.root)):
+                    binding.answer(self.root, machine, path, kernel.folders(machine))
+                for card, count in list(self._asked_functions(machine)):
+                    partitions.set_functions(machine, card, count)
+
+    def reboot(self) -> None:
+        with self.change() as machine:
+            machine.boot_id = str(uuid.uuid4())
+            machine.cards = [card for card in machine.cards if not card.parent]
+            for card in machine.cards:
+                partitions.reset_mig(self.root, card)
+                card.driver, card.open_in = next(iter(card.takes), card.driver), []
+                for path in (self.root / SETTINGS_FOLDER).glob(f"{card.nvml.get('uuid')}.*"):
+                    path.unlink()
+                card.faults = [fault for fault in card.faults if fault in ("overheat", "remap")]
+
+    def _asked_functions(self, machine: Machine) -> Iterator[tuple[Card, int]]:
+        for card in (card for card in machine.cards if "sriov_totalvfs" in card.sysfs):
+            with suppress(OSError, ValueError):
+                asked = int((self.root / kernel.device_folder(card) / "sriov_numvfs").read_text())
+                have = sum(other.parent == card.address for other in machine.cards)
+                if asked != have and 0 in (asked, have) and 0 <= asked <= int(card.sysfs["sriov_totalvfs"]):
+                    yield card, asked
+
+    def setting(self, card: Card, name: str) -> str | None:
+        """What `nvidia-smi` last set: `mode` or `timeslice`."""
+        return read_text(self.root / SETTINGS_FOLDER / f"{card.nvml['uuid']}.{name}")
 
     def fault(self, address: str, fault: str) -> None:
         with self.change() as machine:

@@ -1,13 +1,16 @@
 """What the kernel shows of a machine: `sys/`, `proc/` and `dev/`."""
 
 import struct
+from collections.abc import Iterator
+from itertools import product
 
+from gpuyard.simulator import binding
 from gpuyard.simulator.machine import INTEL, NVIDIA, SWITCH_ADDRESS, Card, Machine
 from gpuyard.simulator.tree import CharacterDevice, File, Tree, link, text
 
 _DRM_MAJOR, _NVIDIA_MAJOR = 226, 195
-# These two are dynamic on a real host.
-_UVM_MAJOR, _MEI_MAJOR = 509, 511
+# These are dynamic on a real host.
+_CAPS_MAJOR, _UVM_MAJOR, _MEI_MAJOR = 508, 509, 511
 
 # Neighbours that every server has, and that discovery must not take for GPUs.
 _BOARD = (
@@ -31,15 +34,20 @@ def tree(machine: Machine) -> Tree:
     neighbours = [] if machine.capture else list(_BOARD)
     if not machine.capture and any("switch_links" in card.nvml for card in machine.cards):
         neighbours.append(_NVSWITCH)
+    present = folders(machine)
     for card in (*neighbours, *machine.cards):
-        # NVIDIA's driver keeps a lost GPU's sysfs entry; Intel's card is simply gone.
-        if card.vendor_id != INTEL or "lost" not in card.faults:
+        if card in neighbours or card.address in present:
             files |= _function(card)
+        if "sriov_totalvfs" in card.sysfs and card.driver in ("i915", "xe") and "lost" not in card.faults:
+            files |= _virtual_functions(
+                card, [other for other in machine.cards if other.parent == card.address]
+            )
+    files |= binding.tree(machine, present)
     if machine.product_name:
         files["sys/class/dmi/id/product_name"] = text(machine.product_name)
     majors = {"mem": 1, "drm": _DRM_MAJOR, "mei": _MEI_MAJOR}
     if any(card.driver == "nvidia" for card in machine.cards):
-        majors |= {"nvidia": _NVIDIA_MAJOR, "nvidiactl": _NVIDIA_MAJOR}
+        majors |= {"nvidia": _NVIDIA_MAJOR, "nvidiactl": _NVIDIA_MAJOR, "nvidia-caps": _CAPS_MAJOR}
         majors |= {"nvidia-uvm": _UVM_MAJOR} if machine.uvm_loaded else {}
         files |= _nvidia_module(machine)
     lines = [f"{major:3} {name}\n" for name, major in sorted(majors.items(), key=lambda item: item[1])]
@@ -47,9 +55,37 @@ def tree(machine: Machine) -> Tree:
     return files
 
 
-def _function(card: Card) -> Tree:
+def folders(machine: Machine) -> dict[str, str]:
+    # NVIDIA's driver keeps a lost GPU's sysfs entry; Intel's card is simply gone.
+    present = (card for card in machine.cards if card.vendor_id != INTEL or "lost" not in card.faults)
+    return {card.address: device_folder(card) for card in present}
+
+
+def device_folder(card: Card) -> str:
     # A capture does not say which root a GPU is under, so its path must not either.
-    folder = f"sys/devices/{card.root or 'platform/replay'}/{card.address}"
+    return f"sys/devices/{card.root or 'platform/replay'}/{card.address}"
+
+
+def _virtual_functions(card: Card, functions: list[Card]) -> Tree:
+    files: Tree = {f"{device_folder(card)}/sriov_numvfs": text(len(functions))}
+    for number, function in enumerate(functions):
+        files |= link(f"{device_folder(card)}/virtfn{number}", device_folder(function))
+        files |= link(f"{device_folder(function)}/physfn", device_folder(card))
+    return files
+
+
+def _mig_minors(machine: Machine) -> Iterator[str]:
+    yield from ("config 1", "monitor 2")
+    for minor, instance in product((c.minor for c in machine.cards if "mig" in c.nvml), range(15)):
+        first = 3 + 135 * (minor or 0) + 9 * instance
+        yield f"gpu{minor}/gi{instance}/access {first}"
+        yield from (
+            f"gpu{minor}/gi{instance}/ci{compute}/access {first + 1 + compute}" for compute in range(8)
+        )
+
+
+def _function(card: Card) -> Tree:
+    folder = device_folder(card)
     values: dict[str, object] = {
         "vendor": f"0x{card.vendor_id:04x}",
         "class": f"0x{card.class_code:04x}00",
@@ -73,7 +109,7 @@ def _function(card: Card) -> Tree:
             f"{folder}/{name.format(card=f'drm/card{card.drm}')}": text(v) for name, v in card.sysfs.items()
         }
         files |= _drm(card, folder)
-    if card.driver in ("i915", "xe"):
+    if card.driver in ("i915", "xe") and not card.parent:
         files = _intel(card, folder) | files
     return files
 
@@ -133,6 +169,7 @@ def _intel(card: Card, folder: str) -> Tree:
 def _nvidia_module(machine: Machine) -> Tree:
     files: Tree = {
         "sys/module/nvidia/version": text(machine.driver_version),
+        "proc/driver/nvidia-caps/mig-minors": text("\n".join(_mig_minors(machine))),
         "proc/driver/nvidia/version": text(
             f"NVRM version: NVIDIA UNIX Kernel Module  {machine.driver_version}"
         ),

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 NVIDIA = 0x10DE
 INTEL = 0x8086
 STATE_FOLDER = ".simulator"
+SETTINGS_FOLDER = "sys/kernel/simulated"
+"""For what a driver is told to change. An agent's pod can write only under sys."""
 SWITCH_ADDRESS = "0000:00:03.0"
 
 
@@ -30,6 +32,14 @@ class Card:
     """Further files in its sysfs folder; `{card}` stands for its DRM folder."""
     nvml: dict[str, str | int] = field(default_factory=dict)
     """What NVML answers; see nvml.c for the keys. What is absent is not supported."""
+    parent: str | None = None
+    """The address of a virtual function's card."""
+    iommu_group: int | None = None
+    """None for one of its own."""
+    takes: list[str] = field(default_factory=list)
+    """The drivers that would bind to it."""
+    open_in: list[str] = field(default_factory=list)
+    """The names of the processes that have its nodes open."""
     faults: list[str] = field(default_factory=list)
     xids: list[int] = field(default_factory=list)
 
@@ -44,6 +54,9 @@ class Machine:
     driver_root: str | None = "/"
     """None if NVIDIA's user-space driver is not installed."""
     boot_id: str = "00000000-0000-4000-8000-000000000001"
+    iommu: bool = True
+    vfio_drivers: list[str] = field(default_factory=lambda: ["vfio-pci"])
+    """Those that are loaded."""
     uvm_loaded: bool = True
     missing_symbols: list[str] = field(default_factory=list)
     product_name: str | None = None

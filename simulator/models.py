@@ -80,6 +80,10 @@ def _i915(gib: int, tiles: int) -> dict[str, str]:
     }
 
 
+def _sriov(most: int) -> dict[str, str]:
+    return {"sriov_totalvfs": str(most), "sriov_drivers_autoprobe": "1"}
+
+
 _H100: dict[str, str | int] = {
     "vbios": "96.00.A5.00.01",
     "inforom": "G520.0200.00.05",
@@ -112,8 +116,8 @@ MODELS = {
     "geforce": Model(
         NVIDIA, 0x2487, _VGA, "nvidia", nvml=_nvidia("NVIDIA GeForce RTX 3060", 7, (8, 6), 12288, brand=5)
     ),
-    "flex170": Model(INTEL, 0x56C0, _DISPLAY, "i915", sysfs=_i915(16, tiles=1)),
-    "max1550": Model(INTEL, 0x0BD5, _DISPLAY, "i915", sysfs=_i915(128, tiles=2)),
+    "flex170": Model(INTEL, 0x56C0, _DISPLAY, "i915", sysfs=_i915(16, tiles=1) | _sriov(31)),
+    "max1550": Model(INTEL, 0x0BD5, _DISPLAY, "i915", sysfs=_i915(128, tiles=2) | _sriov(63)),
     "b60": Model(INTEL, 0xE211, _VGA, "xe", sysfs={"tile0/physical_vram_size_bytes": hex(24480 * _MIB)}),
 }
 
@@ -155,6 +159,7 @@ def _card(model: Model, position: int, count: int) -> Card:
         device_id=model.device_id,
         class_code=model.class_code,
         driver=model.driver,
+        takes=[model.driver, "vfio-pci", *["xe-vfio-pci"] * (model.driver == "xe")],
         root=f"pci{domain:04x}:{_ROOT_BUSES[root]:02x}",
         numa_node=int(position // 2 * 4 >= count),
         sysfs=dict(model.sysfs),

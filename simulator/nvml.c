@@ -2,7 +2,7 @@
  *
  * The files are .simulator/nvml/system and .simulator/nvml/<PCI address>, in the nearest folder above
  * the library that has them. Each line is key=value, and every call reads them anew. A key that is
- * absent means "not supported", and a key with a function's name is the code that it must return.
+ * absent means "not supported", and a key with a function's name is the code that it must return, or "hang".
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -13,18 +13,19 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/file.h>
 #include <sys/inotify.h>
 #include <time.h>
 #include <unistd.h>
 
 enum {
-    SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6,
+    SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15, VERSION_MISMATCH = 25,
 };
 enum { MAX_CARDS = 128, XID_EVENT = 0x8, LINK_TO_GPU = 0, LINK_TO_SWITCH = 2, POLL_MICROSECONDS = 20000 };
 enum { LINK_COUNT = 91, SIGNED_LONG_LONG = 4 };
 
-typedef struct { char address[24]; } Card;
+typedef struct Card { char address[24]; struct Card *parent; unsigned gi, ci; } Card;
 typedef struct { char text[16384]; } Answers;
 typedef struct { char legacy_id[16]; unsigned domain, bus, device, ids, subsystem; char id[32]; } PciInfo;
 typedef struct { unsigned long long total, free, used; } Memory;
@@ -44,15 +45,27 @@ static unsigned card_count, sessions;
 #define TRY(call) do { int code_ = (call); if (code_) return code_; } while (0)
 #define ASK(card) Answers answers; TRY(ask(card, __func__, &answers))
 
-static int load(const char *name, Answers *answers) {
+#define SETTINGS "sys/kernel/simulated"
+
+static int append(const char *place, const char *name, Answers *answers) {
     char path[PATH_MAX + 64];
-    snprintf(path, sizeof path, "%s/.simulator/nvml/%s", folder, name);
+    snprintf(path, sizeof path, "%s/%s/%s", folder, place, name);
     int file = open(path, O_RDONLY | O_CLOEXEC);
     if (file < 0) return 0;
-    ssize_t size = read(file, answers->text, sizeof answers->text - 1);
+    size_t used = strlen(answers->text);
+    ssize_t size = read(file, answers->text + used, sizeof answers->text - 1 - used);
     close(file);
-    answers->text[size > 0 ? size : 0] = 0;
+    answers->text[used + (size > 0 ? size : 0)] = 0;
     return 1;
+}
+
+/* The first line with a key counts, so what the calls have changed comes first: see mig.c. */
+static int load(const char *name, Answers *answers) {
+    char changed[40];
+    snprintf(changed, sizeof changed, "%s.mig", name);
+    answers->text[0] = 0;
+    append(SETTINGS, changed, answers);
+    return append(".simulator/nvml", name, answers);
 }
 
 static const char *find(const Answers *answers, const char *key) {
@@ -103,7 +116,8 @@ static int ask(const Card *card, const char *function, Answers *answers) {
     if (!sessions) return UNINITIALIZED;
     for (;; usleep(POLL_MICROSECONDS)) {
         if (!load(card ? card->address : "system", answers)) return card ? GPU_IS_LOST : DRIVER_NOT_LOADED;
-        if (!find(answers, "hang")) break;
+        const char *answer = find(answers, function);
+        if (!find(answers, "hang") && !(answer && !strncmp(answer, "hang", 4))) break;
     }
     return find(answers, "lost") ? GPU_IS_LOST : (int)digits(find(answers, function), 10, 3);
 }
@@ -141,7 +155,7 @@ int nvmlInitWithFlags(unsigned flags) {
     string(&answers, "cards", list, sizeof list);
     card_count = 0;
     for (char *address; card_count < MAX_CARDS && (address = strtok_r(rest, " ", &rest));)
-        snprintf(cards[card_count++].address, sizeof(Card), "%s", address);
+        snprintf(cards[card_count++].address, sizeof cards->address, "%s", address);
     return SUCCESS;
 }
 
@@ -152,6 +166,8 @@ const char *nvmlErrorString(int code) {
     switch (code) {
     case SUCCESS: return "Success";
     case NOT_SUPPORTED: return "Not Supported";
+    case 19: return "In use by another client";
+    case 23: return "Insufficient Resources";
     case GPU_IS_LOST: return "GPU is lost";
     default: return "Unknown Error";
     }
@@ -195,7 +211,6 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Card **card) {
 #define STRING(function, key) \
     int function(Card *card, char *out, unsigned size) { ASK(card); return string(&answers, key, out, size); }
 STRING(nvmlDeviceGetName, "name")
-STRING(nvmlDeviceGetUUID, "uuid")
 STRING(nvmlDeviceGetSerial, "serial")
 STRING(nvmlDeviceGetVbiosVersion, "vbios")
 STRING(nvmlDeviceGetInforomImageVersion, "inforom")
@@ -446,3 +461,5 @@ int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned milliseconds) {
     pthread_mutex_unlock(&news_lock);
     return code;
 }
+
+#include "mig.c"

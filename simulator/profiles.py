@@ -1,14 +1,14 @@
 """MIG profiles, from real listings. The fields are in the order of NVML's structure."""
 
-# NVML's index, profile ID, slices, most instances.
+# NVML's index, profile ID, slices, most instances, and the size and starts in memory slices.
 _GEOMETRY = (
-    (0, 19, 1, 7),
-    (7, 20, 1, 1),
-    (9, 15, 1, 4),
-    (1, 14, 2, 3),
-    (2, 9, 3, 2),
-    (3, 5, 4, 1),
-    (4, 0, 7, 1),
+    (0, 19, 1, 7, "1 0 1 2 3 4 5 6"),
+    (7, 20, 1, 1, "1 0 1 2 3 4 5 6"),
+    (9, 15, 1, 4, "2 0 2 4 6"),
+    (1, 14, 2, 3, "2 0 2 4"),
+    (2, 9, 3, 2, "4 0 4"),
+    (3, 5, 4, 1, "4 0"),
+    (4, 0, 7, 1, "8 0"),
 )
 
 # Multiprocessors, copy engines, decoders, encoders, JPEG and optical flow engines, MiB.
@@ -23,7 +23,7 @@ H100 = (
 
 
 def answers(sizes: tuple[str, ...]) -> dict[str, str | int]:
-    return {
-        f"profile.{index}": f"{id_} 0 {slices} {most} {size}"
-        for (index, id_, slices, most), size in zip(_GEOMETRY, sizes, strict=True)
-    }
+    found: dict[str, str | int] = {}
+    for (index, id_, slices, most, starts), size in zip(_GEOMETRY, sizes, strict=True):
+        found |= {f"profile.{index}": f"{id_} 0 {slices} {most} {size}", f"starts.{id_}": starts}
+    return found

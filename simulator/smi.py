@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gpuyard.simulator.machine import NVIDIA, STATE_FOLDER, SWITCH_ADDRESS, Card, Machine
+from gpuyard.simulator.machine import NVIDIA, SETTINGS_FOLDER, STATE_FOLDER, SWITCH_ADDRESS, Card, Machine
 from gpuyard.simulator.tree import File, Tree, text
 
 # On the host it finds the state folder above itself. In a container it knows only its device nodes.
@@ -21,12 +21,19 @@ gpu() {{
 show() {{
     while IFS= read -r line; do printf '%s\\n' "$line"; done <"$root/{state}/$1"
 }}
+note() {{
+    [ ! -e "$root/{state}/refuse-settings" ] || {{ echo Insufficient Permissions; exit 4; }}
+    echo "$3" >"$root/{settings}/$1.$2"
+}}
 case "$*" in
+    "-i "*" -c "*) note "$2" mode "$4" ;;
+    "-i "*" -pm "*) note "$2" persistence "$4" ;;
+    "compute-policy -i "*" --set-timeslice "[0-3]) note "$3" timeslice "$5" ;;
     "" | -L | --list-gpus) {gpus} ;;
     "-q -x" | "-x -q") show nvidia-smi.xml ;;
     "topo -m") show topo.txt ;;
     "nvlink -R") show nvlink.txt ;;
-    *) echo "The simulated nvidia-smi knows only -L, -q -x, topo -m and nvlink -R." >&2; exit 2 ;;
+    *) echo "The simulated nvidia-smi does not know: $*" >&2; exit 2 ;;
 esac
 """
 
@@ -49,7 +56,11 @@ def _script(cards: list[Card]) -> str:
         for card in cards
         if "lost" not in card.faults
     ]
-    return _SCRIPT.format(state=STATE_FOLDER, gpus="; ".join(calls) or "echo No devices were found; exit 6")
+    return _SCRIPT.format(
+        state=STATE_FOLDER,
+        settings=SETTINGS_FOLDER,
+        gpus="; ".join(calls) or "echo No devices were found; exit 6",
+    )
 
 
 def _topology(cards: list[Card], nics: Mapping[str, str]) -> str:

@@ -29,3 +29,15 @@ def serial_labels(labels):
         for name, value in labels.items()
         if name.startswith("gpuid.github.com/")
     }
+
+
+def nvidia_config(kind="GpuConfig", **fields):
+    return {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, **fields}
+
+
+def mps(kind="GpuConfig", **fields):
+    return nvidia_config(kind, sharing={"strategy": "MPS", "mpsConfig": fields})
+
+
+def time_slicing(interval):
+    return nvidia_config(sharing={"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": interval}})

@@ -1,11 +1,12 @@
 """The half of a vendor that does I/O."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gpuyard.api.configs import Mps, Tuning
 from gpuyard.api.edits import Edits
-from gpuyard.api.gpu import Gpu
+from gpuyard.api.gpu import Change, Gpu
 from gpuyard.api.health import Incident
 from gpuyard.api.telemetry import Sample
 from gpuyard.vendors.host import Host
@@ -22,14 +23,39 @@ class Metadata:
     """The commands that failed, for want of which it says less."""
 
 
+class Multiplexer(Protocol):
+    """A claim's MPS daemons, one for each `group` of its devices. They run in a pod, apart from the agent."""
+
+    async def start(self, claim: str, group: int, gpus: Sequence[Gpu], mps: Mps) -> None:
+        """Returns once it serves."""
+
+    async def keep(self, claims: Collection[str]) -> None:
+        """Stop those of all other claims."""
+
+    def edits(self, claim: str, group: int) -> Edits: ...
+
+
 class Adapter(Protocol):
     """One vendor's hardware on one host. The edit methods raise GpuyardError naming what is missing."""
+
+    multiplexer: Multiplexer | None
 
     def __init__(self, host: Host, report: Reporter | None = None) -> None:
         """`report` is called on the event loop. Without it, nothing is measured or listened for."""
 
     async def scan(self) -> Sequence[Gpu]:
         """Every card on the bus, in bounded time. A card that cannot be used comes with its `problem`."""
+
+    async def reshape(self, gpu: Gpu, change: Change) -> Sequence[Gpu]:
+        """Make what is not yet made of `change`, which may be empty, and return what `scan` now would."""
+
+    async def tune(self, gpu: Gpu, tuning: Tuning) -> None: ...
+
+    async def pass_through(self, gpu: Gpu) -> Sequence[Gpu]:
+        """Bind it to VFIO, or leave it as it was and raise. Returns what `scan` now would."""
+
+    async def take_back(self, gpu: Gpu, driver: str | None) -> Sequence[Gpu]:
+        """The same the other way. With no `driver`, any of the vendor's will do."""
 
     def samples(self) -> Mapping[str, Sample]:
         """What the last scan measured, by PCI address."""

@@ -4,14 +4,17 @@ from collections.abc import Iterable
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.labels import common_labels, encode
+from gpuyard.api.modes import MigStrategy
 from gpuyard.vendors.registry import dialects
 
 
-def node_labels(gpus: Iterable[Gpu], machine: str | None) -> dict[str, str]:
+def node_labels(
+    gpus: Iterable[Gpu], machine: str | None, strategy: MigStrategy | None = None
+) -> dict[str, str]:
     """A card counts for as long as it is on the bus, whether or not it works."""
     cards = [gpu for gpu in gpus if gpu.type == "gpu" and gpu.on_bus]
     found = dict(common_labels(cards))
     for vendor, dialect in dialects().items():
         if own := [gpu for gpu in cards if gpu.vendor == vendor]:
-            found |= dialect.labels(own, machine)
+            found |= dialect.labels(own, machine, strategy)
     return encode(found)

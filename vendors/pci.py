@@ -7,12 +7,14 @@ from pathlib import Path
 
 from gpuyard.api.edits import DeviceNode
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import PciDevice, Problem, Trouble, pci_address, pci_order
+from gpuyard.api.gpu import MIB, Iommu, PciDevice, Problem, Trouble, pci_address, pci_order
 from gpuyard.vendors.host import Host, list_names, read_int, read_text
 
 BY_PATH = "/dev/dri/by-path"
 
 _DEVICES = "/sys/bus/pci/devices"
+_DISPLAY_CLASSES = (0x03, 0x12)
+_MEMORY_WINDOW = 0x200
 _EXTENDED_CAPABILITIES = 0x100
 _SERIAL_CAPABILITY = 0x0003
 
@@ -44,7 +46,7 @@ class Bus:
             vendor_id, class_code = read_int(path / "vendor", 16), read_int(path / "class", 16)
             if vendor_id is None or class_code is None or pci_address(address) != address:
                 continue
-            if vendor_id == self._vendor_id and class_code >> 16 in (0x03, 0x12):
+            if vendor_id == self._vendor_id and class_code >> 16 in _DISPLAY_CLASSES:
                 self._found[address, inode] = self._read(address, class_code >> 8)
             else:
                 self._passed_over.add((address, inode))
@@ -65,12 +67,39 @@ class Bus:
             numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
             # Read before the driver's name: a rebind in between then shows as one more change.
             binding=binding(self._host, address),
-            driver=_link(path / "driver").rpartition("/")[2] or None,
+            driver=driver(self._host, address),
+            iommu=self._iommu(address),
         )
+
+    def _iommu(self, address: str) -> Iommu | None:
+        group = _link(folder(self._host, address) / "iommu_group").rpartition("/")[2]
+        if not group.isdecimal() or any(
+            is_display(self._host, own) for own in neighbours(self._host, address)
+        ):
+            return None
+        # Each of the first six lines has a window's start, end and flags.
+        table = (read_text(folder(self._host, address) / "resource") or "").splitlines()[:6]
+        windows = [[int(number, 16) for number in re.findall("0x[0-9a-f]{16}", line)] for line in table]
+        size = sum(own[1] - own[0] + 1 for own in windows if len(own) == 3 and own[2] & _MEMORY_WINDOW) // MIB
+        rounded = 1 << (size - 1).bit_length() if size > 0 else None
+        return Iommu(int(group), self._host.path("/sys/class/misc/iommu").exists(), rounded)
 
 
 def folder(host: Host, address: str) -> Path:
     return host.path(f"{_DEVICES}/{address}")
+
+
+def driver(host: Host, address: str) -> str | None:
+    return _link(folder(host, address) / "driver").rpartition("/")[2] or None
+
+
+def neighbours(host: Host, address: str) -> list[str]:
+    """The others in its IOMMU group."""
+    return [own for own in list_names(folder(host, address) / "iommu_group/devices") if own != address]
+
+
+def is_display(host: Host, address: str) -> bool:
+    return (read_int(folder(host, address) / "class", 16) or 0) >> 16 in _DISPLAY_CLASSES
 
 
 def binding(host: Host, address: str) -> int | None:

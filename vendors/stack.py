@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from gpuyard.api.configs import Form
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,23 @@ class Stack:
     """A regular expression for the node labels that exist only while a driver is loaded."""
     passthrough_resources: Sequence[str] = ()
     """The resources for whole GPUs that go to a virtual machine."""
+    partitioning: str = ""
+    """The technology."""
+    partition_class: tuple[str, str] | None = None
+    """The name of the DeviceClass for partitions, and their `type`."""
+    partition_resources: str | None = None
+    """How the names of the device plugin's resources for them start."""
+    layout_label: str | None = None
+    """The node label that asks for a layout. The one with `.state` after it answers."""
+    vfio_class: str | None = None
+    """The name of the DeviceClass for passthrough."""
+    vfio_type: str | None = None
+    """The `type` of its devices. None if it has the ordinary ones, and asking for the class is what tells."""
+    mps_configs: Mapping[Form, Mapping[str, object]] = field(default_factory=dict)
+    """The opaque parameters that ask for MPS."""
+
+    def is_partition_resource(self, resource: str) -> bool:
+        return bool(self.partition_resources and resource.startswith(self.partition_resources))
 
     def offers_gpus_as(self, resource: str) -> bool:
         return re.fullmatch(self.plugin_resources, resource) is not None

@@ -5,16 +5,13 @@ from typing import Annotated
 from pydantic import ConfigDict, Field
 
 from gpuyard.api.cordon.names import CORDONED, DRAINED, KIND, PLURAL
-from gpuyard.api.fields import Conditions, Model, Name, Text, checked, rule
+from gpuyard.api.fields import Conditions, Model, Name, PciAddress, Text, checked, rule
 from gpuyard.api.schema import Json, cluster_resource, openapi
 
 MAX_GPUS = 16
 MAX_PODS = 64
 
 _Identifier = Annotated[str, Field(max_length=128, pattern=r"^\S(.*\S)?$")]
-_Slot = Annotated[
-    str, Field(max_length=16, pattern="^([0-9a-fA-F]{1,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}[.][0-7]$")
-]
 
 
 class CordonSpec(Model):
@@ -34,7 +31,7 @@ class CordonSpec(Model):
     """This GPU, on any node."""
     node: Name | None = None
     """With `slot`: whichever card is there."""
-    slot: _Slot | None = None
+    slot: PciAddress | None = None
     """A PCI address, such as `0000:3b:00.0`."""
     reason: str = Field(min_length=1, max_length=256)
     """Why, for the next person."""

@@ -3,7 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpuyard.api.gpu import GONE, Gpu, Partitioning, PciDevice, PowerLimits, Profile, Trouble
+from gpuyard.api.gpu import (
+    GONE,
+    Gpu,
+    Partition,
+    Partitioning,
+    PciDevice,
+    PowerLimits,
+    Profile,
+    Sharing,
+    Trouble,
+)
 from gpuyard.api.physical.names import BindingMode, ConditionType
 
 Json = dict[str, Any]
@@ -15,7 +25,7 @@ _UNPARTITIONED = "None"
 
 
 def to_status(gpu: Gpu, compute_api: str) -> Json:
-    pci, parts = gpu.pci, gpu.partitioning
+    pci, parts, sharing = gpu.pci, gpu.partitioning, gpu.sharing
     status = {
         "identity": {"of": gpu.identity.title(), "serial": gpu.serial, "chassisSerial": gpu.chassis_serial},
         "pciInfo": {
@@ -39,6 +49,7 @@ def to_status(gpu: Gpu, compute_api: str) -> Json:
                 "supported": parts is not None,
                 "technology": parts and parts.technology,
                 "totalSlices": parts and parts.total_slices,
+                "switchable": (parts and parts.switchable) or None,
                 "profiles": parts and [_profile(profile) for profile in parts.profiles[:MAX_PROFILES]],
             },
         },
@@ -48,7 +59,13 @@ def to_status(gpu: Gpu, compute_api: str) -> Json:
             "computeAPIVersion": gpu.compute_api_version,
             "powerLimitCurrentW": gpu.power.current,
             "powerLimitEnforcedW": gpu.power.enforced,
-            "partition": {"mode": parts and (parts.technology if parts.enabled else _UNPARTITIONED)},
+            "partition": {
+                "mode": parts and (parts.technology if parts.enabled else _UNPARTITIONED),
+                "instances": [_instance(partition) for partition in gpu.partitions[:MAX_PROFILES]],
+                "virtualFunctions": (parts and parts.functions) or None,
+            },
+            "sharing": sharing and {"shares": sharing.shares, "memoryMiB": sharing.memory_mib},
+            "passthroughOnly": gpu.passthrough or None,
             "firmware": gpu.firmware,
             "fabricClique": gpu.fabric_clique,
             "virtual": gpu.virtual,
@@ -96,6 +113,8 @@ def from_status(status: Json) -> Gpu | None:
         ),
         partitioning=_partitioning(able.get("partitionSupport", {}), state.get("partition", {})),
         virtual=state.get("virtual"),
+        passthrough=state.get("passthroughOnly", False),
+        sharing=Sharing(own.get("shares"), own.get("memoryMiB")) if (own := state.get("sharing")) else None,
         problem=GONE if conditions.get(ConditionType.PRESENT) == "False" else None,
     )
 
@@ -131,11 +150,17 @@ def _profile(profile: Profile) -> Json:
     return {
         "name": profile.name,
         "profileID": profile.id,
-        "memoryMiB": profile.memory_mib,
+        **({"memoryMiB": profile.memory_mib} if profile.memory_mib else {}),
         "sliceCount": profile.slices,
         "maxInstances": profile.max_instances,
         "resources": dict(profile.resources),
+        **({"starts": list(profile.starts), "size": profile.size} if profile.starts else {}),
     }
+
+
+def _instance(partition: Partition) -> Json:
+    place = {"profile": partition.profile.name, "start": partition.start}
+    return known(place | {"uuid": partition.uuid, "computeSlices": partition.slices_used})
 
 
 def _partitioning(support: Json, partition: Json) -> Partitioning | None:
@@ -149,8 +174,22 @@ def _partitioning(support: Json, partition: Json) -> Partitioning | None:
             slices=p.get("sliceCount", 0),
             max_instances=p.get("maxInstances", 0),
             resources=p.get("resources", {}),
+            starts=tuple(p.get("starts", ())),
+            size=p.get("size", 0),
         )
         for p in support.get("profiles", ())
     )
-    enabled = partition.get("mode", _UNPARTITIONED) != _UNPARTITIONED
-    return Partitioning(support.get("technology", ""), enabled, False, support.get("totalSlices"), profiles)
+    named = {profile.name: profile for profile in profiles}
+    return Partitioning(
+        technology=support.get("technology", ""),
+        enabled=partition.get("mode", _UNPARTITIONED) != _UNPARTITIONED,
+        total_slices=support.get("totalSlices"),
+        profiles=profiles,
+        partitions=tuple(
+            Partition(named[own["profile"]], own["start"], own.get("uuid"), (0,), own.get("computeSlices"))
+            for own in partition.get("instances", ())
+            if own["profile"] in named
+        ),
+        switchable=support.get("switchable", False),
+        functions=partition.get("virtualFunctions", 0),
+    )

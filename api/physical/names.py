@@ -13,6 +13,8 @@ NODE_KEY = f"{DOMAIN}/node"
 """An annotation that never changes, and a label too where the name fits one."""
 PORT_ANNOTATION = f"{DOMAIN}/journal-port"
 """Set by an agent that runs on the host, and so has no pod to be found by."""
+EXCLUDE_LABEL = f"{DOMAIN}/exclude"
+"""With `true`, an administrator takes the card out of our hands."""
 
 _MAX_NODE = 230
 

@@ -58,7 +58,7 @@ class PciInfo(Model):
 
 class Profile(Model):
     name: Text | None = None
-    """Such as `1g.10gb`."""
+    """Such as `1g.10gb`, or `vf` for SR-IOV."""
     profile_id: int | None = Field(None, alias="profileID")
     """The driver's."""
     memory_mib: int | None = Field(None, alias="memoryMiB")
@@ -69,6 +69,10 @@ class Profile(Model):
     """On one card."""
     resources: Annotated[dict[str, int], Field(max_length=32)] | None = None
     """Counts, such as `multiprocessors`."""
+    starts: Annotated[list[int], Field(max_length=64)] | None = None
+    """The memory slices at which an instance can begin."""
+    size: int | None = None
+    """How many of those it takes."""
 
 
 class PartitionSupport(Model):
@@ -77,7 +81,9 @@ class PartitionSupport(Model):
     technology: Text | None = None
     """`MIG` or `SR-IOV`."""
     total_slices: int | None = None
-    """On the whole card."""
+    """On the whole card. For SR-IOV, the most virtual functions."""
+    switchable: bool | None = None
+    """Whether the mode changes without a reset."""
     profiles: Annotated[list[Profile], Field(max_length=MAX_PROFILES)] | None = None
     """Those that the driver lists."""
 
@@ -102,9 +108,37 @@ class Capabilities(Model):
     partition_support: PartitionSupport | None = None
 
 
+class Instance(Model):
+    profile: Text
+    """Its name."""
+    start: int
+    """Its first memory slice."""
+    uuid: Text | None = None
+    """Absent while it is half made."""
+    compute_slices: int | None = None
+    """Only for one of several devices into which an instance was split by hand."""
+    in_use: bool | None = None
+    """Whether a pod has it."""
+
+
 class Partition(Model):
     mode: Text | None = None
     """The technology if it is on, or else `None`."""
+    instances: Annotated[list[Instance], Field(max_length=64)] | None = None
+    """MIG's."""
+    virtual_functions: int | None = None
+    """How many it has."""
+    layout: Text | None = None
+    """The GPUPartitionLayout that it follows, or the node label as `key=value`."""
+    layout_generation: int | None = None
+    """The generation of that layout."""
+
+
+class Sharing(Model):
+    shares: int | None = None
+    """Of each device, if its layout shares it by count."""
+    memory_mib: int | None = Field(None, alias="memoryMiB")
+    """Of one share, if by memory."""
 
 
 class CurrentState(Model):
@@ -119,6 +153,9 @@ class CurrentState(Model):
     power_limit_enforced_w: int | None = None
     """The one in effect."""
     partition: Partition | None = None
+    sharing: Sharing | None = None
+    passthrough_only: bool | None = None
+    """Whether its layout keeps it for virtual machines."""
     firmware: Annotated[dict[str, Text], Field(max_length=32)] | None = None
     """Versions by part: `vbios`, `inforom` and `gsp`, or Intel's `gsc`."""
     fabric_clique: Text | None = None

@@ -12,7 +12,6 @@ NEVER = {
     "dp.plugin": _OWN_AGENT,
     "dp.levelzero": _OWN_AGENT,
     "dra.image": _OWN_AGENT,
-    "dra.manageBinding": "this release rebinds no GPU",
     "kernelModule": "this release installs no driver",
 }
 
@@ -39,7 +38,9 @@ def without_effect(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
         "" if spec.resource_monitoring else "resourceMonitoring is off; spec.otlp needs none"
     )
     if Mode.DP not in modes:
-        reasons["xpu.monitoringResource"] = "no node is in dp mode"
+        reasons |= dict.fromkeys(("xpu.monitoringResource", "nvidia.migStrategy"), "no node is in dp mode")
+    if Mode.DRA not in modes:
+        reasons |= dict.fromkeys(("nvidia.migOnDemand", "dra.manageBinding"), "no node is in dra mode")
     if not spec.health.evict_pods:
         reasons["disruption"] = "health.evictPods is off"
     if not spec.enable_kueue:
@@ -65,7 +66,7 @@ def _says_anything(value: object) -> bool:
 def _is_default(spec: PolicySpec, path: str) -> bool:
     """The API server fills these in as soon as their section is there, as it is for `xpu.otlp` alone."""
     section, _, name = path.partition(".")
-    own = {"xpu": spec.xpu, "dcgmExporter": spec.dcgm_exporter}.get(section)
+    own = {"xpu": spec.xpu, "dcgmExporter": spec.dcgm_exporter, "nvidia": spec.nvidia}.get(section)
     return own is not None and name not in own.model_dump(by_alias=True, exclude_defaults=True)
 
 

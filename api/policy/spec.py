@@ -5,16 +5,18 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from gpuyard.api.fields import (
+    DeviceId,
     Image,
     Labels,
     Model,
     Name,
+    NameOrEmpty,
     NamespaceName,
     Reference,
     checked,
     rule,
 )
-from gpuyard.api.modes import ByPath, Mode
+from gpuyard.api.modes import ByPath, MigStrategy, Mode
 from gpuyard.api.policy.health import Disruption, Health
 from gpuyard.api.policy.inventory import Inventory
 from gpuyard.api.policy.kernel_module import KernelModule
@@ -24,7 +26,6 @@ from gpuyard.api.policy.placement import Affinity, Toleration
 
 Vendor = Literal["nvidia", "intel"]
 
-_DeviceId = Annotated[str, Field(max_length=16, pattern="^0x[0-9a-f]{4}$")]
 _LogLevel = Annotated[int, Field(ge=0, le=4)]
 
 
@@ -39,10 +40,20 @@ class IdFilter(Model):
         )
     )
 
-    allow_ids: list[_DeviceId] = Field([], max_length=128, alias="allowIDs")
+    allow_ids: list[DeviceId] = Field([], max_length=128, alias="allowIDs")
     """Of this vendor's GPUs, offer only those with these PCI device IDs, such as `0x56c0`. In every mode."""
-    deny_ids: list[_DeviceId] = Field([], max_length=128, alias="denyIDs")
+    deny_ids: list[DeviceId] = Field([], max_length=128, alias="denyIDs")
     """Offer none with these IDs. Not together with `allowIDs`."""
+
+
+class Nvidia(IdFilter):
+    mig_on_demand: bool = False
+    """In `dra` mode, offer every MIG placement of the GPUs that no layout has, and make each when it is
+    claimed. It needs the gate `DRAPartitionableDevices`."""
+    mig_strategy: MigStrategy = MigStrategy.SINGLE
+    """What MIG instances are offered as in `dp` mode."""
+    mig_config_map: NameOrEmpty | None = None
+    """A ConfigMap whose `config.yaml`, in mig-parted's format, has more names for `nvidia.com/mig.config`."""
 
 
 class DevicePlugin(IdFilter):
@@ -66,7 +77,9 @@ class Dra(Model):
     affinity: Affinity | None = None
     """A core/v1 Affinity for the agent, when `resourceRegistration` is `dra`."""
     manage_binding: bool = False
-    """Rebind GPUs between their driver and VFIO."""
+    """Bind a GPU to VFIO for a claim, and back afterwards. Also take back one that is `Orphaned`."""
+    orphan_after_seconds: int = Field(600, ge=1, le=30 * 86400)
+    """How long a GPU may be bound to VFIO, with no claim, before it counts as `Orphaned`."""
     image: Image | None = None
     """The image of Intel's DRA driver."""
 
@@ -145,7 +158,7 @@ class PolicySpec(Model):
     """Settings for `enableKueue`."""
     inventory: Inventory = Inventory()
     """Labels, annotations, history and export."""
-    nvidia: IdFilter = IdFilter()
+    nvidia: Nvidia = Nvidia()
     """For NVIDIA's GPUs."""
     dp: DevicePlugin = DevicePlugin()
     """The filters and `byPathMode` are for Intel's GPUs only."""

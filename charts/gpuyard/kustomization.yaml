@@ -3,5 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - crds/clusterpolicies.yaml
+  - crds/gpuclasses.yaml
   - crds/gpucordons.yaml
+  - crds/gpupartitionlayouts.yaml
   - crds/physicalgpus.yaml

@@ -10,7 +10,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, pci_address
 from gpuyard.api.physical import facts
 from gpuyard.kube import credentials
-from gpuyard.kube.client import Client, Json
+from gpuyard.kube.client import Client, Json, Query
 from gpuyard.kube.kinds import PHYSICAL_GPU, Kind
 
 _NAMED = 5
@@ -48,16 +48,17 @@ class Placed:
         return f"{self.node}/{self.gpu.address}" + (f" (serial {self.gpu.serial})" if self.gpu.serial else "")
 
 
-async def listed(client: Client, kind: Kind) -> list[Json]:
-    if (items := await client.items(kind.path())) is None:
+async def listed(client: Client, kind: Kind, query: Query | None = None) -> list[Json]:
+    if (items := await client.items(kind.path(), query)) is None:
         raise GpuyardError(f"the cluster has no {kind.name}; is gpuyard installed, and are its CRDs current?")
     return items
 
 
-async def gpus(client: Client) -> list[Placed]:
+async def gpus(client: Client, node: str | None = None) -> list[Placed]:
+    query = {"fieldSelector": f"status.nodeInfo.nodeName={node}"} if node else None
     return [
         Placed(item["status"].get("nodeInfo", {}).get("nodeName", ""), gpu, item)
-        for item in await listed(client, PHYSICAL_GPU)
+        for item in await listed(client, PHYSICAL_GPU, query)
         if (gpu := facts.from_status(item.get("status", {})))
     ]
 

@@ -6,7 +6,7 @@ import typer
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.text import printable
-from gpuyard.cli.kubectl import history, service
+from gpuyard.cli.kubectl import history, partition, service
 
 app = typer.Typer(
     help="Day-to-day work with a cluster's GPUs.",
@@ -18,6 +18,7 @@ app.command()(history.find)
 app.command()(history.history)
 for name, command in service.COMMANDS.items():
     app.command(name)(command)
+app.add_typer(partition.app, name="partition")
 
 
 def main() -> None:

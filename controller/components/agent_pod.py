@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from gpuyard.api.configs import MPS_FOLDER
 from gpuyard.api.health import Blame
 from gpuyard.api.policy import otlp_files
 from gpuyard.api.policy.health import Health
@@ -15,14 +16,18 @@ from gpuyard.kube.client import Json
 
 NAME = AGENT
 PORT_NAME, PORT = "metrics", 9400
+PRIVILEGED = {"privileged": True, "runAsUser": 0, "runAsGroup": 0, "readOnlyRootFilesystem": True}
 
 _METADATA = "/metadata"
+_LAYOUTS = "/etc/mig"
 _LOG_LEVELS = ("warning", "info", "info", "debug", "debug")
 
 
 def pod_spec(spec: PolicySpec, installation: Installation, more: Additions) -> Json:
     folder = PurePosixPath(installation.host_root, spec.inventory.metadata_file.path.lstrip("/")).parent
     metadata = {"name": "metadata", "hostPath": {"path": str(folder), "type": "DirectoryOrCreate"}}
+    mps = {"path": str(PurePosixPath(installation.host_root, MPS_FOLDER[1:])), "type": "DirectoryOrCreate"}
+    layouts = {"name": spec.nvidia.mig_config_map, "optional": True}
     return {
         **more.pod,
         "serviceAccountName": NAME,
@@ -34,6 +39,9 @@ def pod_spec(spec: PolicySpec, installation: Installation, more: Additions) -> J
             {"name": "kubelet", "hostPath": {"path": installation.kubelet_root, "type": "Directory"}},
             {"name": "cdi", "hostPath": {"path": installation.cdi_dir, "type": "DirectoryOrCreate"}},
             *([metadata] if spec.inventory.metadata_file.enabled else []),
+            {"name": "sys", "hostPath": {"path": str(PurePosixPath(installation.host_root, "sys"))}},
+            {"name": "mps", "hostPath": mps},
+            *([{"name": "mig", "configMap": layouts}] if spec.nvidia.mig_config_map else []),
             *_otlp_volumes(spec),
             *more.volumes,
         ],
@@ -43,6 +51,11 @@ def pod_spec(spec: PolicySpec, installation: Installation, more: Additions) -> J
 def pull_secrets(spec: PolicySpec, installation: Installation) -> list[Json]:
     names = [*installation.pull_secrets, *([spec.pull_secret.name] if spec.pull_secret else [])]
     return [{"name": name} for name in dict.fromkeys(names)]
+
+
+def unexpanded(argument: str) -> str:
+    """The kubelet would expand $(NAME)."""
+    return argument.replace("$", "$$")
 
 
 def arguments(spec: PolicySpec) -> list[str]:
@@ -62,6 +75,10 @@ def arguments(spec: PolicySpec) -> list[str]:
         *(["--monitoring-resources"] if spec.resource_monitoring else []),
         f"--log-level={_LOG_LEVELS[max(spec.log_level, spec.dp.log_level, spec.dra.log_level)]}",
         *_inventory_arguments(spec.inventory),
+        f"--mig-strategy={spec.nvidia.mig_strategy}",
+        *(["--mig-on-demand"] if spec.nvidia.mig_on_demand else []),
+        *([f"--mig-config={_LAYOUTS}/config.yaml"] if spec.nvidia.mig_config_map else []),
+        *(["--manage-binding"] if spec.dra.manage_binding else []),
         *_health_arguments(spec.health),
         *(otlp.arguments(spec.gateway) if spec.gateway else []),
     ]
@@ -111,7 +128,7 @@ def _container(spec: PolicySpec, installation: Installation, more: Additions) ->
         "name": "agent",
         "image": installation.image,
         "imagePullPolicy": installation.pull_policy,
-        "args": ["agent", *(flag.replace("$", "$$") for flag in flags)],  # The kubelet would expand $(NAME).
+        "args": ["agent", *map(unexpanded, flags)],
         "env": [
             _from_field("GPUYARD_NODE_NAME", "spec.nodeName"),
             _from_field("POD_NAME", "metadata.name"),
@@ -124,17 +141,20 @@ def _container(spec: PolicySpec, installation: Installation, more: Additions) ->
         **(restarting if spec.dra.pod_health_check else {}),
         "resources": {**installation.resources, **more.resources},
         # Privileged to open the GPUs without claiming them.
-        "securityContext": {
-            "privileged": True,
-            "runAsUser": 0,
-            "runAsGroup": 0,
-            "readOnlyRootFilesystem": True,
-        },
+        "securityContext": PRIVILEGED,
         "volumeMounts": [
             {"name": "host", "mountPath": "/host", "readOnly": True, **propagated},
             {"name": "kubelet", "mountPath": installation.kubelet_root, **propagated},
             {"name": "cdi", "mountPath": "/var/run/cdi"},
             *([{"name": "metadata", "mountPath": _METADATA}] if spec.inventory.metadata_file.enabled else []),
+            # Writable, for virtual functions and driver binding.
+            {"name": "sys", "mountPath": "/host/sys"},
+            {"name": "mps", "mountPath": f"/host{MPS_FOLDER}"},
+            *(
+                [{"name": "mig", "mountPath": _LAYOUTS, "readOnly": True}]
+                if spec.nvidia.mig_config_map
+                else []
+            ),
             *[otlp_files.MOUNT] * len(_otlp_volumes(spec)),
             *more.mounts,
         ],

@@ -10,8 +10,8 @@ from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
 
 
-def wanted(snapshot: Snapshot) -> list[DeviceClass]:
-    return [c for c in device_classes.ALL if c.vendor in (None, *snapshot.spec.vendors)]
+def special(snapshot: Snapshot) -> list[DeviceClass]:
+    return device_classes.special(snapshot.spec.vendors, rebinding=snapshot.spec.dra.manage_binding)
 
 
 def plan(snapshot: Snapshot) -> Plan:
@@ -22,7 +22,7 @@ def plan(snapshot: Snapshot) -> Plan:
             f"the cluster does not serve {kinds.DEVICE_CLASS.api_version}; use the mode dp, or turn DRA on"
         )
         return Plan(verdict=Verdict("False", "DRAUnavailable", message))
-    classes = wanted(snapshot)
+    classes = device_classes.usual(snapshot.spec.vendors) + special(snapshot)
     message = f"claims can name {', '.join(c.name for c in classes)}"
     message += _extended_resource_note(snapshot, {c.resource for c in classes if c.resource})
     objects = [manifest(c, extended=snapshot.extended_resources) for c in classes]
@@ -47,11 +47,13 @@ def _extended_resource_note(snapshot: Snapshot, resources: set[str]) -> str:
     )
 
 
-def manifest(device_class: DeviceClass, *, extended: bool) -> Json:
+def manifest(device_class: DeviceClass, labels: dict[str, str] | None = None, *, extended: bool) -> Json:
     spec: Json = {"selectors": [{"cel": {"expression": device_class.selector}}]}
     if extended and device_class.resource:
         spec["extendedResourceName"] = device_class.resource
-    return kinds.DEVICE_CLASS.new(device_class.name, None, spec)
+    if device_class.config:
+        spec["config"] = [{"opaque": {"driver": device_class.driver, "parameters": device_class.config}}]
+    return kinds.DEVICE_CLASS.new(device_class.name, None, spec, labels)
 
 
 COMPONENT = Component("DeviceClassesReady", [kinds.DEVICE_CLASS], plan, essential=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
 
-import yaml
-
 from gpuyard.api.attributes import DOMAIN
+from gpuyard.api.documents import load_yaml
+from gpuyard.api.errors import GpuyardError
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.modes import MODE_LABEL, Mode
 from gpuyard.controller import kinds, references
@@ -81,16 +81,9 @@ def _flaw(text: str) -> str | None:
     if len(text) > MAX_CONFIG:
         return f"is longer than {MAX_CONFIG} characters"
     try:
-        return (
-            None
-            if isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode)
-            else "is not a YAML mapping"
-        )
-    except RecursionError:
-        return "is nested too deeply"
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # Its text would quote the line.
-        mark = getattr(error, "problem_mark", None)
-        return "is not valid YAML" + (f", at line {mark.line + 1}" if mark else "")
+        return None if isinstance(load_yaml(text, ""), dict) else "is not a YAML mapping"
+    except GpuyardError as error:
+        return str(error).strip()
 
 
 def _config(snapshot: Snapshot, daemon: Daemon) -> str | None:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from gpuyard.api.modes import Mode
 from gpuyard.controller import kinds
-from gpuyard.controller.components import classes
-from gpuyard.controller.components.quotas import gpu_totals, host_totals, share
+from gpuyard.controller.components.quotas import claimable, gpu_totals, host_totals, share
 from gpuyard.controller.kueue_config import mapping_lines
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
@@ -13,6 +12,9 @@ from gpuyard.kube.client import Json
 
 _KINDS = (kinds.FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)
 _FLAVOR = "gpuyard"
+_NAMED = 5
+# As many as a condition has room for. The rest follow once those are mapped.
+_ADVISED = 150
 
 
 def plan(snapshot: Snapshot) -> Plan:
@@ -53,15 +55,16 @@ def _unmapped(snapshot: Snapshot) -> Verdict | None:
     """Queues alone do not make Kueue count claims."""
     config, where = snapshot.kueue_config, snapshot.installation.kueue_config
     mapped = config.quota_names if config else {}
-    missing = [c.name for c in classes.wanted(snapshot) if c.name not in mapped]
+    missing = [c.name for c in claimable(snapshot) if c.name not in mapped]
     if not missing or not (Mode.DRA in snapshot.modes or snapshot.current_slices):
         return None
-    fix = f"Add these lines to its configuration and restart it:\n{mapping_lines(missing)}"
+    fix = f"Add these lines to its configuration and restart it:\n{mapping_lines(missing[:_ADVISED])}"
     if not config or config.problem:
         why = config.problem if config else "it does not exist"
         message = f"the quota may not be enforced: Kueue's ConfigMap {where} cannot be read, as {why}. {fix}"
         return Verdict("Unknown", "ConfigurationUnread", message)
-    message = f"the quota is not enforced: Kueue's ConfigMap {where} does not count {', '.join(missing)}"
+    named = ", ".join(missing[:_NAMED]) + f" and {len(missing) - _NAMED} more" * (len(missing) > _NAMED)
+    message = f"the quota is not enforced: Kueue's ConfigMap {where} does not count {named}"
     return Verdict("False", "ClassUnmapped", f"{message}. {fix}")
 
 

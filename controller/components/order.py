@@ -1,5 +1,17 @@
 """The components, in the order in which they are applied: Kueue's webhooks may be slow."""
 
-from gpuyard.controller.components import agent, classes, daemons, kueue, monitoring, nfd, otlp
+from gpuyard.controller.components import (
+    agent,
+    classes,
+    daemons,
+    gpu_classes,
+    kueue,
+    monitoring,
+    mps,
+    nfd,
+    otlp,
+)
 
-COMPONENTS = tuple(module.COMPONENT for module in (agent, classes, otlp, daemons, monitoring, nfd, kueue))
+COMPONENTS = tuple(
+    module.COMPONENT for module in (agent, classes, mps, gpu_classes, otlp, daemons, monitoring, nfd, kueue)
+)

@@ -4,23 +4,55 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from gpuyard.controller.components import classes
+from gpuyard.controller import device_classes
+from gpuyard.controller.components import classes, gpu_classes
+from gpuyard.controller.device_classes import DeviceClass, Traits
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.snapshot import Snapshot
 
 
 def gpu_totals(snapshot: Snapshot) -> dict[str, int]:
-    """By Kueue's name for them. A GPU counts once under each name that a class of its own maps to."""
+    """By Kueue's name for them. A device counts once under each name that a class of its own maps to.
+
+    A queue has room for few names, so a further class has a quota only once Kueue knows it.
+    """
     config, totals = snapshot.kueue_config or KueueConfig(), Counter(snapshot.plugin_gpus)
-    names = {c.name: config.quota_name(c.name) for c in classes.wanted(snapshot)}
-    for item in snapshot.current_slices:
-        for member_of, count in item.devices.items():
-            totals.update(dict.fromkeys({names[name] for name in member_of & names.keys()}, count))
+    usual = device_classes.usual(snapshot.spec.vendors)
+    counted = [*usual, *(own for own in _further(snapshot) if own.name in config.quota_names)]
+    devices, alternatives = _on_offer(snapshot)
+    by_profile = Counter[tuple[str, object]]()
+    for traits in {*devices, *alternatives}:
+        for name in {config.quota_name(own.name) for own in counted if own.has(traits)}:
+            totals[name] += devices[traits]
+            by_profile[name, dict(traits).get("profile")] += alternatives[traits]
+    # Partitions that are made on demand overlap, so only the most numerous profile counts.
+    totals.update({name: count for (name, _), count in sorted(by_profile.items(), key=lambda pair: pair[1])})
     # Kueue charges a class's extended resource to the class, even where a device plugin will serve it.
-    for device_class in classes.wanted(snapshot) if snapshot.extended_resources else ():
+    for device_class in usual if snapshot.extended_resources else ():
         if device_class.name in config.quota_names:
-            totals[names[device_class.name]] += snapshot.plugin_gpus.get(device_class.resource or "", 0)
+            totals[config.quota_name(device_class.name)] += snapshot.plugin_gpus.get(
+                device_class.resource or "", 0
+            )
     return {name: total for name, total in sorted(totals.items()) if total}
+
+
+def claimable(snapshot: Snapshot) -> list[DeviceClass]:
+    """The classes that Kueue should know. Those for partitions and VFIO are left out while they are empty."""
+    offered = [traits for counts in _on_offer(snapshot) for traits in counts]
+    special = [own for own in classes.special(snapshot) if any(map(own.has, offered))]
+    return [*device_classes.usual(snapshot.spec.vendors), *special, *gpu_classes.generated(snapshot)]
+
+
+def _further(snapshot: Snapshot) -> list[DeviceClass]:
+    return [*classes.special(snapshot), *gpu_classes.generated(snapshot)]
+
+
+def _on_offer(snapshot: Snapshot) -> tuple[Counter[Traits], Counter[Traits]]:
+    devices, alternatives = Counter[Traits](), Counter[Traits]()
+    for item in snapshot.current_slices:
+        devices.update(item.devices)
+        alternatives.update(item.alternatives)
+    return devices, alternatives
 
 
 def host_totals(snapshot: Snapshot) -> dict[str, int]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.controller.inventory.journals import Address, RemoteJournal, addresses
-from gpuyard.controller.inventory.slots import Allocation, Slot
+from gpuyard.controller.inventory.slots import Allocation, Slot, card
 from gpuyard.controller.kinds import CLAIM, POD
 from gpuyard.controller.observer import Observer
 from gpuyard.kube.client import Client, Json
@@ -67,7 +67,7 @@ class Finder:
             if device[1] == node and (name not in pods or pods[name]["metadata"]["uid"] == uid)
         }
         wanted, doubt = {slot.device: slot.gpu.address for slot in slots if slot.gpu}, None
-        held = [(name, device, wanted[device]) for name, device in spared if device in wanted]
+        held = [(name, device, wanted[card(device)]) for name, device in spared if card(device) in wanted]
         try:
             told = await self._ask(node, slots)
             held += [(h.pod, (h.resource, node, h.device), h.slot) for h in told if h.slot in wanted.values()]

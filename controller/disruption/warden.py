@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from http import HTTPStatus
 
 import aiohttp
 
@@ -22,11 +21,11 @@ from gpuyard.controller.inventory.slots import Slot, by_node
 from gpuyard.controller.kinds import CORDON
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Verdict
+from gpuyard.controller.reports import write_status
 from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions, is_true
-from gpuyard.kube.errors import ApiError
 
 DRAIN, UNHEALTHY = "drain", "unhealthy"
 
@@ -91,7 +90,7 @@ class Warden:
                 raise GpuyardError(self.chore.problem)
             return
         slots = [slot for slot in self._observer.slots.values() if slot.gpu]
-        claimed = {device for claim in self._observer.claims.values() for device in claim.devices}
+        claimed = {device for claim in self._observer.claims.values() for device in claim.cards}
         used = {s.name for s in slots if s.device in claimed or is_true(s.item, ConditionType.IN_USE)}
         draining = await self._cordons(slots, used)
         if not (spec := self._spec):
@@ -121,18 +120,11 @@ class Warden:
         settled = cordons.is_drained(item, slots) and not any(slot.name in used for slot in slots)
         due = by_node(filter(cordons.is_cordoned, slots)) if Cordon.of(item).drain and not settled else {}
         pods, doubt, nodes = dict[str, str](), None, set()
-        try:
-            for node, own in due.items():
-                found = await self._finder.find(node, own, CORDONED_TAINT)
-                pods, doubt = pods | await self._evict(node, found, DRAIN), doubt or found.doubt
-                nodes |= {node} if found.occupants else set()
-            if (status := cordons.status(item, slots, Progress(pods, doubt))) != item.get("status"):
-                metadata = {"resourceVersion": item["metadata"]["resourceVersion"]}
-                path = f"{CORDON.path(name=item['metadata']['name'])}/status"
-                await self._client.patch(path, {"metadata": metadata, "status": status})
-        except ApiError as error:  # The watch brings what has changed.
-            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
-                raise
+        for node, own in due.items():
+            found = await self._finder.find(node, own, CORDONED_TAINT)
+            pods, doubt = pods | await self._evict(node, found, DRAIN), doubt or found.doubt
+            nodes |= {node} if found.occupants else set()
+        await write_status(self._client, CORDON, item, cordons.status(item, slots, Progress(pods, doubt)))
         return nodes
 
     async def _unhealthy(self, spec: PolicySpec, slots: Sequence[Slot], used: Collection[str]) -> Verdict:

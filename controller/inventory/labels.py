@@ -1,15 +1,18 @@
 """The change that a node's labels need, as data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpuyard.api import serials
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.modes import Mode, labelled_mode
+from gpuyard.api.partitions.planner import Step
+from gpuyard.api.physical.names import ConditionType
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller.inventory.slots import Slot, whole
 from gpuyard.controller.summaries import Node
+from gpuyard.kube.conditions import conditions, is_true
 from gpuyard.vendors.labels import node_labels
-from gpuyard.vendors.registry import VENDORS
+from gpuyard.vendors.registry import VENDORS, dialects
 
 Changes = dict[str, str | None]
 """None removes."""
@@ -36,9 +39,33 @@ def _wanted(node: Node, slots: Sequence[Slot], spec: PolicySpec) -> dict[str, st
     """None while that cannot be told."""
     if (gpus := whole(slots)) is not None:
         machine = next(slot.node_info.get("machine") for slot in slots if slot.gpu)
-        return node_labels((gpu for gpu in gpus if gpu.vendor in spec.vendors), machine)
+        mode = labelled_mode(node.labels) or spec.resource_registration
+        strategy = spec.nvidia.mig_strategy if mode is Mode.DP else None
+        own = node_labels((gpu for gpu in gpus if gpu.vendor in spec.vendors), machine, strategy)
+        return own | dict(_layout_states(node, slots, spec))
     # Objects that are missing prove nothing about the hardware, unless its vendor is no longer ours.
     return None if slots or any(f"{DOMAIN}/{vendor}.count" in node.labels for vendor in spec.vendors) else {}
+
+
+def _layout_states(node: Node, slots: Sequence[Slot], spec: PolicySpec) -> Iterator[tuple[str, str]]:
+    """The answer to a label that asks for a layout. Nothing is rebooted, so it is never `rebooting`."""
+    for vendor, dialect in dialects().items():
+        if vendor not in spec.vendors or not (
+            value := node.labels.get(key := dialect.stack.layout_label or "")
+        ):
+            continue
+        able = [s for s in slots if s.gpu and s.gpu.vendor == vendor and s.gpu.partitioning]
+        able = [slot for slot in able if is_true(slot.item, ConditionType.SELECTED)]
+        steps = {
+            conditions(slot.item).get(ConditionType.CONFIGURED, {}).get("reason")
+            if slot.layout[0] == f"{key}={value}"
+            else Step.SETTLED
+            if slot.layout[1]  # A GPUPartitionLayout outranks the label.
+            else None
+            for slot in able
+        }
+        failed = Step.IMPOSSIBLE in steps or not (able or value == "all-disabled")
+        yield f"{key}.state", "failed" if failed else "success" if steps <= {Step.SETTLED} else "pending"
 
 
 def _difference(node: Node, wanted: Mapping[str, str], ours: set[str]) -> Changes:

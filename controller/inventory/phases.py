@@ -3,21 +3,22 @@
 from datetime import datetime
 
 from gpuyard.api.gpu import Trouble
+from gpuyard.api.partitions.planner import Step
 from gpuyard.api.physical.names import BindingMode, ConditionType, ManagementState, Phase
 from gpuyard.controller.inventory.slots import Slot
 from gpuyard.kube.client import Json
 from gpuyard.kube.conditions import condition, conditions, is_true
 
 GRACE_SECONDS = 600
-"""For a driver to come up, and for a GPU that is bound to VFIO to be taken by somebody."""
+"""For a driver to come up."""
 
 _MAX_MESSAGE = 1024
 _STRAY, _ORPHANED = "StrayBinding", "NoOwner"
 
 
-def status(slot: Slot, now: float, *, claimed: bool) -> Json:
+def status(slot: Slot, now: float, *, claimed: bool, orphan_after: float = GRACE_SECONDS) -> Json:
     phase, why = _phase(slot, now)
-    state, verdict, reason = _management(slot, now, claimed=claimed)
+    state, verdict, reason = _management(slot, now, orphan_after, claimed=claimed)
     if why and slot.gpu:
         why = f"{slot.gpu.address}{f' (serial {slot.gpu.serial})' if slot.gpu.serial else ''}: {why}"
     return {
@@ -54,12 +55,12 @@ def _phase(slot: Slot, now: float) -> tuple[Phase, str]:
         if found["reason"] == Trouble.NO_DRIVER:
             return Phase.PENDING, found["message"]
         return Phase.INITIALIZING if _age(found, now) < GRACE_SECONDS else Phase.FAILED, found["message"]
-    if found := failing.get(ConditionType.CONFIGURED):
+    if (found := failing.get(ConditionType.CONFIGURED)) and found["reason"] != Step.IMPOSSIBLE:
         return Phase.RECONFIGURING, found["message"]
     return Phase.READY, ""
 
 
-def _management(slot: Slot, now: float, *, claimed: bool) -> tuple[ManagementState, str, str]:
+def _management(slot: Slot, now: float, grace: float, *, claimed: bool) -> tuple[ManagementState, str, str]:
     """With the status and the reason of the condition `Managed`."""
     if not (slot.gpu and slot.gpu.on_bus):
         return ManagementState.UNKNOWN, "False", "NotPresent"
@@ -72,9 +73,11 @@ def _management(slot: Slot, now: float, *, claimed: bool) -> tuple[ManagementSta
     if used:
         return ManagementState.MANAGED, "True", "BackingAllocation"
     if _mode(slot) == BindingMode.PASSTHROUGH:
+        if slot.gpu.passthrough:
+            return ManagementState.MANAGED, "True", "DeclaredPassthrough"
         before = found.get(ConditionType.MANAGED, {})
         if before.get("reason") == _ORPHANED or (
-            before.get("reason") == _STRAY and _age(before, now) >= GRACE_SECONDS
+            before.get("reason") == _STRAY and _age(before, now) >= grace
         ):
             return ManagementState.ORPHANED, "False", _ORPHANED
         return ManagementState.UNKNOWN, "Unknown", _STRAY

@@ -1,10 +1,14 @@
 """What is kept of each PhysicalGPU, and of each claim."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
+from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu
+from gpuyard.api.partitions.names import card_of
 from gpuyard.api.physical import facts
 from gpuyard.api.physical.names import NODE_KEY, PORT_ANNOTATION
 from gpuyard.controller.summaries import DRIVERS
@@ -15,6 +19,20 @@ Device = tuple[str, str, str]
 """Driver, pool and name."""
 
 
+class Looks(NamedTuple):
+    """All that a GPUClass sees of a GPU."""
+
+    labels: frozenset[tuple[str, str]]
+    vendor: str | None
+    profiles: tuple[str, ...]
+
+
+@lru_cache(maxsize=256)
+def _shared(looks: Looks) -> Looks:
+    """One copy for all of a node's GPUs."""
+    return looks
+
+
 @dataclass(frozen=True)
 class Slot:
     name: str
@@ -23,6 +41,9 @@ class Slot:
     """None until the agent has written the status."""
     node_info: Json
     host_port: int | None
+    layout: tuple[str, int]
+    """The one that its agent says it follows, and the generation."""
+    looks: Looks
     item: Json
     """The object, with only those parts that its phase and state follow from."""
 
@@ -30,8 +51,12 @@ class Slot:
     def of(cls, body: Json) -> "Slot":
         metadata, status = body["metadata"], body.get("status", {})
         annotations, gpu = metadata.get("annotations", {}), facts.from_status(status)
+        gpu = gpu if gpu and gpu.vendor in VENDORS else None
+        profiles = tuple(p.name for p in gpu.partitioning.profiles) if gpu and gpu.partitioning else ()
+        looks = Looks(frozenset(metadata.get("labels", {}).items()), gpu.vendor if gpu else None, profiles)
         if gpu and gpu.partitioning:  # Thousands of copies of the profiles would be most of our memory.
             gpu = replace(gpu, partitioning=replace(gpu.partitioning, profiles=()))
+        partition = status.get("currentState", {}).get("partition", {})
         port = annotations.get(PORT_ANNOTATION, "")
         kept = {
             key: status[key] for key in ("conditions", "phase", "message", "driverBinding") if key in status
@@ -39,9 +64,11 @@ class Slot:
         return cls(
             name=metadata["name"],
             node=annotations.get(NODE_KEY, ""),
-            gpu=gpu if gpu and gpu.vendor in VENDORS else None,
+            gpu=gpu,
             node_info=status.get("nodeInfo", {}),
             host_port=int(port) if port.isascii() and port.isdigit() and len(port) <= 5 else None,
+            layout=(partition.get("layout", ""), partition.get("layoutGeneration", 0)),
+            looks=_shared(looks),
             item={"metadata": {"generation": metadata["generation"]}, "status": kept},
         )
 
@@ -66,12 +93,23 @@ def whole(slots: Sequence[Slot]) -> list[Gpu] | None:
     return [slot.gpu for slot in written if slot.gpu] if agreed else None
 
 
+def card(device: Device) -> Device:
+    """The one that it is, or is a partition of."""
+    return *device[:2], card_of(device[2])
+
+
 @dataclass(frozen=True)
 class Allocation:
     devices: Mapping[Device, frozenset[str]]
     """Those that a claim occupies, each with the taints that it tolerates, by key. An empty key is any."""
     pods: Mapping[str, str]
     """Their UIDs, by `namespace/name`."""
+    mps: frozenset[tuple[str, str, str]] = frozenset()
+    """Its UID, driver and node, if any of its configs asks for MPS."""
+
+    @cached_property
+    def cards(self) -> set[Device]:
+        return set(map(card, self.devices))
 
     @classmethod
     def of(cls, claim: Json) -> "Allocation | None":
@@ -85,4 +123,19 @@ class Allocation:
         }
         users = [user for user in status.get("reservedFor", ()) if user["resource"] == "pods"]
         pods = {f"{namespace}/{user['name']}": user["uid"] for user in users}
-        return cls(devices, pods) if devices else None
+        configs = [
+            c.get("opaque", {}) for c in status.get("allocation", {}).get("devices", {}).get("config", ())
+        ]
+        drivers = {own["driver"] for own in configs if _asks_for_mps(own)}
+        mps = frozenset((claim["metadata"]["uid"], *device[:2]) for device in devices if device[0] in drivers)
+        return cls(devices, pods, mps) if devices else None
+
+
+def _asks_for_mps(opaque: Json) -> bool:
+    for dialect in dialects().values():
+        with suppress(GpuyardError):  # The agent tells the claim's owner.
+            if dialect.driver == opaque.get("driver") and (
+                config := dialect.read_config(opaque.get("parameters"))
+            ):
+                return config.mps is not None
+    return False

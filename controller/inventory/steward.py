@@ -22,6 +22,7 @@ from gpuyard.kube.errors import ApiError
 log = logging.getLogger(__name__)
 
 _WRITERS = 8
+_WAITING_SECONDS = 30
 # The API server notes who wrote a label only on an object for which it already has such a note.
 _FIRST_MANAGER = {
     "manager": CONTROLLER_MANAGER,
@@ -61,7 +62,7 @@ class Steward:
                 {node.name: node for node in observer.nodes.values()},
             )
             claimed: dict[str, set[Device]] = {}
-            for device in (device for claim in observer.claims.values() for device in claim.devices):
+            for device in (device for claim in observer.claims.values() for device in claim.cards):
                 claimed.setdefault(device[1], set()).add(device)
             inputs = {
                 name: (nodes.get(name), slots.get(name, []), claimed.get(name, set()), spec)
@@ -87,7 +88,8 @@ class Steward:
         self, node: Node | None, slots: Sequence[Slot], claimed: Collection[Device], spec: PolicySpec
     ) -> bool:
         """False if it has to be looked at again even if nothing changes."""
-        statuses = [(s, phases.status(s, time.time(), claimed=s.device in claimed)) for s in slots]
+        judge = partial(phases.status, now=time.time(), orphan_after=spec.dra.orphan_after_seconds)
+        statuses = [(slot, judge(slot, claimed=slot.device in claimed)) for slot in slots]
         needed = partial(labels.changes, slots=slots, spec=spec)
         try:
             # What we have seen may lag behind our own last patch.
@@ -98,7 +100,9 @@ class Steward:
             for slot, status in statuses:
                 if not phases.is_written(slot, status):
                     await self._apply(slot.name, status)
-        return not any(phases.is_waiting(status) for _, status in statuses)
+        if waiting := any(phases.is_waiting(status) for _, status in statuses):
+            self.chore.wake_in(min(spec.dra.orphan_after_seconds, _WAITING_SECONDS))
+        return not waiting
 
     async def _patch(self, body: Json, needed: Callable[[Node], labels.Changes]) -> None:
         if changes := needed(node := Node.of(body)):

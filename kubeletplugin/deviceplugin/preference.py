@@ -15,7 +15,9 @@ def prefer(free: Sequence[Gpu], required: Sequence[Gpu], size: int) -> list[Gpu]
 
     That leaves the large ones whole for a large pod.
     """
-    gpus = {gpu.address: gpu for gpu in (*free, *required)}
+    if any(gpu.sharing for gpu in free):
+        return [*required, *_spread([gpu for gpu in free if gpu not in required])][: max(size, 0)]
+    gpus = {_key(gpu): gpu for gpu in (*free, *required)}
     places = {at: (link_group(gpu), gpu.pci.numa_node, gpu.pci.root) for at, gpu in gpus.items()}
     room = [Counter(level) for level in zip(*places.values(), strict=True)]
 
@@ -25,11 +27,22 @@ def prefer(free: Sequence[Gpu], required: Sequence[Gpu], size: int) -> list[Gpu]
         return [*map(len, used), *sizes]
 
     one_of_each = {place: at for at, place in reversed(places.items())}
-    starts = (
-        [[gpu.address for gpu in required]] if required else [[at] for at in sorted(one_of_each.values())]
-    )
+    starts = [list(map(_key, required))] if required else [[at] for at in sorted(one_of_each.values())]
     best: list[str] = min((_grow(start, places, size) for start in starts), key=cost, default=[])
     return [gpus[at] for at in best] if size > 0 else []
+
+
+def _spread(free: Sequence[Gpu]) -> list[Gpu]:
+    """A share of each GPU before a second of any, and the least used GPUs first."""
+    room, seen, ranks = Counter(map(_key, free)), Counter[str](), []
+    for key in map(_key, free):
+        ranks.append((seen[key], -room[key]))
+        seen[key] += 1
+    return [free[position] for position in sorted(range(len(free)), key=ranks.__getitem__)]
+
+
+def _key(gpu: Gpu) -> str:
+    return f"{gpu.address} {gpu.partition.ids}" if gpu.partition else gpu.address
 
 
 def _grow(chosen: list[str], places: dict[str, _Place], size: int) -> list[str]:

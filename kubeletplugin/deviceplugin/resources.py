@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.modes import Mode
-from gpuyard.kubeletplugin.offers import allowed_gpus, obstacle, offer
+from gpuyard.kubeletplugin.offers import allowed_gpus, obstacle, offer, plugin_device
+from gpuyard.kubeletplugin.partitions import forms
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.dialect import Dialect
 
@@ -28,13 +29,18 @@ Devices = Mapping[str, Device]
 
 def resources(state: NodeState, dialect: Dialect) -> dict[str, Devices]:
     """All that the node has, in any mode: a pod from before a change of mode still needs its CDI name."""
-    offered = offer(state, dialect, Mode.DP) or ()
+    offered = set(map(dialect.device_name, offer(state, dialect, Mode.DP) or ()))
     found: dict[str, dict[str, Device]] = {}
     watched: dict[str, list[Gpu]] = {}
-    for gpu in state.gpus.get(dialect.vendor, ()):
-        if named := dialect.plugin_device(gpu):
+    cards, shapes = state.gpus.get(dialect.vendor, ()), forms.shapes_of(state, dialect)
+    for gpu in (gpu for card in cards for gpu in (forms.existing(card) if card.partitions else [card])):
+        for share in forms.shares(gpu, shapes.get(gpu.parent or gpu.address)):
+            # One that the strategy leaves out still needs its CDI name, for a pod that has it.
+            served = plugin_device(state, dialect, share)
             # By ID and not by slot, as the kubelet counts: after a reboot an ID may mean another slot.
-            found.setdefault(named[0], {})[named[1]] = Device(named[1], [gpu], False, gpu in offered)
+            if (named := served or dialect.plugin_device(share)) and (plain := dialect.plugin_device(gpu)):
+                on_offer = bool(served) and dialect.device_name(share) in offered
+                found.setdefault(named[0], {})[named[1]] = Device(plain[1], [share], False, on_offer)
     for gpu in allowed_gpus(state, dialect):
         for resource in () if gpu.problem else dialect.monitoring_resources(gpu):
             watched.setdefault(resource, []).append(gpu)
@@ -54,7 +60,9 @@ def advertised(state: NodeState, dialect: Dialect) -> dict[str, Devices]:
         return {}
 
     def listed(device: Device) -> bool:
-        return state.rules.monitoring if device.monitor else state.rules.allows(device.gpus[0])
+        if device.monitor:
+            return state.rules.monitoring
+        return state.allows(device.gpus[0]) and plugin_device(state, dialect, device.gpus[0]) is not None
 
     found = {
         resource: {id_: device for id_, device in devices.items() if listed(device)}

@@ -34,7 +34,7 @@ class Spec:
         for device in (device for devices in resources.values() for device in devices.values()):
             # One that has just gone must not cost the others their entries.
             with suppress(GpuyardError):
-                if not any(gpu.problem for gpu in device.gpus):
+                if device.cdi_name not in named and not any(gpu.problem for gpu in device.gpus):
                     named[device.cdi_name] = self._edits(device)
         if not named:
             return self.remove()

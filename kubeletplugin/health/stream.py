@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
 import grpc
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.kubelet import health_pb2 as messages
+from gpuyard.api.partitions.names import card_of
 from gpuyard.kubeletplugin.state import Node
 from gpuyard.vendors.dialect import Dialect
 
@@ -26,7 +27,7 @@ class HealthStream:
         self._dialect = dialect
         self._changed = asyncio.Event()
         self._ended = 0
-        node.listen(self._announce, lambda state: (state.gpus, state.faults))
+        node.listen(self._announce, lambda state: (state.gpus, state.faults, state.claims))
 
     def add_to(self, server: grpc.aio.Server) -> None:
         method = grpc.unary_stream_rpc_method_handler(
@@ -53,17 +54,25 @@ class HealthStream:
         while ended == self._ended:
             changed = self._changed
             if (gpus := self._node.state.gpus.get(self._dialect.vendor)) is not None:
-                yield messages.NodeWatchResourcesResponse(devices=map(self._device, gpus))
+                yield messages.NodeWatchResourcesResponse(devices=self._devices(gpus))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RESEND_SECONDS):
                     await changed.wait()
 
-    def _device(self, gpu: Gpu) -> messages.DeviceHealth:
+    def _devices(self, gpus: Sequence[Gpu]) -> list[messages.DeviceHealth]:
+        """A partition or a share that a claim has is as well as its card."""
+        cards = {self._dialect.device_name(gpu): gpu for gpu in gpus}
+        held = [device.name for hold in self._node.state.claims for device in hold.devices]
+        return [
+            self._device(name, cards[card_of(name)])
+            for name in dict.fromkeys([*cards, *held])
+            if card_of(name) in cards
+        ]
+
+    def _device(self, name: str, gpu: Gpu) -> messages.DeviceHealth:
         wrong = "; ".join(self._node.state.ailments(gpu).values())
         return messages.DeviceHealth(
-            device=messages.DeviceIdentifier(
-                pool_name=self._node.name, device_name=self._dialect.device_name(gpu)
-            ),
+            device=messages.DeviceIdentifier(pool_name=self._node.name, device_name=name),
             health=messages.UNHEALTHY if wrong else messages.HEALTHY,
             last_updated_time=int(time.time()),
             message=wrong[:_MAX_MESSAGE],

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 from gpuyard.api.health import CLEAR_ANNOTATION
-from gpuyard.api.physical.names import AGENT_MANAGER, object_name
+from gpuyard.api.physical.names import AGENT_MANAGER, ManagementState, object_name
 from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
@@ -15,7 +15,8 @@ from gpuyard.kubeletplugin.hardware import Hardware
 from gpuyard.kubeletplugin.health.monitor import Monitor
 from gpuyard.kubeletplugin.inventory import physical
 from gpuyard.kubeletplugin.nodewatch import owner_reference
-from gpuyard.kubeletplugin.state import Node, NodeState
+from gpuyard.kubeletplugin.partitions import forms
+from gpuyard.kubeletplugin.state import Entry, Node, NodeState
 from gpuyard.vendors.host import Host
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,10 @@ class Catalog:
         self._watch = Watch(client, PHYSICAL_GPU.path(), self._query)
         self._seen: dict[str, Json] = {}
         self.chore = Chore("physical GPUs", self._publish, None, waits=client.timeout * 3)
+        self.reading_chore = Chore("GPU labels", self._read, None, waits=client.timeout)
         self.watch_chore = Chore("physical GPU watch", self._follow, 0, waits=self._watch.longest_wait)
         node.listen(self.chore.wake, self._view)
+        node.listen(self.reading_chore.wake, lambda state: state.leading)
 
     async def close(self) -> None:
         await self._watch.close()
@@ -47,30 +50,49 @@ class Catalog:
         used = physical.in_use(state, self._dialects)
         covering = [state.cordons_on(gpu) for gpu in state.cards]
         cordons = state.cordons is None, covering, any(covering) and state.published
-        return (
-            state.leading,
-            state.uid,
-            state.mode,
-            state.gpus,
-            state.faults,
-            cordons,
-            state.foreign is None,
-            used,
+        dialects = self._dialects.values()
+        held = [forms.busy(state, self._dialects[gpu.vendor], gpu) for gpu in state.cards if gpu.partitions]
+        shapes = (
+            state.layouts is None,
+            state.entries is None,
+            list(map(state.allows, state.cards)),
+            state.shaping,
+            [forms.shapes_of(state, d) for d in dialects],
+            held,
         )
+        known = state.leading, state.uid, state.mode, state.foreign is None
+        return known, state.gpus, state.faults, cordons, shapes, used
 
     async def _follow(self) -> None:
         try:
             if await self._watch.advance():
                 self.chore.wake()
+                if not (self._watch.changed and self._is_known(self._watch.changed)):
+                    self.reading_chore.wake()
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             self._watch.forget()
             self.watch_chore.rest(self._watch.longest_wait)
 
+    def _is_known(self, item: Json) -> bool:
+        address, entry = _entry(item)
+        return (self._node.state.entries or {}).get(address) == entry
+
+    async def _read(self) -> None:
+        """Apart from the writing, which may fail without costing any pod its GPU."""
+        if self._node.state.leading:
+            listing = await self._client.items(PHYSICAL_GPU.path(), self._query)
+            self._node.update(entries=dict(map(_entry, listing or ())))
+
     async def _publish(self) -> None:
         state = self._node.state
-        if not (state.leading and state.uid and state.scanned and state.cordons is not None):
+        if not (
+            state.leading
+            and state.uid
+            and state.scanned
+            and None not in (state.cordons, state.layouts, state.entries)
+        ):
             return
         listing = await self._client.items(PHYSICAL_GPU.path(), self._query)
         stored = {item["metadata"]["name"]: item for item in listing or ()}
@@ -111,6 +133,12 @@ class Catalog:
                 if _owner(self._seen[name]) == (await owner_reference(self._client, self._node.name))["uid"]:
                     log.info("forgetting the empty slot %s, as its PhysicalGPU was deleted", gpu.address)
                     self._hardware[gpu.vendor].forget(gpu.address)
+
+
+def _entry(item: Json) -> tuple[str, Entry]:
+    status = item.get("status", {})
+    orphaned = status.get("driverBinding", {}).get("managementState") == ManagementState.ORPHANED
+    return status.get("pciInfo", {}).get("address", ""), Entry(item["metadata"].get("labels", {}), orphaned)
 
 
 def _owner(item: Json) -> str | None:

@@ -3,25 +3,30 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.gpu import Gpu, Machine, Trouble
+from gpuyard.api.gpuclass.members import MPS, SHARING_LABEL, TIME_SLICING
 from gpuyard.api.health import Fault
 from gpuyard.api.labels import MANAGED_BY, encode, label_value
 from gpuyard.api.modes import Mode
+from gpuyard.api.partitions.names import card_of
+from gpuyard.api.partitions.planner import FAILING, Plan, Step
+from gpuyard.api.partitions.shapes import Shape
 from gpuyard.api.physical import facts
-from gpuyard.api.physical.names import NODE_KEY, PORT_ANNOTATION, ConditionType, object_name
+from gpuyard.api.physical.names import EXCLUDE_LABEL, NODE_KEY, PORT_ANNOTATION, ConditionType, object_name
 from gpuyard.kube.client import Json, timestamp
 from gpuyard.kube.conditions import condition
 from gpuyard.kubeletplugin import cards
 from gpuyard.kubeletplugin.offers import foreign_holders
+from gpuyard.kubeletplugin.partitions import forms
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.dialect import Dialect
 
 _MAX_MESSAGE = 1024
 _KEYS = {
-    "labels": [f"{DOMAIN}/{name}" for name in ("node", "vendor", "device")],
+    "labels": [f"{DOMAIN}/{name}" for name in ("node", "vendor", "device", f"sharing.{TIME_SLICING}")],
     "annotations": [PORT_ANNOTATION],
 }
 
@@ -41,6 +46,8 @@ def desired(
         name = object_name(node, gpu.address)
         gpus[name] = cards.with_last_known(gpu, facts.from_status(stored.get(name, {}).get("status", {})))
     gpus = {name: cards.without_outdated(gpu, state.cards) for name, gpu in gpus.items()}
+    shapes = {at: own for dialect in dialects.values() for at, own in forms.shapes_of(state, dialect).items()}
+    gpus = {name: _declared(gpu, shapes.get(gpu.address)) for name, gpu in gpus.items()}
     statuses = {name: facts.to_status(gpu, dialects[gpu.vendor].compute_api) for name, gpu in gpus.items()}
     info = {
         "nodeName": node,
@@ -50,13 +57,15 @@ def desired(
         "revision": _revision(statuses, [gpu.on_bus for gpu in gpus.values()]),
     }
     used, parts = in_use(state, dialects), {}
+    plans = {at: plan for dialect in dialects.values() for at, plan in forms.plans(state, dialect).items()}
     for name, gpu in gpus.items():
-        verdicts = _verdicts(state, gpu, used=gpu.address in used)
+        _add_layout(statuses[name], state, dialects[gpu.vendor], gpu, shapes.get(gpu.address))
+        verdicts = _verdicts(state, gpu, plans.get(gpu.address), used=gpu.address in used)
         conditions = [condition(stored.get(name, {}), *verdict) for verdict in verdicts]
         status = statuses[name] | {"nodeInfo": facts.known(info), "conditions": conditions}
         if faults := state.faults_of(gpu):
             status["faults"] = list(map(_fault, faults))
-        parts[name] = Part(_metadata(node, gpu, state.host_port), status)
+        parts[name] = Part(_metadata(node, dialects[gpu.vendor], gpu, state.host_port), status)
     return parts
 
 
@@ -74,7 +83,7 @@ def has_status(item: Json, part: Part) -> bool:
 
 def in_use(state: NodeState, dialects: Mapping[str, Dialect]) -> set[str]:
     """The addresses of the GPUs that a pod has."""
-    claimed = {(hold.driver, name) for hold in state.claims for name in hold.occupied}
+    claimed = {(hold.driver, card_of(name)) for hold in state.claims for name in hold.occupied}
     gpus = [gpu for own in state.gpus.values() for gpu in own]
     held = [gpu for gpu in gpus if ((d := dialects[gpu.vendor]).driver, d.device_name(gpu)) in claimed]
     held += [gpu for dialect in dialects.values() for gpu, _ in foreign_holders(state, dialect)]
@@ -92,6 +101,23 @@ def _ours(status: Json) -> Json:
 _OWN_CONDITIONS = set(ConditionType) - {ConditionType.MANAGED}
 
 
+def _declared(gpu: Gpu, shape: Shape | None) -> Gpu:
+    return (
+        replace(gpu, sharing=shape.sharing, passthrough=shape.passthrough)
+        if shape and not shape.flaw
+        else gpu
+    )
+
+
+def _add_layout(status: Json, state: NodeState, dialect: Dialect, gpu: Gpu, shape: Shape | None) -> None:
+    partition, busy = status.get("currentState", {}).get("partition", {}), forms.busy(state, dialect, gpu)
+    for instance, own in zip(partition.get("instances", ()), gpu.partitions, strict=False):
+        instance["inUse"] = busy.whole or own.key in busy.places
+    if shape and (gpu.answers or (gpu.pci.on_vfio and not (shape.technology or shape.sharing))):
+        source = {"layout": shape.source[: facts.MAX_TEXT], "layoutGeneration": shape.generation}
+        status.setdefault("currentState", {})["partition"] = partition | source
+
+
 def _fault(fault: Fault) -> Json:
     words = {"kind": fault.kind.value, "xid": fault.xid, "message": fault.message[:_MAX_MESSAGE]}
     return facts.known({"id": fault.id, **words, "since": timestamp(fault.since)})
@@ -101,17 +127,21 @@ def _revision(*content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _metadata(node: str, gpu: Gpu, port: int | None) -> Json:
+def _metadata(node: str, dialect: Dialect, gpu: Gpu, port: int | None) -> Json:
     labels = {
         NODE_KEY: node if label_value(node) == node else None,
         f"{DOMAIN}/vendor": gpu.vendor,
         f"{DOMAIN}/device": gpu.product_name and "-".join(gpu.product_name.lower().split()),
+        SHARING_LABEL + TIME_SLICING: "true" if gpu.sharing else None,
+        SHARING_LABEL + MPS: "true" if dialect.stack.mps_configs else None,
     }
     annotations = {NODE_KEY: node} | ({PORT_ANNOTATION: str(port)} if port else {})
     return {"labels": encode(labels) | MANAGED_BY, "annotations": annotations}
 
 
-def _verdicts(state: NodeState, gpu: Gpu, *, used: bool) -> Iterator[tuple[str, str, str, str]]:
+def _verdicts(
+    state: NodeState, gpu: Gpu, plan: Plan | None, *, used: bool
+) -> Iterator[tuple[str, str, str, str]]:
     """Type, status, reason and message."""
     kind, why = (gpu.problem.kind, gpu.problem.message[:_MAX_MESSAGE]) if gpu.problem else (None, "")
     yield ConditionType.PRESENT, *(("True", "OnBus", "") if gpu.on_bus else ("False", "NotOnBus", why))
@@ -136,8 +166,14 @@ def _verdicts(state: NodeState, gpu: Gpu, *, used: bool) -> Iterator[tuple[str, 
             ConditionType.HEALTHY,
             *(("Unknown", "DriverNotReady", "") if unready else ("True", "Answering", "")),
         )
-    if gpu.partitioning and gpu.partitioning.changing:
-        waiting = f"a change of {gpu.partitioning.technology} mode waits for the GPU to be reset"
+    if plan and plan.step is Step.PARTITIONING and (refusal := state.shaping.get(gpu.address)):
+        yield ConditionType.CONFIGURED, "False", FAILING, refusal[:_MAX_MESSAGE]
+    elif plan and plan.step is not Step.SETTLED:
+        yield ConditionType.CONFIGURED, "False", plan.step.value, plan.message[:_MAX_MESSAGE]
+    elif gpu.partitioning and gpu.partitioning.changing:
+        waiting = (
+            f"reboot needed: a change of {gpu.partitioning.technology} mode waits for the GPU to be reset"
+        )
         yield ConditionType.CONFIGURED, "False", "ModeChangePending", waiting
     else:
         yield ConditionType.CONFIGURED, "True", "Settled", ""
@@ -145,6 +181,8 @@ def _verdicts(state: NodeState, gpu: Gpu, *, used: bool) -> Iterator[tuple[str, 
         yield ConditionType.SELECTED, "False", "ObservedOnly", "the node's mode is none"
     elif not state.rules.allows(gpu):
         yield ConditionType.SELECTED, "False", "FilteredOut", "its PCI device ID is not allowed"
+    elif not state.allows(gpu):
+        yield ConditionType.SELECTED, "False", "OptedOut", f"it has the label {EXCLUDE_LABEL}=true"
     else:
         yield ConditionType.SELECTED, "True", "Selected", ""
     yield ConditionType.IN_USE, *(("True", "Held", "") if used else ("False", "Free", ""))
@@ -156,6 +194,9 @@ def _cordoned(state: NodeState, gpu: Gpu) -> tuple[str, str, str]:
         return "False", "NoCordon", ""
     if state.mode is Mode.NONE:
         return "False", "ObservedOnly", "the node's mode is none, so another stack hands it out"
-    if state.mode is Mode.DRA and gpu.address in state.published.get(gpu.vendor, {gpu.address}):
+    offers = state.published.get(gpu.vendor)
+    if state.mode is Mode.DRA and (
+        offers is None or any(o.card == gpu.address and not o.tainted for o in offers)
+    ):
         return "False", "StillOnOffer", "the node's slice has not been changed yet"
     return "True", "Cordoned", "; ".join(f"{c.name}: {c.reason}" for c in cordons)[:_MAX_MESSAGE]

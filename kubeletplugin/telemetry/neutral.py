@@ -114,7 +114,7 @@ def series(report: Report, state: NodeState, xids: Mapping[int, int], age: float
     )
     yield INFO, labels | more | {"type": gpu.type}, 1
     # A card that the policy filters out may well have no driver.
-    if state.rules.allows(gpu) or not (gpu.problem and gpu.problem.kind is Trouble.NO_DRIVER):
+    if state.allows(gpu) or not (gpu.problem and gpu.problem.kind is Trouble.NO_DRIVER):
         yield HEALTHY, labels, int(not (ailments := state.ailments(gpu)))
         yield from ((FAULT, labels | {"kind": str(kind)}, 1) for kind in ailments)
     yield CORDONED, labels, int(bool(state.cordons_on(gpu)))

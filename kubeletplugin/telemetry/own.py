@@ -45,7 +45,7 @@ def _standings(state: NodeState, dialect: Dialect) -> Iterator[str]:
             yield gpu.problem.kind
         elif state.faults_of(gpu):
             yield "Unhealthy"
-        elif state.mode is Mode.NONE or not state.rules.allows(gpu):
+        elif state.mode is Mode.NONE or not state.allows(gpu):
             yield "Excluded"
         elif state.cordons_on(gpu):
             yield "Cordoned"

@@ -72,7 +72,9 @@ class Rig:
     # What they did
 
     def devices(self):
-        return {d["name"]: d for item in self.api.slices(self.node.name) for d in item["spec"]["devices"]}
+        return {
+            d["name"]: d for item in self.api.slices(self.node.name) for d in item["spec"].get("devices", ())
+        }
 
     def taints(self):
         """The keys and values, of those devices that have any."""
@@ -153,8 +155,9 @@ class Rig:
 
     # Real pods
 
-    def create_pod(self, name, *requests, script=STAY, config=(), **container):
-        spec = {"devices": {"requests": list(requests or [request()]), "config": list(config)}}
+    def create_pod(self, name, *requests, script=STAY, config=(), constraints=(), **container):
+        asked = {"requests": list(requests or [request()]), "config": list(config)}
+        spec = {"devices": asked | {"constraints": list(constraints)}}
         self.api.create(claims(self.namespace), {"metadata": {"name": name}, "spec": spec})
         container = {"resources": {"claims": [{"name": "gpu"}]}} | container
         self._create_pod(name, script, container, resourceClaims=[{"name": "gpu", "resourceClaimName": name}])
@@ -182,6 +185,12 @@ class Rig:
 
     def claim(self, name):
         return self.api.get(f"{claims(self.namespace)}/{name}")
+
+    def wait_unschedulable(self, name):
+        until(f"{name} to be refused", lambda: "Unschedulable" in str(self.pod(name)["status"]))
+
+    def allocated(self, name):
+        return [result["device"] for result in self.claim(name)["status"]["allocation"]["devices"]["results"]]
 
     def wait_running(self, name, restarts=0):
         def running():

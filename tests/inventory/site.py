@@ -7,7 +7,7 @@ from itertools import count
 
 from e2e import programs
 from e2e.daemon import GPUYARD
-from e2e.kubeapi import CORDONS, PHYSICAL, claims, pods
+from e2e.kubeapi import CORDONS, GPU_CLASSES, LAYOUTS, PHYSICAL, claims, pods
 from e2e.waiting import until
 from tests.cluster.rig import Rig
 from tests.operator.fleet import Fleet
@@ -18,6 +18,8 @@ _numbers = count()
 
 
 class Site(Fleet):
+    rig_type = Rig
+
     def __init__(self, cluster, simulate, folder):
         super().__init__(cluster)
         self._simulate, self._rigs = simulate, []
@@ -28,7 +30,8 @@ class Site(Fleet):
             self.api.delete(pods("default"))
             until("the pods to go", lambda: not self.api.get(pods("default"))["items"])
             self.api.delete(claims("default"))
-            self.api.delete(CORDONS)
+            for collection in (CORDONS, LAYOUTS, GPU_CLASSES):
+                self.api.delete(collection)
             for rig in self._rigs:
                 rig.stop_agents()
                 shutil.rmtree(rig.state_dir, ignore_errors=True)
@@ -52,7 +55,7 @@ class Site(Fleet):
             self.callback(self.api.delete, f"/api/v1/nodes/{node.name}")
         if provider:
             self.api.patch(f"/api/v1/nodes/{node.name}", {"spec": {"providerID": provider}})
-        self._rigs.append(rig := Rig(self.cluster, node, "default", self._simulate))
+        self._rigs.append(rig := self.rig_type(self.cluster, node, "default", self._simulate))
         rig.token = self.cluster.token(bound_to={"apiVersion": "v1", "kind": "Node", "name": node.name})
         rig.kubeconfig = self.cluster.write_kubeconfig(f"agent-{node.name}", rig.token)
         if gpus:

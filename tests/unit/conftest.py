@@ -11,18 +11,18 @@ class Scanner:
     """An adapter, driven from a test that is not async."""
 
     def __init__(self, runner, vendor, host):
-        self._runner = runner
+        self.run = runner.run
         self.incidents = []
         self.adapter = registry.adapter(vendor, host, self.incidents.append)
 
     def scan(self):
-        return self._runner.run(self.adapter.scan())
+        return self.run(self.adapter.scan())
 
     def measure(self):
         return [self.adapter.samples()[gpu.address].values for gpu in self.scan()]
 
     def metadata(self):
-        return self._runner.run(self.adapter.metadata(self.scan()))
+        return self.run(self.adapter.metadata(self.scan()))
 
     def problems(self):
         return [gpu.problem and gpu.problem.kind for gpu in self.scan()]

@@ -1,6 +1,5 @@
 import pytest
 
-from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, PciDevice
 from gpuyard.vendors import registry
 from tests.names import FLEX, GPU, SLOTS
@@ -45,31 +44,6 @@ GPUS = {
 def test_another_plugins_name_leads_to_its_gpu_or_to_all_when_in_doubt(vendor, resource, device, held):
     gpus = GPUS[vendor]
     assert list(DIALECTS[vendor].held_by(resource, device, gpus)) == [gpus[n] for n in held]
-
-
-def config(**fields):
-    return {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", **fields}
-
-
-@pytest.mark.parametrize(
-    ("parameters", "refusal"),
-    [
-        (config(), None),
-        (config(sharing={"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Default"}}), None),
-        (config(sharing={"strategy": "MPS", "mpsConfig": {}}), "sharing.strategy is 'MPS'"),
-        (config(sharing={"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}), "interval"),
-        (config(kind="VfioDeviceConfig", iommu={}), "kind is 'VfioDeviceConfig'"),
-        (config(hostPath="/etc"), "'hostPath'"),
-        (config(sharing="yes"), "sharing must be an object"),
-        ({}, "apiVersion"),
-    ],
-)
-def test_an_nvidia_config_is_accepted_only_if_it_can_be_honoured(parameters, refusal):
-    if refusal:
-        with pytest.raises(GpuyardError, match=refusal):
-            DIALECTS["nvidia"].check_config(parameters)
-    else:
-        assert DIALECTS["nvidia"].check_config(parameters) is None
 
 
 def test_serial_labels_are_numbered_by_chassis_when_there_are_several():

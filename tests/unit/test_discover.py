@@ -32,7 +32,7 @@ def test_gb200s_share_a_serial_by_board_and_a_chassis_and_clique_by_node(simulat
     distinct = {
         key: len({gpu[key] for gpu in gpus} - {None})
         for key in gpus[0]
-        if key not in ("deviceNodes", "firmware")
+        if key not in ("deviceNodes", "firmware", "partitions")
     }
     assert [distinct[key] for key in ("uuid", "serial", "chassisSerial", "fabricClique")] == [4, 2, 1, 1]
 
@@ -67,6 +67,8 @@ def test_slices_carry_the_vendors_names_and_the_neutral_ones(simulate, discover)
                 "gpuyard.dev/pciDeviceID": {"string": "0x2330"},
                 "gpuyard.dev/linkGroup": {"string": f"alone-{SLOTS[0]}"},
                 "gpuyard.dev/memoryMiB": {"int": 81559},
+                "gpuyard.dev/shared": {"bool": False},
+                "gpuyard.dev/classes": {"string": ""},
             },
         }
     ]
@@ -78,7 +80,7 @@ def test_slices_carry_the_vendors_names_and_the_neutral_ones(simulate, discover)
         "model": ["Flex 170"],
         "family": ["Data Center Flex"],
         "driver": ["i915"],
-        "sriov": [False],
+        "sriov": [True],
         "pciId": ["0x56c0"],
         "health": ["Healthy"],
         "pciAddress": [SLOTS[1]],

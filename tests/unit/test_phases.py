@@ -73,6 +73,8 @@ def test_an_intel_card_has_its_functions_firmware_and_power_limit_and_a_guest_is
         "supported": True,
         "technology": "SR-IOV",
         "totalSlices": 31,
+        "switchable": True,
+        "profiles": [{"name": "vf", "profileID": 0, "sliceCount": 1, "maxInstances": 31, "resources": {}}],
     }
     assert (status["currentState"]["firmware"], status["currentState"]["powerLimitCurrentW"]) == (
         {"gsc": "2.5.0.2371"},

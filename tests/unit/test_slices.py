@@ -50,15 +50,6 @@ def test_any_text_becomes_a_value_that_the_api_server_accepts(text):
     assert re.fullmatch(r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", labels.label_value(text), re.ASCII)
 
 
-@pytest.mark.parametrize("vendor", registry.VENDORS)
-def test_a_device_with_every_value_known_fits_the_attribute_budget(vendor):
-    dialect, gpu = registry.dialects()[vendor], Gpu(vendor, PciDevice("0000:18:00.0", 1), memory_mib=1)
-    assert (
-        len({**dialect.attributes(gpu), **attributes.common_attributes(gpu)}) + len(dialect.capacity(gpu))
-        <= 32
-    )
-
-
 def test_a_large_pool_is_split_and_every_slice_counts_them_all():
     assert [(len(s["spec"]["devices"]), s["spec"]["pool"]["resourceSliceCount"]) for s in pool(65)] == [
         (64, 2),

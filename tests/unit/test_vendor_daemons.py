@@ -79,9 +79,9 @@ def test_xpu_managers_configuration_follows_its_image_the_thresholds_and_otlp(im
     [
         (None, "there is no ConfigMap mine"),
         ({}, "has no config.yaml"),
-        ({"config.yaml": "a: 1\nb: [secret"}, "is not valid YAML, at line 2"),
+        ({"config.yaml": "a: 1\nb: [secret"}, "is not valid YAML at line 2"),
         ({"config.yaml": 'a: "C:\\Ufeedface"'}, "is not valid YAML"),
-        ({"config.yaml": "[" * 5000}, "nested too deeply"),
+        ({"config.yaml": "[" * 5000}, "nests more than 32"),
         ({"config.yaml": "x" * 300_000}, "is longer than"),
     ],
 )

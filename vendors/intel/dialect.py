@@ -4,8 +4,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpuyard.api.attributes import Attributes, memory_capacity
+from gpuyard.api.configs import Config, VfioNodes
+from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, pci_id
 from gpuyard.api.labels import Labels, agreed
+from gpuyard.api.modes import MigStrategy
+from gpuyard.api.partitions import names
+from gpuyard.api.partitions.shapes import Shape
 from gpuyard.api.telemetry import Report, Series
 from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.intel.metrics import series
@@ -22,12 +27,13 @@ class IntelDialect:
     stack = STACK
 
     def device_name(self, gpu: Gpu) -> str:
-        return re.sub(r"[:.]", "-", f"{gpu.address}-{pci_id(gpu.pci.device_id or 0)}")
+        card = re.sub(r"[:.]", "-", f"{gpu.address}-{pci_id(gpu.pci.device_id or 0)}")
+        return names.replicated(card, gpu.replica)
 
     def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
         cards = [node.removeprefix("/dev/dri/") for node in gpu.nodes if node.startswith("/dev/dri/card")]
         named = cards and gpu.pci.driver in KERNEL_DRIVERS
-        return (f"{DRIVER}/{gpu.pci.driver}", f"{cards[0]}-0") if named else None
+        return (f"{DRIVER}/{gpu.pci.driver}", f"{cards[0]}-{gpu.replica or 0}") if named else None
 
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         return f"{DRIVER}/monitoring", f"{DRIVER}/{gpu.pci.driver}_monitoring"
@@ -52,7 +58,7 @@ class IntelDialect:
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
         return memory_capacity(gpu) | {"millicores": "1k"}
 
-    def labels(self, gpus: Sequence[Gpu], machine: str | None) -> Labels:
+    def labels(self, gpus: Sequence[Gpu], machine: str | None, strategy: MigStrategy | None = None) -> Labels:
         labels: dict[str, str | int | None] = {
             PCI_LABEL: True,
             DRIVER_LABEL: any(gpu.pci.driver in KERNEL_DRIVERS for gpu in gpus) or None,
@@ -64,12 +70,22 @@ class IntelDialect:
             labels["gpu.intel.com/architecture"] = model.family.architecture
         return labels
 
-    def check_config(self, parameters: object) -> None:
+    def labelled_shapes(
+        self, name: str, file: str | GpuyardError | None, cards: Sequence[Gpu]
+    ) -> Mapping[str, Shape]:
+        return {}
+
+    def read_config(self, parameters: object) -> Config | None:
         """Intel's driver reads no opaque config, so claims written for it may carry anything."""
+        return None
+
+    def vfio_nodes(self, gpu: Gpu, config: Config) -> VfioNodes:
+        modern = gpu.pci.iommu and gpu.pci.iommu.has_iommufd
+        return VfioNodes.GROUP | VfioNodes.CONTAINER | (VfioNodes.DEVICE if modern else VfioNodes.NONE)
 
     def held_by(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
         if resource == self.driver:
-            return [gpu for gpu in gpus if self.device_name(gpu) == device] or gpus
+            return [gpu for gpu in gpus if self.device_name(gpu) == names.plain(device)] or gpus
         if resource in STACK.resources:
             card = f"/dev/dri/{device.partition('-')[0]}"
             # A card number that no GPU has was that of one which has gone.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpuyard.api.partitions.shapes import SRIOV
 from gpuyard.vendors.intel.models import ACCELERATOR_IDS, MODELS, VENDOR_ID, Model
 from gpuyard.vendors.stack import FeatureRule, PciMatch, Stack
 
@@ -32,6 +33,8 @@ STACK = Stack(
     resources=[f"{DRIVER}/{name}" for name in KERNEL_DRIVERS],
     plugin_resources=r"gpu\.intel\.com/(i915|xe)",
     plugin_sockets=r"gpu\.intel\.com-(i915|xe)\.sock",
+    partitioning=SRIOV,
+    vfio_class="gpu-vfio.intel.com",
     cards=_CARDS,
     feature_rules=(
         FeatureRule("intel.pci", {PCI_LABEL: "true"}, _CARDS),

@@ -4,10 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from gpuyard.api.gpu import Gpu, Partitioning, PciDevice, PowerLimits, Problem, Profile, Trouble, pci_order
+from gpuyard.api.gpu import (
+    Gpu,
+    Partition,
+    Partitioning,
+    PciDevice,
+    PowerLimits,
+    Problem,
+    Profile,
+    Trouble,
+    pci_order,
+)
+from gpuyard.api.partitions.shapes import MIG
 
 VENDOR = "nvidia"
 VENDOR_ID = 0x10DE
+
+_HOPPER = 9.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,19 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Instance:
+    """A MIG device, or a GPU instance that has none."""
+
+    profile_id: int
+    start: int
+    id: int
+    compute_id: int | None
+    uuid: str | None
+    slices: int
+    """The compute instance's; 0 if that is not known."""
+
+
+@dataclass(frozen=True)
 class CardReading:
     index: int | None = None
     name: str | None = None
@@ -43,6 +69,7 @@ class CardReading:
     """None on a card that has no MIG."""
     mig_pending: bool | None = None
     profiles: Sequence[Profile] = ()
+    instances: Sequence[Instance] = ()
     virtual: bool | None = None
     firmware: Mapping[str, str] = field(default_factory=dict)
     power: PowerLimits = field(default_factory=PowerLimits)
@@ -57,7 +84,10 @@ class CardReading:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         nested: dict[str, Any] = {
-            "profiles": tuple(Profile(**profile) for profile in fields["profiles"]),
+            "profiles": tuple(
+                Profile(**own | {"starts": tuple(own["starts"])}) for own in fields["profiles"]
+            ),
+            "instances": tuple(Instance(**instance) for instance in fields["instances"]),
             "power": PowerLimits(**fields["power"]),
             "links": tuple(Link(**link) for link in fields["links"]),
         }
@@ -82,7 +112,7 @@ def _gpu(pci: PciDevice, driver: DriverReading, card: CardReading | Problem, gro
     if isinstance(card, Problem):
         return Gpu(VENDOR, pci, problem=card)
     details = {"brand": card.brand, "addressingMode": card.addressing_mode}
-    partitioned = Problem(Trouble.PARTITIONED, "MIG mode is on, and only whole GPUs are offered")
+    partitioned = Problem(Trouble.PARTITIONED, "MIG mode is on, so its instances are offered in its place")
     return Gpu(
         VENDOR,
         pci,
@@ -113,7 +143,20 @@ def _partitioning(card: CardReading) -> Partitioning | None:
         return None
     total = max((profile.slices for profile in card.profiles), default=None)
     changing = card.mig_pending not in (None, card.mig_enabled)
-    return Partitioning("MIG", card.mig_enabled, changing, total, card.profiles)
+    profiles = {profile.id: profile for profile in card.profiles}
+    partitions = tuple(
+        Partition(
+            profile := profiles[own.profile_id],
+            own.start,
+            own.uuid,
+            (own.id,) if own.compute_id is None else (own.id, own.compute_id),
+            own.slices if 0 < own.slices < profile.slices else None,
+        )
+        for own in card.instances
+        if own.profile_id in profiles
+    )
+    switchable = float(card.compute_capability or 0) >= _HOPPER and not card.virtual
+    return Partitioning(MIG, card.mig_enabled, changing, total, card.profiles, partitions, switchable)
 
 
 def _link_groups(cards: Mapping[str, CardReading]) -> dict[str, str]:

@@ -512,7 +512,7 @@ spec:
                       In every mode.
                     items:
                       maxLength: 16
-                      pattern: ^0x[0-9a-f]{4}$
+                      pattern: ^(0x[0-9a-f]{4})$
                       type: string
                     maxItems: 128
                     type: array
@@ -520,10 +520,28 @@ spec:
                     description: Offer none with these IDs. Not together with `allowIDs`.
                     items:
                       maxLength: 16
-                      pattern: ^0x[0-9a-f]{4}$
+                      pattern: ^(0x[0-9a-f]{4})$
                       type: string
                     maxItems: 128
                     type: array
+                  migOnDemand:
+                    default: false
+                    description: In `dra` mode, offer every MIG placement of the GPUs that no layout has, and make
+                      each when it is claimed. It needs the gate `DRAPartitionableDevices`.
+                    type: boolean
+                  migStrategy:
+                    default: single
+                    description: What MIG instances are offered as in `dp` mode.
+                    enum:
+                    - none
+                    - single
+                    - mixed
+                    type: string
+                  migConfigMap:
+                    description: A ConfigMap whose `config.yaml`, in mig-parted's format, has more names for `nvidia.com/mig.config`.
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                    type: string
               dp:
                 description: The filters and `byPathMode` are for Intel's GPUs only.
                 type: object
@@ -537,7 +555,7 @@ spec:
                       In every mode.
                     items:
                       maxLength: 16
-                      pattern: ^0x[0-9a-f]{4}$
+                      pattern: ^(0x[0-9a-f]{4})$
                       type: string
                     maxItems: 128
                     type: array
@@ -545,7 +563,7 @@ spec:
                     description: Offer none with these IDs. Not together with `allowIDs`.
                     items:
                       maxLength: 16
-                      pattern: ^0x[0-9a-f]{4}$
+                      pattern: ^(0x[0-9a-f]{4})$
                       type: string
                     maxItems: 128
                     type: array
@@ -837,8 +855,15 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                   manageBinding:
                     default: false
-                    description: Rebind GPUs between their driver and VFIO.
+                    description: Bind a GPU to VFIO for a claim, and back afterwards. Also take back one that is
+                      `Orphaned`.
                     type: boolean
+                  orphanAfterSeconds:
+                    default: 600
+                    description: How long a GPU may be bound to VFIO, with no claim, before it counts as `Orphaned`.
+                    maximum: 2592000
+                    minimum: 1
+                    type: integer
                   image:
                     description: The image of Intel's DRA driver.
                     maxLength: 512

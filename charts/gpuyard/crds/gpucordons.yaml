@@ -78,7 +78,7 @@ spec:
               slot:
                 description: A PCI address, such as `0000:3b:00.0`.
                 maxLength: 16
-                pattern: ^([0-9a-fA-F]{1,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}[.][0-7]$
+                pattern: ^(([0-9a-fA-F]{1,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}[.][0-7])$
                 type: string
               reason:
                 description: Why, for the next person.

@@ -285,15 +285,18 @@ spec:
                         maxLength: 253
                         type: string
                       totalSlices:
-                        description: On the whole card.
+                        description: On the whole card. For SR-IOV, the most virtual functions.
                         type: integer
+                      switchable:
+                        description: Whether the mode changes without a reset.
+                        type: boolean
                       profiles:
                         description: Those that the driver lists.
                         items:
                           type: object
                           properties:
                             name:
-                              description: Such as `1g.10gb`.
+                              description: Such as `1g.10gb`, or `vf` for SR-IOV.
                               maxLength: 253
                               type: string
                             profileID:
@@ -314,6 +317,15 @@ spec:
                               description: Counts, such as `multiprocessors`.
                               maxProperties: 32
                               type: object
+                            starts:
+                              description: The memory slices at which an instance can begin.
+                              items:
+                                type: integer
+                              maxItems: 64
+                              type: array
+                            size:
+                              description: How many of those it takes.
+                              type: integer
                         maxItems: 64
                         type: array
               currentState:
@@ -345,6 +357,55 @@ spec:
                         description: The technology if it is on, or else `None`.
                         maxLength: 253
                         type: string
+                      instances:
+                        description: MIG's.
+                        items:
+                          required:
+                          - profile
+                          - start
+                          type: object
+                          properties:
+                            profile:
+                              description: Its name.
+                              maxLength: 253
+                              type: string
+                            start:
+                              description: Its first memory slice.
+                              type: integer
+                            uuid:
+                              description: Absent while it is half made.
+                              maxLength: 253
+                              type: string
+                            computeSlices:
+                              description: Only for one of several devices into which an instance was split by hand.
+                              type: integer
+                            inUse:
+                              description: Whether a pod has it.
+                              type: boolean
+                        maxItems: 64
+                        type: array
+                      virtualFunctions:
+                        description: How many it has.
+                        type: integer
+                      layout:
+                        description: The GPUPartitionLayout that it follows, or the node label as `key=value`.
+                        maxLength: 253
+                        type: string
+                      layoutGeneration:
+                        description: The generation of that layout.
+                        type: integer
+                  sharing:
+                    type: object
+                    properties:
+                      shares:
+                        description: Of each device, if its layout shares it by count.
+                        type: integer
+                      memoryMiB:
+                        description: Of one share, if by memory.
+                        type: integer
+                  passthroughOnly:
+                    description: Whether its layout keeps it for virtual machines.
+                    type: boolean
                   firmware:
                     additionalProperties:
                       maxLength: 253

@@ -18,7 +18,7 @@
   resources: [physicalgpus/status]
   verbs: [patch]
 - apiGroups: [gpuyard.dev]
-  resources: [gpucordons]
+  resources: [gpuclasses, gpucordons, gpupartitionlayouts]
   verbs: [list, watch]
 # To check who asks for its journal.
 - apiGroups: [authentication.k8s.io]
@@ -39,10 +39,10 @@
   resources: [clusterpolicies]
   verbs: [list, watch, patch]
 - apiGroups: [gpuyard.dev]
-  resources: [clusterpolicies/status, physicalgpus/status, gpucordons/status]
+  resources: [clusterpolicies/status, physicalgpus/status, gpuclasses/status, gpucordons/status, gpupartitionlayouts/status]
   verbs: [patch]
 - apiGroups: [gpuyard.dev]
-  resources: [gpucordons]
+  resources: [gpuclasses, gpucordons, gpupartitionlayouts]
   verbs: [list, watch]
 - apiGroups: [""]
   resources: [pods/eviction]
@@ -136,7 +136,7 @@
 ---
 {{ include "gpuyard.role" (dict "name" "gpuyard-controller" "in" $home "namespace" $home "accounts" (list "gpuyard-controller") "rules" (include "gpuyard.controllerRulesAtHome" .)) }}
 ---
-# For the vendors' monitoring daemons, which need no right to the API.
+# For the vendors' monitoring and MPS daemons, which need no right to the API.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,7 +1,7 @@
 {{- define "gpuyard.crdRules" }}
 - apiGroups: [apiextensions.k8s.io]
   resources: [customresourcedefinitions]
-  resourceNames: [clusterpolicies.gpuyard.dev, gpucordons.gpuyard.dev, physicalgpus.gpuyard.dev]
+  resourceNames: [clusterpolicies.gpuyard.dev, gpuclasses.gpuyard.dev, gpucordons.gpuyard.dev, gpupartitionlayouts.gpuyard.dev, physicalgpus.gpuyard.dev]
   verbs: [create, patch]
 {{- end }}
 

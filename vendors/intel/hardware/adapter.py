@@ -1,44 +1,55 @@
 """The adapter for Intel GPUs on i915 and xe."""
 
 import asyncio
-import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
+from gpuyard.api.configs import Tuning
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu, Partitioning, PciDevice, Problem, Trouble
+from gpuyard.api.gpu import Change, Gpu, Partitioning, PciDevice, Problem, Profile, Trouble
 from gpuyard.api.health import FaultKind, Incident
+from gpuyard.api.partitions.shapes import SRIOV
 from gpuyard.api.telemetry import Measure, Sample
-from gpuyard.vendors import pci
-from gpuyard.vendors.adapter import Adapter, Metadata, Reporter
+from gpuyard.vendors import pci, vfio
+from gpuyard.vendors.adapter import Adapter, Metadata, Multiplexer, Reporter
+from gpuyard.vendors.blocking import Writer, apart, wait
 from gpuyard.vendors.host import Host, read_int, read_text
+from gpuyard.vendors.intel.hardware import sriov
 from gpuyard.vendors.intel.hardware.probe import Probe, probe
 from gpuyard.vendors.intel.hardware.sensors import Sensors
 from gpuyard.vendors.intel.models import ACCELERATOR_IDS, MODELS, VENDOR, VENDOR_ID
+from gpuyard.vendors.intel.stack import KERNEL_DRIVERS
 
-T = TypeVar("T")
-
+_WRITE_TIMEOUTS = 3
 _SURVIVING = Problem(Trouble.DRIVER_UNUSABLE, "it is in survivability mode; flash its firmware")
 
 
 class IntelAdapter:
+    multiplexer: Multiplexer | None = None
+
     def __init__(self, host: Host, report: Reporter | None = None) -> None:
         self._host = host
         self._report = report
         self._bus = pci.Bus(host, VENDOR_ID)
         # One probe for each binding: it wakes the card, and a hung one must not be joined by more.
         self._probes: dict[object, Future[Probe]] = {}
+        self._turn = asyncio.Lock()
+        self._writer = Writer(host.driver_timeout * _WRITE_TIMEOUTS)
         self._wedged: set[object] = set()
         self._sensors: dict[object, Sensors] = {}
         self._measuring: dict[object, Future[Sample]] = {}
         self._samples: dict[str, Sample] = {}
 
     async def scan(self) -> Sequence[Gpu]:
+        async with self._turn:
+            return await self._scan()
+
+    async def _scan(self) -> Sequence[Gpu]:
         gpus = {
             (device, gpu.nodes, gpu.problem): gpu
             for device in self._bus.display_devices()
@@ -46,9 +57,9 @@ class IntelAdapter:
             for gpu in [self._from_sysfs(device)]
         }
         began = time.monotonic()
-        new = {k: _apart(partial(probe, self._host, g.pci)) for k, g in gpus.items() if k not in self._probes}
+        new = {k: apart(partial(probe, self._host, g.pci)) for k, g in gpus.items() if k not in self._probes}
         self._probes = {key: self._probes.get(key) or new[key] for key in gpus}
-        await self._wait([*new.values(), *self._measure(gpus)])
+        await wait([*new.values(), *self._measure(gpus)], self._host.driver_timeout)
         told, self._wedged = (
             self._wedged,
             {k for k, f in self._probes.items() if f.done() and f.result().wedged},
@@ -58,6 +69,27 @@ class IntelAdapter:
                 self._report(Incident(gpu.address, FaultKind.WEDGED, "its driver refuses every call"))
         self._samples = {gpu.address: self._sample(key, gpu, began) for key, gpu in gpus.items()}
         return [self._with_probe(key, gpu) for key, gpu in gpus.items()]
+
+    async def reshape(self, gpu: Gpu, change: Change) -> Sequence[Gpu]:
+        if change.functions is not None:
+            folder, seconds = pci.folder(self._host, gpu.address), self._host.driver_timeout
+            await self._writer.run(gpu.address, partial(sriov.provision, folder, change.functions, seconds))
+        return await self.scan()
+
+    async def tune(self, gpu: Gpu, tuning: Tuning) -> None:
+        raise GpuyardError("Intel's drivers have no such settings")
+
+    async def pass_through(self, gpu: Gpu) -> Sequence[Gpu]:
+        preferred = "xe-vfio-pci" if gpu.pci.driver == "xe" else vfio.GENERIC
+        return await self._rebind(gpu, [vfio.target(self._host, gpu, preferred)])
+
+    async def take_back(self, gpu: Gpu, driver: str | None) -> Sequence[Gpu]:
+        return await self._rebind(gpu, [driver] if driver else KERNEL_DRIVERS)
+
+    async def _rebind(self, gpu: Gpu, drivers: Sequence[str]) -> Sequence[Gpu]:
+        async with self._turn:
+            await self._writer.run(gpu.address, partial(vfio.rebind, self._host, gpu, drivers))
+            return await self._scan()
 
     def samples(self) -> Mapping[str, Sample]:
         return self._samples
@@ -91,10 +123,12 @@ class IntelAdapter:
     def _from_sysfs(self, device: PciDevice) -> Gpu:
         folder, model = pci.folder(self._host, device.address), MODELS.get(device.device_id)
         nodes = pci.drm_paths(self._host, device.address)
-        functions = read_int(folder / "sriov_totalvfs")
-        sriov = functions and read_int(folder / "sriov_drivers_autoprobe")
-        partitioning = functions and Partitioning("SR-IOV", (folder / "virtfn0").exists(), False, functions)
-        problem, is_function = pci.driver_problem(device, "i915", "xe"), (folder / "physfn").exists()
+        most = read_int(folder / "sriov_totalvfs")
+        probed = most and read_int(folder / "sriov_drivers_autoprobe")
+        count = sriov.functions(folder) if most else 0
+        profiles = (Profile("vf", 0, 0, 1, most or 0, {}),)
+        partitioning = most and Partitioning(SRIOV, bool(count), False, most, profiles, (), True, count)
+        problem, is_function = pci.driver_problem(device, *KERNEL_DRIVERS), (folder / "physfn").exists()
         return Gpu(
             VENDOR,
             device,
@@ -105,7 +139,7 @@ class IntelAdapter:
             driver_version=None if problem else self._driver_version(device),
             partitioning=partitioning or None,
             nodes=nodes,
-            details={"sriov": bool(sriov)},
+            details={"sriov": bool(probed)},
             problem=problem or self._problem(device, nodes),
         )
 
@@ -115,7 +149,6 @@ class IntelAdapter:
             return _SURVIVING
         if not nodes:
             return Problem(Trouble.DRIVER_UNUSABLE, f"{device.driver} is bound but has made no DRM device")
-        # Not sriov_numvfs: reading that waits for the device's lock, which a wedged driver holds.
         if (folder / "virtfn0").exists():
             return Problem(Trouble.PARTITIONED, "it has virtual functions, which are offered in its place")
         return None
@@ -133,13 +166,9 @@ class IntelAdapter:
             for key, device in answering.items()
         }
         stuck = {key: future for key, future in self._measuring.items() if key in gpus and not future.done()}
-        begun = {key: _apart(sensors.read) for key, sensors in self._sensors.items() if key not in stuck}
+        begun = {key: apart(sensors.read) for key, sensors in self._sensors.items() if key not in stuck}
         self._measuring = stuck | begun
         return list(begun.values())
-
-    async def _wait(self, futures: Collection[Future[Any]]) -> None:
-        if futures:
-            await asyncio.wait(map(asyncio.wrap_future, futures), timeout=self._host.driver_timeout)
 
     def _sample(self, key: object, gpu: Gpu, began: float) -> Sample:
         if gpu.problem == _SURVIVING:
@@ -158,21 +187,6 @@ class IntelAdapter:
             return gpu
         hung = Problem(Trouble.HUNG, f"its driver did not answer within {self._host.driver_timeout:g} s")
         return replace(gpu, problem=gpu.problem or hung)
-
-
-def _apart(work: Callable[[], T]) -> Future[T]:
-    """Not in an executor: at exit, that would wait for a thread that is stuck in the driver."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 ADAPTER: type[Adapter] = IntelAdapter

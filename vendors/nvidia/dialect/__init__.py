@@ -1,16 +1,23 @@
 """The names that NVIDIA's DRA driver and device plugin use."""
 
 import re
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuyard.api.attributes import Attributes, Version, memory_capacity
-from gpuyard.api.gpu import Gpu
+from gpuyard.api.attributes import Attributes, Version, mebibytes, memory_capacity
+from gpuyard.api.configs import Config, VfioNodes
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Gpu, pci_id
 from gpuyard.api.labels import Labels
+from gpuyard.api.modes import MigStrategy
+from gpuyard.api.partitions import names
+from gpuyard.api.partitions.shapes import Shape
 from gpuyard.api.serials import serial_labels
 from gpuyard.api.telemetry import Report, Series
 from gpuyard.vendors.dialect import Dialect
-from gpuyard.vendors.nvidia.dialect.config import check_config
-from gpuyard.vendors.nvidia.dialect.labels import feature_labels
+from gpuyard.vendors.nvidia.dialect import migconfig
+from gpuyard.vendors.nvidia.dialect.config import read_config
+from gpuyard.vendors.nvidia.dialect.labels import feature_labels, partition_resource
 from gpuyard.vendors.nvidia.dialect.metrics import series
 from gpuyard.vendors.nvidia.dialect.stack import DRIVER, MONITORING_RESOURCE, RESOURCE, STACK
 from gpuyard.vendors.nvidia.readings import VENDOR
@@ -23,18 +30,35 @@ class NvidiaDialect:
     stack = STACK
 
     def device_name(self, gpu: Gpu) -> str:
-        return "gpu-" + re.sub(r"[:.]", "-", gpu.address)
+        card = "gpu-" + re.sub(r"[:.]", "-", gpu.address)
+        if gpu.passthrough:
+            return card + names.VFIO
+        return names.replicated(
+            names.device_name(card, gpu.partition) if gpu.partition else card, gpu.replica
+        )
 
     def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
-        return (RESOURCE, gpu.uuid) if gpu.uuid else None
+        resource, id_ = (
+            (partition_resource(part), part.uuid) if (part := gpu.partition) else (RESOURCE, gpu.uuid)
+        )
+        return (resource, id_ if gpu.replica is None else f"{id_}::{gpu.replica}") if id_ else None
 
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         return (MONITORING_RESOURCE,)
 
     def attributes(self, gpu: Gpu, *, faulty: bool = False) -> Attributes:
+        if gpu.passthrough:
+            return _vfio_attributes(gpu)
+        identity = {"type": str(gpu.type), "uuid": gpu.uuid or ""}
+        if part := gpu.partition:
+            identity = {
+                "type": "mig",
+                "uuid": part.uuid or "",
+                "parentUUID": gpu.uuid or "",
+                "profile": part.name,
+            }
         return {
-            "type": gpu.type,
-            "uuid": gpu.uuid or "",
+            **identity,
             "productName": gpu.product_name or "",
             "brand": gpu.details.get("brand", "Unknown"),
             "architecture": gpu.architecture or "Unknown",
@@ -48,26 +72,54 @@ class NvidiaDialect:
         return series(report)
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
-        return memory_capacity(gpu)
+        if gpu.passthrough:
+            size = gpu.pci.iommu and gpu.pci.iommu.addressable_mib
+            return {"addressableMemory": mebibytes(size)} if size else {}
+        resources = gpu.partition.profile.resources if gpu.partition else {}
+        return memory_capacity(gpu) | {
+            name.replace("-e", "E"): str(count) for name, count in resources.items()
+        }
 
-    def labels(self, gpus: Sequence[Gpu], machine: str | None) -> Labels:
+    def labels(self, gpus: Sequence[Gpu], machine: str | None, strategy: MigStrategy | None = None) -> Labels:
         serials = [(g.chassis_serial or "N/A", g.serial or "N/A") for g in gpus if g.identity == "card"]
-        return {**feature_labels(gpus, machine), **serial_labels(serials)}
+        return {**feature_labels(gpus, machine, strategy), **serial_labels(serials)}
 
-    def check_config(self, parameters: object) -> None:
-        check_config(parameters)
+    def labelled_shapes(
+        self, name: str, file: str | GpuyardError | None, cards: Sequence[Gpu]
+    ) -> Mapping[str, Shape]:
+        return migconfig.shapes(name, file, cards)
+
+    def read_config(self, parameters: object) -> Config | None:
+        return read_config(parameters)
+
+    def vfio_nodes(self, gpu: Gpu, config: Config) -> VfioNodes:
+        modern = config.prefer_iommufd and gpu.pci.iommu and gpu.pci.iommu.has_iommufd
+        own, api = (VfioNodes.DEVICE, VfioNodes.IOMMUFD) if modern else (VfioNodes.GROUP, VfioNodes.CONTAINER)
+        return own | api if config.api_device else own
 
     def held_by(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
         if resource == self.driver:
             minor = re.fullmatch(r"gpu-([0-9]+)(-mig-.+)?", device)
             named = [gpu for gpu in gpus if minor and f"/dev/nvidia{minor[1]}" in gpu.nodes]
-            return named or [gpu for gpu in gpus if self.device_name(gpu) == device] or gpus
+            return named or [gpu for gpu in gpus if self.device_name(gpu) == names.card_of(device)] or gpus
         # A device plugin may rename its resource and number its replicas, but the ID keeps the UUID.
         named = [gpu for gpu in gpus if (gpu.uuid and gpu.uuid in device) or gpu.address == device]
+        named += [gpu for gpu in gpus if any(part.uuid and part.uuid in device for part in gpu.partitions)]
         if device.startswith("GPU-"):  # A UUID that no GPU has was that of one which has gone.
             return named
         # NVIDIA's network cards share the domain.
         return named or (gpus if re.match(r"nvidia\.com/(p?gpu|mig-)", resource) else ())
+
+
+def _vfio_attributes(gpu: Gpu) -> Attributes:
+    return {
+        "type": "vfio",
+        "uuid": str(uuid.uuid5(uuid.NAMESPACE_DNS, gpu.address)),
+        "productName": gpu.product_name or "",
+        "vendorID": pci_id(gpu.pci.vendor_id),
+        "deviceID": pci_id(gpu.pci.device_id) or "",
+        "iommuFDEnabled": bool(gpu.pci.iommu and gpu.pci.iommu.has_iommufd),
+    }
 
 
 DIALECT: Dialect = NvidiaDialect()

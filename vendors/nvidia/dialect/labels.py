@@ -1,15 +1,21 @@
 """The node labels of NVIDIA's GPU Feature Discovery."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from gpuyard.api.gpu import Gpu
+from gpuyard.api.gpu import Gpu, Partition
 from gpuyard.api.labels import Labels, agreed
+from gpuyard.api.modes import MigStrategy
+from gpuyard.api.partitions.geometry import alike
 
+_ENGINES = {
+    **{name: f"{name}-engines" for name in ("copy", "jpeg", "ofa")},
+    **{name: f"{name}s" for name in ("decoder", "encoder")},
+}
 _MODES = {0x0300: "graphics", 0x0302: "compute"}
 
 
-def feature_labels(gpus: Sequence[Gpu], machine: str | None) -> Labels:
+def feature_labels(gpus: Sequence[Gpu], machine: str | None, strategy: MigStrategy | None) -> Labels:
     product = agreed(gpu.product_name for gpu in gpus)
     architecture = agreed(gpu.architecture for gpu in gpus)
     labels: dict[str, str | int | None] = {
@@ -37,7 +43,68 @@ def feature_labels(gpus: Sequence[Gpu], machine: str | None) -> Labels:
         labels["cuda.runtime-version.full"] = cuda
         labels |= _parts("cuda.runtime-version", cuda, "major", "minor")
         labels |= _parts("cuda.runtime", cuda, "major", "minor")
+    if strategy not in (None, MigStrategy.NONE) and labels["mig.capable"]:
+        labels["mig.strategy"] = str(strategy)
+        labels |= _single(gpus, _words(product or "")) if strategy is MigStrategy.SINGLE else _mixed(gpus)
+    for name in [name for name in labels if name.endswith(".replicas")] if strategy else ():
+        labels |= _shared(name.removesuffix(".replicas"), labels, gpus)
     return {f"nvidia.com/{name}": value for name, value in labels.items()}
+
+
+def partition_resource(partition: Partition) -> str:
+    return f"nvidia.com/mig-{partition.name.replace('+', '.')}"
+
+
+def _shared(
+    prefix: str, labels: Mapping[str, str | int | None], gpus: Sequence[Gpu]
+) -> dict[str, str | int | None]:
+    """The scheme has one number for a resource, so it is given only where all GPUs are shared alike."""
+    sharing, memory = agreed(gpu.sharing for gpu in gpus), labels.get(f"{prefix}.memory")
+    if not (sharing and isinstance(memory, int) and memory and all(gpu.sharing for gpu in gpus)):
+        return {}
+    return {
+        f"{prefix}.product": (product := labels[f"{prefix}.product"]) and f"{product}-SHARED",
+        f"{prefix}.replicas": sharing.replicas(memory),
+        f"{prefix}.sharing-strategy": "time-slicing",
+    }
+
+
+def _single(gpus: Sequence[Gpu], product: str) -> dict[str, str | int | None]:
+    if not any(gpu.partitioning and gpu.partitioning.enabled for gpu in gpus):
+        return {}
+    if not (partitions := alike(gpus)):
+        return {"gpu.product": f"{product}-MIG-INVALID", "gpu.count": 0, "gpu.memory": 0}
+    return _of_partitions("gpu", product, partitions)
+
+
+def _mixed(gpus: Sequence[Gpu]) -> dict[str, str | int | None]:
+    groups: dict[str, list[Partition]] = {}
+    products = {}
+    for gpu in gpus:
+        for partition in (own for own in gpu.partitions if own.uuid):
+            groups.setdefault(prefix := partition_resource(partition).partition("/")[2], []).append(partition)
+            products[prefix] = _words(gpu.product_name or "")
+    return {
+        k: v
+        for prefix, own in groups.items()
+        for k, v in _of_partitions(prefix, products[prefix], own).items()
+    }
+
+
+def _of_partitions(prefix: str, product: str, partitions: Sequence[Partition]) -> dict[str, str | int | None]:
+    first, profile = partitions[0], partitions[0].profile
+    labels: dict[str, str | int | None] = {
+        "product": f"{product}-MIG-{first.name.replace('+', '.')}",
+        "count": len(partitions),
+        "replicas": 1,
+        "sharing-strategy": "none",
+        "memory": profile.memory_mib,
+        "multiprocessors": profile.resources.get("multiprocessors"),
+        "slices.gi": profile.slices,
+        "slices.ci": first.slices_used or profile.slices,
+        **{f"engines.{name}": profile.resources.get(key) for name, key in _ENGINES.items()},
+    }
+    return {f"{prefix}.{name}": value for name, value in labels.items()}
 
 
 def _parts(prefix: str, version: str, *names: str) -> dict[str, str]:

@@ -1,10 +1,14 @@
 """The class, resource and node labels of NVIDIA's DRA driver and GPU Operator."""
 
+from gpuyard.api.configs import Form
+from gpuyard.api.partitions.shapes import MIG
+from gpuyard.vendors.nvidia.dialect.config import API_VERSION, FORMS
 from gpuyard.vendors.nvidia.readings import VENDOR_ID
 from gpuyard.vendors.stack import FeatureRule, PciMatch, Stack
 
 DRIVER = "gpu.nvidia.com"
 RESOURCE = "nvidia.com/gpu"
+LAYOUT_LABEL = "nvidia.com/mig.config"
 MONITORING_RESOURCE = "gpuyard.dev/nvidia-monitoring"
 """NVIDIA has none: its exporter asks its own runtime for every GPU."""
 
@@ -23,4 +27,15 @@ STACK = Stack(
         r"|gpu\.(product|memory|count|family|machine|mode|clique|replicas|compute\..+))"
     ),
     passthrough_resources=["nvidia.com/pgpu"],
+    partitioning=MIG,
+    partition_class=("mig.nvidia.com", "mig"),
+    partition_resources="nvidia.com/mig-",
+    layout_label=LAYOUT_LABEL,
+    vfio_class="vfio.gpu.nvidia.com",
+    vfio_type="vfio",
+    mps_configs={
+        form: {"apiVersion": API_VERSION, "kind": kind, "sharing": {"strategy": "MPS"}}
+        for kind, form in FORMS.items()
+        if form is not Form.VFIO
+    },
 )

@@ -1,27 +1,41 @@
 """The adapter for NVIDIA GPUs."""
 
+import asyncio
 from asyncio.subprocess import Process
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+from gpuyard.api.configs import Tuning
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu, PciDevice, Problem, Trouble
+from gpuyard.api.gpu import Change, Gpu, PciDevice, Problem, Trouble
 from gpuyard.api.telemetry import Measure, Sample
-from gpuyard.vendors import pci
-from gpuyard.vendors.adapter import Adapter, Metadata, Reporter
+from gpuyard.vendors import pci, vfio
+from gpuyard.vendors.adapter import Adapter, Metadata, Multiplexer, Reporter
+from gpuyard.vendors.blocking import Writer
 from gpuyard.vendors.host import Host
+from gpuyard.vendors.nvidia.hardware.command import Smi
 from gpuyard.vendors.nvidia.hardware.driver import Driver, find_driver, injected_driver
 from gpuyard.vendors.nvidia.hardware.metadata import Survey
-from gpuyard.vendors.nvidia.hardware.nodes import own_nodes, shared_nodes
+from gpuyard.vendors.nvidia.hardware.mps import Orders
+from gpuyard.vendors.nvidia.hardware.nodes import own_nodes, shared_nodes, with_capability_nodes
 from gpuyard.vendors.nvidia.hardware.reader import Reader
 from gpuyard.vendors.nvidia.readings import VENDOR_ID, CardReading, DriverReading, describe
+
+_MODULE = "nvidia"
+_PERSISTENCE_DAEMON = "nvidia-persiste"  # The kernel keeps 15 characters of a name.
 
 
 class NvidiaAdapter:
     def __init__(self, host: Host, report: Reporter | None = None) -> None:
         self._host = host
         self._report = report
+        self._turn = asyncio.Lock()
+        self._smi = Smi(host.driver_timeout * 2)
+        self._writer = Writer(host.driver_timeout * 3)
+        self.multiplexer: Multiplexer | None = Orders(host)
         self._samples: dict[str, Sample] = {}
         self._bus = pci.Bus(host, VENDOR_ID)
         self._driver: Driver | None = None
@@ -33,18 +47,78 @@ class NvidiaAdapter:
         self._killed: dict[Process, float] = {}
 
     async def scan(self) -> Sequence[Gpu]:
+        async with self._turn:
+            return await self._scan()
+
+    async def _scan(self) -> Sequence[Gpu]:
         devices = self._bus.display_devices()
-        unbound = {d.address: problem for d in devices if (problem := pci.driver_problem(d, "nvidia"))}
+        unbound = {d.address: problem for d in devices if (problem := pci.driver_problem(d, _MODULE))}
         driver, cards = await self._read([device for device in devices if device.address not in unbound])
-        gpus = describe(devices, driver, {**cards, **unbound})
+        return self._described(devices, driver, {**cards, **unbound})
+
+    async def reshape(self, gpu: Gpu, change: Change) -> Sequence[Gpu]:
+        async with self._turn:
+            if not self._reader:
+                raise GpuyardError("NVIDIA's driver cannot be reached")
+            # If the caller gives up, the answer must still be taken off the pipe.
+            work = asyncio.ensure_future(self._reader.reshape(gpu.address, change))
+            try:
+                card = await asyncio.shield(work)
+            except asyncio.CancelledError:
+                await asyncio.gather(work, return_exceptions=True)
+                raise
+            devices, driver, cards = self._last
+            return self._described(devices, driver, {**cards, gpu.address: card})
+
+    async def tune(self, gpu: Gpu, tuning: Tuning) -> None:
+        await self._set(gpu, "-c", "EXCLUSIVE_PROCESS" if tuning.exclusive else "DEFAULT")
+        await self._set(gpu, "--set-timeslice", str(tuning.time_slice), command=["compute-policy"])
+
+    async def pass_through(self, gpu: Gpu) -> Sequence[Gpu]:
+        target = vfio.target(self._host, gpu)
+        found = await asyncio.to_thread(vfio.openers, self._host, gpu.nodes)
+        if persistent := _PERSISTENCE_DAEMON in found.values():
+            await self._set(gpu, "-pm", "0")
+        try:
+            return await self._rebind(gpu, target)
+        except GpuyardError:
+            if persistent:
+                await self._persist(gpu)
+            raise
+
+    async def take_back(self, gpu: Gpu, driver: str | None) -> Sequence[Gpu]:
+        gpus = await self._rebind(gpu, driver or _MODULE)
+        if self._driver and any("persistenced" in own.container_path for own in self._driver.sockets()):
+            await self._persist(gpu)
+        return gpus
+
+    async def _rebind(self, gpu: Gpu, driver: str) -> Sequence[Gpu]:
+        async with self._turn:
+            await self.close()  # NVML has every card open.
+            await self._writer.run(gpu.address, partial(vfio.rebind, self._host, gpu, [driver]))
+            return await self._scan()
+
+    async def _persist(self, gpu: Gpu) -> None:
+        with suppress(GpuyardError):  # The card works without, and only starts more slowly.
+            await self._set(gpu, "-pm", "1")
+
+    async def _set(self, gpu: Gpu, *setting: str, command: Sequence[str] = ()) -> None:
+        driver = self._injected or self._installed_driver()
+        await self._smi.run(driver, *command, "-i", gpu.uuid or gpu.address, *setting)
+
+    def _described(
+        self, devices: Sequence[PciDevice], driver: DriverReading, cards: Mapping[str, CardReading | Problem]
+    ) -> Sequence[Gpu]:
+        self._last = devices, driver, cards
+        gpus = [with_capability_nodes(self._host, gpu) for gpu in describe(devices, driver, cards)]
         self._readings |= {at: card for at, card in cards.items() if isinstance(card, CardReading)}
         self._samples = {gpu.address: self._sample(gpu) for gpu in gpus if gpu.address in self._readings}
         try:
-            if not self._injected and any(not gpu.problem for gpu in gpus):
+            if not self._injected and any(gpu.answers for gpu in gpus):
                 self.shared_edits()
         except GpuyardError as error:  # GPUs that cannot be prepared would draw pods that never start.
             problem = Problem(Trouble.DRIVER_UNUSABLE, str(error))
-            return [replace(gpu, problem=gpu.problem or problem) for gpu in gpus]
+            return [replace(gpu, problem=problem if gpu.answers else gpu.problem) for gpu in gpus]
         return gpus
 
     def samples(self) -> Mapping[str, Sample]:

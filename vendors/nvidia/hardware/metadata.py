@@ -1,21 +1,17 @@
 """NVIDIA's part of `gpu_metadata.json`: what NVML said, and what only `nvidia-smi` knows."""
 
-import asyncio
 import logging
-import os
-import signal
-from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, Trouble, pci_address
-from gpuyard.api.text import decode
 from gpuyard.vendors.adapter import Metadata
 from gpuyard.vendors.host import Host, list_names
 from gpuyard.vendors.nvidia import smi
+from gpuyard.vendors.nvidia.hardware.command import Smi
 from gpuyard.vendors.nvidia.hardware.driver import Driver
 from gpuyard.vendors.nvidia.readings import CardReading
 
@@ -35,7 +31,7 @@ class Survey:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._last: tuple[object, Metadata] | None = None
-        self._process: asyncio.subprocess.Process | None = None
+        self._command = Smi(host.driver_timeout * _SMI_TIMEOUTS)
 
     async def run(self, driver: Driver, gpus: Sequence[Gpu], readings: Mapping[str, CardReading]) -> Metadata:
         cards = _numbered(gpus, readings)
@@ -85,34 +81,11 @@ class Survey:
         return {name: address for name, device in devices.items() if (address := pci_address(device))}
 
     async def _smi(self, driver: Driver, command: str) -> str | None:
-        # One that is asleep in the kernel driver outlives SIGKILL, and is not joined by more.
-        if not (program := driver.smi()) or (self._process and self._process.returncode is None):
-            return None
         try:
-            # Not LD_LIBRARY_PATH: a driver container's folder has its own glibc too.
-            environment = {"PATH": os.defpath, "LD_PRELOAD": str(driver.nvml)}
-            self._process = process = await asyncio.create_subprocess_exec(
-                program,
-                *command.split(),
-                env=environment,
-                stdin=DEVNULL,
-                stdout=PIPE,
-                stderr=DEVNULL,
-                start_new_session=True,
-            )
-        except OSError as error:
-            log.debug("cannot run %s: %s", program, error)
+            return await self._command.run(driver, *command.split())
+        except GpuyardError as error:
+            log.debug("%s", error)
             return None
-        try:
-            async with asyncio.timeout(self._host.driver_timeout * _SMI_TIMEOUTS):
-                output, _ = await process.communicate()
-        except TimeoutError:
-            return None
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        return None if process.returncode else decode(output)
 
 
 def _numbered(gpus: Sequence[Gpu], readings: Mapping[str, CardReading]) -> list[_Card]:

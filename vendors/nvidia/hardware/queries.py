@@ -19,6 +19,7 @@ from gpuyard.vendors.nvidia.readings import CardReading, Link, known
 
 FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
+_MAX_PLACEMENTS = 64
 # A guest is shown this in place of a switch's address.
 _HIDDEN = "ffffffff:ff:ff.0"
 
@@ -93,7 +94,16 @@ def _profiles(handle: object, card_mib: int) -> Iterator[Profile]:
                 "ofa-engines": info.ofaCount,
             }
             name = profile_name(index, info.sliceCount, info.memorySizeMB, card_mib)
-            yield Profile(name, info.id, info.memorySizeMB, info.sliceCount, info.instanceCount, resources)
+            sizes = info.memorySizeMB, info.sliceCount, info.instanceCount
+            yield Profile(name, info.id, *sizes, resources, *_placements(handle, info.id))
+
+
+def _placements(handle: object, profile_id: int) -> tuple[tuple[int, ...], int]:
+    found, count = (pynvml.c_nvmlGpuInstancePlacement_t * _MAX_PLACEMENTS)(), ctypes.c_uint(_MAX_PLACEMENTS)
+    query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+    if optional(query, handle, profile_id, found, ctypes.byref(count)) is None:
+        return (), 0
+    return tuple(own.start for own in found[: count.value]), found[0].size
 
 
 def _firmware(handle: object) -> dict[str, str]:

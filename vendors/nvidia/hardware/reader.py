@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.api.gpu import Problem
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Change, Problem
 from gpuyard.vendors.adapter import Reporter
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.nvidia.hardware.worker import NvmlCrash, NvmlFailure, Worker
@@ -58,6 +59,19 @@ class Reader:
                 if fatalities == _MAX_FATALITIES:
                     return driver, dict.fromkeys(addresses, failure.problem) | cards
         return driver, cards
+
+    async def reshape(self, address: str, change: Change) -> CardReading:
+        if (failure := self._failing.get(address)) and failure.fatal:
+            raise GpuyardError(failure.problem.message)
+        try:
+            await self._open()
+            card = await self._main.read(address, measuring=False)
+            if not change:
+                return card
+            await self._main.change(address, change)
+            return await self._main.read(address, measuring=False)
+        except NvmlFailure as refusal:
+            raise GpuyardError(refusal.problem.message) from None
 
     async def close(self) -> None:
         if self._recheck:

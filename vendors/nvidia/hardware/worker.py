@@ -9,14 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpuyard.api.gpu import Problem, Trouble
+from gpuyard.api.gpu import Change, Problem, Trouble
 from gpuyard.api.telemetry import Sample
 from gpuyard.vendors.host import Host
 from gpuyard.vendors.nvidia.readings import CardReading, DriverReading
 
 # Without persistence mode, starting NVML brings up every GPU in turn.
 _OPEN_TIMEOUTS = 6
+_CHANGE_TIMEOUTS = 3
 _MAX_UNKILLABLE = 2
+_DOING = {"open": "start", "read": "read it", "change": "partition it"}
 
 
 class NvmlFailure(Exception):
@@ -71,18 +73,31 @@ class Worker:
         except OSError as error:
             raise NvmlFailure(Trouble.DRIVER_UNUSABLE, f"cannot start the NVML process: {error}") from None
         try:
-            self._driver = DriverReading(**await self._ask(None, self._host.driver_timeout * _OPEN_TIMEOUTS))
+            self._driver = DriverReading(
+                **await self._ask("open", self._host.driver_timeout * _OPEN_TIMEOUTS)
+            )
         except NvmlFailure:
             await self.stop()
             raise
         return self._driver
 
-    async def read(self, address: str) -> CardReading:
-        began, answer = time.monotonic(), await self._ask(address, self._host.driver_timeout)
+    async def read(self, address: str, *, measuring: bool = True) -> CardReading:
+        began = time.monotonic()
+        answer = await self._ask("read", self._host.driver_timeout, address=address, measuring=measuring)
         if answer["card"]:
             self._cards[address] = CardReading.from_json(answer["card"])
-        self.samples[address] = Sample(began, answer["values"])
+        if measuring:
+            self.samples[address] = Sample(began, answer["values"])
         return self._cards[address]
+
+    async def change(self, address: str, change: Change) -> None:
+        """The card has been read by this process."""
+        steps = {
+            "destroy": [(*partition.key, partition.uuid) for partition in change.destroy],
+            "enabled": change.enabled,
+            "create": [(*p.key, p.profile.size, p.profile.slices) for p in change.create],
+        }
+        await self._ask("change", self._host.driver_timeout * _CHANGE_TIMEOUTS, address=address, change=steps)
 
     async def stop(self) -> None:
         process, self._process = self._process, None
@@ -93,10 +108,10 @@ class Worker:
                 async with asyncio.timeout(1):
                     await process.wait()
 
-    async def _ask(self, address: str | None, seconds: float) -> Any:
+    async def _ask(self, method: str, seconds: float, **arguments: object) -> Any:
         process = self._process
         assert process and process.stdin and process.stdout, "open() comes first"  # noqa: PT018
-        process.stdin.write(json.dumps(address).encode() + b"\n")
+        process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
         try:
             async with asyncio.timeout(seconds):
                 line = await process.stdout.readline()
@@ -109,6 +124,5 @@ class Worker:
         answer = json.loads(line)
         if "error" in answer:
             kind = Trouble.LOST if answer["lost"] else Trouble.DRIVER_UNUSABLE
-            doing = "read it" if address else "start"
-            raise NvmlFailure(kind, f"NVML cannot {doing}: {answer['error']}")
+            raise NvmlFailure(kind, f"NVML cannot {_DOING[method]}: {answer['error']}")
         return answer["reading"]

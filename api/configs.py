@@ -1,0 +1,54 @@
+"""What a claim's opaque config asks for, in no vendor's words. It holds no path and no command."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntFlag, StrEnum
+
+MPS_FOLDER = "/dev/shm/gpuyard-mps"
+"""On the host, where the agent, each claim's MPS daemon and its containers meet. It has to be in memory."""
+
+
+class Form(StrEnum):
+    WHOLE = "a GPU"
+    PARTITION = "a partition"
+    VFIO = "a VFIO device"
+
+
+class VfioNodes(IntFlag):
+    """Which a container gets. The numbers are in the checkpoint and in CDI names."""
+
+    NONE = 0
+    GROUP = 1
+    CONTAINER = 2
+    DEVICE = 4
+    IOMMUFD = 8
+
+
+@dataclass(frozen=True)
+class Mps:
+    thread_percentage: int | None = None
+    memory_mib: int | None = None
+    device_memory_mib: Mapping[str, int] = field(default_factory=dict)
+    """By UUID, or by position among the devices."""
+    multi_user: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    kind: str = ""
+    """The vendor's word for it."""
+    form: Form | None = None
+    time_slice: int = 0
+    """0 is the driver's own."""
+    mps: Mps | None = None
+    prefer_iommufd: bool = False
+    api_device: bool = False
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Settings of a whole card. These values are the driver's own."""
+
+    time_slice: int = 0
+    exclusive: bool = False
+    """Whether only one process may compute on it."""

@@ -1,0 +1,1 @@
+"""GPUClass: a pool of PhysicalGPUs, chosen by their labels."""

@@ -1,0 +1,1 @@
+"""Partitions: their names, the layouts that ask for them, and the plan that gets there."""

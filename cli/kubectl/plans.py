@@ -1,0 +1,104 @@
+"""A plan for one node, from its PhysicalGPUs and by the agent's own planner."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Partition, pci_order
+from gpuyard.api.partitions import names, planner
+from gpuyard.api.partitions.planner import Busy, Step
+from gpuyard.api.partitions.shapes import Shape
+from gpuyard.api.physical.names import ConditionType
+from gpuyard.api.sentinel import DEVICES_ANNOTATION
+from gpuyard.api.text import printable
+from gpuyard.cli.kubectl import fleet
+from gpuyard.cli.kubectl.fleet import Access, Placed
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.conditions import is_true
+from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import CLAIM, POD
+from gpuyard.vendors.registry import dialects
+
+Users = Sequence[tuple[str, str]]
+"""Pods, each with a device's name or the text of its annotation."""
+
+
+async def make(access: Access, node: str, indexes: Sequence[int] | None, shape: Shape) -> list[Json]:
+    async with access.client() as client:
+        cards = sorted(await fleet.gpus(client, node), key=lambda placed: pci_order(placed.gpu.address))
+        users = await _users(client, node)
+    found = [
+        {"index": index} | _plan(placed, shape, users)
+        for vendor, dialect in dialects().items()
+        if shape.technology in (None, dialect.stack.partitioning)
+        for index, placed in enumerate(own for own in cards if own.gpu.vendor == vendor)
+        if (placed.gpu.partitioning if indexes is None else index in indexes)
+    ]
+    if absent := sorted(set(indexes or ()) - {own["index"] for own in found}):
+        raise GpuyardError(f"{node} has no such GPU at index {absent[0]}")
+    if not found:
+        raise GpuyardError(f"{node} has no GPU that can be partitioned that way")
+    return found
+
+
+def as_text(plans: Sequence[Json]) -> str:
+    def lines(own: Json) -> Iterator[str]:
+        yield f"GPU {own['index']} ({own['slot']}): {own['step']}" + f", {own['message']}" * bool(
+            own["message"]
+        )
+        if own["mode"]:
+            yield f"  turn MIG {own['mode']}" + ", which needs a reset or a reboot" * own["needsReset"]
+        for verb in ("keep", "destroy", "create", "blocked"):
+            yield from (f"  {verb:8}{p['profile']} at slice {p['start']}" for p in own[verb])
+        if own["blockedBy"]:
+            yield f"  by      {', '.join(own['blockedBy'])}"
+
+    return "\n".join(printable(line) for own in plans for line in lines(own))
+
+
+def _plan(placed: Placed, shape: Shape, users: Users) -> Json:
+    gpu, instances = (
+        placed.gpu,
+        placed.item["status"]["currentState"].get("partition", {}).get("instances", []),
+    )
+    used = {(own["profile"], own["start"]) for own in instances if own.get("inUse")}
+    places = {p.key for p in gpu.partitions if (p.profile.name, p.start) in used}
+    plan = planner.plan(gpu, shape, Busy(is_true(placed.item, ConditionType.IN_USE) and not places, places))
+    card, switch = dialects()[gpu.vendor].device_name(gpu), plan.change.enabled
+    marks = {names.device_name(card, p) for p in plan.blocked} or {card}
+    uuids = [uuid for uuid in [p.uuid for p in plan.blocked] or [gpu.uuid] if uuid]
+    pods = {pod for pod, text in users if text in marks or any(uuid in text for uuid in uuids)}
+    return placed.summary() | {
+        "step": plan.step.value,
+        "message": plan.message,
+        "mode": None if switch is None else "on" if switch else "off",
+        "needsReset": switch is not None and not (gpu.partitioning and gpu.partitioning.switchable),
+        "keep": _listed(plan.keep),
+        "destroy": _listed([p for p in plan.change.destroy if p not in plan.blocked]),
+        "create": _listed(plan.change.create),
+        "blocked": _listed(plan.blocked),
+        "blockedBy": sorted(pods) if plan.step is Step.BLOCKED else [],
+    }
+
+
+def _listed(partitions: Sequence[Partition]) -> list[Json]:
+    return [{"profile": p.name, "start": p.start} for p in sorted(partitions, key=lambda p: p.start)]
+
+
+async def _users(client: Client, node: str) -> Users:
+    """As many as the caller may see."""
+    found = []
+    with suppress(ApiError):
+        for pod in await client.metadata(POD.path(), {"fieldSelector": f"spec.nodeName={node}"}):
+            found.append(
+                (f"{pod['namespace']}/{pod['name']}", pod.get("annotations", {}).get(DEVICES_ANNOTATION, ""))
+            )
+        for claim in await client.items(CLAIM.path()) or ():
+            status, namespace = claim.get("status", {}), claim["metadata"]["namespace"]
+            for result in status.get("allocation", {}).get("devices", {}).get("results", ()):
+                if result["pool"] == node and not result.get("adminAccess"):
+                    found += [
+                        (f"{namespace}/{user['name']}", result["device"])
+                        for user in status.get("reservedFor", ())
+                    ]
+    return found

@@ -1,0 +1,1 @@
+"""From GPUClasses to DeviceClasses."""

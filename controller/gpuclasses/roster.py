@@ -1,0 +1,66 @@
+"""Works out who is in each GPUClass, and writes its status."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from gpuyard.api.gpuclass import members
+from gpuyard.api.gpuclass.members import SHARING_LABEL, GpuClass
+from gpuyard.controller.gpuclasses.variants import Member, Resolved, resolve
+from gpuyard.controller.index import Index
+from gpuyard.controller.inventory.slots import Looks, Slot
+from gpuyard.controller.kinds import GPU_CLASS
+from gpuyard.controller.reports import write_status
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.conditions import condition
+
+
+class Roster:
+    def __init__(self, client: Client, classes: Index[Json], slots: Index[Slot]) -> None:
+        self._client = client
+        self._classes = classes
+        self._slots = slots
+        self._known: tuple[list[GpuClass], dict[Looks, Member]] = [], {}
+
+    def resolved(self) -> list[Resolved] | None:
+        """None until both kinds have been listed."""
+        if not (self._classes.listings and self._slots.listings):
+            return None
+        classes = sorted(map(GpuClass.of, self._classes.values()), key=lambda own: own.name)
+        # A slot changes with every pod, and its labels hardly ever.
+        looks = Counter(slot.looks for slot in self._slots.values()) if classes else Counter()
+        before, fleet = self._known[1] if classes == self._known[0] else {}, Counter[Member]()
+        self._known = classes, {own: before.get(own) or _member(classes, own) for own in looks}
+        for own, count in looks.items():
+            fleet[self._known[1][own]] += count
+        return [resolve(gpu_class, fleet) for gpu_class in classes]
+
+    async def report(
+        self, resolved: Sequence[Resolved], trouble: Callable[[str], str | None], note: str
+    ) -> None:
+        """`trouble` says why a DeviceClass is not as it should be. A class that has changed since is left."""
+        found = {own.name: own for own in resolved}
+        for item in self._classes.values():
+            if (own := found.get(item["metadata"]["name"])) and own.gpu_class == GpuClass.of(item):
+                await write_status(self._client, GPU_CLASS, item, _status(item, own, trouble, note))
+
+
+def _status(item: Json, resolved: Resolved, trouble: Callable[[str], str | None], note: str) -> Json:
+    troubles = {own.name: trouble(own.name) for own in resolved.device_classes}
+    problem = resolved.problem or next(filter(None, troubles.values()), None)
+    verdict = ("False", "Failed", problem[:1024]) if problem else ("True", "Reconciled", note)
+    kept = item.get("status", {}).get("deviceClassNames", []) if resolved.problem else []
+    return {
+        "matchingPhysicalGPUCount": resolved.count,
+        "deviceClassNames": kept or [name for name, why in troubles.items() if not why],
+        "conditions": [condition(item, "Ready", *verdict)],
+    }
+
+
+def _member(classes: Sequence[GpuClass], looks: Looks) -> Member:
+    labels = dict(looks.labels)
+    modes = (
+        key.removeprefix(SHARING_LABEL)
+        for key, on in labels.items()
+        if key.startswith(SHARING_LABEL) and on != "false"
+    )
+    return Member(members.selecting(classes, labels), looks.vendor, looks.profiles, frozenset(modes))

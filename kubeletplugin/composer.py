@@ -1,0 +1,104 @@
+"""Turns an offer into the slices that this API server will keep whole.
+
+With a gate off, the server drops its fields in silence, and that may change with any of its restarts. So
+each feature is tried with a dry run whenever it is needed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuyard.api.gpu import Gpu
+from gpuyard.api.modes import Mode
+from gpuyard.daemon.events import Events
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import SLICE
+from gpuyard.kubeletplugin import slices
+from gpuyard.kubeletplugin.offers import offer, taints
+from gpuyard.kubeletplugin.partitions import forms
+from gpuyard.kubeletplugin.partitions.forms import Features
+from gpuyard.kubeletplugin.slices import Counters
+from gpuyard.kubeletplugin.state import Node, NodeState, Offer
+from gpuyard.vendors.dialect import Dialect
+from gpuyard.vendors.registry import dialects
+
+EVERYTHING = Features(passthrough=True, counters=True, capacity=True)
+
+_LACKS = {
+    "counters": (
+        "SharedCountersUnavailable",
+        "the API server keeps no shared counters, so MIG instances are not made on demand, and a GPU is not "
+        "offered both as it is and through VFIO; turn the gate DRAPartitionableDevices on, or declare a "
+        "GPUPartitionLayout",
+    ),
+    "capacity": (
+        "ConsumableCapacityUnavailable",
+        "the API server keeps no consumable capacity, so shared GPUs are offered as replicas; with the gate "
+        "DRAConsumableCapacity, a claim could ask for an amount",
+    ),
+}
+
+
+class Composer:
+    def __init__(self, node: Node, client: Client, events: Events, *, use_taints: bool) -> None:
+        self._node = node
+        self._client = client
+        self._events = events
+        self._use_taints = use_taints
+        self._lacking: set[str] = set()
+
+    def view(self, state: NodeState) -> object:
+        """What else the slices depend on: the offer with the features that were last found."""
+        features = replace(EVERYTHING, **dict.fromkeys(self._lacking, False))
+        return self._lacking and [
+            offer(state, own, Mode.DRA, features, tainted=True) for own in dialects().values()
+        ]
+
+    async def compose(self, dialect: Dialect, gpus: Sequence[Gpu]) -> tuple[list[Json], frozenset[Offer]]:
+        """`gpus` is the offer with every feature."""
+        state, features, place = self._node.state, EVERYTHING, Counters.BESIDE
+        if one := [gpu for gpu in gpus if gpu.counted][:1]:
+            place = (found := await self._place_of_counters(dialect, one)) or place
+            features = replace(features, counters=self._note("counters", found is not None))
+        # Not from `gpus`, which lacks any of which claims hold replicas.
+        if state.mode_of(dialect.vendor) is Mode.DRA and (
+            one := [gpu for gpu in forms.offerable(state, dialect, features) if gpu.consumable][:1]
+        ):
+            kept = await self._keeps("allowMultipleAllocations", slices.desired(state.name, dialect, one)[0])
+            features = replace(features, capacity=self._note("capacity", kept))
+        if features != EVERYTHING:
+            gpus = offer(state, dialect, Mode.DRA, features, tainted=True) or ()
+        marks = {gpu.address: own for gpu in gpus if (own := taints(state, gpu))}
+        if one := [gpu for gpu in gpus if gpu.address in marks][:1]:
+            trial = slices.desired(state.name, dialect, one, marks, place)[-1]
+            if not (self._use_taints and await self._keeps("taints", trial)):
+                gpus = [gpu for gpu in gpus if gpu.address not in marks]
+        offers = (Offer(dialect.device_name(g), g.parent or g.address, g.address in marks) for g in gpus)
+        return slices.desired(state.name, dialect, gpus, marks, place), frozenset(offers)
+
+    async def _place_of_counters(self, dialect: Dialect, one: Sequence[Gpu]) -> Counters | None:
+        """Kubernetes 1.35 and later refuse the first. With neither, overlapping devices look unrelated."""
+        for place in Counters:
+            trial = slices.desired(self._node.name, dialect, one, None, place)[0]
+            if "sharedCounters" in await self._kept(trial):
+                return place
+        return None
+
+    def _note(self, feature: str, works: bool) -> bool:
+        if not works and feature not in self._lacking:
+            self._events.warn(*_LACKS[feature])
+        self._lacking = self._lacking - {feature} if works else self._lacking | {feature}
+        return works
+
+    async def _keeps(self, field: str, item: Json) -> bool:
+        return field in (await self._kept(item)).get("devices", [{}])[0]
+
+    async def _kept(self, item: Json) -> Json:
+        """Its spec as the server would store it; nothing if it is refused."""
+        try:
+            trial = item | {"metadata": {"generateName": "probe-"}}
+            return dict((await self._client.create(SLICE.path(), trial, dry_run=True))["spec"])
+        except ApiError as error:
+            if error.passing:
+                raise
+            return {}

@@ -1,0 +1,1 @@
+"""Changes a GPU to suit a claim, and changes it back."""

@@ -1,0 +1,1 @@
+"""Makes and destroys partitions: as layouts say, and for claims."""

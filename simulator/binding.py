@@ -1,0 +1,85 @@
+"""Driver binding, IOMMU groups and VFIO: their files, and what the kernel does when those are written to."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from gpuyard.simulator.machine import SETTINGS_FOLDER, Card, Machine
+from gpuyard.simulator.tree import File, Link, Tree, link, text
+
+_DRIVERS = "sys/bus/pci/drivers"
+_MISC_MAJOR = 10
+# These are dynamic on a real host.
+_GROUP_MAJOR, _DEVICE_MAJOR, _IOMMUFD_MINOR = 506, 507, 121
+_PERSISTENCE_DAEMON = "nvidia-persiste"
+_FIRST_PID = 4000
+
+
+def tree(machine: Machine, folders: dict[str, str]) -> Tree:
+    """`folders` has those of the cards that are on the bus, by address."""
+    drivers = {*machine.vfio_drivers, *(own for card in machine.cards for own in card.takes[:1])}
+    files: Tree = {f"{_DRIVERS}/{name}/{verb}": File(b"") for name in drivers for verb in ("bind", "unbind")}
+    files[f"{SETTINGS_FOLDER}/README"] = text("What the simulated driver has been told to change.")
+    if machine.vfio_drivers:
+        files["sys/class/misc/vfio/dev"] = text(f"{_MISC_MAJOR}:196")
+        files["sys/class/misc/iommu/dev"] = text(f"{_MISC_MAJOR}:{_IOMMUFD_MINOR}")
+    pid = _FIRST_PID
+    for card in (card for card in machine.cards if card.address in folders and card.takes):
+        files |= _card(machine, card, folders[card.address])
+        for pid, name in enumerate(card.open_in, pid + 1):  # noqa: B020
+            files |= {f"proc/{pid}/comm": text(name), f"proc/{pid}/fd/3": Link(_node(card))}
+    return files
+
+
+def requests(root: Path) -> Iterator[Path]:
+    """The files that have been written to."""
+    paths = [*(root / _DRIVERS).glob("*/*bind"), *(root / SETTINGS_FOLDER).glob("*.persistence")]
+    for path in paths:
+        with suppress(OSError):
+            if path.stat().st_size:
+                yield path
+
+
+def answer(root: Path, machine: Machine, path: Path, folders: dict[str, str]) -> None:
+    said, driver = path.read_text().strip(), path.parent.name
+    path.write_text("")
+    for card in machine.cards:
+        if path.name == f"{card.nvml.get('uuid')}.persistence":
+            card.open_in = [own for own in card.open_in if own != _PERSISTENCE_DAEMON]
+            card.open_in += [_PERSISTENCE_DAEMON] * (said == "1")
+        elif card.address == said and path.name == "unbind":
+            card.driver = card.driver if card.open_in or card.driver != driver else None
+        elif card.address == said and not card.driver and driver in card.takes:
+            override = (root / folders[said] / "driver_override").read_text().strip()
+            # VFIO has no table of IDs, so it takes only what is forced on it.
+            if override == driver or (override in ("", "(null)") and "vfio" not in driver):
+                card.driver, card.bindings = driver, card.bindings + 1
+
+
+def _card(machine: Machine, card: Card, folder: str) -> Tree:
+    group, memory = _group(card), 1 << (int(card.nvml.get("memory", 2**34)) - 1).bit_length()
+    windows = ((0xF0 << 24, 2**24, 0x40200), (0x2 << 44, memory, 0x14220C))
+    table = "\n".join(
+        f"{start:#018x} {start + size - 1:#018x} {flags:#018x}" for start, size, flags in windows
+    )
+    files: Tree = {f"{folder}/driver_override": text("(null)"), f"{folder}/resource": text(table)}
+    if machine.iommu:
+        files |= link(f"{folder}/iommu_group", f"sys/kernel/iommu_groups/{group}")
+        files |= link(f"sys/kernel/iommu_groups/{group}/devices/{card.address}", folder)
+    if "vfio" in (card.driver or ""):
+        files[f"sys/class/vfio/{group}/dev"] = text(f"{_GROUP_MAJOR}:{group}")
+        files[f"{folder}/vfio-dev/vfio{group}/dev"] = text(f"{_DEVICE_MAJOR}:{group}")
+    return files
+
+
+def _group(card: Card) -> int:
+    domain, bus, device, function = (int(part, 16) for part in card.address.replace(".", ":").split(":"))
+    return (
+        (domain << 16 | bus << 8 | device << 3 | function) if card.iommu_group is None else card.iommu_group
+    )
+
+
+def _node(card: Card) -> str:
+    if "vfio" in (card.driver or ""):
+        return f"/dev/vfio/{_group(card)}"
+    return f"/dev/dri/card{card.drm}" if card.minor is None else f"/dev/nvidia{card.minor}"

@@ -1,0 +1,136 @@
+"""Claims for partitions, with crashes, on the simulated driver."""
+
+import shutil
+import sys
+from contextlib import suppress
+from itertools import combinations
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.modes import Mode
+from gpuyard.api.partitions import names
+from gpuyard.kubeletplugin.claims import Result
+from gpuyard.kubeletplugin.fitting.fitter import Fitter
+from gpuyard.kubeletplugin.fitting.wishes import wish
+from gpuyard.kubeletplugin.hardware import Hardware
+from gpuyard.kubeletplugin.holds import Hold
+from gpuyard.kubeletplugin.ledger import Ledger
+from gpuyard.kubeletplugin.settings import Rules
+from gpuyard.kubeletplugin.state import Node
+from gpuyard.simulator.partitions import read_mig
+from gpuyard.vendors.host import Host
+from gpuyard.vendors.registry import dialects
+from tests.names import GPU, NVIDIA, SLOTS
+
+PARTS = ("1g10gb-19-0-0", "1g10gb-19-6-6", "2g20gb-14-0-1", "3g40gb-9-0-3", "3g40gb-9-4-7", "7g80gb-0-0-7")
+DEVICES = [GPU[0], *(f"{GPU[0]}-mig-{part}" for part in PARTS)]
+
+
+class Crash(BaseException):
+    pass
+
+
+class Agent:
+    """All that it knows goes at a restart, but the NVML process, which is slow to start."""
+
+    def __init__(self, host, folder, adapter):
+        self.node = Node("node", Rules(["nvidia"], on_demand=True))
+        self.node.update(mode=Mode.DRA)
+        told = SimpleNamespace(host=Host(host.root), state_dir=folder, scan_interval=1)
+        monitor = SimpleNamespace(examine=lambda *_: None)
+        self.hardware = Hardware(told, self.node, dialects()["nvidia"], monitor, [])
+        self.hardware.adapter, self.hardware.chore.fresh = adapter, self.hardware._scan
+        self.ledger = Ledger(folder, folder / "cdi", list, print)
+        self.fitter = Fitter(folder, self.node, self.holds, self.reserve)
+
+    async def holds(self):
+        return list(self.ledger.holds().values())
+
+    async def reserve(self, hold, spec=None):
+        if refused := self.ledger.prepare([(hold, spec)]):
+            raise GpuyardError(refused[hold.key])
+
+    async def prepare(self, uid, name):
+        (gpu,) = await self.hardware.find([name])
+        wanted = wish(self.hardware.dialect, Result("gpu", name, False, False, None, ()), gpu)
+        hold = Hold(NVIDIA, uid, None, None, (wanted.device,))
+        (gpu,) = await self.fitter.provide(self.hardware, hold, [wanted])
+        await self.reserve(hold, b"{}")
+        return gpu.partition and gpu.partition.uuid
+
+    async def unprepare(self, uid):
+        self.ledger.unprepare([(NVIDIA, uid)])
+        await self.fitter.tidy(self.hardware)
+
+
+async def crashing(work, lines):
+    """After that many lines of the fitting."""
+
+    def trace(frame, event, _):
+        nonlocal lines
+        if "/fitting/" not in frame.f_code.co_filename or frame.f_code.co_name == "exclusive":
+            return None
+        if event == "line" and (lines := lines - 1) == 0:
+            raise Crash
+        return trace
+
+    sys.settrace(trace)
+    try:
+        return await work
+    finally:
+        sys.settrace(None)
+
+
+@pytest.fixture
+def bench(simulate, scanner):
+    host = simulate("h100")
+    return host, scanner("nvidia", host)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(DEVICES), st.booleans(), st.integers(0, 110), st.booleans()), max_size=14
+    )
+)
+def test_no_sequence_of_claims_and_crashes_leaves_partitions_overlapping_or_behind(bench, tmp_path, steps):
+    (host, scanner), folder = bench, tmp_path / "state"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+
+    async def start():
+        await (agent := Agent(host, folder, scanner.adapter)).hardware.chore.fresh()
+        return agent
+
+    def refuse_compute_instances(refuses):
+        with host.change() as machine:
+            machine.cards[0].nvml["nvmlGpuInstanceCreateComputeInstance"] = 23 * refuses
+
+    async def play():
+        agent, running = await start(), {}
+        for name, ending, lines, half in steps:
+            uid, before = f"uid{DEVICES.index(name)}", dict(running)
+            refuse_compute_instances(half and not lines % 3)
+            if ending:
+                running.pop(name, None)
+            try:
+                with suppress(GpuyardError):
+                    uuid = await crashing(agent.unprepare(uid) if ending else agent.prepare(uid, name), lines)
+                    running |= {} if ending else {name: before.get(name, uuid)}
+            except Crash:
+                agent = await start()
+            (gpu,) = await scanner.adapter.scan()
+            assert not any(names.overlap(*pair) for pair in combinations(running, 2))
+            assert {uuid for uuid in running.values() if uuid} <= {p.uuid for p in gpu.partitions}
+            assert GPU[0] not in running or not gpu.partitioning.enabled
+        refuse_compute_instances(False)
+        for number in range(len(DEVICES)):
+            await agent.unprepare(f"uid{number}")
+        assert set(read_mig(host.root, SLOTS[0]).values()) <= {"0"}
+        assert agent.hardware.alterations.all() == []
+
+    scanner.run(play())

@@ -1,0 +1,123 @@
+"""The agent's side of MPS. It leaves orders for each claim's pod to carry out: see `supervisor`.
+
+    <claim UID>/shm                 everybody's /dev/shm
+    <claim UID>/attended            locked while the pod runs
+    <claim UID>/<group>/order.json  locked while a daemon serves as it says
+    <claim UID>/<group>/error       why none does
+    <claim UID>/<group>/pipe        where clients find it
+
+A lock, unlike a file that says "ready", goes with its process.
+"""
+
+import asyncio
+import fcntl
+import json
+import shutil
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from gpuyard.api.configs import MPS_FOLDER, Mps
+from gpuyard.api.edits import Edits, Mount
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Gpu
+from gpuyard.vendors.host import Host, list_names, read_text
+
+VERSION = 1
+ORDER, ATTENDED, ERROR, PIPE, SHM = "order.json", "attended", "error", "pipe", "shm"
+PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+
+_IN_CONTAINER = "/tmp/nvidia-mps"
+_VOLTA = 7.0
+# In units of the driver's timeout, and inside the kubelet's 45 s.
+_START_TIMEOUTS = 3
+_POLL_SECONDS = 0.05
+# The kubelet makes a claim's folder a moment before its pod runs.
+_UNATTENDED_SECONDS = 60
+
+
+class Orders:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._folder = host.path(MPS_FOLDER)
+
+    async def start(self, claim: str, group: int, gpus: Sequence[Gpu], mps: Mps) -> None:
+        order, folder = json.dumps(_order(gpus, mps)), self._folder / claim / str(group)
+        for path, mode in ((folder / PIPE, 0o755), (folder.parent / SHM, 0o1777)):
+            path.mkdir(parents=True, exist_ok=True)
+            path.chmod(mode)
+        if read_text(folder / ORDER) != order:
+            (fresh := folder / f".{ORDER}").write_text(order)
+            fresh.replace(folder / ORDER)
+        with (folder / ORDER).open() as file:
+            if not await _becomes(file, locked=True, seconds=self._host.driver_timeout * _START_TIMEOUTS):
+                why = (
+                    read_text(folder / ERROR) or "its pod, which gpuyard's controller makes, does not run yet"
+                )
+                raise GpuyardError(f"the MPS daemon has not started: {why:.500}")
+
+    async def keep(self, claims: Collection[str]) -> None:
+        for folder in [self._folder / name for name in list_names(self._folder) if name not in claims]:
+            for path in list(folder.glob(f"[0-9]*/{ORDER}")):
+                with suppress(FileNotFoundError), path.open() as file:
+                    path.unlink()
+                    await _becomes(file, locked=False, seconds=self._host.driver_timeout)
+            if _is_abandoned(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def edits(self, claim: str, group: int) -> Edits:
+        folder = self._folder / claim
+        paths = {folder / str(group) / PIPE: _IN_CONTAINER, folder / SHM: "/dev/shm"}
+        mounts = (Mount(self._host.runtime_path(path), name, True) for path, name in paths.items())
+        return Edits(mounts=tuple(mounts), env=(f"{PIPE_VARIABLE}={_IN_CONTAINER}",))
+
+
+def _order(gpus: Sequence[Gpu], mps: Mps) -> dict[str, object]:
+    uuids = [(gpu.partition.uuid if gpu.partition else gpu.uuid) or "" for gpu in gpus]
+    if mps.multi_user and any(float(gpu.compute_capability or 0) < _VOLTA for gpu in gpus):
+        raise GpuyardError("sharing.mpsConfig.multiUser needs a GPU of compute capability 7.0 or later")
+    commands = list(_commands(uuids, mps))
+    devices = list(dict.fromkeys(uuids))
+    return {"version": VERSION, "devices": devices, "multiUser": mps.multi_user, "commands": commands}
+
+
+def _commands(uuids: Sequence[str], mps: Mps) -> Iterator[str]:
+    """Of the claim's own text, only numbers reach them."""
+    named = {key: uuid for position, uuid in enumerate(uuids) for key in (str(position), uuid)}
+    if unknown := mps.device_memory_mib.keys() - named.keys():
+        raise GpuyardError(
+            f"sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit has the key {min(unknown)!r:.80}, "
+            "which is neither the UUID nor the position of one of its devices"
+        )
+    if mps.thread_percentage is not None:
+        yield f"set_default_active_thread_percentage {mps.thread_percentage}"
+    limits = dict.fromkeys(uuids, mps.memory_mib) | {named[k]: n for k, n in mps.device_memory_mib.items()}
+    yield from (f"set_default_device_pinned_mem_limit {uuid} {n}M" for uuid, n in limits.items() if n)
+
+
+def _is_abandoned(folder: Path) -> bool:
+    with suppress(OSError), (folder / ATTENDED).open() as file:
+        return not _is_locked(file)
+    with suppress(OSError):
+        return time.time() - folder.stat().st_mtime > _UNATTENDED_SECONDS
+    return False
+
+
+def _is_locked(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(file, fcntl.LOCK_UN)
+    return False
+
+
+async def _becomes(file: IO[str], *, locked: bool, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while _is_locked(file) != locked:
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(_POLL_SECONDS)
+    return True
