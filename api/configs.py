@@ -47,8 +47,8 @@ class Config:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Settings of a whole card. These values are the driver's own."""
+    """Settings of a whole card. None leaves one as it is, and 0 and False are the driver's own."""
 
-    time_slice: int = 0
-    exclusive: bool = False
+    time_slice: int | None = None
+    exclusive: bool | None = None
     """Whether only one process may compute on it."""

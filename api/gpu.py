@@ -160,7 +160,8 @@ class Partitioning:
     partitions: Sequence[Partition] = ()
     switchable: bool = False
     """Whether its mode changes without a reset."""
-    functions: int = 0
+    functions: Sequence[str] = ()
+    """The addresses of its virtual ones."""
 
 
 @dataclass(frozen=True)
@@ -211,6 +212,10 @@ class Gpu:
     """Its own device nodes, as paths in a container."""
     details: Mapping[str, str | bool] = field(default_factory=dict)
     """Facts that only this vendor's dialect reads."""
+    vfio_obstacle: str | None = None
+    """Why it could not be rebound. Looked at only where that is allowed."""
+    host_driver: bool | None = None
+    """Whether the host itself has the user-space driver installed, and not a container."""
     problem: Problem | None = None
 
     # The rest is set where this stands for a device that a pod can have.

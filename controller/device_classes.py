@@ -12,7 +12,9 @@ Value = str | bool
 Traits = frozenset[tuple[str, Value]]
 """A device's driver, under the empty name, and those of its attributes that any class looks at."""
 
-_LOOKED_AT = ("type", "profile", "driver", *(f"{DOMAIN}/{name}" for name in ("type", "shared", "classes")))
+TOKEN = f"{DOMAIN}/classes"
+
+_LOOKED_AT = ("type", "profile", "driver", f"{DOMAIN}/type", f"{DOMAIN}/shared", TOKEN)
 
 
 def traits(driver: str, attributes: Json) -> Traits:

@@ -29,6 +29,10 @@ class Index(Generic[T]):
     def listen(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)
 
+    @property
+    def size(self) -> int:
+        return len(self._items)
+
     def values(self) -> list[T]:
         return list(self._items.values())
 

@@ -29,6 +29,8 @@ _STEPS = (
     Step.SETTLED,
 )
 _GATHER_SECONDS = 0.5
+# Every agent in the fleet is sent each new status.
+_SECONDS_A_GPU = 0.001
 
 
 class Layouts:
@@ -37,7 +39,7 @@ class Layouts:
         self._client = client
         self._observer = observer
         for index in (observer.layouts, observer.slots, observer.nodes):
-            index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS))
+            index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS + observer.slots.size * _SECONDS_A_GPU))
 
     async def _pass(self) -> None:
         observer = self._observer

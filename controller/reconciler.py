@@ -137,7 +137,8 @@ class Reconciler:
 
     async def _report_classes(self, snapshot: Snapshot, outcome: Outcome) -> None:
         def trouble(name: str) -> str | None:
-            return gpu_classes.obstacle(snapshot) or outcome.trouble(kinds.DEVICE_CLASS, name)
+            unread = snapshot.unreadable.get(kinds.DEVICE_CLASS)
+            return gpu_classes.obstacle(snapshot) or unread or outcome.trouble(kinds.DEVICE_CLASS, name)
 
         await self.observer.roster.report(snapshot.gpu_classes or (), trouble, gpu_classes.note(snapshot))
 

@@ -19,6 +19,7 @@ PAUSE_SECONDS = 120
 AT_ONCE = 3
 TRIES = 3
 
+_MAX_RESULTS = 32
 _RESYNC_SECONDS = 30
 # A node that has gone never gets its pod back, and must not hold up the others for ever.
 _PATIENCE_SECONDS = 600
@@ -89,6 +90,8 @@ class Restarts:
             self._tracks.setdefault((daemon.name, node), Track()),
             set(filter(None, noted.split(","))),
         )
+        if len(usable) > _MAX_RESULTS:  # Its successor's claim could not be allocated.
+            return
         wanted = track.wants_restart(
             metadata["uid"], listed, usable, daemon.settings.restart_on_device_recovery
         )

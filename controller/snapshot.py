@@ -88,6 +88,8 @@ class Snapshot:
     def plugin_gpus(self) -> dict[str, int]:
         """By resource."""
         names = [name for dialect in self.dialects for name in dialect.stack.resources]
+        found = {name for node in self.nodes.values() for name in node.plugin_gpus}
+        names += [name for name in found for d in self.dialects if d.stack.is_partition_resource(name)]
         return {name: sum(node.plugin_gpus.get(name, 0) for node in self.nodes.values()) for name in names}
 
     @cached_property

@@ -1,7 +1,7 @@
 """The little that is kept of each watched object. A change to anything else wakes nobody."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 
@@ -18,7 +18,7 @@ from gpuyard.kube.kinds import is_deleted
 from gpuyard.kube.quantities import amount
 from gpuyard.vendors.registry import VENDORS, dialects
 
-_RESOURCES = [resource for dialect in dialects().values() for resource in dialect.stack.resources]
+_STACKS = [dialect.stack for dialect in dialects().values()]
 DRIVERS = {dialect.driver for dialect in dialects().values()}
 _OWN_CLASSES = {own.name: own for own in device_classes.usual(VENDORS)}
 
@@ -44,7 +44,7 @@ class Node:
     def of(cls, body: Json) -> "Node":
         metadata, status = body["metadata"], body.get("status", {})
         have = {name: amount(quantity) for name, quantity in status.get("allocatable", {}).items()}
-        gpus = {name: int(have[name]) for name in _RESOURCES if name in have}
+        gpus = {name: int(count) for name, count in have.items() if any(s.serves(name) for s in _STACKS)}
         is_1_34 = status.get("nodeInfo", {}).get("kubeletVersion", "").startswith("v1.34.")
         return cls(
             name=metadata["name"],
@@ -93,14 +93,23 @@ class Slice:
             return None
         devices = spec.get("devices") or ()
         offered, alternatives, usable = Counter[Traits](), Counter[Traits](), set()
+        rivals: dict[tuple[str, Traits], list[Json]] = {}
         for device in devices:
             taints = {t["key"] for t in device.get("taints", ()) if t["effect"] != "None"}
             traits = device_classes.traits(spec["driver"], device.get("attributes", {}))
             if UNHEALTHY_TAINT not in taints and _OWN_CLASSES[spec["driver"]].has(traits):
                 usable.add(device["name"])
             if not taints:
-                is_alternative = "consumesCounters" in device and ("type", "gpu") not in traits
-                (alternatives if is_alternative else offered)[traits] += _claims_served(device)
+                if "consumesCounters" in device and ("type", "gpu") not in traits:
+                    rivals.setdefault((device["consumesCounters"][0]["counterSet"], traits), []).append(
+                        device
+                    )
+                else:
+                    offered[traits] += _claims_served(device)
+        for (name, traits), alike in rivals.items():
+            alternatives[traits] += _at_once(
+                alike, [d for key, own in rivals.items() if key[0] == name for d in own]
+            )
         ours = any(f"{DOMAIN}/vendor" in device.get("attributes", {}) for device in devices)
         pool = spec["pool"]["name"], spec["pool"].get("generation", 0)
         # From Kubernetes 1.35 on, counters have slices with no device.
@@ -108,6 +117,23 @@ class Slice:
         return cls(
             spec["driver"], *pool, spec.get("nodeName"), ours, offered, frozenset(usable), alternatives
         )
+
+
+def _at_once(alike: Sequence[Json], card: Sequence[Json]) -> int:
+    """How many of one profile's placements fit together. The card's largest form takes all that it has."""
+
+    def uses(device: Json) -> dict[str, Decimal]:
+        return {name: amount(own["value"]) for name, own in device["consumesCounters"][0]["counters"].items()}
+
+    totals = uses(max(card, key=lambda device: len(device["consumesCounters"][0]["counters"])))
+    # What only some of them use, such as a slice of memory, does not limit the others.
+    common = uses(alike[0]).keys() & uses(alike[-1]).keys() & totals.keys()
+    return min(
+        [
+            len(alike),
+            *(int(totals[name] / used) for name, used in uses(alike[0]).items() if used and name in common),
+        ]
+    )
 
 
 def _claims_served(device: Json) -> int:

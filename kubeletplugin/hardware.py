@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
@@ -164,6 +165,8 @@ class Hardware:
         return card
 
     def _absorb(self, scanned: Sequence[Gpu]) -> None:
+        if self._node.state.rules.rebinding:
+            scanned = [replace(gpu, vfio_obstacle=vfio.obstacle(self._host, gpu)) for gpu in scanned]
         gpus = cards.recall(self._gpus, scanned)
         self._monitor.examine(gpus, self.adapter.samples())
         self._show(gpus)

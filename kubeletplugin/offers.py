@@ -32,7 +32,9 @@ def offer(
     devices = [
         gpu
         for gpu in forms.offerable(state, dialect, features)
-        if state.allows(gpu) and gpu.address not in withheld and (tainted or not taints(state, gpu))
+        if state.allows(gpu)
+        and withheld.keys().isdisjoint((gpu.address, gpu.parent))
+        and (tainted or not taints(state, gpu))
     ]
     return _clear_of_claims(state, dialect, devices)
 
@@ -44,7 +46,19 @@ def _clear_of_claims(state: NodeState, dialect: Dialect, devices: list[Gpu]) -> 
     uncounted = [d.name for d in held if d.name not in named or named[d.name].consumable != d.shared]
     if not uncounted:
         return devices
-    return [gpu for name, gpu in named.items() if not any(overlap(name, own) for own in uncounted)]
+    return [
+        gpu
+        for name, gpu in named.items()
+        if not any(
+            overlap(name, own) or card_of(own) == parent_name(state, dialect, gpu) for own in uncounted
+        )
+    ]
+
+
+def parent_name(state: NodeState, dialect: Dialect, gpu: Gpu) -> str | None:
+    """A virtual function's own name does not tell."""
+    cards = state.gpus.get(dialect.vendor, ()) if gpu.parent else ()
+    return next((dialect.device_name(card) for card in cards if card.address == gpu.parent), None)
 
 
 def plugin_device(state: NodeState, dialect: Dialect, gpu: Gpu) -> tuple[str, str] | None:

@@ -14,6 +14,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.kubelet.dra_pb2 import Claim, Device
 from gpuyard.api.modes import Mode
+from gpuyard.api.partitions.names import card_of
 from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin import cdi, claims
@@ -22,7 +23,7 @@ from gpuyard.kubeletplugin.fitting.wishes import Wish, wish
 from gpuyard.kubeletplugin.hardware import Hardware
 from gpuyard.kubeletplugin.holds import Hold, Key
 from gpuyard.kubeletplugin.ledger import Ledger
-from gpuyard.kubeletplugin.offers import foreign_holders
+from gpuyard.kubeletplugin.offers import foreign_holders, parent_name
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.state import Node
 from gpuyard.vendors.dialect import Dialect
@@ -101,10 +102,19 @@ class Preparer:
     @asynccontextmanager
     async def withheld(self, driver: str, devices: Collection[str]) -> AsyncIterator[None]:
         """Meanwhile no agent prepares them. It raises if a claim has any."""
+
+        async def renew() -> None:
+            while True:  # A mark soon goes stale, so that a crash holds nothing up.
+                await asyncio.sleep(1)
+                with suppress(GpuyardError):
+                    await self._in_order(self._ledger.grant, driver, devices)
+
         await self._in_order(self._ledger.grant, driver, devices)
+        renewal = asyncio.create_task(renew())
         try:
             yield
         finally:
+            renewal.cancel()
             await self._in_order(self._ledger.revoke, driver, devices)
 
     async def _reserve(self, hold: Hold) -> None:
@@ -172,8 +182,14 @@ class Preparer:
 
     def _admit(self, dialect: Dialect, claim: Claim, result: claims.Result, gpu: Gpu) -> Wish:
         for taken, holder in () if result.admin else foreign_holders(self._node.state, dialect):
-            if taken.address == gpu.address and holder.claim != (claim.namespace, claim.name):
+            if taken.address in (gpu.address, gpu.parent) and holder.claim != (claim.namespace, claim.name):
                 raise GpuyardError(f"{result.device} is still held by a pod that another plugin prepared")
+        if gpu.parent and not result.admin:
+            state = self._node.state
+            if parent_name(state, dialect, gpu) in {
+                card_of(name) for hold in state.claims for name in hold.occupied
+            }:
+                raise GpuyardError(f"the card of {result.device} is still held by another claim")
         return wish(dialect, result, gpu)
 
     async def _in_order(self, method: Callable[..., T], *arguments: Any) -> T:

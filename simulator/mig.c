@@ -139,7 +139,7 @@ int nvmlGpuInstanceDestroy(Card *instance) {
     return store(instance, "gi", instance->gi, NULL);
 }
 
-static const unsigned compute_slices[] = {1, 2, 3, 4, 7, 8, 6};
+static const unsigned compute_slices[] = {1, 2, 3, 4, 7, 8, 6, 1};
 
 static unsigned gi_slices(const Answers *answers, unsigned gi) {
     return word(profile(answers, word(find_nth(answers, "gi", gi), 0)), 2);
@@ -147,14 +147,15 @@ static unsigned gi_slices(const Answers *answers, unsigned gi) {
 
 int nvmlGpuInstanceGetComputeInstanceProfileInfo(Card *instance, unsigned index, unsigned engines, unsigned info[9]) {
     ASK(instance);
-    if (engines || index > 6 || compute_slices[index] > gi_slices(&answers, instance->gi)) return NOT_SUPPORTED;
-    info[0] = index, info[1] = compute_slices[index];
+    if (engines || index > 7 || compute_slices[index] > gi_slices(&answers, instance->gi)) return NOT_SUPPORTED;
+    if (index == 7 && word(find_nth(&answers, "gi", instance->gi), 0) != 15) return NOT_SUPPORTED;
+    info[0] = index, info[1] = compute_slices[index], info[3] = index == 7 ? 26 : 16 * info[1];
     return SUCCESS;
 }
 
 int nvmlGpuInstanceCreateComputeInstance(Card *instance, unsigned id, Card **out) {
     CHANGE(instance);
-    if (id > 6 || !find_nth(&answers, "gi", instance->gi)) return INVALID_ARGUMENT;
+    if (id > 7 || !find_nth(&answers, "gi", instance->gi)) return INVALID_ARGUMENT;
     unsigned used = compute_slices[id], free_id = 0;
     for (unsigned ci = MAX_CI; ci--;) {
         const char *other = find_nth(&answers, "ci", instance->gi * MAX_CI + ci);

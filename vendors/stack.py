@@ -61,5 +61,9 @@ class Stack:
     def is_partition_resource(self, resource: str) -> bool:
         return bool(self.partition_resources and resource.startswith(self.partition_resources))
 
+    def serves(self, resource: str) -> bool:
+        """Whether our own device plugin may."""
+        return resource in self.resources or self.is_partition_resource(resource)
+
     def offers_gpus_as(self, resource: str) -> bool:
         return re.fullmatch(self.plugin_resources, resource) is not None

@@ -17,6 +17,7 @@ from gpuyard.vendors.host import Host, list_names, read_int, read_text
 GENERIC = "vfio-pci"
 
 _DRIVERS = "/sys/bus/pci/drivers"
+_NOT_LOADED = "the driver {0} is not loaded: run `modprobe {0}` on the node"
 _BRIDGE = 0x0604
 _POLL_SECONDS = 0.02
 # A process that has just been killed takes a moment to let go.
@@ -36,24 +37,31 @@ def own_paths(host: Host, gpu: Gpu) -> list[str]:
     ]
 
 
-def target(host: Host, gpu: Gpu, preferred: str | None = None) -> str:
-    """The driver to bind it to. Raises if it cannot be passed through, before anything is touched."""
-    folder = pci.folder(host, gpu.address)
-    if not (folder / "iommu_group").exists():
-        raise GpuyardError(f"{gpu.address} is in no IOMMU group; turn the IOMMU on")
-    if (folder / "virtfn0").exists():
-        raise GpuyardError(f"{gpu.address} has virtual functions")
+def obstacle(host: Host, gpu: Gpu) -> str | None:
+    """To passing it through, as far as that is quick to tell."""
+    if not (pci.folder(host, gpu.address) / "iommu_group").exists():
+        return f"{gpu.address} is in no IOMMU group; turn the IOMMU on"
     for other in pci.neighbours(host, gpu.address):
         bound, class_code = pci.driver(host, other), read_int(pci.folder(host, other) / "class", 16) or 0
         harmless = bound in (None, "pci-stub") or "vfio" in str(bound) or class_code >> 8 == _BRIDGE
         if pci.is_display(host, other) or not harmless:
             what = "is a GPU too" if pci.is_display(host, other) else f"is bound to {bound}"
-            raise GpuyardError(f"{other} shares the IOMMU group of {gpu.address}, and {what}")
+            return f"{other} shares the IOMMU group of {gpu.address}, and {what}"
+    loaded = any("vfio" in name for name in list_names(host.path(_DRIVERS)))
+    return None if loaded else _NOT_LOADED.format(GENERIC)
+
+
+def target(host: Host, gpu: Gpu, preferred: str | None = None) -> str:
+    """The driver to bind it to. Raises if it cannot be passed through, before anything is touched."""
+    if ((folder := pci.folder(host, gpu.address)) / "virtfn0").exists():
+        raise GpuyardError(f"{gpu.address} has virtual functions")
+    if reason := obstacle(host, gpu):
+        raise GpuyardError(reason)
     loaded = {name.replace("-", "_"): name for name in list_names(host.path(_DRIVERS))}
     names = (preferred, GENERIC) if preferred else (_variant(host, folder) or GENERIC,)
     if found := [loaded[key] for name in names if (key := name.replace("-", "_")) in loaded]:
         return found[0]
-    raise GpuyardError(f"the driver {names[-1]} is not loaded: run `modprobe {names[-1]}` on the node")
+    raise GpuyardError(_NOT_LOADED.format(names[-1]))
 
 
 def openers(host: Host, paths: Collection[str]) -> dict[int, str]:

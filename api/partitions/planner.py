@@ -45,12 +45,14 @@ class Plan:
 
 def plan(gpu: Gpu, shape: Shape, busy: Busy) -> Plan:
     parts = gpu.partitioning
+    if shape.flaw and shape.awaited:
+        return Plan(Step.BLOCKED, shape.flaw, [p for p in gpu.partitions if p.uuid])
     if shape.flaw:
         return Plan(Step.IMPOSSIBLE, shape.flaw)
     if shape.sharing and not shape.sharing.replicas(gpu.memory_mib):
         return Plan(Step.IMPOSSIBLE, "this card's memory is unknown; share it by count")
-    if shape.passthrough and not gpu.pci.iommu:
-        return Plan(Step.IMPOSSIBLE, "this card has no IOMMU group of its own; check that the IOMMU is on")
+    if shape.passthrough and gpu.vfio_obstacle and not shape.functions:
+        return Plan(Step.IMPOSSIBLE, gpu.vfio_obstacle)
     if shape.leave or not (parts or shape.technology):
         return Plan(Step.SETTLED, keep=parts.partitions if parts else ())
     if not parts or shape.technology not in (None, parts.technology):
@@ -65,13 +67,13 @@ def plan(gpu: Gpu, shape: Shape, busy: Busy) -> Plan:
 def _functions(parts: Partitioning, wanted: int, busy: Busy) -> Plan:
     if wanted > (parts.total_slices or 0):
         return Plan(Step.IMPOSSIBLE, f"this card has {parts.total_slices} virtual functions at most")
-    if wanted == parts.functions:
+    if wanted == len(parts.functions):
         return Plan(Step.SETTLED)
     change = Change(functions=wanted)
     if busy.whole:
         return Plan(Step.BLOCKED, "the card or one of its virtual functions is in use", change=change)
     return Plan(
-        Step.PARTITIONING, f"going from {parts.functions} to {wanted} virtual functions", change=change
+        Step.PARTITIONING, f"going from {len(parts.functions)} to {wanted} virtual functions", change=change
     )
 
 

@@ -23,6 +23,8 @@ class Shape:
     passthrough: bool = False
     flaw: str | None = None
     """Why the source cannot be read."""
+    awaited: bool = False
+    """Whether it has yet to arrive, so that the whole card must not be given away meanwhile."""
     leave: bool = False
     """The source has nothing to say of this card's partitions."""
 

@@ -62,7 +62,7 @@ def to_status(gpu: Gpu, compute_api: str) -> Json:
             "partition": {
                 "mode": parts and (parts.technology if parts.enabled else _UNPARTITIONED),
                 "instances": [_instance(partition) for partition in gpu.partitions[:MAX_PROFILES]],
-                "virtualFunctions": (parts and parts.functions) or None,
+                "virtualFunctions": list(parts.functions) if parts else None,
             },
             "sharing": sharing and {"shares": sharing.shares, "memoryMiB": sharing.memory_mib},
             "passthroughOnly": gpu.passthrough or None,
@@ -191,5 +191,5 @@ def _partitioning(support: Json, partition: Json) -> Partitioning | None:
             if own["profile"] in named
         ),
         switchable=support.get("switchable", False),
-        functions=partition.get("virtualFunctions", 0),
+        functions=tuple(partition.get("virtualFunctions", ())),
     )

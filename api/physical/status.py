@@ -126,8 +126,8 @@ class Partition(Model):
     """The technology if it is on, or else `None`."""
     instances: Annotated[list[Instance], Field(max_length=64)] | None = None
     """MIG's."""
-    virtual_functions: int | None = None
-    """How many it has."""
+    virtual_functions: Annotated[list[Text], Field(max_length=256)] | None = None
+    """Their PCI addresses."""
     layout: Text | None = None
     """The GPUPartitionLayout that it follows, or the node label as `key=value`."""
     layout_generation: int | None = None

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Partition, pci_order
+from gpuyard.api.gpu import Gpu, Partition, pci_order
 from gpuyard.api.partitions import names, planner
-from gpuyard.api.partitions.planner import Busy, Step
+from gpuyard.api.partitions.planner import Busy, Plan, Step
 from gpuyard.api.partitions.shapes import Shape
-from gpuyard.api.physical.names import ConditionType
+from gpuyard.api.physical.names import ConditionType, Phase
 from gpuyard.api.sentinel import DEVICES_ANNOTATION
 from gpuyard.api.text import printable
 from gpuyard.cli.kubectl import fleet
@@ -59,15 +60,19 @@ def as_text(plans: Sequence[Json]) -> str:
 def _plan(placed: Placed, shape: Shape, users: Users) -> Json:
     gpu, instances = (
         placed.gpu,
-        placed.item["status"]["currentState"].get("partition", {}).get("instances", []),
+        placed.item["status"].get("currentState", {}).get("partition", {}).get("instances", []),
     )
     used = {(own["profile"], own["start"]) for own in instances if own.get("inUse")}
     places = {p.key for p in gpu.partitions if (p.profile.name, p.start) in used}
     plan = planner.plan(gpu, shape, Busy(is_true(placed.item, ConditionType.IN_USE) and not places, places))
-    card, switch = dialects()[gpu.vendor].device_name(gpu), plan.change.enabled
-    marks = {names.device_name(card, p) for p in plan.blocked} or {card}
+    if (
+        not is_true(placed.item, ConditionType.DRIVER_READY)
+        or placed.item["status"].get("phase") == Phase.LOST
+    ):
+        plan = Plan(Step.IMPOSSIBLE, "it does not answer")
+    switch, marks = plan.change.enabled, _names(gpu, plan.blocked)
     uuids = [uuid for uuid in [p.uuid for p in plan.blocked] or [gpu.uuid] if uuid]
-    pods = {pod for pod, text in users if text in marks or any(uuid in text for uuid in uuids)}
+    pods = {pod for pod, text in users if names.plain(text) in marks or any(uuid in text for uuid in uuids)}
     return placed.summary() | {
         "step": plan.step.value,
         "message": plan.message,
@@ -79,6 +84,17 @@ def _plan(placed: Placed, shape: Shape, users: Users) -> Json:
         "blocked": _listed(plan.blocked),
         "blockedBy": sorted(pods) if plan.step is Step.BLOCKED else [],
     }
+
+
+def _names(gpu: Gpu, blocked: Sequence[Partition]) -> set[str]:
+    """Of the devices that are in the way."""
+    name, functions = (
+        dialects()[gpu.vendor].device_name,
+        gpu.partitioning.functions if gpu.partitioning else (),
+    )
+    parts = [replace(gpu, partition=partition) for partition in blocked]
+    parts = parts or [replace(gpu, pci=replace(gpu.pci, address=at)) for at in (gpu.address, *functions)]
+    return {names.plain(name(part)) for part in parts}
 
 
 def _listed(partitions: Sequence[Partition]) -> list[Json]:

@@ -11,7 +11,8 @@ from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
 
 _KINDS = (kinds.FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)
-_FLAVOR = "gpuyard"
+_FLAVORS = ("gpuyard", "gpuyard-2", "gpuyard-3", "gpuyard-4")
+_GROUP = 64
 _NAMED = 5
 # As many as a condition has room for. The rest follow once those are mapped.
 _ADVISED = 150
@@ -33,7 +34,10 @@ def plan(snapshot: Snapshot) -> Plan:
     if (most := max(gpus.values())) < len(queues):
         message = f"{len(queues)} queues cannot share {most} GPUs, so they are left as they are"
         return Plan(verdict=Verdict("False", "TooFewGPUs", message), frozen=True)
-    totals, objects = gpus | host_totals(snapshot), [kinds.FLAVOR.new(_FLAVOR, None, {})]
+    if len(totals := gpus | host_totals(snapshot)) > _GROUP * len(_FLAVORS):
+        message = f"a queue cannot have {len(totals)} resources; narrow the filters of the GPUClasses"
+        return Plan(verdict=Verdict("False", "TooManyClasses", message), frozen=True)
+    objects = [kinds.FLAVOR.new(name, None, {}) for name in _FLAVORS[: -(-len(totals) // _GROUP)]]
     for position, queue in enumerate(queues):
         objects.append(_cluster_queue(queue.name, share(totals, position, len(queues))))
         leads_to = {"clusterQueue": queue.name}
@@ -45,10 +49,15 @@ def plan(snapshot: Snapshot) -> Plan:
 
 
 def _cluster_queue(name: str, quotas: Mapping[str, int]) -> Json:
+    # A group is bounded, and needs a flavor of its own.
     resources = [{"name": resource, "nominalQuota": str(quota)} for resource, quota in quotas.items()]
-    group = {"coveredResources": list(quotas), "flavors": [{"name": _FLAVOR, "resources": resources}]}
+    groups = [
+        {"coveredResources": [own["name"] for own in some], "flavors": [{"name": flavor, "resources": some}]}
+        for number, flavor in enumerate(_FLAVORS)
+        if (some := resources[number * _GROUP :][:_GROUP])
+    ]
     # An empty selector admits every namespace, and an absent one none.
-    return kinds.CLUSTER_QUEUE.new(name, None, {"namespaceSelector": {}, "resourceGroups": [group]})
+    return kinds.CLUSTER_QUEUE.new(name, None, {"namespaceSelector": {}, "resourceGroups": groups})
 
 
 def _unmapped(snapshot: Snapshot) -> Verdict | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from gpuyard.controller import device_classes
 from gpuyard.controller.components import classes, gpu_classes
-from gpuyard.controller.device_classes import DeviceClass, Traits
+from gpuyard.controller.device_classes import TOKEN, DeviceClass, Traits
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.snapshot import Snapshot
 
@@ -21,8 +21,13 @@ def gpu_totals(snapshot: Snapshot) -> dict[str, int]:
     counted = [*usual, *(own for own in _further(snapshot) if own.name in config.quota_names)]
     devices, alternatives = _on_offer(snapshot)
     by_profile = Counter[tuple[str, object]]()
+    by_token: dict[object, list[DeviceClass]] = {}  # Or each would be tried on every kind of device.
+    for own in counted:
+        for token in next((need.values for need in own.needs if need.attribute == TOKEN), [None]):
+            by_token.setdefault(token, []).append(own)
     for traits in {*devices, *alternatives}:
-        for name in {config.quota_name(own.name) for own in counted if own.has(traits)}:
+        candidates = (*by_token[None], *by_token.get(dict(traits).get(TOKEN, ""), ()))
+        for name in {config.quota_name(own.name) for own in candidates if own.has(traits)}:
             totals[name] += devices[traits]
             by_profile[name, dict(traits).get("profile")] += alternatives[traits]
     # Partitions that are made on demand overlap, so only the most numerous profile counts.

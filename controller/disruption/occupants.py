@@ -66,7 +66,7 @@ class Finder:
             for name, uid in claim.pods.items()
             if device[1] == node and (name not in pods or pods[name]["metadata"]["uid"] == uid)
         }
-        wanted, doubt = {slot.device: slot.gpu.address for slot in slots if slot.gpu}, None
+        wanted, doubt = {device: s.gpu.address for s in slots if s.gpu for device in s.devices}, None
         held = [(name, device, wanted[card(device)]) for name, device in spared if card(device) in wanted]
         try:
             told = await self._ask(node, slots)

@@ -91,7 +91,7 @@ class Warden:
             return
         slots = [slot for slot in self._observer.slots.values() if slot.gpu]
         claimed = {device for claim in self._observer.claims.values() for device in claim.cards}
-        used = {s.name for s in slots if s.device in claimed or is_true(s.item, ConditionType.IN_USE)}
+        used = {s.name for s in slots if s.devices & claimed or is_true(s.item, ConditionType.IN_USE)}
         draining = await self._cordons(slots, used)
         if not (spec := self._spec):
             return

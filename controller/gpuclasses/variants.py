@@ -9,7 +9,7 @@ from gpuyard.api.configs import Form
 from gpuyard.api.gpuclass import members
 from gpuyard.api.gpuclass.crd import MAX_DEVICE_CLASSES
 from gpuyard.api.gpuclass.members import MPS, TIME_SLICING, GpuClass
-from gpuyard.controller.device_classes import DeviceClass, Need
+from gpuyard.controller.device_classes import TOKEN, DeviceClass, Need
 from gpuyard.vendors.registry import dialects
 
 CLASS_DOMAIN = f"class.{DOMAIN}"
@@ -50,7 +50,7 @@ def resolve(gpu_class: GpuClass, fleet: Mapping[Member, int]) -> Resolved:
         problem = f"its GPUs are in {len(tokens)} sets of classes, and the limit is {MAX_TOKENS}"
         return Resolved(gpu_class, count, (), problem)
     # With no GPU yet, claims for it should wait and not be refused.
-    inside = Need(f"{DOMAIN}/classes", tokens or ["none"])
+    inside = Need(TOKEN, tokens or ["none"])
     variants = {variant for member in own for variant in _variants(gpu_class, member)} | {("", "", "")}
     if len(variants) > MAX_DEVICE_CLASSES:
         problem = (

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpuyard.api import serials
 from gpuyard.api.attributes import DOMAIN
+from gpuyard.api.gpu import Trouble
 from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.api.partitions.planner import Step
 from gpuyard.api.physical.names import ConditionType
@@ -54,18 +55,25 @@ def _layout_states(node: Node, slots: Sequence[Slot], spec: PolicySpec) -> Itera
             value := node.labels.get(key := dialect.stack.layout_label or "")
         ):
             continue
-        able = [s for s in slots if s.gpu and s.gpu.vendor == vendor and s.gpu.partitioning]
-        able = [slot for slot in able if is_true(slot.item, ConditionType.SELECTED)]
+        own = [
+            s for s in slots if s.gpu and s.gpu.vendor == vendor and is_true(s.item, ConditionType.SELECTED)
+        ]
+        # A card that is lost or passed through follows no layout, and must not hold up the answer.
+        own = [s for s in own if s.gpu and s.gpu.on_bus and not s.gpu.pci.on_vfio and not _is_lost(s)]
         steps = {
             conditions(slot.item).get(ConditionType.CONFIGURED, {}).get("reason")
             if slot.layout[0] == f"{key}={value}"
-            else Step.SETTLED
-            if slot.layout[1]  # A GPUPartitionLayout outranks the label.
+            or slot.layout[1]  # A GPUPartitionLayout may outrank the label.
             else None
-            for slot in able
+            for slot in own
+            if (slot.gpu and slot.gpu.partitioning) or not is_true(slot.item, ConditionType.DRIVER_READY)
         }
-        failed = Step.IMPOSSIBLE in steps or not (able or value == "all-disabled")
+        failed = Step.IMPOSSIBLE in steps or not (steps or value == "all-disabled")
         yield f"{key}.state", "failed" if failed else "success" if steps <= {Step.SETTLED} else "pending"
+
+
+def _is_lost(slot: Slot) -> bool:
+    return conditions(slot.item).get(ConditionType.HEALTHY, {}).get("reason") in (Trouble.LOST, Trouble.HUNG)
 
 
 def _difference(node: Node, wanted: Mapping[str, str], ours: set[str]) -> Changes:

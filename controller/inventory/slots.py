@@ -73,9 +73,16 @@ class Slot:
         )
 
     @cached_property
-    def device(self) -> Device | None:
-        dialect = self.gpu and dialects()[self.gpu.vendor]
-        return (dialect.driver, self.node, dialect.device_name(self.gpu)) if self.gpu and dialect else None
+    def devices(self) -> frozenset[Device]:
+        """The card, and its virtual functions."""
+        if not (gpu := self.gpu):
+            return frozenset()
+        dialect, functions = dialects()[gpu.vendor], gpu.partitioning.functions if gpu.partitioning else ()
+        parts = (
+            replace(gpu, pci=replace(gpu.pci, address=at), passthrough=False)
+            for at in (gpu.address, *functions)
+        )
+        return frozenset((dialect.driver, self.node, dialect.device_name(part)) for part in parts)
 
 
 def by_node(slots: Iterable[Slot]) -> dict[str, list[Slot]]:

@@ -89,7 +89,7 @@ class Steward:
     ) -> bool:
         """False if it has to be looked at again even if nothing changes."""
         judge = partial(phases.status, now=time.time(), orphan_after=spec.dra.orphan_after_seconds)
-        statuses = [(slot, judge(slot, claimed=slot.device in claimed)) for slot in slots]
+        statuses = [(slot, judge(slot, claimed=not slot.devices.isdisjoint(claimed))) for slot in slots]
         needed = partial(labels.changes, slots=slots, spec=spec)
         try:
             # What we have seen may lag behind our own last patch.

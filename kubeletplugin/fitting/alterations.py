@@ -21,7 +21,7 @@ class Alteration(NamedTuple):
     device: str
     deed: Deed
     detail: str = ""
-    """The kernel driver that it had."""
+    """The setting that was tuned, or the kernel driver that it had."""
 
 
 class Alterations:

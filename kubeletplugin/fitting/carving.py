@@ -25,11 +25,17 @@ def needed(hardware: Hardware, device: HeldDevice, *, permitted: bool) -> Change
 
 async def destroy(hardware: Hardware, state: NodeState, card: Gpu, name: str) -> None:
     shape, place = forms.shapes_of(state, hardware.dialect).get(card.address), names.place(name)
-    if not place or (shape and not (shape.leave or shape.flaw)):  # A layout has the card, and may keep it.
+    plan = forms.plans(state, hardware.dialect).get(card.address) if shape and not shape.leave else None
+    if not place or (plan and any(kept.key == place.key for kept in plan.keep)):  # It is a layout's now.
         return
     card = await hardware.reshape(card.address, Change())
     if doomed := [partition for partition in card.partitions if partition.key == place.key]:
         card = await hardware.reshape(card.address, Change(doomed))
-    if (parts := card.partitioning) and parts.enabled and parts.switchable and not parts.partitions:
+    if (
+        (parts := card.partitioning)
+        and (parts.enabled or parts.changing)
+        and parts.switchable
+        and not parts.partitions
+    ):
         with suppress(GpuyardError):  # A claim for the whole card will try again.
             await hardware.reshape(card.address, Change(enabled=False))

@@ -19,12 +19,13 @@ from gpuyard.kubeletplugin.fitting import carving
 from gpuyard.kubeletplugin.fitting.alterations import Alteration, Deed
 from gpuyard.kubeletplugin.fitting.wishes import Wish
 from gpuyard.kubeletplugin.hardware import Hardware
-from gpuyard.kubeletplugin.holds import Hold
+from gpuyard.kubeletplugin.holds import Hold, conflict
 from gpuyard.kubeletplugin.partitions import forms
 from gpuyard.kubeletplugin.state import Node
 
 # Inside the kubelet's 45 s.
 _LOCK_SECONDS = 30
+_MODE, _INTERVAL = "mode", "interval"
 
 
 class Fitter:
@@ -64,10 +65,13 @@ class Fitter:
             return [wish.gpu for wish in wishes]
         async with self.exclusive():
             holds = await self._holds()
+            if reason := conflict(hold, holds):
+                raise GpuyardError(reason)
             for alteration in _unheld(hardware, _touching(hardware, hold), holds):
                 await self._undo(hardware, alteration)
             await self._alter(hardware, hold, wishes, again=any(other.key == hold.key for other in holds))
             gpus = list(map(hardware.usable, hold.devices))
+            await self._reserve(hold)
         for group, mps in {wish.device.mps: wish.config.mps for wish in wishes}.items():
             if group is not None and mps and hardware.adapter.multiplexer:
                 served = [gpu for device, gpu in zip(hold.devices, gpus, strict=True) if device.mps == group]
@@ -100,7 +104,9 @@ class Fitter:
             if change:
                 await hardware.reshape(wish.gpu.address, change)
             if wish.tuning:
-                hardware.alterations.note(Alteration(wish.device.name, Deed.TUNED))
+                hardware.alterations.note(
+                    Alteration(wish.device.name, Deed.TUNED, _MODE if wish.tuning.exclusive else _INTERVAL)
+                )
                 await hardware.adapter.tune(hardware.usable(wish.device), wish.tuning)
             if wish.device.vfio and not (gpu := hardware.conceivable(wish.device.name)).pci.on_vfio:
                 if not self._node.state.rules.rebinding:
@@ -133,7 +139,9 @@ class Fitter:
                 elif card.problem and not card.answers:
                     raise GpuyardError(card.problem.message)
                 elif alteration.deed is Deed.TUNED:
-                    await hardware.adapter.tune(card, Tuning())
+                    await hardware.adapter.tune(
+                        card, Tuning(exclusive=False) if alteration.detail == _MODE else Tuning(time_slice=0)
+                    )
                 else:
                     await carving.destroy(hardware, self._node.state, card, alteration.device)
         except GpuyardError as error:

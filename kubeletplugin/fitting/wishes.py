@@ -54,7 +54,9 @@ def wish(dialect: Dialect, result: Result, gpu: Gpu) -> Wish:
         result.device, False, gpu.uuid, result.shared, position if config.mps else None, nodes
     )
     # Making the daemon the GPU's only user would shut out whoever has the rest of it.
-    tuning = Tuning(config.time_slice, bool(config.mps) and form is Form.WHOLE and not shared)
+    tuning = Tuning(
+        config.time_slice or None, (bool(config.mps) and form is Form.WHOLE and not shared) or None
+    )
     return Wish(device, gpu, config, None if tuning == _UNTUNED else tuning)
 
 

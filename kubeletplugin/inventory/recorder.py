@@ -156,8 +156,9 @@ def spans(state: NodeState, attribution: Attribution, source: str, run: int) -> 
         for fault in state.faults_of(gpu)
     }
     if state.usage:
+        parents = {gpu.address: gpu for gpu in state.cards}
         wanted[SpanKind.HOLD] = {
-            f"{gpu.address} {use.pod} {use.device}": card(gpu)
+            f"{gpu.address} {use.pod} {use.device}": card(parents.get(gpu.parent or "", gpu))
             | {"pod": use.pod, "podUID": pod.uid, "workload": pod.workload}
             | {"resource": use.resource, "device": use.device}
             for use, gpu in attribution.held(state)

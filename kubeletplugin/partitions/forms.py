@@ -25,13 +25,19 @@ class Features:
 
 
 def shapes_of(state: NodeState, dialect: Dialect) -> dict[str, Shape]:
-    """By PCI address. A layout outranks the vendor's label."""
+    """By PCI address. A layout outranks the vendor's label, unless it only shares."""
     label = state.labels.get(dialect.stack.layout_label or "")
     if not (label or state.layouts) or state.mode_of(dialect.vendor) in (None, Mode.NONE):
         return {}
     cards = [gpu for gpu in state.gpus.get(dialect.vendor, ()) if gpu.type == "gpu"]
     found = dict(dialect.labelled_shapes(label, state.layout_file, cards)) if label else {}
-    found |= shapes.declared(state.layouts or (), state.labels, cards, dialect.stack.partitioning)
+    for at, own in shapes.declared(
+        state.layouts or (), state.labels, cards, dialect.stack.partitioning
+    ).items():
+        shared = replace(
+            found.get(at, own), source=own.source, generation=own.generation, sharing=own.sharing
+        )
+        found[at] = shared if own.leave else own
     if not state.rules.rebinding:
         stuck = [g.address for g in cards if found.get(g.address, _LEAVE).passthrough and not g.pci.on_vfio]
         found |= {at: replace(found[at], flaw="passthrough needs dra.manageBinding") for at in stuck}
@@ -50,7 +56,9 @@ def plans(state: NodeState, dialect: Dialect) -> dict[str, Plan]:
 
 def busy(state: NodeState, dialect: Dialect, card: Gpu) -> Busy:
     gpus = state.gpus[dialect.vendor]
-    held = [(hold.driver, name) for hold in state.claims for name in hold.occupied]
+    # After a reboot, a claim may name a virtual function that waits for the layout.
+    ours = {dialect.device_name(gpu) for gpu in gpus if card.address in (gpu.address, gpu.parent)}
+    held = [(h.driver, name) for h in state.claims for name in h.occupied if names.card_of(name) in ours]
     held += [(hold.resource, hold.device) for hold in state.foreign or ()]
     # A virtual machine may have got a function without Kubernetes.
     whole, places = any(g.parent == card.address and g.pci.on_vfio for g in gpus), set[tuple[int, int]]()
@@ -143,10 +151,10 @@ def _alternatives(state: NodeState, dialect: Dialect, gpu: Gpu) -> list[Gpu]:
         card = replace(gpu, problem=None, partitioning=idle, counted=True)
         whole = [card, *(_passed(card) if rebinds else ())]
         return [*(whole if parts.switchable else ()), *possible(card)]
-    if rebinds and gpu.pci.iommu and not gpu.problem:
+    if rebinds and _passed(gpu) and not gpu.problem:
         return [card := replace(gpu, counted=True), *_passed(card)]
     return existing(gpu)
 
 
 def _passed(gpu: Gpu) -> list[Gpu]:
-    return [replace(gpu, problem=None, passthrough=True)] if gpu.pci.iommu else []
+    return [replace(gpu, problem=None, passthrough=True)] if gpu.pci.iommu and not gpu.vfio_obstacle else []

@@ -102,7 +102,9 @@ class Shaper:
                 await self._preparer.holds()
                 if not (self._is_time(hardware, address) and (plan := self._plan(hardware, address))):
                     return
-                async with self._preparer.withheld(driver, self._doomed(hardware, address, plan)):
+                async with self._preparer.withheld(
+                    driver, self._doomed(hardware, address, plan, unmade=False)
+                ):
                     await hardware.reshape(address, plan.change)
         except GpuyardError as error:
             waited_for, _ = self._not_before.get(address, ((), 0))
@@ -120,7 +122,7 @@ class Shaper:
         plan = forms.plans(self._node.state, hardware.dialect).get(address)
         return plan if plan and plan.step is Step.PARTITIONING else None
 
-    def _doomed(self, hardware: Hardware, address: str, plan: Plan) -> set[str]:
+    def _doomed(self, hardware: Hardware, address: str, plan: Plan, *, unmade: bool = True) -> set[str]:
         """The names of the devices that the change takes away."""
         gpus = [
             gpu
@@ -134,7 +136,7 @@ class Shaper:
                 device.partition and device.partition.key in staying and not device.partition.slices_used
             )
 
-        on_demand = self._node.state.rules.on_demand  # Any placement may have been on offer until now.
+        on_demand = unmade and self._node.state.rules.on_demand  # Any placement may have been on offer.
         devices = [
             d for gpu in gpus for d in (*forms.existing(gpu), *(forms.possible(gpu) if on_demand else ()))
         ]

@@ -92,24 +92,24 @@ def test_one_bad_claim_does_not_fail_the_others_in_its_batch(bare):
     assert bare.held() == {good["uid"]}
 
 
-MPS = gpu_config(sharing={"strategy": "MPS"})
+BAD = gpu_config(sharing={"strategy": "Turns"})
 
 
 def test_the_config_that_wins_for_a_request_is_checked_and_no_other(bare):
     bare.simulate("h100")
     bare.start()
     cases = [
-        ([opaque(MPS)], True),
-        ([opaque(MPS, requests=["gpu"])], True),
-        ([opaque(gpu_config()), opaque(MPS, source="FromClass")], False),
-        ([opaque(MPS), opaque(gpu_config(), requests=["gpu/big"])], False),
-        ([opaque(MPS, requests=["other"])], False),
+        ([opaque(BAD)], True),
+        ([opaque(BAD, requests=["gpu"])], True),
+        ([opaque(gpu_config()), opaque(BAD, source="FromClass")], False),
+        ([opaque(BAD), opaque(gpu_config(), requests=["gpu/big"])], False),
+        ([opaque(BAD, requests=["other"])], False),
     ]
     for number, (config, refused) in enumerate(cases):
         results = bare.result(GPU[0], request="gpu/big"), bare.result("eth0", NIC, "other")
         claim = bare.allocate(f"claim-{number}", *results, config=config)
         error = bare.prepare(claim).error
-        assert ("request gpu: sharing.strategy is 'MPS'" in error, bool(error)) == (refused, refused)
+        assert ("request gpu: sharing.strategy is 'Turns'" in error, bool(error)) == (refused, refused)
         bare.unprepare(claim)
 
 

@@ -171,6 +171,6 @@ def test_hot_plug_and_rebinding_are_noticed_from_kernel_events(bare):
     send_uevent("add", SLOTS[0])
     bare.wait_for_offer([GPU[0], FLEX[1]])
     with host.change() as machine:
-        machine.cards[0].driver = "vfio-pci"
+        machine.cards[0].driver = "pci-stub"
     send_uevent("bind", SLOTS[1])
     bare.wait_for_offer([GPU[0]])

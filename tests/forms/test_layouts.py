@@ -17,7 +17,7 @@ def test_only_the_difference_is_applied_and_a_busy_partition_is_never_destroyed(
     site.open()
     rig = site.node("a100:2")
     write_mig(rig.host.root, SLOTS[0], [(19, 2, [1]), (9, 4, [3])])
-    rig.start()
+    rig.start("--mig-on-demand")
     busy = mig("1g5gb-19-2-2")
     rig.wait_for_offer([busy, mig("3g20gb-9-4-7"), GPU[1]])
     claim, uuid = rig.allocate("busy", busy), rig.uuids()[busy]
@@ -124,6 +124,11 @@ def test_virtual_functions_follow_a_layout_and_wait_for_their_pods(site):
     functions = [f"0000-18-00-{n}-0x56c0" for n in (1, 2)]
     rig.wait_for_offer([*functions, FLEX[1]])
     claim = rig.allocate("vf", rig.result(functions[1], INTEL))
+    assert not rig.prepare(claim, INTEL).error
+    rig.agent.process.stop(signal.SIGKILL)
+    rig.host.reboot()
+    rig.start()
+    until("the functions to be back", lambda: not rig.prepare(claim, INTEL).error)
     assert "/dev/dri/card4" in rig.granted(rig.prepare(claim, INTEL))
     site.layout({"indexes": [0], "virtualFunctions": 32})
     site.wait_for_reason("Impossible", "31 virtual functions at most")

@@ -29,6 +29,7 @@ def test_a_gpu_is_rebound_for_a_claim_only_when_that_is_safe_and_always_comes_ba
             Card("0000:18:00.1", 0x10DE, 0x22BA, 0x0403, "snd", iommu_group=GROUP, takes=["snd"])
         )
     assert "0000:18:00.1 shares the IOMMU group" in rig.prepare(claim).error
+    until("it to be withdrawn", lambda: VFIO[0] not in rig.devices())
     rig.set_card(2, driver="vfio-pci")
     rig.set_card(0, takes=["nvidia"])
     assert "did not bind 0000:18:00.0; it is now bound to nvidia" in rig.prepare(claim).error

@@ -46,7 +46,12 @@ def test_each_slot_is_described_and_each_daemon_owns_only_its_fields(site):
             "memoryMiB": 81559,
             "powerLimitMinW": 200,
             "powerLimitMaxW": 700,
-            "partitionSupport": {"supported": True, "technology": "MIG", "totalSlices": 7},
+            "partitionSupport": {
+                "supported": True,
+                "technology": "MIG",
+                "totalSlices": 7,
+                "switchable": True,
+            },
         },
         "currentState": {
             "gpuUUID": card.nvml["uuid"],
@@ -61,9 +66,9 @@ def test_each_slot_is_described_and_each_daemon_owns_only_its_fields(site):
         "driverBinding": {"driver": "nvidia", "mode": "Compute", "managementState": "Unclaimed"},
     }
     assert (h100["nodeInfo"]["nodeName"], h100["nodeInfo"]["bareMetal"]) == (rig.node.name, True)
-    assert (flex["identity"], flex["capabilities"]["partitionSupport"]) == (
+    assert (flex["identity"], flex["capabilities"]["partitionSupport"]["technology"]) == (
         {"of": "Slot"},
-        {"supported": False},
+        "SR-IOV",
     )
     assert not PhysicalStatus.model_validate(flex).model_extra
 

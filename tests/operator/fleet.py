@@ -98,8 +98,8 @@ class Fleet(ExitStack):
         have = {"cpu": "1500m", "memory": "1Gi"} | allocatable
         self.add("/api/v1/nodes", name, labels, status={"capacity": have, "allocatable": have})
 
-    def add_slice(self, node, count, driver=NVIDIA, *, ours=True, name=None, generation=1):
-        attributes = {"type": {"string": "gpu"}}
+    def add_slice(self, node, count, driver=NVIDIA, *, ours=True, name=None, generation=1, attributes=None):
+        attributes = {"type": {"string": "gpu"}} | (attributes or {})
         if ours:
             attributes |= {"gpuyard.dev/type": {"string": "gpu"}, "gpuyard.dev/vendor": {"string": "any"}}
         devices = [{"name": f"gpu-{n}", "attributes": attributes} for n in range(count)]

@@ -29,10 +29,17 @@ def test_intels_policy_deploys_the_agent_and_every_field_with_no_effect_is_named
     assert "/var/lib/k0s/kubelet" in [mount["mountPath"] for mount in container["volumeMounts"]]
     assert ("livenessProbe" in container, pod["nodeSelector"]) == (False, LINUX | {"pool": "gpu"})
     assert pod["tolerations"] == [{"operator": "Exists", "effect": "NoExecute"}, *INTELS["tolerations"]]
-    assert fleet.names(CLASSES) == [NEUTRAL, INTEL, NVIDIA]
+    assert fleet.names(CLASSES) == [
+        "gpu-vfio.intel.com",
+        NEUTRAL,
+        INTEL,
+        NVIDIA,
+        "mig.nvidia.com",
+        "vfio.gpu.nvidia.com",
+    ]
 
     named = {entry["field"].removeprefix("spec.") for entry in status["ignoredFields"]}
-    assert {"dp.plugin", "dra.image", "dra.manageBinding", "xpu.monitoringResource"} < named
+    assert {"dp.plugin", "dra.image", "xpu.monitoringResource"} < named
     assert "--core-temperature-threshold=88" in container["args"]
     assert fleet.names(AGENTS.rpartition("/")[0]) == ["gpuyard-agent", "gpuyard-xpu-manager-dra"]
     assert {name.partition(".")[0] for name in named} == {
@@ -175,7 +182,7 @@ def test_deleting_the_policy_waits_for_claims_and_then_leaves_nothing(fleet):
     assert "deletionTimestamp" not in fleet.api.get(f"{POLICIES}/default")["metadata"]
     fleet.api.delete(f"{POLICIES}/default", propagationPolicy="Foreground")
     assert fleet.wait_for("Ready", "ClaimsInUse")["message"].endswith("claims: default/on-ours")
-    assert (fleet.api.exists(AGENTS), len(fleet.names(CLASSES))) == (True, 3)
+    assert (fleet.api.exists(AGENTS), len(fleet.names(CLASSES))) == (True, 6)
 
     fleet.api.delete(f"{claims('default')}/on-ours")
     until("the policy to go", lambda: not fleet.names(POLICIES))

@@ -3,9 +3,10 @@
 import pytest
 import yaml
 
-from e2e.kubeapi import SLICES
+from e2e.kubeapi import GPU_CLASSES, PHYSICAL, SLICES
 from e2e.programs import PROJECT
 from e2e.waiting import until
+from gpuyard.api.gpuclass.members import token
 from tests.names import I915, INTEL, NVIDIA, NVIDIA_GPU
 from tests.policies import queues
 
@@ -115,3 +116,31 @@ def test_status_gives_the_lines_that_kueue_lacks_and_quotas_take_its_names(kueue
     configure(f"resources: {{deviceClassMappings: [{{name: gpus, deviceClassNames: [{NVIDIA}, {INTEL}]}}]}}")
     kueue.wait_for("KueueReady", "ClassUnmapped", "does not count gpu.gpuyard.dev. Add")
     assert (shares(kueue, "gpus"), shares(kueue, f"dra.{NVIDIA}")) == ([6], [0])
+
+
+def test_a_new_gpu_class_is_reported_unmapped_and_then_gets_a_quota(kueue):
+    def configure(text):
+        kueue.api.patch(f"{CONFIGS}/kueue-manager-config", {"data": {"controller_manager_config.yaml": text}})
+
+    kueue.add(CONFIGS, "kueue-manager-config")
+    usual = f"{NVIDIA}, {INTEL}, gpu.gpuyard.dev"
+    configure("resources: {deviceClassMappings: [{name: gpus, deviceClassNames: [" + usual + "]}]}")
+    kueue.create(**queues(a=[]))
+    kueue.wait_for("KueueReady", "Applied")
+    head = {"apiVersion": "gpuyard.dev/v1alpha1"}
+    kueue.add(GPU_CLASSES, "gold", **head, kind="GPUClass")
+    kueue.add(PHYSICAL, "gold", **head, kind="PhysicalGPU", spec={})
+    kueue.add_node("gold")
+    kueue.add_slice(
+        "gold",
+        3,
+        attributes={
+            "gpuyard.dev/classes": {"string": token(["gold"])},
+            "gpuyard.dev/shared": {"bool": False},
+        },
+    )
+    message = kueue.wait_for("KueueReady", "ClassUnmapped", "does not count gold.class.gpuyard.dev")[
+        "message"
+    ]
+    configure(message.partition("restart it:\n")[2])
+    wait_for_shares(kueue, "class.gpuyard.dev/gold", [3])

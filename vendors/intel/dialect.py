@@ -33,7 +33,8 @@ class IntelDialect:
     def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
         cards = [node.removeprefix("/dev/dri/") for node in gpu.nodes if node.startswith("/dev/dri/card")]
         named = cards and gpu.pci.driver in KERNEL_DRIVERS
-        return (f"{DRIVER}/{gpu.pci.driver}", f"{cards[0]}-{gpu.replica or 0}") if named else None
+        share = 0 if gpu.replica is None else gpu.replica + 1  # So that 0 always means the whole card.
+        return (f"{DRIVER}/{gpu.pci.driver}", f"{cards[0]}-{share}") if named else None
 
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         return f"{DRIVER}/monitoring", f"{DRIVER}/{gpu.pci.driver}_monitoring"

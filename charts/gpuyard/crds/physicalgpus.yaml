@@ -385,8 +385,12 @@ spec:
                         maxItems: 64
                         type: array
                       virtualFunctions:
-                        description: How many it has.
-                        type: integer
+                        description: Their PCI addresses.
+                        items:
+                          maxLength: 253
+                          type: string
+                        maxItems: 256
+                        type: array
                       layout:
                         description: The GPUPartitionLayout that it follows, or the node label as `key=value`.
                         maxLength: 253

@@ -125,9 +125,11 @@ class IntelAdapter:
         nodes = pci.drm_paths(self._host, device.address)
         most = read_int(folder / "sriov_totalvfs")
         probed = most and read_int(folder / "sriov_drivers_autoprobe")
-        count = sriov.functions(folder) if most else 0
+        functions = sriov.functions(folder) if most else ()
         profiles = (Profile("vf", 0, 0, 1, most or 0, {}),)
-        partitioning = most and Partitioning(SRIOV, bool(count), False, most, profiles, (), True, count)
+        partitioning = most and Partitioning(
+            SRIOV, bool(functions), False, most, profiles, (), True, functions
+        )
         problem, is_function = pci.driver_problem(device, *KERNEL_DRIVERS), (folder / "physfn").exists()
         return Gpu(
             VENDOR,

@@ -9,24 +9,25 @@ from gpuyard.vendors.host import list_names
 _POLL_SECONDS = 0.02
 
 
-def functions(folder: Path) -> int:
+def functions(folder: Path) -> tuple[str, ...]:
     """Not from sriov_numvfs: reading that waits for the device's lock, which a wedged driver holds."""
-    return sum(name.startswith("virtfn") for name in list_names(folder))
+    links = (folder / name for name in list_names(folder) if name.startswith("virtfn"))
+    return tuple(sorted(link.resolve().name for link in links))
 
 
 def provision(folder: Path, wanted: int, seconds: float) -> None:
     """It blocks. The kernel changes a count only from or to 0."""
     for count in dict.fromkeys((0, wanted)):
-        if functions(folder) == count:
+        if len(functions(folder)) == count:
             continue
         try:
             (folder / "sriov_numvfs").write_text(str(count))
         except OSError as error:
             raise GpuyardError(f"cannot write {count} to sriov_numvfs: {error.strerror}") from None
         deadline = time.monotonic() + seconds
-        while functions(folder) != count:
+        while len(functions(folder)) != count:
             if time.monotonic() > deadline:
                 raise GpuyardError(
-                    f"after {seconds:g} s it has {functions(folder)} virtual functions, not {count}"
+                    f"after {seconds:g} s it has {len(functions(folder))} virtual functions, not {count}"
                 )
             time.sleep(_POLL_SECONDS)

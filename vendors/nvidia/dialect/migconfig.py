@@ -27,7 +27,7 @@ def shapes(name: str, file: str | GpuyardError | None, cards: Sequence[Gpu]) -> 
 
     def shape(index: int, gpu: Gpu) -> Shape:
         if isinstance(configs, GpuyardError):
-            return replace(blank, flaw=str(configs))
+            return replace(blank, flaw=str(configs), awaited=configs is file and name != "all-disabled")
         if name not in configs:
             return _stock(blank, name, gpu)
         if not (entry := next((e for e in reversed(configs[name]) if _selects(e, index, gpu)), None)):

@@ -71,8 +71,14 @@ class NvidiaAdapter:
             return self._described(devices, driver, {**cards, gpu.address: card})
 
     async def tune(self, gpu: Gpu, tuning: Tuning) -> None:
-        await self._set(gpu, "-c", "EXCLUSIVE_PROCESS" if tuning.exclusive else "DEFAULT")
-        await self._set(gpu, "--set-timeslice", str(tuning.time_slice), command=["compute-policy"])
+        try:
+            if tuning.exclusive is not None:
+                await self._set(gpu, "-c", "EXCLUSIVE_PROCESS" if tuning.exclusive else "DEFAULT")
+            if tuning.time_slice is not None:
+                await self._set(gpu, "--set-timeslice", str(tuning.time_slice), command=["compute-policy"])
+        except GpuyardError as error:  # A card that lacks a setting has its default.
+            if tuning.exclusive or tuning.time_slice or "not supported" not in str(error).lower():
+                raise
 
     async def pass_through(self, gpu: Gpu) -> Sequence[Gpu]:
         target = vfio.target(self._host, gpu)

@@ -6,12 +6,11 @@ from typing import Any
 
 import pynvml
 
-from gpuyard.vendors.nvidia.hardware.queries import optional
+from gpuyard.vendors.nvidia.hardware.queries import BROKEN, optional
 from gpuyard.vendors.nvidia.readings import Instance
 
 _MAX_INSTANCES = 16
-# NVML's index of the compute instance that fills a GPU instance of so many slices.
-_FILLING = {1: 0, 2: 1, 3: 2, 4: 3, 7: 4, 8: 5, 6: 6}
+_COMPUTE_PROFILES = 9
 
 
 class Refusal(Exception):
@@ -22,7 +21,7 @@ def instances(handle: object, profile_ids: Collection[int]) -> tuple[Instance, .
     """By walking the GPU instances, since one with no compute instance has no MIG device."""
     devices: dict[int, list[tuple[int | None, str | None, int]]] = {}
     for index in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
-        if device := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
+        if device := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index, errors=BROKEN):
             attributes = optional(pynvml.nvmlDeviceGetAttributes, device)
             slices = attributes.computeInstanceSliceCount if attributes else 0
             own = pynvml.nvmlDeviceGetComputeInstanceId(device), pynvml.nvmlDeviceGetUUID(device), slices
@@ -37,8 +36,10 @@ def instances(handle: object, profile_ids: Collection[int]) -> tuple[Instance, .
 
 def apply(handle: object, profile_ids: Collection[int], change: Mapping[str, Any]) -> None:
     """Each part may have been done before."""
-    for profile_id, start, uuid in change["destroy"]:
-        _destroy(handle, profile_ids, (profile_id, start), uuid)
+    found = instances(handle, profile_ids) if change["destroy"] else ()  # Under load that takes seconds.
+    for place in dict.fromkeys((profile_id, start) for profile_id, start, _ in change["destroy"]):
+        there = [own for own in found if (own.profile_id, own.start) == place]
+        _destroy(handle, place, there, {uuid for *_, uuid in change["destroy"]})
     if (enabled := change["enabled"]) is not None:
         activation = pynvml.nvmlDeviceSetMigMode(handle, int(enabled))
         if bool(pynvml.nvmlDeviceGetMigMode(handle)[0]) != enabled:
@@ -52,7 +53,14 @@ def _gpu_instances(handle: object, profile_ids: Collection[int]) -> Iterator[tup
     for profile_id in profile_ids:
         handles, count = (pynvml.c_nvmlGpuInstance_t * _MAX_INSTANCES)(), ctypes.c_uint()
         if (
-            optional(pynvml.nvmlDeviceGetGpuInstances, handle, profile_id, handles, ctypes.byref(count))
+            optional(
+                pynvml.nvmlDeviceGetGpuInstances,
+                handle,
+                profile_id,
+                handles,
+                ctypes.byref(count),
+                errors=BROKEN,
+            )
             is not None
         ):
             yield from ((own, pynvml.nvmlGpuInstanceGetInfo(own)) for own in handles[: count.value])
@@ -64,17 +72,18 @@ def _at(handle: object, profile_id: int, start: int) -> object | None:
     )
 
 
-def _destroy(handle: object, profile_ids: Collection[int], place: Sequence[int], uuid: str | None) -> None:
+def _destroy(
+    handle: object, place: Sequence[int], there: Sequence[Instance], uuids: Collection[str | None]
+) -> None:
     """IDs are used again, so it is found by its place, and must still be the device that was meant."""
-    there = [own for own in instances(handle, profile_ids) if (own.profile_id, own.start) == place]
     if not (there and (instance := _at(handle, *place))):
         return
     for own in there:
-        if own.uuid and own.uuid == uuid:
+        if own.uuid and own.uuid in uuids:
             pynvml.nvmlComputeInstanceDestroy(
                 pynvml.nvmlGpuInstanceGetComputeInstanceById(instance, own.compute_id)
             )
-    if all(own.uuid in (None, uuid) for own in there):
+    if all(own.uuid in (None, *uuids) for own in there):
         pynvml.nvmlGpuInstanceDestroy(instance)
 
 
@@ -87,7 +96,10 @@ def _create(handle: object, profile_id: int, start: int, size: int, slices: int)
         instance = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
             handle, profile_id, ctypes.byref(placement)
         )
-    if slices not in _FILLING:
-        raise Refusal(f"no compute instance is known that fills {slices} slices")
-    profile = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, _FILLING[slices], 0, 1)
-    pynvml.nvmlGpuInstanceCreateComputeInstance(instance, profile.id)
+    asked = (pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, instance)
+    profiles = (optional(*asked, index, 0, 1) for index in range(_COMPUTE_PROFILES))
+    if not (filling := [own for own in profiles if own and own.sliceCount == slices]):
+        raise Refusal(f"the driver has no compute instance that fills {slices} slices")
+    # With double memory, a later one of the same size has more multiprocessors.
+    largest = max(filling, key=lambda own: own.multiprocessorCount)
+    pynvml.nvmlGpuInstanceCreateComputeInstance(instance, largest.id)

@@ -19,6 +19,7 @@ from gpuyard.vendors.nvidia.readings import CardReading, Link, known
 
 FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
+BROKEN = (*FATAL, pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_TIMEOUT)
 _MAX_PLACEMENTS = 64
 # A guest is shown this in place of a switch's address.
 _HIDDEN = "ffffffff:ff:ff.0"
@@ -39,7 +40,7 @@ def optional(query: Callable[..., Any], *arguments: object, errors: tuple[int, .
 
 def vital(query: Callable[..., Any], handle: object) -> Any:
     """A card need not support this query, but one that fails it is broken."""
-    return optional(query, handle, errors=(*FATAL, pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_TIMEOUT))
+    return optional(query, handle, errors=BROKEN)
 
 
 def identify(handle: object, uuid: str | None, mib: int | None, mig: Sequence[int] | None) -> CardReading:

@@ -16,7 +16,8 @@ from gpuyard.vendors.nvidia.readings import CardReading, DriverReading
 
 # Without persistence mode, starting NVML brings up every GPU in turn.
 _OPEN_TIMEOUTS = 6
-_CHANGE_TIMEOUTS = 3
+# Walking the instances of a busy card can take 10 s.
+_MIG_TIMEOUTS = 3
 _MAX_UNKILLABLE = 2
 _DOING = {"open": "start", "read": "read it", "change": "partition it"}
 
@@ -83,7 +84,13 @@ class Worker:
 
     async def read(self, address: str, *, measuring: bool = True) -> CardReading:
         began = time.monotonic()
-        answer = await self._ask("read", self._host.driver_timeout, address=address, measuring=measuring)
+        slow = address in self._cards and self._cards[address].instances
+        answer = await self._ask(
+            "read",
+            self._host.driver_timeout * (_MIG_TIMEOUTS if slow else 1),
+            address=address,
+            measuring=measuring,
+        )
         if answer["card"]:
             self._cards[address] = CardReading.from_json(answer["card"])
         if measuring:
@@ -97,7 +104,7 @@ class Worker:
             "enabled": change.enabled,
             "create": [(*p.key, p.profile.size, p.profile.slices) for p in change.create],
         }
-        await self._ask("change", self._host.driver_timeout * _CHANGE_TIMEOUTS, address=address, change=steps)
+        await self._ask("change", self._host.driver_timeout * _MIG_TIMEOUTS, address=address, change=steps)
 
     async def stop(self) -> None:
         process, self._process = self._process, None
