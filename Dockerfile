@@ -14,6 +14,11 @@ COPY . .
 RUN /build/bin/pip --python /opt/gpuyard/bin/python install --no-cache-dir --no-deps .
 
 FROM ${BASE_IMAGE}
+# For the validator's RDMA stage, which is skipped without them.
+RUN if command -v apt-get; then \
+      apt-get update && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers && \
+      rm -rf /var/lib/apt/lists/*; \
+    fi
 # Base images ship no byte code, and on a read-only root Python would compile at every start.
 RUN python3 -c 'import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path("stdlib"), quiet=2)'
 COPY --from=build /opt/gpuyard /opt/gpuyard

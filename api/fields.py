@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 _NO_PORT = "0+|[0-9]{6,}|[7-9][0-9]{4}|6[6-9][0-9]{3}|65[6-9][0-9]{2}|655[4-9][0-9]|6553[6-9]"
@@ -17,6 +17,12 @@ class Model(BaseModel):
 
     def stored(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+
+def unchanged(name: str) -> str:
+    """Of a field of the spec. The API server takes a comparison of optionals to cost without bound."""
+    new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
+    return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
 
 
 def rule(condition: str, message: str, field: str | None = None) -> dict[str, str]:
@@ -93,7 +99,24 @@ Labels = Annotated[
         ),
     ),
 ]
+_PERCENT = "^(100|[1-9]?[0-9])%$"
+Share = Annotated[
+    Annotated[int, Field(ge=0)] | Annotated[str, Field(pattern=_PERCENT)],
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 0, "maxLength": 4, "pattern": _PERCENT}),
+]
+Seconds = Annotated[int, Field(ge=0, le=30 * 86400)]
+HostPath = Annotated[str, _text(1024, "(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")]
+PullPolicy = Literal["Always", "IfNotPresent", "Never"]
+SHORT_NAME = rule(
+    "self.metadata.name.matches('^[a-z0-9-]{1,32}$')", "the name may have 32 characters at most, and no dot"
+)
+"""For a resource whose name goes into labels and other names."""
 Opaque = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
+
+
+def share_of(share: int | str, total: int) -> int:
+    """Rounded up."""
+    return share if isinstance(share, int) else -(-int(share.removesuffix("%")) * total // 100)
 
 
 class Reference(Model):

@@ -63,6 +63,7 @@ class Trouble(StrEnum):
     LOST = "Lost"
     HUNG = "Hung"
     PARTITIONED = "Partitioned"
+    RELEASED = "Released"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Problem:
 
 
 GONE = Problem(Trouble.LOST, "it is no longer on the PCI bus")
+RELEASED = Problem(Trouble.RELEASED, "the agent has let go of its driver, for maintenance")
 
 
 @dataclass(frozen=True)
@@ -270,3 +272,5 @@ class Machine:
 
     product_name: str | None = None
     bare_metal: bool | None = None
+    os: str | None = None
+    kernel: str | None = None

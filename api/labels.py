@@ -58,3 +58,9 @@ def meets(requirement: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
     except (ValueError, IndexError):
         return False
     return actual > bound if operator == "Gt" else actual < bound
+
+
+def selects(selector: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
+    """An empty one selects everything."""
+    named = selector.get("matchLabels", {}).items() <= labels.items()
+    return named and all(meets(requirement, labels) for requirement in selector.get("matchExpressions", ()))

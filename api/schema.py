@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuyard.api.attributes import DOMAIN
-from gpuyard.api.fields import Model
+from gpuyard.api.fields import Model, checked
 
 Json = dict[str, Any]
 Column = tuple[str, str, str]
@@ -40,6 +40,17 @@ def cluster_resource(
             "names": names | {"singular": names["kind"].lower()},
             "versions": [version],
         },
+    }
+
+
+def resource_schema(description: str, spec: type[Model], status: type[Model], *rules: dict[str, str]) -> Json:
+    properties = {"spec": openapi(spec), "status": openapi(status)}
+    return {
+        "description": description,
+        "type": "object",
+        "required": ["spec"],
+        **checked(*rules),
+        "properties": properties,
     }
 
 

@@ -79,6 +79,10 @@ def agent(
         Path | None, option("--mig-config", "In mig-parted's format.", metavar="FILE")
     ] = None,
     rebinding: Annotated[bool, option("--manage-binding", "Bind GPUs to VFIO for claims, and back.")] = False,
+    runtime_socket: Annotated[
+        Path | None,
+        option("--runtime-socket", "To check that CDI is on, if it is not found.", metavar="FILE"),
+    ] = None,
     injected_driver: Annotated[
         bool, option("--injected-driver", "Read the GPUs through a driver that is in this container.")
     ] = False,
@@ -230,6 +234,7 @@ def agent(
             vendor_metrics=vendor_metrics,
             otlp=gateway,
             layout_file=layout_file,
+            runtime_socket=runtime_socket,
             kubeconfig=kubeconfig or (None if kubelet_kubeconfig else os.environ.get("KUBECONFIG")),
             strict_kubeconfig=bool(kubeconfig),
             metrics_address=metrics_address,

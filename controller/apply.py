@@ -140,7 +140,7 @@ def _digest(item: Json, wanted: Json) -> str:
 
 
 def _content(wanted: Json) -> str:
-    return "data" if "data" in wanted else "spec"
+    return next(key for key in ("data", "scheduling", "spec") if key in wanted)
 
 
 def _record(item: Json) -> Json:

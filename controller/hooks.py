@@ -31,6 +31,10 @@ async def tear_down(client: Client, seconds: float) -> None:
                 f"these pods have GPU claims, and could not end without the agent: {holders.named(found)}. "
                 f"{state}; delete them and try again"
             )
+        if pools := [item["metadata"]["name"] for item in await client.items(kinds.DRIVER.path()) or ()]:
+            raise GpuyardError(
+                f"these GPUDrivers would be left with no controller: {', '.join(pools)}; delete them first"
+            )
         # The one in force goes last, or another would take its place.
         for policy in sorted(policies, key=is_guarded):
             if not is_deleted(policy):
@@ -44,5 +48,9 @@ async def tear_down(client: Client, seconds: float) -> None:
 
 def _holdup(policy: Json) -> str:
     ready = conditions(policy).get(status.READY, {})
-    why = ready["message"] if ready.get("reason") == "TearingDown" else "is the controller running?"
+    why = (
+        ready["message"]
+        if ready.get("reason") in ("TearingDown", "NodesInUse", "Restoring")
+        else "is the controller running?"
+    )
     return f"the policy {policy['metadata']['name']} is still there: {why}"

@@ -11,11 +11,9 @@ from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller import kinds, references, summaries
 from gpuyard.controller.apply import is_ours
-from gpuyard.controller.components.agent import AGENT_LABELS
 from gpuyard.controller.gpuclasses.roster import Roster
-from gpuyard.controller.gpuclasses.variants import Resolved
 from gpuyard.controller.index import Index
-from gpuyard.controller.installation import Installation
+from gpuyard.controller.installation import AGENT, Installation
 from gpuyard.controller.inventory import slots
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.snapshot import Snapshot
@@ -37,19 +35,31 @@ class Observer:
         self.definitions = Index(kinds.CRD, Definition.of, changed)
         self.nodes = Index(kinds.NODE, Node.of, changed)
         self.slices = Index(kinds.SLICE, Slice.of, changed)
-        self.agents = Index(kinds.POD, AgentPod.of, changed, labels=label_selector(AGENT_LABELS), fields=here)
+        pods = f"app.kubernetes.io/name in ({AGENT},{summaries.DRIVER_NAME})"  # A kind has one watch.
+        self.agents = Index(kinds.POD, AgentPod.of, changed, labels=pods, fields=here)
+        self.driver_pods = Index(kinds.POD, summaries.DriverPod.of, labels=pods, fields=here)
+        self.drivers = Index(kinds.DRIVER, _itself)
+        self.firmware = Index(kinds.FIRMWARE, _itself)
+        self.recovery = Index(kinds.RECOVERY, _itself)
         self._kueue = Index(kinds.CONFIG_MAP, KueueConfig.of, changed, fields=kueue)
         self._classes = Index(kinds.DEVICE_CLASS, summaries.intent, changed)
         # The first two change with every pod, so only what `_derived` makes of them wakes a pass.
         self.slots = Index(kinds.PHYSICAL_GPU, slots.Slot.of)
         self.claims = Index(kinds.CLAIM, slots.Allocation.of)
-        self.cordons = Index(kinds.CORDON, lambda body: body)
-        self.layouts = Index(kinds.LAYOUT, lambda body: body)
-        self._gpu_classes = Index(kinds.GPU_CLASS, lambda body: body, changed)
+        self.cordons = Index(kinds.CORDON, _itself)
+        self.layouts = Index(kinds.LAYOUT, _itself)
+        self._gpu_classes = Index(kinds.GPU_CLASS, _itself, changed)
         self.daemon_sets = Index(kinds.DAEMON_SET, summaries.version, changed, fields=here)
         self.essential: list[Index[Any]] = [self.definitions, self.nodes, self.agents, self._kueue]
         """No pass runs until these have been listed."""
-        others = (kinds.POLICY, kinds.NAMESPACE, kinds.FEATURE_RULE, kinds.FLAVOR, kinds.CLUSTER_QUEUE)
+        others = (
+            kinds.POLICY,
+            kinds.RUNTIME_CLASS,
+            kinds.NAMESPACE,
+            kinds.FEATURE_RULE,
+            kinds.FLAVOR,
+            kinds.CLUSTER_QUEUE,
+        )
         self.indexes: list[Index[Any]] = [
             *(
                 *self.essential,
@@ -62,6 +72,8 @@ class Observer:
                 self._gpu_classes,
                 self.daemon_sets,
             ),
+            *(self.driver_pods, self.drivers, self.firmware, self.recovery),
+            Index(kinds.MODULE, summaries.version, changed, fields=here),
             *(Index(kind, summaries.intent, changed) for kind in others),
             Index(kinds.CLAIM_TEMPLATE, summaries.intent, changed, fields=here),
             Index(kinds.SERVICE, summaries.intent, changed, fields=here),
@@ -76,9 +88,28 @@ class Observer:
         for index in (self.slots, self.claims):
             index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS))
 
-    def _derived(self) -> tuple[list[Resolved] | None, frozenset[tuple[str, str, str]] | None]:
-        mps = frozenset(own for claim in self.claims.values() for own in claim.mps)
-        return self.roster.resolved(), mps if self.claims.listings else None
+    def knows(self, index: Index[Any]) -> bool:
+        """Whether it has been listed, or has no CRD to be listed from."""
+        name = f"{index.kind.plural}.{index.kind.group}"
+        return bool(
+            index.listings
+            or (self.definitions.listings and all(d.name != name for d in self.definitions.values()))
+        )
+
+    def _derived(self) -> Json:
+        """The snapshot's fields."""
+        claims, notices = self.claims.values(), dict[str, dict[str, str]]()
+        for slot in self.slots.values():
+            for notice in slot.node_info.get("notices", ()):
+                notices.setdefault(notice["reason"], {})[slot.node] = notice["message"]
+        return {
+            "gpu_classes": self.roster.resolved(),
+            "mps_claims": frozenset(own for claim in claims for own in claim.mps)
+            if self.claims.listings
+            else None,
+            "claimed_drivers": frozenset(device[0] for claim in claims for device in claim.devices),
+            "notices": notices,
+        }
 
     async def _compare(self) -> None:
         if self._derived() != self._last_derived:
@@ -88,10 +119,9 @@ class Observer:
         listed = dict(zip(kinds.MADE, await asyncio.gather(*map(self._made, kinds.MADE)), strict=True))
         made = {kind: items for kind, items in listed.items() if isinstance(items, list)}
         has_dra = listed[kinds.DEVICE_CLASS] is not None
-        self._last_derived = gpu_classes, mps_claims = self._derived()
+        self._last_derived = derived = self._derived()
         return Snapshot(
-            gpu_classes=gpu_classes,
-            mps_claims=mps_claims,
+            **derived,
             spec=spec,
             installation=self._installation,
             made=made,
@@ -138,3 +168,7 @@ class Observer:
 
 async def list_slices(client: Client) -> list[Slice]:
     return [summary for item in await client.items(kinds.SLICE.path()) or () if (summary := Slice.of(item))]
+
+
+def _itself(body: Json) -> Json:
+    return body

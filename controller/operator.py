@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _LEADING = Family("gpuyard_controller_leading", "gauge", "1 on the replica that has the Lease.")
 # A failing watch of these must not hold up the controller's own rollout.
 _OPTIONAL = (
+    kinds.MODULE,
     kinds.SERVICE_MONITOR,
     kinds.ALERT_RULE,
     kinds.FEATURE_RULE,
@@ -60,7 +61,7 @@ async def run(settings: Settings, installation: Installation) -> None:
         async def lead() -> None:
             async with asyncio.TaskGroup() as work:
                 chores = reconciler.chore, *reconciler.side_chores
-                for part in (*chores, reconciler.inventory, reconciler.warden):
+                for part in (*chores, reconciler.inventory, reconciler.warden, reconciler.lifecycle):
                     work.create_task(part.run())
 
         async with (
@@ -97,7 +98,7 @@ async def _own_image(client: Client, namespace: str, pod_name: str | None) -> st
 
 def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, Callable[[], web.Response]]:
     watches, chores = reconciler.watches, [reconciler.chore, *reconciler.inventory.chores]
-    chores += [reconciler.warden.chore, *reconciler.side_chores]
+    chores += [reconciler.warden.chore, reconciler.lifecycle.chore, *reconciler.side_chores]
 
     def stuck() -> list[str]:
         return endpoints.stuck(chores, patience) + watches.stuck(patience)
@@ -118,7 +119,11 @@ def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, C
         yield _LEADING, {}, int(lease.held)
         yield from reconciler.passes.series()
         if lease.held:
-            yield from chain(metrics.of_chores("controller", chores), reconciler.warden.series())
+            yield from chain(
+                metrics.of_chores("controller", chores),
+                reconciler.warden.series(),
+                reconciler.lifecycle.series(),
+            )
         yield from reconciler.inventory.exports.series()
 
     return {

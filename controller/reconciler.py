@@ -12,12 +12,13 @@ from gpuyard.api.modes import Mode
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller import holders, kinds, status, teardown
 from gpuyard.controller.apply import Outcome, converge
-from gpuyard.controller.components import gpu_classes, placement
+from gpuyard.controller.components import gpu_classes, placement, runtimes
 from gpuyard.controller.components.order import COMPONENTS
 from gpuyard.controller.disruption.warden import Warden
 from gpuyard.controller.installation import Installation, Settings
 from gpuyard.controller.inventory.parts import Inventory
 from gpuyard.controller.layouts import Layouts
+from gpuyard.controller.lifecycle.parts import Lifecycle
 from gpuyard.controller.namespace import label_patch
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Component, Plan, Verdict
@@ -57,6 +58,7 @@ class Reconciler:
             client, self.observer, database, settings, installation.namespace, self.chore.wake
         )
         self.warden = Warden(client, self.observer, events, installation.namespace, self.chore.wake)
+        self.lifecycle = Lifecycle(client, self.observer, self.warden, events, installation, self.chore.wake)
         self.restarts = Restarts(client, self.observer, events, installation.namespace)
         self.side_chores = self.restarts.chore, Layouts(client, self.observer).chore, self.observer.chore
         self.passes = Timings("gpuyard_controller_reconcile", "passes over the policy", [{}])
@@ -85,16 +87,13 @@ class Reconciler:
     async def _reconcile(self, policy: Json | None) -> None:
         namespace, (spec, invalid) = await self._client.get(self._namespace_path), _read(policy)
         snapshot = await self.observer.snapshot(spec, namespace)
-        own = [
-            k
-            for k in (kinds.POLICY, kinds.PHYSICAL_GPU, kinds.CORDON, kinds.LAYOUT, kinds.GPU_CLASS)
-            if f"{k.plural}.{k.group}" in snapshot.definitions
-        ]
+        own = [k for k in kinds.OURS if f"{k.plural}.{k.group}" in snapshot.definitions]
         if not self.watches.cover([*own, *snapshot.made]):
             self.chore.wake_in(_POLL_SECONDS)
         if not invalid:
             self.inventory.follow(spec if policy else None)
             self.warden.follow(spec if policy and not is_deleted(policy) else None)
+            self.lifecycle.follow(spec if policy else None, leaving=not policy or is_deleted(policy))
             self.restarts.daemons = snapshot.daemons
         if snapshot.references:  # A watch would need the right to read every Secret.
             self.chore.rest(_REFERENCE_SECONDS)
@@ -106,9 +105,10 @@ class Reconciler:
         leaving = not policy or is_deleted(policy)
         if leaving or placement.abandoned(snapshot):
             snapshot = replace(snapshot, holders=await holders.find(self._client, snapshot.slices))
-        if (leaving and snapshot.holders) or placement.stranded(snapshot):
+        holdup = policy and leaving and self.lifecycle.holdup()
+        if (leaving and snapshot.holders) or holdup or placement.stranded(snapshot):
             self.chore.wake_in(_POLL_SECONDS)
-        if leaving and not holders.tenants(snapshot.holders):
+        if leaving and not (holdup or holders.tenants(snapshot.holders)):
             await self._tear_down(policy, snapshot, namespace)
         elif policy and invalid:
             await self._policies.report(policy, {READY: invalid})
@@ -129,10 +129,17 @@ class Reconciler:
         verdicts |= await self.inventory.verdicts(conditions(policy))
         if snapshot.spec.health.evict_pods and self.warden.verdict:
             verdicts["EvictionReady"] = self.warden.verdict
+        if verdict := self.lifecycle.verdict():
+            verdicts["MaintenanceReady"] = verdict
         verdicts[status.CRD_CURRENT] = status.crd_verdict(snapshot)
         ready = status.readiness(snapshot, verdicts, {c.condition for c in COMPONENTS if c.essential})
         if leaving:
-            ready = teardown.claims_in_use(holders.tenants(snapshot.holders))
+            tenants = holders.tenants(snapshot.holders)
+            ready = (
+                teardown.claims_in_use(tenants)
+                if tenants
+                else Verdict("False", "NodesInUse", self.lifecycle.holdup() or "")
+            )
         return {READY: ready} | verdicts
 
     async def _report_classes(self, snapshot: Snapshot, outcome: Outcome) -> None:
@@ -146,7 +153,8 @@ class Reconciler:
         async def remove(component: Component) -> list[str]:
             return (await self._converge(component, Plan(), snapshot)).failures
 
-        waiting = await teardown.remove_objects(self._client, snapshot, remove)
+        await self._converge(runtimes.COMPONENT, restoring := runtimes.restoring(snapshot), snapshot)
+        waiting = restoring.verdict or await teardown.remove_objects(self._client, snapshot, remove)
         if not policy:  # Slices may then be those of agents that run on their hosts.
             return
         if waiting := waiting or await teardown.remove_slices(self._client, snapshot):
@@ -154,6 +162,7 @@ class Reconciler:
             await self._policies.report(policy, {READY: waiting})
         else:
             await self.inventory.clear(snapshot.spec)
+            await self.lifecycle.clear()
             await self.warden.budget.remove()
             await self._label(namespace, {})
             await self._policies.guard(policy, wanted=False)

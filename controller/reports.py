@@ -7,13 +7,15 @@ from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
 
 
-async def write_status(client: Client, kind: Kind, item: Json, status: Json) -> None:
-    """Unless it has that already. If the object has changed meanwhile, the watch brings that."""
+async def write_status(client: Client, kind: Kind, item: Json, status: Json) -> bool:
+    """Returns whether it wrote. If the object has changed meanwhile, the watch brings that."""
     if status == item.get("status"):
-        return
+        return False
     body = {"metadata": {"resourceVersion": item["metadata"]["resourceVersion"]}, "status": status}
     try:
         await client.patch(f"{kind.path(name=item['metadata']['name'])}/status", body)
     except ApiError as error:
         if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
             raise
+        return False
+    return True

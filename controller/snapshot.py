@@ -39,6 +39,9 @@ class Snapshot:
     gpu_classes: Sequence[Resolved] | None = ()
     """None until they have been listed, as is the next."""
     mps_claims: frozenset[tuple[str, str, str]] | None = frozenset()
+    claimed_drivers: frozenset[str] = frozenset()
+    notices: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """What agents say that they lack, by reason and node."""
     holders: Sequence[Holder] = ()
     """Looked up only when an agent is about to be taken away."""
 

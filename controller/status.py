@@ -8,7 +8,7 @@ from gpuyard.api.modes import Mode
 from gpuyard.api.policy.effect import without_effect
 from gpuyard.api.policy.status import MAX_ITEMS, MAX_MESSAGE, PolicyStatus
 from gpuyard.api.schema import field_paths
-from gpuyard.controller.components import agent, placement
+from gpuyard.controller.components import agent, kmm, placement
 from gpuyard.controller.plan import Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
@@ -66,9 +66,11 @@ def _in_force(snapshot: Snapshot) -> Json:
     ignored = without_effect(snapshot.spec, snapshot.modes) | placement.left_out(snapshot.spec)
     return {
         "namespace": snapshot.installation.namespace,
+        "image": snapshot.spec.validation.image or snapshot.installation.image,
         "agents": agent.counts(snapshot.daemon_set),
         "draStatus": _agents_in(Mode.DRA, snapshot),
         "devicePluginStatus": _agents_in(Mode.DP, snapshot),
+        "kmmStatus": kmm.status(snapshot),
         "gpus": snapshot.gpu_count,
         "ignoredFields": [{"field": path, "reason": reason} for path, reason in ignored.items()][:MAX_ITEMS],
     }

@@ -8,6 +8,7 @@ from decimal import Decimal
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.health import UNHEALTHY_TAINT
 from gpuyard.api.labels import MANAGED_BY
+from gpuyard.api.lifecycle import names as lifecycle
 from gpuyard.api.physical.names import CONTROLLER_MANAGER
 from gpuyard.api.schema import field_paths
 from gpuyard.controller import device_classes
@@ -15,11 +16,20 @@ from gpuyard.controller.device_classes import Traits
 from gpuyard.kube.client import Json
 from gpuyard.kube.conditions import is_true
 from gpuyard.kube.kinds import is_deleted
+from gpuyard.kube.pods import pod_trouble
 from gpuyard.kube.quantities import amount
+from gpuyard.vendors.nvidia.dialect.pods import DRIVER_CONTAINER, REQUESTED_ANNOTATION
 from gpuyard.vendors.registry import VENDORS, dialects
 
 _STACKS = [dialect.stack for dialect in dialects().values()]
 DRIVERS = {dialect.driver for dialect in dialects().values()}
+DRIVER_NAME, DRIVER_DIGEST = "gpuyard-driver", f"{DOMAIN}/driver-digest"
+_NOTES = (
+    lifecycle.RECORD_ANNOTATION,
+    lifecycle.VALIDATION_ANNOTATION,
+    lifecycle.VALIDATE_ANNOTATION,
+    REQUESTED_ANNOTATION,
+)
 _OWN_CLASSES = {own.name: own for own in device_classes.usual(VENDORS)}
 
 
@@ -39,6 +49,19 @@ class Node:
     address: str | None = None
     our_labels: frozenset[str] = frozenset()
     """The keys that we wrote last, as the API server has noted."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """The annotations that concern maintenance and validation."""
+    conditions: Mapping[str, Json] = field(default_factory=dict)
+    """The same."""
+    resources: frozenset[str] = frozenset()
+    """The extended ones of which it has any."""
+    unschedulable: bool = False
+    ending: bool = False
+    boot: str = ""
+
+    @property
+    def has_marks(self) -> bool:
+        return lifecycle.DRIVER_LABEL in self.labels or lifecycle.UNVALIDATED_TAINT in self.taints
 
     @classmethod
     def of(cls, body: Json) -> "Node":
@@ -62,6 +85,16 @@ class Node:
             address=next(
                 (a["address"] for a in status.get("addresses", ()) if a["type"] == "InternalIP"), None
             ),
+            notes={key: text for key, text in metadata.get("annotations", {}).items() if key in _NOTES},
+            conditions={
+                own["type"]: {key: value for key, value in own.items() if key != "lastHeartbeatTime"}
+                for own in status.get("conditions", ())
+                if own["type"] in (lifecycle.MAINTENANCE_CONDITION, lifecycle.VALIDATED_CONDITION)
+            },
+            resources=frozenset(name for name, count in have.items() if "/" in name and count),
+            unschedulable=body.get("spec", {}).get("unschedulable", False),
+            ending=is_deleted(body),
+            boot=status.get("nodeInfo", {}).get("bootID", ""),
             our_labels=frozenset(
                 key.removeprefix("f:")
                 for entry in metadata.get("managedFields", ())
@@ -157,7 +190,9 @@ class AgentPod:
     address: str | None = None
 
     @classmethod
-    def of(cls, body: Json) -> "AgentPod":
+    def of(cls, body: Json) -> "AgentPod | None":
+        if body["metadata"].get("labels", {}).get("app.kubernetes.io/name") == DRIVER_NAME:
+            return None
         states = [container["state"] for container in body.get("status", {}).get("containerStatuses", [])]
         waiting = next((state["waiting"].get("reason") for state in states if "waiting" in state), None)
         return cls(
@@ -167,6 +202,40 @@ class AgentPod:
             waiting,
             body["metadata"]["name"],
             body.get("status", {}).get("podIP"),
+        )
+
+
+@dataclass(frozen=True)
+class DriverPod:
+    name: str
+    uid: str
+    node: str
+    group: str
+    digest: str
+    started: bool
+    """Whether the driver is loaded. Unlike `ready`, it holds while the node is out of reach."""
+    ready: bool
+    ending: bool
+    restarts: int
+    trouble: str | None
+
+    @classmethod
+    def of(cls, body: Json) -> "DriverPod | None":
+        metadata, node = body["metadata"], body["spec"].get("nodeName")
+        if not (node and (group := metadata.get("labels", {}).get(lifecycle.DRIVER_LABEL))):
+            return None
+        statuses = body.get("status", {}).get("containerStatuses", [])
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            node=node,
+            group=group,
+            digest=metadata.get("annotations", {}).get(DRIVER_DIGEST, ""),
+            started=any(own["name"] == DRIVER_CONTAINER and own.get("started") for own in statuses),
+            ready=is_true(body, "Ready"),
+            ending=is_deleted(body),
+            restarts=max((own["restartCount"] for own in statuses), default=0),
+            trouble=pod_trouble(body),
         )
 
 

@@ -82,9 +82,9 @@ class Watches:
 
         kopf.on.login(registry=registry)(log_in)
         kopf.on.cleanup(registry=registry)(clean_up)
-        for index in self._indexes:
+        for number, index in enumerate(self._indexes):
             resource = index.kind.group, index.kind.version, index.kind.plural
-            kopf.on.event(*resource, id=index.kind.plural, registry=registry)(_feeder(index))
+            kopf.on.event(*resource, id=f"{index.kind.plural}-{number}", registry=registry)(_feeder(index))
             if index.labels:
                 settings.watching.label_selectors[resource] = index.labels
             if index.fields:
@@ -144,7 +144,9 @@ class Watches:
                 if not response.ok and (index or response.status != HTTPStatus.NOT_FOUND):
                     raise await refusal(what, response)
                 if index and listing:
-                    index.replace(json.loads(await response.read())["items"])
+                    items = json.loads(await response.read())["items"]
+                    for own in (own for own in self._indexes if own.kind == index.kind):
+                        own.replace(items)
         return response
 
 

@@ -15,7 +15,7 @@ metadata:
   namespace: "gpuyard"
 ---
 # Source: gpuyard/templates/accounts.yaml
-# For the vendors' monitoring and MPS daemons, which need no right to the API.
+# For the other pods that the controller makes, which need no right to the API.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -64,8 +64,17 @@ metadata:
   name: gpuyard-controller
 rules:
   - apiGroups: [gpuyard.dev]
-    resources: [clusterpolicies]
+    resources: [clusterpolicies, gpurecoveryplans]
     verbs: [list, watch, patch]
+  - apiGroups: [gpuyard.dev]
+    resources: [gpudrivers, gpufirmwareupdates]
+    verbs: [list, watch]
+  - apiGroups: [gpuyard.dev]
+    resources: [gpudrivers/status, gpufirmwareupdates/status, gpurecoveryplans/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
   - apiGroups: [gpuyard.dev]
     resources: [clusterpolicies/status, physicalgpus/status, gpuclasses/status, gpucordons/status, gpupartitionlayouts/status]
     verbs: [patch]
@@ -108,6 +117,9 @@ rules:
   - apiGroups: ["apps"]
     resources: [daemonsets]
     verbs: [list, watch]
+  - apiGroups: ["kmm.sigs.x-k8s.io"]
+    resources: [modules]
+    verbs: [list, watch]
   - apiGroups: ["monitoring.coreos.com"]
     resources: [servicemonitors, prometheusrules]
     verbs: [list, watch]
@@ -116,6 +128,9 @@ rules:
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [nfd.k8s-sigs.io]
     resources: [nodefeaturerules]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses]
@@ -166,6 +181,9 @@ rules:
   - apiGroups: ["apps"]
     resources: [daemonsets]
     verbs: [get, create, update, patch, delete]
+  - apiGroups: ["kmm.sigs.x-k8s.io"]
+    resources: [modules]
+    verbs: [get, create, update, patch, delete]
   - apiGroups: ["monitoring.coreos.com"]
     resources: [servicemonitors, prometheusrules]
     verbs: [get, create, update, patch, delete]
@@ -178,13 +196,16 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list]
-  # To restart a vendor's daemon that lacks a GPU.
+  # To validate a node, and to replace a driver's pod or a vendor's daemon.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [patch, delete]
+    verbs: [create, patch, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get]
+    verbs: [get, create, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, create, delete]
   - apiGroups: [apps]
     resources: [deployments]
     resourceNames: [gpuyard-controller]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.table import Table
 
-from e2e import bench_controller, bench_health, bench_inventory, bench_partitions, programs
+from e2e import bench_controller, bench_health, bench_inventory, bench_maintenance, bench_partitions, programs
 from e2e.agent import Agent
 from e2e.cluster import Cluster
 from e2e.daemon import GPUYARD
@@ -69,6 +69,7 @@ MEASURES = (
     Measure("monitored_millicores", "CPU when scraped and pushing (millicores)", None, at_most=10),
     Measure("placements_ms", "Start to every MIG placement published (ms)", None, at_most=3000),
     Measure("partition_ms", "Make and prepare a partition, p50 (ms)", None, at_most=20),
+    Measure("engine_ms", "The maintenance engine's own time a node (ms)", None, at_most=1000),
 )
 
 
@@ -101,6 +102,7 @@ def bench(peer: str | None) -> None:
         "inventory": bench_inventory,
         "health": bench_health,
         "partitions": bench_partitions,
+        "maintenance": bench_maintenance,
     }.items():
         print(f"Measuring the {part}", flush=True)
         for figures, more in zip(runs["gpuyard"], module.measure(RUNS), strict=True):

@@ -12,6 +12,7 @@ import trustme
 from e2e import chart, programs
 from e2e.kubeapi import CLASSES, KubeApi
 from e2e.nodes import CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS, BareNode, KubeletNode, remove_cgroups
+from e2e.programs import THRIFTY
 from e2e.space import Namespace, Process, Space, end_all, free_ports, why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
@@ -102,7 +103,9 @@ class Cluster:
         return path
 
     def start_api_server(self) -> None:
-        self.api_server: Process = self.space.start("apiserver", "kube-apiserver", *self._api_server_flags)
+        self.api_server: Process = self.space.start(
+            "apiserver", "kube-apiserver", *self._api_server_flags, env=THRIFTY
+        )
 
         def ready() -> bool:
             if not self.api_server.running():
@@ -130,6 +133,7 @@ class Cluster:
             "etcd",
             *("etcd", "--data-dir=etcd", "--unsafe-no-fsync", f"--listen-peer-urls=http://127.0.0.1:{peer}"),
             *(f"--listen-client-urls={etcd_url}", f"--advertise-client-urls={etcd_url}"),
+            env=THRIFTY,
         )
         self._api_server_flags = (
             *(self.gates, f"--etcd-servers={etcd_url}", f"--secure-port={port}"),
@@ -150,13 +154,14 @@ class Cluster:
         )
         self.start_api_server()
         common = (self.gates, f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
-        self.space.start("scheduler", "kube-scheduler", *common)
+        self.space.start("scheduler", "kube-scheduler", *common, env=THRIFTY)
         self.space.start(
             "controllers",
             *("kube-controller-manager", *common, "--service-account-private-key-file=signing.pem"),
             # A node with no kubelet sends no heartbeat, and must not be given up for that.
             *(f"--root-ca-file={self.authority}", "--controllers=*,-node-lifecycle-controller"),
             f"--flex-volume-plugin-dir={self.folder / 'volume-plugins'}",
+            env=THRIFTY,
         )
         self._ease_the_kubelets()
 

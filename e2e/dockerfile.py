@@ -16,7 +16,7 @@ IMAGE = "gpuyard:0.1.0"
 _BASE = PROJECT / "build/programs/image-base"
 _WHEELS = PROJECT / "build/programs/image-wheels"
 _BUILT = PROJECT / "build/image"
-_BASE_PACKAGES = ("python3-venv", "dash", "libc-bin", "libstdc++6", "libudev1", "base-files")
+_BASE_PACKAGES = ("python3-venv", "dash", "coreutils", "libc-bin", "libstdc++6", "libudev1", "base-files")
 _REQUIREMENTS = PROJECT / "requirements.txt"
 
 

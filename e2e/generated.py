@@ -16,6 +16,7 @@ from e2e.programs import PROJECT
 from gpuyard.api.cordon import crd as cordon
 from gpuyard.api.crds import definitions
 from gpuyard.api.gpuclass import crd as gpuclass
+from gpuyard.api.lifecycle import driver, firmware, recovery
 from gpuyard.api.partitions import crd as layout
 from gpuyard.api.physical import crd as physical
 from gpuyard.api.policy import crd, effect
@@ -54,6 +55,9 @@ def files() -> Iterator[tuple[Path, str]]:
     for name, module, page in (
         ("gpucordon", cordon, "[Taking GPUs out of service](cordons.md)"),
         ("gpuclass", gpuclass, "[GPU classes](classes.md)"),
+        ("gpudriver", driver, "[Drivers](drivers.md)"),
+        ("firmware", firmware, "[Firmware and recovery](recovery.md)"),
+        ("recovery", recovery, "[Firmware and recovery](recovery.md)"),
         ("layout", layout, "[Partitions](partitions.md)"),
     ):
         yield PROJECT / f"docs/{name}-reference.md", "\n".join(_reference(module.definition(), page))
@@ -141,7 +145,7 @@ def _type(field: Json) -> str:
     if field.get("x-kubernetes-int-or-string"):
         return "a number or a percentage"
     if "minimum" in field:
-        return f"{field['minimum']} to {field['maximum']}"
+        return f"{field['minimum']} " + (f"to {field['maximum']}" if "maximum" in field else "or more")
     if "maxItems" in field:
         return f"list of {_type(field['items'])}; {field['maxItems']} at most"
     if "maxProperties" in field:

@@ -66,6 +66,44 @@ def archive(image: Image, folder: Path) -> Path:
     return path
 
 
+def overlay(base: Path, name: str, files: Mapping[str, Path], env: Sequence[str], folder: Path) -> Path:
+    """An OCI archive of the image in `base` with a further layer, for a node that has loaded that one."""
+    blobs: dict[str, bytes] = {}
+
+    def described(kind: str, digest: str, size: int) -> dict[str, object]:
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": size}
+
+    def blob(kind: str, content: bytes) -> dict[str, object]:
+        blobs[f"blobs/sha256/{(digest := hashlib.sha256(content).hexdigest())}"] = content
+        return described(kind, f"sha256:{digest}", len(content))
+
+    with tarfile.open(base) as tar:
+        (listed,) = json.load(tar.extractfile("manifest.json") or io.BytesIO())
+        config = json.load(tar.extractfile(listed["Config"]) or io.BytesIO())
+        sizes = [tar.getmember(layer).size for layer in listed["Layers"]]
+    digests = config["rootfs"]["diff_ids"]
+    layers = [described("layer.v1.tar", *own) for own in zip(digests, sizes, strict=True)]
+    layers.append(blob("layer.v1.tar", _tar({path: own.read_bytes() for path, own in files.items()}, {})))
+    digests.append(layers[-1]["digest"])
+    config["config"]["Env"] += env
+    manifest = {
+        "schemaVersion": 2,
+        "config": blob("config.v1+json", json.dumps(config).encode()),
+        "layers": layers,
+    }
+    named = blob("manifest.v1+json", json.dumps(manifest).encode()) | {
+        "annotations": {"io.containerd.image.name": name}
+    }
+    documents = {
+        "oci-layout": {"imageLayoutVersion": "1.0.0"},
+        "index.json": {"schemaVersion": 2, "manifests": [named]},
+    }
+    (path := folder / "image.tar").write_bytes(
+        _tar(blobs | {key: json.dumps(own).encode() for key, own in documents.items()}, {})
+    )
+    return path
+
+
 def _tar(files: Mapping[str, bytes], links: Mapping[str, str]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:

@@ -18,6 +18,9 @@ PHYSICAL = "/apis/gpuyard.dev/v1alpha1/physicalgpus"
 CORDONS = "/apis/gpuyard.dev/v1alpha1/gpucordons"
 LAYOUTS = "/apis/gpuyard.dev/v1alpha1/gpupartitionlayouts"
 GPU_CLASSES = "/apis/gpuyard.dev/v1alpha1/gpuclasses"
+DRIVERS = "/apis/gpuyard.dev/v1alpha1/gpudrivers"
+FIRMWARE = "/apis/gpuyard.dev/v1alpha1/gpufirmwareupdates"
+RECOVERY = "/apis/gpuyard.dev/v1alpha1/gpurecoveryplans"
 AGENTS = "/apis/apps/v1/namespaces/gpuyard/daemonsets/gpuyard-agent"
 
 

@@ -60,7 +60,7 @@ class KubeletNode(Node):
         self._kubelet_flags = (gates, f"--kubeconfig={kubeconfig}", f"--hostname-override={name}")
         self._connect(control_plane, space)
         self._mount()
-        self._start_containerd()
+        self._set_up_containerd()
         self.start_kubelet()
 
     def start_kubelet(self) -> None:
@@ -86,7 +86,7 @@ class KubeletNode(Node):
         }
         (self.folder / "kubelet.json").write_text(json.dumps(config))
         flags = ("--config=kubelet.json", f"--node-ip={self.address}", *self._kubelet_flags)
-        self.kubelet = self.space.start("kubelet", "kubelet", *flags)
+        self.kubelet = self.space.start("kubelet", "kubelet", *flags, env=programs.THRIFTY)
         until(f"{self.name} to be ready", self._is_ready, 120)
 
     def reboot_with_kubelet_stopped(self) -> None:
@@ -141,7 +141,7 @@ class KubeletNode(Node):
             script += f"echo {value} >sysctl/{number}; mount --bind sysctl/{number} /proc/sys/{name}\n"
         self.space.run("sh", "-ec", script + "mount --make-rshared /")
 
-    def _start_containerd(self) -> None:
+    def _set_up_containerd(self) -> None:
         ipam = {"type": "host-local", "subnet": self._pod_network, "routes": [{"dst": "0.0.0.0/0"}]}
         bridge: Json = {"type": "bridge", "bridge": "pods", "isGateway": True, "ipam": ipam}
         (self.folder / "cni").mkdir()
@@ -160,9 +160,13 @@ class KubeletNode(Node):
             cni = {{ bin_dir = "{programs.CONDA}/lib/cni", conf_dir = "{self.folder}/cni" }}
             """
         )
-        self.space.start("containerd", "containerd", "--config=containerd.toml")
-        until("containerd", self._containerd_answers)
+        self.start_containerd()
         self.load_image(images.BUSYBOX)
+
+    def start_containerd(self) -> None:
+        flag = "--config=containerd.toml"
+        self.containerd = self.space.start("containerd", "containerd", flag, env=programs.THRIFTY)
+        until("containerd", self._containerd_answers)
 
     def _containerd_answers(self) -> bool:
         with suppress(GpuyardError):

@@ -19,11 +19,14 @@ CONDA = PROJECT / "build/programs/conda"
 DEBIAN = PROJECT / "build/programs/debian"
 ARCHITECTURE = platform.machine()
 
+THRIFTY = {"GOGC": "300", "GOMEMLIMIT": "1GiB", "GOMAXPROCS": "1"}
+"""For the cluster's own programs, of which the suites run dozens at once on few cores."""
+
 # The sysroot is RHEL 9's C library, for an image whose loader searches as RHEL's does.
 _SYSROOT = f"sysroot_linux-{'64' if ARCHITECTURE == 'x86_64' else ARCHITECTURE} 2.34.*"
 _CONDA_PACKAGES = (
     *("kubernetes 1.34.*", "runc", "cni-plugins", "buildah", "kubernetes-helm 4.*", _SYSROOT),
-    *("postgresql 17.*", "seaweedfs >=4"),
+    *("postgresql 17.*", "seaweedfs >=4", "cuda-nvcc-tools 12.*"),
 )
 # libc6 is for the Debian-style image, the kernel's headers check our ioctls, and buildah wants netavark.
 _DEBIAN_PACKAGES = (

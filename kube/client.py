@@ -139,7 +139,9 @@ class Client:
         """Only if the object is still the one that `metadata` describes. One that has gone is no error."""
         preconditions = {key: metadata[key] for key in ("uid", "resourceVersion") if key in metadata}
         try:
-            await self._call("DELETE", path, body={"preconditions": preconditions})
+            await self._call(
+                "DELETE", path, body={"preconditions": preconditions, "propagationPolicy": "Background"}
+            )
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise

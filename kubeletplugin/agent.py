@@ -30,12 +30,14 @@ from gpuyard.kubeletplugin.inventory import podlist
 from gpuyard.kubeletplugin.inventory.parts import Inventory
 from gpuyard.kubeletplugin.ledger import Ledger
 from gpuyard.kubeletplugin.nodewatch import NodeWatch
+from gpuyard.kubeletplugin.notices import Notices
 from gpuyard.kubeletplugin.partitions.shaper import Shaper
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.preparer import Preparer
 from gpuyard.kubeletplugin.publisher import Publisher
 from gpuyard.kubeletplugin.registration import Registration
 from gpuyard.kubeletplugin.reporter import Reporter
+from gpuyard.kubeletplugin.runtimes.check import SetupCheck
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.state import Node
 from gpuyard.kubeletplugin.sweeper import Sweeper
@@ -97,12 +99,13 @@ def _assemble(
     remembered = cards.load(cards_file, node.name)
 
     events = Events(client, {"component": "gpuyard-agent", "host": node.name}, about_node(node.name))
+    notices = Notices(node, events)
     hardware = {d.driver: Hardware(settings, node, d, monitor, remembered) for d in dialects}
     pods = PodResources(settings, node, client, dialects)
     ledger = Ledger(settings.state_dir, settings.cdi_dir, lambda: pods.our_holds, events.warn)
     preparer = Preparer(node, client, ledger, pods, hardware, settings.recheck_interval, settings.state_dir)
     publisher = Publisher(
-        node, client, dialects, Composer(node, client, events, use_taints=settings.health.taints)
+        node, client, dialects, Composer(node, client, notices, use_taints=settings.health.taints)
     )
     cordons = Follower("cordons", client, CORDON, Cordon.of, lambda found: node.update(cordons=found))
     layouts = Follower("layout watch", client, LAYOUT, Layout.of, lambda found: node.update(layouts=found))
@@ -150,7 +153,16 @@ def _assemble(
         publisher.chore,
         publisher.watch_chore,
     ]
-    background = [report, sweep, events.chore, monitor.chore, shaper.chore, janitor.chore, *inventory.chores]
+    background = [
+        report,
+        sweep,
+        events.chore,
+        monitor.chore,
+        shaper.chore,
+        janitor.chore,
+        SetupCheck(settings, node, notices).chore,
+        *inventory.chores,
+    ]
     meter = Meter(settings, node, dialects, monitor, inventory, calls)
     if settings.otlp:
         from gpuyard.kubeletplugin.otlp.pusher import Pusher

@@ -21,6 +21,7 @@ _FACTS = (
     *_IDENTITY,
     *_OF_THE_NODE,
     *("architecture", "memory_mib", "compute_capability", "firmware", "power", "partitioning", "virtual"),
+    "link_group",
 )
 
 

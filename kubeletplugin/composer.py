@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.modes import Mode
-from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import SLICE
 from gpuyard.kubeletplugin import slices
+from gpuyard.kubeletplugin.notices import Notices
 from gpuyard.kubeletplugin.offers import offer, taints
 from gpuyard.kubeletplugin.partitions import forms
 from gpuyard.kubeletplugin.partitions.forms import Features
@@ -40,32 +40,40 @@ _LACKS = {
 
 
 class Composer:
-    def __init__(self, node: Node, client: Client, events: Events, *, use_taints: bool) -> None:
+    def __init__(self, node: Node, client: Client, notices: Notices, *, use_taints: bool) -> None:
         self._node = node
         self._client = client
-        self._events = events
+        self._notices = notices
         self._use_taints = use_taints
-        self._lacking: set[str] = set()
+        self._lacking: dict[tuple[str, str], bool] = {}
+        """By vendor and feature, where it is needed."""
 
     def view(self, state: NodeState) -> object:
         """What else the slices depend on: the offer with the features that were last found."""
-        features = replace(EVERYTHING, **dict.fromkeys(self._lacking, False))
-        return self._lacking and [
-            offer(state, own, Mode.DRA, features, tainted=True) for own in dialects().values()
-        ]
+        off = {feature: False for (_, feature), lacking in self._lacking.items() if lacking}
+        features = replace(EVERYTHING, **off)
+        return off and [offer(state, own, Mode.DRA, features, tainted=True) for own in dialects().values()]
 
     async def compose(self, dialect: Dialect, gpus: Sequence[Gpu]) -> tuple[list[Json], frozenset[Offer]]:
         """`gpus` is the offer with every feature."""
-        state, features, place = self._node.state, EVERYTHING, Counters.BESIDE
-        if one := [gpu for gpu in gpus if gpu.counted][:1]:
-            place = (found := await self._place_of_counters(dialect, one)) or place
-            features = replace(features, counters=self._note("counters", found is not None))
+        state, place = self._node.state, Counters.BESIDE
+        one = [gpu for gpu in gpus if gpu.counted][:1]
+        found = await self._place_of_counters(dialect, one) if one else place
+        features, place = (
+            replace(EVERYTHING, counters=self._note(dialect.vendor, "counters", bool(found))),
+            found or place,
+        )
         # Not from `gpus`, which lacks any of which claims hold replicas.
-        if state.mode_of(dialect.vendor) is Mode.DRA and (
-            one := [gpu for gpu in forms.offerable(state, dialect, features) if gpu.consumable][:1]
-        ):
-            kept = await self._keeps("allowMultipleAllocations", slices.desired(state.name, dialect, one)[0])
-            features = replace(features, capacity=self._note("capacity", kept))
+        every = (
+            forms.offerable(state, dialect, features)
+            if state.layouts and state.mode_of(dialect.vendor) is Mode.DRA
+            else ()
+        )
+        one = [gpu for gpu in every if gpu.consumable][:1]
+        kept = not one or await self._keeps(
+            "allowMultipleAllocations", slices.desired(state.name, dialect, one)[0]
+        )
+        features = replace(features, capacity=self._note(dialect.vendor, "capacity", kept))
         if features != EVERYTHING:
             gpus = offer(state, dialect, Mode.DRA, features, tainted=True) or ()
         marks = {gpu.address: own for gpu in gpus if (own := taints(state, gpu))}
@@ -84,10 +92,11 @@ class Composer:
                 return place
         return None
 
-    def _note(self, feature: str, works: bool) -> bool:
-        if not works and feature not in self._lacking:
-            self._events.warn(*_LACKS[feature])
-        self._lacking = self._lacking - {feature} if works else self._lacking | {feature}
+    def _note(self, vendor: str, feature: str, works: bool) -> bool:
+        self._lacking[vendor, feature] = not works
+        reason, message = _LACKS[feature]
+        lacks = any(lacking for (_, own), lacking in self._lacking.items() if own == feature)
+        self._notices.set(reason, message if lacks else None)
         return works
 
     async def _keeps(self, field: str, item: Json) -> bool:

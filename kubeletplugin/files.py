@@ -25,8 +25,8 @@ def replace_file(path: str, data: bytes) -> None:
     os.replace(temporary, path)
 
 
-def publish_file(path: Path, data: bytes) -> None:
-    """Atomic, and for any user to read, whatever our umask."""
+def publish_file(path: Path, data: bytes, mode: int = 0o644) -> None:
+    """Atomic, and by default for any user to read, whatever our umask."""
     for folder in reversed(path.parents):
         if not folder.exists():
             folder.mkdir()
@@ -34,7 +34,7 @@ def publish_file(path: Path, data: bytes) -> None:
     temporary = f"{path}{TEMPORARY_SUFFIX}"
     with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
         _overwrite(descriptor, data)
-        os.fchmod(descriptor, 0o644)
+        os.fchmod(descriptor, mode)
         os.fsync(descriptor)
     os.replace(temporary, path)
 

@@ -1,6 +1,7 @@
 """One vendor's GPUs: kept current in the node's state, and turned into CDI specs."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,15 +10,17 @@ from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Change, Gpu, Trouble
 from gpuyard.api.health import Incident
+from gpuyard.api.lifecycle.names import Restraint, restraint
 from gpuyard.api.partitions import names
 from gpuyard.daemon.chore import Chore
 from gpuyard.kubeletplugin import cards, cdi
 from gpuyard.kubeletplugin.fitting.alterations import Alteration, Alterations, Deed
 from gpuyard.kubeletplugin.health.monitor import Monitor
 from gpuyard.kubeletplugin.holds import HeldDevice, Hold
+from gpuyard.kubeletplugin.marks import Marks
 from gpuyard.kubeletplugin.partitions import forms
 from gpuyard.kubeletplugin.settings import Settings
-from gpuyard.kubeletplugin.state import Node
+from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors import pci, registry, vfio
 from gpuyard.vendors.dialect import Dialect
 
@@ -40,6 +43,9 @@ class Hardware:
         self._by_name: dict[str, Gpu] = {}
         waits = settings.host.driver_timeout * _SCAN_TIMEOUTS
         self.chore = Chore(f"{dialect.vendor} scan", self._scan, settings.scan_interval, waits)
+        self._released = Marks(settings.state_dir / "released")
+        self._nodes_seen: set[str] = set()
+        node.listen(self.chore.wake, self._is_asked_to_let_go)
 
     async def find(self, devices: Sequence[str]) -> list[Gpu]:
         """The last scan serves, with no call into a driver, while it is good and still true."""
@@ -129,10 +135,33 @@ class Hardware:
     async def _scan(self) -> None:
         # A vendor that is left to its own stack is not even looked at: that would keep its driver open.
         wanted = self.dialect.vendor in self._node.state.rules.vendors
-        if wanted:
-            self._absorb(await self.adapter.scan())
-        else:
+        if not wanted:
             self._show([])
+        else:
+            self._absorb(await (self.adapter.let_go() if self._must_let_go() else self.adapter.scan()))
+
+    def openers(self) -> dict[int, str]:
+        """The processes that would keep the driver from being replaced. It blocks."""
+        own = self.dialect.stack.driver_processes
+        found = vfio.openers(
+            self._host, {*self._nodes_seen, *(node for gpu in self._gpus for node in gpu.nodes)}
+        )
+        return {pid: name for pid, name in found.items() if not (own and re.fullmatch(own, name))}
+
+    def _must_let_go(self) -> bool:
+        """It is noted on disk, so that an agent that starts meanwhile does not open the driver unasked."""
+        noted, asked = (
+            bool(self._released.names(self.dialect.driver)),
+            self._is_asked_to_let_go(self._node.state),
+        )
+        if asked is None:
+            return noted
+        if asked != noted:
+            (self._released.mark if asked else self._released.unmark)(self.dialect.driver, "")
+        return asked
+
+    def _is_asked_to_let_go(self, state: NodeState) -> bool | None:
+        return restraint(state.labels, self.dialect.vendor) is Restraint.RELEASED if state.mode else None
 
     def _edits(self, hold: Hold, device: HeldDevice, gpu: Gpu) -> Edits:
         if device.vfio:
@@ -173,6 +202,7 @@ class Hardware:
 
     def _show(self, gpus: list[Gpu]) -> None:
         self._gpus = gpus
+        self._nodes_seen.update(node for gpu in gpus for node in gpu.nodes)
         self._by_name = {self.dialect.device_name(gpu): gpu for gpu in self._gpus}
         state, vendor = self._node.state, self.dialect.vendor
         made = frozenset(own.device for own in self.alterations.all() if own.deed is Deed.MADE)

@@ -64,5 +64,10 @@ class NodeWatch:
             self._events.note("ModeChanged", f"the mode was {state.mode}, and is now {mode}")
         self._label = label
         machine = machine_id(body.get("spec", {}).get("providerID"))
-        uid = body["metadata"].get("uid")
-        self._node.update(mode=mode, advertised=advertised, uid=uid, machine=machine, labels=labels)
+        uid, runtime = (
+            body["metadata"].get("uid"),
+            body.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion"),
+        )
+        self._node.update(
+            mode=mode, advertised=advertised, uid=uid, machine=machine, labels=labels, runtime=runtime
+        )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.health import CORDONED_TAINT, UNHEALTHY_TAINT, Taint
+from gpuyard.api.lifecycle.names import restraint
 from gpuyard.api.modes import MigStrategy, Mode
 from gpuyard.api.partitions.geometry import alike
 from gpuyard.api.partitions.names import card_of, overlap
@@ -26,7 +27,7 @@ def offer(
         return None
     if mode is Mode.DP and through is Mode.DP and state.sliced is None:
         return None
-    if mode is not through or obstacle(state, dialect):
+    if mode is not through or obstacle(state, dialect) or restraint(state.labels, dialect.vendor):
         return []
     withheld = withheld_gpus(state, dialect)
     devices = [

@@ -54,4 +54,8 @@ class Probes:
         return [*self._stuck(), *failing(self.essential), *filter(None, waiting), *hung]
 
     def _summary(self) -> list[str]:
-        return [line for dialect in self.dialects for line in summary(self.node.state, dialect)]
+        state = self.node.state
+        return [
+            *(line for dialect in self.dialects for line in summary(state, dialect)),
+            *state.notices.values(),
+        ]

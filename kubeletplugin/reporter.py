@@ -62,7 +62,7 @@ class Reporter:
                 if faults and faults[0].since < self._began:  # An earlier agent has had its Event.
                     log.warning("%s", text)
                 else:
-                    say = self._events.note if reason == "GPUCordoned" else self._events.warn
+                    say = self._events.note if reason in ("GPUCordoned", "GPUReleased") else self._events.warn
                     say(reason, f"{text} ({vendor}: {counts})")
             elif gpu.address in before and gpu.address not in now:
                 self._events.note("GPUAvailable", f"{_title(gpu)} is on offer again")

@@ -83,6 +83,7 @@ class Settings:
     """The vendors whose own exporters' names are served too."""
     otlp: OtlpSettings | None
     layout_file: Path | None
+    runtime_socket: Path | None
     kubeconfig: str | None
     strict_kubeconfig: bool
     metrics_address: str | None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpuyard.api.cordon.names import Cordon, targets
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu
+from gpuyard.api.gpu import RELEASED, Gpu
 from gpuyard.api.gpuclass.members import GpuClass
 from gpuyard.api.health import Fault
 from gpuyard.api.modes import Mode
@@ -56,6 +56,10 @@ class NodeState:
     """By PCI address, why the last try at a layout failed."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """The Node's."""
+    runtime: str | None = None
+    """As the Node has it: `containerd://1.7.24`."""
+    notices: Mapping[str, str] = field(default_factory=dict)
+    """What the node or the cluster lacks, by reason."""
     claims: Sequence[Hold] = ()
     """The prepared ones, as of the last look at the checkpoint. Only the checkpoint itself may refuse."""
     foreign: Sequence[ForeignHold] | None = None
@@ -119,11 +123,16 @@ class NodeState:
         return [cordon for cordon in self.cordons if cordon.target in names]
 
     def ailments(self, gpu: Gpu) -> dict[str, str]:
-        """All that is wrong with it, by kind. To be partitioned or passed through is not."""
+        """All that is wrong with it, by kind. To be partitioned, passed through or let go of is not."""
         found: dict[str, str] = {}
         for fault in self.faults_of(gpu):
             found[fault.kind] = "; ".join(filter(None, (found.get(fault.kind), fault.message)))
-        if gpu.problem and not gpu.answers and binding_mode(gpu) is not BindingMode.PASSTHROUGH:
+        if (
+            gpu.problem
+            and gpu.problem != RELEASED
+            and not gpu.answers
+            and binding_mode(gpu) is not BindingMode.PASSTHROUGH
+        ):
             found |= {} if gpu.problem.message in found.values() else {gpu.problem.kind: gpu.problem.message}
         return found
 

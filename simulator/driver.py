@@ -49,10 +49,21 @@ def tree(machine: Machine) -> Tree:
     files |= {f"{STATE_FOLDER}/nvml/{card.address}": _answers(_card_answers(card)) for card in cards}
     for name, source in (("libnvidia-ml.so", "nvml.c"), ("libcuda.so", "cuda.c")):
         library = _compile(source, f"{name}.1", tuple(machine.missing_symbols))
+        library += _card_lines(cards) if source == "cuda.c" else b""
         files[f"{folder}/{name}.{machine.driver_version}"] = File(library, 0o755)
         files[f"{folder}/{name}.1"] = Link(f"{name}.{machine.driver_version}")
         files[f"{folder}/{name}"] = Link(f"{name}.1")
     return files
+
+
+def _card_lines(cards: list[Card]) -> bytes:
+    """See cuda.c."""
+    answering = (card for card in cards if "lost" not in card.faults)
+    lines = (
+        f"\ncard {c.minor} {c.address} {'switch_links' in c.nvml:d} {'miscompute' in c.faults:d}"
+        for c in answering
+    )
+    return "".join(lines).encode()
 
 
 def _card_answers(card: Card) -> dict[str, object]:

@@ -13,7 +13,7 @@ from typing import Self
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import pci_address
-from gpuyard.simulator import binding, driver, kernel, partitions, tree
+from gpuyard.simulator import binding, driver, kernel, maintenance, partitions, tree
 from gpuyard.simulator.machine import NVIDIA, SETTINGS_FOLDER, STATE_FOLDER, Card, Machine
 from gpuyard.vendors.host import read_text
 
@@ -63,6 +63,11 @@ class SimulatedHost:
 
     def react(self) -> None:
         """Do what the kernel does when sysfs is written to."""
+        if requests := maintenance.requests(self.root):
+            with self.change() as machine:
+                answers = {path: maintenance.answer(self.root, machine, path) for path in requests}
+            for path, said in answers.items():
+                path.with_suffix(".answer").write_text(f"{said}\n")
         if any(binding.requests(self.root)) or any(self._asked_functions(self.machine)):
             with self.change() as machine:
                 for path in list(binding.requests(self.root)):
@@ -112,9 +117,10 @@ def _inject(card: Card, fault: str) -> None:
             raise GpuyardError(f"{card.address} has had {_MAX_XIDS} Xids, which is the limit")
         card.xids.append(int(xid[1]))
         card.faults += [] if card.xids[-1] in _PASSING_XIDS or "reset" in card.faults else ["reset"]
-    elif fault not in ("lost", "hang", "overheat", "ecc", "remap"):
+    elif fault not in ("lost", "hang", "overheat", "ecc", "remap", "miscompute"):
         raise GpuyardError(
-            f"{fault!r} is not a fault; give lost, hang, xid=N (1 to 999), overheat, ecc, remap or clear"
+            f"{fault!r} is not a fault; "
+            "give lost, hang, xid=N (1 to 999), overheat, ecc, remap, miscompute or clear"
         )
     elif fault in ("ecc", "remap") and "remap_failed" not in card.nvml:
         raise GpuyardError(f"{card.address} does not report errors in its memory")

@@ -24,6 +24,8 @@ def tree(machine: Machine) -> Tree:
     files: Tree = {
         "proc/sys/kernel/osrelease": text("6.12.0-simulated"),
         "proc/sys/kernel/random/boot_id": text(machine.boot_id),
+        "etc/os-release": text('ID=ubuntu\nVERSION_ID="24.04"'),
+        "sys/module/firmware_class/parameters/path": text(""),
         "proc/cpuinfo": text(f"processor\t: 0\nflags\t\t: fpu sse2{' hypervisor' * machine.virtual}"),
     }
     for number, name in enumerate(machine.nics):
@@ -168,6 +170,7 @@ def _intel(card: Card, folder: str) -> Tree:
 
 def _nvidia_module(machine: Machine) -> Tree:
     files: Tree = {
+        "sys/module/nvidia/refcnt": text(0),
         "sys/module/nvidia/version": text(machine.driver_version),
         "proc/driver/nvidia-caps/mig-minors": text("\n".join(_mig_minors(machine))),
         "proc/driver/nvidia/version": text(

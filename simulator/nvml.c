@@ -152,6 +152,9 @@ int nvmlInitWithFlags(unsigned flags) {
     sessions = 1;
     int code = ask(NULL, __func__, &answers);
     if (code) return sessions = 0, code;
+    char path[PATH_MAX + 64]; /* Until the process ends, this keeps the module from being unloaded. */
+    snprintf(path, sizeof path, "%s/.simulator/nvml", folder);
+    flock(open(path, O_RDONLY | O_CLOEXEC), LOCK_SH);
     string(&answers, "cards", list, sizeof list);
     card_count = 0;
     for (char *address; card_count < MAX_CARDS && (address = strtok_r(rest, " ", &rest));)

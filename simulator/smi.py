@@ -26,6 +26,11 @@ note() {{
     echo "$3" >"$root/{settings}/$1.$2"
 }}
 case "$*" in
+    "-i "*" --gpu-reset")
+        asked=$root/{settings}/smi
+        : >"$asked.answer"; echo "reset $2" >"$asked.request"
+        until read -r answer <"$asked.answer"; do :; done
+        echo "$answer"; [ "$answer" = ok ] ;;
     "-i "*" -c "*) note "$2" mode "$4" ;;
     "-i "*" -pm "*) note "$2" persistence "$4" ;;
     "compute-policy -i "*" --set-timeslice "[0-3]) note "$3" timeslice "$5" ;;

@@ -46,6 +46,9 @@ class Adapter(Protocol):
     async def scan(self) -> Sequence[Gpu]:
         """Every card on the bus, in bounded time. A card that cannot be used comes with its `problem`."""
 
+    async def let_go(self) -> Sequence[Gpu]:
+        """The same from the bus alone, with the driver closed and not touched."""
+
     async def reshape(self, gpu: Gpu, change: Change) -> Sequence[Gpu]:
         """Make what is not yet made of `change`, which may be empty, and return what `scan` now would."""
 

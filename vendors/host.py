@@ -43,12 +43,15 @@ class Host:
     def machine(self) -> Machine:
         product = read_text(self.path("/sys/class/dmi/id/product_name"))
         flags = re.search(r"^flags\s*:(.*)", read_text(self.path("/proc/cpuinfo")) or "", re.MULTILINE)
-        if flags:
-            return Machine(product, "hypervisor" not in flags[1].split())
         # Only x86 has that flag. Elsewhere a guest's name may give it away, but nothing proves bare metal.
-        return Machine(
-            product, False if re.search("virtual|kvm|qemu", product or "", re.IGNORECASE) else None
-        )
+        guest = re.search("virtual|kvm|qemu", product or "", re.IGNORECASE)
+        bare_metal = "hypervisor" not in flags[1].split() if flags else False if guest else None
+        return Machine(product, bare_metal, self._os(), read_text(self.path("/proc/sys/kernel/osrelease")))
+
+    def _os(self) -> str | None:
+        path = resolve(self.root, "/etc/os-release") or resolve(self.root, "/usr/lib/os-release")
+        found = dict(re.findall(r"(?m)^(ID|VERSION_ID)=[\"']?([\w.-]+)", (path and read_text(path)) or ""))
+        return f"{found['ID']} {found['VERSION_ID']}" if len(found) == 2 else None
 
 
 def read_text(path: Path) -> str | None:

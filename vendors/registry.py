@@ -1,8 +1,11 @@
-"""The vendors that we know. Each is a package with the modules `dialect`, `daemon` and `hardware.adapter`."""
+"""The vendors that we know. Each has the modules `dialect`, `daemon`, `hardware.adapter` and `.checks`."""
 
+from collections.abc import Mapping, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpuyard.api.lifecycle.stages import Check
 from gpuyard.vendors.adapter import Adapter, Reporter
 from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.host import Host
@@ -25,6 +28,14 @@ def adapter(vendor: str, host: Host, report: Reporter | None = None) -> Adapter:
 
 def adapters(host: Host) -> dict[str, Adapter]:
     return {name: adapter(name, host) for name in VENDORS}
+
+
+def checks(vendor: str, dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[str, Check]:
+    """For a container that should have `count` of the vendor's devices under `dev`."""
+    found: Mapping[str, Check] = import_module(f"gpuyard.vendors.{vendor}.hardware.checks").checks(
+        dev, count, linked
+    )
+    return found
 
 
 def daemons(spec: "PolicySpec", kubelet_root: str) -> dict[str, "Daemon"]:

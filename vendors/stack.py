@@ -55,6 +55,10 @@ class Stack:
     """The name of the DeviceClass for passthrough."""
     vfio_type: str | None = None
     """The `type` of its devices. None if it has the ordinary ones, and asking for the class is what tells."""
+    stages: Sequence[str] = ()
+    """Of its validation, after the driver and injection."""
+    driver_processes: str = ""
+    """A regular expression for the names of the driver's own daemons, which end with it."""
     mps_configs: Mapping[Form, Mapping[str, object]] = field(default_factory=dict)
     """The opaque parameters that ask for MPS."""
 

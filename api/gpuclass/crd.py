@@ -4,7 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from gpuyard.api.fields import Conditions, LabelKey, Labels, LabelValue, Model, Text, checked, rule
+from gpuyard.api.fields import (
+    SHORT_NAME,
+    Conditions,
+    LabelKey,
+    Labels,
+    LabelValue,
+    Model,
+    Text,
+    checked,
+    rule,
+)
 from gpuyard.api.gpuclass.members import KIND, PLURAL
 from gpuyard.api.schema import Json, cluster_resource, openapi
 
@@ -70,17 +80,13 @@ _COLUMNS = (
     ("GPUs", "integer", ".status.matchingPhysicalGPUCount"),
     ("Age", "date", ".metadata.creationTimestamp"),
 )
-# With a profile and a mode after it, it has to fit an extended resource's 63 characters.
-_NAME = rule(
-    "self.metadata.name.matches('^[a-z0-9-]{1,32}$')", "the name may have 32 characters at most, and no dot"
-)
 
 
 def definition() -> Json:
     schema = {
         "description": "A pool of PhysicalGPUs, for which DeviceClasses are generated.",
         "type": "object",
-        **checked(_NAME),
+        **checked(SHORT_NAME),
         "properties": {"spec": openapi(ClassSpec), "status": openapi(ClassStatus)},
     }
     names = {"kind": KIND, "plural": PLURAL, "shortNames": ["gpucls"]}

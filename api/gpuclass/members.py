@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from gpuyard.api.attributes import DOMAIN
-from gpuyard.api.labels import meets
+from gpuyard.api.labels import selects
 
 KIND, PLURAL = "GPUClass", "gpuclasses"
 SHARING_LABEL = f"{DOMAIN}/sharing."
@@ -24,10 +24,7 @@ class GpuClass:
         return cls(body["metadata"]["name"], body.get("spec", {}))
 
     def selects(self, labels: Mapping[str, str]) -> bool:
-        selector = self.spec.get("selector", {})
-        return selector.get("matchLabels", {}).items() <= labels.items() and all(
-            meets(requirement, labels) for requirement in selector.get("matchExpressions", ())
-        )
+        return selects(self.spec.get("selector", {}), labels)
 
     def permits(self, filter_: str, name: str) -> bool:
         """An empty `allow` is everything, and `deny` wins."""

@@ -8,7 +8,7 @@ from gpuyard.api.fields import Conditions, DeviceId, Labels, Model, PciAddress, 
 from gpuyard.api.gpu import MAX_SHARES
 from gpuyard.api.partitions.shapes import KIND, PLURAL
 from gpuyard.api.policy.spec import Vendor
-from gpuyard.api.schema import Json, cluster_resource, openapi
+from gpuyard.api.schema import Json, cluster_resource, resource_schema
 
 MAX_LISTED = 256
 
@@ -120,11 +120,7 @@ _COLUMNS = (
 
 
 def definition() -> Json:
-    schema = {
-        "description": "How some nodes' GPUs are partitioned and shared. Its partitions outlive it.",
-        "type": "object",
-        "required": ["spec"],
-        "properties": {"spec": openapi(LayoutSpec), "status": openapi(LayoutStatus)},
-    }
+    about = "How some nodes' GPUs are partitioned and shared. Its partitions outlive it."
+    schema = resource_schema(about, LayoutSpec, LayoutStatus)
     names = {"kind": KIND, "plural": PLURAL, "shortNames": ["gpulayout"]}
     return cluster_resource(names, schema, _COLUMNS, [("Message", "string", f"{_READY}.message")])

@@ -67,6 +67,8 @@ def to_status(gpu: Gpu, compute_api: str) -> Json:
             "sharing": sharing and {"shares": sharing.shares, "memoryMiB": sharing.memory_mib},
             "passthroughOnly": gpu.passthrough or None,
             "firmware": gpu.firmware,
+            "hostDriver": gpu.host_driver,
+            "linkGroup": gpu.link_group,
             "fabricClique": gpu.fabric_clique,
             "virtual": gpu.virtual,
         },
@@ -105,6 +107,8 @@ def from_status(status: Json) -> Gpu | None:
         driver_version=state.get("driverVersion"),
         compute_capability=able.get("computeCapability"),
         compute_api_version=state.get("computeAPIVersion"),
+        host_driver=state.get("hostDriver"),
+        link_group=state.get("linkGroup"),
         fabric_clique=state.get("fabricClique"),
         firmware=state.get("firmware", {}),
         power=PowerLimits(

@@ -12,6 +12,13 @@ from gpuyard.api.physical.names import BindingMode, ManagementState, Phase
 _Hex = Annotated[str, Field(max_length=4, pattern="^[0-9a-f]{4}$")]
 
 
+class Notice(Model):
+    reason: Text
+    """That of its Event."""
+    message: Annotated[str, Field(max_length=1024)]
+    """With the fix."""
+
+
 class NodeInfo(Model):
     node_name: Text | None = None
     """Where the card was found."""
@@ -19,6 +26,12 @@ class NodeInfo(Model):
     """Whether the CPU shows no hypervisor. Absent where that cannot be told."""
     machine: Text | None = None
     """The computer's product name."""
+    os: Text | None = None
+    """`ID` and `VERSION_ID` from its os-release, as `ubuntu 24.04`."""
+    kernel: Text | None = None
+    """Its release."""
+    notices: Annotated[list[Notice], Field(max_length=16)] | None = None
+    """What the node or the cluster lacks."""
     gpu_count: int | None = None
     """How many PhysicalGPUs the node has."""
     revision: Text | None = None
@@ -158,6 +171,10 @@ class CurrentState(Model):
     """Whether its layout keeps it for virtual machines."""
     firmware: Annotated[dict[str, Text], Field(max_length=32)] | None = None
     """Versions by part: `vbios`, `inforom` and `gsp`, or Intel's `gsc`."""
+    host_driver: bool | None = None
+    """Whether the host itself has NVIDIA's user-space driver installed."""
+    link_group: Text | None = None
+    """The same on the GPUs that NVLink connects."""
     fabric_clique: Text | None = None
     """On an NVLink fabric."""
     virtual: bool | None = None

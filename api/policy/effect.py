@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from gpuyard.api.fields import Model
 from gpuyard.api.modes import ByPath, Mode
+from gpuyard.api.policy.health import Disruption
 from gpuyard.api.policy.spec import PolicySpec
 
 _OWN_AGENT = "gpuyard's agent takes the place of Intel's plugins"
@@ -12,7 +13,6 @@ NEVER = {
     "dp.plugin": _OWN_AGENT,
     "dp.levelzero": _OWN_AGENT,
     "dra.image": _OWN_AGENT,
-    "kernelModule": "this release installs no driver",
 }
 
 
@@ -41,8 +41,12 @@ def without_effect(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
         reasons |= dict.fromkeys(("xpu.monitoringResource", "nvidia.migStrategy"), "no node is in dp mode")
     if Mode.DRA not in modes:
         reasons |= dict.fromkeys(("nvidia.migOnDemand", "dra.manageBinding"), "no node is in dra mode")
-    if not spec.health.evict_pods:
-        reasons["disruption"] = "health.evictPods is off"
+    if not spec.health.evict_pods and spec.disruption.cooldown_seconds != Disruption().cooldown_seconds:
+        reasons["disruption.cooldownSeconds"] = "health.evictPods is off"
+    if not spec.validation.enabled:
+        reasons["validation.gate"] = "validation.enabled is off"
+    if not spec.runtime.configure:
+        reasons["runtime"] = "runtime.configure names no runtime"
     if not spec.enable_kueue:
         reasons["kueue"] = "enableKueue is off"
     if not spec.inventory.exporters:
@@ -50,7 +54,9 @@ def without_effect(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
     if "nvidia" not in spec.vendors:
         reasons["nvidia"] = "nvidia is not in vendors"
     if "intel" not in spec.vendors:
-        reasons |= dict.fromkeys(("dp.allowIDs", "dp.denyIDs", "dp.byPathMode"), "intel is not in vendors")
+        reasons |= dict.fromkeys(
+            ("dp.allowIDs", "dp.denyIDs", "dp.byPathMode", "kernelModule"), "intel is not in vendors"
+        )
     found = dict.fromkeys(_unknown(spec, ""), "this release of the controller does not know it")
     for path, value in _set_fields(spec.stored()):
         reason = reasons.get(path, reasons.get(path.partition(".")[0]))
@@ -66,7 +72,12 @@ def _says_anything(value: object) -> bool:
 def _is_default(spec: PolicySpec, path: str) -> bool:
     """The API server fills these in as soon as their section is there, as it is for `xpu.otlp` alone."""
     section, _, name = path.partition(".")
-    own = {"xpu": spec.xpu, "dcgmExporter": spec.dcgm_exporter, "nvidia": spec.nvidia}.get(section)
+    own = {
+        "xpu": spec.xpu,
+        "dcgmExporter": spec.dcgm_exporter,
+        "nvidia": spec.nvidia,
+        "runtime": spec.runtime,
+    }.get(section)
     return own is not None and name not in own.model_dump(by_alias=True, exclude_defaults=True)
 
 

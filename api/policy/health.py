@@ -2,19 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import ConfigDict, Field, WithJsonSchema
+from pydantic import ConfigDict, Field
 
-from gpuyard.api.fields import Model, checked, rule
+from gpuyard.api.fields import Model, Share, checked, rule, share_of
 from gpuyard.api.health import Blame
-
-_PERCENT = "^(100|[1-9]?[0-9])%$"
 
 _Celsius = Annotated[int, Field(ge=1, le=130)]
 _Xids = Annotated[list[Annotated[int, Field(ge=1, le=999)]], Field(max_length=64)]
-_Share = Annotated[
-    Annotated[int, Field(ge=0)] | Annotated[str, Field(pattern=_PERCENT)],
-    WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 0, "maxLength": 4, "pattern": _PERCENT}),
-]
 
 
 def _apart(one: str, other: str) -> dict[str, str]:
@@ -58,12 +52,13 @@ class Health(Model):
 
 
 class Disruption(Model):
-    max_unavailable: _Share = 1
-    """How many nodes may have had pods evicted and not be settled yet. A percentage is of the nodes that
-    have GPUs, rounded up."""
+    max_unavailable: Share = 1
+    """How many nodes may be in maintenance, or have had pods evicted and not be settled yet. A percentage
+    is of the nodes that have GPUs, rounded up."""
+    paused: bool = False
+    """Start no maintenance on any further node."""
     cooldown_seconds: int = Field(600, ge=0, le=86400)
-    """A node counts for at least this long."""
+    """A node with an unhealthy GPU counts for at least this long."""
 
     def limit(self, nodes: int) -> int:
-        most = self.max_unavailable
-        return most if isinstance(most, int) else -(-int(most.removesuffix("%")) * nodes // 100)
+        return share_of(self.max_unavailable, nodes)

@@ -21,6 +21,7 @@ from gpuyard.api.policy.health import Disruption, Health
 from gpuyard.api.policy.inventory import Inventory
 from gpuyard.api.policy.kernel_module import KernelModule
 from gpuyard.api.policy.monitoring import DcgmExporter, Metrics, Prometheus, XpuManager
+from gpuyard.api.policy.nodes import Runtime, Validation
 from gpuyard.api.policy.otlp import Otlp
 from gpuyard.api.policy.placement import Affinity, Toleration
 
@@ -52,6 +53,8 @@ class Nvidia(IdFilter):
     claimed. It needs the gate `DRAPartitionableDevices`."""
     mig_strategy: MigStrategy = MigStrategy.SINGLE
     """What MIG instances are offered as in `dp` mode."""
+    reset_for_mig_mode: bool = False
+    """Reset a GPU, as a maintenance of its node, when its change of MIG mode waits for that."""
     mig_config_map: NameOrEmpty | None = None
     """A ConfigMap whose `config.yaml`, in mig-parted's format, has more names for `nvidia.com/mig.config`."""
 
@@ -167,7 +170,11 @@ class PolicySpec(Model):
     health: Health = Health()
     """When a GPU is unhealthy, and what follows."""
     disruption: Disruption = Disruption()
-    """The budget for evictions that nobody has asked for by name."""
+    """The one budget for maintenance, and for evictions that nobody has asked for by name."""
+    validation: Validation = Validation()
+    """Tests of each node's GPUs from a pod."""
+    runtime: Runtime = Runtime()
+    """The nodes' container runtimes."""
     metrics: Metrics = Metrics()
     """The agent's."""
     otlp: Otlp | None = None

@@ -35,12 +35,16 @@ class PolicyStatus(Model):
     """A list of meta/v1 Condition."""
     namespace: Text | None = None
     """The controller's, where `kubectl gpu` finds it."""
+    image: Annotated[str, Field(max_length=1024)] | None = None
+    """That of a validation pod."""
     agents: Agents | None = None
     """The DaemonSet's counts."""
     dra_status: Text | None = None
     """Ready and existing agents in `dra` mode, as `3/4`, or `N/A`."""
     device_plugin_status: Text | None = None
     """The same for `dp` mode."""
+    kmm_status: Text | None = None
+    """Nodes with and wanting `kernelModule`, as `3/4`, or `N/A`, `Removing` or `Recreating`."""
     gpus: int | None = None
     """How many are on offer, free or not."""
     ignored_fields: list[IgnoredField] = Field([], max_length=MAX_ITEMS)

@@ -5,5 +5,8 @@ resources:
   - crds/clusterpolicies.yaml
   - crds/gpuclasses.yaml
   - crds/gpucordons.yaml
+  - crds/gpudrivers.yaml
+  - crds/gpufirmwareupdates.yaml
   - crds/gpupartitionlayouts.yaml
+  - crds/gpurecoveryplans.yaml
   - crds/physicalgpus.yaml

@@ -6,7 +6,7 @@ import typer
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.text import printable
-from gpuyard.cli.kubectl import history, partition, service
+from gpuyard.cli.kubectl import history, maintenance, partition, service
 
 app = typer.Typer(
     help="Day-to-day work with a cluster's GPUs.",
@@ -19,6 +19,9 @@ app.command()(history.history)
 for name, command in service.COMMANDS.items():
     app.command(name)(command)
 app.add_typer(partition.app, name="partition")
+app.add_typer(maintenance.upgrade, name="upgrade")
+app.command()(maintenance.smoke)
+app.add_typer(maintenance.recovery, name="recovery")
 
 
 def main() -> None:

@@ -36,7 +36,8 @@ def pod_spec(spec: PolicySpec, installation: Installation, more: Additions) -> J
         "containers": [_container(spec, installation, more)],
         "volumes": [
             {"name": "host", "hostPath": {"path": installation.host_root, "type": "Directory"}},
-            {"name": "kubelet", "hostPath": {"path": installation.kubelet_root, "type": "Directory"}},
+            # With a wrong root it has to start all the same, to say which is the right one.
+            {"name": "kubelet", "hostPath": {"path": installation.kubelet_root, "type": "DirectoryOrCreate"}},
             {"name": "cdi", "hostPath": {"path": installation.cdi_dir, "type": "DirectoryOrCreate"}},
             *([metadata] if spec.inventory.metadata_file.enabled else []),
             {"name": "sys", "hostPath": {"path": str(PurePosixPath(installation.host_root, "sys"))}},

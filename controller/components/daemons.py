@@ -9,6 +9,7 @@ from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.documents import load_yaml
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.labels import MANAGED_BY
+from gpuyard.api.lifecycle.names import LOADING_LABEL, restraint_label
 from gpuyard.api.modes import MODE_LABEL, Mode
 from gpuyard.controller import kinds, references
 from gpuyard.controller.components import placement
@@ -178,6 +179,8 @@ def _affinity(snapshot: Snapshot, vendor: str, daemon: Daemon, mode: Mode, agent
     values = [other.value for other in Mode if (other is mode) != usual]
     needs: list[Json] = [{"key": MODE_LABEL, "operator": "NotIn" if usual else "In", "values": values}]
     needs += [{"key": f"{DOMAIN}/{vendor}.count", "operator": "Exists"}] * snapshot.spec.inventory.node_labels
+    # It has the driver open, so it leaves a node whose driver is to be replaced.
+    needs += [{"key": key, "operator": "DoesNotExist"} for key in (restraint_label(vendor), LOADING_LABEL)]
     affinity = own.stored() if own else {}
     choices = [[{"matchExpressions": needs}], *filter(None, map(required_terms, (agents, affinity)))]
     terms = [

@@ -13,6 +13,7 @@ from gpuyard.controller.components.daemons import ACCOUNT
 from gpuyard.controller.plan import PART_LABEL, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
+from gpuyard.kube.pods import only_on
 
 NAME = "gpuyard-mps"
 
@@ -53,7 +54,6 @@ def _pod(snapshot: Snapshot, uid: str, node: str) -> Json:
         "--host-root=/host",
         *([f"--driver-root={installation.driver_root}"] if installation.driver_root else []),
     ]
-    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     container = {
         "name": "mps",
         "image": installation.image,
@@ -81,9 +81,7 @@ def _pod(snapshot: Snapshot, uid: str, node: str) -> Json:
             {"name": "tmp", "emptyDir": {}},
         ],
         "tolerations": [{"operator": "Exists"}],
-        "affinity": {
-            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-        },
+        "affinity": only_on(node),
     }
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+from gpuyard.api.lifecycle.names import UNVALIDATED_TAINT
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller import kinds
 from gpuyard.controller.components.nfd import GPU_LABEL, selects_agents
@@ -53,10 +54,15 @@ def stranded(snapshot: Snapshot) -> list[Holder]:
 def wanted(snapshot: Snapshot) -> Json:
     spec, tolerated = snapshot.spec, [toleration.stored() for toleration in snapshot.spec.tolerations]
     own = {key: value for key, value in spec.node_selector.items() if not _DRIVER_LABELS.fullmatch(key)}
+    gate = [{"key": UNVALIDATED_TAINT, "operator": "Exists"}] if tolerated and spec.validation.gate else []
     return {
         "nodeSelector": {"kubernetes.io/os": "linux"} | own | (GPU_LABEL if _trusts_nfd(snapshot) else {}),
         # Pods that a taint evicts cannot end without the agent. The first toleration that matches counts.
-        "tolerations": [{"operator": "Exists"} | ({"effect": "NoExecute"} if tolerated else {}), *tolerated],
+        "tolerations": [
+            {"operator": "Exists"} | ({"effect": "NoExecute"} if tolerated else {}),
+            *tolerated,
+            *gate,
+        ],
         "affinity": _affinity(spec),
     }
 

@@ -1,5 +1,6 @@
 """Which nodes are being disrupted, and why. Every cause draws on the one limit."""
 
+import asyncio
 import json
 import time
 from collections.abc import Callable
@@ -35,9 +36,19 @@ class Budget:
         self._path = CONFIG_MAP.path(namespace, NAME)
         self._stored: Json | None = None
         self._read = False
+        self._turn = asyncio.Lock()
+
+    async def having(self, cause: str) -> list[str]:
+        async with self._turn:
+            await self._load()
+            return [node for node, own in self.places.items() if cause in own]
 
     async def take(self, node: str, cause: str, limit: int | None) -> bool:
         """With no limit it always has room, and still counts against the others."""
+        async with self._turn:
+            return await self._take(node, cause, limit)
+
+    async def _take(self, node: str, cause: str, limit: int | None) -> bool:
         await self._load()
         if cause not in self.places.get(node, {}):
             if limit is not None and len(self.places.keys() | {node}) > limit:
@@ -47,6 +58,10 @@ class Budget:
 
     async def release(self, cause: str, is_over: Callable[[str, float], bool]) -> None:
         """`is_over` is given each node that the cause has, and for how many seconds it has had it."""
+        async with self._turn:
+            await self._release(cause, is_over)
+
+    async def _release(self, cause: str, is_over: Callable[[str, float], bool]) -> None:
         await self._load()
         over = {n for n, own in self.places.items() if cause in own and is_over(n, time.time() - own[cause])}
         if over:
@@ -73,8 +88,8 @@ class Budget:
             self.places = {} if text is None else _Ledger.model_validate_json(text).nodes
         except ValidationError:
             raise GpuyardError(
-                f"the ConfigMap {self._namespace}/{NAME} is not a ledger of version {VERSION}, so no pod is "
-                "evicted unasked; delete it to start afresh"
+                f"the ConfigMap {self._namespace}/{NAME} is not a ledger of version {VERSION}, so nothing "
+                "is disrupted unasked; delete it to start afresh"
             ) from None
         self._read = True
 

@@ -43,6 +43,6 @@ class Evictor:
                 ENDING if gone else str(error).partition(f"{error.status}: ")[2][:_MAX_STATE] or "no answer"
             )
         self.counts[cause] += 1
-        message = f"evicted {occupant.name} from {', '.join(sorted(occupant.slots))} ({cause})"
+        message = f"evicted {occupant.name} from {', '.join(sorted(occupant.slots)) or 'the node'} ({cause})"
         self._events.note("GPUPodEvicted", message, about_node(node))
         return ENDING

@@ -1,8 +1,9 @@
 """Finds the pods that have some of a node's GPUs, by DRA or through a device plugin."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import aiohttp
 from pydantic import BaseModel, Field, ValidationError
@@ -29,6 +30,8 @@ class Occupancy:
     occupants: Collection[Occupant]
     doubt: str | None
     """Why there may be more."""
+    processes: Sequence[str] = ()
+    """Those that have the GPUs open, if that was asked."""
 
 
 class _Holder(BaseModel):
@@ -40,6 +43,7 @@ class _Holder(BaseModel):
 
 class _Answer(BaseModel):
     holders: list[_Holder]
+    processes: list[Annotated[str, Field(max_length=64)]] = []
 
 
 class Finder:
@@ -54,7 +58,9 @@ class Finder:
         self._namespace = namespace
         self._agents: dict[str, tuple[Address, RemoteJournal, asyncio.Lock]] = {}
 
-    async def find(self, node: str, slots: Collection[Slot], taint: str | None = None) -> Occupancy:
+    async def find(
+        self, node: str, slots: Collection[Slot], taint: str | None = None, openers_of: str = ""
+    ) -> Occupancy:
         """Monitors are none. Nor is a pod that tolerates `taint`, as its successor would be let in too."""
         # First, so that a pod which is made anew under its name is not taken for the one that was meant.
         listed = await self._client.items(POD.path(), {"fieldSelector": f"spec.nodeName={node}"}) or ()
@@ -68,8 +74,10 @@ class Finder:
         }
         wanted, doubt = {device: s.gpu.address for s in slots if s.gpu for device in s.devices}, None
         held = [(name, device, wanted[card(device)]) for name, device in spared if card(device) in wanted]
+        processes: list[str] = []
         try:
-            told = await self._ask(node, slots)
+            answer = await self._ask(node, slots, openers_of)
+            told, processes = answer.holders, answer.processes
             held += [(h.pod, (h.resource, node, h.device), h.slot) for h in told if h.slot in wanted.values()]
         except GpuyardError as error:
             doubt = f"the agent on {node} cannot be asked: {error}"
@@ -78,7 +86,7 @@ class Finder:
             if not (spared.get((name, device)) or _has_ended(pods.get(name, {}))):
                 found.setdefault(name, set()).add(slot)
         return Occupancy(
-            [Occupant(name, frozenset(own), pods.get(name)) for name, own in found.items()], doubt
+            [Occupant(name, frozenset(own), pods.get(name)) for name, own in found.items()], doubt, processes
         )
 
     async def _claims(self) -> list[Allocation]:
@@ -88,7 +96,7 @@ class Finder:
             own for claim in await self._client.items(CLAIM.path()) or () if (own := Allocation.of(claim))
         ]
 
-    async def _ask(self, node: str, slots: Collection[Slot]) -> list[_Holder]:
+    async def _ask(self, node: str, slots: Collection[Slot], vendor: str) -> _Answer:
         nodes = {own.name: own for own in self._observer.nodes.values()}
         self._agents = {name: agent for name, agent in self._agents.items() if name in nodes}
         if not (address := addresses(nodes, {node: list(slots)}, self._observer.agents.values()).get(node)):
@@ -99,7 +107,7 @@ class Finder:
         _, remote, turn = self._agents[node]
         try:
             async with turn:  # An agent checks one token at a time.
-                return _Answer.model_validate_json(await remote.holders()).holders
+                return _Answer.model_validate_json(await remote.holders(vendor))
         except ValidationError:
             raise GpuyardError("its answer is not a list of pods") from None
 

@@ -46,7 +46,7 @@ class Warden:
         self.budget = Budget(client, namespace)
         self.verdict: Verdict | None = None
         self.chore = Chore("evictions", self._pass, _RESYNC_SECONDS, waits=client.timeout * 6)
-        self._evictor = Evictor(client, events)
+        self.evictor = Evictor(client, events)
         self._client = client
         self._observer = observer
         self._namespace = namespace
@@ -74,15 +74,15 @@ class Warden:
 
     def series(self) -> Iterator[Series]:
         yield from ((_DISRUPTED, {}, len(self.budget.places)), (_WAITING, {}, len(self._waiting)))
-        yield from ((_EVICTED, {"cause": cause}, self._evictor.counts[cause]) for cause in (DRAIN, UNHEALTHY))
+        yield from (
+            (_EVICTED, {"cause": cause}, self.evictor.counts[cause])
+            for cause in (DRAIN, UNHEALTHY, "maintenance")
+        )
 
     async def _pass(self) -> None:
         if not (self._observer.slots.listings and self._observer.nodes.listings):
             return
-        has_crd = any(
-            d.name == f"{CORDON.plural}.{CORDON.group}" for d in self._observer.definitions.values()
-        )
-        if not (self._observer.cordons.listings or (self._observer.definitions.listings and not has_crd)):
+        if not self._observer.knows(self._observer.cordons):
             return
         if (pause := self._not_before - time.monotonic()) > 0:  # Every pod in the fleet wakes us.
             self.chore.rest(pause)
@@ -160,7 +160,7 @@ class Warden:
         if found.occupants or found.doubt:
             self._not_before = time.monotonic() + _POLL_SECONDS
             self.chore.rest(_POLL_SECONDS)
-        states = {own.name: await self._evictor.evict(node, own, cause) for own in found.occupants}
+        states = {own.name: await self.evictor.evict(node, own, cause) for own in found.occupants}
         self.chore.progress()
         return states
 

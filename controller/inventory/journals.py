@@ -65,8 +65,8 @@ class RemoteJournal:
             query = {"id": id_, "after": str(after), "wait": str(wait)}
             yield await self._get(journal.PATH, query, wait, lambda: place.enter_async_context(large))
 
-    async def holders(self) -> bytes:
-        return await self._get(journal.HOLDERS_PATH, {}, 0)
+    async def holders(self, vendor: str) -> bytes:
+        return await self._get(journal.HOLDERS_PATH, {"vendor": vendor} if vendor else {}, 0)
 
     async def _get(
         self,

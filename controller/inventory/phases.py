@@ -52,6 +52,8 @@ def _phase(slot: Slot, now: float) -> tuple[Phase, str]:
     if _mode(slot) == BindingMode.PASSTHROUGH:
         return Phase.PASSTHROUGH, "it is bound to a driver for virtual machines"
     if found := failing.get(ConditionType.DRIVER_READY):
+        if found["reason"] == Trouble.RELEASED:
+            return Phase.RECONFIGURING, found["message"]
         if found["reason"] == Trouble.NO_DRIVER:
             return Phase.PENDING, found["message"]
         return Phase.INITIALIZING if _age(found, now) < GRACE_SECONDS else Phase.FAILED, found["message"]

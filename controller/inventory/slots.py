@@ -44,6 +44,8 @@ class Slot:
     layout: tuple[str, int]
     """The one that its agent says it follows, and the generation."""
     looks: Looks
+    faults: frozenset[str]
+    """Their kinds."""
     item: Json
     """The object, with only those parts that its phase and state follow from."""
 
@@ -68,6 +70,7 @@ class Slot:
             node_info=status.get("nodeInfo", {}),
             host_port=int(port) if port.isascii() and port.isdigit() and len(port) <= 5 else None,
             layout=(partition.get("layout", ""), partition.get("layoutGeneration", 0)),
+            faults=frozenset(fault["kind"] for fault in status.get("faults", ())),
             looks=_shared(looks),
             item={"metadata": {"generation": metadata["generation"]}, "status": kept},
         )
@@ -113,6 +116,7 @@ class Allocation:
     """Their UIDs, by `namespace/name`."""
     mps: frozenset[tuple[str, str, str]] = frozenset()
     """Its UID, driver and node, if any of its configs asks for MPS."""
+    name: str = ""
 
     @cached_property
     def cards(self) -> set[Device]:
@@ -135,7 +139,7 @@ class Allocation:
         ]
         drivers = {own["driver"] for own in configs if _asks_for_mps(own)}
         mps = frozenset((claim["metadata"]["uid"], *device[:2]) for device in devices if device[0] in drivers)
-        return cls(devices, pods, mps) if devices else None
+        return cls(devices, pods, mps, f"{namespace}/{claim['metadata']['name']}") if devices else None
 
 
 def _asks_for_mps(opaque: Json) -> bool:

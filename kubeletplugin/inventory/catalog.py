@@ -60,7 +60,7 @@ class Catalog:
             [forms.shapes_of(state, d) for d in dialects],
             held,
         )
-        known = state.leading, state.uid, state.mode, state.foreign is None
+        known = state.leading, state.notices, state.uid, state.mode, state.foreign is None
         return known, state.gpus, state.faults, cordons, shapes, used
 
     async def _follow(self) -> None:

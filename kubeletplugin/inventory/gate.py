@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from http import HTTPStatus
 
@@ -14,6 +14,7 @@ from gpuyard.api import journal
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.kinds import PHYSICAL_GPU
+from gpuyard.kubeletplugin.hardware import Hardware
 from gpuyard.kubeletplugin.inventory.recorder import Recorder
 from gpuyard.kubeletplugin.inventory.tenants import Tenants
 
@@ -23,7 +24,15 @@ _REFUSAL_SECONDS = 0.2
 
 
 class Gate:
-    def __init__(self, node_name: str, client: Client, recorder: Recorder, tenants: Tenants) -> None:
+    def __init__(
+        self,
+        node_name: str,
+        client: Client,
+        recorder: Recorder,
+        tenants: Tenants,
+        hardware: Collection[Hardware],
+    ) -> None:
+        self._hardware = hardware
         self._audience = journal.audience(node_name)
         self._tenants = tenants
         self._client = client
@@ -32,7 +41,7 @@ class Gate:
         self._reviewing: set[str | None] = set()
 
     def handlers(self) -> dict[str, Handler]:
-        pages = {journal.PATH: self._journal, journal.HOLDERS_PATH: lambda _: self._tenants.holders()}
+        pages = {journal.PATH: self._journal, journal.HOLDERS_PATH: self._holders}
         return {path: partial(self._answer, page) for path, page in pages.items()}
 
     async def _answer(
@@ -43,6 +52,13 @@ class Gate:
             return web.json_response(await page(request))
         except (GpuyardError, OSError) as error:
             return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=str(error))
+
+    async def _holders(self, request: web.Request) -> Json:
+        """With `?vendor=`, also the processes that have its GPUs open."""
+        asked = [own for own in self._hardware if own.dialect.vendor == request.query.get("vendor")]
+        found = [await asyncio.to_thread(own.openers) for own in asked]
+        processes = [f"{name} (PID {pid})" for own in found for pid, name in sorted(own.items())]
+        return await self._tenants.holders() | {"processes": processes}
 
     async def _journal(self, request: web.Request) -> Json:
         try:

@@ -36,7 +36,7 @@ class Inventory:
         self.metadata = MetadataFile(settings, node, hardware.values())
         source = settings.inventory.own_pod or f"host/{node.name}"
         self.recorder = Recorder(file, node, pods.chore, attribution, source)
-        self.gate = Gate(node.name, client, self.recorder, self.tenants)
+        self.gate = Gate(node.name, client, self.recorder, self.tenants, hardware.values())
         monitor.on_application_fault = self.recorder.blame_holders
         self.chores = [
             self.catalog.watch_chore,

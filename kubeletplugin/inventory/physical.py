@@ -53,6 +53,11 @@ def desired(
         "nodeName": node,
         "bareMetal": machine.bare_metal,
         "machine": machine.product_name,
+        "os": machine.os,
+        "kernel": machine.kernel,
+        "notices": [
+            {"reason": key, "message": text[:_MAX_MESSAGE]} for key, text in sorted(state.notices.items())
+        ],
         "gpuCount": len(gpus),
         "revision": _revision(statuses, [gpu.on_bus for gpu in gpus.values()]),
     }
@@ -145,7 +150,7 @@ def _verdicts(
     """Type, status, reason and message."""
     kind, why = (gpu.problem.kind, gpu.problem.message[:_MAX_MESSAGE]) if gpu.problem else (None, "")
     yield ConditionType.PRESENT, *(("True", "OnBus", "") if gpu.on_bus else ("False", "NotOnBus", why))
-    unready = kind in (Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE)
+    unready = kind in (Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE, Trouble.RELEASED)
     if unready:
         yield ConditionType.DRIVER_READY, "False", str(kind), why
     else:

@@ -147,7 +147,7 @@ def spans(state: NodeState, attribution: Attribution, source: str, run: int) -> 
     wanted[SpanKind.FAULT] = {
         gpu.address: card(gpu) | {"fault": gpu.problem.kind.value, "message": gpu.problem.message}
         for gpu in state.cards
-        if gpu.problem and gpu.problem.kind is not Trouble.PARTITIONED
+        if gpu.problem and gpu.problem.kind not in (Trouble.PARTITIONED, Trouble.RELEASED)
         if binding_mode(gpu) is not BindingMode.PASSTHROUGH
     } | {
         f"{gpu.address} {fault.id}": card(gpu)

@@ -26,6 +26,8 @@ class Proxy(ThreadingHTTPServer):
         """Raise it, and the connections that are open go silent without closing."""
         self.answers = {}
         """Bodies that stand in for the server's, by path."""
+        self.refusals = []
+        """For each, the next request whose body has it gets a 503."""
         self.silent = False
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -47,6 +49,10 @@ class _Handler(BaseHTTPRequestHandler):
         answer = proxy.watch_answers.pop(0) if kind == "WATCH" and not other and proxy.watch_answers else None
         if not (other or "/leases" in self.path):
             proxy.requests.append("DRY RUN" if "dryRun" in self.path else kind)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if refusal := next((own for own in proxy.refusals if own in body), None):
+            proxy.refusals.remove(refusal)
+            answer = 503, b"overloaded"
         if proxy.silent:
             proxy.closing.wait()
         elif self.path in proxy.answers:
@@ -58,7 +64,6 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
         else:
             with closing(http.client.HTTPSConnection(proxy.upstream, context=proxy.tls)) as upstream:
-                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 upstream.request(
                     self.command, self.path, body, dict(self.headers) | {"Accept-Encoding": "identity"}
                 )

@@ -162,6 +162,14 @@ class Rig:
         container = {"resources": {"claims": [{"name": "gpu"}]}} | container
         self._create_pod(name, script, container, resourceClaims=[{"name": "gpu", "resourceClaimName": name}])
 
+    def create_template_pod(self, name, **fields):
+        path = f"/apis/resource.k8s.io/v1/namespaces/{self.namespace}/resourceclaimtemplates"
+        self.api.create(
+            path, {"metadata": {"name": name}, "spec": {"spec": {"devices": {"requests": [request()]}}}}
+        )
+        fields["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": name}]
+        self._create_pod(name, STAY, {"resources": {"claims": [{"name": "gpu"}]}}, **fields)
+
     def create_plain_pod(self, name, limits, script=STAY, **fields):
         """One that asks for extended resources, as pods written for a device plugin do."""
         self._create_pod(name, script, {"resources": {"limits": limits}}, **fields)

@@ -3,22 +3,16 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from e2e import programs
 from e2e.daemon import GPUYARD
+from tests.drm import compile_driver
 
 
 @pytest.fixture(scope="module")
 def drm_driver(tmp_path_factory):
-    programs.install()
-    folder = tmp_path_factory.mktemp("drm")
-    (folder / "drm").symlink_to(programs.DEBIAN / "usr/include/drm")
-    source = Path(__file__).with_name("drm_driver.c")
-    programs.run("cc", "-shared", "-fPIC", "-I", folder, "-o", folder / "driver.so", source)
-    return folder / "driver.so"
+    return compile_driver(tmp_path_factory.mktemp("drm"))
 
 
 @pytest.mark.parametrize(("region_mib", "memory"), [(7124, (14248, "driver")), (0, (None, None))])

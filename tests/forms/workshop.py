@@ -57,6 +57,12 @@ class Bench(Rig):
         with self.host.change() as machine:
             vars(machine.cards[index]).update(fields)
 
+    def remove_driver(self):
+        with self.host.change() as machine:
+            machine.driver_root = None
+            for card in machine.cards:
+                card.driver = None
+
     def unset_nvml(self, index, key):
         with self.host.change() as machine:
             del machine.cards[index].nvml[key]
@@ -86,12 +92,12 @@ class Workshop(Site):
         return self
 
     def layout(self, *groups, name="layout"):
-        self._put(LAYOUTS, "GPUPartitionLayout", name, {"nodeSelector": {}, "gpus": list(groups)})
+        self.put(LAYOUTS, "GPUPartitionLayout", name, {"nodeSelector": {}, "gpus": list(groups)})
 
     def gpu_class(self, name, **spec):
-        self._put(GPU_CLASSES, "GPUClass", name, spec)
+        self.put(GPU_CLASSES, "GPUClass", name, spec)
 
-    def _put(self, path, kind, name, spec):
+    def put(self, path, kind, name, spec):
         if self.api.exists(f"{path}/{name}"):
             self.api.patch(f"{path}/{name}", {"spec": spec})
         else:

@@ -156,3 +156,9 @@ def test_problems_are_reported_together_and_a_password_is_not_echoed(apply):
 def test_a_versioned_module_needs_a_name_that_fits_its_label(apply):
     assert apply(module(version="1"), "a" * 27).is_success
     assert "spec.kernelModule.version" in apply(module(version="1"), "a" * 28).json()["message"]
+
+
+def test_the_other_resources_examples_are_accepted(chart_cluster):
+    folders = [f"--filename={PROJECT}/examples/{name}" for name in ("forms", "maintenance")]
+    said = chart_cluster.kubectl("apply", "--dry-run=server", *folders)
+    assert all(kind in said for kind in ("gpudriver", "gpufirmwareupdate", "gpurecoveryplan", "resourceclaim"))

@@ -105,7 +105,7 @@ def test_a_capture_with_nothing_but_an_address_replays_as_a_usable_host(tmp_path
 def test_a_replayed_host_reads_through_nvml_as_its_capture_does(tmp_path, scanner):
     (path := tmp_path / "capture.xml").write_text(SAMPLE)
     (gpu,) = scanner("nvidia", SimulatedHost.create(tmp_path / "host", replay.machine(path))).scan()
-    assert [replace(gpu, pci=replace(gpu.pci, binding=None))] == gpus(SAMPLE)
+    assert [replace(gpu, pci=replace(gpu.pci, binding=None), host_driver=None)] == gpus(SAMPLE)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,6 @@ def test_libraries_are_chosen_by_the_loaded_drivers_version_and_links_stay_in_it
 def test_a_folder_that_only_the_loaders_cache_knows_is_found(simulate, scanner):
     host = simulate("l4")
     (host.root / LIB).rename(host.root / "usr/lib/odd")
-    (host.root / "etc").mkdir()
     (host.root / "etc/ld.so.cache").write_bytes(b"glibc-ld.so.cache1.1\xff\0/usr/lib/odd/libnvidia-ml.so.1\0")
     assert mounts(scanner, host)["/usr/lib64/libcuda.so.1"].endswith("odd/libcuda.so.570.86.15")
 

@@ -34,6 +34,7 @@ STACK = Stack(
     plugin_resources=r"gpu\.intel\.com/(i915|xe)",
     plugin_sockets=r"gpu\.intel\.com-(i915|xe)\.sock",
     partitioning=SRIOV,
+    stages=("device-query",),
     vfio_class="gpu-vfio.intel.com",
     cards=_CARDS,
     feature_rules=(

@@ -537,6 +537,11 @@ spec:
                     - single
                     - mixed
                     type: string
+                  resetForMigMode:
+                    default: false
+                    description: Reset a GPU, as a maintenance of its node, when its change of MIG mode waits for
+                      that.
+                    type: boolean
                   migConfigMap:
                     description: A ConfigMap whose `config.yaml`, in mig-parted's format, has more names for `nvidia.com/mig.config`.
                     maxLength: 253
@@ -948,23 +953,148 @@ spec:
                     description: Evict the pods of an unhealthy GPU, as far as `disruption` allows.
                     type: boolean
               disruption:
-                description: The budget for evictions that nobody has asked for by name.
+                description: The one budget for maintenance, and for evictions that nobody has asked for by name.
                 type: object
                 properties:
                   maxUnavailable:
                     default: 1
-                    description: How many nodes may have had pods evicted and not be settled yet. A percentage is
-                      of the nodes that have GPUs, rounded up.
+                    description: How many nodes may be in maintenance, or have had pods evicted and not be settled
+                      yet. A percentage is of the nodes that have GPUs, rounded up.
                     maxLength: 4
                     minimum: 0
                     pattern: ^(100|[1-9]?[0-9])%$
                     x-kubernetes-int-or-string: true
+                  paused:
+                    default: false
+                    description: Start no maintenance on any further node.
+                    type: boolean
                   cooldownSeconds:
                     default: 600
-                    description: A node counts for at least this long.
+                    description: A node with an unhealthy GPU counts for at least this long.
                     maximum: 86400
                     minimum: 0
                     type: integer
+              validation:
+                description: Tests of each node's GPUs from a pod.
+                type: object
+                properties:
+                  enabled:
+                    default: false
+                    description: Validate each node when it is new, has rebooted, or has another driver or card.
+                      It is always done after maintenance, and on request.
+                    type: boolean
+                  gate:
+                    default: false
+                    description: With `enabled`, taint a node with `gpuyard.dev/unvalidated` until it has passed.
+                    type: boolean
+                  image:
+                    description: In place of the agent's. It must have gpuyard as its entrypoint.
+                    maxLength: 512
+                    pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                    type: string
+                  rdmaResource:
+                    description: The extended resource that gives a pod the node's RDMA devices.
+                    maxLength: 317
+                    pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                    type: string
+                  timeoutSeconds:
+                    default: 300
+                    description: For the pod.
+                    maximum: 3600
+                    minimum: 1
+                    type: integer
+              runtime:
+                description: The nodes' container runtimes.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .setAsDefault
+                  message: needs toolkitImage
+                  rule: '!self.setAsDefault || self.?toolkitImage.orValue('''') != '''''
+                - fieldPath: .legacyHook
+                  message: needs toolkitImage
+                  rule: '!self.legacyHook || self.?toolkitImage.orValue('''') != '''''
+                properties:
+                  configure:
+                    description: Turn CDI on in those of these that run on a GPU node. Unset only checks it.
+                    items:
+                      enum:
+                      - containerd
+                      - crio
+                      - docker
+                      type: string
+                    maxItems: 3
+                    type: array
+                    x-kubernetes-list-type: set
+                  nodeSelector:
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
+                      type: string
+                    description: Only on these nodes.
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: every key must be a valid label key
+                      rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
+                  toolkitImage:
+                    description: NVIDIA's container toolkit. With it, the runtimes get the handlers and RuntimeClasses
+                      `nvidia`, `nvidia-cdi` and `nvidia-legacy`.
+                    maxLength: 512
+                    pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                    type: string
+                  toolkitDir:
+                    default: /usr/local/nvidia
+                    description: It is installed in `toolkit` under this.
+                    maxLength: 1024
+                    pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
+                    type: string
+                  setAsDefault:
+                    default: false
+                    description: Make `nvidia` the default handler.
+                    type: boolean
+                  legacyHook:
+                    default: false
+                    description: Give CRI-O the toolkit's prestart hook.
+                    type: boolean
+                  containerd:
+                    type: object
+                    properties:
+                      config:
+                        description: The file that is edited, if it is not the usual one.
+                        maxLength: 1024
+                        pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
+                        type: string
+                      socket:
+                        description: The same for its socket.
+                        maxLength: 1024
+                        pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
+                        type: string
+                  crio:
+                    type: object
+                    properties:
+                      config:
+                        description: The file that is edited, if it is not the usual one.
+                        maxLength: 1024
+                        pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
+                        type: string
+                      socket:
+                        description: The same for its socket.
+                        maxLength: 1024
+                        pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
+                        type: string
+                  docker:
+                    type: object
+                    properties:
+                      config:
+                        description: The file that is edited, if it is not the usual one.
+                        maxLength: 1024
+                        pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
+                        type: string
+                      socket:
+                        description: The same for its socket.
+                        maxLength: 1024
+                        pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
+                        type: string
               metrics:
                 description: The agent's.
                 type: object
@@ -1815,6 +1945,10 @@ spec:
                 description: The controller's, where `kubectl gpu` finds it.
                 maxLength: 253
                 type: string
+              image:
+                description: That of a validation pod.
+                maxLength: 1024
+                type: string
               agents:
                 description: The DaemonSet's counts.
                 required:
@@ -1838,6 +1972,10 @@ spec:
                 type: string
               devicePluginStatus:
                 description: The same for `dp` mode.
+                maxLength: 253
+                type: string
+              kmmStatus:
+                description: Nodes with and wanting `kernelModule`, as `3/4`, or `N/A`, `Removing` or `Recreating`.
                 maxLength: 253
                 type: string
               gpus:

@@ -176,6 +176,32 @@ spec:
                     description: The computer's product name.
                     maxLength: 253
                     type: string
+                  os:
+                    description: '`ID` and `VERSION_ID` from its os-release, as `ubuntu 24.04`.'
+                    maxLength: 253
+                    type: string
+                  kernel:
+                    description: Its release.
+                    maxLength: 253
+                    type: string
+                  notices:
+                    description: What the node or the cluster lacks.
+                    items:
+                      required:
+                      - reason
+                      - message
+                      type: object
+                      properties:
+                        reason:
+                          description: That of its Event.
+                          maxLength: 253
+                          type: string
+                        message:
+                          description: With the fix.
+                          maxLength: 1024
+                          type: string
+                    maxItems: 16
+                    type: array
                   gpuCount:
                     description: How many PhysicalGPUs the node has.
                     type: integer
@@ -417,6 +443,13 @@ spec:
                     description: 'Versions by part: `vbios`, `inforom` and `gsp`, or Intel''s `gsc`.'
                     maxProperties: 32
                     type: object
+                  hostDriver:
+                    description: Whether the host itself has NVIDIA's user-space driver installed.
+                    type: boolean
+                  linkGroup:
+                    description: The same on the GPUs that NVLink connects.
+                    maxLength: 253
+                    type: string
                   fabricClique:
                     description: On an NVLink fabric.
                     maxLength: 253

@@ -36,8 +36,17 @@
 
 {{- define "gpuyard.controllerRules" }}
 - apiGroups: [gpuyard.dev]
-  resources: [clusterpolicies]
+  resources: [clusterpolicies, gpurecoveryplans]
   verbs: [list, watch, patch]
+- apiGroups: [gpuyard.dev]
+  resources: [gpudrivers, gpufirmwareupdates]
+  verbs: [list, watch]
+- apiGroups: [gpuyard.dev]
+  resources: [gpudrivers/status, gpufirmwareupdates/status, gpurecoveryplans/status]
+  verbs: [patch]
+- apiGroups: [""]
+  resources: [nodes/status]
+  verbs: [patch]
 - apiGroups: [gpuyard.dev]
   resources: [clusterpolicies/status, physicalgpus/status, gpuclasses/status, gpucordons/status, gpupartitionlayouts/status]
   verbs: [patch]
@@ -71,12 +80,12 @@
   resourceNames: [{{ base .Values.kueue.configMap | quote }}]
   verbs: [list, watch]
 # kopf watches a kind in every namespace or in none.
-{{- range $group, $resources := dict "" "namespaces, nodes, pods, services" "apps" "daemonsets" "apiextensions.k8s.io" "customresourcedefinitions" "monitoring.coreos.com" "servicemonitors, prometheusrules" }}
+{{- range $group, $resources := dict "" "namespaces, nodes, pods, services" "apps" "daemonsets" "apiextensions.k8s.io" "customresourcedefinitions" "monitoring.coreos.com" "servicemonitors, prometheusrules" "kmm.sigs.x-k8s.io" "modules" }}
 - apiGroups: [{{ quote $group }}]
   resources: [{{ $resources }}]
   verbs: [list, watch]
 {{- end }}
-{{- range $group, $resources := dict "resource.k8s.io" "deviceclasses" "nfd.k8s-sigs.io" "nodefeaturerules" "kueue.x-k8s.io" "resourceflavors, clusterqueues, localqueues" }}
+{{- range $group, $resources := dict "resource.k8s.io" "deviceclasses" "node.k8s.io" "runtimeclasses" "nfd.k8s-sigs.io" "nodefeaturerules" "kueue.x-k8s.io" "resourceflavors, clusterqueues, localqueues" }}
 - apiGroups: [{{ $group }}]
   resources: [{{ $resources }}]
   verbs: [get, list, watch, create, update, patch, delete]
@@ -84,7 +93,7 @@
 {{- end }}
 
 {{- define "gpuyard.controllerRulesAtHome" }}
-{{- range $group, $resources := dict "" "services, configmaps" "apps" "daemonsets" "resource.k8s.io" "resourceclaimtemplates" "monitoring.coreos.com" "servicemonitors, prometheusrules" }}
+{{- range $group, $resources := dict "" "services, configmaps" "apps" "daemonsets" "resource.k8s.io" "resourceclaimtemplates" "monitoring.coreos.com" "servicemonitors, prometheusrules" "kmm.sigs.x-k8s.io" "modules" }}
 - apiGroups: [{{ quote $group }}]
   resources: [{{ $resources }}]
   verbs: [get, create, update, patch, delete]
@@ -95,13 +104,16 @@
 - apiGroups: [""]
   resources: [configmaps]
   verbs: [list]
-# To restart a vendor's daemon that lacks a GPU.
+# To validate a node, and to replace a driver's pod or a vendor's daemon.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [patch, delete]
+  verbs: [create, patch, delete]
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
-  verbs: [get]
+  verbs: [get, create, delete]
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [get, list, create, delete]
 - apiGroups: [apps]
   resources: [deployments]
   resourceNames: [gpuyard-controller]
@@ -136,7 +148,7 @@
 ---
 {{ include "gpuyard.role" (dict "name" "gpuyard-controller" "in" $home "namespace" $home "accounts" (list "gpuyard-controller") "rules" (include "gpuyard.controllerRulesAtHome" .)) }}
 ---
-# For the vendors' monitoring and MPS daemons, which need no right to the API.
+# For the other pods that the controller makes, which need no right to the API.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,7 +1,10 @@
 {{- define "gpuyard.crdRules" }}
 - apiGroups: [apiextensions.k8s.io]
   resources: [customresourcedefinitions]
-  resourceNames: [clusterpolicies.gpuyard.dev, gpuclasses.gpuyard.dev, gpucordons.gpuyard.dev, gpupartitionlayouts.gpuyard.dev, physicalgpus.gpuyard.dev]
+  resourceNames:
+  {{- range list "clusterpolicies" "gpuclasses" "gpucordons" "gpudrivers" "gpufirmwareupdates" "gpupartitionlayouts" "gpurecoveryplans" "physicalgpus" }}
+    - {{ . }}.gpuyard.dev
+  {{- end }}
   verbs: [create, patch]
 {{- end }}
 
@@ -9,6 +12,9 @@
 - apiGroups: [gpuyard.dev]
   resources: [clusterpolicies]
   verbs: [list, delete]
+- apiGroups: [gpuyard.dev]
+  resources: [gpudrivers]
+  verbs: [list]
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims, resourceslices]
   verbs: [list]

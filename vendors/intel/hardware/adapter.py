@@ -11,7 +11,7 @@ from typing import Any
 from gpuyard.api.configs import Tuning
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Change, Gpu, Partitioning, PciDevice, Problem, Profile, Trouble
+from gpuyard.api.gpu import RELEASED, Change, Gpu, Partitioning, PciDevice, Problem, Profile, Trouble
 from gpuyard.api.health import FaultKind, Incident
 from gpuyard.api.partitions.shapes import SRIOV
 from gpuyard.api.telemetry import Measure, Sample
@@ -52,8 +52,7 @@ class IntelAdapter:
     async def _scan(self) -> Sequence[Gpu]:
         gpus = {
             (device, gpu.nodes, gpu.problem): gpu
-            for device in self._bus.display_devices()
-            if device.class_code in (0x0300, 0x0380) or device.device_id in ACCELERATOR_IDS
+            for device in self._devices()
             for gpu in [self._from_sysfs(device)]
         }
         began = time.monotonic()
@@ -69,6 +68,16 @@ class IntelAdapter:
                 self._report(Incident(gpu.address, FaultKind.WEDGED, "its driver refuses every call"))
         self._samples = {gpu.address: self._sample(key, gpu, began) for key, gpu in gpus.items()}
         return [self._with_probe(key, gpu) for key, gpu in gpus.items()]
+
+    async def let_go(self) -> Sequence[Gpu]:
+        self._samples = {}
+        return [replace(self._from_sysfs(device), problem=RELEASED) for device in self._devices()]
+
+    def _devices(self) -> list[PciDevice]:
+        found = self._bus.display_devices()
+        return [
+            own for own in found if own.class_code in (0x0300, 0x0380) or own.device_id in ACCELERATOR_IDS
+        ]
 
     async def reshape(self, gpu: Gpu, change: Change) -> Sequence[Gpu]:
         if change.functions is not None:

@@ -1,6 +1,7 @@
 """The class, resource and node labels of NVIDIA's DRA driver and GPU Operator."""
 
 from gpuyard.api.configs import Form
+from gpuyard.api.lifecycle.stages import PEER_TO_PEER, RDMA
 from gpuyard.api.partitions.shapes import MIG
 from gpuyard.vendors.nvidia.dialect.config import API_VERSION, FORMS
 from gpuyard.vendors.nvidia.readings import VENDOR_ID
@@ -31,6 +32,8 @@ STACK = Stack(
     partition_class=("mig.nvidia.com", "mig"),
     partition_resources="nvidia.com/mig-",
     layout_label=LAYOUT_LABEL,
+    stages=("cuda", PEER_TO_PEER, RDMA),
+    driver_processes=r"nvidia-(persiste|gridd|topology|imex|powerd).*|nv-fabricmanage",
     vfio_class="vfio.gpu.nvidia.com",
     vfio_type="vfio",
     mps_configs={

@@ -10,7 +10,7 @@ from functools import partial
 from gpuyard.api.configs import Tuning
 from gpuyard.api.edits import Edits
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Change, Gpu, PciDevice, Problem, Trouble
+from gpuyard.api.gpu import RELEASED, Change, Gpu, PciDevice, Problem, Trouble
 from gpuyard.api.telemetry import Measure, Sample
 from gpuyard.vendors import pci, vfio
 from gpuyard.vendors.adapter import Adapter, Metadata, Multiplexer, Reporter
@@ -55,6 +55,12 @@ class NvidiaAdapter:
         unbound = {d.address: problem for d in devices if (problem := pci.driver_problem(d, _MODULE))}
         driver, cards = await self._read([device for device in devices if device.address not in unbound])
         return self._described(devices, driver, {**cards, **unbound})
+
+    async def let_go(self) -> Sequence[Gpu]:
+        async with self._turn:
+            await self.close()
+            devices = self._bus.display_devices()
+            return self._described(devices, DriverReading(), {device.address: RELEASED for device in devices})
 
     async def reshape(self, gpu: Gpu, change: Change) -> Sequence[Gpu]:
         async with self._turn:
@@ -117,6 +123,8 @@ class NvidiaAdapter:
     ) -> Sequence[Gpu]:
         self._last = devices, driver, cards
         gpus = [with_capability_nodes(self._host, gpu) for gpu in describe(devices, driver, cards)]
+        on_host = bool(gpus) and self._is_on_host()
+        gpus = [replace(gpu, host_driver=on_host) for gpu in gpus]
         self._readings |= {at: card for at, card in cards.items() if isinstance(card, CardReading)}
         self._samples = {gpu.address: self._sample(gpu) for gpu in gpus if gpu.address in self._readings}
         try:
@@ -185,6 +193,11 @@ class NvidiaAdapter:
                 situation,
             )
         return await self._reader.read(addresses)
+
+    def _is_on_host(self) -> bool:
+        with suppress(GpuyardError):
+            return not self._installed_driver().is_containerized
+        return False
 
     def _installed_driver(self) -> Driver:
         if not (self._driver and self._driver.is_installed()):

@@ -77,6 +77,10 @@ class Driver:
     def is_installed(self) -> bool:
         return self.stamp == _stamp(self.nvml)
 
+    @property
+    def is_containerized(self) -> bool:
+        return self.root == self.host.path(_ROOTS[0])
+
     def smi(self) -> Path | None:
         return self._first(_PROGRAM_FOLDERS, "nvidia-smi")
 

@@ -1,0 +1,1 @@
+"""Drivers, firmware, recovery and validation: their resources, and what they keep on a Node."""

@@ -1,0 +1,321 @@
+# Made by `make generate`; do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpufirmwareupdates.gpuyard.dev
+spec:
+  group: gpuyard.dev
+  scope: Cluster
+  names:
+    kind: GPUFirmwareUpdate
+    plural: gpufirmwareupdates
+    shortNames:
+    - gpufw
+    singular: gpufirmwareupdate
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Device
+      type: string
+      jsonPath: .spec.pciDeviceID
+    - name: Method
+      type: string
+      jsonPath: .spec.updateMethod
+    - name: State
+      type: string
+      jsonPath: .status.state
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.messages[0]
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: A firmware update of Intel GPUs.
+        type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: '!(oldSelf.?status.?state.orValue('''') in [''draining'', ''updating'', ''canary_done'', ''cleanup'',
+            ''error_cleanup'']) || (has(self.spec.updateMethod) ? has(oldSelf.spec.updateMethod) && self.spec.updateMethod
+            == oldSelf.spec.updateMethod : !has(oldSelf.spec.updateMethod))'
+          message: updateMethod cannot change while the update runs
+        - rule: '!(oldSelf.?status.?state.orValue('''') in [''draining'', ''updating'', ''canary_done'', ''cleanup'',
+            ''error_cleanup'']) || (has(self.spec.nodeSelector) ? has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector
+            == oldSelf.spec.nodeSelector : !has(oldSelf.spec.nodeSelector))'
+          message: nodeSelector cannot change while the update runs
+        - rule: '!(oldSelf.?status.?state.orValue('''') in [''draining'', ''updating'', ''canary_done'', ''cleanup'',
+            ''error_cleanup'']) || (has(self.spec.updaterImage) ? has(oldSelf.spec.updaterImage) && self.spec.updaterImage
+            == oldSelf.spec.updaterImage : !has(oldSelf.spec.updaterImage))'
+          message: updaterImage cannot change while the update runs
+        - rule: '!(oldSelf.?status.?state.orValue('''') in [''draining'', ''updating'', ''canary_done'', ''cleanup'',
+            ''error_cleanup'']) || (has(self.spec.pciDeviceID) ? has(oldSelf.spec.pciDeviceID) && self.spec.pciDeviceID
+            == oldSelf.spec.pciDeviceID : !has(oldSelf.spec.pciDeviceID))'
+          message: pciDeviceID cannot change while the update runs
+        - rule: '!(oldSelf.?status.?state.orValue('''') in [''draining'', ''updating'', ''canary_done'', ''cleanup'',
+            ''error_cleanup'']) || (has(self.spec.content) ? has(oldSelf.spec.content) && self.spec.content == oldSelf.spec.content
+            : !has(oldSelf.spec.content))'
+          message: content cannot change while the update runs
+        - rule: '!(oldSelf.?status.?state.orValue('''') in [''draining'', ''updating'', ''canary_done'', ''cleanup'',
+            ''error_cleanup'']) || (has(self.spec.amcCredentialsSecret) ? has(oldSelf.spec.amcCredentialsSecret)
+            && self.spec.amcCredentialsSecret == oldSelf.spec.amcCredentialsSecret : !has(oldSelf.spec.amcCredentialsSecret))'
+          message: amcCredentialsSecret cannot change while the update runs
+        - rule: '!(oldSelf.?status.?state.orValue('''') in [''draining'', ''updating'', ''canary_done'', ''cleanup'',
+            ''error_cleanup'']) || (has(self.spec.updateTaint) ? has(oldSelf.spec.updateTaint) && self.spec.updateTaint
+            == oldSelf.spec.updateTaint : !has(oldSelf.spec.updateTaint))'
+          message: updateTaint cannot change while the update runs
+        properties:
+          spec:
+            required:
+            - updateMethod
+            - updaterImage
+            - content
+            - pciDeviceID
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .amcCredentialsSecret
+              message: is needed for a file of type AMC
+              rule: self.?amcCredentialsSecret.orValue('') != '' || self.content.files.all(f, f.type != 'AMC')
+            properties:
+              updateMethod:
+                description: One node first, or as many at once as the budget allows.
+                enum:
+                - canary
+                - direct
+                type: string
+              updaterImage:
+                description: With `xpu-smi`.
+                maxLength: 512
+                minLength: 1
+                pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                type: string
+              content:
+                required:
+                - containerImage
+                - files
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .containerImage
+                  message: must be pinned by digest if any file has a checksum
+                  rule: self.containerImage.contains('@sha256:') || self.files.all(file, !has(file.checksum))
+                properties:
+                  containerImage:
+                    description: With the files and `update.sh` under `/fwupdate`, and a shell.
+                    maxLength: 512
+                    minLength: 1
+                    pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                    type: string
+                  files:
+                    description: Flashed in this order.
+                    items:
+                      required:
+                      - type
+                      - filename
+                      type: object
+                      properties:
+                        type:
+                          description: As `xpu-smi` names it.
+                          enum:
+                          - GFX
+                          - GFX_DATA
+                          - GFX_CODE_DATA
+                          - GFX_PSCBIN
+                          - AMC
+                          - FAN_TABLE
+                          - VR_CONFIG
+                          - OPROM_CODE
+                          - OPROM_DATA
+                          type: string
+                        filename:
+                          description: Under `/fwupdate`.
+                          maxLength: 253
+                          pattern: ^[a-zA-Z0-9_][a-zA-Z0-9._-]*$
+                          type: string
+                        checksum:
+                          description: Checked before any node is touched, and again on each.
+                          maxLength: 71
+                          pattern: ^sha256:[0-9a-f]{64}$
+                          type: string
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - filename
+                    x-kubernetes-list-type: map
+              pciDeviceID:
+                description: Only nodes that have such a card are touched.
+                maxLength: 16
+                pattern: ^(0x[0-9a-f]{4})$
+                type: string
+              nodeSelector:
+                additionalProperties:
+                  maxLength: 63
+                  pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
+                  type: string
+                description: Of those.
+                maxProperties: 32
+                type: object
+                x-kubernetes-validations:
+                - message: every key must be a valid label key
+                  rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
+              tolerations:
+                description: Accepted. The Jobs tolerate everything.
+                items:
+                  type: object
+                  x-kubernetes-validations:
+                  - fieldPath: .operator
+                    message: must be Exists when there is no key
+                    rule: self.?key.orValue('') != '' || self.?operator.orValue('') == 'Exists'
+                  - fieldPath: .value
+                    message: must be empty when the operator is Exists
+                    rule: self.?operator.orValue('') != 'Exists' || self.?value.orValue('') == ''
+                  - fieldPath: .tolerationSeconds
+                    message: needs the effect NoExecute
+                    rule: '!has(self.tolerationSeconds) || self.?effect.orValue('''') == ''NoExecute'''
+                  properties:
+                    key:
+                      maxLength: 317
+                      type: string
+                    operator:
+                      enum:
+                      - ''
+                      - Equal
+                      - Exists
+                      - Lt
+                      - Gt
+                      type: string
+                    value:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
+                      type: string
+                    effect:
+                      enum:
+                      - ''
+                      - NoSchedule
+                      - PreferNoSchedule
+                      - NoExecute
+                      type: string
+                    tolerationSeconds:
+                      type: integer
+                maxItems: 64
+                type: array
+              imagePullSecret:
+                description: In the controller's namespace.
+                maxLength: 253
+                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                type: string
+              updateTaint:
+                default: gpufirmware-update
+                description: Put on a node, with `NoSchedule`, beside the cordon.
+                maxLength: 317
+                pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
+                type: string
+              amcCredentialsSecret:
+                description: In the controller's namespace, with `username` and `password`.
+                maxLength: 253
+                pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                type: string
+              holdAfterCanary:
+                default: false
+                description: Wait after the canary, until this is set back.
+                type: boolean
+              insecureSkipTLSVerify:
+                description: Accepted. Images are pulled by the nodes, under their own settings.
+                type: boolean
+              drainTimeoutSeconds:
+                default: 0
+                description: For a node's GPU pods to go. 0 waits for ever.
+                maximum: 2592000
+                minimum: 0
+                type: integer
+              timeoutSeconds:
+                default: 3600
+                description: For a node's Job.
+                maximum: 2592000
+                minimum: 1
+                type: integer
+          status:
+            type: object
+            properties:
+              state:
+                default: ''
+                description: Empty while the content is checked.
+                enum:
+                - ''
+                - draining
+                - updating
+                - canary_done
+                - cleanup
+                - error_cleanup
+                - completed
+                - error
+                type: string
+              revision:
+                description: Of the spec that the rest describes.
+                maxLength: 253
+                type: string
+              messages:
+                description: What blocks each node, and what has failed.
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 50
+                type: array
+              nodeInfos:
+                type: object
+                properties:
+                  allNodes:
+                    description: Chosen once, at the start.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 5000
+                    type: array
+                  pendingNodes:
+                    description: Not touched yet.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 5000
+                    type: array
+                  drainingNodes:
+                    description: Cordoned.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 5000
+                    type: array
+                  updatingNodes:
+                    description: Being flashed or validated.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 5000
+                    type: array
+                  completedNodes:
+                    description: Done.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 5000
+                    type: array
+                  errorNodes:
+                    description: Failed, and uncordoned.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 5000
+                    type: array
+                  jobs:
+                    description: They go with this object.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 5000
+                    type: array

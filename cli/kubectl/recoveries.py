@@ -1,0 +1,77 @@
+"""What `kubectl gpu recovery` does."""
+
+import secrets
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.lifecycle.recovery import EventState
+from gpuyard.cli.kubectl import fleet
+from gpuyard.cli.kubectl.answers import Answer, table
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import RECOVERY
+
+# Used ones are kept for audit, as long as there is room.
+_KEPT = 200
+
+
+async def events(client: Client) -> Answer:
+    found = [event | {"plan": plan["metadata"]["name"]} for plan, event in await _events(client)]
+    rows = [
+        (
+            e["id"],
+            e["plan"],
+            e["nodeName"],
+            e["gpuBDF"],
+            e["reason"],
+            e["recoveryType"]["type"],
+            e["state"],
+            e.get("retryCount", 0),
+            e.get("stateMessage", ""),
+        )
+        for e in found
+    ]
+    head = "EVENT", "PLAN", "NODE", "SLOT", "REASON", "TYPE", "STATE", "RETRIES", "MESSAGE"
+    return Answer(
+        {"events": found}, table(head, *rows) if rows else ["No plan has a GPU that needs recovery."]
+    )
+
+
+async def approve(client: Client, name: str, more: Json, *, dry_run: bool) -> Answer:
+    starting = [
+        (plan, event) for plan, event in await _events(client) if event["id"].startswith(name.strip().lower())
+    ]
+    found = [own for own in starting if own[1]["id"] == name] or starting
+    if len(found) != 1:
+        some = ", ".join(event["id"] for _, event in found[:5])
+        raise GpuyardError(
+            f"{name} is the start of several events: {some}" if found else f"there is no event {name}"
+        )
+    ((plan, event),) = found
+    if event["state"] not in (EventState.WAITING_APPROVAL, EventState.FAILED, EventState.MISSING_FIRMWARE):
+        raise GpuyardError(f"{event['id']} is {event['state']}, and needs no approval")
+    stored = plan["spec"].get("approvals", [])
+    spent = [own for own in stored if own.get("consumed")][: max(len(stored) - _KEPT, 0)]
+    # A second one would allow a second attempt.
+    kept = [
+        own
+        for own in stored
+        if own not in spent and (own.get("consumed") or own.get("eventId") != event["id"])
+    ]
+    approval = {"id": f"app-{secrets.token_hex(4)}", "eventId": event["id"], **more}
+    if not dry_run:
+        metadata = {"resourceVersion": plan["metadata"]["resourceVersion"]}
+        await client.patch(
+            RECOVERY.path(name=plan["metadata"]["name"]),
+            {"metadata": metadata, "spec": {"approvals": [*kept, approval]}},
+        )
+    type_ = more.get("override", {}).get("recoveryType", event["recoveryType"]["suggestedType"])
+    verb = "would approve" if dry_run else "approved"
+    line = f"{verb} {event['id']}: {type_} of {event['nodeName']}/{event['gpuBDF']}"
+    return Answer({"plan": plan["metadata"]["name"], "approval": approval, "dryRun": dry_run}, [line])
+
+
+async def _events(client: Client) -> list[tuple[Json, Json]]:
+    return [
+        (plan, event)
+        for plan in await fleet.listed(client, RECOVERY)
+        for event in plan.get("status", {}).get("events", ())
+    ]

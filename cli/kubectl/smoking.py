@@ -1,0 +1,124 @@
+"""What `kubectl gpu smoke` does."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import asdict
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.lifecycle import record
+from gpuyard.api.lifecycle.names import VALIDATE_ANNOTATION, VALIDATION_ANNOTATION
+from gpuyard.api.lifecycle.stages import Result, Stage, verdict
+from gpuyard.cli.kubectl import fleet
+from gpuyard.cli.kubectl.answers import Answer, table
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import CLAIM, DEVICE_CLASS, GPU_CLASS, NODE, POD, POLICY, Kind
+from gpuyard.kube.pods import RESTRICTED, ending, pod_trouble
+
+_POLL_SECONDS = 0.5
+
+
+async def of_nodes(client: Client, names: Sequence[str], selector: str | None, seconds: float) -> Answer:
+    """The controller does the work, so the result is the node's condition too."""
+    with_gpus = {placed.node for placed in await fleet.gpus(client)}
+    if selector:
+        names = [
+            own["name"]
+            for own in await client.metadata(NODE.path(), {"labelSelector": selector})
+            if own["name"] in with_gpus
+        ]
+    if absent := sorted(set(names) - with_gpus):
+        raise GpuyardError(f"{absent[0]} has no GPU that gpuyard knows")
+    if not names:
+        raise GpuyardError("no node with a GPU is selected")
+    request, deadline, found = secrets.token_hex(8), time.monotonic() + seconds, dict[str, Sequence[Stage]]()
+    for name in names:
+        await client.patch(
+            NODE.path(name=name), {"metadata": {"annotations": {VALIDATE_ANNOTATION: request}}}
+        )
+    for name in names:
+        while (last := await _last(client, name)).request != request:
+            if time.monotonic() > deadline:
+                raise GpuyardError(
+                    f"after {seconds:g} s {name} has no result; it needs a policy, "
+                    "and a node that is ready and not in maintenance"
+                )
+            await asyncio.sleep(_POLL_SECONDS)
+        found[name] = last.stages
+    return _answer(found)
+
+
+async def of_class(client: Client, name: str, namespace: str, image: str | None, seconds: float) -> Answer:
+    """As a tenant would get it: in their namespace, under their quota, and not as root."""
+    if pooled := await client.find(GPU_CLASS.path(name=name)):
+        name = _variant(pooled.get("status", {}).get("deviceClassNames", []), name)
+    elif not await client.find(DEVICE_CLASS.path(name=name)):
+        raise GpuyardError(f"there is no GPUClass or DeviceClass {name}")
+    own, deadline = f"gpuyard-smoke-{secrets.token_hex(4)}", time.monotonic() + seconds
+    container = {
+        "name": "validate",
+        "image": image or await _agent_image(client),
+        "args": ["validate", "--report=/dev/termination-log"],
+        "securityContext": RESTRICTED,
+        "resources": {"claims": [{"name": "gpu"}]},
+    }
+    specs: dict[Kind, Json] = {
+        CLAIM: {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": name}}]}},
+        POD: {
+            "restartPolicy": "Never",
+            "containers": [container],
+            "resourceClaims": [{"name": "gpu", "resourceClaimName": own}],
+            "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+        },
+    }
+    async with AsyncExitStack() as made:
+        for kind, spec in specs.items():
+            pod = await client.create(kind.path(namespace), kind.new(own, namespace, spec))
+            made.push_async_callback(client.delete, kind.path(namespace, own), {})
+        while not ending(pod) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            pod = await client.get(POD.path(namespace, own))
+    if not (stages := record.reported((ending(pod) or {}).get("message", ""))):
+        why = pod_trouble(pod) or f"it did not end within {seconds:g} s"
+        raise GpuyardError(f"a pod with a claim for {name} gave no result: {why}")
+    return _answer({pod["spec"]["nodeName"]: stages})
+
+
+async def _last(client: Client, node: str) -> record.Validation:
+    return record.validation(
+        (await client.get(NODE.path(name=node)))["metadata"].get("annotations", {}).get(VALIDATION_ANNOTATION)
+    )
+
+
+def _variant(variants: Sequence[str], name: str) -> str:
+    """A class whose GPUs are shared may have no whole one."""
+    if not variants:
+        raise GpuyardError(f"the GPUClass {name} has no DeviceClass yet")
+    return next((own for own in variants if own.startswith(f"{name}.time-slicing.")), variants[0])
+
+
+async def _agent_image(client: Client) -> str:
+    images = [
+        image
+        for policy in await fleet.listed(client, POLICY)
+        if (image := policy.get("status", {}).get("image"))
+    ]
+    if not images:
+        raise GpuyardError("no policy is in force, so give --image")
+    return str(images[0])
+
+
+def _answer(found: Mapping[str, Sequence[Stage]]) -> Answer:
+    rows = [
+        (node, own.vendor, own.name, own.result, own.message)
+        for node, stages in found.items()
+        for own in stages
+    ]
+    nodes = [
+        {"node": node, "result": verdict(stages), "stages": list(map(asdict, stages))}
+        for node, stages in found.items()
+    ]
+    lines = table(("NODE", "VENDOR", "STAGE", "RESULT", "MESSAGE"), *rows)
+    return Answer({"nodes": nodes}, lines, any(own["result"] is not Result.PASSED for own in nodes))

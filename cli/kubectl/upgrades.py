@@ -1,0 +1,185 @@
+"""What `kubectl gpu upgrade` does."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.labels import selects
+from gpuyard.api.lifecycle import record
+from gpuyard.api.lifecycle.driver import DriverSpec
+from gpuyard.api.lifecycle.names import DRIVER_LABEL, RECORD_ANNOTATION, RETRY_ANNOTATION
+from gpuyard.api.sentinel import DEVICES_ANNOTATION
+from gpuyard.cli.kubectl import fleet
+from gpuyard.cli.kubectl.answers import Answer, duration, table
+from gpuyard.cli.kubectl.registry import has_image
+from gpuyard.kube.client import Client, Json, timestamp
+from gpuyard.kube.kinds import DRIVER, NODE, POD, POLICY, Kind
+from gpuyard.kube.pods import spared
+from gpuyard.vendors.nvidia.dialect.pods import driver_image
+from gpuyard.vendors.nvidia.readings import VENDOR
+
+_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
+_PRESENCE = {True: "found", False: "MISSING", None: "not checked"}
+
+
+async def plan(client: Client, name: str, version: str | None, *, offline: bool) -> Answer:
+    (pool,) = await _pools(client, name)
+    try:
+        spec = DriverSpec.model_validate(pool["spec"] | ({"version": version} if version else {}))
+    except ValidationError:
+        raise GpuyardError(f"{version!r:.80} is neither an image's tag nor a digest") from None
+    members = {
+        own["name"]
+        for own in await client.metadata(NODE.path(), {"labelSelector": DRIVER_LABEL})
+        if own["labels"][DRIVER_LABEL].startswith(f"{name}.")
+    }
+    cards = {
+        placed.node: placed
+        for placed in await fleet.gpus(client)
+        if placed.node in members and placed.gpu.vendor == VENDOR
+    }
+    budgets, nodes = await client.items(_BUDGET.path()) or [], []
+    for node, placed in sorted(cards.items()):
+        info, running = placed.item["status"]["nodeInfo"], placed.gpu.driver_version
+        changes = not f"{running}.".startswith(f"{spec.version}.")
+        pods = await client.items(POD.path(), {"fieldSelector": f"spec.nodeName={node}"}) if changes else ()
+        holders = [_fate(pod, spec, budgets) for pod in pods or () if "nvidia.com" in _devices(pod)]
+        image = driver_image(spec, info.get("os"), info.get("kernel"))
+        nodes.append(
+            {
+                "node": node,
+                "running": running,
+                "changes": changes,
+                "kernel": info.get("kernel"),
+                "image": image,
+                "pods": holders,
+            }
+        )
+    counts = Counter(own["image"] for own in nodes if own["changes"])
+    images = [
+        {"image": image, "nodes": count, "found": None if offline else await has_image(image, client.timeout)}
+        for image, count in counts.items()
+    ]
+    lines = [f"{name}: {sum(counts.values())} of {len(nodes)} nodes would go to {spec.version}"]
+    lines += [f"  {own['image']}: {_PRESENCE[own['found']]}, for {own['nodes']} nodes" for own in images]
+    for own in (own for own in nodes if own["changes"]):
+        lines.append(f"{own['node']}: runs {own['running'] or 'no driver'} on {own['kernel']}")
+        lines += [f"  {pod['pod']}: {pod['fate']}" for pod in own["pods"]]
+    if not spec.upgrade_policy.auto_upgrade:
+        lines.append("Nothing starts until upgradePolicy.autoUpgrade is on.")
+    return Answer(
+        {"pool": name, "version": spec.version, "nodes": nodes, "images": images},
+        lines,
+        any(own["found"] is False for own in images),
+    )
+
+
+async def status(client: Client, name: str | None) -> Answer:
+    pools = await _pools(client, name)
+    nodes = [
+        own | {"work": f"driver/{p['metadata']['name']}"}
+        for p in pools
+        for own in p.get("status", {}).get("nodes", ())
+    ]
+    for node in () if name else await client.metadata(NODE.path(), {}):
+        with suppress(GpuyardError):
+            current = record.record(node.get("annotations", {}).get(RECORD_ANNOTATION)).current
+            if current and not current.owner.startswith("driver/"):
+                found = {"node": node["name"], "step": current.step.value, "since": timestamp(current.since)}
+                nodes.append(found | {"blocker": current.blocker, "work": current.owner})
+    summaries = [
+        {
+            "pool": p["metadata"]["name"],
+            "version": p["spec"]["version"],
+            "paused": p["spec"].get("upgradePolicy", {}).get("paused", False),
+        }
+        | {key: p.get("status", {}).get(key, 0) for key in ("current", "desired")}
+        for p in pools
+    ]
+    lines = [
+        "{pool}: {current} of {desired} nodes run {version}".format(**own) + ", paused" * own["paused"]
+        for own in summaries
+    ]
+    rows = [
+        (own["node"], own["work"], own["step"], _since(own), own.get("blocker", ""))
+        for own in nodes
+        if own["step"] != "Done"
+    ]
+    lines += (
+        table(("NODE", "WORK", "STEP", "FOR", "BLOCKER"), *rows) if rows else ["No node is in maintenance."]
+    )
+    return Answer({"pools": summaries, "nodes": nodes}, lines, any(own["step"] == "Failed" for own in nodes))
+
+
+async def switch(client: Client, name: str | None, *, paused: bool, dry_run: bool) -> Answer:
+    """With no pool's name, it is the policy's switch, which holds for all maintenance."""
+    retry = {} if paused else {"metadata": {"annotations": {RETRY_ANNOTATION: str(time.time())}}}
+    own = {"spec": {"upgradePolicy": {"paused": paused}}} if name else {}
+    changes = [(DRIVER, item, retry | own) for item in await _pools(client, name) if retry or own]
+    changes += (
+        []
+        if name
+        else [
+            (POLICY, item, {"spec": {"disruption": {"paused": paused}}})
+            for item in await fleet.listed(client, POLICY)
+        ]
+    )
+    for kind, item, change in () if dry_run else changes:
+        await client.patch(kind.path(name=item["metadata"]["name"]), change)
+    verb = ("would pause" if paused else "would resume") if dry_run else "paused" if paused else "resumed"
+    still = (
+        []
+        if paused or name
+        else [
+            i["metadata"]["name"]
+            for k, i, _ in changes
+            if k is DRIVER and i["spec"].get("upgradePolicy", {}).get("paused")
+        ]
+    )
+    lines = [
+        f"{verb} {f'the pool {name}' if name else 'all maintenance'}",
+        *(f"the pool {own} is paused by its own spec" for own in still),
+    ]
+    return Answer({"pool": name, "paused": paused, "dryRun": dry_run}, lines)
+
+
+async def _pools(client: Client, name: str | None) -> list[Json]:
+    pools = await fleet.listed(client, DRIVER)
+    if name and name not in (names := [pool["metadata"]["name"] for pool in pools]):
+        raise GpuyardError(f"there is no GPUDriver {name}; there are: {', '.join(names) or 'none'}")
+    return [pool for pool in pools if name in (None, pool["metadata"]["name"])]
+
+
+def _since(step: Json) -> str:
+    return (
+        duration(time.time() - datetime.fromisoformat(step["since"]).timestamp()) if "since" in step else "-"
+    )
+
+
+def _devices(pod: Json) -> str:
+    """Whatever names its GPUs' resources or drivers. Claims show only in the agent's annotation."""
+    if pod["status"].get("phase") in ("Succeeded", "Failed"):
+        return ""
+    limits = [own.get("resources", {}).get("limits") for own in pod["spec"]["containers"]]
+    return f"{pod['metadata'].get('annotations', {}).get(DEVICES_ANNOTATION, '')} {limits}"
+
+
+def _fate(pod: Json, spec: DriverSpec, budgets: list[Json]) -> Json:
+    metadata, rules = pod["metadata"], spec.upgrade_policy.pod_deletion
+    labels = metadata.get("labels", {})
+    blocking = [
+        own["metadata"]["name"]
+        for own in budgets
+        if own["metadata"]["namespace"] == metadata["namespace"]
+        and not own.get("status", {}).get("disruptionsAllowed")
+        if (selector := own["spec"].get("selector")) is not None and selects(selector, labels)
+    ]
+    fate = spared(pod, force=rules.force, delete_empty_dir=rules.delete_empty_dir)
+    fate = fate or (
+        f"the disruption budget {blocking[0]} allows no eviction now" if blocking else "would be evicted"
+    )
+    return {"pod": f"{metadata['namespace']}/{metadata['name']}", "fate": fate}

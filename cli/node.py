@@ -1,0 +1,145 @@
+"""The commands that the controller's pods run on nodes."""
+
+import hashlib
+import json
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.cli import options
+from gpuyard.cli.logs import logged
+from gpuyard.cli.options import option, seconds
+from gpuyard.vendors.host import Host
+
+
+def mps(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The claim's, which the agent writes to.")],
+    host_root: options.HostRoot = Path("/"),
+    driver_root: options.DriverRoot = None,
+    driver_timeout: options.DriverTimeout = 10,
+    log_level: options.LogLevel = options.Level.INFO,
+) -> None:
+    """Run one claim's MPS daemons. The controller starts this where it is needed."""
+    from gpuyard.vendors.nvidia.hardware.supervisor import supervise
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with logged(log_level):
+        supervise(Host(host_root.resolve(), None, driver_root, driver_timeout), folder.absolute())
+
+
+def runtime(
+    configure: Annotated[
+        str,
+        option("--configure", "Of containerd, crio and docker. The others are restored.", metavar="NAME,..."),
+    ] = "",
+    configs: Annotated[
+        list[str] | None, option("--config", "If it is not the usual.", metavar="NAME=FILE")
+    ] = None,
+    sockets: Annotated[list[str] | None, option("--socket", "The same.", metavar="NAME=FILE")] = None,
+    handlers: Annotated[list[str] | None, option("--handler", "To add.", metavar="NAME=PROGRAM")] = None,
+    default: Annotated[str | None, option("--default-handler", "One of those.", metavar="NAME")] = None,
+    hook: Annotated[str | None, option("--hook", "A prestart hook for CRI-O.", metavar="PROGRAM")] = None,
+    reload_timeout: Annotated[float, seconds("--reload-timeout", "For a runtime to serve again.")] = 60,
+    host_root: options.HostRoot = Path("/"),
+    metrics_port: options.MetricsPort = 8080,
+    metrics_address: options.MetricsAddress = None,
+    log_level: options.LogLevel = options.Level.INFO,
+) -> None:
+    """Turn CDI on in this node's container runtimes, and keep it so."""
+    import asyncio
+
+    from gpuyard.kubeletplugin.runtimes import kinds, service
+
+    host, names = Host(host_root.resolve()), set(configure.lower().replace(",", " ").split())
+    known = kinds.Containerd, kinds.Crio, kinds.Docker
+    if unknown := names - {kind.name for kind in known}:
+        raise typer.BadParameter(f"{min(unknown)!r} is not a runtime", param_hint="--configure")
+    files, places = _pairs(configs, "--config"), _pairs(sockets, "--socket")
+    wanted = kinds.Wanted(_pairs(handlers, "--handler"), default, hook)
+    each: dict[kinds.Runtime, kinds.Wanted | None] = {
+        kind(host, files.get(kind.name), places.get(kind.name)): wanted if kind.name in names else None
+        for kind in known
+    }
+    each[kinds.CrioHook(host, None, places.get("crio"))] = wanted if "crio" in names else None
+    with logged(log_level):
+        asyncio.run(service.run(each, reload_timeout, metrics_address, metrics_port))
+
+
+def validate(
+    expected: Annotated[
+        list[str] | None, option("--expect", "Unset is whatever is there.", metavar="VENDOR=COUNT")
+    ] = None,
+    linked: Annotated[
+        list[str] | None, option("--linked", "GPUs that must reach each other.", metavar="SLOT,...")
+    ] = None,
+    report: Annotated[
+        Path | None, option("--report", "Write the stages here too, as JSON.", metavar="FILE")
+    ] = None,
+    dev: Annotated[Path, option("--dev", "Where the device nodes are.", metavar="DIR")] = Path("/dev"),
+) -> None:
+    """Test the GPUs that this container has. It exits with 0 only if they pass."""
+    from gpuyard.api.lifecycle import stages
+    from gpuyard.vendors import registry
+
+    given = _pairs(expected, "--expect")
+    if any(vendor not in registry.VENDORS or not count.isdecimal() for vendor, count in given.items()):
+        raise typer.BadParameter("give a vendor and a number, as nvidia=8", param_hint="--expect")
+    counts = {vendor: int(count) for vendor, count in given.items()}
+    groups = [group.split(",") for group in linked or ()]
+    found = [s for v, n in counts.items() for s in stages.run(v, registry.checks(v, dev, n, groups))]
+    for vendor in () if counts else registry.VENDORS:
+        own = list(stages.run(vendor, registry.checks(vendor, dev, 1, groups)))
+        found += [] if own[0].message.endswith(stages.NO_NODES) else own
+    if not found:
+        found = [
+            stages.Stage(
+                "any", stages.INJECTION, stages.Result.FAILED, f"the container has no GPU; {stages.NO_NODES}"
+            )
+        ]
+    print("\n".join(map(str, found)))
+    if report:
+        report.write_text(json.dumps(list(map(asdict, found))))
+    raise typer.Exit(stages.verdict(found) is not stages.Result.PASSED)
+
+
+def reset(
+    slots: Annotated[list[str], typer.Argument(metavar="PCI_ADDRESS...")],
+    host_root: options.HostRoot = Path("/"),
+    driver_root: options.DriverRoot = None,
+    timeout: Annotated[float, seconds("--timeout", "For each GPU.")] = 300,
+) -> None:
+    """Reset NVIDIA GPUs that nothing has open, with the node's own nvidia-smi."""
+    import asyncio
+
+    from gpuyard.api.gpu import pci_address
+    from gpuyard.vendors.nvidia.hardware.command import Smi
+    from gpuyard.vendors.nvidia.hardware.driver import find_driver
+
+    if wrong := [slot for slot in slots if not pci_address(slot)]:
+        raise typer.BadParameter(f"{wrong[0]!r:.40} is not a PCI address")
+    driver = find_driver(Host(host_root.resolve(), None, driver_root))
+    for slot in slots:
+        print(asyncio.run(Smi(timeout).run(driver, "-i", pci_address(slot) or slot, "--gpu-reset")), end="")
+
+
+def verify(files: Annotated[list[str], typer.Argument(metavar="FILE[=sha256:HEX]...")]) -> None:
+    """Check that firmware files are there, and have these checksums."""
+    for name, _, wanted in (file.partition("=") for file in files):
+        try:
+            with Path(name).open("rb") as file:
+                found = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+        except OSError as error:
+            raise GpuyardError(f"{Path(name).name} cannot be read: {error.strerror}") from None
+        if wanted and found != wanted:
+            raise GpuyardError(f"{Path(name).name} has the checksum {found}, and not {wanted}")
+
+
+def _pairs(items: list[str] | None, flag: str) -> dict[str, str]:
+    if wrong := [item for item in items or () if "=" not in item]:
+        raise typer.BadParameter(f"{wrong[0]!r:.40} has no =", param_hint=flag)
+    return dict(item.split("=", 1) for item in items or ())

@@ -1,0 +1,262 @@
+"""Keeps NVIDIA's driver on the nodes of each GPUDriver, and has the engine replace it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from gpuyard.api.fields import share_of
+from gpuyard.api.lifecycle.driver import MAX_LISTED, PodDeletion
+from gpuyard.api.lifecycle.names import DRIVER_LABEL, LOADING_LABEL, RETRY_ANNOTATION, Step
+from gpuyard.api.lifecycle.record import Current
+from gpuyard.api.telemetry import Family, Series
+from gpuyard.controller.apply import converge, is_ours
+from gpuyard.controller.inventory.slots import Slot, whole
+from gpuyard.controller.kinds import DAEMON_SET, DRIVER, NODE, POD
+from gpuyard.controller.lifecycle import pools
+from gpuyard.controller.lifecycle.pools import Placement, Pool
+from gpuyard.controller.lifecycle.work import (
+    Failure,
+    Manner,
+    Removal,
+    Rollout,
+    Task,
+    View,
+    Waiting,
+    addresses,
+)
+from gpuyard.controller.observer import Observer
+from gpuyard.controller.reports import write_status
+from gpuyard.controller.summaries import DriverPod, Node
+from gpuyard.kube.client import Client, Json, label_selector, timestamp
+from gpuyard.kube.conditions import condition
+from gpuyard.vendors.nvidia.dialect import pods
+from gpuyard.vendors.nvidia.readings import VENDOR
+
+_MAX_RESTARTS = 10
+_FAILED, _WAITING, _INSTALLING, _ALONE, _DONE = "Failed", "Waiting", "Installing", "LeftAlone", "Done"
+_ORDER = (_FAILED, *Step, _INSTALLING, _WAITING, _ALONE, _DONE)
+_STATES = {_FAILED: "upgrade-failed", _WAITING: "upgrade-required", _DONE: "upgrade-done"} | {
+    step.value: state for step, state in pods.STATES.items()
+}
+_GAUGES = {
+    steps: Family(f"gpu_operator_nodes_upgrades_{name}", "gauge", f"Nodes whose driver upgrade {meaning}.")
+    for name, steps, meaning in (
+        ("in_progress", tuple(Step), "is under way"),
+        ("done", (_DONE,), "is done"),
+        ("failed", (_FAILED,), "has failed"),
+        ("pending", (_WAITING,), "has not started"),
+    )
+}
+
+
+class Drivers:
+    def __init__(self, client: Client, observer: Observer) -> None:
+        self._client = client
+        self._observer = observer
+        self._pools: list[Pool] = []
+        self._placed: dict[str, Placement] = {}
+        self._pods: dict[str, DriverPod] = {}
+        self._failures: list[str] = []
+        self._steps = Counter[str]()
+        self._has_sets = True
+
+    def series(self) -> Iterator[Series]:
+        if self._pools:
+            yield from (
+                (family, {}, sum(self._steps[step] for step in steps)) for steps, family in _GAUGES.items()
+            )
+
+    async def rollouts(self, view: View) -> list[Rollout]:
+        self._pools = list(filter(None, map(Pool.of, self._observer.drivers.values())))
+        self._placed = dict(pools.placements(view, self._pools)) if self._pools else {}
+        self._pods = {
+            pod.node: pod for pod in sorted(self._observer.driver_pods.values(), key=lambda p: not p.ending)
+        }
+        if self._pools or self._has_sets:
+            await self._converge(view)
+        return [self._rollout(view, pool) for pool in self._pools]
+
+    async def report(self, view: View, waiting: Waiting) -> None:
+        steps: dict[str, list[Json]] = {pool.name: [] for pool in self._pools}
+        for name, node in view.nodes.items():
+            step = None
+            if placement := self._placed.get(name):
+                steps[placement.pool.name].append(step := self._step(view, node, placement, waiting))
+            await self._label(view, node, placement, step["step"] if step else None)
+        self._steps = Counter(own["step"] for some in steps.values() for own in some)
+        for pool in self._pools:
+            failures = [text for text in self._failures if f"-{pool.name}-" in text]
+            await write_status(self._client, DRIVER, pool.item, _status(pool, steps[pool.name], failures))
+
+    async def _converge(self, view: View) -> None:
+        """A DaemonSet stays, as it is, while any node's label still chooses it."""
+        path, wanted = DAEMON_SET.path(view.installation.namespace), pools.daemon_sets(view, self._placed)
+        stored = list(
+            filter(
+                is_ours, await self._client.items(path, {"labelSelector": label_selector(pools.PART)}) or ()
+            )
+        )
+        kept = {
+            pools.set_name(group) for node in view.nodes.values() if (group := node.labels.get(DRIVER_LABEL))
+        }
+        kept -= {item["metadata"]["name"] for item in wanted}
+        outcome = await converge(
+            self._client, {DAEMON_SET: [i for i in stored if i["metadata"]["name"] not in kept]}, wanted
+        )
+        self._failures, self._has_sets = (
+            [*outcome.failures, *(f"{name} is not ours" for name in outcome.foreign)],
+            bool(stored or wanted),
+        )
+
+    def _rollout(self, view: View, pool: Pool) -> Rollout:
+        policy, tasks = pool.spec.upgrade_policy, {}
+        nodes = [name for name, own in self._placed.items() if own.pool is pool and not own.left_alone]
+        for name in nodes:
+            current = view.current(name, pool.owner)
+            # Once the old pod may have gone, the node has to be seen through.
+            touched = current and current.step.reached(Step.ACTING)
+            skipped = view.nodes[name].labels.get(pods.SKIP_LABEL) == "true"
+            if touched or (policy.auto_upgrade and not skipped and self._is_outdated(view, name)):
+                cards = [s for s in view.cards(name, VENDOR) if s.gpu and not s.gpu.pci.on_vfio]
+                pod = self._pods.get(name)
+                tasks[name] = Task(
+                    addresses(cards) if pools.is_loaded(view, name) else (), pod.uid if pod else ""
+                )
+        paused = "it is paused" if policy.paused else self._failures[0] if self._failures else None
+        manner = Manner(
+            canaries=policy.canaries,
+            paused=paused,
+            at_once=policy.max_parallel_upgrades or None,
+            max_unavailable=share_of(policy.max_unavailable, len(nodes)),
+            job_selector=policy.wait_for_completion.pod_selector,
+            job_seconds=policy.wait_for_completion.timeout_seconds,
+            removal=_removal(policy.pod_deletion),
+            drain=_removal(policy.drain, policy.drain.pod_selector) if policy.drain.enable else None,
+            acting_seconds=policy.timeout_seconds,
+            keeps_failed=True,
+        )
+        retry = pool.item["metadata"].get("annotations", {}).get(RETRY_ANNOTATION, "")
+        act, flaw = partial(self._replace, view), partial(_wrong_version, pool.spec.version)
+        return Rollout(pool.owner, pool.revision, VENDOR, manner, tasks, act, nodes, retry, flaw)
+
+    def _is_outdated(self, view: View, name: str) -> bool:
+        node, placement, pod = view.nodes[name], self._placed[name], self._pods.get(name)
+        if node.labels.get(DRIVER_LABEL) != placement.group:
+            return DRIVER_LABEL in node.labels and pools.is_loaded(view, name)
+        requested = node.notes.get(pods.REQUESTED_ANNOTATION) == "true"
+        return bool(pod and not pod.ending and (pod.digest != placement.pool.revision or requested))
+
+    async def _replace(self, view: View, name: str, current: Current) -> str | None:
+        placement, pod, node = self._placed[name], self._pods.get(name), view.nodes[name]
+        if node.labels.get(DRIVER_LABEL) != placement.group or pods.REQUESTED_ANNOTATION in node.notes:
+            metadata = {
+                "labels": {DRIVER_LABEL: placement.group},
+                "annotations": {pods.REQUESTED_ANNOTATION: None},
+            }
+            await self._client.patch(NODE.path(name=name), {"metadata": metadata})
+        if not pod or pod.ending:
+            return "the old driver pod is ending" if pod else "the new driver pod has not been placed yet"
+        if pod.uid == current.subject or (pod.digest, pod.group) != (current.revision, placement.group):
+            await self._client.delete(POD.path(view.installation.namespace, pod.name), {"uid": pod.uid})
+            return "the old driver pod is ending"
+        if pod.restarts > _MAX_RESTARTS and not pod.ready:
+            raise Failure(_unready(pod))
+        return None if pod.ready else _unready(pod)
+
+    def _step(self, view: View, node: Node, placement: Placement, waiting: Waiting) -> Json:
+        pod, owner = self._pods.get(node.name), placement.pool.owner
+        if current := view.current(node.name, owner):
+            found = {
+                "step": _FAILED if current.failed else current.step.value,
+                "since": timestamp(current.since),
+                "blocker": current.blocker,
+            }
+        elif placement.left_alone:
+            found = {"step": _ALONE, "blocker": placement.left_alone}
+        elif self._is_outdated(view, node.name):
+            off = (
+                f"it has the label {pods.SKIP_LABEL}"
+                if placement.pool.spec.upgrade_policy.auto_upgrade
+                else "upgradePolicy.autoUpgrade is off"
+            )
+            found = {"step": _WAITING, "blocker": waiting.get((owner, node.name), off)}
+        elif not (pod and pod.ready):
+            found = {
+                "step": _INSTALLING,
+                "blocker": _unready(pod) if pod else "its pod has not been placed yet",
+            }
+        else:
+            found = {"step": _DONE}
+        return {"node": node.name, **{key: value[:1024] for key, value in found.items() if value}}
+
+    async def _label(self, view: View, node: Node, placement: Placement | None, step: str | None) -> None:
+        group, pod = node.labels.get(DRIVER_LABEL), self._pods.get(node.name)
+        if not (group or placement):
+            return
+        if (
+            placement and placement.group and not pools.is_loaded(view, node.name)
+        ):  # There is nothing to disturb.
+            group = placement.group
+        elif not placement and self._may_lose_driver(view, node):
+            group = None
+        if not (group or DRIVER_LABEL in node.labels):
+            return
+        # A driver that starts unloads the module that is there, which it cannot while NVML is open.
+        loading = group and not (pod and pod.started and not pod.ending)
+        state = _STATES.get(step) if step and group else None
+        wanted = {DRIVER_LABEL: group, LOADING_LABEL: VENDOR if loading else None, pods.STATE_LABEL: state}
+        if changes := {key: value for key, value in wanted.items() if node.labels.get(key) != value}:
+            await self._client.patch(NODE.path(name=node.name), {"metadata": {"labels": changes}})
+
+    def _may_lose_driver(self, view: View, node: Node) -> bool:
+        """Its pool or its cards have gone. Objects that are missing prove nothing about them."""
+        slots = view.slots.get(node.name, ())
+        pooled = any(pool.name == node.labels[DRIVER_LABEL].partition(".")[0] for pool in self._pools)
+        pooled = pooled and node.labels.get(pods.DEPLOY_LABEL, "true") == "true"
+        in_use = any(slot.name in view.busy for slot in slots if slot.gpu and slot.gpu.vendor == VENDOR)
+        return not in_use and (not pooled or bool(whole(slots)))
+
+
+def _removal(rules: PodDeletion, selector: str = "") -> Removal:
+    return Removal(
+        rules.timeout_seconds, True, rules.force, rules.delete_empty_dir, selector, (), pods.SPARE_LABEL
+    )
+
+
+def _unready(pod: DriverPod) -> str:
+    return f"the driver pod {pod.name} is not ready" + f": {pod.trouble}" * bool(pod.trouble)
+
+
+def _wrong_version(version: str, slot: Slot, _: Current) -> str | None:
+    """An old module that could not be unloaded goes on answering."""
+    running = (slot.gpu and slot.gpu.driver_version) or ""
+    if re.fullmatch("[0-9.]+", version) and not f"{running}.".startswith(f"{version}."):
+        return f"it runs the driver {running}, and not {version}"
+    return None
+
+
+def _status(pool: Pool, steps: Sequence[Json], failures: Sequence[str]) -> Json:
+    ordered = sorted(steps, key=lambda own: (_ORDER.index(own["step"]), own["node"]))
+    counts: Mapping[str, int] = Counter(own["step"] for own in steps)
+    desired, done = len(steps) - counts[_ALONE], counts[_DONE]
+    if failures:
+        verdict = "False", "ApplyFailed", failures[0]
+    elif done == desired:
+        alone = f"; left alone: {counts[_ALONE]}" * bool(counts[_ALONE])
+        verdict = "True", "Current" if desired else "NoNodes", f"nodes that run it: {done}{alone}"
+    else:
+        worst = ordered[0]
+        reason = "Upgrading" if worst["step"] in tuple(Step) else worst["step"]
+        verdict = (
+            "False",
+            reason,
+            f"{done} of {desired} nodes run it; {worst['node']}: {worst.get('blocker', worst['step'])}",
+        )
+    return {
+        "observedGeneration": pool.item["metadata"]["generation"],
+        "conditions": [condition(pool.item, "Ready", *verdict)],
+        "desired": desired,
+        "current": done,
+        "nodes": ordered[:MAX_LISTED],
+    }

@@ -1,0 +1,211 @@
+"""Puts the engine, its kinds of work and validation together, as one chore."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.lifecycle import record
+from gpuyard.api.lifecycle.names import DRIVER_LABEL, RECORD_ANNOTATION
+from gpuyard.api.physical.names import ConditionType
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.api.telemetry import Family, Series
+from gpuyard.controller.disruption.occupants import Finder
+from gpuyard.controller.disruption.warden import Warden
+from gpuyard.controller.index import Index
+from gpuyard.controller.installation import Installation
+from gpuyard.controller.inventory.slots import by_node
+from gpuyard.controller.lifecycle import migmode
+from gpuyard.controller.lifecycle.drivers import Drivers
+from gpuyard.controller.lifecycle.engine import Engine, is_conflict
+from gpuyard.controller.lifecycle.firmware import Firmware
+from gpuyard.controller.lifecycle.jobs import Jobs
+from gpuyard.controller.lifecycle.recovery import Recovery
+from gpuyard.controller.lifecycle.steps import NodeSteps
+from gpuyard.controller.lifecycle.validation import Inspection
+from gpuyard.controller.lifecycle.validator import Validator
+from gpuyard.controller.lifecycle.work import View, Waiting
+from gpuyard.controller.observer import Observer
+from gpuyard.controller.plan import Verdict
+from gpuyard.controller.summaries import Node
+from gpuyard.daemon.chore import STARTING, Chore
+from gpuyard.daemon.events import Events, about_node
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.conditions import is_true
+
+_POLL_SECONDS = 0.5
+_RESYNC_SECONDS = 30
+# Every pod in the fleet wakes us, and a pass looks at every node.
+_GATHER_SECONDS, _SECONDS_A_GPU = 0.1, 0.0002
+_NO_POLICY = PolicySpec.model_validate({"resourceRegistration": "none"})
+_NODES = Family("gpuyard_controller_maintenance_nodes", "gauge", "Nodes in maintenance, by work and step.")
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        client: Client,
+        observer: Observer,
+        warden: Warden,
+        events: Events,
+        installation: Installation,
+        changed: Callable[[], None],
+    ) -> None:
+        self.chore = Chore("maintenance", self._pass, _RESYNC_SECONDS, waits=client.timeout * 12)
+        self._client = client
+        self._observer = observer
+        self._warden = warden
+        self._events = events
+        self._installation = installation
+        self._changed = changed
+        self._policy: tuple[PolicySpec | None, bool] | None = None
+        self._jobs = Jobs(client, installation.namespace)
+        self._validator = Validator(client, installation.namespace)
+        self._inspection = Inspection(client, self._validator)
+        self._blocking: dict[str, list[str]] = {}
+        self._drivers = Drivers(client, observer)
+        self._firmware = Firmware(client, observer, self._jobs)
+        self._recovery = Recovery(client, observer, self._jobs, self._blocking)
+        self._engine: Engine | None = None
+        self._unreported: set[str] = set()
+        """The owners that have no status of their own."""
+        self._said: Verdict | None = None
+        self._has_jobs = self._has_pods = True
+        indexes: list[Index[Any]] = [observer.nodes, observer.slots, observer.driver_pods, *self._resources]
+        for index in indexes:
+            index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS + observer.slots.size * _SECONDS_A_GPU))
+
+    @property
+    def _resources(self) -> tuple[Index[Json], ...]:
+        return self._observer.drivers, self._observer.firmware, self._observer.recovery
+
+    def follow(self, spec: PolicySpec | None, *, leaving: bool) -> None:
+        """While a policy is on its way out, nothing new is started. With none, all is given back."""
+        if (spec, leaving) != self._policy:
+            self._policy = spec, leaving
+            self.chore.wake()
+
+    async def run(self) -> None:
+        """On the leader."""
+        try:
+            async with aiohttp.ClientSession(auto_decompress=False) as session:
+                finder = Finder(self._client, session, self._observer, self._installation.namespace)
+                self._steps = NodeSteps(
+                    self._client, finder, self._warden.evictor, self._jobs, self._validator, self._blocking
+                )
+                self._engine = Engine(self._client, self._warden.budget, self._steps, self._tell)
+                self._has_jobs = self._has_pods = True
+                await self.chore.run()
+        finally:
+            self._policy = self._engine = None
+
+    def verdict(self) -> Verdict | None:
+        """Only while there is anything to say."""
+        if self.chore.problem not in (None, STARTING):
+            return Verdict("False", "Failing", str(self.chore.problem))
+        records = self._engine.records if self._engine else {}
+        failed = {}
+        for name, own in records.items():
+            for owner, outcome in own.done.items():
+                if outcome.failure and owner in self._unreported:
+                    failed[name] = f"{owner}: {outcome.failure}"
+            if own.current and own.current.failed:
+                failed[name] = f"{own.current.owner}: {own.current.blocker}"
+        if failed:
+            return Verdict(
+                "False", "NodesFailed", "; ".join(f"{n}: {why}" for n, why in sorted(failed.items())[:3])
+            )
+        return None
+
+    def holdup(self) -> str | None:
+        """Why the policy cannot go yet."""
+        if names := sorted(item["metadata"]["name"] for item in self._observer.drivers.values()):
+            return f"deletion would leave GPUDrivers with no controller; delete first: {', '.join(names)}"
+        for node in self._observer.nodes.values():
+            if DRIVER_LABEL in node.labels:
+                return f"deletion waits for the driver on {node.name}, which goes once no pod has its GPUs"
+            with suppress(GpuyardError):
+                if record.record(node.notes.get(RECORD_ANNOTATION)).current:
+                    return f"deletion waits for the maintenance of {node.name}"
+        return None
+
+    async def clear(self) -> None:
+        self._policy = None
+        await self.chore.fresh()
+        await self._jobs.prune(())
+        await self._validator.prune()
+        for node in self._observer.nodes.values():
+            await self._inspection.clear(node)
+
+    def series(self) -> Iterator[Series]:
+        currents = (
+            [own.current for own in self._engine.records.values() if own.current] if self._engine else []
+        )
+        counts = Counter(
+            (own.owner.partition("/")[0], "Failed" if own.failed else own.step.value) for own in currents
+        )
+        yield from ((_NODES, {"work": work, "step": step}, count) for (work, step), count in counts.items())
+        yield from (*self._drivers.series(), *self._recovery.series())
+        yield from self._inspection.series(self._observer.nodes.values())
+
+    def _tell(self, node: str, reason: str, message: str) -> None:
+        say = self._events.warn if reason == "Failed" else self._events.note
+        say(f"GPUMaintenance{reason}", message, about_node(node))
+
+    async def _pass(self) -> None:
+        observer = self._observer
+        if not (self._policy and self._engine and observer.slots.listings and observer.nodes.listings):
+            return
+        if not (observer.driver_pods.listings and all(map(observer.knows, self._resources))):
+            self.chore.rest(_POLL_SECONDS)
+            return
+        try:
+            await self._work(self._engine, *self._policy)
+        except GpuyardError as error:
+            if not is_conflict(error):
+                raise
+            self.chore.rest(_GATHER_SECONDS)
+        finally:
+            if (verdict := self.verdict()) != self._said:
+                self._said = verdict
+                self._changed()
+
+    async def _work(self, engine: Engine, spec: PolicySpec | None, leaving: bool) -> None:
+        nodes = {node.name: node for node in self._observer.nodes.values()}
+        await engine.look(nodes)
+        wanted = spec and (
+            spec.validation.enabled or spec.nvidia.reset_for_mig_mode or any(i.size for i in self._resources)
+        )
+        traces = any(node.notes or node.conditions or node.has_marks for node in nodes.values())
+        if not (wanted or traces or self._has_jobs or self._has_pods or self._warden.budget.places):
+            return
+        self._steps.view = view = self._view(spec or _NO_POLICY, nodes, engine)
+        sources = (self._recovery, self._drivers, self._firmware) if spec else ()
+        resets = migmode.rollouts(view, self._jobs)
+        self._unreported = {own.owner for own in resets}
+        rollouts = [own for source in sources for own in await source.rollouts(view)] + resets
+        if leaving or view.spec.disruption.paused:
+            why = "the policy is being deleted" if leaving else "all maintenance is paused"
+            rollouts = [replace(own, manner=replace(own.manner, paused=why)) for own in rollouts]
+        waiting: Waiting = await engine.advance(rollouts, nodes, view.spec.disruption.limit(len(view.slots)))
+        for source in sources:
+            await source.report(view, waiting)
+        validating = not leaving and await self._inspection.validate(view)
+        if spec:
+            await self._inspection.show(view)
+        if self._has_pods or self._validator.running:
+            self._has_pods = await self._validator.prune()
+        if self._has_jobs or rollouts:
+            self._has_jobs = await self._jobs.prune([own.owner for own in rollouts])
+        if engine.active or validating or self._has_pods or self._firmware.polling or self._recovery.polling:
+            self.chore.rest(_POLL_SECONDS + self._observer.slots.size * _SECONDS_A_GPU)
+
+    def _view(self, spec: PolicySpec, nodes: dict[str, Node], engine: Engine) -> View:
+        slots = self._observer.slots.values()
+        claimed = {device for claim in self._observer.claims.values() for device in claim.cards}
+        busy = {s.name for s in slots if s.devices & claimed or is_true(s.item, ConditionType.IN_USE)}
+        return View(spec, self._installation, nodes, by_node(slots), engine.records, busy)

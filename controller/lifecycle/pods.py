@@ -1,0 +1,86 @@
+"""The pods that work on one node for a while, as data."""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from gpuyard.controller.components.agent_pod import PRIVILEGED, pull_secrets, unexpanded
+from gpuyard.controller.components.daemons import ACCOUNT
+from gpuyard.controller.lifecycle.work import View
+from gpuyard.kube.client import Json
+from gpuyard.kube.pods import RESTRICTED
+from gpuyard.vendors.intel.pods import CONTENT, STAGING
+
+_STAGED = {"name": "update", "mountPath": STAGING}
+_STAGING_VOLUME = {"name": "update", "emptyDir": {"medium": "Memory", "sizeLimit": "64Mi"}}
+_TELLS = {"terminationMessagePolicy": "FallbackToLogsOnError"}
+
+
+def base(view: View, *secrets: str | None) -> Json:
+    return {
+        "restartPolicy": "Never",
+        "serviceAccountName": ACCOUNT,
+        "automountServiceAccountToken": False,
+        "priorityClassName": view.installation.priority_class,
+        "imagePullSecrets": [
+            *pull_secrets(view.spec, view.installation),
+            *({"name": s} for s in secrets if s),
+        ],
+        "tolerations": [{"operator": "Exists"}],
+    }
+
+
+def ours(view: View, name: str, *arguments: str) -> Json:
+    """A container that runs one of gpuyard's commands."""
+    image = {"image": view.installation.image, "imagePullPolicy": view.installation.pull_policy}
+    return {
+        "name": name,
+        **image,
+        "args": list(map(unexpanded, arguments)),
+        "securityContext": RESTRICTED,
+        **_TELLS,
+    }
+
+
+def intel(
+    view: View, tool: Json, content: str | None = None, files: Sequence[str] = (), *, trial: bool = False
+) -> Json:
+    """`tool` is the container with `xpu-smi`. A `trial` only pulls the images and checks the files."""
+    copy = {
+        "name": "fw-copy",
+        "image": content,
+        "command": ["sh", "-c", f"cp {CONTENT}/* {STAGING} && chmod a+r {STAGING}/*"],
+    }
+    check = ours(view, "verify", "verify", *(f"{STAGING}/{file}" for file in files))
+    main = {"name": "updater", **_TELLS, **tool, "volumeMounts": [_STAGED]}
+    if trial:
+        main |= {
+            "command": ["sh", "-c", "command -v xpu-smi || { echo this image has no xpu-smi; exit 1; }"],
+            "env": [],
+        }
+    else:
+        main["securityContext"] = {"privileged": True, "runAsUser": 0}
+        main["volumeMounts"] = [_STAGED, {"name": "sys", "mountPath": "/sys"}]
+    return {
+        "initContainers": [own | _TELLS | {"volumeMounts": [_STAGED]} for own in (copy, check) if content],
+        "containers": [main],
+        "volumes": [_STAGING_VOLUME, *[_host(view, "sys", "sys")] * (not trial)],
+    }
+
+
+def nvidia_reset(view: View, slots: Sequence[str]) -> Json:
+    root = view.installation.driver_root
+    container = ours(
+        view, "reset", "reset", "--host-root=/host", *[f"--driver-root={root}"] * bool(root), *slots
+    )
+    mounts = [
+        {"name": "host", "mountPath": "/host", "readOnly": True},
+        {"name": "sys", "mountPath": "/host/sys"},
+    ]
+    return {
+        "containers": [container | {"securityContext": PRIVILEGED, "volumeMounts": mounts}],
+        "volumes": [_host(view, "host", ""), _host(view, "sys", "sys")],
+    }
+
+
+def _host(view: View, name: str, path: str) -> Json:
+    return {"name": name, "hostPath": {"path": str(PurePosixPath(view.installation.host_root, path))}}

@@ -1,0 +1,108 @@
+"""What the engine is given to do."""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gpuyard.api.lifecycle.record import Current, Record
+from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.installation import Installation
+from gpuyard.controller.inventory.slots import Slot
+from gpuyard.controller.summaries import Node
+
+NO_RECORD = Record()
+
+Action = Callable[[str, Current], Awaitable[str | None]]
+"""Called for a node until it returns no blocker, also after a restart. It may raise Failure."""
+Waiting = Mapping[tuple[str, str], str]
+"""By owner and node, why work has not started."""
+
+
+class Failure(Exception):
+    """Of a node's maintenance, where a GpuyardError is only tried again."""
+
+
+@dataclass(frozen=True)
+class Removal:
+    """Which pods may be evicted, and how long they have. 0 is for ever."""
+
+    seconds: int = 0
+    evicts: bool = True
+    force: bool = True
+    delete_empty_dir: bool = True
+    selector: str = ""
+    spared_namespaces: Collection[str] = ()
+    spared_label: str | None = None
+
+
+@dataclass(frozen=True)
+class Manner:
+    canaries: int = 0
+    hold_after_canaries: bool = False
+    paused: str | None = None
+    """Why no further node starts."""
+    at_once: int | None = None
+    max_unavailable: int | None = None
+    """Among `Rollout.nodes`, whatever made them so."""
+    job_selector: str = ""
+    job_seconds: int = 0
+    removal: Removal = Removal()
+    drain: Removal | None = None
+    """Of the node's other pods too, if `removal` runs out of time."""
+    acting_seconds: int = 0
+    returning_seconds: int = 300
+    keeps_failed: bool = False
+    """A failed node stays cordoned, and keeps its place. Otherwise it is given back."""
+    stops_at_failure: bool = False
+    taint: str | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    slots: Sequence[str]
+    """The GPUs whose pods have to go."""
+    subject: str = ""
+    heals: Sequence[str] = ()
+    """The GPUs that must work afterwards, though they did not before."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    owner: str
+    revision: str
+    vendor: str
+    manner: Manner
+    tasks: Mapping[str, Task]
+    """By node. One that is under way and has no task any longer is given back."""
+    act: Action
+    nodes: Collection[str] = ()
+    """All that it concerns, done or not."""
+    retry: str = ""
+    flaw: Callable[[Slot, Current], str | None] = lambda *_: None
+    """Why a GPU that has come back is still not as it should be."""
+
+
+@dataclass(frozen=True)
+class View:
+    """The cluster at the start of a pass."""
+
+    spec: PolicySpec
+    installation: Installation
+    nodes: Mapping[str, Node]
+    slots: Mapping[str, Sequence[Slot]]
+    records: Mapping[str, Record]
+    """It follows the engine's own writes."""
+    busy: Collection[str] = field(default_factory=set)
+    """The names of the slots that pods or claims have."""
+
+    def cards(self, node: str, vendor: str) -> list[Slot]:
+        return [s for s in self.slots.get(node, ()) if s.gpu and s.gpu.vendor == vendor and s.gpu.on_bus]
+
+    def record(self, node: str) -> Record:
+        return self.records.get(node, NO_RECORD)
+
+    def current(self, node: str, owner: str) -> Current | None:
+        return found if (found := self.record(node).current) and found.owner == owner else None
+
+
+def addresses(slots: Collection[Slot]) -> list[str]:
+    return sorted(slot.gpu.address for slot in slots if slot.gpu)

@@ -1,0 +1,15 @@
+# NVIDIA's driver for the nodes labelled pool=h100. Change `version` to upgrade, and back to roll back.
+apiVersion: gpuyard.dev/v1alpha1
+kind: GPUDriver
+metadata:
+  name: h100
+spec:
+  nodeSelector: {pool: h100}
+  repository: registry.example/nvidia
+  version: 580.105.08
+  upgradePolicy:
+    autoUpgrade: true
+    canaries: 2
+    maxParallelUpgrades: 0
+    maxUnavailable: 5%
+    waitForCompletion: {podSelector: "batch.kubernetes.io/job-name", timeoutSeconds: 21600}

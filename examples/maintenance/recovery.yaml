@@ -1,0 +1,8 @@
+# List the H100s that need a reset. None gets one before `kubectl gpu recovery approve`.
+apiVersion: gpuyard.dev/v1alpha1
+kind: GPURecoveryPlan
+metadata:
+  name: h100
+spec:
+  deviceId: "0x2330"
+  defaultResetType: nvidia

@@ -1,0 +1,58 @@
+"""What a Pod says of itself."""
+
+from gpuyard.kube.client import Json
+
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+"""A container's security context that meets the strictest Pod Security level."""
+
+
+def controllers(pod: Json) -> list[str]:
+    """Their kinds."""
+    return [own["kind"] for own in pod["metadata"].get("ownerReferences", ()) if own.get("controller")]
+
+
+def spared(pod: Json, *, force: bool, delete_empty_dir: bool) -> str | None:
+    """Why `kubectl drain` would not evict it."""
+    if not (force or controllers(pod)):
+        return "no controller would replace it, and force is off"
+    if not delete_empty_dir and any("emptyDir" in own for own in pod["spec"].get("volumes", ())):
+        return "it would lose an emptyDir, and deleteEmptyDir is off"
+    return None
+
+
+def ending(pod: Json) -> Json | None:
+    """The terminated state of its first container."""
+    return next(
+        (own["state"].get("terminated") for own in pod.get("status", {}).get("containerStatuses", ())), None
+    )
+
+
+def only_on(node: str) -> Json:
+    """An affinity, which unlike a node's name lets the scheduler allocate claims."""
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+
+
+def pod_trouble(pod: Json) -> str | None:
+    """Why it does not run, or how it ended badly."""
+    status = pod.get("status", {})
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting, ended = (container["state"].get(key, {}) for key in ("waiting", "terminated"))
+        if waiting.get("reason") == "CrashLoopBackOff":
+            ended = container.get("lastState", {}).get("terminated", {})
+        if ended.get("exitCode"):
+            said = " ".join(ended.get("message", "").split())[-300:]
+            return f"{container['name']} exited with {ended['exitCode']}" + f": {said}" * bool(said)
+        if waiting.get("reason") not in (None, "PodInitializing", "ContainerCreating"):
+            return f"{container['name']}: {waiting['reason']}: {waiting.get('message', ''):.300}".rstrip(": ")
+    unplaced = (
+        c.get("message")
+        for c in status.get("conditions", ())
+        if (c["type"], c["status"]) == ("PodScheduled", "False")
+    )
+    return next(unplaced, None) or status.get("message") or None

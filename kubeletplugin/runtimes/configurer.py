@@ -1,0 +1,175 @@
+"""Brings one runtime's file to what is wanted, or back to what it was.
+
+What is needed to undo an edit is stored before it is made. Stopping undoes nothing, or every update of this
+program would restart the runtime twice.
+"""
+
+import asyncio
+import base64
+import logging
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.lifecycle.names import digest
+from gpuyard.kubeletplugin import stored
+from gpuyard.kubeletplugin.files import publish_file
+from gpuyard.kubeletplugin.runtimes import documents
+from gpuyard.kubeletplugin.runtimes.documents import Edit
+from gpuyard.kubeletplugin.runtimes.kinds import Runtime, Wanted, settle
+from gpuyard.vendors.host import resolve
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+STATE_FOLDER = "/var/lib/gpuyard"
+
+_PRIVATE = 0o600  # It may hold a registry's password.
+
+State = dict[str, Any]
+
+
+class Configurer:
+    def __init__(self, runtime: Runtime, seconds: float) -> None:
+        self._runtime = runtime
+        self._seconds = seconds
+        self._state_path = runtime.host.path(f"{STATE_FOLDER}/runtime-{runtime.name}.json")
+
+    async def converge(self, wanted: Wanted | None) -> str:
+        """None undoes. Returns how things stand. What has failed is not tried again on the same file."""
+        runtime, state = self._runtime, self._load()
+        if state.get("config", runtime.config) != runtime.config:  # Another file was edited before.
+            asked, runtime.config = runtime.config, state["config"]
+            try:
+                await self.converge(None)
+            finally:
+                runtime.config = asked
+            state = {}
+        if not (wanted or state):
+            return "left alone"
+        if wanted and not runtime.pid() and not state.get("reloading"):
+            return "does not run here"
+        now = self._read()
+        base = self._without_ours(now, state)
+        made = self._edits(base, wanted) if wanted else []
+        target = documents.rewrite(base or b"", runtime.config, made) if made else base
+        attempt = digest(_text(now), _text(target))
+        if state.get("failed") == attempt:
+            raise GpuyardError(state["why"])
+        texts = {"original": _text(base), "written": _text(target)}
+        after = {"config": runtime.config, **texts, "edits": list(map(asdict, made))}
+        if (
+            self._parse(target) != self._parse(now)
+            or (not wanted and target != now)
+            or state.get("reloading")
+        ):
+            await self._change(now, target, wanted, state, after, attempt)
+        elif wanted:
+            return "configured"
+        self._save(after if made else {})
+        return "configured" if wanted else "restored"
+
+    async def _change(
+        self,
+        now: bytes | None,
+        target: bytes | None,
+        wanted: Wanted | None,
+        before: State,
+        after: State,
+        attempt: str,
+    ) -> None:
+        runtime = self._runtime
+        if running := bool(runtime.pid()):
+            await self._check(target, wanted)
+        self._save(after | {"edits": [*after["edits"], *before.get("edits", ())], "reloading": True})
+        self._write(target)
+        if not (running or wanted):
+            return
+        try:
+            await asyncio.to_thread(runtime.reload)
+            await settle(runtime, wanted, self._seconds)
+        except (GpuyardError, OSError) as error:
+            # After a crash, the file may already have been the one that fails.
+            if before.get("reloading"):
+                now, before = _bytes(after["original"]), {}
+                attempt = digest(_text(now), _text(target))
+            why = f"the change was undone, since {error}"
+            self._write(now)
+            self._save(before | {"config": runtime.config, "failed": attempt, "why": why})
+            with suppress(GpuyardError, OSError):
+                await asyncio.to_thread(runtime.reload)
+            raise GpuyardError(why) from None
+        log.info("reloaded", extra={"runtime": runtime.name, "file": runtime.config})
+
+    async def _check(self, target: bytes | None, wanted: Wanted | None) -> None:
+        host = self._runtime.host
+        programs = [*wanted.handlers.values(), *filter(None, [wanted.hook])] if wanted else []
+        if absent := [name for name in programs if not resolve(host.root, name)]:
+            raise GpuyardError(f"{absent[0]} is not installed")
+        if target is None:
+            return
+        # Beside the real one, for its relative imports. Its name keeps any runtime from reading it.
+        path = self._path().with_name(f".{self._path().name}.candidate")
+        publish_file(path, target, _PRIVATE)
+        try:
+            await asyncio.to_thread(self._runtime.check, f"/{path.relative_to(host.root)}", wanted)
+        finally:
+            path.unlink()
+
+    def _edits(self, base: bytes | None, wanted: Wanted) -> list[Edit]:
+        document = self._parse(base)
+        try:
+            return documents.edits(document, self._runtime.settings(document, wanted))
+        except (TypeError, AttributeError):
+            raise GpuyardError(f"{self._runtime.config} has a value where a table belongs") from None
+
+    def _without_ours(self, now: bytes | None, state: State) -> bytes | None:
+        """Byte for byte, unless somebody has edited the file since."""
+        if now is None or ("written" in state and _text(now) == state["written"]):
+            return now and _bytes(state["original"])
+        undoing = documents.reverse(self._parse(now), [Edit(**own) for own in state.get("edits", ())])
+        return documents.rewrite(now, self._runtime.config, undoing)
+
+    def _parse(self, data: bytes | None) -> documents.Document:
+        return documents.parse(data or b"", self._runtime.config)
+
+    def _path(self) -> Path:
+        return resolve(self._runtime.host.root, self._runtime.config) or self._runtime.host.path(
+            self._runtime.config
+        )
+
+    def _read(self) -> bytes | None:
+        with suppress(FileNotFoundError), self._path().open("rb") as file:
+            return file.read(documents.MAX_BYTES + 1)
+        return None
+
+    def _write(self, data: bytes | None) -> None:
+        path = self._path()
+        if data is None:
+            return path.unlink(missing_ok=True)
+        return publish_file(path, data, path.stat().st_mode if path.exists() else 0o644)
+
+    def _load(self) -> State:
+        try:
+            return stored.read(self._state_path, VERSION) or {}
+        except stored.Unreadable as error:
+            raise GpuyardError(
+                f"{self._state_path.name} cannot be used, so nothing is changed: {error}"
+            ) from None
+
+    def _save(self, state: State) -> None:
+        if state:
+            stored.write(self._state_path, VERSION, state)
+        else:
+            for path in self._state_path.parent.glob(f"{self._state_path.name}*"):
+                path.unlink()
+
+
+def _text(data: bytes | None) -> str | None:
+    return None if data is None else base64.b64encode(data).decode()
+
+
+def _bytes(text: str | None) -> bytes | None:
+    return None if text is None else base64.b64decode(text)

@@ -1,0 +1,32 @@
+"""Drivers, firmware, recovery, validation and runtimes, on two nodes with real kubelets."""
+
+import pytest
+
+from e2e.cluster import Cluster
+from e2e.space import why_no_namespaces
+from tests.lifecycle import images
+from tests.lifecycle.yard import Yard
+from tests.site_fixtures import network  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster(blank=True) as cluster:
+        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def kubelet_nodes(cluster):
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
+    nodes = [cluster.add_kubelet_node() for _ in range(2)]
+    for node in nodes:
+        images.load_ours(node)
+    return nodes
+
+
+@pytest.fixture
+def site(cluster, network, simulate, tmp_path):  # noqa: F811
+    with Yard(cluster, simulate, tmp_path) as site:
+        yield site

@@ -1,0 +1,179 @@
+"""Edits of the runtimes' settings. Here their daemons are stand-ins that take what they are told."""
+
+import asyncio
+import json
+import tomllib
+
+import pytest
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.kubeletplugin.runtimes import configurer
+from gpuyard.kubeletplugin.runtimes.kinds import Containerd, Crio, CrioHook, Docker, Wanted
+from gpuyard.vendors.host import Host
+
+PROGRAM = "/toolkit/nvidia-container-runtime"
+WANTED = Wanted({"nvidia": PROGRAM}, "nvidia", PROGRAM)
+PLUGINS = {2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}
+CONTAINERD = """\
+# Kept by hand.
+version = {version}
+imports = ["conf.d/*.toml"]
+
+[plugins."{plugin}".containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2"
+  options = {{ SystemdCgroup = true }}  # As the kubelet has it.
+"""
+FILES = {
+    Containerd: CONTAINERD.format(version=2, plugin=PLUGINS[2]),
+    Docker: '{"log-driver":   "journald", "features": {"buildkit": true}}',
+    Crio: None,
+    CrioHook: None,
+}
+
+
+@pytest.fixture
+def daemon(tmp_path, monkeypatch):
+    async def settle(runtime, wanted, _):
+        await runtime.confirm(wanted)
+
+    monkeypatch.setattr(configurer, "settle", settle)
+    for name in ("sys", "toolkit"):
+        (tmp_path / name).mkdir()
+    (tmp_path / PROGRAM[1:]).touch()
+
+    def make(kind, content):
+        class Daemon(kind):
+            reloads, refusal, trouble = 0, None, None
+
+            def pid(self):
+                return 42
+
+            def check(self, candidate, wanted):
+                if self.refusal:
+                    raise GpuyardError(self.refusal)
+
+            def reload(self):
+                self.reloads += 1
+
+            async def confirm(self, wanted):
+                if self.trouble:
+                    raise self.trouble
+
+            def converge(self, wanted):
+                return asyncio.run(configurer.Configurer(self, 1).converge(wanted))
+
+            def content(self):
+                return self.path.read_bytes() if self.path.exists() else None
+
+        own = Daemon(Host(tmp_path))
+        own.path = own.host.path(own.config)
+        own.path.parent.mkdir(parents=True, exist_ok=True)
+        if content is not None:
+            own.path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return own
+
+    return make
+
+
+@pytest.mark.parametrize("version", PLUGINS)
+@pytest.mark.parametrize("saved", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_containerd_keeps_its_settings_and_comments_and_the_handler_is_like_runc(daemon, version, saved):
+    text = CONTAINERD.format(version=version, plugin=PLUGINS[version])
+    own = daemon(Containerd, original := text.replace("\n", saved[1]).encode(saved[0]))
+    own.converge(WANTED)
+    assert all(comment in own.path.read_text() for comment in ("# Kept by hand.", "# As the kubelet has it."))
+    expected = tomllib.loads(text)
+    (section := expected["plugins"][PLUGINS[version]])["enable_cdi"] = True
+    section["containerd"]["default_runtime_name"] = "nvidia"
+    section["containerd"]["runtimes"]["nvidia"] = {
+        "runtime_type": "io.containerd.runc.v2",
+        "options": {"SystemdCgroup": True, "BinaryName": PROGRAM},
+    }
+    assert tomllib.loads(own.path.read_text()) == expected
+    own.converge(None)
+    assert own.content() == original
+
+
+def test_several_runtimes_on_one_node_are_each_reloaded_once_and_restored_byte_for_byte(daemon, tmp_path):
+    each = _, docker, crio, hook = [daemon(*own) for own in FILES.items()]
+    before = [own.content() for own in each]
+    (tmp_path / "etc/crio/crio.conf").write_text('[crio.runtime.runtimes.crun]\nmonitor_path = "/bin/conmon"')
+    assert [own.converge(WANTED) for own in each * 2] == ["configured"] * 8
+    assert json.loads(docker.content()) == {
+        "log-driver": "journald",
+        "features": {"buildkit": True, "cdi": True},
+        "runtimes": {"nvidia": {"path": PROGRAM, "args": []}},
+        "default-runtime": "nvidia",
+    }
+    section = tomllib.loads(crio.path.read_text())["crio"]["runtime"]
+    assert section["runtimes"]["nvidia"] == {
+        "monitor_path": "/bin/conmon",
+        "runtime_path": PROGRAM,
+        "runtime_type": "oci",
+    }
+    assert hook.config.startswith(section["hooks_dir"][-1])
+    assert json.loads(hook.content())["hook"]["path"] == PROGRAM
+    assert [own.converge(None) for own in each * 2] == ["restored"] * 4 + ["left alone"] * 4
+    assert [(own.content(), own.reloads) for own in each] == [(content, 2) for content in before]
+    assert not list(tmp_path.glob("var/lib/gpuyard/*"))
+
+
+def test_what_somebody_has_changed_since_survives_the_removal(daemon):
+    own = daemon(Docker, FILES[Docker])
+    own.converge(WANTED)
+    own.path.write_text(json.dumps(json.loads(own.content()) | {"default-runtime": "kata", "debug": True}))
+    own.converge(None)
+    assert json.loads(own.content()) == json.loads(FILES[Docker]) | {"default-runtime": "kata", "debug": True}
+
+
+def test_a_file_that_the_daemon_refuses_is_never_written_and_one_that_breaks_it_is_undone_once(daemon):
+    own = daemon(Containerd, FILES[Containerd])
+    with pytest.raises(GpuyardError, match="/absent is not installed"):
+        own.converge(Wanted({"nvidia": "/absent"}))
+    own.refusal = "unknown key"
+    with pytest.raises(GpuyardError, match="unknown key"):
+        own.converge(WANTED)
+    assert (own.path.read_text(), own.reloads) == (FILES[Containerd], 0)
+    own.refusal, own.trouble = None, GpuyardError("it does not answer")
+    for _ in range(2):
+        with pytest.raises(GpuyardError, match="undone, since it does not answer"):
+            own.converge(WANTED)
+    assert (own.path.read_text(), own.reloads) == (FILES[Containerd], 2)
+    assert list(own.path.parent.iterdir()) == [own.path]
+
+
+def test_an_edit_that_was_cut_short_is_still_undone(daemon):
+    own = daemon(Containerd, FILES[Containerd])
+    own.trouble = RuntimeError("killed")
+    with pytest.raises(RuntimeError):
+        own.converge(WANTED)
+    own.trouble = GpuyardError("it does not answer")
+    with pytest.raises(GpuyardError, match="undone"):
+        own.converge(WANTED)
+    assert own.path.read_text() == FILES[Containerd]
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "complaint"),
+    [
+        (Containerd, "[plugins.cri]\nx = 1", "is of version 1"),
+        (Containerd, "version = ", "cannot be read"),
+        (Containerd, "version = 2\nplugins = 3", "not a table"),
+        (Containerd, "#" * (2**20 + 1), "larger than 1 MiB"),
+        (Docker, "[" * 100_000, "32 levels deep"),
+        (Docker, '{"features": []}', "not a table"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_cannot_be_edited_is_named_and_left(daemon, kind, content, complaint):
+    own = daemon(kind, content)
+    with pytest.raises(GpuyardError, match=complaint):
+        own.converge(WANTED)
+    assert (own.path.read_text(), own.reloads) == (content, 0)
+
+
+def test_a_runtime_that_does_not_run_gets_no_file(tmp_path):
+    (tmp_path / "sys").mkdir()
+    each = [configurer.Configurer(kind(Host(tmp_path)), 1) for kind in (Containerd, Crio, Docker)]
+    assert [asyncio.run(own.converge(WANTED)) for own in each] == ["does not run here"] * 3
+    assert list(tmp_path.iterdir()) == [tmp_path / "sys"]

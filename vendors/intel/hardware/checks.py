@@ -1,0 +1,42 @@
+"""Validates Intel GPUs from inside a container that was given some."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import MIB
+from gpuyard.api.lifecycle.stages import INJECTION, NO_NODES, Check
+from gpuyard.vendors.intel.hardware.drm import device_memory
+from gpuyard.vendors.intel.stack import KERNEL_DRIVERS
+
+
+def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[str, Check]:
+    # Another vendor's card may have one too.
+    nodes = [node for node in sorted(dev.glob("dri/renderD*")) if _driver(node) in (None, *KERNEL_DRIVERS)]
+
+    def injection() -> str:
+        if len(nodes) < count:
+            raise GpuyardError(f"the container has {len(nodes)} render nodes, and not {count}; {NO_NODES}")
+        return f"it has {', '.join(node.name for node in nodes)}"
+
+    def query() -> str:
+        return ", ".join(f"{node.name} has {_memory(node) // MIB} MiB of its own" for node in nodes)
+
+    return {INJECTION: injection, "device-query": query}
+
+
+def _driver(node: Path) -> str | None:
+    with suppress(OSError):
+        return Path("/sys/class/drm", node.name, "device/driver").readlink().name
+    return None
+
+
+def _memory(node: Path) -> int:
+    """Where sysfs does not say which driver it is, the wrong one's query is just refused."""
+    for driver in [known] if (known := _driver(node)) else KERNEL_DRIVERS:
+        try:
+            return device_memory(node, driver)
+        except OSError as error:
+            reason = error.strerror or str(error)
+    raise GpuyardError(f"{node.name} does not answer: {reason}")
