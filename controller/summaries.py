@@ -61,7 +61,11 @@ class Node:
 
     @property
     def has_marks(self) -> bool:
-        return lifecycle.DRIVER_LABEL in self.labels or lifecycle.UNVALIDATED_TAINT in self.taints
+        return self.has_our_driver or lifecycle.UNVALIDATED_TAINT in self.taints
+
+    @property
+    def has_our_driver(self) -> bool:
+        return lifecycle.DRIVER_LABEL in self.labels or lifecycle.LOADING_LABEL in self.labels
 
     @classmethod
     def of(cls, body: Json) -> "Node":
@@ -146,7 +150,8 @@ class Slice:
         ours = any(f"{DOMAIN}/vendor" in device.get("attributes", {}) for device in devices)
         pool = spec["pool"]["name"], spec["pool"].get("generation", 0)
         # From Kubernetes 1.35 on, counters have slices with no device.
-        ours = ours or (not devices and MANAGED_BY.items() <= body["metadata"].get("labels", {}).items())
+        if not devices and spec.get("sharedCounters"):
+            ours = MANAGED_BY.items() <= body["metadata"].get("labels", {}).items()
         return cls(
             spec["driver"], *pool, spec.get("nodeName"), ours, offered, frozenset(usable), alternatives
         )

@@ -53,7 +53,9 @@ async def _roll(kubeconfig: str, revision: str) -> float:
         while True:
             nodes = {node.name: node for node in map(Node.of, await client.items(NODE.path()) or ())}
             await engine.look(nodes)
-            left = [name for name in nodes if not engine.records.get(name, NO_RECORD).outcome("bench", revision)]
+            left = [
+                name for name in nodes if not engine.records.get(name, NO_RECORD).outcome("bench", revision)
+            ]
             if not left:
                 return time.perf_counter() - began
             tasks = dict.fromkeys(left, Task(["slot"]))

@@ -9,6 +9,7 @@ from gpuyard.api.fields import share_of
 from gpuyard.api.lifecycle.driver import MAX_LISTED, PodDeletion
 from gpuyard.api.lifecycle.names import DRIVER_LABEL, LOADING_LABEL, RETRY_ANNOTATION, Step
 from gpuyard.api.lifecycle.record import Current
+from gpuyard.api.physical.names import ConditionType
 from gpuyard.api.telemetry import Family, Series
 from gpuyard.controller.apply import converge, is_ours
 from gpuyard.controller.inventory.slots import Slot, whole
@@ -29,7 +30,7 @@ from gpuyard.controller.observer import Observer
 from gpuyard.controller.reports import write_status
 from gpuyard.controller.summaries import DriverPod, Node
 from gpuyard.kube.client import Client, Json, label_selector, timestamp
-from gpuyard.kube.conditions import condition
+from gpuyard.kube.conditions import condition, is_true
 from gpuyard.vendors.nvidia.dialect import pods
 from gpuyard.vendors.nvidia.readings import VENDOR
 
@@ -59,7 +60,7 @@ class Drivers:
         self._pods: dict[str, DriverPod] = {}
         self._failures: list[str] = []
         self._steps = Counter[str]()
-        self._has_sets = True
+        self.has_sets = True
 
     def series(self) -> Iterator[Series]:
         if self._pools:
@@ -73,7 +74,7 @@ class Drivers:
         self._pods = {
             pod.node: pod for pod in sorted(self._observer.driver_pods.values(), key=lambda p: not p.ending)
         }
-        if self._pools or self._has_sets:
+        if self._pools or self.has_sets:
             await self._converge(view)
         return [self._rollout(view, pool) for pool in self._pools]
 
@@ -89,14 +90,17 @@ class Drivers:
             failures = [text for text in self._failures if f"-{pool.name}-" in text]
             await write_status(self._client, DRIVER, pool.item, _status(pool, steps[pool.name], failures))
 
+    async def clear(self, namespace: str) -> None:
+        """Once no node has a driver of ours."""
+        await converge(self._client, {DAEMON_SET: await self._sets(namespace)}, [])
+
+    async def _sets(self, namespace: str) -> list[Json]:
+        query = {"labelSelector": label_selector(pools.PART)}
+        return list(filter(is_ours, await self._client.items(DAEMON_SET.path(namespace), query) or ()))
+
     async def _converge(self, view: View) -> None:
         """A DaemonSet stays, as it is, while any node's label still chooses it."""
-        path, wanted = DAEMON_SET.path(view.installation.namespace), pools.daemon_sets(view, self._placed)
-        stored = list(
-            filter(
-                is_ours, await self._client.items(path, {"labelSelector": label_selector(pools.PART)}) or ()
-            )
-        )
+        stored, wanted = await self._sets(view.installation.namespace), pools.daemon_sets(view, self._placed)
         kept = {
             pools.set_name(group) for node in view.nodes.values() if (group := node.labels.get(DRIVER_LABEL))
         }
@@ -104,7 +108,7 @@ class Drivers:
         outcome = await converge(
             self._client, {DAEMON_SET: [i for i in stored if i["metadata"]["name"] not in kept]}, wanted
         )
-        self._failures, self._has_sets = (
+        self._failures, self.has_sets = (
             [*outcome.failures, *(f"{name} is not ours" for name in outcome.foreign)],
             bool(stored or wanted),
         )
@@ -192,18 +196,17 @@ class Drivers:
 
     async def _label(self, view: View, node: Node, placement: Placement | None, step: str | None) -> None:
         group, pod = node.labels.get(DRIVER_LABEL), self._pods.get(node.name)
-        if not (group or placement):
-            return
-        if (
-            placement and placement.group and not pools.is_loaded(view, node.name)
-        ):  # There is nothing to disturb.
+        # Neither a driver that starts nor one that ends can unload the module while NVML is open.
+        loading = not (pod and pod.started and not pod.ending)
+        if placement and placement.group and not pools.is_loaded(view, node.name):  # Nothing is disturbed.
             group = placement.group
-        elif not placement and self._may_lose_driver(view, node):
-            group = None
-        if not (group or DRIVER_LABEL in node.labels):
+        elif group and not placement and self._may_lose_driver(view, node):
+            cards, loading = view.cards(node.name, VENDOR), True
+            if not (node.ready and any(is_true(slot.item, ConditionType.DRIVER_READY) for slot in cards)):
+                group = None
+        if not (group or node.labels.keys() & {DRIVER_LABEL, LOADING_LABEL}):
             return
-        # A driver that starts unloads the module that is there, which it cannot while NVML is open.
-        loading = group and not (pod and pod.started and not pod.ending)
+        loading = loading if group else bool(pod)
         state = _STATES.get(step) if step and group else None
         wanted = {DRIVER_LABEL: group, LOADING_LABEL: VENDOR if loading else None, pods.STATE_LABEL: state}
         if changes := {key: value for key, value in wanted.items() if node.labels.get(key) != value}:

@@ -10,7 +10,7 @@ import aiohttp
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.lifecycle import record
-from gpuyard.api.lifecycle.names import DRIVER_LABEL, RECORD_ANNOTATION
+from gpuyard.api.lifecycle.names import RECORD_ANNOTATION
 from gpuyard.api.physical.names import ConditionType
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.api.telemetry import Family, Series
@@ -98,7 +98,7 @@ class Lifecycle:
                     self._client, finder, self._warden.evictor, self._jobs, self._validator, self._blocking
                 )
                 self._engine = Engine(self._client, self._warden.budget, self._steps, self._tell)
-                self._has_jobs = self._has_pods = True
+                self._has_jobs = self._has_pods = self._drivers.has_sets = True
                 await self.chore.run()
         finally:
             self._policy = self._engine = None
@@ -126,7 +126,7 @@ class Lifecycle:
         if names := sorted(item["metadata"]["name"] for item in self._observer.drivers.values()):
             return f"deletion would leave GPUDrivers with no controller; delete first: {', '.join(names)}"
         for node in self._observer.nodes.values():
-            if DRIVER_LABEL in node.labels:
+            if node.has_our_driver:
                 return f"deletion waits for the driver on {node.name}, which goes once no pod has its GPUs"
             with suppress(GpuyardError):
                 if record.record(node.notes.get(RECORD_ANNOTATION)).current:
@@ -136,6 +136,7 @@ class Lifecycle:
     async def clear(self) -> None:
         self._policy = None
         await self.chore.fresh()
+        await self._drivers.clear(self._installation.namespace)
         await self._jobs.prune(())
         await self._validator.prune()
         for node in self._observer.nodes.values():
@@ -177,9 +178,8 @@ class Lifecycle:
     async def _work(self, engine: Engine, spec: PolicySpec | None, leaving: bool) -> None:
         nodes = {node.name: node for node in self._observer.nodes.values()}
         await engine.look(nodes)
-        wanted = spec and (
-            spec.validation.enabled or spec.nvidia.reset_for_mig_mode or any(i.size for i in self._resources)
-        )
+        has_work = self._drivers.has_sets or any(index.size for index in self._resources)
+        wanted = spec and (has_work or spec.validation.enabled or spec.nvidia.reset_for_mig_mode)
         traces = any(node.notes or node.conditions or node.has_marks for node in nodes.values())
         if not (wanted or traces or self._has_jobs or self._has_pods or self._warden.budget.places):
             return

@@ -21,7 +21,7 @@ from gpuyard.kube.pods import ending, pod_trouble
 
 _LABELS = MANAGED_BY | {PART_LABEL: "validation"}
 # After that, somebody else has got a GPU that was free.
-_UNPLACED_SECONDS = 30
+_CONTESTED_SECONDS = 30
 
 
 class Validator:
@@ -31,6 +31,8 @@ class Validator:
         self._client = client
         self._namespace = namespace
         self._written: dict[str, Validation] = {}
+        self._taken: dict[str, set[str]] = {}
+        """The slots that each node's last pod had."""
 
     def last(self, node: Node) -> Validation:
         seen = record.validation(node.notes.get(VALIDATION_ANNOTATION))
@@ -46,7 +48,11 @@ class Validator:
         name, drivers = f"gpuyard-validate-{digest(node, token)}", list(trials.driver_stages(view, node))
         self.running.add(name)
         if not (pod := await self._client.find(POD.path(self._namespace, name))):
-            if not (gpus := trials.free(view, node, drivers)):
+            if self._still_holds(view, node):
+                return "the last validation still has its GPUs"
+            gpus = trials.free(view, node, drivers)
+            self._taken[node] = {slot.name for slot in view.slots.get(node, ()) if slot.gpu in gpus}
+            if not gpus:
                 return await self._store(view, node, token, trials.completed(drivers, (), "no GPU is free"))
             await self._remove(CLAIM, name)
             if claim := trials.claim(view, node, gpus):
@@ -59,7 +65,7 @@ class Validator:
         ended = ending(pod)
         age = time.time() - datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()
         unplaced = (
-            conditions(pod).get("PodScheduled", {}).get("status") == "False" and age > _UNPLACED_SECONDS
+            conditions(pod).get("PodScheduled", {}).get("status") == "False" and age > _CONTESTED_SECONDS
         )
         if is_deleted(pod):
             return f"the pod {name} is ending"
@@ -97,6 +103,10 @@ class Validator:
                 if item["metadata"]["name"] not in needed and not is_deleted(item):
                     await self._remove(kind, item["metadata"]["name"])
         return found
+
+    def _still_holds(self, view: View, node: str) -> bool:
+        recent = time.time() - self.last(view.nodes[node]).time < _CONTESTED_SECONDS
+        return recent and not self._taken.get(node, set()).isdisjoint(view.busy)
 
     async def _remove(self, kind: Kind, name: str) -> None:
         await self._client.delete(kind.path(self._namespace, name), {})

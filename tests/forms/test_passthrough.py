@@ -37,7 +37,7 @@ def test_a_gpu_is_rebound_for_a_claim_only_when_that_is_safe_and_always_comes_ba
     rig.set_card(0, takes=["nvidia", "vfio-pci"])
     assert rig.granted(rig.prepare(claim)) == {f"/dev/vfio/{GROUP}"}
     rig.wait_for_offer([VFIO[0], GPU[1], VFIO[1]])
-    assert "vfio-pci driver is bound" in rig.prepare(rig.allocate("container", GPU[0])).error
+    assert "is still held" in rig.prepare(rig.allocate("container", GPU[0])).error
     assert not rig.prepare(rig.allocate("neighbour", GPU[1])).error
     rig.agent.process.stop(signal.SIGKILL)
     rig.set_card(0, driver=None)  # As if it had died between the two writes.

@@ -109,7 +109,7 @@ def test_five_faults_make_one_short_taint_and_a_command_clears_all_but_the_heat(
     for fault in ("ecc", "remap", "overheat"):
         rig.host.fault(SLOTS[0], fault)
     rig.set_nvml(0, **{"field.162": 1})
-    until("five faults", lambda: len(site.physical(rig)[0]["status"]["faults"]) == 5)
+    until("five faults", lambda: len(site.physical(rig)[0]["status"].get("faults", ())) == 5)
     sick, well = site.wait_for_phases(rig, "Failed", "Ready")
     assert (health(sick)["message"].count("; "), health(well)["status"]) == (4, "True")
     assert (rig.taints(), len(rig.events("GPUUnhealthy"))) == ({GPU[0]: {UNHEALTHY: "Xid"}}, 1)

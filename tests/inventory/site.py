@@ -110,7 +110,7 @@ class Site(Fleet):
     def kubectl_gpu(self, *arguments, code=0):
         command = [GPUYARD.with_name("kubectl-gpu"), *arguments, f"--kubeconfig={self.cluster.kubeconfig}"]
         done = subprocess.run(command, capture_output=True, text=True, env=programs.environment())
-        assert done.returncode == code, done.stderr
+        assert done.returncode == code, done.stdout + done.stderr
         return done
 
     def history(self, done=bool, **query):

@@ -149,7 +149,7 @@ def test_a_card_that_dies_or_vanishes_is_lost_with_its_serial_and_slot(site):
     rig.start()
     assert serial not in serial_labels(site.wait_for_labels(rig, **{"nvidia.com/gpu.count": "7"})).values()
     gone = until(
-        "the message", lambda: "no longer" in (s := site.physical(rig)[3]["status"])["message"] and s
+        "the message", lambda: "no longer" in (s := site.physical(rig)[3]["status"]).get("message", "") and s
     )
     assert (gone["phase"], gone["message"]) == (
         "Lost",

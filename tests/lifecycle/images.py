@@ -37,13 +37,13 @@ def load_firmware(node):
 
 def load_ours(node):
     """The Dockerfile's image, and the same with something that answers for Intel's render nodes."""
-    node.ctr("images", "import", dockerfile.archive())
+    node.ctr("images", "import", base := dockerfile.archive())
     library = compile_driver(node.folder, SOURCES / "render_nodes.c")
     environment = ["LD_PRELOAD=/drm.so", "REGION_MIB=7124"]
     node.ctr(
         "images",
         "import",
-        overlay(dockerfile.archive(), VALIDATOR, {"drm.so": library}, environment, node.folder),
+        overlay(base, VALIDATOR, {"drm.so": library}, environment, node.folder),
     )
 
 

@@ -110,8 +110,8 @@ def test_an_upgrade_rolls_under_running_pods_stops_at_a_broken_canary_and_is_hea
     assert (site.marks(first), site.marks(second), site.living()) == ((False, []), (True, []), ["no-gpu"])
 
     site.api.delete(POOL)
-    site.wait_for_labels(first, **{"gpuyard.dev/driver": None, STATE: None})
-    until("the driver to be unloaded", lambda: first.drivers() == [None, None])
+    site.wait_for_labels(first, **dict.fromkeys(("gpuyard.dev/driver", "gpuyard.dev/driver-loading", STATE)))
+    assert first.drivers() == [None, None]
 
 
 def test_only_nvidia_nodes_with_no_driver_get_one_by_pool_os_and_kernel(site):

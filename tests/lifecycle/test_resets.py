@@ -3,6 +3,7 @@
 import pytest
 
 from e2e.kubeapi import RECOVERY
+from e2e.uevents import send_uevent
 from tests.cluster.rig import samples
 from tests.lifecycle import images
 from tests.names import GPU, SLOTS
@@ -20,7 +21,10 @@ def test_a_reset_waits_for_approval_and_is_judged_by_the_gpus_health(site, kubel
     kubelet_nodes[1].load_image(images.XPU_SMI)
     site.begin(disruption={"maxUnavailable": 2})
     nvidia, intel = site.real(kubelet_nodes[0], "h100:2"), site.real(kubelet_nodes[1], "b60")
-    intel.set_card(0, faults=["hang", "stubborn"])
+    intel.set_card(0, faults=["stubborn"])
+    site.wait_for_phases(intel, "Ready")
+    with intel.node.space.network():
+        send_uevent("change", SLOTS[0], "card1", WEDGED="bus-reset")
     spec = {"deviceId": "0xe211", "defaultResetType": "slot", "xpuSmi": {"image": images.XPU_SMI.name}}
     approval = {"selector": {"recoveryType": "slot"}, "persistent": True}
     site.put(RECOVERY, "GPURecoveryPlan", "b60", spec | {"maxRetries": 0, "approvals": [approval]})
@@ -47,7 +51,7 @@ def test_a_reset_waits_for_approval_and_is_judged_by_the_gpus_health(site, kubel
     # Its Job exited with 0. With its retries spent, the standing approval no longer counts.
     event = wait_for_event(site, "b60", "failed", 1)
     assert ("wedged" in event["stateMessage"], site.marks(intel)) == (True, (False, []))
-    intel.set_card(0, faults=["hang"])
+    intel.set_card(0, faults=[])
     site.kubectl_gpu("recovery", "approve", event["id"])
     wait_for_event(site, "b60", "succeeded", 1)
     outcomes = samples(site.controller.get("/metrics").text, "gpu_recovery_outcomes_total", plan="b60")

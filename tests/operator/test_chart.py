@@ -262,9 +262,7 @@ def test_otlp_secrets_reach_the_agent_by_a_volume_and_a_missing_one_stops_nothin
     header = {"name": "Authorization", "valueFrom": {"name": "otlp", "key": "token"}}
     rig.api.patch(POLICY, {"spec": {"otlp": {"grpc": {"endpoint": gateway.url, "headers": [header]}}}})
     try:
-        until(
-            "the complaint", lambda: "there is no Secret otlp" in str(rig.api.get(POLICY)["status"]["errors"])
-        )
+        until("the complaint", lambda: "there is no Secret otlp" in str(rig.api.get(POLICY)["status"]))
         agent = wait_ready(rig)
         rig.api.create(secrets, {"metadata": {"name": "otlp"}})
         for value in ("hunter-1", "hunter-2"):
@@ -315,7 +313,9 @@ def test_the_vendors_daemons_see_every_gpu_in_both_modes_and_restart_for_one_tha
     assert "intel_xpu" in json.loads(inside.shell(xpumd, "cat /etc/xpumd/config.yaml"))["receivers"]
     until(
         "its note",
-        lambda: inside.pod(xpumd)["metadata"]["annotations"].get("gpu.intel.com/xpum-devices") == FLEX[4],
+        lambda: (
+            inside.pod(xpumd)["metadata"].get("annotations", {}).get("gpu.intel.com/xpum-devices") == FLEX[4]
+        ),
     )
     rig.run_pod("tenant")
     rig.delete_pod("tenant")

@@ -105,7 +105,8 @@ def test_what_is_switched_off_goes_and_another_owners_class_is_never_touched(fle
     fleet.change(vendors=["nvidia"])
     fleet.api.delete(f"{CLASSES}/{NVIDIA}")
     fleet.add_node("moved", {"gpuyard.dev/mode": "dra"})
-    until("a node's label to bring the classes", lambda: fleet.names(CLASSES) == ["copy", NEUTRAL, NVIDIA])
+    wanted = ["copy", NEUTRAL, NVIDIA, "mig.nvidia.com", f"vfio.{NVIDIA}"]
+    until("a node's label to bring the classes", lambda: fleet.names(CLASSES) == wanted)
 
 
 def test_nfd_and_prometheus_are_noticed_when_they_come_and_go(fleet):

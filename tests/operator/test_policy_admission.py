@@ -161,4 +161,6 @@ def test_a_versioned_module_needs_a_name_that_fits_its_label(apply):
 def test_the_other_resources_examples_are_accepted(chart_cluster):
     folders = [f"--filename={PROJECT}/examples/{name}" for name in ("forms", "maintenance")]
     said = chart_cluster.kubectl("apply", "--dry-run=server", *folders)
-    assert all(kind in said for kind in ("gpudriver", "gpufirmwareupdate", "gpurecoveryplan", "resourceclaim"))
+    assert all(
+        kind in said for kind in ("gpudriver", "gpufirmwareupdate", "gpurecoveryplan", "resourceclaim")
+    )
