@@ -6,7 +6,7 @@ READY := .venv/ready
 # Without byte code the agent takes twice as long to start, which no installed copy does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test test-agent test-operator test-inventory test-health test-forms test-lifecycle check lint format bench generate stubs lock clean
+.PHONY: demo down test programs check lint format bench generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -14,32 +14,21 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-SUITES := test-agent test-operator test-inventory test-health test-forms test-lifecycle
-# Six suites at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
-test: lint ## Lint, types and every test
-	@$(BIN)/python -m e2e install
-	@echo "Running six suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs=6 --output-sync $(SUITES)
+SUITES := test-lifecycle test-operator test-cluster test-forms test-inventory test-health test-unit
+.PHONY: $(SUITES)
+
+# The suites run at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
+test: $(READY) ## Lint, types and every test
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint programs
+	@echo "Running the suites side by side; each prints when it has ended"
+	@$(MAKE) --no-print-directory --jobs --output-sync $(SUITES)
 	$(BIN)/pytest tests/demo
 
-test-agent: $(READY)
-	$(BIN)/pytest tests/cluster tests/unit
+$(SUITES): test-%: $(READY)
+	$(BIN)/pytest tests/$*
 
-test-operator: $(READY)
+programs: $(READY)
 	@$(BIN)/python -m e2e install --image
-	$(BIN)/pytest tests/operator
-
-test-inventory: $(READY)
-	$(BIN)/pytest tests/inventory
-
-test-health: $(READY)
-	$(BIN)/pytest tests/health
-
-test-forms: $(READY)
-	$(BIN)/pytest tests/forms
-
-test-lifecycle: $(READY)
-	$(BIN)/pytest tests/lifecycle
 
 check: lint ## Lint, types and the tests that need no cluster
 	$(BIN)/pytest tests/unit

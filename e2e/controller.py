@@ -12,22 +12,18 @@ ACCOUNT = "gpuyard-controller"
 
 class Controller(Daemon):
     def __init__(
-        self, cluster: Cluster, *flags: str, kubeconfig: Path | None = None, prefix: Sequence[str | Path] = ()
+        self,
+        cluster: Cluster,
+        *flags: str,
+        kubeconfig: Path | None = None,
+        command: Sequence[str | Path] = (GPUYARD,),
     ) -> None:
         """By default it has the chart's own account."""
         kubeconfig = kubeconfig or cluster.write_kubeconfig(ACCOUNT, cluster.token(ACCOUNT))
-        command: Sequence[str | Path] = (
-            *prefix,
-            GPUYARD,
-            "controller",
-            f"--namespace={NAMESPACE}",
-            "--history-port=0",
-            *flags,
-        )
         super().__init__(
             "controller",
             cluster.space,
             "127.0.0.1",
-            *command,
+            *(*command, "controller", f"--namespace={NAMESPACE}", "--history-port=0", *flags),
             env={"KUBECONFIG": str(kubeconfig), "TMPDIR": str(cluster.folder)},
         )

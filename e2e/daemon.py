@@ -9,12 +9,15 @@ from typing import Any
 
 import httpx
 
+from e2e.forks import Entry
 from e2e.kubeapi import Json
 from e2e.space import Space
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
 
 GPUYARD = Path(sys.executable).with_name("gpuyard")
+FORKED = Entry("gpuyard.cli.main:main")
+KUBECTL_GPU = Entry("gpuyard.cli.kubectl.main:main")
 
 _numbers = count()
 

@@ -78,6 +78,7 @@ class KubeletNode(Node):
             "resolvConf": "",
             # Tests wait for a device plugin's resources to show on the Node.
             "nodeStatusUpdateFrequency": "1s",
+            "nodeStatusReportFrequency": "5m",
             "evictionHard": dict.fromkeys(
                 ("nodefs.available", "nodefs.inodesFree", "imagefs.available"), "0%"
             ),
@@ -164,8 +165,9 @@ class KubeletNode(Node):
         self.load_image(images.BUSYBOX)
 
     def start_containerd(self) -> None:
-        flag = "--config=containerd.toml"
-        self.containerd = self.space.start("containerd", "containerd", flag, env=programs.THRIFTY)
+        # Under nohup it would inherit a deafness to SIGHUP.
+        command = ("env", "--default-signal=HUP", "containerd", "--config=containerd.toml")
+        self.containerd = self.space.start("containerd", *command, env=programs.THRIFTY)
         until("containerd", self._containerd_answers)
 
     def _containerd_answers(self) -> bool:

@@ -1,20 +1,20 @@
 """Where the sandbox's processes run: in namespaces of their own or, without root, on loopback."""
 
-import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 from e2e import programs
+from e2e.forks import Entry, Fork, enter
 from e2e.waiting import until
 
-_CLONE_NEWNET = 0x40000000
 _UNSHARE = ("unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child")
 # Process 1 of a namespace. When its input closes, as on any death of ours, it takes all the rest with it.
 _INIT = """
@@ -35,7 +35,7 @@ def why_no_namespaces() -> str | None:
 
 
 class Process:
-    def __init__(self, popen: subprocess.Popen[bytes], log: Path, *, forks: bool) -> None:
+    def __init__(self, popen: subprocess.Popen[bytes] | Fork, log: Path, *, forks: bool) -> None:
         self.log = log
         self._popen = popen
         self.pid = popen.pid
@@ -73,26 +73,37 @@ class Space:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._prefix: Sequence[str] = ()
+        self._target: int | None = None
         (folder / "logs").mkdir(parents=True)
 
     def start(self, name: str, *command: str | Path, env: Mapping[str, str] | None = None) -> Process:
-        log = self.folder / "logs" / f"{name}.log"
+        log, env = self.folder / "logs" / f"{name}.log", {**programs.environment(), **(env or {})}
+        popen: subprocess.Popen[bytes] | Fork
         with log.open("ab") as output:
-            popen = subprocess.Popen(
-                [*self._prefix, *command],
-                cwd=self.folder,
-                env={**programs.environment(), **(env or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+            if isinstance(command[0], Entry):
+                popen = Fork(command, self.folder, env, (log, log), self._target)
+            else:
+                popen = subprocess.Popen(
+                    [*self._prefix, *command],
+                    cwd=self.folder,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
         if not self._prefix:
             self._record(popen.pid)
         return Process(popen, log, forks=bool(self._prefix))
 
     def run(self, *command: str | Path, input: str | None = None) -> str:
         return programs.run(*self._prefix, *command, input=input)
+
+    def call(self, entry: Entry, *arguments: str | Path, **env: str) -> subprocess.CompletedProcess[str]:
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            outputs, command = (Path(folder, "stdout"), Path(folder, "stderr")), (entry, *arguments)
+            fork = Fork(command, self.folder, programs.environment() | env, outputs, self._target)
+            return subprocess.CompletedProcess(command, fork.wait(600), *map(Path.read_text, outputs))
 
     def shell_prefix(self) -> str:
         return ""
@@ -125,7 +136,7 @@ class Namespace(Space):
         assert self._holder.stdout
         with self._holder.stdout as ready:
             ready.readline()
-        self.pid = children(self._holder.pid)[0]
+        self.pid = self._target = children(self._holder.pid)[0]
         self._record(self.pid)
         self._prefix = ("nsenter", f"--target={self.pid}", "--net", "--mount", "--pid", f"--wdns={folder}")
         self.ip("link set lo up")
@@ -145,11 +156,11 @@ class Namespace(Space):
             Path("/proc/thread-self/ns/net").open() as before,
             Path(f"/proc/{self.pid}/ns/net").open() as ours,
         ):
-            _enter(ours.fileno())
+            enter(ours.fileno())
             try:
                 yield
             finally:
-                _enter(before.fileno())
+                enter(before.fileno())
 
     def keep(self) -> None:
         assert self._holder.stdin
@@ -197,8 +208,3 @@ def _start_time(pid: int) -> str | None:
     except OSError:
         return None
     return None if fields[0] == "Z" else fields[19]
-
-
-def _enter(descriptor: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).setns(descriptor, _CLONE_NEWNET):
-        raise OSError(ctypes.get_errno(), "cannot enter the sandbox's network")

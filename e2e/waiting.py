@@ -7,10 +7,10 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def until(what: str, condition: Callable[[], T | None], seconds: float = 60, longest_pause: float = 0.1) -> T:
+def until(what: str, condition: Callable[[], T | None], seconds: float = 60, longest_pause: float = 0.2) -> T:
     """Return the first true value of `condition`. An OSError from it counts as "not yet"."""
     deadline = time.monotonic() + seconds
-    pause = 0.005
+    pause = 0.01
     while True:
         last: object
         try:

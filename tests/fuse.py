@@ -1,6 +1,6 @@
 """Kills this process after it has run a given number of lines of the agent's storage code.
 
-As a script, it runs `gpuyard` with a fuse that is lit by writing that number to the file in $FUSE.
+`main` runs `gpuyard` with a fuse that is lit by writing that number to the file in $FUSE.
 """
 
 import os
@@ -42,7 +42,7 @@ def _fused(method):
     return call
 
 
-if __name__ == "__main__":
+def main():
     from gpuyard.cli.main import main
     from gpuyard.kubeletplugin.ledger import Ledger
 

@@ -7,6 +7,7 @@ import signal
 from prometheus_client.parser import text_string_to_metric_families
 
 from e2e.agent import Agent
+from e2e.daemon import FORKED
 from e2e.kubeapi import SLICES, claims, pods
 from e2e.nodes import KubeletNode
 from e2e.waiting import until
@@ -43,6 +44,7 @@ class Rig:
 
     def launch(self, *flags, **options):
         kubeconfig = options.pop("kubeconfig", self.kubeconfig or self.cluster.agent_kubeconfig)
+        options.setdefault("command", [FORKED])
         self.agent = Agent(self.node, self.host.root, kubeconfig, "--rescan-interval=0.2", *flags, **options)
         self._agents.append(self.agent)
         return self.agent
@@ -205,7 +207,12 @@ class Rig:
             statuses = self.pod(name)["status"].get("containerStatuses", [])
             return any("running" in s["state"] and s["restartCount"] >= restarts for s in statuses)
 
-        until(f"{name} to run", running, 120)
+        try:
+            until(f"{name} to run", running, 120)
+        except TimeoutError as error:
+            path, query = f"/api/v1/namespaces/{self.namespace}/events", f"involvedObject.name={name}"
+            said = [item["message"] for item in self.api.get(path, fieldSelector=query)["items"]]
+            raise TimeoutError(f"{error}; its Events: {said}") from None
 
     def run_pod(self, name, *requests, **options):
         self.create_pod(name, *requests, **options)

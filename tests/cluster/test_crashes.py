@@ -1,9 +1,8 @@
 import random
-import sys
 
 import grpc
 
-from tests import fuse
+from e2e.forks import Entry
 from tests.names import GPU, NVIDIA
 
 WANTS = {"a": [0], "b": [0], "c": [1], "d": [0, 1], "e": [2], "f": [1, 2]}
@@ -15,7 +14,7 @@ def test_killing_the_agent_inside_prepare_and_unprepare_gives_no_gpu_twice_and_l
     bare.simulate("h100:3")
     claims = {name: bare.allocate(name, *(GPU[n] for n in gpus)) for name, gpus in WANTS.items()}
     fuse_file, chance = tmp_path / "fuse", random.Random(20261225)
-    fused = {"command": (sys.executable, "-P", fuse.__file__), "env": {"FUSE": str(fuse_file)}}
+    fused = {"command": [Entry("tests.fuse:main")], "env": {"FUSE": str(fuse_file)}}
     bare.start(**fused)
     running, asked, kills, refusals = {}, set(), 0, 0
     while kills < KILLS:

@@ -95,9 +95,7 @@ def test_both_vendors_gpus_are_shared_by_count_or_memory_up_to_the_limit(site, r
     real.start()
     site.wait_for_reason("Settled")
     for name in ("one", "two"):
-        real.create_pod(name, request(), request(INTEL, "video"))
-    for name in ("one", "two"):
-        real.wait_running(name)
+        real.run_pod(name, request(), request(INTEL, "video"))
         assert real.gpu_nodes(name) == ["dri/card1", "nvidia0"]
     for name, wanted in (("third-share", request()), ("more-memory", request(INTEL))):
         real.create_pod(name, wanted)

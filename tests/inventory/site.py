@@ -2,11 +2,9 @@
 
 import json
 import shutil
-import subprocess
 from itertools import count
 
-from e2e import programs
-from e2e.daemon import GPUYARD
+from e2e.daemon import KUBECTL_GPU
 from e2e.kubeapi import CORDONS, GPU_CLASSES, LAYOUTS, PHYSICAL, claims, pods
 from e2e.waiting import until
 from tests.cluster.rig import Rig
@@ -104,12 +102,12 @@ class Site(Fleet):
 
     def ask(self, *arguments):
         port = self.controller.url("history").rpartition(":")[2]
-        command = [GPUYARD.with_name("kubectl-gpu"), *arguments, f"--local-port={port}"]
-        return subprocess.run(command, capture_output=True, text=True, env=programs.environment())
+        return self.cluster.space.call(KUBECTL_GPU, *arguments, f"--local-port={port}")
 
-    def kubectl_gpu(self, *arguments, code=0):
-        command = [GPUYARD.with_name("kubectl-gpu"), *arguments, f"--kubeconfig={self.cluster.kubeconfig}"]
-        done = subprocess.run(command, capture_output=True, text=True, env=programs.environment())
+    def kubectl_gpu(self, *arguments, code=0, **env):
+        done = self.cluster.space.call(
+            KUBECTL_GPU, *arguments, KUBECONFIG=str(self.cluster.kubeconfig), **env
+        )
         assert done.returncode == code, done.stdout + done.stderr
         return done
 

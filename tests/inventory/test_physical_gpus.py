@@ -61,6 +61,7 @@ def test_each_slot_is_described_and_each_daemon_owns_only_its_fields(site):
             "powerLimitEnforcedW": 700,
             "partition": {"mode": "None"},
             "firmware": {"vbios": "96.00.A5.00.01", "inforom": "G520.0200.00.05", "gsp": "570.86.15"},
+            "hostDriver": True,
             "virtual": False,
         },
         "driverBinding": {"driver": "nvidia", "mode": "Compute", "managementState": "Unclaimed"},

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from e2e.controller import Controller
+from e2e.daemon import FORKED
 from e2e.kubeapi import AGENTS, POLICIES, SLICES, claims
 from e2e.programs import PROJECT
 from e2e.waiting import until
@@ -42,6 +43,7 @@ class Fleet(ExitStack):
 
     def launch(self, *flags, **options):
         """The long resync shows that whatever happens next is the watches' doing."""
+        options.setdefault("command", [FORKED])
         self.controller = Controller(self.cluster, "--resync-interval=600", *flags, **options)
         self._controllers.append(self.controller)
         return self.controller

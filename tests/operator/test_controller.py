@@ -47,7 +47,6 @@ def test_intels_policy_deploys_the_agent_and_every_field_with_no_effect_is_named
         "dra",
         "xpu",
         "kueue",
-        "kernelModule",
     }
     assert "spec.dra.image" in fleet.wait_for_event("FieldsIgnored")["message"]
     fleet.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default")

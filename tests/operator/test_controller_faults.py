@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from e2e.controller import ACCOUNT
+from e2e.daemon import GPUYARD
 from e2e.kubeapi import AGENTS, POLICIES, SLICES, KubeApi, claims, pods
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
@@ -135,7 +136,7 @@ def test_in_a_cluster_a_rotated_token_is_read_again_by_the_watches_too(fleet, tm
         f'mount -t tmpfs tmpfs /run; mkdir -p {folder}; ln -s "$0" {folder}/serviceaccount; exec "$@"',
         tmp_path,
     )
-    fleet.start("--api-timeout=1", "--log-level=debug", prefix=as_in_a_pod)
+    fleet.start("--api-timeout=1", "--log-level=debug", command=(*as_in_a_pod, GPUYARD))
 
     (tmp_path / "token").write_text(new := fleet.cluster.token(ACCOUNT))
     fleet.api.delete(f"{secrets}/old-token")

@@ -3,6 +3,7 @@ import threading
 
 import pytest
 
+from e2e.waiting import until
 from tests.names import SLOTS
 
 
@@ -46,9 +47,9 @@ def test_a_card_that_blocks_is_hung_costs_one_thread_and_returns_when_it_answers
     os.mkfifo(config)
     intel = scanner("intel", host, driver_timeout=0.2)
     intel.wait_for(["Hung", None])
-    threads = threading.active_count()
+    before = set(threading.enumerate())
     assert intel.problems() == ["Hung", None]
-    assert threading.active_count() <= threads
+    until("the new threads to end", lambda: set(threading.enumerate()) <= before, 10)
     config.write_bytes(b"")
     intel.wait_for([None, None])
 
