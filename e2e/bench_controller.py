@@ -48,7 +48,7 @@ def _change_ms(api: KubeApi, vendors: list[str]) -> float:
     def landed() -> bool:
         return (
             api.get(_POLICY)["status"]["observedGeneration"] == generation
-            and len(api.get(CLASSES)["items"]) == len(vendors) + 1
+            and api.exists(f"{CLASSES}/gpu.intel.com") == ("intel" in vendors)
             and f"--vendors={','.join(sorted(vendors))}'" in str(api.get(AGENTS)["spec"])
         )
 

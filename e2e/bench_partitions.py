@@ -1,22 +1,32 @@
 """The MIG part of `make bench`: publishing every placement, and preparing a partition that must be made."""
 
+import asyncio
 import statistics
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from e2e.agent import Agent
 from e2e.cluster import Cluster
-from e2e.kubeapi import SLICES
+from e2e.kubeapi import SLICES, claims
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpu import Change
+from gpuyard.api.partitions.geometry import placements
 from gpuyard.simulator import models
 from gpuyard.simulator.host import SimulatedHost
+from gpuyard.vendors.host import Host
+from gpuyard.vendors.nvidia.hardware.adapter import NvidiaAdapter
+from gpuyard.vendors.nvidia.hardware.driver import find_driver
+from gpuyard.vendors.nvidia.hardware.worker import Worker
 
 DRIVER = "gpu.nvidia.com"
 GPUS = 8
 
-_CLAIMS = 32
+_CLAIMS = 25
+# Or the last partition's records would still be being written.
+_SETTLE_SECONDS = 0.6
 
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
@@ -27,8 +37,9 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
             cluster.api.delete(SLICES)
             began = time.perf_counter()
             agent = Agent(node, host.root, cluster.agent_kubeconfig, "--mig-on-demand")
-            until("every slice", lambda: len(cluster.api.slices(node.name)) == GPUS)
+            until("every slice", lambda: len(cluster.api.slices(node.name)) == GPUS, longest_pause=0.1)
             published, slices, times = time.perf_counter() - began, cluster.api.slices(node.name), []
+            gets = []
             for number in range(_CLAIMS):
                 device = slices[number % GPUS]["spec"]["devices"][1 + number % 25]["name"]
                 result = {"request": "gpu", "driver": DRIVER, "pool": node.name, "device": device}
@@ -38,5 +49,31 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
                     raise GpuyardError(error)
                 times.append(time.perf_counter() - began)
                 plugin.unprepare(claim)
+                time.sleep(_SETTLE_SECONDS)
+                began = time.perf_counter()
+                cluster.api.get(f"{claims('default')}/{claim['name']}")
+                gets.append(time.perf_counter() - began)
             agent.process.stop()
-            yield {"placements_ms": published * 1e3, "partition_ms": statistics.median(times) * 1e3}
+            whole = statistics.median(times)
+            own = whole - statistics.median(gets) - asyncio.run(_driver_seconds(host.root))
+            yield {"placements_ms": published * 1e3, "partition_ms": whole * 1e3, "own_share_ms": own * 1e3}
+
+
+async def _driver_seconds(root: Path) -> float:
+    """The NVML calls of one such prepare, with nothing around them."""
+    adapter, times = NvidiaAdapter(host := Host(root)), []
+    gpu = (await adapter.scan())[0]
+    assert gpu.partitioning
+    await (worker := Worker(host, find_driver(host).nvml, {})).open()
+    for partition in placements(gpu.partitioning.profiles):
+        began = time.perf_counter()
+        for _ in range(2):
+            await worker.read(gpu.address, measuring=False)
+        await worker.change(gpu.address, Change((), True, [partition]))
+        await worker.read(gpu.address, measuring=False)
+        times.append(time.perf_counter() - began)
+        made = (await adapter.reshape(gpu, Change()))[0]
+        await adapter.reshape(gpu, Change(made.partitions, enabled=False))
+    await worker.stop()
+    await adapter.close()
+    return statistics.median(times)

@@ -30,26 +30,28 @@ def offer(
     if mode is not through or obstacle(state, dialect) or restraint(state.labels, dialect.vendor):
         return []
     withheld = withheld_gpus(state, dialect)
-    devices = [
-        gpu
-        for gpu in forms.offerable(state, dialect, features)
-        if state.allows(gpu)
-        and withheld.keys().isdisjoint((gpu.address, gpu.parent))
-        and (tainted or not taints(state, gpu))
-    ]
+    open_ = {
+        gpu.address
+        for gpu in allowed_gpus(state, dialect)
+        if withheld.keys().isdisjoint((gpu.address, gpu.parent)) and (tainted or not taints(state, gpu))
+    }
+    devices = [gpu for gpu in forms.offerable(state, dialect, features) if gpu.pci.address in open_]
     return _clear_of_claims(state, dialect, devices)
 
 
 def _clear_of_claims(state: NodeState, dialect: Dialect, devices: list[Gpu]) -> list[Gpu]:
     """The scheduler counts a claim only while its device is on offer as it was. Else we have to."""
     held = [d for hold in state.claims if hold.driver == dialect.driver for d in hold.devices if not d.admin]
-    named = {dialect.device_name(gpu): gpu for gpu in devices} if held else {}
+    cards = {card_of(d.name) for d in held}
+    near = {g.address for g in state.gpus[dialect.vendor] if dialect.device_name(g) in cards} if held else ()
+    named = {dialect.device_name(gpu): gpu for gpu in devices if gpu.pci.address in near}
     uncounted = [d.name for d in held if d.name not in named or named[d.name].consumable != d.shared]
     if not uncounted:
         return devices
     return [
         gpu
-        for name, gpu in named.items()
+        for gpu in devices
+        for name in [dialect.device_name(gpu)]
         if not any(
             overlap(name, own) or card_of(own) == parent_name(state, dialect, gpu) for own in uncounted
         )

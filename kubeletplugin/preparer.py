@@ -63,7 +63,8 @@ class Preparer:
         self._thread = ThreadPoolExecutor(1, "ledger")
         self.fitter = Fitter(state_dir, node, self.holds, self._reserve)
         self.chore = Chore("prepared claims", self._restore, interval)
-        node.listen(self.chore.wake, lambda state: (state.leading, state.gpus, state.claims))
+        node.listen(self.chore.wake, lambda state: state.leading)
+        node.listen(lambda: self.chore.wake_in(_NEWS_SECONDS), lambda state: (state.gpus, state.claims))
 
     async def prepare(self, driver: str, batch: Sequence[Claim]) -> dict[str, Sequence[Device] | str]:
         """For each claim's UID, its devices or why it has none."""

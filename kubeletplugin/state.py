@@ -149,6 +149,8 @@ class Node:
         self.name = name
         self.state = NodeState(rules, name=name)
         self._listeners: list[tuple[Callable[[], None], View]] = []
+        self._seen: dict[int, object] = {}
+        """By listener, its view of the current state."""
 
     def listen(self, wake: Callable[[], None], view: View = lambda state: state) -> None:
         self._listeners.append((wake, view))
@@ -156,6 +158,8 @@ class Node:
     def update(self, **changes: Any) -> None:
         before, self.state = self.state, replace(self.state, **changes)
         if before != self.state:
-            for wake, view in self._listeners:
-                if view(before) != view(self.state):
+            for number, (wake, view) in enumerate(self._listeners):
+                last = self._seen[number] if number in self._seen else view(before)
+                self._seen[number] = view(self.state)
+                if self._seen[number] != last:
                     wake()

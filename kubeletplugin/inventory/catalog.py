@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from http import HTTPStatus
 
 from gpuyard.api.health import CLEAR_ANNOTATION
@@ -20,6 +21,9 @@ from gpuyard.kubeletplugin.state import Entry, Node, NodeState
 from gpuyard.vendors.host import Host
 
 log = logging.getLogger(__name__)
+
+# A partition is made in several steps, and each would rewrite every object while its pod waits.
+_GATHER_SECONDS = 0.25
 
 
 class Catalog:
@@ -40,7 +44,7 @@ class Catalog:
         self.chore = Chore("physical GPUs", self._publish, None, waits=client.timeout * 3)
         self.reading_chore = Chore("GPU labels", self._read, None, waits=client.timeout)
         self.watch_chore = Chore("physical GPU watch", self._follow, 0, waits=self._watch.longest_wait)
-        node.listen(self.chore.wake, self._view)
+        node.listen(partial(self.chore.wake_in, _GATHER_SECONDS), self._view)
         node.listen(self.reading_chore.wake, lambda state: state.leading)
 
     async def close(self) -> None:
@@ -66,7 +70,7 @@ class Catalog:
     async def _follow(self) -> None:
         try:
             if await self._watch.advance():
-                self.chore.wake()
+                self.chore.wake_in(_GATHER_SECONDS)
                 if not (self._watch.changed and self._is_known(self._watch.changed)):
                     self.reading_chore.wake()
         except ApiError as error:

@@ -39,7 +39,7 @@ class MetadataFile:
         self.chore = Chore(
             "metadata file", self._keep, interval, settings.host.driver_timeout * _DRIVER_TIMEOUTS
         )
-        node.listen(self.chore.wake, lambda state: (state.leading, state.gpus))
+        node.listen(lambda: self.chore.wake_in(0.1), lambda state: (state.leading, state.gpus))
 
     async def _keep(self) -> None:
         """While no driver answers, the file stays as it is: that is when faults are looked up in it."""

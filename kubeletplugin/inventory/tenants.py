@@ -47,7 +47,9 @@ class Tenants:
         self._counted = float("-inf")
         interval = self._settings.pod_interval * (1 if podlist.kubelet_access(settings) else _API_INTERVALS)
         self.chore = Chore("pod annotations", self._attempt, interval, waits=client.timeout * 10)
-        node.listen(self.chore.wake, lambda s: (s.leading, s.gpus, s.usage, s.claims))
+        node.listen(self.chore.wake, lambda state: (state.leading, state.usage))
+        # Not at once: these change in the middle of a prepare, for which a pod waits.
+        node.listen(lambda: self.chore.wake_in(0.1), lambda state: (state.gpus, state.claims))
 
     def problem(self) -> str | None:
         """Only once it has lasted."""

@@ -1,6 +1,6 @@
 """The forms in which each card can be had: whole, in parts, in shares, or through VFIO."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuyard.api.gpu import Gpu, Partition
@@ -13,6 +13,8 @@ from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.dialect import Dialect
 
 _LEAVE = Shape("", leave=True)
+_possible: dict[str, tuple[Gpu, Sequence[Gpu]]] = {}
+"""By PCI address. The offer is worked out anew, and compared, at each change of state."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,12 @@ def existing(card: Gpu) -> list[Gpu]:
     )
 
 
-def possible(card: Gpu) -> list[Gpu]:
+def possible(card: Gpu) -> Sequence[Gpu]:
     """Its placements, whether or not they exist."""
-    profiles = card.partitioning.profiles if card.partitioning and card.answers else ()
-    return [as_device(card, partition) for partition in geometry.placements(profiles)]
+    if not (known := _possible.get(card.address)) or known[0] != card:
+        profiles = card.partitioning.profiles if card.partitioning and card.answers else ()
+        known = _possible[card.address] = card, [as_device(card, p) for p in geometry.placements(profiles)]
+    return known[1]
 
 
 def named(card: Gpu, dialect: Dialect, name: str) -> Gpu | None:
@@ -138,8 +142,11 @@ def offerable(state: NodeState, dialect: Dialect, features: Features) -> Iterato
             devices = _alternatives(state, dialect, gpu)
         else:
             devices = existing(gpu)
-        for device in devices:
-            yield from shares(device, shape, consumable=features.capacity)
+        if shape and shape.sharing:
+            devices = [
+                own for device in devices for own in shares(device, shape, consumable=features.capacity)
+            ]
+        yield from devices
 
 
 def _alternatives(state: NodeState, dialect: Dialect, gpu: Gpu) -> list[Gpu]:

@@ -34,7 +34,7 @@ def parse(data: bytes, name: str) -> Document:
         raise GpuyardError(f"{name} is larger than {MAX_BYTES // 2**20} MiB")
     try:
         text = decode(data)
-        document = json.loads(text.strip() or "{}") if name.endswith(".json") else tomllib.loads(text)
+        document = json.loads(text.strip() or "{}") if name.lower().endswith(".json") else tomllib.loads(text)
         if isinstance(document, dict) and _depth(document) <= MAX_DEPTH:
             return document
     except ValueError as error:
@@ -74,7 +74,7 @@ def rewrite(data: bytes, name: str, changes: Sequence[Edit]) -> bytes:
     if not changes:
         return data
     _apply(intended := parse(data, name), changes)
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         return json.dumps(intended, indent=4).encode() + b"\n"
     with suppress(GpuyardError, ValueError, TypeError, KeyError, tomlkit.exceptions.TOMLKitError):
         _apply(styled := tomlkit.parse(decode(data)), changes)

@@ -60,7 +60,9 @@ def _stock(blank: Shape, name: str, gpu: Gpu) -> Shape:
 
 def _selects(entry: Entry, index: int, gpu: Gpu) -> bool:
     own, filters = (gpu.pci.device_id or 0) << 16 | gpu.pci.vendor_id, _filters(entry)
-    return (entry["devices"] == "all" or index in entry["devices"]) and (not filters or own in filters)
+    return (isinstance(entry["devices"], str) or index in entry["devices"]) and (
+        not filters or own in filters
+    )
 
 
 def _filters(entry: Entry) -> list[int]:
@@ -91,7 +93,7 @@ def _check(given: object, where: str) -> None:
     entry = _mapping(given, where, "devices", "device-filter", "mig-enabled", "mig-devices")
     devices, enabled, counts = (entry.get(key) for key in ("devices", "mig-enabled", "mig-devices"))
     indexes = isinstance(devices, list) and all(type(index) is int for index in devices)
-    _expect(devices == "all" or indexes, f"devices in {where}", "all, or a list of indexes")
+    _expect(str(devices).lower() == "all" or indexes, f"devices in {where}", "all, or a list of indexes")
     _expect(isinstance(enabled, bool), f"mig-enabled in {where}", "true or false")
     _expect(enabled or not counts, f"mig-devices in {where}", "empty, as mig-enabled is false")
     for profile, count in _mapping(counts, f"mig-devices in {where}").items() if enabled else ():

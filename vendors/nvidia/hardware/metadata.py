@@ -35,7 +35,7 @@ class Survey:
 
     async def run(self, driver: Driver, gpus: Sequence[Gpu], readings: Mapping[str, CardReading]) -> Metadata:
         cards = _numbered(gpus, readings)
-        situation = cards, self._nics()
+        situation = [_unpartitioned(*card) for card in cards], self._nics()
         if not self._last or self._last[0] != situation or self._last[1].failed:
             self._last = situation, await self._collect(driver, cards)
         return self._last[1]
@@ -102,6 +102,14 @@ def _numbered(gpus: Sequence[Gpu], readings: Mapping[str, CardReading]) -> list[
         index = unused if card.index is None or card.index in cards else card.index
         cards[index] = gpu, replace(card, index=index)
     return [cards[index] for index in sorted(cards) if cards[index][0].uuid]
+
+
+def _unpartitioned(gpu: Gpu, card: CardReading) -> _Card:
+    """Partitions come and go with pods, and change nothing here."""
+    return (
+        replace(gpu, partitioning=None, problem=None if gpu.answers else gpu.problem),
+        replace(card, mig_enabled=None, mig_pending=None, instances=()),
+    )
 
 
 def _entry(
