@@ -6,7 +6,7 @@ READY := .venv/ready
 # Without byte code the agent takes twice as long to start, which no installed copy does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test programs check lint format bench generate stubs lock clean
+.PHONY: demo down test programs check lint format bench week generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -14,7 +14,7 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-SUITES := test-lifecycle test-operator test-cluster test-forms test-inventory test-health test-unit
+SUITES := test-lifecycle test-week test-kubectl test-operator test-cluster test-forms test-inventory test-health test-unit
 .PHONY: $(SUITES)
 
 # The suites run at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
@@ -46,6 +46,9 @@ format: $(READY)
 bench: $(READY) ## Measure the agent and the controller; writes build/bench.json
 	@$(BIN)/python -m e2e bench $(if $(PEER),--peer "$(PEER)")
 
+week: $(READY) ## Write docs/week.md and its picture from a run of tests/week
+	WEEK_PAGE=docs/week.md $(BIN)/pytest tests/week
+
 generate: $(READY) ## Write the CRDs, the Kustomize base, the dashboards, the alerts and the reference pages
 	@$(BIN)/python -m e2e generate
 
@@ -58,7 +61,7 @@ stubs: $(READY) ## Generate the gRPC stubs from the .proto files
 COMPILE := uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11 pyproject.toml
 lock: ## Pin the dependencies; needs uv
 	$(COMPILE) --extra dev -o requirements-dev.txt
-	$(COMPILE) --constraint requirements-dev.txt --no-annotate -o requirements.txt
+	$(COMPILE) --constraint requirements-dev.txt --no-annotate --no-emit-package cel-expr-python -o requirements.txt
 
 clean:
 	rm -rf .venv build *.egg-info

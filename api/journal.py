@@ -8,6 +8,9 @@ VERSION = 1
 PATH = "/journal"
 HOLDERS_PATH = "/holders"
 """Which pods have which slot now. Whoever may read the journal may read this."""
+READINGS_PATH = "/readings"
+"""What each GPU is doing now. The same."""
+HOUR = 3600
 PAGE = 1000
 MAX_WAIT_SECONDS = 50
 SILENCE_SECONDS = 120
@@ -26,6 +29,12 @@ class SpanKind(StrEnum):
     HOLD = "hold"
     """A pod has it."""
     FAULT = "fault"
+    CORDON = "cordon"
+    """It is kept from new pods on purpose."""
+    BUSY = "busy"
+    """For each slot and pod, the seconds that were measured and that were busy. It lies within one hour."""
+    WEAR = "wear"
+    """A card's error counts and firmware, when they were last read."""
     GAP = "gap"
     """Nothing was being recorded."""
     CENSUS = "census"

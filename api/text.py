@@ -22,6 +22,11 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
 
+def no_formula(text: str) -> str:
+    """What a spreadsheet would take for one gets an apostrophe."""
+    return f"'{text}" if text[:1] in ("\t", "\r") or text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
 def url_host(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 

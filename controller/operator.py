@@ -70,7 +70,7 @@ async def run(settings: Settings, installation: Installation) -> None:
                 {},
                 "127.0.0.1",
                 settings.history_port,
-                desk.handlers(database),
+                desk.handlers(database, reconciler.inventory.agents),
                 name="history",
                 setting="--history-port",
             ),

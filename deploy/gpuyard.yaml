@@ -137,18 +137,79 @@ rules:
     verbs: [get, list, watch, create, update, patch, delete]
 ---
 # Source: gpuyard/templates/accounts.yaml
-# Bind it to those who may run `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
+# For `kubectl gpu explain` and `free`. It shows no pod or claim, so any tenant may have it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuyard-tenant
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list]
+  - apiGroups: ["gpuyard.dev"]
+    resources: [gpuclasses, physicalgpus]
+    verbs: [get, list]
+  - apiGroups: ["resource.k8s.io"]
+    resources: [deviceclasses, resourceslices]
+    verbs: [get, list]
+---
+# Source: gpuyard/templates/accounts.yaml
+# For all that only looks, and for `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpuyard-on-call
 rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list]
+  - apiGroups: ["gpuyard.dev"]
+    resources: [gpuclasses, physicalgpus]
+    verbs: [get, list]
+  - apiGroups: ["resource.k8s.io"]
+    resources: [deviceclasses, resourceslices]
+    verbs: [get, list]
   - apiGroups: [gpuyard.dev]
     resources: [gpucordons]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [gpuyard.dev]
     resources: [physicalgpus]
-    verbs: [get, list, watch, patch]
+    verbs: [watch, patch]
+  - apiGroups: [""]
+    resources: [pods, events]
+    verbs: [get, list]
+  - apiGroups: ["apps"]
+    resources: [deployments, statefulsets, daemonsets]
+    verbs: [get, list]
+  - apiGroups: ["batch"]
+    resources: [jobs, cronjobs]
+    verbs: [get, list]
+  - apiGroups: ["gpuyard.dev"]
+    resources: [clusterpolicies, gpudrivers, gpurecoveryplans]
+    verbs: [get, list]
+  - apiGroups: ["kueue.x-k8s.io"]
+    resources: [workloads]
+    verbs: [get, list]
+  - apiGroups: ["policy"]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list]
+  - apiGroups: ["resource.k8s.io"]
+    resources: [resourceclaims, resourceclaimtemplates]
+    verbs: [get, list]
+---
+# Source: gpuyard/templates/accounts.yaml
+# With that one, for `kubectl gpu upgrade`, `recovery`, `migrate` and `smoke`. Who has it can run any image as root on a GPU node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuyard-maintainer
+rules:
+  - apiGroups: [gpuyard.dev]
+    resources: [clusterpolicies, gpudrivers, gpurecoveryplans]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes, nodes/status]
+    verbs: [patch]
 ---
 # Source: gpuyard/templates/accounts.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -232,7 +293,7 @@ rules:
     verbs: [create]
 ---
 # Source: gpuyard/templates/accounts.yaml
-# Bind it to those who may run `kubectl gpu find` and `history`, and so see every tenant's pods.
+# Bind it to those who may run `kubectl gpu find`, `history`, `usage`, `idle`, `report` and `top`, and so see every tenant's pods.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -11,7 +11,15 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.table import Table
 
-from e2e import bench_controller, bench_health, bench_inventory, bench_maintenance, bench_partitions, programs
+from e2e import (
+    bench_controller,
+    bench_health,
+    bench_inventory,
+    bench_kubectl,
+    bench_maintenance,
+    bench_partitions,
+    programs,
+)
 from e2e.agent import Agent
 from e2e.cluster import Cluster
 from e2e.daemon import GPUYARD
@@ -71,10 +79,16 @@ MEASURES = (
     Measure("partition_ms", "Make and prepare a partition, p50 (ms)", None),
     Measure("own_share_ms", "The same less the API server and NVML (ms)", None, at_most=20),
     Measure("engine_ms", "The maintenance engine's own time a node (ms)", None, at_most=1000),
+    Measure("help_ms", "kubectl gpu --help (ms)", None, at_most=300),
+    *(
+        Measure(f"{own}_ms", f"kubectl gpu {own}, 8,000 GPUs (ms)", None, at_most=3000)
+        for own in ("status", "free", "explain")
+    ),
 )
 
 
 def bench(peer: str | None) -> None:
+    programs.THRIFTY.clear()  # Here one cluster runs at a time, and may be large.
     with Cluster() as cluster:
         node = cluster.add_bare_node("node-0") if why_no_namespaces() else cluster.add_kubelet_node()
         host = node.folder / "host"
@@ -104,6 +118,7 @@ def bench(peer: str | None) -> None:
         "health": bench_health,
         "partitions": bench_partitions,
         "maintenance": bench_maintenance,
+        "plugin": bench_kubectl,
     }.items():
         print(f"Measuring the {part}", flush=True)
         for figures, more in zip(runs["gpuyard"], module.measure(RUNS), strict=True):

@@ -27,6 +27,7 @@ Loader = Callable[[], Awaitable[Configuration]]
 _NAME = "gpuyard"
 _JSON = "application/json"
 _METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_TABLE = f"{_JSON};as=Table;g=meta.k8s.io;v=v1"
 _PAGE = 500
 
 
@@ -118,6 +119,24 @@ class Client:
             if not (token := page["metadata"].get("continue")):
                 return found
             query = {**query, "continue": token}
+
+    async def rows(self, path: str, query: Query | None = None) -> list[Json] | None:
+        """The columns of `kubectl get -o wide`, by their names; None if the cluster does not serve it."""
+        query = {**(query or {}), "includeObject": "None"}
+        try:
+            async with self._response("GET", path, query, None, {"Accept": _TABLE}, self.timeout) as answer:
+                table = _object(await answer.read(), "metadata")
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+        names = [column["name"] for column in table["columnDefinitions"]]
+        return [dict(zip(names, row["cells"], strict=False)) for row in table["rows"] or ()]
+
+    async def text(self, path: str, limit: int) -> str:
+        """The start of an answer that is not one of the server's objects."""
+        async with self._response("GET", path, None, None, {"Accept": "*/*"}, self.timeout) as answer:
+            return (await answer.read())[:limit].decode(errors="replace")
 
     async def create(self, path: str, body: Json, *, dry_run: bool = False) -> Json:
         return await self._call("POST", path, {"dryRun": "All"} if dry_run else None, body)

@@ -1,6 +1,7 @@
 """Finds the API server and our credentials for it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +16,8 @@ from gpuyard.api.text import decode, url_host
 MAX_BYTES = 4 * 2**20
 
 _KUBELET_PORT = 10250
+_USUAL = "~/.kube/config"
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PARTS = ("cluster", "user")
 
 
@@ -22,12 +25,23 @@ async def load(kubeconfig: str | None, context: str | None = None) -> Configurat
     """From `kubeconfig` (paths joined by colons), else the pod's service account, else ~/.kube/config."""
     if not (kubeconfig or context) and in_pod():
         return await service_account()
-    return await _from_files(kubeconfig or "~/.kube/config", context, strict=False)
+    return await _from_files(kubeconfig or _USUAL, context, strict=False)
 
 
 async def load_strictly(kubeconfig: str) -> Configuration:
     """For a daemon on a host: only verified TLS, and only with a credential."""
     return await _from_files(kubeconfig, None, strict=True)
+
+
+def namespace(kubeconfig: str | None, context: str | None) -> str:
+    """The one that kubectl would take."""
+    with suppress(GpuyardError, OSError, ConfigException, AttributeError, KeyError, TypeError, ValueError):
+        if not (kubeconfig or context) and in_pod():
+            return _OWN_NAMESPACE.read_text().strip()
+        if paths := _existing(kubeconfig or _USUAL):
+            current = kube_config.KubeConfigLoader(_merged(paths), context).current_context
+            return str(current["context"].get("namespace") or "default")
+    return "default"
 
 
 def in_pod() -> bool:
@@ -52,8 +66,7 @@ async def own_kubelet(host: str) -> Configuration:
 
 async def _from_files(names: str, context: str | None, *, strict: bool) -> Configuration:
     configuration = Configuration()
-    paths = [path for name in names.split(os.pathsep) if name and (path := Path(name).expanduser()).exists()]
-    if not paths:
+    if not (paths := _existing(names)):
         advice = "" if strict else "; set KUBECONFIG, or run in a cluster"
         raise GpuyardError(f"there is no kubeconfig at {names}{advice}")
     try:
@@ -67,6 +80,10 @@ async def _from_files(names: str, context: str | None, *, strict: bool) -> Confi
     except (AttributeError, KeyError, TypeError, ValueError):
         raise GpuyardError(f"{names} does not have the form of a kubeconfig") from None
     return configuration
+
+
+def _existing(names: str) -> list[Path]:
+    return [path for name in names.split(os.pathsep) if name and (path := Path(name).expanduser()).exists()]
 
 
 def _in_use(merged: Any, context: dict[str, Any], part: str) -> dict[str, Any]:

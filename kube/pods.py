@@ -1,6 +1,9 @@
 """What a Pod says of itself."""
 
+from collections import Counter
+
 from gpuyard.kube.client import Json
+from gpuyard.kube.quantities import amount
 
 RESTRICTED = {
     "runAsNonRoot": True,
@@ -9,6 +12,20 @@ RESTRICTED = {
     "seccompProfile": {"type": "RuntimeDefault"},
 }
 """A container's security context that meets the strictest Pod Security level."""
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+"""A field selector."""
+
+
+def extended_resources(spec: Json) -> dict[str, int]:
+    """Init containers run one at a time before the others, unless they stay."""
+    total, peak = Counter[str](), Counter[str]()
+    for part in ("initContainers", "containers"):
+        for container in spec.get(part, ()):
+            limits = container.get("resources", {}).get("limits", {})
+            own = Counter({name: int(amount(str(count))) for name, count in limits.items() if "/" in name})
+            peak |= total + own
+            total += own if part == "containers" or container.get("restartPolicy") == "Always" else Counter()
+    return dict(peak)
 
 
 def controllers(pod: Json) -> list[str]:

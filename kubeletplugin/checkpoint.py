@@ -44,7 +44,12 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def _stored(device: HeldDevice) -> dict[str, object]:
-    rare = {"shared": device.shared or None, "mps": device.mps, "vfio": int(device.vfio) or None}
+    rare = {
+        "shared": device.shared or None,
+        "mps": device.mps,
+        "vfio": int(device.vfio) or None,
+        "portion": device.portion,
+    }
     usual = {"name": device.name, "admin": device.admin, "uuid": device.uuid}
     return {**device.extra, **usual, **{key: value for key, value in rare.items() if value is not None}}
 
@@ -70,6 +75,7 @@ def _device(device: object) -> HeldDevice:
         shared=typed(fields.pop("shared", False), bool),
         mps=optional(fields.pop("mps", None), int),
         vfio=VfioNodes(typed(fields.pop("vfio", 0), int) & 0xF),
+        portion=optional(fields.pop("portion", None), float),
         extra=fields,
     )
 

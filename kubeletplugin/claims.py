@@ -1,7 +1,7 @@
 """Reads our part of a ResourceClaim's allocation."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuyard.api.errors import GpuyardError
@@ -28,6 +28,7 @@ class Result:
     device_class: str | None
     configs: Sequence[Opaque]
     """Those that apply, the highest in rank first."""
+    consumed: Mapping[str, str] = field(default_factory=dict)
 
 
 async def fetch(client: Client, namespace: str, name: str) -> Json | None:
@@ -59,6 +60,7 @@ def results(claim: Json | None, uid: str, driver: str, pool: str) -> list[Result
             shared="shareID" in result,
             device_class=classes.get(result["request"]),
             configs=_ranked(devices.get("config", ()), driver, result["request"]),
+            consumed=result.get("consumedCapacity", {}),
         )
         for result in ours
         if result["pool"] == pool

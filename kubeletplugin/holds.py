@@ -22,6 +22,8 @@ class HeldDevice:
     """Which of the claim's daemons serves it."""
     vfio: VfioNodes = VfioNodes.NONE
     extra: Mapping[str, object] = field(default_factory=dict, compare=False)
+    portion: float | None = field(default=None, compare=False)
+    """How large that part is, where it is shared."""
 
     def clashes(self, other: "HeldDevice") -> bool:
         exempt = self.admin or other.admin or (self.shared and other.shared and self.name == other.name)

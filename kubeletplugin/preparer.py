@@ -24,6 +24,7 @@ from gpuyard.kubeletplugin.hardware import Hardware
 from gpuyard.kubeletplugin.holds import Hold, Key
 from gpuyard.kubeletplugin.ledger import Ledger
 from gpuyard.kubeletplugin.offers import foreign_holders, parent_name
+from gpuyard.kubeletplugin.partitions.forms import shapes_of
 from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.state import Node
 from gpuyard.vendors.dialect import Dialect
@@ -191,7 +192,8 @@ class Preparer:
                 card_of(name) for hold in state.claims for name in hold.occupied
             }:
                 raise GpuyardError(f"the card of {result.device} is still held by another claim")
-        return wish(dialect, result, gpu)
+        shape = shapes_of(self._node.state, dialect).get(gpu.parent or gpu.address) if result.shared else None
+        return wish(dialect, result, gpu, shape.sharing if shape else None)
 
     async def _in_order(self, method: Callable[..., T], *arguments: Any) -> T:
         if self._pods.chore.problem == STARTING:  # A rebuild should know what the kubelet knows.

@@ -325,6 +325,7 @@ NTH(nvmlDeviceGetPcieThroughput, "pcie")
 
 int nvmlDeviceGetUtilizationRates(Card *card, unsigned rates[2]) {
     ASK(card);
+    if (digits(find(&answers, "mig"), 10, 1)) return NOT_SUPPORTED;
     TRY(number(&answers, "utilization", &rates[0]));
     return number(&answers, "memory_utilization", &rates[1]);
 }

@@ -78,6 +78,7 @@ _READY = '.status.conditions[?(@.type=="Ready")]'
 _COLUMNS = (
     ("Ready", "string", f"{_READY}.status"),
     ("GPUs", "integer", ".status.matchingPhysicalGPUCount"),
+    ("DeviceClasses", "string", ".status.deviceClassNames"),
     ("Age", "date", ".metadata.creationTimestamp"),
 )
 

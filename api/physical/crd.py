@@ -14,6 +14,9 @@ _COLUMNS = (
     ("Age", "date", ".metadata.creationTimestamp"),
 )
 _WIDE = (
+    ("Vendor", "string", ".status.capabilities.vendor"),
+    ("Slot", "string", ".status.pciInfo.address"),
+    ("InUse", "string", '.status.conditions[?(@.type=="InUse")].status'),
     ("UUID", "string", ".status.currentState.gpuUUID"),
     ("Chassis", "string", ".status.identity.chassisSerial"),
     ("Driver", "string", ".status.driverBinding.driver"),

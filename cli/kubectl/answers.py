@@ -1,27 +1,70 @@
 """What a command has to say, for a program and for a person."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
 
-from gpuyard.kube.client import Json
+Entry = Mapping[str, Any]
+Cell = str | Callable[[Any], object]
+"""A key of the entry, or a function of it."""
+
+_NAMED = 5
+
+
+class Output(StrEnum):
+    TABLE = "table"
+    WIDE = "wide"
+    JSON = "json"
+    YAML = "yaml"
+    CSV = "csv"
+
+    @property
+    def is_for_people(self) -> bool:
+        return self in (Output.TABLE, Output.WIDE)
+
+
+class Alarm(str):
+    """A cell that is shown in red."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A column whose name starts with `+` is shown only when wide, and in CSV. With no entry, none is."""
+
+    entries: Sequence[Any]
+    columns: Mapping[str, Cell]
+    shown: bool = True
+    """False if it is only for CSV, and the lines say the same."""
+
+    def rows(self, *, wide: bool) -> list[list[object]]:
+        cells = {name.lstrip("+"): cell for name, cell in self.columns.items() if wide or name[0] != "+"}
+        body = (
+            [e.get(cell) if isinstance(cell, str) else cell(e) for cell in cells.values()]
+            for e in self.entries
+        )
+        return [[*cells], *body]
 
 
 @dataclass(frozen=True)
 class Answer:
-    data: Json
-    lines: Sequence[str]
+    data: Entry
+    parts: Sequence[str | Table]
+    """CSV has the first table."""
     bad: bool = False
-    """Whether the command exits with 1."""
-
-
-def table(*rows: Sequence[object]) -> list[str]:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return [
-        "   ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    ]
 
 
 def duration(seconds: float) -> str:
     hours, minutes = divmod(int(max(seconds, 0)) // 60, 60)
+    if hours >= 48:
+        return f"{hours // 24}d{hours % 24}h"
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m" if minutes else f"{int(max(seconds, 0))}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Iterable[str]) -> str:
+    listed = sorted(set(names))
+    return ", ".join(listed[:_NAMED]) + f" and {len(listed) - _NAMED} more" * (len(listed) > _NAMED)

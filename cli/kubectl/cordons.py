@@ -1,4 +1,4 @@
-"""What `cordon`, `drain`, `uncordon` and `clear-faults` do. Each returns what `-o json` prints."""
+"""What `cordon`, `drain`, `uncordon` and `clear-faults` do."""
 
 import asyncio
 import hashlib
@@ -11,6 +11,7 @@ from gpuyard.api.cordon.names import CORDONED, DRAINED, Cordon, Target
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.health import CLEAR_ANNOTATION
 from gpuyard.cli.kubectl import fleet
+from gpuyard.cli.kubectl.answers import Answer, Table
 from gpuyard.cli.kubectl.fleet import Placed
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions
@@ -29,7 +30,7 @@ class Order:
     """To wait for the effect; 0 for not at all."""
     say: Callable[[str], None]
 
-    async def cordon(self, reason: str | None, *, drain: bool) -> Json:
+    async def cordon(self, reason: str | None, *, drain: bool) -> Answer:
         target, covered, cordons = await self._look()
         if len(covered) > 1:
             self.say(f"warning: that is {len(covered)} GPUs: {', '.join(map(str, covered))}")
@@ -44,7 +45,7 @@ class Order:
             raise GpuyardError("give a --reason")
         name = stored.name if stored else _name(target)
         changes = ({"reason": reason} if reason else {}) | ({"drain": True} if drain else {})
-        result = {"cordon": name, "gpus": [placed.summary() for placed in covered], "dryRun": self.dry_run}
+        result = self._answer("gpus", [placed.summary() for placed in covered], cordon=name)
         if self.dry_run:
             for placed in covered:
                 in_use = conditions(placed.item).get("InUse", {}).get("status") == "True"
@@ -61,7 +62,7 @@ class Order:
                 self.say(f"{placed} is {'drained' if drain else 'cordoned'}")
         return result
 
-    async def uncordon(self) -> Json:
+    async def uncordon(self) -> Answer:
         """Whichever way its cordons name the GPU."""
         target, covered, cordons = await self._look()
         names = {target, *(own for placed in covered for own in placed.targets)}
@@ -79,9 +80,12 @@ class Order:
         for placed in covered:
             if (health := conditions(placed.item).get("HardwareHealthy", {})).get("status") == "False":
                 self.say(f"warning: {placed} stays out of service: {health['message']}")
-        return {"deleted": [cordon.name for cordon in lifted], "dryRun": self.dry_run}
+        deleted = [cordon.name for cordon in lifted]
+        return Answer(
+            {"deleted": deleted, "dryRun": self.dry_run}, [Table(deleted, {"DELETED": str}, shown=False)]
+        )
 
-    async def clear_faults(self) -> Json:
+    async def clear_faults(self) -> Answer:
         _, covered, _ = await self._look()
         if not covered:
             raise GpuyardError("no node has that GPU")
@@ -95,16 +99,27 @@ class Order:
             for fault in faults:
                 self.say(f"{'would clear' if self.dry_run else 'cleared'} on {placed}: {fault['message']}")
             cleared += [placed.summary() | fault for fault in faults]
-        return {"cleared": cleared, "dryRun": self.dry_run}
+        return self._answer("cleared", cleared)
+
+    def _answer(self, key: str, entries: list[Json], **more: str) -> Answer:
+        """A person has been told already."""
+        columns = {
+            name: name for name in ("node", "slot", "serial", "uuid", *(entries[0] if entries else ()))
+        }
+        return Answer({**more, key: entries, "dryRun": self.dry_run}, [Table(entries, columns, shown=False)])
 
     async def _look(self) -> tuple[Target, list[Placed], list[Cordon]]:
         gpus, cordons = (
-            await fleet.gpus(self.client),
+            await fleet.cards(self.client),
             [*map(Cordon.of, await fleet.listed(self.client, CORDON))],
         )
-        known = [*(target for placed in gpus for target in placed.targets), *(c.target for c in cordons)]
+        known = [*(target for card in gpus for target in card.targets), *(c.target for c in cordons)]
         target = self.subject if isinstance(self.subject, Target) else fleet.resolve(self.subject, known)
-        return target, [placed for placed in gpus if target in placed.targets], cordons
+        return (
+            target,
+            await fleet.whole(self.client, [card for card in gpus if target in card.targets]),
+            cordons,
+        )
 
     async def _progress(self, name: str, awaited: str) -> str | None:
         item = await self.client.get(CORDON.path(name=name))

@@ -1,32 +1,62 @@
 """The cluster's PhysicalGPUs, and which of them a name means."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+import asyncio
+from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from http import HTTPStatus
+from typing import TypeVar
 
 from gpuyard.api.cordon.names import Target, targets
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, pci_address
 from gpuyard.api.physical import facts
-from gpuyard.kube import credentials
+from gpuyard.api.physical.names import Phase
+from gpuyard.cli.kubectl.answers import some
 from gpuyard.kube.client import Client, Json, Query
-from gpuyard.kube.kinds import PHYSICAL_GPU, Kind
+from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import NODE, PHYSICAL_GPU, Kind
 
-_NAMED = 5
+T = TypeVar("T")
+
+_COLUMNS = ("Name", "Node", "Slot", "Vendor", "Model", "Serial", "UUID", "Phase", "State", "Message")
+# Beyond that, one list of everything is quicker than a request for each.
+_ONE_BY_ONE = 400
 
 
 @dataclass(frozen=True)
-class Access:
-    kubeconfig: str | None
-    context: str | None
-    timeout: float
+class Card:
+    """A row of `kubectl get pgpu -o wide`. A fleet's whole objects would take ten times as long."""
 
-    @asynccontextmanager
-    async def client(self) -> AsyncIterator[Client]:
-        load = partial(credentials.load, self.kubeconfig, self.context)
-        async with aclosing(await Client.using(load, self.timeout)) as client:
-            yield client
+    cordoned: bool
+    in_use: bool
+    name: str
+    node: str
+    slot: str
+    vendor: str
+    model: str
+    serial: str
+    uuid: str
+    phase: str
+    management: str
+    message: str
+
+    @property
+    def targets(self) -> list[Target]:
+        found = Target.by_serial(self.serial), Target.by_uuid(self.uuid), Target.by_slot(self.node, self.slot)
+        return [target for target in found if target]
+
+    @property
+    def withheld(self) -> str | None:
+        """Why it is out of service."""
+        if self.phase in (Phase.FAILED, Phase.LOST):
+            return "unhealthy"
+        return (
+            "cordoned"
+            if self.cordoned
+            else None
+            if self.phase in (Phase.READY, Phase.PASSTHROUGH, "")
+            else "not ready"
+        )
 
 
 @dataclass(frozen=True)
@@ -39,6 +69,13 @@ class Placed:
     def targets(self) -> list[Target]:
         return targets(self.node, self.gpu)
 
+    @property
+    def partitions_in_use(self) -> set[tuple[int, int]]:
+        """Their keys."""
+        instances = self.item["status"].get("currentState", {}).get("partition", {}).get("instances", [])
+        used = {(own["profile"], own["start"]) for own in instances if own.get("inUse")}
+        return {p.key for p in self.gpu.partitions if (p.profile.name, p.start) in used}
+
     def summary(self) -> Json:
         return facts.known(
             {"node": self.node, "slot": self.gpu.address, "serial": self.gpu.serial, "uuid": self.gpu.uuid}
@@ -49,18 +86,48 @@ class Placed:
 
 
 async def listed(client: Client, kind: Kind, query: Query | None = None) -> list[Json]:
-    if (items := await client.items(kind.path(), query)) is None:
-        raise GpuyardError(f"the cluster has no {kind.name}; is gpuyard installed, and are its CRDs current?")
-    return items
+    return _installed(kind, await client.items(kind.path(), query))
+
+
+async def if_allowed(request: Awaitable[T]) -> T | None:
+    try:
+        return await request
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        return None
+
+
+async def cards(client: Client) -> list[Card]:
+    return described(_installed(PHYSICAL_GPU, await client.rows(PHYSICAL_GPU.path())))
+
+
+def described(rows: Sequence[Json]) -> list[Card]:
+    return [
+        Card(row["Cordoned"] == "True", row["InUse"] == "True", *(row[name] or "" for name in _COLUMNS))
+        for row in rows
+        if row.get("Slot")
+    ]
 
 
 async def gpus(client: Client, node: str | None = None) -> list[Placed]:
     query = {"fieldSelector": f"status.nodeInfo.nodeName={node}"} if node else None
-    return [
-        Placed(item["status"].get("nodeInfo", {}).get("nodeName", ""), gpu, item)
-        for item in await listed(client, PHYSICAL_GPU, query)
-        if (gpu := facts.from_status(item.get("status", {})))
-    ]
+    return _placed(await listed(client, PHYSICAL_GPU, query))
+
+
+async def whole(client: Client, wanted: Collection[Card]) -> list[Placed]:
+    names = sorted(card.name for card in wanted)
+    if len(names) > _ONE_BY_ONE:
+        among = set(names)
+        return [placed for placed in await gpus(client) if placed.item["metadata"]["name"] in among]
+    items = await asyncio.gather(*(client.find(PHYSICAL_GPU.path(name=name)) for name in names))
+    return _placed([item for item in items if item])
+
+
+async def node_states(client: Client, selector: str | None) -> dict[str, list[str]]:
+    """The words of `kubectl get nodes`, such as `Ready` and `SchedulingDisabled`."""
+    rows = await client.rows(NODE.path(), {"labelSelector": selector or ""})
+    return {row["Name"]: row["Status"].split(",") for row in rows or ()}
 
 
 def resolve(name: str, known: Sequence[Target]) -> Target:
@@ -73,8 +140,21 @@ def resolve(name: str, known: Sequence[Target]) -> Target:
         starting = {t for t in known if terms.get(t.kind) and t.value.startswith(terms[t.kind])}
         found = {target for target in starting if target.value == terms[target.kind]} or starting
     if len(found) > 1:
-        some = ", ".join(sorted(target.value for target in found)[:_NAMED]) + ", ..." * (len(found) > _NAMED)
-        raise GpuyardError(f"{name} is the start of more than one GPU: {some}")
+        raise GpuyardError(f"{name} is the start of more than one GPU: {some(own.value for own in found)}")
     if not found:
         raise GpuyardError(f"no node has the GPU {name}; to name one that is absent, use --serial or --uuid")
     return found.pop()
+
+
+def _installed(kind: Kind, items: list[Json] | None) -> list[Json]:
+    if items is None:
+        raise GpuyardError(f"the cluster has no {kind.name}; is gpuyard installed, and are its CRDs current?")
+    return items
+
+
+def _placed(items: Sequence[Json]) -> list[Placed]:
+    return [
+        Placed(item["status"].get("nodeInfo", {}).get("nodeName", ""), gpu, item)
+        for item in items
+        if (gpu := facts.from_status(item.get("status", {})))
+    ]

@@ -1,31 +1,47 @@
-"""`kubectl gpu`. Each subcommand imports what it needs when it runs, to keep start-up short."""
+"""`kubectl gpu`."""
 
+import os
 import sys
+from collections.abc import Sequence
 
 import typer
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.text import printable
-from gpuyard.cli.kubectl import history, maintenance, partition, service
+from gpuyard.cli.kubectl.commands import fleet, history, maintenance, migration, partition, service
+from gpuyard.cli.kubectl.frame import group
 
-app = typer.Typer(
-    help="Day-to-day work with a cluster's GPUs.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(history.find)
-app.command()(history.history)
-for name, command in service.COMMANDS.items():
-    app.command(name)(command)
-app.add_typer(partition.app, name="partition")
-app.add_typer(maintenance.upgrade, name="upgrade")
-app.command()(maintenance.smoke)
-app.add_typer(maintenance.recovery, name="recovery")
+_WITH_VALUE = ("-n", "--namespace", "-o", "--output", "--kubeconfig", "--context", "--api-timeout")
+_ALONE = ("-A", "--all-namespaces")
+
+app = group("Day-to-day work with a cluster's GPUs.")
+for module in (fleet, history, service, maintenance, partition, migration):
+    app.add_typer(module.app)
 
 
 def main() -> None:
     try:
-        app(prog_name="kubectl gpu")
+        try:
+            app(flags_last(sys.argv[1:]), prog_name="kubectl gpu")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # As under `head`. Python would complain again as it ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (GpuyardError, OSError) as error:
-        sys.exit(f"kubectl gpu: {printable(str(error))}")
+        sys.exit(f"kubectl gpu: {printable(' '.join(str(error).split()))}")
+
+
+def flags_last(words: Sequence[str]) -> list[str]:
+    """kubectl takes its common flags before a subcommand too."""
+    count = 0
+    while count < len(words) and (words[count] in _ALONE or words[count].startswith(_WITH_VALUE)):
+        count += 1 + (words[count] in _WITH_VALUE)
+    return [*words[count:], *words[:count]]
+
+
+def complete() -> None:
+    """`kubectl_complete-gpu`, which kubectl runs with the words that have been typed."""
+    from gpuyard.cli.kubectl.completion import candidates
+
+    *before, last = sys.argv[1:] or [""]
+    print(*candidates(typer.main.get_command(app), flags_last(before), last), sep="\n")

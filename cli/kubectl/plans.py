@@ -11,9 +11,9 @@ from gpuyard.api.partitions.planner import Busy, Plan, Step
 from gpuyard.api.partitions.shapes import Shape
 from gpuyard.api.physical.names import ConditionType, Phase
 from gpuyard.api.sentinel import DEVICES_ANNOTATION
-from gpuyard.api.text import printable
 from gpuyard.cli.kubectl import fleet
-from gpuyard.cli.kubectl.fleet import Access, Placed
+from gpuyard.cli.kubectl.answers import Answer, Table
+from gpuyard.cli.kubectl.fleet import Placed
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import is_true
 from gpuyard.kube.errors import ApiError
@@ -24,10 +24,9 @@ Users = Sequence[tuple[str, str]]
 """Pods, each with a device's name or the text of its annotation."""
 
 
-async def make(access: Access, node: str, indexes: Sequence[int] | None, shape: Shape) -> list[Json]:
-    async with access.client() as client:
-        cards = sorted(await fleet.gpus(client, node), key=lambda placed: pci_order(placed.gpu.address))
-        users = await _users(client, node)
+async def make(client: Client, node: str, indexes: Sequence[int] | None, shape: Shape) -> Answer:
+    cards = sorted(await fleet.gpus(client, node), key=lambda placed: pci_order(placed.gpu.address))
+    users = await _users(client, node)
     found = [
         {"index": index} | _plan(placed, shape, users)
         for vendor, dialect in dialects().items()
@@ -39,31 +38,27 @@ async def make(access: Access, node: str, indexes: Sequence[int] | None, shape: 
         raise GpuyardError(f"{node} has no such GPU at index {absent[0]}")
     if not found:
         raise GpuyardError(f"{node} has no GPU that can be partitioned that way")
-    return found
+    table = Table(found, {"index": "index", "slot": "slot", "step": "step", "plan": _steps}, shown=False)
+    lines = (line for own in found for line in _lines(own))
+    return Answer({"gpus": found}, [table, *lines], any(own["step"] == Step.IMPOSSIBLE for own in found))
 
 
-def as_text(plans: Sequence[Json]) -> str:
-    def lines(own: Json) -> Iterator[str]:
-        yield f"GPU {own['index']} ({own['slot']}): {own['step']}" + f", {own['message']}" * bool(
-            own["message"]
-        )
-        if own["mode"]:
-            yield f"  turn MIG {own['mode']}" + ", which needs a reset or a reboot" * own["needsReset"]
-        for verb in ("keep", "destroy", "create", "blocked"):
-            yield from (f"  {verb:8}{p['profile']} at slice {p['start']}" for p in own[verb])
-        if own["blockedBy"]:
-            yield f"  by      {', '.join(own['blockedBy'])}"
+def _lines(own: Json) -> Iterator[str]:
+    yield f"GPU {own['index']} ({own['slot']}): {own['step']}" + f", {own['message']}" * bool(own["message"])
+    if own["mode"]:
+        yield f"  turn MIG {own['mode']}" + ", which needs a reset or a reboot" * own["needsReset"]
+    for verb in ("keep", "destroy", "create", "blocked"):
+        yield from (f"  {verb:8}{p['profile']} at slice {p['start']}" for p in own[verb])
+    if own["blockedBy"]:
+        yield f"  by      {', '.join(own['blockedBy'])}"
 
-    return "\n".join(printable(line) for own in plans for line in lines(own))
+
+def _steps(own: Json) -> str:
+    return "; ".join(" ".join(line.split()) for line in list(_lines(own))[1:]) or str(own["message"])
 
 
 def _plan(placed: Placed, shape: Shape, users: Users) -> Json:
-    gpu, instances = (
-        placed.gpu,
-        placed.item["status"].get("currentState", {}).get("partition", {}).get("instances", []),
-    )
-    used = {(own["profile"], own["start"]) for own in instances if own.get("inUse")}
-    places = {p.key for p in gpu.partitions if (p.profile.name, p.start) in used}
+    gpu, places = placed.gpu, placed.partitions_in_use
     plan = planner.plan(gpu, shape, Busy(is_true(placed.item, ConditionType.IN_USE) and not places, places))
     if (
         not is_true(placed.item, ConditionType.DRIVER_READY)

@@ -5,33 +5,29 @@ import secrets
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.lifecycle.recovery import EventState
 from gpuyard.cli.kubectl import fleet
-from gpuyard.cli.kubectl.answers import Answer, table
+from gpuyard.cli.kubectl.answers import Answer, Cell, Table, some
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.kinds import RECOVERY
 
 # Used ones are kept for audit, as long as there is room.
 _KEPT = 200
+_COLUMNS: dict[str, Cell] = {
+    "EVENT": "id",
+    "PLAN": "plan",
+    "NODE": "nodeName",
+    "SLOT": "gpuBDF",
+    "REASON": "reason",
+    "TYPE": lambda event: event["recoveryType"]["type"],
+    "STATE": "state",
+    "RETRIES": "retryCount",
+    "MESSAGE": "stateMessage",
+}
 
 
 async def events(client: Client) -> Answer:
     found = [event | {"plan": plan["metadata"]["name"]} for plan, event in await _events(client)]
-    rows = [
-        (
-            e["id"],
-            e["plan"],
-            e["nodeName"],
-            e["gpuBDF"],
-            e["reason"],
-            e["recoveryType"]["type"],
-            e["state"],
-            e.get("retryCount", 0),
-            e.get("stateMessage", ""),
-        )
-        for e in found
-    ]
-    head = "EVENT", "PLAN", "NODE", "SLOT", "REASON", "TYPE", "STATE", "RETRIES", "MESSAGE"
     return Answer(
-        {"events": found}, table(head, *rows) if rows else ["No plan has a GPU that needs recovery."]
+        {"events": found}, [Table(found, _COLUMNS), *["No plan has a GPU that needs recovery."] * (not found)]
     )
 
 
@@ -41,9 +37,9 @@ async def approve(client: Client, name: str, more: Json, *, dry_run: bool) -> An
     ]
     found = [own for own in starting if own[1]["id"] == name] or starting
     if len(found) != 1:
-        some = ", ".join(event["id"] for _, event in found[:5])
+        ids = some(event["id"] for _, event in found)
         raise GpuyardError(
-            f"{name} is the start of several events: {some}" if found else f"there is no event {name}"
+            f"{name} is the start of several events: {ids}" if found else f"there is no event {name}"
         )
     ((plan, event),) = found
     if event["state"] not in (EventState.WAITING_APPROVAL, EventState.FAILED, EventState.MISSING_FIRMWARE):

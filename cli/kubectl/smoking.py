@@ -12,7 +12,7 @@ from gpuyard.api.lifecycle import record
 from gpuyard.api.lifecycle.names import VALIDATE_ANNOTATION, VALIDATION_ANNOTATION
 from gpuyard.api.lifecycle.stages import Result, Stage, verdict
 from gpuyard.cli.kubectl import fleet
-from gpuyard.cli.kubectl.answers import Answer, table
+from gpuyard.cli.kubectl.answers import Answer, Table
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.kinds import CLAIM, DEVICE_CLASS, GPU_CLASS, NODE, POD, POLICY, Kind
 from gpuyard.kube.pods import RESTRICTED, ending, pod_trouble
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.5
 
 async def of_nodes(client: Client, names: Sequence[str], selector: str | None, seconds: float) -> Answer:
     """The controller does the work, so the result is the node's condition too."""
-    with_gpus = {placed.node for placed in await fleet.gpus(client)}
+    with_gpus = {card.node for card in await fleet.cards(client)}
     if selector:
         names = [
             own["name"]
@@ -111,14 +111,12 @@ async def _agent_image(client: Client) -> str:
 
 
 def _answer(found: Mapping[str, Sequence[Stage]]) -> Answer:
-    rows = [
-        (node, own.vendor, own.name, own.result, own.message)
-        for node, stages in found.items()
-        for own in stages
-    ]
+    rows = [{"node": node, **asdict(own)} for node, stages in found.items() for own in stages]
     nodes = [
         {"node": node, "result": verdict(stages), "stages": list(map(asdict, stages))}
         for node, stages in found.items()
     ]
-    lines = table(("NODE", "VENDOR", "STAGE", "RESULT", "MESSAGE"), *rows)
-    return Answer({"nodes": nodes}, lines, any(own["result"] is not Result.PASSED for own in nodes))
+    table = Table(
+        rows, {"NODE": "node", "VENDOR": "vendor", "STAGE": "name", "RESULT": "result", "MESSAGE": "message"}
+    )
+    return Answer({"nodes": nodes}, [table], any(own["result"] is not Result.PASSED for own in nodes))

@@ -14,7 +14,7 @@ from gpuyard.api.lifecycle.driver import DriverSpec
 from gpuyard.api.lifecycle.names import DRIVER_LABEL, RECORD_ANNOTATION, RETRY_ANNOTATION
 from gpuyard.api.sentinel import DEVICES_ANNOTATION
 from gpuyard.cli.kubectl import fleet
-from gpuyard.cli.kubectl.answers import Answer, duration, table
+from gpuyard.cli.kubectl.answers import Answer, Table, duration
 from gpuyard.cli.kubectl.registry import has_image
 from gpuyard.kube.client import Client, Json, timestamp
 from gpuyard.kube.kinds import DRIVER, NODE, POD, POLICY, Kind
@@ -37,11 +37,10 @@ async def plan(client: Client, name: str, version: str | None, *, offline: bool)
         for own in await client.metadata(NODE.path(), {"labelSelector": DRIVER_LABEL})
         if own["labels"][DRIVER_LABEL].startswith(f"{name}.")
     }
-    cards = {
-        placed.node: placed
-        for placed in await fleet.gpus(client)
-        if placed.node in members and placed.gpu.vendor == VENDOR
+    one_each = {
+        own.node: own for own in await fleet.cards(client) if own.node in members and own.vendor == VENDOR
     }
+    cards = {placed.node: placed for placed in await fleet.whole(client, one_each.values())}
     budgets, nodes = await client.items(_BUDGET.path()) or [], []
     for node, placed in sorted(cards.items()):
         info, running = placed.item["status"]["nodeInfo"], placed.gpu.driver_version
@@ -73,7 +72,12 @@ async def plan(client: Client, name: str, version: str | None, *, offline: bool)
         lines.append("Nothing starts until upgradePolicy.autoUpgrade is on.")
     return Answer(
         {"pool": name, "version": spec.version, "nodes": nodes, "images": images},
-        lines,
+        [
+            Table(
+                nodes, {key: key for key in ("node", "running", "changes", "kernel", "image")}, shown=False
+            ),
+            *lines,
+        ],
         any(own["found"] is False for own in images),
     )
 
@@ -104,15 +108,12 @@ async def status(client: Client, name: str | None) -> Answer:
         "{pool}: {current} of {desired} nodes run {version}".format(**own) + ", paused" * own["paused"]
         for own in summaries
     ]
-    rows = [
-        (own["node"], own["work"], own["step"], _since(own), own.get("blocker", ""))
-        for own in nodes
-        if own["step"] != "Done"
-    ]
-    lines += (
-        table(("NODE", "WORK", "STEP", "FOR", "BLOCKER"), *rows) if rows else ["No node is in maintenance."]
+    rows = [own for own in nodes if own["step"] != "Done"]
+    table = Table(rows, {"NODE": "node", "WORK": "work", "STEP": "step", "FOR": _since, "BLOCKER": "blocker"})
+    lines += [] if rows else ["No node is in maintenance."]
+    return Answer(
+        {"pools": summaries, "nodes": nodes}, [*lines, table], any(own["step"] == "Failed" for own in nodes)
     )
-    return Answer({"pools": summaries, "nodes": nodes}, lines, any(own["step"] == "Failed" for own in nodes))
 
 
 async def switch(client: Client, name: str | None, *, paused: bool, dry_run: bool) -> Answer:

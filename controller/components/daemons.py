@@ -16,9 +16,9 @@ from gpuyard.controller.components import placement
 from gpuyard.controller.components.agent import RESTARTED_AT, counts
 from gpuyard.controller.components.agent_pod import PORT_NAME, pull_secrets
 from gpuyard.controller.plan import PART_LABEL, Component, Plan, Verdict
-from gpuyard.controller.scheduling import required_terms
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
+from gpuyard.kube.placement import required_terms
 from gpuyard.vendors.daemon import Daemon
 from gpuyard.vendors.registry import dialects
 

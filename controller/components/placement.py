@@ -7,9 +7,10 @@ from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller import kinds
 from gpuyard.controller.components.nfd import GPU_LABEL, selects_agents
 from gpuyard.controller.holders import Holder
-from gpuyard.controller.scheduling import admits, required_terms
+from gpuyard.controller.scheduling import admits
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
+from gpuyard.kube.placement import required_terms
 from gpuyard.vendors.registry import dialects
 
 _DRIVER_LABELS = re.compile(

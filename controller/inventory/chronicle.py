@@ -31,7 +31,7 @@ class Follower:
         self.chore = Chore(f"journal of {node}", self._pull, 0)
         self.run = self.chore.run
         self.heard = time.monotonic()
-        self._node, self._remote, self._chronicle = node, remote, chronicle
+        self._node, self.remote, self._chronicle = node, remote, chronicle
         self._first = True
 
     async def _pull(self) -> None:
@@ -40,7 +40,7 @@ class Follower:
         # Until it has answered, the node counts as silent, so the first request does not wait for news.
         first, self._first = self._first, True
         wait = 0 if first else journal.MAX_WAIT_SECONDS
-        async with self._remote.read(*asked, wait, chronicle.large_pages) as body:
+        async with self.remote.read(*asked, wait, chronicle.large_pages) as body:
             page = await chronicle.store.call(parse, body)
             if await chronicle.store.call(chronicle.scribe.ingest, self._node, asked, page, time.time()):
                 chronicle.queued()
@@ -80,6 +80,9 @@ class Chronicle:
         if settings != self._settings:
             self._settings = settings
             self.upkeep.wake()
+
+    def agents(self) -> dict[str, RemoteJournal]:
+        return {name: follower.remote for name, follower in self._crew.members.items()}
 
     def silent(self) -> dict[str, str]:
         """The nodes that are up and have an agent, and whose journal has not been read for long. With why."""

@@ -68,6 +68,9 @@ class RemoteJournal:
     async def holders(self, vendor: str) -> bytes:
         return await self._get(journal.HOLDERS_PATH, {"vendor": vendor} if vendor else {}, 0)
 
+    async def readings(self) -> bytes:
+        return await self._get(journal.READINGS_PATH, {}, 0)
+
     async def _get(
         self,
         path: str,

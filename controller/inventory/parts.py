@@ -33,6 +33,7 @@ class Inventory:
         self.exports = Exports(client, database, namespace, lambda: self._chronicle.scribe.cluster)
         self._steward = Steward(client, observer, settings.resync_interval)
         self._chronicle: Chronicle = Chronicle(client, observer, database, namespace, self.exports.chore.wake)
+        self.agents = self._chronicle.agents
         self._client = client
         self._observer = observer
         self._settings = settings

@@ -21,10 +21,9 @@ from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions, is_true
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import is_deleted
-from gpuyard.kube.pods import controllers, spared
+from gpuyard.kube.pods import UNFINISHED, controllers, spared
 
 _NAMED = 10
-_GOING = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 class NodeSteps:
@@ -84,7 +83,7 @@ class NodeSteps:
         return verdict([stage for stage in stages if stage.vendor == vendor]) is Result.PASSED
 
     async def _pods(self, node: str, selector: str) -> list[Json]:
-        query = {"fieldSelector": f"spec.nodeName={node},{_GOING}", "labelSelector": selector}
+        query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED}", "labelSelector": selector}
         try:
             return await self._client.items(POD.path(), query) or []
         except ApiError as error:

@@ -11,6 +11,7 @@ MAX_BYTES = 16 * 2**20
 
 _Text = Annotated[str, AfterValidator(lambda text: text.replace("\0", "")[:512])]
 _Time = Annotated[float, Field(ge=0, lt=2**35)]
+_Count = Annotated[int, Field(ge=0, le=2**64)]
 
 
 class Data(BaseModel):
@@ -26,6 +27,12 @@ class Data(BaseModel):
     workload: _Text | None = None
     resource: _Text | None = None
     device: _Text | None = None
+    claim: _Text | None = None
+    portion: float | None = Field(None, ge=0, le=1024)
+    driver: _Text | None = None
+    firmware: Annotated[dict[_Text, _Text], Field(max_length=32)] | None = None
+    counters: Annotated[dict[_Text, _Count], Field(max_length=64)] | None = None
+    tallies: Annotated[list[tuple[_Text, _Text, _Time, _Time]], Field(max_length=4096)] | None = None
     source: _Text | None = None
     fault: _Text | None = None
     xid: int | None = Field(None, ge=0, lt=2**63)

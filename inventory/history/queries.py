@@ -21,6 +21,22 @@ MAX_ENTRIES = 10_000
 
 _LAST_CHARACTER = "\U0010ffff"
 _NAMED = 5
+_EVENTS = (SpanKind.HOLD, SpanKind.FAULT, SpanKind.CORDON)
+# Nothing that a tenant chose, and no reason that a person typed.
+_REPORTED = (
+    "kind",
+    "start",
+    "end",
+    "slot",
+    "uuid",
+    "serial",
+    "chassis",
+    "model",
+    "deviceID",
+    "node",
+    "machine",
+)
+_REPORTED_TOO = ("fault", "xid", "message", "replaced", "firmware", "driver", "counters")
 
 
 class NoMatch(GpuyardError):
@@ -50,7 +66,9 @@ def find(database: Database, gpu: str, now: float) -> Json:
         return {"gpus": [{k: v for k, v in entry.items() if k not in ("kind", "end")} for entry in found]}
 
 
-def history(database: Database, by: str, name: str, since: float, now: float) -> Json:
+def history(
+    database: Database, by: str, name: str, since: float, now: float, kinds: Sequence[SpanKind] = _EVENTS
+) -> Json:
     """`by` is gpu, chassis or pod."""
     with database.transaction(write=False) as db:
         reader, recent = _Reader(db, now), spans.c.ended.is_(None) | (spans.c.ended >= since)
@@ -61,9 +79,7 @@ def history(database: Database, by: str, name: str, since: float, now: float) ->
         else:
             where = recent & (reader.gpu(name) if by == "gpu" else reader.chassis(name))
             anchors = reader.settled(reader.spans(SpanKind.PLACEMENT, where))
-            others = reader.settled(
-                [*reader.spans(SpanKind.HOLD, where), *reader.spans(SpanKind.FAULT, where)]
-            )
+            others = reader.settled([span for kind in kinds for span in reader.spans(kind, where)])
             ours = {(span.place, span.started) for span in anchors}
             others += [
                 timeline.replacement(*pair)
@@ -79,6 +95,33 @@ def history(database: Database, by: str, name: str, since: float, now: float) ->
             "entries": list(map(reader.entry, entries[-MAX_ENTRIES:])),
             "truncated": len(entries) > MAX_ENTRIES,
         }
+
+
+def report(database: Database, gpu: str, now: float) -> Json:
+    """For its maker."""
+
+    def clean(entry: Json) -> Json:
+        return {
+            key: entry[key] for key in (*_REPORTED, *_REPORTED_TOO, "present", "lastSeen") if key in entry
+        }
+
+    told = history(database, "gpu", gpu, 0, now, [SpanKind.FAULT])
+    with database.transaction(write=False) as db:
+        reader = _Reader(db, now)
+        read = sorted(reader.spans(SpanKind.WEAR, reader.gpu(gpu)), key=lambda span: span.ended or 0)
+    wear = {span.card: clean(span.data) | {"readAt": rfc3339(span.ended or 0)} for span in read}
+    gpus = [
+        wear.get(own.get("uuid") or own.get("serial"), {}) | clean(own)
+        for own in sorted(find(database, gpu, now)["gpus"], key=lambda own: own["slot"])
+    ]
+    entries = list(map(clean, told["entries"]))
+    return {
+        "version": 1,
+        "made": rfc3339(now),
+        "gpus": gpus,
+        "history": entries,
+        "truncated": told["truncated"],
+    }
 
 
 class _Reader:

@@ -14,6 +14,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.exporters import S3
+from gpuyard.api.text import no_formula
 from gpuyard.inventory.records import FIELDS, Batch, rfc3339
 
 _MAX_TAKEN = 1000
@@ -118,8 +119,7 @@ def _status(error: ClientError) -> int:
 
 
 def _csv(records: Sequence[dict[str, str]]) -> bytes:
-    """A value that a spreadsheet would take for a formula gets an apostrophe. No real serial does."""
     text = io.StringIO()
-    rows = ([re.sub(r"^(?=[=+\-@\t\r])", "'", value) for value in record.values()] for record in records)
+    rows = (map(no_formula, record.values()) for record in records)
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode(errors="replace")

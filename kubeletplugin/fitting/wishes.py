@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from gpuyard.api.configs import Config, Form, Tuning, VfioNodes
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu
+from gpuyard.api.gpu import MIB, Gpu, Sharing
 from gpuyard.api.partitions import names
+from gpuyard.kube.quantities import amount
 from gpuyard.kubeletplugin.claims import Result
 from gpuyard.kubeletplugin.holds import HeldDevice
 from gpuyard.vendors.dialect import Dialect
@@ -28,7 +29,7 @@ class Wish:
         return self.device.mps is None and (self.gpu.answers if self.device.admin else not self.gpu.problem)
 
 
-def wish(dialect: Dialect, result: Result, gpu: Gpu) -> Wish:
+def wish(dialect: Dialect, result: Result, gpu: Gpu, sharing: Sharing | None = None) -> Wish:
     """An administrator's claim changes nothing, so its config is not even read."""
     stack, shared = dialect.stack, result.shared or "-share-" in result.device
     passed = (
@@ -51,13 +52,27 @@ def wish(dialect: Dialect, result: Result, gpu: Gpu) -> Wish:
         raise GpuyardError(f"the config for the request {result.request}: {error}") from None
     nodes = dialect.vfio_nodes(gpu, config) if passed else VfioNodes.NONE
     device = HeldDevice(
-        result.device, False, gpu.uuid, result.shared, position if config.mps else None, nodes
+        result.device,
+        False,
+        gpu.uuid,
+        result.shared,
+        position if config.mps else None,
+        nodes,
+        portion=_portion(result, gpu, sharing),
     )
     # Making the daemon the GPU's only user would shut out whoever has the rest of it.
     tuning = Tuning(
         config.time_slice or None, (bool(config.mps) and form is Form.WHOLE and not shared) or None
     )
     return Wish(device, gpu, config, None if tuning == _UNTUNED else tuning)
+
+
+def _portion(result: Result, gpu: Gpu, sharing: Sharing | None) -> float | None:
+    by_count = sharing and sharing.shares
+    name, whole = ("shares", by_count) if by_count else ("memory", (gpu.device_memory_mib or 0) * MIB)
+    return (
+        min(float(amount(result.consumed[name])) / whole, 1.0) if whole and name in result.consumed else None
+    )
 
 
 def _config(dialect: Dialect, result: Result, form: Form) -> tuple[int | None, Config]:

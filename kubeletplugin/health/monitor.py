@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.health import Blame, Incident
@@ -24,6 +25,8 @@ NO_SAMPLE = Sample(0, {})
 _REPEAT_SECONDS = 10
 _SAVE_SECONDS = 1
 _PASSING_SECONDS = 300
+_STALE_SCANS = 3
+_STALE_SECONDS = 60
 
 
 class Monitor:
@@ -32,8 +35,10 @@ class Monitor:
         self.answered: dict[str, float] = {}
         """When each GPU last did."""
         self.on_application_fault: Callable[[Incident], None] = lambda _: None
+        self.on_check: Callable[[Mapping[str, Sample]], None] = lambda _: None
         self.chore = Chore("health file", self._save, None)
         self._settings = settings.health
+        self._stale = max(_STALE_SECONDS, settings.scan_interval * _STALE_SCANS)
         self._host = settings.host
         self._boot = read_text(settings.host.path("/proc/sys/kernel/random/boot_id"))
         self._node = node
@@ -64,6 +69,14 @@ class Monitor:
             self.answered |= {slot: sample.time} if sample.time else {}
             self._judge(slot, _rates(before, sample))
         self._show()
+        self.on_check(self.samples)
+
+    def recent(self, slot: str) -> Sample:
+        """With no values if they are stale."""
+        sample, answered = self.samples.get(slot, NO_SAMPLE), self.answered.get(slot)
+        return (
+            replace(sample, values={}) if answered and time.monotonic() - answered > self._stale else sample
+        )
 
     def hear(self, incident: Incident) -> bool:
         """Whether it is news."""

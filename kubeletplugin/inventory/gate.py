@@ -31,7 +31,9 @@ class Gate:
         recorder: Recorder,
         tenants: Tenants,
         hardware: Collection[Hardware],
+        readings: Callable[[], Json],
     ) -> None:
+        self._read = readings
         self._hardware = hardware
         self._audience = journal.audience(node_name)
         self._tenants = tenants
@@ -41,7 +43,11 @@ class Gate:
         self._reviewing: set[str | None] = set()
 
     def handlers(self) -> dict[str, Handler]:
-        pages = {journal.PATH: self._journal, journal.HOLDERS_PATH: self._holders}
+        pages = {
+            journal.PATH: self._journal,
+            journal.HOLDERS_PATH: self._holders,
+            journal.READINGS_PATH: self._readings,
+        }
         return {path: partial(self._answer, page) for path, page in pages.items()}
 
     async def _answer(
@@ -59,6 +65,9 @@ class Gate:
         found = [await asyncio.to_thread(own.openers) for own in asked]
         processes = [f"{name} (PID {pid})" for own in found for pid, name in sorted(own.items())]
         return await self._tenants.holders() | {"processes": processes}
+
+    async def _readings(self, _: web.Request) -> Json:
+        return self._read()
 
     async def _journal(self, request: web.Request) -> Json:
         try:

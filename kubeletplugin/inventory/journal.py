@@ -10,7 +10,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuyard.api import journal
 from gpuyard.api.errors import GpuyardError
@@ -35,6 +35,16 @@ _SCHEMA = (
     f"PRAGMA user_version = {VERSION}",
 )
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+
+
+class Revision(NamedTuple):
+    """An ended span, which replaces any other of its kind and key."""
+
+    kind: SpanKind
+    key: str
+    started: float
+    ended: float
+    data: Json
 
 
 class Journal:
@@ -69,6 +79,16 @@ class Journal:
         with self._transaction(now) as db:
             for kind, at, data in moments:
                 _add(db, kind, "", at, at, {key: value for key, value in data.items() if value is not None})
+            self._trim(db)
+
+    def revise(self, revisions: Iterable[Revision], now: float) -> None:
+        with self._transaction(now) as db:
+            for own in revisions:
+                data = {key: value for key, value in own.data.items() if value is not None}
+                if row := db.execute("SELECT * FROM spans WHERE kind = ? AND key = ?", own[:2]).fetchone():
+                    _change(db, row, own.ended, data)
+                else:
+                    _add(db, *own[:4], data)
             self._trim(db)
 
     def read(self, id_: str, after: int, now: float) -> Json:

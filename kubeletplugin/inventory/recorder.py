@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -13,12 +13,17 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu, Trouble, pci_id
 from gpuyard.api.health import Incident
 from gpuyard.api.journal import APPLICATION_XID, UNKNOWN_MACHINE, SpanKind
+from gpuyard.api.lifecycle.names import restraint
 from gpuyard.api.physical.facts import binding_mode
 from gpuyard.api.physical.names import BindingMode
+from gpuyard.api.telemetry import Sample
 from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.kubeletplugin.holds import Pod
 from gpuyard.kubeletplugin.inventory.journal import Journal, Json, Spans
+from gpuyard.kubeletplugin.inventory.portions import claims_of, portion
+from gpuyard.kubeletplugin.inventory.tally import Tally
 from gpuyard.kubeletplugin.inventory.usage import Attribution
+from gpuyard.kubeletplugin.partitions.forms import shapes_of
 from gpuyard.kubeletplugin.state import Node, NodeState
 
 T = TypeVar("T")
@@ -32,8 +37,15 @@ _UNASKED = (Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE)
 
 class Recorder:
     def __init__(
-        self, journal: Journal, node: Node, kubelet: Chore, attribution: Attribution, source: str
+        self,
+        journal: Journal,
+        node: Node,
+        kubelet: Chore,
+        attribution: Attribution,
+        source: str,
+        tally: Tally,
     ) -> None:
+        self._tally = tally
         self._source = source
         self._journal = journal
         self._node = node
@@ -45,6 +57,7 @@ class Recorder:
         self._thread = ThreadPoolExecutor(1, "journal")
         self._changed = asyncio.Event()
         self._closed = False
+        self._samples: Mapping[str, Sample] = {}
         self._moments: deque[tuple[SpanKind, float, Json]] = deque(maxlen=_MAX_MOMENTS)
         self._unwatched: dict[SpanKind, float] | None = None
         """Since when, for each kind. What ended meanwhile was last known to be true then."""
@@ -73,9 +86,21 @@ class Recorder:
                 self._moments.append((SpanKind.FAULT, now, _card(state, gpu) | about | holder))
         self.chore.wake()
 
+    def count(self, samples: Mapping[str, Sample]) -> None:
+        """After each check of the GPUs."""
+        state, now = self._node.state, time.time()
+        if not (state.leading and any(state.gpus.values())):
+            return
+        holders = {(gpu.parent or gpu.address, use.pod) for use, gpu in self._attribution.held(state)}
+        if self._tally.count(holders, samples, now):
+            self.chore.wake()
+        self._samples = samples
+
     async def close(self) -> None:
         if self._unwatched is not None:
             with suppress(GpuyardError, OSError):
+                self._tally.flush(time.time())
+                await self._call(self._journal.revise, self._tally.take(), time.time())
                 await self._call(self._journal.record, {}, time.time())
         self._closed = True
         self._changed.set()
@@ -108,6 +133,13 @@ class Recorder:
         if moments := list(self._moments):
             self._moments.clear()
             await self._call(self._journal.note, moments, now)
+            self._announce()
+        for gpu in state.cards:
+            if gpu.answers and (sample := self._samples.get(gpu.address)) and sample.values:
+                versions = {"firmware": dict(gpu.firmware), "driver": gpu.driver_version}
+                self._tally.inspect(_card(state, gpu) | versions, sample, now)
+        if revisions := self._tally.take():
+            await self._call(self._journal.revise, revisions, now)
             self._announce()
         self._unwatched = {kind: unwatched.get(kind, now) for kind in SpanKind if kind not in wanted}
         if SpanKind.PLACEMENT in wanted:
@@ -155,15 +187,14 @@ def spans(state: NodeState, attribution: Attribution, source: str, run: int) -> 
         for gpu in state.cards
         for fault in state.faults_of(gpu)
     }
-    if state.usage:
-        parents = {gpu.address: gpu for gpu in state.cards}
-        wanted[SpanKind.HOLD] = {
-            f"{gpu.address} {use.pod} {use.device}": card(parents.get(gpu.parent or "", gpu))
-            | {"pod": use.pod, "podUID": pod.uid, "workload": pod.workload}
-            | {"resource": use.resource, "device": use.device}
-            for use, gpu in attribution.held(state)
-            for pod in [state.pods.get(use.pod, Pod())]
+    if state.cordons is not None:
+        wanted[SpanKind.CORDON] = {
+            gpu.address: card(gpu) | {"reason": reason}
+            for gpu in state.cards
+            if (reason := _withheld(state, gpu))
         }
+    if state.usage:
+        wanted[SpanKind.HOLD] = dict(_holds(state, attribution))
     if state.uid:
         serials = sorted({(gpu.chassis_serial or "", gpu.serial) for gpu in present if gpu.serial})
         census = {
@@ -173,3 +204,24 @@ def spans(state: NodeState, attribution: Attribution, source: str, run: int) -> 
         }
         wanted[SpanKind.CENSUS] = {"": census} if serials else {}
     return wanted
+
+
+def _withheld(state: NodeState, gpu: Gpu) -> str | None:
+    reasons = [cordon.reason for cordon in state.cordons_on(gpu)]
+    return next(iter(reasons), "maintenance" if restraint(state.labels, gpu.vendor) else None)
+
+
+def _holds(state: NodeState, attribution: Attribution) -> Iterator[tuple[str, Json]]:
+    cards = {gpu.address: gpu for gpu in state.cards}
+    shapes = {at: own for dialect in attribution.dialects for at, own in shapes_of(state, dialect).items()}
+    for use, gpu in attribution.held(state):
+        pod, card = state.pods.get(use.pod, Pod()), cards.get(gpu.parent or "", gpu)
+        sharing = shapes[card.address].sharing if card.address in shapes else None
+        holder = {"pod": use.pod, "podUID": pod.uid, "workload": pod.workload}
+        device = {
+            "resource": use.resource,
+            "device": use.device,
+            "claim": min(claims_of(state, use), default=None),
+        }
+        amount = {"portion": portion(state, use, gpu, card, sharing)}
+        yield f"{gpu.address} {use.pod} {use.device}", _card(state, card) | holder | device | amount

@@ -2,21 +2,18 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from gpuyard.api.telemetry import Report, Series, Tenant
 from gpuyard.daemon.metrics import Timings
 from gpuyard.kubeletplugin.health.judge import Record
-from gpuyard.kubeletplugin.health.monitor import NO_SAMPLE, Monitor
+from gpuyard.kubeletplugin.health.monitor import Monitor
 from gpuyard.kubeletplugin.holds import Pod
 from gpuyard.kubeletplugin.inventory.parts import Inventory
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.state import Node
 from gpuyard.kubeletplugin.telemetry import neutral, own
 from gpuyard.vendors.dialect import Dialect
-
-_STALE_SCANS = 3
-_STALE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -41,14 +38,12 @@ class Meter:
         state, tenants = self.node.state, self._tenants()
         for dialect in self.dialects:
             for gpu in state.gpus.get(dialect.vendor, ()):
-                sample = self.monitor.samples.get(gpu.address, NO_SAMPLE)
+                sample = self.monitor.recent(gpu.address)
                 answered, record = (
                     self.monitor.answered.get(gpu.address),
                     self.monitor.records.get(gpu.address, Record()),
                 )
                 age = answered and time.monotonic() - answered
-                if age and age > max(_STALE_SECONDS, self.settings.scan_interval * _STALE_SCANS):
-                    sample = replace(sample, values={})
                 held = sorted(tenants.get(gpu.address, ()))
                 report = Report(
                     state.name, gpu, sample, state.faults_of(gpu), self.monitor.last_xid(gpu.address), held

@@ -43,7 +43,7 @@ def test_only_the_difference_is_applied_and_a_busy_partition_is_never_destroyed(
     asked = "partition", "plan", rig.node.name, "--gpus=0"
     (plan,) = json.loads(site.kubectl_gpu(*asked, "--layout=4g.20gb=1,1g.5gb=2", "-o", "json").stdout)["gpus"]
     assert [len(plan[verb]) for verb in ("keep", "create", "destroy", "blocked")] == [2, 1, 4, 1]
-    assert "do not fit" in site.kubectl_gpu(*asked, "--layout=7g.40gb=2", code=1).stdout
+    assert "do not fit" in site.kubectl_gpu(*asked, "--layout=7g.40gb=2", code=3).stdout
     assert read_mig(rig.host.root, SLOTS[0]) == before[0]
     rig.unprepare(claim)
     rig.wait_for_offer([mig("7g40gb-0-0-7"), GPU[1]])

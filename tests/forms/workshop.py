@@ -60,7 +60,7 @@ class Bench(Rig):
     def remove_driver(self):
         with self.host.change() as machine:
             machine.driver_root = None
-            for card in machine.cards:
+            for card in (own for own in machine.cards if own.driver == "nvidia"):
                 card.driver = None
 
     def unset_nvml(self, index, key):

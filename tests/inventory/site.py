@@ -102,12 +102,11 @@ class Site(Fleet):
 
     def ask(self, *arguments):
         port = self.controller.url("history").rpartition(":")[2]
-        return self.cluster.space.call(KUBECTL_GPU, *arguments, f"--local-port={port}")
+        return self.cluster.space.call(KUBECTL_GPU, *arguments, f"--local-port={port}", KUBECONFIG="/nowhere")
 
     def kubectl_gpu(self, *arguments, code=0, **env):
-        done = self.cluster.space.call(
-            KUBECTL_GPU, *arguments, KUBECONFIG=str(self.cluster.kubeconfig), **env
-        )
+        env = {"KUBECONFIG": str(self.cluster.kubeconfig)} | env
+        done = self.cluster.space.call(KUBECTL_GPU, *arguments, **env)
         assert done.returncode == code, done.stdout + done.stderr
         return done
 

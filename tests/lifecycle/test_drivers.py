@@ -78,7 +78,7 @@ def test_an_upgrade_rolls_under_running_pods_stops_at_a_broken_canary_and_is_hea
 
     put(site, version=BROKEN, upgradePolicy={"timeoutSeconds": 5})
     wait_for_steps(site, "Failed", "Waiting", saying="the module does not build")
-    assert "the canary node-0 has failed" in site.kubectl_gpu("upgrade", "status", code=1).stdout
+    assert "the canary node-0 has failed" in site.kubectl_gpu("upgrade", "status", code=3).stdout
     assert (site.living(), site.marks(first)) == (["no-gpu", "train"], (True, []))
     assert site.labels(first)[STATE] == "upgrade-failed"
     site.wait_for("MaintenanceReady", "NodesFailed", "node-0")

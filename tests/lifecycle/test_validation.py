@@ -92,5 +92,5 @@ def test_a_node_is_gated_until_it_passes_and_a_skip_is_no_pass(site, kubelet_nod
 
     for slot in SLOTS[:3]:
         site.kubectl_gpu("cordon", f"node-0/{slot}", "--reason=test")
-    assert "out of service" in site.kubectl_gpu("smoke", "-l", "kubernetes.io/hostname=node-0", code=1).stdout
+    assert "out of service" in site.kubectl_gpu("smoke", "-l", "kubernetes.io/hostname=node-0", code=3).stdout
     assert site.wait_for_condition(rig, "GPUValidated", "Skipped")["status"] == "Unknown"

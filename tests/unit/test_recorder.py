@@ -10,6 +10,7 @@ from gpuyard.kubeletplugin.holds import Usage, Use
 from gpuyard.kubeletplugin.inventory import usage
 from gpuyard.kubeletplugin.inventory.journal import Journal
 from gpuyard.kubeletplugin.inventory.recorder import Recorder
+from gpuyard.kubeletplugin.inventory.tally import Tally
 from gpuyard.kubeletplugin.settings import Rules
 from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors import registry
@@ -39,7 +40,7 @@ def test_a_card_that_was_swapped_while_the_node_was_off_left_then_and_not_when_t
     async def agent(*gpus):
         node, kubelet = Node("node", Rules(["nvidia"])), Chore("kubelet", None, None)
         kubelet.problem = None
-        recorder = Recorder(journal, node, kubelet, attribution(), "host/node")
+        recorder = Recorder(journal, node, kubelet, attribution(), "host/node", Tally(5))
         running = asyncio.create_task(recorder.chore.run())
         for gpu in gpus:
             node.update(leading=True, usage=Usage(), gpus={"nvidia": [gpu], "intel": []})

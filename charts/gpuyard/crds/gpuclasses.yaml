@@ -25,6 +25,9 @@ spec:
     - name: GPUs
       type: integer
       jsonPath: .status.matchingPhysicalGPUCount
+    - name: DeviceClasses
+      type: string
+      jsonPath: .status.deviceClassNames
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp

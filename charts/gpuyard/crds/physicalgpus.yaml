@@ -40,6 +40,18 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Vendor
+      type: string
+      jsonPath: .status.capabilities.vendor
+      priority: 1
+    - name: Slot
+      type: string
+      jsonPath: .status.pciInfo.address
+      priority: 1
+    - name: InUse
+      type: string
+      jsonPath: .status.conditions[?(@.type=="InUse")].status
+      priority: 1
     - name: UUID
       type: string
       jsonPath: .status.currentState.gpuUUID

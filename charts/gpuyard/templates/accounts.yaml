@@ -128,6 +128,14 @@
   verbs: [get, create, update]
 {{- end }}
 
+{{- define "gpuyard.tenantRules" }}
+{{- range $group, $resources := dict "" "nodes" "resource.k8s.io" "deviceclasses, resourceslices" "gpuyard.dev" "gpuclasses, physicalgpus" }}
+- apiGroups: [{{ quote $group }}]
+  resources: [{{ $resources }}]
+  verbs: [get, list]
+{{- end }}
+{{- end }}
+
 {{- define "gpuyard.eventRules" }}
 - apiGroups: [""]
   resources: [events]
@@ -155,23 +163,50 @@ metadata:
   name: gpuyard-monitor
   namespace: {{ quote $home }}
 ---
-# Bind it to those who may run `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
+# For `kubectl gpu explain` and `free`. It shows no pod or claim, so any tenant may have it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuyard-tenant
+rules:
+  {{- include "gpuyard.tenantRules" . | trim | nindent 2 }}
+---
+# For all that only looks, and for `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpuyard-on-call
 rules:
+  {{- include "gpuyard.tenantRules" . | trim | nindent 2 }}
   - apiGroups: [gpuyard.dev]
     resources: [gpucordons]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [gpuyard.dev]
     resources: [physicalgpus]
-    verbs: [get, list, watch, patch]
+    verbs: [watch, patch]
+  {{- range $group, $resources := dict "" "pods, events" "apps" "deployments, statefulsets, daemonsets" "batch" "jobs, cronjobs" "policy" "poddisruptionbudgets" "resource.k8s.io" "resourceclaims, resourceclaimtemplates" "kueue.x-k8s.io" "workloads" "gpuyard.dev" "clusterpolicies, gpudrivers, gpurecoveryplans" }}
+  - apiGroups: [{{ quote $group }}]
+    resources: [{{ $resources }}]
+    verbs: [get, list]
+  {{- end }}
+---
+# With that one, for `kubectl gpu upgrade`, `recovery`, `migrate` and `smoke`. Who has it can run any image as root on a GPU node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuyard-maintainer
+rules:
+  - apiGroups: [gpuyard.dev]
+    resources: [clusterpolicies, gpudrivers, gpurecoveryplans]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes, nodes/status]
+    verbs: [patch]
 ---
 # Events about a Node or a policy live in the default namespace.
 {{ include "gpuyard.role" (dict "name" "gpuyard-events" "in" "default" "namespace" $home "accounts" (list "gpuyard-agent" "gpuyard-controller") "rules" (include "gpuyard.eventRules" .)) }}
 ---
-# Bind it to those who may run `kubectl gpu find` and `history`, and so see every tenant's pods.
+# Bind it to those who may run `kubectl gpu find`, `history`, `usage`, `idle`, `report` and `top`, and so see every tenant's pods.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -1,21 +1,24 @@
-"""`kubectl gpu partition plan`."""
+"""`partition plan`."""
 
-import json
 import re
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuyard.api.partitions.shapes import MIG, SRIOV, Shape
 from gpuyard.cli import options
-from gpuyard.cli.kubectl.history import Context
-from gpuyard.cli.kubectl.service import Format, Output
+from gpuyard.cli.kubectl.answers import Answer
+from gpuyard.cli.kubectl.frame import command, group
 
-app = typer.Typer(help="MIG instances and virtual functions.", no_args_is_help=True)
+if TYPE_CHECKING:
+    from gpuyard.cli.kubectl.session import Session
+
+app = group()
+app.add_typer(partition := group("MIG instances and virtual functions."), name="partition")
 
 
-@app.command()
-def plan(
+@command(partition)
+async def plan(
+    session: "Session",
     node: Annotated[str, typer.Argument(metavar="NODE", callback=options.node_name)],
     gpus: Annotated[
         str | None,
@@ -26,27 +29,17 @@ def plan(
     ] = None,
     functions: Annotated[int | None, typer.Option("--virtual-functions", help="Of each card.", min=1)] = None,
     whole: Annotated[bool, typer.Option("--whole", help="No partition at all.")] = False,
-    output: Format = Output.TEXT,
-    kubeconfig: options.Kubeconfig = None,
-    context: Context = None,
-    api_timeout: options.ApiTimeout = 30,
-) -> None:
+) -> Answer:
     """What a layout would keep, create and destroy, and what blocks it. It changes nothing."""
     if sum((layout is not None, functions is not None, whole)) != 1:
         raise typer.BadParameter("give one of --layout, --virtual-functions and --whole")
+    from gpuyard.api.partitions.shapes import MIG, SRIOV, Shape
+    from gpuyard.cli.kubectl import plans
+
     technology = MIG if layout is not None else SRIOV if functions else None
     shape = Shape("", 0, technology, _counts(layout or ""), functions or 0)
     indexes = None if gpus is None else _indexes(gpus)
-
-    import asyncio
-
-    from gpuyard.cli.kubectl import plans
-    from gpuyard.cli.kubectl.fleet import Access
-
-    found = asyncio.run(plans.make(Access(kubeconfig, context, api_timeout), node, indexes, shape))
-    print(json.dumps({"gpus": found}, indent=2) if output is Output.JSON else plans.as_text(found))
-    if any(own["step"] == "Impossible" for own in found):
-        raise typer.Exit(1)
+    return await plans.make(await session.client(), node, indexes, shape)
 
 
 def _counts(text: str) -> dict[str, int]:

@@ -1,0 +1,76 @@
+"""`cordon`, `drain`, `uncordon` and `clear-faults`."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuyard.api.cordon.names import Target
+from gpuyard.api.gpu import pci_address
+from gpuyard.cli import options
+from gpuyard.cli.kubectl.answers import Answer
+from gpuyard.cli.kubectl.frame import GPU_HELP, DryRun, command, group
+
+if TYPE_CHECKING:
+    from gpuyard.cli.kubectl.cordons import Order
+    from gpuyard.cli.kubectl.session import Session
+
+app = group()
+
+
+def _reason(text: str | None) -> str | None:
+    if text is not None and not 0 < len(text.strip()) <= 256:
+        raise typer.BadParameter("give 1 to 256 characters")
+    return text and text.strip()
+
+
+Words = Annotated[list[str] | None, typer.Argument(metavar="[GPU]", help=GPU_HELP)]
+Serial = Annotated[str | None, typer.Option(help="In full. The card need not be present.", metavar="SERIAL")]
+Uuid = Annotated[str | None, typer.Option("--uuid", help="The same.", metavar="TEXT")]
+NodeName = Annotated[str | None, typer.Option("--node", help="With --slot.", metavar="NAME")]
+Slot = Annotated[str | None, typer.Option(help="Whichever card is there.", metavar="PCI_ADDRESS")]
+Reason = Annotated[str | None, typer.Option(help="Why. A new cordon needs one.", callback=_reason)]
+Timeout = Annotated[float, typer.Option(help="How long to wait; 0 for not at all.", metavar="SECONDS", min=0)]
+
+
+def _add(name: str, help: str, wait: float, act: Callable[["Order", str | None], Awaitable[Answer]]) -> None:
+    """They all take the same flags, so that one line can be edited into the next."""
+
+    async def body(
+        session: "Session",
+        words: Words = None,
+        serial: Serial = None,
+        uuid: Uuid = None,
+        node: NodeName = None,
+        slot: Slot = None,
+        reason: Reason = None,
+        dry_run: DryRun = False,
+        timeout: Timeout = wait,
+    ) -> Answer:
+        from gpuyard.cli.kubectl.cordons import Order
+
+        subject = _subject(words or [], serial, uuid, node, slot)
+        return await act(Order(await session.client(), subject, dry_run, timeout, session.say), reason)
+
+    body.__doc__ = help
+    command(app, name)(body)
+
+
+_add("cordon", "Give a GPU to no new pod.", 30, lambda order, reason: order.cordon(reason, drain=False))
+_add("drain", "Cordon a GPU and evict its pods.", 600, lambda order, reason: order.cordon(reason, drain=True))
+_add("uncordon", "Delete a GPU's cordons.", 0, lambda order, _: order.uncordon())
+_add("clear-faults", "Declare a GPU healthy again.", 30, lambda order, _: order.clear_faults())
+
+
+def _subject(
+    words: list[str], serial: str | None, uuid: str | None, node: str | None, slot: str | None
+) -> Target | str:
+    given: list[Target | str] = [*(words[1:] if len(words) == 2 and words[0].lower() == "gpu" else words)]
+    given += [target for target in (Target.by_serial(serial), Target.by_uuid(uuid)) if target]
+    if node or slot:
+        if not (node and slot and (address := pci_address(slot))):
+            raise typer.BadParameter("--node goes with a --slot such as 0000:3b:00.0")
+        given.append(Target.by_slot(options.node_name(node), address))
+    if len(given) != 1:
+        raise typer.BadParameter("give one of GPU, --serial, --uuid, and --node with --slot")
+    return given[0]

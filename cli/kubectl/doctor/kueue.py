@@ -1,0 +1,98 @@
+"""Whether Kueue really counts our classes: mapped, under a quota, and loaded."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+from gpuyard.api.labels import MANAGED_BY
+from gpuyard.cli.kubectl.answers import some
+from gpuyard.cli.kubectl.doctor.findings import Finding, Result, version
+from gpuyard.cli.kubectl.scheduling import demand, stock
+from gpuyard.controller.kinds import CLUSTER_QUEUE, CONFIG_MAP
+from gpuyard.controller.kueue_config import KueueConfig, mapping_lines
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import POD
+
+_CHECK = "kueue"
+_COUNTS_FROM, _BY_DEFAULT_FROM = (0, 14), (0, 18)
+
+
+async def check(client: Client, where: str, *, asked: bool) -> AsyncIterator[Finding]:
+    if (queues := await client.items(CLUSTER_QUEUE.path())) is None:
+        result, fix = (Result.FAILED, "Install Kueue 0.18 or later.") if asked else (Result.OK, "")
+        yield Finding(_CHECK, result, "Kueue 0.15 or later is not installed, so no quota holds", fix)
+        return
+    namespace, _, name = where.partition("/")
+    if not (stored := name and await client.find(CONFIG_MAP.path(namespace, name))):
+        yield Finding(
+            _CHECK, Result.UNKNOWN, f"there is no ConfigMap {where}", "Name Kueue's with --kueue-config."
+        )
+        return
+    if (config := KueueConfig.of(stored)).problem:
+        yield Finding(
+            _CHECK, Result.FAILED, f"the ConfigMap {where} cannot be read: {config.problem}", "Mend it."
+        )
+        return
+    found = [*_loaded(await client.items(POD.path(namespace)) or (), stored)]
+    classes = await _classes(client)
+    covered = {
+        r
+        for own in queues
+        for group in own["spec"].get("resourceGroups", ())
+        for r in group["coveredResources"]
+    }
+    if unmapped := [own for own in classes if own not in config.quota_names]:
+        fix = f"Add these lines to {where}, and restart Kueue.\n{mapping_lines(unmapped)}"
+        found.append(
+            Finding(_CHECK, Result.FAILED, f"its configuration does not count {some(unmapped)}", fix)
+        )
+    if bare := [own for own in classes if own not in unmapped and config.quota_names[own] not in covered]:
+        names = some(config.quota_names[own] for own in bare)
+        fix = f"Give a ClusterQueue a quota of {names}, or set the policy's enableKueue."
+        found.append(Finding(_CHECK, Result.FAILED, f"no ClusterQueue has a quota for {some(bare)}", fix))
+    fine = Finding(
+        _CHECK, Result.OK, f"it counts {some(classes)}" if classes else "no class of ours has a device yet"
+    )
+    for finding in found or [fine]:
+        yield finding
+
+
+async def _classes(client: Client) -> list[str]:
+    """Those of ours that have a device."""
+    found = await stock.read(client, needed=False)
+    ours = (
+        name
+        for name, own in found.classes.items()
+        if MANAGED_BY.items() <= own["metadata"].get("labels", {}).items()
+    )
+    devices = [device for own in found.devices.values() for device in own]
+    return sorted(name for name in ours if any(map(demand.members(found, name), devices)))
+
+
+def _loaded(pods: Sequence[Json], stored: Json) -> Iterator[Finding]:
+    """Kueue reads its file only as it starts."""
+    name, namespace = stored["metadata"]["name"], stored["metadata"]["namespace"]
+    users = [
+        p
+        for p in pods
+        if any(v.get("configMap", {}).get("name") == name for v in p["spec"].get("volumes", ()))
+    ]
+    states = [own["state"] for pod in users for own in pod["status"].get("containerStatuses", ())[:1]]
+    if not (starts := [state["running"]["startedAt"] for state in states if "running" in state]):
+        yield Finding(
+            _CHECK, Result.FAILED, f"no pod in {namespace} runs with the ConfigMap {name}", "Start Kueue."
+        )
+        return
+    edits = [
+        own.get("time", "")
+        for own in stored["metadata"].get("managedFields", ())
+        if "f:data" in own.get("fieldsV1", ())
+    ]
+    if min(starts) < max(edits, default=""):
+        fix = f"kubectl rollout restart deployment --namespace {namespace}"
+        yield Finding(_CHECK, Result.FAILED, "it has not been restarted since its configuration changed", fix)
+    container = users[0]["spec"]["containers"][0]
+    release = version(container["image"].partition("@")[0].rpartition("/")[2].partition(":v")[2])
+    settings = f"{container.get('args')} {stored['data']}".replace(": ", "=")
+    off = _COUNTS_FROM <= release < _BY_DEFAULT_FROM and "DynamicResourceAllocation=true" not in settings
+    if off or () < release < _COUNTS_FROM or "KueueDRAIntegration=false" in settings:
+        fix = "Use Kueue 0.18 or later with its gate KueueDRAIntegration on."
+        yield Finding(_CHECK, Result.FAILED, "this Kueue does not count claims", fix)

@@ -1,0 +1,148 @@
+"""What on a cluster depends on a device plugin's names, and whether DRA can serve it."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.modes import labelled_mode
+from gpuyard.cli.kubectl import fleet
+from gpuyard.cli.kubectl.answers import Alarm, Answer, Cell, Table, counted
+from gpuyard.cli.kubectl.doctor.cluster import is_on
+from gpuyard.cli.kubectl.scheduling import plugins
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import DEVICE_CLASS, NODE, POD, POLICY, SLICE, Kind
+from gpuyard.kube.placement import required_terms
+from gpuyard.kube.pods import UNFINISHED, controllers, extended_resources
+from gpuyard.vendors.labels import node_labels
+from gpuyard.vendors.registry import dialects
+
+_OWNERS = (
+    *(Kind("apps/v1", name, f"{name.lower()}s") for name in ("Deployment", "StatefulSet", "DaemonSet")),
+    *(Kind("batch/v1", name, f"{name.lower()}s") for name in ("Job", "CronJob")),
+)
+# Their pods are told of through the owner's manifest.
+_KNOWN = {"ReplicaSet", *(kind.name for kind in _OWNERS)}
+_VENDORS_LABELS = ("nvidia.com/", "gpu.intel.com/", "intel.feature.node.kubernetes.io/")
+_SET_BY_HAND = ("nvidia.com/gpu.deploy.", "nvidia.com/mig.config")
+_COLUMNS: dict[str, Cell] = {
+    "NAMESPACE": "namespace",
+    "MANIFEST": "manifest",
+    "NEEDS": "needs",
+    "UNDER DRA": lambda own: own["outlook"] if own["served"] else Alarm(own["outlook"]),
+}
+
+
+async def chosen(client: Client, names: Sequence[str], selector: str | None) -> dict[str, Json]:
+    """The Nodes with GPUs among them. With neither names nor a selector, all."""
+    with_gpus = {card.node for card in await fleet.cards(client)}
+    if absent := sorted(set(names) - with_gpus):
+        raise GpuyardError(
+            f"{absent[0]} has no GPU that gpuyard knows; its agent must run there, if only as an observer"
+        )
+    listed = {
+        own["metadata"]["name"]: own
+        for own in await fleet.listed(client, NODE, {"labelSelector": selector or ""})
+    }
+    if not (found := {name: own for name, own in sorted(listed.items()) if name in (names or with_gpus)}):
+        raise GpuyardError("no node with a GPU is selected")
+    return found
+
+
+async def default_mode(client: Client) -> str:
+    policies = [own for own in await fleet.listed(client, POLICY) if own.get("status", {}).get("agents")]
+    return str(policies[0]["spec"]["resourceRegistration"]) if policies else "unknown"
+
+
+async def plan(client: Client, nodes: Mapping[str, Json]) -> Answer:
+    if not await client.find(SLICE.path(), {"limit": 1}):
+        raise GpuyardError("the cluster does not serve DRA; see `kubectl gpu doctor`")
+    mapped = any("extendedResourceName" in own["spec"] for own in await fleet.listed(client, DEVICE_CLASS))
+    gate, usual = mapped or await is_on(client, "DRAExtendedResource"), await default_mode(client)
+    owners, pods = await asyncio.gather(
+        asyncio.gather(*(fleet.listed(client, kind) for kind in _OWNERS)),
+        fleet.listed(client, POD, {"fieldSelector": UNFINISHED}),
+    )
+    cards = await fleet.whole(client, [card for card in await fleet.cards(client) if card.node in nodes])
+    kept = {key for name in nodes for key in node_labels((c.gpu for c in cards if c.node == name), "any")}
+    shown = {key for node in nodes.values() for key in node["metadata"].get("labels", ())}
+    offered = {name for node in nodes.values() for name in plugins.offered(node)}
+    manifests = [(kind.name, own) for kind, items in zip(_OWNERS, owners, strict=True) for own in items]
+    manifests += [("Pod", pod) for pod in pods if _KNOWN.isdisjoint(controllers(pod))]
+    found = [
+        {"namespace": item["metadata"]["namespace"], "manifest": f"{kind}/{item['metadata']['name']}", **own}
+        for kind, item in manifests
+        if _is_live(kind, item)
+        for own in _dependencies(_pod_spec(item), offered, shown, kept, gate=gate)
+    ]
+    holding = [pod["spec"].get("nodeName") for pod in pods if holds_from_plugin(pod)]
+    moves = [
+        {
+            "node": name,
+            "mode": labelled_mode(node["metadata"].get("labels", {})) or usual,
+            "pods": holding.count(name),
+        }
+        | {"offers": ", ".join(f"{count} {own}" for own, count in plugins.offered(node).items() if count)}
+        for name, node in nodes.items()
+    ]
+    unserved = sum(not own["served"] for own in found)
+    verdict = (
+        f"{counted(unserved, 'need')} would not be met there"
+        if unserved
+        else "every manifest can stay as it is"
+    )
+    return Answer(
+        {"nodes": moves, "manifests": found},
+        [
+            f"{counted(len(nodes), 'node')}; under DRA, {verdict}. Running pods keep their GPUs.",
+            Table(found, _COLUMNS, shown=False),
+            Table(moves, {"NODE": "node", "MODE": "mode", "PLUGIN OFFERS": "offers", "ITS PODS": "pods"}),
+            *[""] * bool(found),
+            Table(found, _COLUMNS),
+        ],
+        bool(unserved),
+    )
+
+
+def holds_from_plugin(pod: Json) -> bool:
+    through_dra = pod.get("status", {}).get("extendedResourceClaimStatus")
+    return not through_dra and any(map(plugins.vendor_of, extended_resources(pod["spec"])))
+
+
+def _is_live(kind: str, item: Json) -> bool:
+    """A Job that has ended makes no more pods, and one of a CronJob is told of through that."""
+    ended = any(
+        c["type"] in ("Complete", "Failed") and c["status"] == "True"
+        for c in item.get("status", {}).get("conditions", ())
+    )
+    return kind != "Job" or not (ended or "CronJob" in controllers(item))
+
+
+def _pod_spec(item: Json) -> Json:
+    spec = item["spec"].get("jobTemplate", item)["spec"]
+    return dict(spec["template"]["spec"] if "template" in spec else spec)
+
+
+def _dependencies(
+    pod: Json, offered: set[str], shown: set[str], kept: set[str], *, gate: bool
+) -> Iterator[Json]:
+    classes = {own.stack.class_resource: own.driver for own in dialects().values()}
+    for resource in sorted(extended_resources(pod).keys() & offered):
+        if resource not in classes:
+            outlook = "no class has that name; use a claim, or a GPUClass's resource"
+        else:
+            outlook = (
+                f"served by the class {classes[resource]}"
+                if gate
+                else "needs the feature gate DRAExtendedResource"
+            )
+        yield {"needs": resource, "served": gate and resource in classes, "outlook": outlook}
+    terms = required_terms(pod.get("affinity", {}))
+    keys = {
+        *pod.get("nodeSelector", ()),
+        *(own["key"] for term in terms for own in term.get("matchExpressions", ())),
+    }
+    for key in sorted(
+        own for own in keys & shown if own.startswith(_VENDORS_LABELS) and not own.startswith(_SET_BY_HAND)
+    ):
+        outlook = "the label stays" if key in kept else "gpuyard does not write that label in dra mode"
+        yield {"needs": key, "served": key in kept, "outlook": outlook}

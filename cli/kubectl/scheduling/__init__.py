@@ -1,0 +1,1 @@
+"""What the scheduler could give to whom, worked out from the same objects."""

@@ -1,0 +1,145 @@
+"""Reads what the cluster has on offer, and how much of it is taken."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpuclass import members
+from gpuyard.api.partitions import names
+from gpuyard.cli.kubectl import fleet
+from gpuyard.cli.kubectl.fleet import Card, Placed, if_allowed
+from gpuyard.cli.kubectl.scheduling import plugins
+from gpuyard.cli.kubectl.scheduling.devices import Counter, Device, amount, counters
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import CLAIM, DEVICE_CLASS, GPU_CLASS, NODE, PHYSICAL_GPU, SLICE, Kind
+from gpuyard.kubeletplugin import slices
+from gpuyard.vendors.registry import dialects
+
+
+@dataclass
+class Stock:
+    classes: Mapping[str, Json]
+    nodes: Mapping[str, Json]
+    devices: dict[str, list[Device]] = field(default_factory=dict)
+    """By node, and under the empty name those that are tied to none."""
+    capacity: dict[Counter, Decimal] = field(default_factory=dict)
+    spent: dict[Counter, Decimal] = field(default_factory=dict)
+    exact: bool = True
+    """False if some of what is taken had to be guessed."""
+
+    def add(self, device: Device) -> None:
+        self.devices.setdefault(device.node, []).append(device)
+
+    def take(self, device: Device, consumed: Mapping[str, str] | None = None) -> None:
+        """With no amounts, all of it."""
+        for counter, own in () if device.claims else device.counters.items():
+            self.spent[counter] = self.spent.get(counter, 0) + own
+        device.claims += 1
+        everything = {name: own["value"] for name, own in device.body.get("capacity", {}).items()}
+        for name, text in (consumed or everything).items() if device.is_shared else ():
+            device.consumed[name] = device.consumed.get(name, 0) + amount(text)
+
+
+async def read(client: Client, selector: str | None = None, *, needed: bool = True) -> Stock:
+    """One who may not list every claim gets by on the PhysicalGPUs, which name nobody."""
+
+    async def everything(kind: Kind, **query: str) -> list[Json]:
+        # In one piece: each further page would wait for this side to have parsed the last.
+        return list((await client.find(kind.path(), query) or {}).get("items", ()))
+
+    rows, claims, published, nodes, classes = await asyncio.gather(
+        client.rows(PHYSICAL_GPU.path()),
+        if_allowed(everything(CLAIM)),
+        everything(SLICE),
+        everything(NODE, labelSelector=selector or ""),
+        everything(DEVICE_CLASS),
+    )
+    if needed and rows is None and not published:
+        raise GpuyardError("the cluster has neither PhysicalGPUs nor ResourceSlices; is gpuyard installed?")
+    stock = Stock(_by_name(classes), _by_name(nodes))
+    cards = [card for card in fleet.described(rows or ()) if card.node in stock.nodes]
+    _add_published(stock, published)
+    if claims is None:
+        await _take_by_cards(client, stock, cards)
+    else:
+        _take_by_claims(stock, claims)
+    sliced = set(stock.devices)
+    offered, exact = await plugins.devices(client, stock.nodes, cards, sliced)
+    await _add_withdrawn(client, stock, cards, {device.node for device in offered} - sliced)
+    for device in offered:
+        stock.add(device)
+    stock.exact &= exact
+    return stock
+
+
+def _by_name(items: Sequence[Json]) -> dict[str, Json]:
+    return {item["metadata"]["name"]: item for item in items}
+
+
+def _add_published(stock: Stock, items: Sequence[Json]) -> None:
+    specs = sorted((item["spec"] for item in items), key=lambda spec: spec["pool"].get("generation", 0))
+    newest = {(spec["driver"], spec["pool"]["name"]): spec["pool"].get("generation", 0) for spec in specs}
+    for spec in specs:
+        pool, node = (spec["driver"], spec["pool"]["name"]), spec.get("nodeName", "")
+        if spec["pool"].get("generation", 0) == newest[pool] and (node in stock.nodes or not node):
+            stock.capacity.update(counters(*pool, spec.get("sharedCounters", ()), "name"))
+            for body in spec.get("devices") or ():
+                stock.add(Device(*pool, node, body))
+
+
+def _take_by_claims(stock: Stock, claims: Sequence[Json]) -> None:
+    known = {(d.driver, d.pool, d.body["name"]): d for own in stock.devices.values() for d in own}
+    for claim in claims:
+        for result in claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ()):
+            device = known.get((result["driver"], result["pool"], result["device"]))
+            if device and not result.get("adminAccess"):
+                stock.take(device, result.get("consumedCapacity"))
+
+
+async def _take_by_cards(client: Client, stock: Stock, cards: Sequence[Card]) -> None:
+    """They tell which cards and MIG instances pods have, but not which shares or virtual functions."""
+    busy = {(card.node, card.slot): card for card in cards if card.in_use}
+    slots = {(card.node, card.slot) for card in cards}
+    divided = {
+        node
+        for node, own in stock.devices.items()
+        if any(names.place(device.body["name"]) or (node, device.slot) not in slots for device in own)
+    }
+    detailed = await fleet.whole(client, [card for card in busy.values() if card.node in divided])
+    instances = {(own.node, own.gpu.address): own.partitions_in_use for own in detailed}
+    functions = {
+        (own.node, at) for own in detailed if own.gpu.partitioning for at in own.gpu.partitioning.functions
+    }
+    for device in (device for own in stock.devices.values() for device in own):
+        name, where = device.body["name"], (device.node, device.slot)
+        place, used = names.place(name), instances.get(where, ())
+        if (place.key in used) if place else where in functions or (where in busy and not used):
+            stock.take(device)
+            stock.exact &= not (where in functions or device.is_shared or "-share-" in name)
+
+
+async def _add_withdrawn(client: Client, stock: Stock, cards: Sequence[Card], by_plugin: set[str]) -> None:
+    """A GPU that is out of service is in no slice if it does not answer, or the cluster keeps no taints."""
+    absent = {
+        card.name: card
+        for card in cards
+        if card.node not in by_plugin
+        and (card.withheld or stock.nodes[card.node]["spec"].get("unschedulable"))
+        if all(device.slot != card.slot for device in stock.devices.get(card.node, ()))
+    }
+    pools = await if_allowed(client.items(GPU_CLASS.path())) if absent else None
+    for placed in await fleet.whole(client, absent.values()):
+        reason = absent[placed.item["metadata"]["name"]].withheld or "cordoned"
+        for driver, body in _as_it_would_be(placed, [*map(members.GpuClass.of, pools or ())]):
+            stock.add(Device(driver, placed.node, placed.node, body, reason))
+
+
+def _as_it_would_be(placed: Placed, pools: Sequence[members.GpuClass]) -> Iterator[tuple[str, Json]]:
+    token = members.token(members.selecting(pools, placed.item["metadata"].get("labels", {})))
+    card = replace(placed.gpu, problem=None, classes=token, replica=0 if placed.gpu.sharing else None)
+    forms = [replace(card, partition=own) for own in card.partitions] or [card]
+    if dialect := dialects().get(card.vendor):
+        for item in slices.desired(placed.node, dialect, forms):
+            yield from ((dialect.driver, body) for body in item["spec"]["devices"])

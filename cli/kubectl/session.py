@@ -1,0 +1,68 @@
+"""One run's way to the cluster and to the controller, by the flags that all subcommands share."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
+from typing import Self
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.text import printable
+from gpuyard.cli.kubectl import desk
+from gpuyard.cli.kubectl.answers import Output
+from gpuyard.kube import credentials
+from gpuyard.kube.client import Client, Json
+from gpuyard.kube.errors import ApiError
+
+
+@dataclass
+class Session:
+    kubeconfig: str | None
+    context: str | None
+    api_timeout: float
+    output: Output = Output.TABLE
+    namespace: str | None = None
+    everywhere: bool = False
+    home: str | None = None
+    local_port: int | None = None
+    _client: Client | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._client:
+            await self._client.aclose()
+            if isinstance(error, ApiError):
+                raise GpuyardError(_plainly(error, self._client.server)) from None
+
+    async def client(self) -> Client:
+        load = partial(credentials.load, self.kubeconfig, self.context)
+        self._client = self._client or await Client.using(load, self.api_timeout)
+        return self._client
+
+    def own_namespace(self) -> str:
+        return self.namespace or credentials.namespace(self.kubeconfig, self.context)
+
+    async def ask(self, path: str, **query: object) -> Json:
+        request = desk.request(path, {key: str(value) for key, value in query.items() if value is not None})
+        if self.local_port:
+            return await desk.directly(request, self.local_port, self.api_timeout)
+        return await desk.forwarded(request, await self.client(), self.home)
+
+    def say(self, text: str) -> None:
+        """At once, and where it cannot spoil what a program reads."""
+        aside = not self.output.is_for_people or text.startswith(("warning:", "waiting:"))
+        print(printable(text), file=sys.stderr if aside else sys.stdout, flush=True)
+
+
+def _plainly(error: ApiError, server: str) -> str:
+    said = str(error).partition(": ")[2] or str(error)
+    if error.status is None and " failed: Cannot connect" in str(error):
+        reason = said.rpartition("[")[2].rstrip("]")
+        return f"cannot reach the cluster at {server.rpartition('@')[2]}: {reason}"
+    if error.status == HTTPStatus.UNAUTHORIZED:
+        return "the cluster has refused your credentials; log in again"
+    if error.status == HTTPStatus.FORBIDDEN and " cannot " in said:
+        return f"{said}; ask for the ClusterRole gpuyard-tenant, gpuyard-on-call or gpuyard-maintainer"
+    return str(error)

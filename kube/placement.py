@@ -1,0 +1,40 @@
+"""Kubernetes' rules for node selectors and taints."""
+
+from collections.abc import Iterable, Mapping
+
+from gpuyard.api.labels import meets
+from gpuyard.kube.client import Json
+
+
+def selects_node(pod: Json, name: str, labels: Mapping[str, str]) -> bool:
+    """`pod` is its spec."""
+    terms = required_terms(pod.get("affinity", {}))
+    return pod.get("nodeSelector", {}).items() <= labels.items() and (
+        not terms or any_term(terms, name, labels)
+    )
+
+
+def required_terms(affinity: Json) -> list[Json]:
+    required = affinity.get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution", {})
+    return list(required.get("nodeSelectorTerms", []))
+
+
+def any_term(terms: Iterable[Json], name: str, labels: Mapping[str, str]) -> bool:
+    def matches(term: Json) -> bool:
+        results = [meets(requirement, labels) for requirement in term.get("matchExpressions", [])]
+        results += [
+            meets(requirement, {"metadata.name": name}) for requirement in term.get("matchFields", [])
+        ]
+        return bool(results) and all(results)
+
+    return any(map(matches, terms))
+
+
+def tolerates(tolerations: Iterable[Json], taint: Json) -> bool:
+    """A node's taint or a device's. One that keeps nothing off needs no toleration."""
+    return taint["effect"] not in ("NoSchedule", "NoExecute") or any(
+        own.get("effect", "") in ("", taint["effect"])
+        and own.get("key", "") in ("", taint["key"])
+        and (own.get("operator") == "Exists" or own.get("value", "") == taint.get("value", ""))
+        for own in tolerations
+    )

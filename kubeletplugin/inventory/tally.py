@@ -1,0 +1,70 @@
+"""Adds up, hour by hour, how busy each pod's GPUs are, and keeps each card's last error counts."""
+
+from collections.abc import Collection, Mapping
+
+from gpuyard.api.journal import HOUR, SpanKind
+from gpuyard.api.telemetry import Measure, Sample
+from gpuyard.kubeletplugin.inventory.journal import Json, Revision
+
+Holder = tuple[str, str]
+"""A slot and a pod."""
+
+_CHECKS_A_FLUSH = 30
+# Of a longer time between two samples, nothing is known.
+_MAX_CHECKS = 3
+_MAX_ENDED = 128
+_COUNTERS = [own for own in Measure if own.startswith(("ecc_", "rows_", "pages_", "remap_"))] + [
+    *(Measure.PCIE_REPLAYS, Measure.LINK_FLIT_ERRORS, Measure.LINK_DATA_ERRORS),
+    *(Measure.LINK_REPLAYS, Measure.LINK_RECOVERIES),
+]
+
+
+class Tally:
+    """Each span is written again as it grows, so a crash costs only what has not been flushed."""
+
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
+        self._sampled: dict[str, float] = {}
+        self._holders: Collection[Holder] = ()
+        self._seconds: dict[Holder, list[float]] = {}
+        """Measured and busy."""
+        self._began = self._flushed = 0.0
+        self._wear: dict[str, tuple[Json, int]] = {}
+        self._news: dict[tuple[SpanKind, str], Revision] = {}
+
+    def count(self, holders: Collection[Holder], samples: Mapping[str, Sample], now: float) -> bool:
+        """Whether it is time to take the news."""
+        if now // HOUR != self._began // HOUR or len(self._seconds) > len(holders) + _MAX_ENDED:
+            self.flush(min(now, (self._began // HOUR + 1) * HOUR))
+            self._seconds = {}
+        if not self._seconds:
+            self._began = self._flushed = now
+        for slot, pod in holders:
+            if (sample := samples.get(slot)) and (busy := sample.values.get(Measure.BUSY)) is not None:
+                seconds = sample.time - self._sampled.get(slot, sample.time)
+                if 0 < seconds <= max(self._interval * _MAX_CHECKS, 1):
+                    sums = self._seconds.setdefault((slot, pod), [0, 0])
+                    sums[:] = sums[0] + seconds, sums[1] + seconds * busy
+        self._sampled = {slot: sample.time for slot, sample in samples.items()}
+        before, self._holders = self._holders, holders
+        ended = any(holder not in holders for holder in before)
+        return (ended or now - self._flushed > self._interval * _CHECKS_A_FLUSH) and self.flush(now)
+
+    def inspect(self, card: Json, sample: Sample, now: float) -> None:
+        """Once a day even with no change, or the history would drop it as old."""
+        counts = {name.value: int(sample.values[name]) for name in _COUNTERS if name in sample.values}
+        key, state = card.get("uuid") or card["slot"], (card | {"counters": counts}, int(now // (24 * HOUR)))
+        if self._wear.get(key) != state:
+            self._wear[key] = state
+            self._news[SpanKind.WEAR, key] = Revision(SpanKind.WEAR, key, now, now, state[0])
+
+    def flush(self, now: float) -> bool:
+        if self._seconds:
+            sums = [[*holder, *(round(n, 3) for n in own)] for holder, own in sorted(self._seconds.items())]
+            key, self._flushed = str(self._began), now
+            self._news[SpanKind.BUSY, key] = Revision(SpanKind.BUSY, key, self._began, now, {"tallies": sums})
+        return bool(self._seconds)
+
+    def take(self) -> list[Revision]:
+        news, self._news = list(self._news.values()), {}
+        return news
