@@ -14,14 +14,14 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-SUITES := test-lifecycle test-week test-kubectl test-operator test-cluster test-forms test-inventory test-health test-unit
+SUITES := test-operator test-lifecycle test-cluster test-week test-forms test-inventory test-unit test-health test-kubectl
 .PHONY: $(SUITES)
 
-# The suites run at once, as they mostly wait. The demo's test watches the whole machine, so it runs alone.
+# Six suites run at once, the longest first. The demo's test watches the whole machine, so it runs alone.
 test: $(READY) ## Lint, types and every test
 	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint programs
 	@echo "Running the suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs --output-sync $(SUITES)
+	@$(MAKE) --no-print-directory --jobs=6 --output-sync $(SUITES)
 	$(BIN)/pytest tests/demo
 
 $(SUITES): test-%: $(READY)

@@ -128,7 +128,7 @@ class Rig:
 
     def granted(self, answer):
         """The device nodes that a runtime would give for a prepare's answer."""
-        assert not answer.error
+        assert not answer.error, answer.error
         known = {f"{spec['kind']}={d['name']}": (spec, d) for spec in self.specs() for d in spec["devices"]}
         parts = [part for device in answer.devices for name in device.cdi_device_ids for part in known[name]]
         return {

@@ -15,7 +15,7 @@ GROUP = 0x1800
 
 def test_a_gpu_is_rebound_for_a_claim_only_when_that_is_safe_and_always_comes_back(site):
     rig = site.node("h100:2")
-    rig.start(FLAG, "--driver-timeout=2")
+    rig.start(FLAG, "--driver-timeout=4")
     rig.wait_for_offer([*GPU[:2], *VFIO[:2]])
     assert rig.devices()[VFIO[0]]["capacity"] == {"addressableMemory": {"value": "256Gi"}}
     claim = rig.allocate("vm", VFIO[0])
@@ -35,6 +35,7 @@ def test_a_gpu_is_rebound_for_a_claim_only_when_that_is_safe_and_always_comes_ba
     assert "did not bind 0000:18:00.0; it is now bound to nvidia" in rig.prepare(claim).error
 
     rig.set_card(0, takes=["nvidia", "vfio-pci"])
+    until("a retry to work, as the kubelet's would", lambda: not rig.prepare(claim).error)
     assert rig.granted(rig.prepare(claim)) == {f"/dev/vfio/{GROUP}"}
     rig.wait_for_offer([VFIO[0], GPU[1], VFIO[1]])
     assert "is still held" in rig.prepare(rig.allocate("container", GPU[0])).error

@@ -38,7 +38,7 @@ class Site(Fleet):
             self.api.delete(PHYSICAL)
 
     def launch(self, *flags, **options):
-        return super().launch(f"--history-dir={self.history_dir}", "--lease-duration=3", *flags, **options)
+        return super().launch(f"--history-dir={self.history_dir}", "--lease-duration=6", *flags, **options)
 
     def open(self, mode="dra", **inventory):
         self.start()

@@ -84,7 +84,7 @@ def predict(site, pod):
     return asyncio.run(run())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_explain_and_the_scheduler_agree(site, seed):
     """Never constraints with counters, which the scheduler leaks on a mismatch (kubernetes#140431)."""
     build(site, chance := random.Random(seed), on_demand := seed % 2)

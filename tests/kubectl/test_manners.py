@@ -39,7 +39,10 @@ def terminal(site, columns, *arguments, **env):
                 seen.extend(os.read(ours, 2**16))
         return seen.decode(errors="replace").replace("\r\n", "\n")
 
-    with subprocess.Popen([PLUGIN, *arguments], stdout=theirs, stderr=theirs, env=env) as process:
+    # A shell's background job would inherit a deafness to SIGINT.
+    with subprocess.Popen(
+        ["env", "--default-signal=INT", PLUGIN, *arguments], stdout=theirs, stderr=theirs, env=env
+    ) as process:
         try:
             yield process, printed
         finally:

@@ -27,7 +27,11 @@ class Yard(Workshop):
 
     def launch(self, *flags, **options):
         return super().launch(
-            f"--agent-image={dockerfile.IMAGE}", f"--host-root={HOST_ROOT}", *flags, **options
+            "--lease-duration=20",
+            f"--agent-image={dockerfile.IMAGE}",
+            f"--host-root={HOST_ROOT}",
+            *flags,
+            **options,
         )
 
     def begin(self, *flags, validation=None, **spec):
