@@ -1,6 +1,7 @@
 """Text that others wrote."""
 
 import codecs
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 
@@ -20,6 +21,10 @@ def decode(data: bytes) -> str:
 def printable(text: str) -> str:
     """With no terminal escape in it: the text may come from anyone."""
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
+def first_few(names: Sequence[str], most: int, between: str = ", ") -> str:
+    return between.join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def no_formula(text: str) -> str:

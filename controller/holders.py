@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gpuyard.api.labels import MANAGED_BY
+from gpuyard.api.text import first_few
 from gpuyard.controller import kinds
 from gpuyard.controller.summaries import DRIVERS, Slice
 from gpuyard.kube.client import Client
@@ -46,4 +47,4 @@ def tenants(holders: Sequence[Holder]) -> list[Holder]:
 
 def named(holders: Sequence[Holder]) -> str:
     pods = list(dict.fromkeys(holder.pod for holder in holders))
-    return ", ".join(pods[:_NAMED]) + (f" and {len(pods) - _NAMED} more" if len(pods) > _NAMED else "")
+    return first_few(pods, _NAMED)

@@ -16,6 +16,7 @@ from gpuyard.controller.device_classes import Traits
 from gpuyard.kube.client import Json
 from gpuyard.kube.conditions import is_true
 from gpuyard.kube.kinds import is_deleted
+from gpuyard.kube.placement import is_1_34
 from gpuyard.kube.pods import pod_trouble
 from gpuyard.kube.quantities import amount
 from gpuyard.vendors.nvidia.dialect.pods import DRIVER_CONTAINER, REQUESTED_ANNOTATION
@@ -72,7 +73,6 @@ class Node:
         metadata, status = body["metadata"], body.get("status", {})
         have = {name: amount(quantity) for name, quantity in status.get("allocatable", {}).items()}
         gpus = {name: int(count) for name, count in have.items() if any(s.serves(name) for s in _STACKS)}
-        is_1_34 = status.get("nodeInfo", {}).get("kubeletVersion", "").startswith("v1.34.")
         return cls(
             name=metadata["name"],
             labels=metadata.get("labels", {}),
@@ -85,7 +85,7 @@ class Node:
                 for taint in body.get("spec", {}).get("taints", [])
                 if taint["effect"] == "NoSchedule" and not taint["key"].startswith("node.kubernetes.io/")
             },
-            spent=frozenset(name for name, count in gpus.items() if is_1_34 and not count),
+            spent=frozenset(name for name, count in gpus.items() if not count and is_1_34(body)),
             address=next(
                 (a["address"] for a in status.get("addresses", ()) if a["type"] == "InternalIP"), None
             ),

@@ -1,4 +1,4 @@
-"""Kubernetes' rules for node selectors and taints."""
+"""Kubernetes' rules for where a pod may go."""
 
 from collections.abc import Iterable, Mapping
 
@@ -12,6 +12,11 @@ def selects_node(pod: Json, name: str, labels: Mapping[str, str]) -> bool:
     return pod.get("nodeSelector", {}).items() <= labels.items() and (
         not terms or any_term(terms, name, labels)
     )
+
+
+def is_1_34(node: Json) -> bool:
+    """That release leaves a resource to a device plugin even where the node shows none of it."""
+    return str(node.get("status", {}).get("nodeInfo", {}).get("kubeletVersion", "")).startswith("v1.34.")
 
 
 def required_terms(affinity: Json) -> list[Json]:

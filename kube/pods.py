@@ -28,6 +28,10 @@ def extended_resources(spec: Json) -> dict[str, int]:
     return dict(peak)
 
 
+def full_name(pod: Json) -> str:
+    return "{namespace}/{name}".format(**pod["metadata"])
+
+
 def controllers(pod: Json) -> list[str]:
     """Their kinds."""
     return [own["kind"] for own in pod["metadata"].get("ownerReferences", ()) if own.get("controller")]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from gpuyard.api.text import first_few
+
 Entry = Mapping[str, Any]
 Cell = str | Callable[[Any], object]
 """A key of the entry, or a function of it."""
@@ -66,5 +68,4 @@ def counted(count: int, noun: str) -> str:
 
 
 def some(names: Iterable[str]) -> str:
-    listed = sorted(set(names))
-    return ", ".join(listed[:_NAMED]) + f" and {len(listed) - _NAMED} more" * (len(listed) > _NAMED)
+    return first_few(sorted(set(names)), _NAMED)

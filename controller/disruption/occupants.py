@@ -14,6 +14,7 @@ from gpuyard.controller.inventory.slots import Allocation, Slot, card
 from gpuyard.controller.kinds import CLAIM, POD
 from gpuyard.controller.observer import Observer
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.pods import full_name
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Finder:
         """Monitors are none. Nor is a pod that tolerates `taint`, as its successor would be let in too."""
         # First, so that a pod which is made anew under its name is not taken for the one that was meant.
         listed = await self._client.items(POD.path(), {"fieldSelector": f"spec.nodeName={node}"}) or ()
-        pods = {"{namespace}/{name}".format(**pod["metadata"]): pod for pod in listed}
+        pods = {full_name(pod): pod for pod in listed}
         spared = {
             (name, device): taint is not None and not tolerated.isdisjoint(("", taint))
             for claim in await self._claims()

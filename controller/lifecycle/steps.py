@@ -1,6 +1,5 @@
 """What each step of a maintenance does to a node, and what it waits for."""
 
-from collections.abc import Sequence
 from http import HTTPStatus
 
 from gpuyard.api.gpu import Trouble
@@ -8,6 +7,7 @@ from gpuyard.api.lifecycle.names import Step, digest
 from gpuyard.api.lifecycle.record import Current
 from gpuyard.api.lifecycle.stages import Result, verdict
 from gpuyard.api.physical.names import ConditionType
+from gpuyard.api.text import first_few
 from gpuyard.controller.disruption.eviction import ENDING, Evictor
 from gpuyard.controller.disruption.occupants import Finder, Occupant
 from gpuyard.controller.inventory.slots import Slot
@@ -21,7 +21,7 @@ from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions, is_true
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import is_deleted
-from gpuyard.kube.pods import UNFINISHED, controllers, spared
+from gpuyard.kube.pods import UNFINISHED, controllers, full_name, spared
 
 _NAMED = 10
 
@@ -56,7 +56,7 @@ class NodeSteps:
                     if manner.job_selector and current.slots
                     else []
                 )
-                return f"waiting for {_some(list(map(_name, pods)))}" if pods else None
+                return f"waiting for {first_few(list(map(full_name, pods)), _NAMED)}" if pods else None
             case Step.EVICTING:
                 return await self._empty(node, current, manner.removal, others=False)
             case Step.DRAINING:
@@ -103,7 +103,7 @@ class NodeSteps:
         pods = {own.name: own for own in found.occupants}
         for pod in await self._pods(node, removal.selector) if others else ():
             if _is_drained(pod, removal) and pod["metadata"]["namespace"] != self.view.installation.namespace:
-                pods.setdefault(_name(pod), Occupant(_name(pod), frozenset(), pod))
+                pods.setdefault(full_name(pod), Occupant(full_name(pod), frozenset(), pod))
         states = []
         for own in pods.values():
             state = _spared(own.pod, removal) if own.pod and not is_deleted(own.pod) else None
@@ -113,7 +113,7 @@ class NodeSteps:
             )
             states.append(f"{own.name} is {state}" if state == ENDING else f"{own.name}: {state}")
         self._blocking[node] = sorted(pods)[:_NAMED]
-        return _some(states, "; ") or found.doubt
+        return first_few(states, _NAMED, "; ") or found.doubt
 
     async def _released(self, node: str, current: Current, removal: Removal) -> str | None:
         cards = self.view.cards(node, current.vendor)
@@ -126,7 +126,11 @@ class NodeSteps:
         if not current.slots or len(current.slots) < sum(not s.gpu.pci.on_vfio for s in cards if s.gpu):
             return None
         found = await self._finder.find(node, self._concerned(node, current), openers_of=current.vendor)
-        return f"the GPUs are still open in {_some(found.processes)}" if found.processes else found.doubt
+        return (
+            f"the GPUs are still open in {first_few(found.processes, _NAMED)}"
+            if found.processes
+            else found.doubt
+        )
 
     def _returned(self, node: str, current: Current, rollout: Rollout) -> str | None:
         """A cordon excuses a card, unless the work was to heal it."""
@@ -151,14 +155,6 @@ class NodeSteps:
         ]:
             raise Failure("; ".join(failed))
         return None
-
-
-def _name(pod: Json) -> str:
-    return "{namespace}/{name}".format(**pod["metadata"])
-
-
-def _some(names: Sequence[str], between: str = ", ") -> str:
-    return between.join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
 
 
 def _is_drained(pod: Json, removal: Removal) -> bool:

@@ -6,6 +6,7 @@ import signal
 import socket
 import struct
 import subprocess
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -30,7 +31,7 @@ class Wanted:
     hook: str | None = None
 
 
-class Runtime:
+class Runtime(ABC):
     """One file of settings, and the daemon that reads it."""
 
     name: ClassVar[str]
@@ -44,9 +45,11 @@ class Runtime:
     def socket(self) -> Path:
         return resolve(self.host.root, self._socket) or self.host.path(self._socket)
 
+    @abstractmethod
     def settings(self, document: Document, wanted: Wanted) -> dict[Key, Any]:
-        raise NotImplementedError
+        """The values that its file should have."""
 
+    @abstractmethod
     def check(self, candidate: str, wanted: Wanted | None) -> None:
         """`candidate` is a path on the host. Raises if the daemon's own program refuses that file."""
 

@@ -21,7 +21,8 @@ from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import is_true
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import DEVICE_CLASS, NODE, POD, SLICE
-from gpuyard.kube.pods import UNFINISHED
+from gpuyard.kube.placement import is_1_34
+from gpuyard.kube.pods import UNFINISHED, full_name
 from gpuyard.vendors.registry import dialects
 
 BEFORE_ANNOTATION = f"{DOMAIN}/before-migration"
@@ -35,10 +36,6 @@ _OPERATORS_SWITCH = "nvidia.com/gpu.deploy.device-plugin"
 _POLL_SECONDS = 1
 # The kubelet's five minutes, which nothing on the Node shows, and its next look at them.
 _FORGETTING_SECONDS = 315
-
-
-class _Stuck(GpuyardError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -105,9 +102,11 @@ class Mover:
         if shaky := [
             p
             for p in await self._pods(name)
-            if p["status"].get("extendedResourceClaimStatus") and _is_1_34(node)
+            if p["status"].get("extendedResourceClaimStatus") and is_1_34(node)
         ]:
-            raise _Stuck(f"Kubernetes 1.34 would count their GPUs twice, so end these first: {_named(shaky)}")
+            raise GpuyardError(
+                f"Kubernetes 1.34 would count their GPUs twice, so end these first: {_named(shaky)}"
+            )
         labels = _labels_before(node)
         if (labelled_mode({MODE_LABEL: labels.get(MODE_LABEL) or ""}) or usual) == Mode.DRA:
             labels[MODE_LABEL] = Mode.DP.value
@@ -178,7 +177,7 @@ class Mover:
         began, said = time.monotonic(), None
         while state := await blocker(await self.client.get(NODE.path(name=name))):
             if (waited := time.monotonic() - began) > self.seconds:
-                raise _Stuck(state)
+                raise GpuyardError(state)
             if state != said and waited > _POLL_SECONDS * 3:
                 self.say(f"waiting: {name}: {(said := state)}")
             await asyncio.sleep(_POLL_SECONDS)
@@ -203,7 +202,7 @@ class Mover:
 
     async def _ready(self, name: str) -> Json:
         if not is_true(node := await self.client.get(NODE.path(name=name)), "Ready"):
-            raise _Stuck("the node is not ready")
+            raise GpuyardError("the node is not ready")
         return node
 
     async def _pods(self, name: str) -> list[Json]:
@@ -223,7 +222,9 @@ def _labels_before(node: Json) -> dict[str, str | None]:
             return {
                 key: own for key, own in noted["labels"].items() if key in (MODE_LABEL, _OPERATORS_SWITCH)
             }
-    raise _Stuck(f"its annotation {BEFORE_ANNOTATION} cannot be read; without it, the node goes to dp mode")
+    raise GpuyardError(
+        f"its annotation {BEFORE_ANNOTATION} cannot be read; without it, the node goes to dp mode"
+    )
 
 
 def _is_free(item: Json) -> bool:
@@ -232,9 +233,5 @@ def _is_free(item: Json) -> bool:
     return item["status"].get("phase") == "Ready" and not taken
 
 
-def _is_1_34(node: Json) -> bool:
-    return bool(node["status"]["nodeInfo"]["kubeletVersion"].startswith("v1.34."))
-
-
 def _named(pods: Sequence[Json]) -> str:
-    return some("{namespace}/{name}".format(**pod["metadata"]) for pod in pods)
+    return some(map(full_name, pods))

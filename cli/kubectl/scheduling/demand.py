@@ -10,6 +10,7 @@ from gpuyard.cli.kubectl.scheduling.devices import Device
 from gpuyard.cli.kubectl.scheduling.selectors import selector
 from gpuyard.cli.kubectl.scheduling.stock import Stock
 from gpuyard.kube.client import Json
+from gpuyard.kube.placement import is_1_34
 
 
 class MissingClass(GpuyardError):
@@ -118,9 +119,5 @@ def _served(stock: Stock, resource: str, class_: str | None) -> Callable[[Device
 
 
 def left_to_plugin(node: Json, resource: str) -> bool:
-    """Kubernetes 1.34 leaves it to a plugin even where the node shows none of it."""
-    status = node.get("status", {})
-    shown = status.get("allocatable", {}).get(resource)
-    return shown is not None and (
-        shown != "0" or status.get("nodeInfo", {}).get("kubeletVersion", "").startswith("v1.34.")
-    )
+    shown = node.get("status", {}).get("allocatable", {}).get(resource)
+    return shown is not None and (shown != "0" or is_1_34(node))
