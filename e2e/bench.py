@@ -71,6 +71,7 @@ MEASURES = (
     Measure("history_ms", "One GPU's 500 rows of those (ms)", None, at_most=200),
     Measure("history_mb", "Their size in SQLite (MB)", None),
     Measure("command_ms", "The same as a command, with Python's start (ms)", None),
+    Measure("usage_ms", "A month's GPU-hours of 2,000 GPUs (ms)", None),
     Measure("fault_ms", "Xid to tainted slice (ms)", None, at_most=1000),
     Measure("scrape_ms", f"Scrape of {GPUS} GPUs, p50 (ms)", None, at_most=20),
     Measure("monitored_mib", "Memory when scraped and pushing (MiB)", None, at_most=130),

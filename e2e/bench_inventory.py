@@ -19,6 +19,7 @@ from e2e.services import Postgres, SeaweedFS
 from e2e.space import why_no_namespaces
 from e2e.uevents import send_uevent
 from e2e.waiting import until
+from gpuyard.api.journal import HOUR
 from gpuyard.inventory.history import tables
 from gpuyard.inventory.history.database import FILE_NAME, Database
 from gpuyard.inventory.history.outbox import enqueue
@@ -32,6 +33,7 @@ ROWS = 1_000_000
 
 _POLICY = f"{POLICIES}/default"
 _QUERIES = 20
+_START, _TURN_SECONDS, _MONTH = time.time() - 300 * 86400, 40_000, 30 * 86400
 
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
@@ -42,6 +44,8 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
         s3.client.create_bucket(Bucket="bench")
         database = Database(folder := cluster.folder / "history")
         _fill(database, uid := cluster.api.get("/api/v1/namespaces/kube-system")["metadata"]["uid"])
+        size = {"history_mb": (folder / FILE_NAME).stat().st_size / 1e6}
+        _add_busy_hours(database, uid)
         exporters = _exporters(cluster, postgres, s3, receiver)
         cluster.api.patch(_POLICY, {"spec": {"inventory": {"exporters": exporters}}})
         controller = Controller(cluster, f"--history-dir={folder}")
@@ -61,7 +65,8 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
             yield (
                 figures
                 | _query_ms(controller)
-                | {"history_mb": (folder / FILE_NAME).stat().st_size / 1e6}
+                | size
+                | {"usage_ms": _usage_ms(controller)}
                 | {"backlog_ms": _backlog_ms(cluster, postgres, database, uid, exporters, number)}
             )
         receiver.stop()
@@ -141,6 +146,42 @@ def _query_ms(controller: Controller) -> dict[str, float]:
     return figures | {"command_ms": (time.perf_counter() - began) * 1e3}
 
 
+def _usage_ms(controller: Controller) -> float:
+    query = {
+        "since": _START + _TURN_SECONDS * 400,
+        "until": _START + _TURN_SECONDS * 400 + _MONTH,
+        "by": "namespace",
+    }
+    answer = controller.get("/v1/usage", "history", params=query, timeout=600)
+    assert round(answer.json()["hours"]["fleet"]) == GPUS * _MONTH / HOUR
+    assert answer.json()["rows"][0]["busyHours"]
+    return answer.elapsed.total_seconds() * 1e3
+
+
+def _add_busy_hours(database: Database, cluster: str) -> None:
+    """For the month that is asked about. Its nodes have gone since."""
+    for node in range(GPUS // 8):
+        here, rows = {"cluster": cluster, "node": f"old-{node}"}, []
+        for offset in range(400 * _TURN_SECONDS, 400 * _TURN_SECONDS + _MONTH, HOUR):
+            gpus = range(node * 8, node * 8 + 8)
+            tallies = [
+                (_card(gpu)["slot"], _pod(gpu, offset // _TURN_SECONDS), HOUR, HOUR / 2) for gpu in gpus
+            ]
+            times = {"started": _START + offset, "ended": _START + offset + HOUR}
+            rows.append(
+                here | times | {"id": f"{node}-{offset}", "kind": "busy", "data": {"tallies": tallies}}
+            )
+        with database.transaction() as db:
+            db.execute(insert(tables.spans), rows)
+            db.execute(
+                insert(tables.sources), here | {"journal": "", "cursor": tables.RETIRED, "heard": time.time()}
+            )
+
+
+def _pod(gpu: int, turn: int) -> str:
+    return f"team-{gpu % 50}/job-{turn}-{gpu // 8}"
+
+
 def _card(gpu: int) -> dict[str, str]:
     uuid = f"GPU-{gpu:08x}-2051-db6c-0430-ffc457bff834"
     return {
@@ -153,16 +194,15 @@ def _card(gpu: int) -> dict[str, str]:
 
 def _fill(database: Database, cluster: str) -> None:
     """Each GPU has one placement and then holds, which are written in the order of time as in life."""
-    start, chance = time.time() - 300 * 86400, random.Random(0)
+    chance = random.Random(0)
     for turn in range(ROWS // GPUS):
         rows = []
         for gpu in range(GPUS):
-            pod = (
-                {"pod": f"team-{gpu % 50}/job-{turn}-{gpu // 8}", "podUID": chance.randbytes(18).hex()}
-                if turn
-                else {}
+            pod = {"pod": _pod(gpu, turn), "podUID": chance.randbytes(18).hex()} if turn else {}
+            data, started = (
+                _card(gpu) | pod | {"model": "NVIDIA H100 80GB HBM3"},
+                _START + turn * _TURN_SECONDS,
             )
-            data, started = _card(gpu) | pod | {"model": "NVIDIA H100 80GB HBM3"}, start + turn * 40_000
             rows.append(
                 {
                     "id": chance.randbytes(16).hex(),

@@ -67,8 +67,8 @@ class Cluster:
         self._kubelets.append(node := KubeletNode(self.space, self.api, index, kubeconfig, self.gates))
         return node
 
-    def add_bare_node(self, name: str) -> BareNode:
-        return BareNode(self.space, self.api, name)
+    def add_bare_node(self, name: str, address: str = "127.0.0.1") -> BareNode:
+        return BareNode(self.space, self.api, name, address)
 
     def kubectl(self, *arguments: str | Path, input: str | None = None) -> str:
         flags = (f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder / 'kubectl'}")
@@ -112,7 +112,7 @@ class Cluster:
                 raise GpuyardError(f"the API server exited: {self.api_server.log.read_text()[-2000:]}")
             return self.api.exists("/readyz")
 
-        until("the API server", ready, 120)
+        until("the API server", ready)
 
     def _start(self) -> None:
         self.space: Space

@@ -22,6 +22,7 @@ DRIVERS = "/apis/gpuyard.dev/v1alpha1/gpudrivers"
 FIRMWARE = "/apis/gpuyard.dev/v1alpha1/gpufirmwareupdates"
 RECOVERY = "/apis/gpuyard.dev/v1alpha1/gpurecoveryplans"
 AGENTS = "/apis/apps/v1/namespaces/gpuyard/daemonsets/gpuyard-agent"
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
 
 
 def claims(namespace: str) -> str:

@@ -42,8 +42,8 @@ class Node:
 class BareNode(Node):
     """The scheduler can allocate on it, but whoever uses it has to make the kubelet's calls."""
 
-    def __init__(self, space: Space, api: KubeApi, name: str) -> None:
-        super().__init__(space, name, space.folder / name, "127.0.0.1")
+    def __init__(self, space: Space, api: KubeApi, name: str, address: str) -> None:
+        super().__init__(space, name, space.folder / name, address)
         status = {"addresses": [{"type": "InternalIP", "address": self.address}]}
         api.create("/api/v1/nodes", {"metadata": {"name": name}, "status": status})
 
@@ -88,7 +88,7 @@ class KubeletNode(Node):
         (self.folder / "kubelet.json").write_text(json.dumps(config))
         flags = ("--config=kubelet.json", f"--node-ip={self.address}", *self._kubelet_flags)
         self.kubelet = self.space.start("kubelet", "kubelet", *flags, env=programs.THRIFTY)
-        until(f"{self.name} to be ready", self._is_ready, 120)
+        until(f"{self.name} to be ready", self._is_ready)
 
     def reboot_with_kubelet_stopped(self) -> None:
         """Lose what a reboot loses: every container, and the CDI folder. Then call `start_kubelet`."""

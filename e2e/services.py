@@ -117,7 +117,7 @@ class SeaweedFS:
             *(f"-{part}.localSocket={self._folder}/{part}.sock" for part in ("filer", "s3")),
         )
         self.process: Process = self._space.start(self._folder.name, "weed", "server", "-s3", *flags)
-        until("SeaweedFS", self._answers, 120)
+        until("SeaweedFS", self._answers)
 
     def stop(self) -> None:
         self.process.stop(signal.SIGKILL)

@@ -6,11 +6,15 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+PATIENCE = 180
+"""Far more than anything takes on an idle machine: the suites run side by side on few cores."""
 
-def until(what: str, condition: Callable[[], T | None], seconds: float = 60, longest_pause: float = 0.2) -> T:
+
+def until(
+    what: str, condition: Callable[[], T | None], seconds: float = PATIENCE, longest_pause: float = 1
+) -> T:
     """Return the first true value of `condition`. An OSError from it counts as "not yet"."""
-    deadline = time.monotonic() + seconds
-    pause = 0.01
+    began = time.monotonic()
     while True:
         last: object
         try:
@@ -19,7 +23,17 @@ def until(what: str, condition: Callable[[], T | None], seconds: float = 60, lon
             last = value
         except OSError as error:
             last = error
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"waited {seconds:g} s for {what}; last saw {last!r}")
-        time.sleep(pause)
-        pause = min(pause * 1.5, longest_pause)
+        time.sleep(min(0.03 + waited / 4, longest_pause))
+
+
+def settles(value: Callable[[], T], wanted: T) -> None:
+    """For what follows a moment after something that has been waited for."""
+
+    def matches() -> bool:
+        if (seen := value()) != wanted:
+            raise OSError(seen)
+        return True
+
+    until(repr(wanted), matches)

@@ -28,10 +28,14 @@ class Target(NamedTuple):
     def by_slot(cls, node: str, address: str) -> "Target":
         return cls("slot", f"{node}/{pci_address(address)}")
 
+    @classmethod
+    def every(cls, node: str, address: str, serial: str | None, uuid: str | None) -> "list[Target]":
+        found = cls.by_serial(serial), cls.by_uuid(uuid), cls("slot", f"{node}/{address}")
+        return [target for target in found if target]
+
 
 def targets(node: str, gpu: Gpu) -> list[Target]:
-    found = Target.by_serial(gpu.serial), Target.by_uuid(gpu.uuid), Target("slot", f"{node}/{gpu.address}")
-    return [target for target in found if target]
+    return Target.every(node, gpu.address, gpu.serial, gpu.uuid)
 
 
 @dataclass(frozen=True)

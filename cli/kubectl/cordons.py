@@ -1,9 +1,7 @@
 """What `cordon`, `drain`, `uncordon` and `clear-faults` do."""
 
-import asyncio
 import hashlib
 import re
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,11 +11,10 @@ from gpuyard.api.health import CLEAR_ANNOTATION
 from gpuyard.cli.kubectl import fleet
 from gpuyard.cli.kubectl.answers import Answer, Table
 from gpuyard.cli.kubectl.fleet import Placed
+from gpuyard.cli.kubectl.waiting import outwait
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions
 from gpuyard.kube.kinds import CORDON, PHYSICAL_GPU
-
-_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -146,13 +143,8 @@ class Order:
             await self._until(progress)
 
     async def _until(self, progress: Callable[[], Awaitable[str | None]]) -> None:
-        began, said = time.monotonic(), None
-        while state := await progress():
-            if (waited := time.monotonic() - began) > self.seconds:
-                raise GpuyardError(f"after {self.seconds:g} s: {state}. The request stands")
-            if state != said and waited > _POLL_SECONDS * 3:
-                self.say(f"waiting: {(said := state)}")
-            await asyncio.sleep(_POLL_SECONDS)
+        if state := await outwait(progress, self.seconds, self.say):
+            raise GpuyardError(f"after {self.seconds:g} s: {state}. The request stands")
 
 
 def _name(target: Target) -> str:

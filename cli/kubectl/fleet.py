@@ -42,21 +42,16 @@ class Card:
 
     @property
     def targets(self) -> list[Target]:
-        found = Target.by_serial(self.serial), Target.by_uuid(self.uuid), Target.by_slot(self.node, self.slot)
-        return [target for target in found if target]
+        return Target.every(self.node, self.slot, self.serial, self.uuid)
 
     @property
     def withheld(self) -> str | None:
         """Why it is out of service."""
         if self.phase in (Phase.FAILED, Phase.LOST):
             return "unhealthy"
-        return (
-            "cordoned"
-            if self.cordoned
-            else None
-            if self.phase in (Phase.READY, Phase.PASSTHROUGH, "")
-            else "not ready"
-        )
+        if self.cordoned:
+            return "cordoned"
+        return None if self.phase in (Phase.READY, Phase.PASSTHROUGH, "") else "not ready"
 
 
 @dataclass(frozen=True)

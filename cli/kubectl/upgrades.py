@@ -14,11 +14,11 @@ from gpuyard.api.lifecycle.driver import DriverSpec
 from gpuyard.api.lifecycle.names import DRIVER_LABEL, RECORD_ANNOTATION, RETRY_ANNOTATION
 from gpuyard.api.sentinel import DEVICES_ANNOTATION
 from gpuyard.cli.kubectl import fleet
-from gpuyard.cli.kubectl.answers import Answer, Table, duration
+from gpuyard.cli.kubectl.answers import Answer, Table, counted, duration
 from gpuyard.cli.kubectl.registry import has_image
 from gpuyard.kube.client import Client, Json, timestamp
 from gpuyard.kube.kinds import DRIVER, NODE, POD, POLICY, Kind
-from gpuyard.kube.pods import spared
+from gpuyard.kube.pods import UNFINISHED, extended_resources, full_name, spared
 from gpuyard.vendors.nvidia.dialect.pods import driver_image
 from gpuyard.vendors.nvidia.readings import VENDOR
 
@@ -45,8 +45,12 @@ async def plan(client: Client, name: str, version: str | None, *, offline: bool)
     for node, placed in sorted(cards.items()):
         info, running = placed.item["status"]["nodeInfo"], placed.gpu.driver_version
         changes = not f"{running}.".startswith(f"{spec.version}.")
-        pods = await client.items(POD.path(), {"fieldSelector": f"spec.nodeName={node}"}) if changes else ()
-        holders = [_fate(pod, spec, budgets) for pod in pods or () if "nvidia.com" in _devices(pod)]
+        pods = (
+            await client.items(POD.path(), {"fieldSelector": f"spec.nodeName={node},{UNFINISHED}"})
+            if changes
+            else ()
+        )
+        holders = [_fate(pod, spec, budgets) for pod in pods or () if _has_nvidia(pod)]
         image = driver_image(spec, info.get("os"), info.get("kernel"))
         nodes.append(
             {
@@ -63,8 +67,10 @@ async def plan(client: Client, name: str, version: str | None, *, offline: bool)
         {"image": image, "nodes": count, "found": None if offline else await has_image(image, client.timeout)}
         for image, count in counts.items()
     ]
-    lines = [f"{name}: {sum(counts.values())} of {len(nodes)} nodes would go to {spec.version}"]
-    lines += [f"  {own['image']}: {_PRESENCE[own['found']]}, for {own['nodes']} nodes" for own in images]
+    lines = [f"{name}: {sum(counts.values())} of {counted(len(nodes), 'node')} would go to {spec.version}"]
+    lines += [
+        f"  {own['image']}: {_PRESENCE[own['found']]}, for {counted(own['nodes'], 'node')}" for own in images
+    ]
     for own in (own for own in nodes if own["changes"]):
         lines.append(f"{own['node']}: runs {own['running'] or 'no driver'} on {own['kernel']}")
         lines += [f"  {pod['pod']}: {pod['fate']}" for pod in own["pods"]]
@@ -161,12 +167,10 @@ def _since(step: Json) -> str:
     )
 
 
-def _devices(pod: Json) -> str:
-    """Whatever names its GPUs' resources or drivers. Claims show only in the agent's annotation."""
-    if pod["status"].get("phase") in ("Succeeded", "Failed"):
-        return ""
-    limits = [own.get("resources", {}).get("limits") for own in pod["spec"]["containers"]]
-    return f"{pod['metadata'].get('annotations', {}).get(DEVICES_ANNOTATION, '')} {limits}"
+def _has_nvidia(pod: Json) -> bool:
+    """Claims show only in the agent's annotation."""
+    noted = pod["metadata"].get("annotations", {}).get(DEVICES_ANNOTATION, "")
+    return any("nvidia.com" in name for name in (noted, *extended_resources(pod["spec"])))
 
 
 def _fate(pod: Json, spec: DriverSpec, budgets: list[Json]) -> Json:
@@ -183,4 +187,4 @@ def _fate(pod: Json, spec: DriverSpec, budgets: list[Json]) -> Json:
     fate = fate or (
         f"the disruption budget {blocking[0]} allows no eviction now" if blocking else "would be evicted"
     )
-    return {"pod": f"{metadata['namespace']}/{metadata['name']}", "fate": fate}
+    return {"pod": full_name(pod), "fate": fate}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gpuyard.api.modes import Mode
+from gpuyard.api.text import first_few
 from gpuyard.controller import kinds
 from gpuyard.controller.components.quotas import claimable, gpu_totals, host_totals, share
 from gpuyard.controller.kueue_config import mapping_lines
@@ -72,7 +73,7 @@ def _unmapped(snapshot: Snapshot) -> Verdict | None:
         why = config.problem if config else "it does not exist"
         message = f"the quota may not be enforced: Kueue's ConfigMap {where} cannot be read, as {why}. {fix}"
         return Verdict("Unknown", "ConfigurationUnread", message)
-    named = ", ".join(missing[:_NAMED]) + f" and {len(missing) - _NAMED} more" * (len(missing) > _NAMED)
+    named = first_few(missing, _NAMED)
     message = f"the quota is not enforced: Kueue's ConfigMap {where} does not count {named}"
     return Verdict("False", "ClassUnmapped", f"{message}. {fix}")
 

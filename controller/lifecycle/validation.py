@@ -16,6 +16,7 @@ from gpuyard.controller.lifecycle.work import View
 from gpuyard.controller.summaries import Node
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import condition
+from gpuyard.kube.taints import set_taint
 
 AT_ONCE = 20
 RETRY_SECONDS = 600
@@ -92,16 +93,8 @@ class Inspection:
             await self._client.apply(f"{NODE.path(name=node.name)}/status", body, _MANAGER)
 
     async def _set_taint(self, node: Node, wanted: bool) -> None:
-        if wanted == (UNVALIDATED_TAINT in node.taints) or not (
-            body := await self._client.find(NODE.path(name=node.name))
-        ):
-            return
-        taints = [taint for taint in body["spec"].get("taints", ()) if taint["key"] != UNVALIDATED_TAINT]
-        taints += [{"key": UNVALIDATED_TAINT, "effect": "NoSchedule"}] * wanted
-        metadata = {"resourceVersion": body["metadata"]["resourceVersion"]}
-        await self._client.patch(
-            NODE.path(name=node.name), {"metadata": metadata, "spec": {"taints": taints or None}}
-        )
+        if wanted != (UNVALIDATED_TAINT in node.taints):
+            await set_taint(self._client, node.name, UNVALIDATED_TAINT, wanted=wanted)
 
 
 def _conditions(node: Node, current: Current | None, last: Validation) -> Iterator[Json]:

@@ -45,7 +45,7 @@ class Rig:
     def launch(self, *flags, **options):
         kubeconfig = options.pop("kubeconfig", self.kubeconfig or self.cluster.agent_kubeconfig)
         options.setdefault("command", [FORKED])
-        self.agent = Agent(self.node, self.host.root, kubeconfig, "--rescan-interval=0.2", *flags, **options)
+        self.agent = Agent(self.node, self.host.root, kubeconfig, "--rescan-interval=0.5", *flags, **options)
         self._agents.append(self.agent)
         return self.agent
 
@@ -208,7 +208,7 @@ class Rig:
             return any("running" in s["state"] and s["restartCount"] >= restarts for s in statuses)
 
         try:
-            until(f"{name} to run", running, 120)
+            until(f"{name} to run", running)
         except TimeoutError as error:
             path, query = f"/api/v1/namespaces/{self.namespace}/events", f"involvedObject.name={name}"
             said = [item["message"] for item in self.api.get(path, fieldSelector=query)["items"]]

@@ -1,7 +1,7 @@
 import pytest
 
 from e2e.kubeapi import CLASSES, GPU_CLASSES, Refused
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.cluster.rig import request
 from tests.names import GPU
 
@@ -27,7 +27,7 @@ def test_a_class_follows_an_administrators_labels_and_its_filters(site, real):
     real.wait_unschedulable("claim")
     real.label_gpu(1, {"tier": "gold"})
     real.wait_running("claim")
-    assert (real.allocated("claim"), len(generated(site))) == ([GPU[1]], 16)
+    settles(lambda: (real.allocated("claim"), len(generated(site))), ([GPU[1]], 16))
 
     site.gpu_class("everything", partitionFilter={"allow": ["2g.20gb"]}, sharingFilter={"deny": ["mps"]})
     site.gpu_class("fast", partitionFilter={"deny": ["7g.80gb"], "allow": ["7g.80gb"]})

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from e2e.kubeapi import LAYOUTS, Refused
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from gpuyard.simulator.partitions import read_mig, write_mig
 from tests.forms.workshop import mig, profile
 from tests.names import FLEX, GPU, I915, INTEL, NVIDIA_GPU, SLOTS
@@ -63,7 +63,7 @@ def test_a_layout_converges_past_a_busy_driver_and_restarts_and_comes_back_after
     site.start()
     rig.unset_nvml(0, "busy.0")
     site.wait_for_reason("Failing", "Insufficient Resources")
-    assert (len(rig.instances()), rig.devices()) == (1, {})
+    settles(lambda: (len(rig.instances()), rig.devices()), (1, {}))
     rig.agent.process.stop(signal.SIGKILL)
     rig.set_nvml(0, nvmlGpuInstanceCreateComputeInstance=0)
     rig.start()

@@ -1,6 +1,6 @@
 import pytest
 
-from e2e.daemon import GPUYARD
+from e2e.daemon import FORKED
 from e2e.kubeapi import claims
 from e2e.waiting import until
 from tests.cluster.rig import request
@@ -44,7 +44,7 @@ def test_the_time_slice_is_the_claims_over_the_classs_and_is_undone(site):
 
 def test_mps_serves_a_gpu_and_an_on_demand_partition_and_is_undone(site):
     rig = site.node("h100:2")
-    rig.start("--mig-on-demand", "--driver-timeout=1")
+    rig.start("--mig-on-demand", "--driver-timeout=3")
     card = rig.host.machine.cards[0]
     limits = {"defaultPinnedDeviceMemoryLimit": "1Gi", "defaultPerDevicePinnedMemoryLimit": {"0": "2Gi"}}
     config = from_claim(mps(defaultActiveThreadPercentage=25, multiUser=True, **limits)) + from_claim(
@@ -53,7 +53,7 @@ def test_mps_serves_a_gpu_and_an_on_demand_partition_and_is_undone(site):
     claim = rig.allocate("mps", GPU[0], mig("1g10gb-19-0-0", 1), config=config)
     assert "does not run yet" in rig.prepare(claim).error
     folder = rig.host.root / "dev/shm/gpuyard-mps" / claim["uid"]
-    pod = rig.node.space.start(f"mps-{claim['uid']}", GPUYARD, "mps", folder, f"--host-root={rig.host.root}")
+    pod = rig.node.space.start(f"mps-{claim['uid']}", FORKED, "mps", folder, f"--host-root={rig.host.root}")
     site.callback(pod.stop)
     until("the daemons", lambda: not rig.prepare(claim).error)
     whole, part = (folder / group / "pipe/control" for group in "01")

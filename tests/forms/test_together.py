@@ -1,7 +1,5 @@
 """Everything at once on one node, with the agent and the MPS daemon in the Dockerfile's image."""
 
-import pytest
-
 from e2e import dockerfile
 from e2e.kubeapi import claims, pods
 from e2e.waiting import until
@@ -20,7 +18,6 @@ def daemons(site):
     return site.api.get(pods("gpuyard"), labelSelector="app.kubernetes.io/name=gpuyard-mps")["items"]
 
 
-@pytest.mark.timeout(600)
 def test_one_node_serves_every_form_while_another_gpu_faults(site, real):
     real.node.ctr("images", "import", dockerfile.archive())
     real.simulate("h100:8,flex170")

@@ -48,7 +48,7 @@ class Bench(Rig):
             return self.pod(name)["status"]["phase"] == "Running"
 
         tries = count()
-        until(f"{name} to run", running, 120, longest_pause=1)
+        until(f"{name} to run", running)
 
     def drivers(self):
         return [card.driver for card in self.host.machine.cards]
@@ -82,7 +82,7 @@ class Workshop(Site):
         stop = Event()
 
         def kernel():
-            while not stop.wait(0.05):
+            while not stop.wait(0.2):
                 for rig in [rig for rig in self._rigs if hasattr(rig, "host")]:
                     rig.host.react()
 

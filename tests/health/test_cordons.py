@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from e2e.kubeapi import CORDONS, Refused, pods
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.cluster.rig import samples
 from tests.inventory.site import serials
 from tests.names import GPU, NVIDIA_GPU, SLOTS
@@ -29,6 +29,7 @@ def test_a_cordon_takes_a_whole_board_and_follows_it_to_another_node(site):
     site.wait_for_phases(first, *["Ready"] * 4)
     serial, uuid = serials(first)[0], first.host.machine.cards[2].nvml["uuid"]
     assert "give a --reason" in site.kubectl_gpu("cordon", serial, code=1).stderr
+    site.wait_for_phases(second, "Ready")
     assert "more than one GPU" in site.kubectl_gpu("cordon", "165", "--reason=x", code=1).stderr
     assert site.kubectl_gpu("drain", serial, "--reason=x", "--dry-run").stdout.count("would cordon") == 2
     assert site.names(CORDONS) == []
@@ -38,7 +39,7 @@ def test_a_cordon_takes_a_whole_board_and_follows_it_to_another_node(site):
     assert [gpu["uuid"] for gpu in json.loads(done.stdout)["gpus"]] == [uuid]
     first.wait_for_taints(dict.fromkeys(GPU[:3], CORDONED))
     assert "RMA-882" in site.cluster.kubectl("get", "gpucordons")
-    assert first.values("gpuyard_gpu_cordoned") == [1, 1, 1, 0]
+    settles(lambda: first.values("gpuyard_gpu_cordoned"), [1, 1, 1, 0])
     site.kubectl_gpu("uncordon", f"{first.node.name}/{SLOTS[2]}")
     first.wait_for_taints(dict.fromkeys(GPU[:2], CORDONED))
 
@@ -95,9 +96,9 @@ def test_a_drain_evicts_only_that_gpus_pods_and_waits_for_their_budget(site, rea
         "The request stands"
         in site.kubectl_gpu("drain", serial, "--reason=INC-1", "--timeout=0.1", code=1).stderr
     )
-    (left,) = until(
-        "the blocker", lambda: site.api.get(f"{CORDONS}/serial-{serial}").get("status", {}).get("pods")
-    )
+    cordon = f"{CORDONS}/serial-{serial}"
+    until("the blocker", lambda: "keep-training" in str(site.api.get(cordon).get("status")))
+    (left,) = site.api.get(cordon)["status"]["pods"]
     assert (left["name"], "keep-training" in left["state"]) == ("default/guarded", True)
     assert living(site) == ["guarded", "neighbour"]
 

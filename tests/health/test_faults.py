@@ -8,7 +8,7 @@ import pytest
 from e2e.kubeapi import SLICES
 from e2e.space import children, why_no_namespaces
 from e2e.uevents import send_uevent
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.cluster.rig import request
 from tests.inventory.site import of_kind, serials
 from tests.names import GPU, NVIDIA_GPU, SLOTS
@@ -112,7 +112,7 @@ def test_five_faults_make_one_short_taint_and_a_command_clears_all_but_the_heat(
     until("five faults", lambda: len(site.physical(rig)[0]["status"].get("faults", ())) == 5)
     sick, well = site.wait_for_phases(rig, "Failed", "Ready")
     assert (health(sick)["message"].count("; "), health(well)["status"]) == (4, "True")
-    assert (rig.taints(), len(rig.events("GPUUnhealthy"))) == ({GPU[0]: {UNHEALTHY: "Xid"}}, 1)
+    settles(lambda: (rig.taints(), len(rig.events("GPUUnhealthy"))), ({GPU[0]: {UNHEALTHY: "Xid"}}, 1))
     assert rig.values("gpuyard_gpu_ecc_errors_total", slot=SLOTS[1]) == []
 
     assert "would clear" in site.kubectl_gpu("clear-faults", serials(rig)[0], "--dry-run").stdout
@@ -126,7 +126,7 @@ def test_five_faults_make_one_short_taint_and_a_command_clears_all_but_the_heat(
 def test_a_hang_is_a_fault_while_metrics_and_the_other_gpus_go_on(site):
     site.open()
     rig = site.node("h100:3")
-    rig.start("--driver-timeout=2")
+    rig.start("--driver-timeout=3")
     claim = rig.allocate("held", GPU[0])
     assert not rig.prepare(claim).error
     rig.host.fault(SLOTS[0], "hang")
@@ -138,7 +138,7 @@ def test_a_hang_is_a_fault_while_metrics_and_the_other_gpus_go_on(site):
     rig.host.fault(SLOTS[1], "xid=79")
     rig.wait_for_taints({GPU[1]: {UNHEALTHY: "Xid"}})
     until("several retries", lambda: rig.values("gpuyard_gpu_sample_age_seconds", slot=SLOTS[0])[0] > 10)
-    assert len(children(rig.agent.process.pid)) <= 3  # The reader, a spare, and one that is being killed.
+    until("only the reader and a spare", lambda: len(children(rig.agent.process.pid)) <= 2)
 
 
 def test_a_gpu_that_dies_with_no_xid_is_unhealthy_under_its_serial(site):
@@ -176,7 +176,7 @@ def test_an_xid_that_no_agent_heard_shows_in_the_drivers_wish_and_a_reboot_clear
         machine.boot_id, machine.cards[0].faults = "another", []
     rig.start()
     rig.wait_for_offer(GPU[:2])
-    assert rig.taints() == {}
+    rig.wait_for_taints({})
 
 
 @pytest.mark.skipif(bool(why_no_namespaces()), reason="the kernel's events need a network of our own")

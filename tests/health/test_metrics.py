@@ -98,7 +98,7 @@ def test_a_shared_gpu_counts_once_and_every_dashboard_query_has_data(site, real)
             ]
         for panel in dashboard["panels"]:
             query = re.sub(r"\$(\w+)", lambda name: variables.get(name[1], "5m"), panel["targets"][0]["expr"])
-            until(query, lambda: any(not math.isnan(v) for _, v in prometheus.query(query)), 20)  # noqa: B023
+            until(query, lambda: any(not math.isnan(v) for _, v in prometheus.query(query)))  # noqa: B023
 
 
 def test_the_vendors_names_can_be_left_out_and_odd_text_stays_text(site):

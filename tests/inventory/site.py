@@ -6,7 +6,7 @@ from itertools import count
 
 from e2e.daemon import KUBECTL_GPU
 from e2e.kubeapi import CORDONS, GPU_CLASSES, LAYOUTS, PHYSICAL, claims, pods
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.cluster.rig import Rig
 from tests.operator.fleet import Fleet
 
@@ -38,7 +38,7 @@ class Site(Fleet):
             self.api.delete(PHYSICAL)
 
     def launch(self, *flags, **options):
-        return super().launch(f"--history-dir={self.history_dir}", "--lease-duration=6", *flags, **options)
+        return super().launch(f"--history-dir={self.history_dir}", *flags, **options)
 
     def open(self, mode="dra", **inventory):
         self.start()
@@ -81,12 +81,10 @@ class Site(Fleet):
             ),
         )[0]
 
-    def patches(self, rig):
-        return [
-            line
-            for line in self.controller.logs()
-            if (line["msg"], line.get("node")) == ("labelled", rig.node.name)
-        ]
+    def wait_for_patches(self, rig, count):
+        """Each is logged only once the server has answered."""
+        line = "labelled", rig.node.name
+        settles(lambda: [(own["msg"], own.get("node")) for own in self.controller.logs()].count(line), count)
 
     def physical(self, rig):
         return self.api.get(PHYSICAL, fieldSelector=f"status.nodeInfo.nodeName={rig.node.name}")["items"]

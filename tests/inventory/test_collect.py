@@ -9,10 +9,10 @@ import httpx
 import pytest
 
 from e2e import programs
-from e2e.daemon import GPUYARD
+from e2e.daemon import FORKED
 from e2e.kubeapi import pods
 from e2e.space import free_ports
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.cluster.rig import STAY
 from tests.names import SERIAL_LABELS, serial_labels
 
@@ -43,7 +43,7 @@ class Collectors:
         usual = {"KUBECONFIG": str(self._kubeconfig), "CLUSTER_NAME": "east", "NAMESPACE": "default"}
         env = usual | {"SERVER_PORT": str(port)} | env
         process = self.cluster.space.start(
-            f"collect-{next(_numbers)}", GPUYARD, "inventory", "collect", env=env
+            f"collect-{next(_numbers)}", FORKED, "inventory", "collect", env=env
         )
         process.get = lambda path: _get(f"http://127.0.0.1:{port}{path}")
         self.started.append(process)
@@ -121,7 +121,7 @@ def test_real_captures_give_gpuids_labels_and_records_at_any_log_level(collector
 
         serials = [value for key, value in SERIAL_LABELS[name].items() if key.startswith("gpu-")]
         until("the records", lambda: [record["gpu"] for record in records()] == serials)  # noqa: B023
-        assert serial_labels(collectors.labels()) == SERIAL_LABELS[name]
+        settles(lambda: serial_labels(collectors.labels()), SERIAL_LABELS[name])
         chassis = SERIAL_LABELS[name].get("chassis", "unknown")
         assert {(r["cluster"], r["node"], r["machine"], r["chassis"]) for r in records()} == {
             ("east", "node-0", "na", chassis)
@@ -168,9 +168,9 @@ def test_a_failing_exec_or_sink_is_counted_and_retried_and_a_pod_is_read_once(co
 
 def test_only_the_leader_exports_and_each_way_of_ending_has_gpuids_exit_code(collectors, postgres, s3):
     timing = {
-        "LEASE_DURATION": "4s",
-        "LEASE_RENEW_DEADLINE": "3s",
-        "LEASE_RETRY_PERIOD": "250ms",
+        "LEASE_DURATION": "10s",
+        "LEASE_RENEW_DEADLINE": "8s",
+        "LEASE_RETRY_PERIOD": "500ms",
         "LEADER_ELECTION": "T",
     }
     database = {

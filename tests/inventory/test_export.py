@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from e2e.kubeapi import POLICIES, Refused
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from gpuyard.kubeletplugin.inventory.journal import FILE_NAME
 from tests.inventory.site import serials
 from tests.operator.fleet import policy
@@ -60,7 +60,7 @@ def test_nothing_is_lost_or_doubled_while_each_sink_stops_and_the_controller_is_
 
     def wait_for_all(but=None):
         for name in sinks.keys() - {but}:
-            until(f"{name} to have {sent}", lambda: sinks[name]() == sent, 120)  # noqa: B023
+            until(f"{name} to have {sent}", lambda: sinks[name]() == sent)  # noqa: B023
 
     def change():
         sent.append(f"{len(sent):013}")
@@ -83,7 +83,7 @@ def test_nothing_is_lost_or_doubled_while_each_sink_stops_and_the_controller_is_
         wait_for_all()
     site.wait_for("ExportReady", "Delivering")
     until("no backlog", lambda: not metric(site, "gpuyard_export_backlog_records"))
-    assert metric(site, f'gpuid_export_success_total{{node="{rig.node.name}"') >= 8
+    until("the count", lambda: metric(site, f'gpuid_export_success_total{{node="{rig.node.name}"') >= 8)
     assert receiver.posts[-1].headers["Authorization"] == "Bearer hunter2"
     said = site.everything_said()
     assert not [secret for secret in ("hunter2", postgres.PASSWORD, *s3.ADMIN) if secret in said]
@@ -112,7 +112,7 @@ def test_a_hanging_sink_delays_no_other_and_a_full_backlog_says_what_it_dropped(
         swap(rig, serial)
         until("the other exporter", lambda: site.exported()[-1:] and site.exported()[-1]["gpu"] == serial)  # noqa: B023
     site.wait_for("ExportReady", "BacklogFull", "records waiting: 2, dropped: 2")
-    assert metric(site, 'gpuyard_export_dropped_records_total{exporter="hook"}') == 2
+    settles(lambda: metric(site, 'gpuyard_export_dropped_records_total{exporter="hook"}'), 2)
 
     site.secret("late", token="first")
     until("what was left", lambda: [record["gpu"] for record in receiver.records()] == ["b", "c"])
@@ -127,14 +127,14 @@ def test_a_hanging_sink_delays_no_other_and_a_full_backlog_says_what_it_dropped(
 
 
 def test_two_replicas_share_a_history_in_postgres_and_status_follows_the_store(site, postgres):
-    flag = f"--history-database={postgres.url(postgres.database)}"
+    flags = f"--history-database={postgres.url(postgres.database)}", "--lease-duration=9"
     rig = site.node("l4")
     rig.start()
-    leader = site.start(flag)
+    leader = site.start(*flags)
     site.create(nodeSelector={"no": "node"})
     assert site.wait_for("HistoryReady", "Recording", "PostgreSQL")["status"] == "True"
     assert site.conditions()["HistoryPersistent"]["status"] == "True"
-    site.start(flag)
+    site.start(*flags)
     site.history(gpu=(first := serials(rig)[0]))
 
     leader.process.stop(signal.SIGKILL)

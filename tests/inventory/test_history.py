@@ -7,7 +7,7 @@ import pytest
 
 from e2e.chart import NAMESPACE
 from e2e.kubeapi import claims, pods
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.cluster.rig import request
 from tests.inventory.site import ANNOTATION, of_kind, serials, wait_for_annotation
 from tests.names import FLEX, I915, INTEL, NVIDIA, NVIDIA_GPU, SLOTS
@@ -128,7 +128,7 @@ def test_pods_of_both_vendors_and_both_modes_are_annotated_and_remembered_by_uid
         ("default/train", uid, resource)
         for uid, resource in zip(uids, (NVIDIA, NVIDIA_GPU, NVIDIA_GPU), strict=True)
     ]
-    assert len(of_kind(site.history(pod="default/train"), "hold")) == 9
+    settles(lambda: len(of_kind(site.history(pod="default/train"), "hold")), 9)
     assert ANNOTATION not in rig.pod("monitor")["metadata"].get("annotations", {})
 
 

@@ -28,7 +28,7 @@ def test_real_captures_give_the_labels_of_gpuid_and_of_discover_in_one_patch(
         assert serial_labels(labels) == SERIAL_LABELS[name]
         assert labels == discover("--nvidia-smi-xml", capture, output="labels")
         site.wait_for_phases(rig, *["Ready"] * int(labels[COUNT]))
-        assert len(site.patches(rig)) == 1
+        site.wait_for_patches(rig, 1)
 
 
 def test_odd_names_and_serials_give_valid_labels_and_stay_whole_in_the_inventory(site, discover):
@@ -80,7 +80,7 @@ def test_no_label_flaps_and_a_change_is_one_patch_that_spares_the_others(site):
         machine.driver_version = machine.nvml["driver_version"] = "580.105.08"
     rig.start()
     assert site.wait_for_labels(rig, **{DRIVER: "580.105.08"}).keys() == labels.keys() - {nfd}
-    assert len(site.patches(rig)) == 1
+    site.wait_for_patches(rig, 1)
 
     label(site, rig, {COUNT: "9", PRODUCT: None})
     site.wait_for_labels(rig, **{COUNT: "4", PRODUCT: labels[PRODUCT]})

@@ -159,7 +159,7 @@ def test_a_card_that_dies_or_vanishes_is_lost_with_its_serial_and_slot(site):
     assert all(gone[key] == healthy[key] for key in ("identity", "pciInfo", "capabilities"))
     entries = site.history(lambda found: len(of_kind(found, "fault")) == 2, gpu=serial)
     assert of_kind(entries, "fault", "fault", "slot") == [("Lost", SLOTS[3])] * 2
-    assert len(site.patches(rig)) == 2
+    site.wait_for_patches(rig, 2)
 
     site.api.delete(f"{PHYSICAL}/{rig.node.name}-0000-3c-00-0")
     until(

@@ -8,12 +8,14 @@ import pytest
 from sqlalchemy import inspect, text
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.journal import SpanKind
-from gpuyard.inventory.history import page, queries, tables
+from gpuyard.api.journal import HOUR, SpanKind
+from gpuyard.api.telemetry import Measure, Sample
+from gpuyard.inventory.history import accounts, page, queries, tables
 from gpuyard.inventory.history.database import Database
 from gpuyard.inventory.history.outbox import Outbox
 from gpuyard.inventory.history.scribe import Scribe
 from gpuyard.kubeletplugin.inventory.journal import Journal
+from gpuyard.kubeletplugin.inventory.tally import Tally
 
 CARD = {"slot": "0000:18:00.0", "uuid": "GPU-A1", "serial": "111"}
 
@@ -54,6 +56,26 @@ def told(scribe, now, gpu="111", since=0):
     return [
         (e.get("pod", e["kind"]), int(e["start"][-3:-1]), e["end"] and int(e["end"][-3:-1])) for e in entries
     ]
+
+
+def test_hours_and_idle_gpus_are_counted_alike_in_both_stores(scribe, tmp_path):
+    journal = Journal(tmp_path / "journal", "n1")
+    for hour, pod in ((1, None), (2, "vision/train"), (4, "vision/train")):
+        record(journal, hour * HOUR, pod)
+    tally = Tally(HOUR)
+    for hour in (2, 3, 4):
+        samples = {CARD["slot"]: Sample(hour * HOUR, {Measure.BUSY: 0.02})}
+        tally.count({(CARD["slot"], "vision/train")}, samples, hour * HOUR)
+    tally.flush(now := 4 * HOUR)
+    journal.revise(tally.take(), now)
+    pull(scribe, journal, now)
+    rows = accounts.usage(scribe.database, 0, now, ["namespace"], now)["rows"]
+    assert [(row["state"], row["namespace"], row["hours"], row.get("busyHours")) for row in rows] == [
+        ("allocated", "vision", 2, pytest.approx(0.04)),
+        ("free", "", 1, None),
+    ]
+    (idle,) = accounts.idle(scribe.database, HOUR, 0.05, now)["gpus"]
+    assert (idle["pod"], idle["verdict"]) == ("vision/train", "idle")
 
 
 def waiting(scribe, exporter="log"):

@@ -178,7 +178,7 @@ def test_a_failed_prepare_a_running_pod_and_a_device_plugins_pods(site, kubelet_
     site.callback(rig.delete_slices)
     rig.start()
     rig.create_pod("odd", config=[opaque(nvidia_config(sharing={"strategy": "Telepathy"}))])
-    until("the cause", lambda: explain(site, "odd")["cause"] == "PrepareFailed", longest_pause=1)
+    until("the cause", lambda: explain(site, "odd")["cause"] == "PrepareFailed")
     assert "sharing.strategy" in explain(site, "odd")["message"]
     rig.delete_pod("odd")
 

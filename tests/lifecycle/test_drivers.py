@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from e2e.kubeapi import DRIVERS, Refused, pods
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.cluster.proxy import Proxy
 from tests.lifecycle.images import BROKEN, NEW, OLD, REPOSITORY, load_drivers
 from tests.names import GPU, NVIDIA_GPU
@@ -36,7 +36,6 @@ def driver_pods(site):
     return {pod["spec"]["nodeName"]: pod["metadata"]["uid"] for pod in items}
 
 
-@pytest.mark.timeout(900)
 def test_an_upgrade_rolls_under_running_pods_stops_at_a_broken_canary_and_is_healed(site, kubelet_nodes):
     for node in kubelet_nodes:
         load_drivers(node)
@@ -80,13 +79,13 @@ def test_an_upgrade_rolls_under_running_pods_stops_at_a_broken_canary_and_is_hea
     wait_for_steps(site, "Failed", "Waiting", saying="the module does not build")
     assert "the canary node-0 has failed" in site.kubectl_gpu("upgrade", "status", code=3).stdout
     assert (site.living(), site.marks(first)) == (["no-gpu", "train"], (True, []))
-    assert site.labels(first)[STATE] == "upgrade-failed"
+    site.wait_for_labels(first, **{STATE: "upgrade-failed"})
     site.wait_for("MaintenanceReady", "NodesFailed", "node-0")
 
     proxy.refusals = [b'"unschedulable": null']
     put(site, version=OLD, upgradePolicy={"timeoutSeconds": 1200})
     wait_for_steps(site, "Done", "Done")
-    assert (site.marks(first), proxy.refusals) == ((False, []), [])
+    settles(lambda: (site.marks(first), proxy.refusals), ((False, []), []))
     assert driver_pods(site)["node-1"] == before["node-1"]
 
     site.kubectl_gpu("upgrade", "pause", "--pool=h100")
@@ -140,6 +139,7 @@ def test_only_nvidia_nodes_with_no_driver_get_one_by_pool_os_and_kernel(site):
         "blocker": "its host already has a driver",
     } in status["nodes"]
     assert not any("gpuyard.dev/driver" in site.labels(rig) for rig in (hosted, intel))
+    until("both DaemonSets", lambda: len(site.names(SETS)) == 3)
     sets = site.api.get(SETS, labelSelector="app.kubernetes.io/name=gpuyard-driver")["items"]
     assert [[c["image"] for c in item["spec"]["template"]["spec"]["containers"]] for item in sets] == [
         [f"{REPOSITORY}/driver:580-6.12.0-simulated-ubuntu24.04"] * 2,

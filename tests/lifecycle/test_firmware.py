@@ -3,7 +3,7 @@
 import pytest
 
 from e2e.kubeapi import FIRMWARE, Refused
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.cluster.rig import request
 from tests.lifecycle import images
 from tests.names import INTEL
@@ -23,7 +23,6 @@ def is_flashed(site, rig):
     return images.FIRMWARE in str(site.physical(rig))
 
 
-@pytest.mark.timeout(600)
 def test_an_update_is_checked_first_holds_after_its_canary_and_runs_through(site, kubelet_nodes):
     (image,) = {images.load_firmware(node) for node in kubelet_nodes}
     site.begin()
@@ -52,7 +51,7 @@ def test_an_update_is_checked_first_holds_after_its_canary_and_runs_through(site
     put(site, content=content(image, images.CHECKSUM))
     status = site.wait_for_status(UPDATE, lambda status: status["state"] == "canary_done")
     assert status["nodeInfos"]["allNodes"] == ["node-0", "node-1"]
-    assert (is_flashed(site, first), is_flashed(site, second)) == (True, False)
+    settles(lambda: (is_flashed(site, first), is_flashed(site, second)), (True, False))
     assert (site.marks(first), site.living()) == ((False, []), ["nvidia", "transcode"])
     site.wait_for_condition(first, "GPUValidated", "Skipped", "intel device-query passed")
     with pytest.raises(Refused, match="pciDeviceID cannot change"):
@@ -64,7 +63,9 @@ def test_an_update_is_checked_first_holds_after_its_canary_and_runs_through(site
     site.api.delete(budget)
     status = site.wait_for_status(UPDATE, lambda status: status["state"] == "completed")
     assert status["nodeInfos"]["completedNodes"] == ["node-0", "node-1"]
-    assert (is_flashed(site, second), site.marks(second), site.living()) == (True, (False, []), ["nvidia"])
+    settles(
+        lambda: (is_flashed(site, second), site.marks(second), site.living()), (True, (False, []), ["nvidia"])
+    )
 
     site.api.delete(UPDATE)
     until("its Jobs to go", lambda: not site.names("/apis/batch/v1/namespaces/gpuyard/jobs"))

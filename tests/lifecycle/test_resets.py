@@ -1,10 +1,8 @@
 """GPURecoveryPlans, and the reset that a change of MIG mode needs."""
 
-import pytest
-
 from e2e.kubeapi import RECOVERY
 from e2e.uevents import send_uevent
-from tests.cluster.rig import samples
+from e2e.waiting import settles
 from tests.lifecycle import images
 from tests.names import GPU, SLOTS
 
@@ -16,7 +14,6 @@ def wait_for_event(site, plan, state, retries=0):
     return site.wait_for_status(f"{RECOVERY}/{plan}", matches)["events"][0]
 
 
-@pytest.mark.timeout(600)
 def test_a_reset_waits_for_approval_and_is_judged_by_the_gpus_health(site, kubelet_nodes):
     kubelet_nodes[1].load_image(images.XPU_SMI)
     site.begin(disruption={"maxUnavailable": 2})
@@ -54,8 +51,10 @@ def test_a_reset_waits_for_approval_and_is_judged_by_the_gpus_health(site, kubel
     intel.set_card(0, faults=[])
     site.kubectl_gpu("recovery", "approve", event["id"])
     wait_for_event(site, "b60", "succeeded", 1)
-    outcomes = samples(site.controller.get("/metrics").text, "gpu_recovery_outcomes_total", plan="b60")
-    assert {own.labels["result"]: own.value for own in outcomes} == {"failed": 1, "succeeded": 1}
+    settles(
+        lambda: site.values("gpu_recovery_outcomes_total", "result", plan="b60"),
+        {"failed": 1, "succeeded": 1},
+    )
 
 
 def test_a_mig_mode_that_needs_a_reset_gets_one_where_the_policy_allows_it(site, kubelet_nodes):

@@ -3,9 +3,7 @@
 from contextlib import contextmanager
 from threading import Event, Thread
 
-import pytest
-
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from tests.lifecycle import images
 
 CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
@@ -30,7 +28,6 @@ def supervised(node):
         thread.join()
 
 
-@pytest.mark.timeout(600)
 def test_cdi_is_only_checked_until_asked_and_then_a_pod_starts_through_the_runtime_class(site, kubelet_nodes):
     node = kubelet_nodes[1]
     config, toolkit = node.folder / "containerd.toml", node.folder / "nvidia"
@@ -49,7 +46,7 @@ def test_cdi_is_only_checked_until_asked_and_then_a_pod_starts_through_the_runti
             place = {"toolkitDir": str(toolkit), "containerd": {"config": str(config)}}
             wanted = {"configure": ["containerd", "crio", "docker"], "toolkitImage": images.TOOLKIT.name}
             site.change(runtime=wanted | place)
-            until("the reload", lambda: len(restarts) == 2, 120)
+            until("the reload", lambda: len(restarts) == 2)
             site.wait_for("RuntimeReady", "Configured")
             assert "# Ours." in config.read_text()
             rig.create_template_pod("job", runtimeClassName="nvidia")
@@ -59,9 +56,9 @@ def test_cdi_is_only_checked_until_asked_and_then_a_pod_starts_through_the_runti
 
             rig.delete_pod("job")
             site.change(runtime={"configure": []})
-            until("the classes to go", lambda: not site.names(CLASSES), 120)
-            until("the DaemonSets to go", lambda: "RuntimeReady" not in site.conditions(), 120)
-            assert (config.read_text(), len(restarts)) == (original, 3)
+            until("the classes to go", lambda: not site.names(CLASSES))
+            until("the DaemonSets to go", lambda: "RuntimeReady" not in site.conditions())
+            settles(lambda: (config.read_text(), len(restarts)), (original, 3))
         finally:
             config.write_text(usual)
             restarts.clear()

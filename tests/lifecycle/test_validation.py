@@ -7,9 +7,8 @@ import platform
 import pytest
 
 from e2e import programs
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from gpuyard.vendors.nvidia.hardware.cuda import PTX
-from tests.cluster.rig import samples
 from tests.lifecycle import images
 from tests.names import NVIDIA, SLOTS
 
@@ -66,7 +65,6 @@ def test_a_nic_must_be_able_to_map_the_gpus_memory(simulate, validate, tmp_path)
     assert (code, stages["rdma"].endswith("is nvidia-peermem loaded?")) == (1, True)
 
 
-@pytest.mark.timeout(600)
 def test_a_node_is_gated_until_it_passes_and_a_skip_is_no_pass(site, kubelet_nodes):
     site.begin()
     rig = site.real(kubelet_nodes[0], "h100:2,flex170")
@@ -74,9 +72,8 @@ def test_a_node_is_gated_until_it_passes_and_a_skip_is_no_pass(site, kubelet_nod
     site.wait_for_phases(rig, *["Ready"] * 3)
     site.change(validation={"enabled": True, "gate": True})
     site.wait_for_condition(rig, "GPUValidated", "Failed", "words wrong")
-    assert site.marks(rig) == (False, [GATE])
-    (gauge,) = samples(site.controller.get("/metrics").text, "gpuyard_controller_node_validated")
-    assert (gauge.labels, gauge.value) == ({"node": "node-0"}, 0)
+    settles(lambda: site.marks(rig), (False, [GATE]))
+    settles(lambda: site.values("gpuyard_controller_node_validated", "node"), {"node-0": 0})
 
     rig.host.fault(SLOTS[1], "clear")
     (node,) = json.loads(site.kubectl_gpu("smoke", "node-0", "-ojson").stdout)["nodes"]

@@ -5,12 +5,12 @@ import json
 from e2e import dockerfile
 from e2e.kubeapi import DRIVERS, FIRMWARE, RECOVERY, pods
 from e2e.waiting import until
+from tests.cluster.rig import samples
 from tests.forms.workshop import Workshop
 from tests.lifecycle.images import VALIDATOR
 
 HOST_ROOT = "/run/host"
 """Each node has its own /run, so one path serves for all their simulated hosts."""
-PATIENCE = 180
 
 
 class Yard(Workshop):
@@ -21,13 +21,12 @@ class Yard(Workshop):
                 self.api.delete(collection)
             self.api.delete(pods("default"))
             # They need the agents, and the simulated kernels, to end.
-            until("our pods to go", lambda: not self.api.get(pods("gpuyard"))["items"], PATIENCE)
+            until("our pods to go", lambda: not self.api.get(pods("gpuyard"))["items"])
         finally:
             super().__exit__()
 
     def launch(self, *flags, **options):
         return super().launch(
-            "--lease-duration=20",
             f"--agent-image={dockerfile.IMAGE}",
             f"--host-root={HOST_ROOT}",
             *flags,
@@ -49,7 +48,7 @@ class Yard(Workshop):
         if not driver:
             rig.remove_driver()
         rig.set_mode(mode)
-        rig.launch("--check-interval=0.5", *flags)
+        rig.launch(*flags)
         return rig
 
     def cordon(self, rig, wanted):
@@ -71,7 +70,7 @@ class Yard(Workshop):
                 raise OSError(seen)
             return seen
 
-        return until(f"{type_} to be {reason}", found, PATIENCE, 0.3)
+        return until(f"{type_} to be {reason}", found)
 
     def wait_for_status(self, path, wanted):
         """`wanted` is given the status of the current generation."""
@@ -83,7 +82,12 @@ class Yard(Workshop):
                 raise OSError(json.dumps(status))
             return status
 
-        return until(path, found, PATIENCE, 0.3)
+        return until(path, found)
+
+    def values(self, metric, by, **labels):
+        return {
+            s.labels[by]: s.value for s in samples(self.controller.get("/metrics").text, metric, **labels)
+        }
 
     def living(self):
         items = self.api.get(pods("default"))["items"]

@@ -6,7 +6,7 @@ import pytest
 
 from e2e.controller import Controller
 from e2e.daemon import FORKED
-from e2e.kubeapi import AGENTS, POLICIES, SLICES, claims
+from e2e.kubeapi import AGENTS, LEASE, POLICIES, SLICES, claims
 from e2e.programs import PROJECT
 from e2e.waiting import until
 from tests.names import NVIDIA
@@ -43,8 +43,11 @@ class Fleet(ExitStack):
 
     def launch(self, *flags, **options):
         """The long resync shows that whatever happens next is the watches' doing."""
+        if not any(c.process.running() for c in self._controllers):
+            self.api.delete(LEASE)  # Or one that was killed would be waited for.
         options.setdefault("command", [FORKED])
-        self.controller = Controller(self.cluster, "--resync-interval=600", *flags, **options)
+        usual = "--resync-interval=600", "--lease-duration=90"
+        self.controller = Controller(self.cluster, *usual, *flags, **options)
         self._controllers.append(self.controller)
         return self.controller
 

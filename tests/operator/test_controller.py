@@ -49,7 +49,7 @@ def test_intels_policy_deploys_the_agent_and_every_field_with_no_effect_is_named
         "kueue",
     }
     assert "spec.dra.image" in fleet.wait_for_event("FieldsIgnored")["message"]
-    fleet.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default")
+    fleet.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default", "--timeout=180s")
     assert fleet.cluster.kubectl("get", "gpupolicy").split()[8:15] == [
         "default",
         "dra",

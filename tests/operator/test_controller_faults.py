@@ -15,8 +15,6 @@ from tests.names import NVIDIA
 from tests.operator.fleet import policy
 from tests.policies import queues
 
-LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
-
 
 def proxied(fleet, watched):
     return fleet.enter_context(Proxy(fleet.cluster, fleet.cluster.token(ACCOUNT), watched))
@@ -144,7 +142,7 @@ def test_in_a_cluster_a_rotated_token_is_read_again_by_the_watches_too(fleet, tm
     fleet.callback(with_old.close)
     until("the old token to be refused", lambda: with_old.send("GET", "/version", allow=401).is_error)
     before = watches_ended()
-    until("a watch that began since", lambda: watches_ended() > before + 1, longest_pause=1)
+    until("a watch that began since", lambda: watches_ended() > before + 1)
     fleet.create()
     log = fleet.controller.process.log.read_text()
     assert (old in log, new in log, "got 401" in log) == (False,) * 3
@@ -158,7 +156,7 @@ def test_the_standby_takes_over_from_a_leader_that_stops_dies_or_is_cut_off(flee
         fleet.change(logLevel=level)
         assert (leads(standby), standby.logged("updated")["kind"]) == (True, "DaemonSet")
 
-    flag, proxy = "--lease-duration=5", proxied(fleet, "none")
+    flag, proxy = "--lease-duration=9", proxied(fleet, "none")
     first = fleet.start(flag)
     fleet.create()
     second = fleet.start(flag)

@@ -7,8 +7,8 @@ _HEAD = """# A week on call
 
 Ten tasks with [`kubectl gpu`](kubectl.md). `make week` writes this page from a run of `tests/week`, so
 the output is real. It comes from a real control plane and two real kubelets, with simulated GPUs and
-stand-ins for the vendors' images. The daemons run as processes, and the week takes minutes. A line with
-no output stands for a step that the test takes in another way.
+stand-ins for the vendors' images. The controller is the chart's, the agents run on their hosts, and the week
+takes minutes. A line with no output stands for a step that the test takes in another way.
 """
 _PICTURED = ("kubectl gpu explain", "kubectl gpu node")
 _CHARACTER, _LINE, _MARGIN = 8.45, 19, 18

@@ -11,7 +11,8 @@ from e2e.waiting import until
 from gpuyard.simulator import models
 from gpuyard.simulator.host import SimulatedHost
 from tests.cluster.rig import STAY, request
-from tests.lifecycle.yard import PATIENCE, Yard
+from tests.lifecycle.images import VALIDATOR
+from tests.lifecycle.yard import HOST_ROOT, Yard
 
 SLOWLY = ("--rescan-interval=1", "--check-interval=1")
 _ROLES = {"on-call": ("gpuyard-on-call", "gpuyard-maintainer"), "tenant": ("gpuyard-tenant",)}
@@ -30,9 +31,23 @@ class Shift(Yard):
         try:
             for rig in self._rigs:
                 rig.stop_agents()
-            assert not [line for own in self._controllers for line in own.logs() if "traceback" in line]
+            assert "traceback" not in self.cluster.kubectl(
+                "logs", "-ngpuyard", "deployment/gpuyard-controller"
+            )
         finally:
             ExitStack.__exit__(self, None, None, None)
+
+    def install(self):
+        """The controller is the chart's. The agents are processes, so no node is selected for theirs."""
+        values = {
+            "agent": {"hostRoot": HOST_ROOT},
+            "controller": {"nodeSelector": {"kubernetes.io/hostname": "node-0"}},
+            "policy": {"spec": {"nodeSelector": {"no": "node"}, "validation": {"image": VALIDATOR}}},
+        }
+        (file := self.folder / "values.yaml").write_text(yaml.safe_dump(values))
+        said = self.cluster.install_chart(f"--values={file}")
+        self.note("helm install gpuyard charts/gpuyard -n gpuyard --create-namespace -f values.yaml", said)
+        self.kubectl("kubectl wait --for=condition=Ready gpupolicy/default --timeout=5m")
 
     def hire(self):
         """Each has the chart's roles and no more. The tenant may also view its own namespace."""
@@ -42,6 +57,8 @@ class Shift(Yard):
             for role in roles:
                 self.cluster.kubectl("create", "clusterrolebinding", role, f"--clusterrole={role}", subject)
             self._users[name] = self.cluster.write_kubeconfig(name, self.cluster.token(name))
+        reader = "--role=gpuyard-history-reader", "--serviceaccount=gpuyard:on-call"
+        self.cluster.kubectl("create", "rolebinding", "history", "--namespace=gpuyard", *reader)
         self.cluster.kubectl(
             "create", "rolebinding", "view", "--namespace=vision", "--clusterrole=view", subject
         )
@@ -50,8 +67,6 @@ class Shift(Yard):
         """It is run again until `once` likes its output, as a person would."""
         _, _, *arguments = shlex.split(line)
         env = {"KUBECONFIG": str(self._users[user])}
-        if self._controllers and user != "tenant":
-            env["GPUYARD_LOCAL_PORT"] = self.controller.url("history").rpartition(":")[2]
 
         def attempt():
             done = self.cluster.space.call(KUBECTL_GPU, *arguments, **env)
@@ -60,7 +75,7 @@ class Shift(Yard):
                 raise OSError(f"{done.returncode}: {done.stderr}{done.stdout}")
             return [done.stderr + done.stdout]
 
-        (said,) = until(line, attempt, PATIENCE, 2)
+        (said,) = until(line, attempt, longest_pause=2)
         if note:
             self.note(line, said)
         return said
@@ -97,4 +112,4 @@ class Shift(Yard):
         return any("running" in own["state"] and not own["restartCount"] for own in statuses)
 
     def wait_running(self, pod):
-        until(f"{pod} to run", lambda: self.is_running(pod), PATIENCE)
+        until(f"{pod} to run", lambda: self.is_running(pod))

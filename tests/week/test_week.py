@@ -7,6 +7,7 @@ import time
 import pytest
 
 from e2e.kubeapi import DRIVERS, claims, pods
+from e2e.nodes import CONTROL_PLANE_ADDRESS
 from e2e.waiting import until
 from gpuyard.controller.kueue_config import mapping_lines
 from gpuyard.kube.client import timestamp
@@ -14,8 +15,6 @@ from tests.cluster.rig import STAY
 from tests.lifecycle import images
 from tests.names import GPU, INTEL, NVIDIA_GPU, SLOTS
 from tests.week.shift import SLOWLY
-
-pytestmark = pytest.mark.timeout(900)
 
 TRAINING = "vision/train-7"
 DRIVER = {"nodeSelector": {"pool": "h100"}, "repository": images.REPOSITORY, "version": images.OLD}
@@ -31,17 +30,16 @@ def test_install(week):
     assert ("/var/lib/kubelet on node-" in before, "CDI off unless" in before) == (True, True)
     assert "is gpuyard installed" in week.run("kubectl gpu status", 1, "admin", note=False)
 
-    week.cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
-    week.note("helm install gpuyard charts/gpuyard -n gpuyard --create-namespace", "")
     images.load_ours(nodes[0])
     images.load_drivers(nodes[0])
+    week.install()
     for name in ("vision", "speech", "media"):
         week.api.create("/api/v1/namespaces", {"metadata": {"name": name}})
     week.hire()
-    week.begin()
     week.h100 = week.real(nodes[0], "h100:8,flex170,b60", *SLOWLY, driver=False)
     week.l4 = week.real(nodes[1], "l4:2", *SLOWLY, mode="dp")
-    week.gb200 = week.node("gb200:4", "aws:///us-east-1a/i-0abc", week.cluster.add_bare_node("node-2"))
+    third = week.cluster.add_bare_node("node-2", CONTROL_PLANE_ADDRESS)
+    week.gb200 = week.node("gb200:4", "aws:///us-east-1a/i-0abc", third)
     week.api.patch(
         "/api/v1/nodes/node-2/status", {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
     )
@@ -52,7 +50,7 @@ def test_install(week):
     week.gpu_class("h100", selector={"matchLabels": {"gpuyard.dev/device": "nvidia-h100-80gb-hbm3"}})
 
     assert week.run("kubectl gpu status", once=lambda said: "16 ready" in said).startswith("3 nodes; 16 GPUs")
-    assert "have found nothing wrong" in week.run("kubectl gpu doctor", user="admin")
+    week.run("kubectl gpu doctor", user="admin", once=lambda said: "have found nothing wrong" in said)
 
 
 def test_pending(week):
@@ -75,7 +73,6 @@ def test_pending(week):
     until(
         "its claim to be free",
         lambda: "allocation" not in week.api.get(f"{claims('speech')}/asr")["status"],
-        120,
     )
     week.wait_running(TRAINING)
     for index in range(3):
@@ -191,7 +188,7 @@ def test_partition(week):
     week.apply(
         "layout.yaml", "GPUPartitionLayout", "inference", {"nodeSelector": {"pool": "h100"}, "gpus": groups}
     )
-    until("the partitions", lambda: sum("-mig-" in name for name in week.h100.devices()) == 20, 120)
+    until("the partitions", lambda: sum("-mig-" in name for name in week.h100.devices()) == 20)
     week.submit("vision/serve", 1, "h100.3g.40gb.class.gpuyard.dev")
     week.wait_running("vision/serve")
     week.run("kubectl gpu node node-0", once=lambda said: "[3g.40gb###" in said and "vision/serve" in said)

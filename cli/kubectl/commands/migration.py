@@ -25,7 +25,7 @@ async def plan(session: "Session", nodes: Nodes = None, selector: Selector = Non
     from gpuyard.cli.kubectl.migration import survey
 
     client = await session.client()
-    return await survey.plan(client, await survey.chosen(client, _names(nodes), selector))
+    return await survey.plan(client, *await survey.chosen(client, _names(nodes), selector))
 
 
 @command(migrate)

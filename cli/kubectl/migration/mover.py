@@ -1,13 +1,9 @@
 """Moves nodes between a device plugin and DRA. Each step follows from the Node, so it can be run again."""
 
 import asyncio
-import json
-import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from http import HTTPStatus
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.errors import GpuyardError
@@ -15,25 +11,21 @@ from gpuyard.api.modes import MODE_LABEL, Mode, labelled_mode
 from gpuyard.cli.kubectl import fleet
 from gpuyard.cli.kubectl.answers import Answer, Table, some
 from gpuyard.cli.kubectl.migration import survey
+from gpuyard.cli.kubectl.migration.note import OPERATORS_SWITCH, Note, annotations
 from gpuyard.cli.kubectl.scheduling import plugins
 from gpuyard.cli.kubectl.scheduling.demand import left_to_plugin
+from gpuyard.cli.kubectl.waiting import outwait
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import is_true
-from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import DEVICE_CLASS, NODE, POD, SLICE
 from gpuyard.kube.placement import is_1_34
 from gpuyard.kube.pods import UNFINISHED, full_name
+from gpuyard.kube.taints import set_taint
 from gpuyard.vendors.registry import dialects
 
-BEFORE_ANNOTATION = f"{DOMAIN}/before-migration"
-"""JSON of version 1, with the `labels` that the way back restores."""
-QUIET_ANNOTATION = f"{DOMAIN}/plugin-gone-since"
-"""When the plugin and its pods were first seen to have gone, in seconds since 1970."""
 TAINT = f"{DOMAIN}/migrating"
 """Not a cordon, which could not be told from a person's."""
 
-_OPERATORS_SWITCH = "nvidia.com/gpu.deploy.device-plugin"
-_POLL_SECONDS = 1
 # The kubelet's five minutes, which nothing on the Node shows, and its next look at them.
 _FORGETTING_SECONDS = 315
 
@@ -47,17 +39,16 @@ class Mover:
     dry_run: bool
 
     async def start(self, names: Sequence[str], selector: str | None, *, force: bool) -> Answer:
-        nodes = await survey.chosen(self.client, names, selector)
-        if not force and (planned := await survey.plan(self.client, nodes)).bad:
+        nodes, cards = await survey.chosen(self.client, names, selector)
+        if not force and (planned := await survey.plan(self.client, nodes, cards)).bad:
             return Answer(
                 planned.data, [*planned.parts, "Nothing was changed. Edit those, or use --force."], True
             )
         return await self._each(nodes, self._to_dra, "DRA")
 
     async def back(self, names: Sequence[str], selector: str | None) -> Answer:
-        return await self._each(
-            await survey.chosen(self.client, names, selector), self._to_plugin, "a device plugin"
-        )
+        nodes, _ = await survey.chosen(self.client, names, selector)
+        return await self._each(nodes, self._to_plugin, "a device plugin")
 
     async def _each(
         self, nodes: Mapping[str, Json], move: Callable[[str], Awaitable[None]], goal: str
@@ -85,17 +76,17 @@ class Mover:
 
     async def _to_dra(self, name: str) -> None:
         node = await self._ready(name)
-        labels, notes = (node["metadata"].get(key, {}) for key in ("labels", "annotations"))
+        labels = node["metadata"].get("labels", {})
         wanted = {MODE_LABEL: Mode.DRA.value} | (
-            {_OPERATORS_SWITCH: "false"} if _OPERATORS_SWITCH in labels else {}
+            {OPERATORS_SWITCH: "false"} if OPERATORS_SWITCH in labels else {}
         )
-        before = json.dumps({"version": 1, "labels": {key: labels.get(key) for key in wanted}})
-        note = {} if BEFORE_ANNOTATION in notes else {BEFORE_ANNOTATION: before}
-        if self.dry_run:
-            return
-        await self._switch(name, {"labels": wanted, "annotations": note}, self._plugin_stopped)
-        await self._until(name, self._forgotten)
-        await self._annotate(name, QUIET_ANNOTATION, None)
+        note = Note.of(node) or Note({key: labels.get(key) for key in wanted})
+        if not self.dry_run:
+            await self._switch(
+                name, {"labels": wanted, "annotations": annotations(note)}, self._plugin_stopped
+            )
+            await self._until(name, self._forgotten)
+            await self._keep(name, Note(note.labels))
 
     async def _to_plugin(self, name: str) -> None:
         node, usual = await self._ready(name), await survey.default_mode(self.client)
@@ -107,25 +98,24 @@ class Mover:
             raise GpuyardError(
                 f"Kubernetes 1.34 would count their GPUs twice, so end these first: {_named(shaky)}"
             )
-        labels = _labels_before(node)
+        note = Note((Note.of(node) or Note({MODE_LABEL: Mode.DP.value})).labels)
+        labels = dict(note.labels)
         if (labelled_mode({MODE_LABEL: labels.get(MODE_LABEL) or ""}) or usual) == Mode.DRA:
             labels[MODE_LABEL] = Mode.DP.value
         if not self.dry_run:
-            await self._switch(
-                name, {"labels": labels, "annotations": {QUIET_ANNOTATION: None}}, self._slices_gone
-            )
+            await self._switch(name, {"labels": labels, "annotations": annotations(note)}, self._slices_gone)
             await self._until(name, self._plugin_started)
-            await self._annotate(name, BEFORE_ANNOTATION, None)
+            await self._keep(name, None)
 
     async def _switch(
         self, name: str, metadata: Json, blocker: Callable[[Json], Awaitable[str | None]]
     ) -> None:
         """The scheduler learns late that one way has shut, and the kubelet would reject its pods."""
         try:
-            await self._taint(name, metadata, wanted=True)
+            await set_taint(self.client, name, TAINT, wanted=True, metadata=metadata)
             await self._until(name, blocker)
         finally:
-            await self._taint(name, {}, wanted=False)
+            await set_taint(self.client, name, TAINT, wanted=False)
 
     async def _plugin_stopped(self, node: Json) -> str | None:
         if live := [name for name, count in plugins.offered(node).items() if count]:
@@ -144,10 +134,10 @@ class Mover:
             return None
         if old := [pod for pod in await self._pods(name) if survey.holds_from_plugin(pod)]:
             return f"claims work, but Kubernetes 1.34 serves {some(stale)} only after {_named(old)} has ended"
-        since = node["metadata"].get("annotations", {}).get(QUIET_ANNOTATION, "")
-        if not re.fullmatch("[0-9]{1,12}", since):
-            await self._annotate(name, QUIET_ANNOTATION, since := str(int(time.time())))
-        if time.time() < int(since) + _FORGETTING_SECONDS:
+        note = Note.of(node) or Note({})
+        if not (since := note.plugin_gone):
+            await self._keep(name, Note(note.labels, since := int(time.time())))
+        if time.time() < since + _FORGETTING_SECONDS:
             return f"claims work, and {some(stale)} will when the kubelet forgets the plugin, in five minutes"
         gone = dict.fromkeys(stale)
         await self.client.patch(
@@ -174,31 +164,14 @@ class Mover:
         return any(plugins.offered(node).values()) or not any(_is_free(own.item) for own in cards)
 
     async def _until(self, name: str, blocker: Callable[[Json], Awaitable[str | None]]) -> None:
-        began, said = time.monotonic(), None
-        while state := await blocker(await self.client.get(NODE.path(name=name))):
-            if (waited := time.monotonic() - began) > self.seconds:
-                raise GpuyardError(state)
-            if state != said and waited > _POLL_SECONDS * 3:
-                self.say(f"waiting: {name}: {(said := state)}")
-            await asyncio.sleep(_POLL_SECONDS)
+        async def look() -> str | None:
+            return await blocker(await self.client.get(NODE.path(name=name)))
 
-    async def _taint(self, name: str, metadata: Json, *, wanted: bool) -> None:
-        while True:
-            node = await self.client.get(NODE.path(name=name))
-            taints = [own for own in node["spec"].get("taints", ()) if own["key"] != TAINT]
-            taints += [{"key": TAINT, "effect": "NoSchedule"}] * wanted
-            seen = {"resourceVersion": node["metadata"]["resourceVersion"]}
-            try:
-                await self.client.patch(
-                    NODE.path(name=name), {"metadata": metadata | seen, "spec": {"taints": taints or None}}
-                )
-                return
-            except ApiError as error:
-                if error.status != HTTPStatus.CONFLICT:
-                    raise
+        if state := await outwait(look, self.seconds, lambda text: self.say(f"{text} ({name})")):
+            raise GpuyardError(state)
 
-    async def _annotate(self, name: str, key: str, value: str | None) -> None:
-        await self.client.patch(NODE.path(name=name), {"metadata": {"annotations": {key: value}}})
+    async def _keep(self, name: str, note: Note | None) -> None:
+        await self.client.patch(NODE.path(name=name), {"metadata": {"annotations": annotations(note)}})
 
     async def _ready(self, name: str) -> Json:
         if not is_true(node := await self.client.get(NODE.path(name=name)), "Ready"):
@@ -212,19 +185,6 @@ class Mover:
         drivers = {own.driver for own in dialects().values()}
         listed = await self.client.items(SLICE.path(), {"fieldSelector": f"spec.nodeName={name}"}) or ()
         return [own for own in listed if own["spec"]["driver"] in drivers]
-
-
-def _labels_before(node: Json) -> dict[str, str | None]:
-    if not (text := node["metadata"].get("annotations", {}).get(BEFORE_ANNOTATION)):
-        return {MODE_LABEL: Mode.DP.value}
-    with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        if (noted := json.loads(text))["version"] == 1:
-            return {
-                key: own for key, own in noted["labels"].items() if key in (MODE_LABEL, _OPERATORS_SWITCH)
-            }
-    raise GpuyardError(
-        f"its annotation {BEFORE_ANNOTATION} cannot be read; without it, the node goes to dp mode"
-    )
 
 
 def _is_free(item: Json) -> bool:

@@ -8,6 +8,7 @@ from gpuyard.api.modes import labelled_mode
 from gpuyard.cli.kubectl import fleet
 from gpuyard.cli.kubectl.answers import Alarm, Answer, Cell, Table, counted
 from gpuyard.cli.kubectl.doctor.cluster import is_on
+from gpuyard.cli.kubectl.fleet import Card
 from gpuyard.cli.kubectl.scheduling import plugins
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.kinds import DEVICE_CLASS, NODE, POD, POLICY, SLICE, Kind
@@ -32,9 +33,12 @@ _COLUMNS: dict[str, Cell] = {
 }
 
 
-async def chosen(client: Client, names: Sequence[str], selector: str | None) -> dict[str, Json]:
-    """The Nodes with GPUs among them. With neither names nor a selector, all."""
-    with_gpus = {card.node for card in await fleet.cards(client)}
+async def chosen(
+    client: Client, names: Sequence[str], selector: str | None
+) -> tuple[dict[str, Json], list[Card]]:
+    """The Nodes with GPUs among them, and those GPUs. With neither names nor a selector, all."""
+    cards = await fleet.cards(client)
+    with_gpus = {card.node for card in cards}
     if absent := sorted(set(names) - with_gpus):
         raise GpuyardError(
             f"{absent[0]} has no GPU that gpuyard knows; its agent must run there, if only as an observer"
@@ -45,7 +49,7 @@ async def chosen(client: Client, names: Sequence[str], selector: str | None) -> 
     }
     if not (found := {name: own for name, own in sorted(listed.items()) if name in (names or with_gpus)}):
         raise GpuyardError("no node with a GPU is selected")
-    return found
+    return found, [card for card in cards if card.node in found]
 
 
 async def default_mode(client: Client) -> str:
@@ -53,7 +57,7 @@ async def default_mode(client: Client) -> str:
     return str(policies[0]["spec"]["resourceRegistration"]) if policies else "unknown"
 
 
-async def plan(client: Client, nodes: Mapping[str, Json]) -> Answer:
+async def plan(client: Client, nodes: Mapping[str, Json], cards: Sequence[Card]) -> Answer:
     if not await client.find(SLICE.path(), {"limit": 1}):
         raise GpuyardError("the cluster does not serve DRA; see `kubectl gpu doctor`")
     mapped = any("extendedResourceName" in own["spec"] for own in await fleet.listed(client, DEVICE_CLASS))
@@ -62,8 +66,8 @@ async def plan(client: Client, nodes: Mapping[str, Json]) -> Answer:
         asyncio.gather(*(fleet.listed(client, kind) for kind in _OWNERS)),
         fleet.listed(client, POD, {"fieldSelector": UNFINISHED}),
     )
-    cards = await fleet.whole(client, [card for card in await fleet.cards(client) if card.node in nodes])
-    kept = {key for name in nodes for key in node_labels((c.gpu for c in cards if c.node == name), "any")}
+    gpus = await fleet.whole(client, cards)
+    kept = {key for name in nodes for key in node_labels((c.gpu for c in gpus if c.node == name), "any")}
     shown = {key for node in nodes.values() for key in node["metadata"].get("labels", ())}
     offered = {name for node in nodes.values() for name in plugins.offered(node)}
     manifests = [(kind.name, own) for kind, items in zip(_OWNERS, owners, strict=True) for own in items]

@@ -11,7 +11,7 @@ import yaml
 from e2e import chart, dockerfile, images, programs
 from e2e.cluster import Cluster
 from e2e.daemon import GPUYARD
-from e2e.kubeapi import AGENTS, CLASSES, POLICIES, SLICES, KubeApi, claims, pods
+from e2e.kubeapi import AGENTS, CLASSES, LEASE, POLICIES, SLICES, KubeApi, claims, pods
 from e2e.nodes import CONTROL_PLANE_ADDRESS
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
@@ -22,14 +22,10 @@ from tests.cluster.rig import STAY, Rig
 from tests.gateway import Gateway
 from tests.names import FLEX, GPU, I915, NVIDIA, NVIDIA_GPU, SLOTS
 
-pytestmark = [
-    pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_namespaces())),
-    pytest.mark.timeout(600),
-]
+pytestmark = pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_namespaces()))
 
 EVENTS = "/api/v1/namespaces/default/events"
 POLICY = f"{POLICIES}/default"
-LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
 WITH_INVENTORY = (
     "--set=history.persistence.enabled=true",
     "--set=agent.podsFromKubelet=true",
@@ -75,7 +71,7 @@ def running(rig, name):
 
 def wait_ready(rig):
     """Returns the agent's pod."""
-    rig.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default", "--timeout=120s")
+    rig.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default", "--timeout=180s")
     return until("one agent", lambda: len(found := running(rig, "agent")) == 1 and found[0])["metadata"]
 
 
@@ -108,7 +104,7 @@ def test_helm_installs_and_an_upgrade_brings_a_new_crd_field_under_a_running_pod
     # The controller and the hooks meet the strictest level, which the controller then leaves as it is.
     cluster.kubectl("label", "namespace", "gpuyard", "pod-security.kubernetes.io/enforce=restricted")
     assert "kubectl wait" in cluster.helm("install", "gpuyard", older, rig.simulated)
-    cluster.kubectl("wait", "--for=condition=CRDCurrent=False", "gpupolicy/default", "--timeout=120s")
+    cluster.kubectl("wait", "--for=condition=CRDCurrent=False", "gpupolicy/default", "--timeout=180s")
     cluster.kubectl("label", "namespace", "gpuyard", "pod-security.kubernetes.io/enforce-")
     old = wait_ready(rig)
     assert "history.persistence.enabled" in cluster.kubectl("describe", "gpupolicy")
@@ -118,7 +114,7 @@ def test_helm_installs_and_an_upgrade_brings_a_new_crd_field_under_a_running_pod
 
     new_field = "--set=policy.spec.nvidia.denyIDs={0x27b8}"
     cluster.helm("upgrade", "gpuyard", chart.CHART, rig.simulated, new_field, *WITH_INVENTORY, "--wait")
-    cluster.kubectl("wait", "--for=condition=HistoryPersistent", "gpupolicy/default", "--timeout=120s")
+    cluster.kubectl("wait", "--for=condition=HistoryPersistent", "gpupolicy/default", "--timeout=180s")
     new = wait_ready(rig)
     rig.run_pod("after")
     assert (rig.gpu_nodes("after"), rig.api.slices(rig.node.name)) == (["nvidia1"], slices)
@@ -222,7 +218,7 @@ def kubectl_gpu(rig, *arguments, account=None):
 
 def test_the_history_is_read_through_a_port_forward_and_by_no_tenant(installed):
     rig, cluster = installed, installed.cluster
-    cluster.kubectl("wait", "--for=condition=HistoryPersistent", "gpupolicy/default", "--timeout=120s")
+    cluster.kubectl("wait", "--for=condition=HistoryPersistent", "gpupolicy/default", "--timeout=180s")
     agent = wait_ready(rig)
     rig.wait_for_offer(OFFER)
     earlier = complaints(rig, agent)
@@ -276,8 +272,8 @@ def test_otlp_secrets_reach_the_agent_by_a_volume_and_a_missing_one_stops_nothin
                 )
                 return gateway.metrics and gateway.headers[-1]["authorization"] == value
 
-            until(value, arrived, 120, longest_pause=2)
-        cluster.kubectl("wait", "--for=condition=OTLPConfigured", "gpupolicy/default")
+            until(value, arrived, longest_pause=2)
+        cluster.kubectl("wait", "--for=condition=OTLPConfigured", "gpupolicy/default", "--timeout=180s")
         said = cluster.kubectl("get", "gpupolicy,events,configmaps,daemonsets,pods", "-A", "-ojson")
         for name in ("agent", "controller"):
             said += cluster.kubectl("logs", "--namespace=gpuyard", running(rig, name)[0]["metadata"]["name"])
@@ -295,7 +291,7 @@ def monitor(rig, name, mode, besides=None):
         ready = len(own) == 1 and own[0]["status"]["phase"] == "Running"
         return ready and own[0]["metadata"]["labels"]["gpuyard.dev/mode"] == mode and own[0]["metadata"]
 
-    return until(f"{name} in {mode} mode", found, 120)
+    return until(f"{name} in {mode} mode", found)
 
 
 def test_the_vendors_daemons_see_every_gpu_in_both_modes_and_restart_for_one_that_returns(installed):
@@ -319,7 +315,7 @@ def test_the_vendors_daemons_see_every_gpu_in_both_modes_and_restart_for_one_tha
     )
     rig.run_pod("tenant")
     rig.delete_pod("tenant")
-    rig.cluster.kubectl("wait", "--for=condition=VendorDaemonsReady", "gpupolicy/default")
+    rig.cluster.kubectl("wait", "--for=condition=VendorDaemonsReady", "gpupolicy/default", "--timeout=180s")
 
     rig.host.fault(SLOTS[3], "clear")
     assert len(inside.gpu_nodes(monitor(rig, "dcgm-exporter", "dra", short)["name"])) == 4
@@ -397,11 +393,11 @@ def test_kustomize_and_plain_manifests_install_and_upgrade_it_too(node, tmp_path
     field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/nvidia"
     removal = json.dumps([{"op": "remove", "path": field}])
     cluster.kubectl("patch", "crd", "clusterpolicies.gpuyard.dev", "--type=json", f"--patch={removal}")
-    cluster.kubectl("wait", "--for=condition=CRDCurrent=False", "gpupolicy/default")
+    cluster.kubectl("wait", "--for=condition=CRDCurrent=False", "gpupolicy/default", "--timeout=180s")
     cluster.kubectl(*apply, f"--filename={chart.CHART}/crds")
-    cluster.kubectl("wait", "--for=condition=CRDCurrent", "gpupolicy/default")
+    cluster.kubectl("wait", "--for=condition=CRDCurrent", "gpupolicy/default", "--timeout=180s")
     cluster.kubectl(*apply, "--filename=-", input=chart.render(rig.simulated))
-    until("the new controller", lambda: image() == dockerfile.IMAGE, 120)
+    until("the new controller", lambda: image() == dockerfile.IMAGE)
     wait_ready(rig)
 
     # Beside NVIDIA's stack, with the driver mounted by hand where the host's root does not show one.
@@ -418,7 +414,7 @@ def test_kustomize_and_plain_manifests_install_and_upgrade_it_too(node, tmp_path
         f"--set-json=driverAccess={json.dumps(access)}",
     )
     cluster.kubectl(*apply, "--filename=-", input=chart.render(rig.simulated, *observing))
-    until("the new driver", lambda: cluster.kubectl("get", "pgpu", "-owide").count(" 590.1") == 4, 120)
+    until("the new driver", lambda: cluster.kubectl("get", "pgpu", "-owide").count(" 590.1") == 4)
 
     cluster.kubectl("delete", "gpupolicy", "--all")
     cluster.kubectl("delete", "--filename=-", input=chart.render("--set=policy.create=false"))
@@ -435,5 +431,5 @@ def test_the_collectors_overlay_runs_from_the_image(node, tmp_path):
     (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
     node.cluster.kubectl("apply", "--kustomize", tmp_path)
     lease = "/apis/coordination.k8s.io/v1/namespaces/gpuid/leases/gpuid-leader"
-    holder = until("a leader", lambda: node.api.get(lease), 120)["spec"]["holderIdentity"]
+    holder = until("a leader", lambda: node.api.get(lease))["spec"]["holderIdentity"]
     assert holder.startswith(f"{node.api.get(pods('gpuid'))['items'][0]['metadata']['name']}_")
