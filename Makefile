@@ -43,8 +43,8 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(READY) ## Measure the agent and the controller; writes build/bench.json
-	@$(BIN)/python -m e2e bench $(if $(PEER),--peer "$(PEER)")
+bench: $(READY) ## Measure the agent and the controller; writes build/bench.json. PARTS picks some
+	@$(BIN)/python -m e2e bench $(PARTS) $(if $(PEER),--peer "$(PEER)")
 
 week: $(READY) ## Write docs/week.md and its picture from a run of tests/week
 	WEEK_PAGE=docs/week.md $(BIN)/pytest tests/week

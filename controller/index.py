@@ -25,6 +25,7 @@ class Index(Generic[T]):
         self._summarize = summarize
         self._listeners = list(listeners)
         self._items: dict[str, T] = {}
+        self._loading: dict[str, T] = {}
 
     def listen(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)
@@ -36,11 +37,17 @@ class Index(Generic[T]):
     def values(self) -> list[T]:
         return list(self._items.values())
 
-    def replace(self, bodies: Iterable[Json]) -> None:
-        summaries = ((body["metadata"]["uid"], self._summarize(body)) for body in bodies)
-        self._items = {uid: summary for uid, summary in summaries if summary is not None}
-        self.listings += 1
-        self._changed()
+    def load(self, page: Iterable[Json], *, first: bool, last: bool) -> None:
+        """A listing replaces what was there once it is whole. What has not changed is not kept twice."""
+        self._loading = {} if first else self._loading
+        for body in page:
+            if (summary := self._summarize(body)) is not None:
+                before = self._items.get(uid := body["metadata"]["uid"])
+                self._loading[uid] = before if before and before == summary else summary
+        if last:
+            self._items, self._loading = self._loading, {}
+            self.listings += 1
+            self._changed()
 
     def put(self, body: Json) -> None:
         uid, summary = body["metadata"]["uid"], self._summarize(body)

@@ -4,7 +4,7 @@ The policy and our own objects are listed afresh, so that no write is repeated b
 """
 
 import asyncio
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gpuyard.api.labels import MANAGED_BY
@@ -23,11 +23,13 @@ from gpuyard.kube.client import Client, Json, label_selector
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
 
-_GATHER_SECONDS = 0.2
+# The least pause between two passes that each look at the whole fleet. Every pod in it may wake them.
+_PAUSE_SECONDS, _SECONDS_A_NODE = 0.05, 0.0004
 
 
 class Observer:
-    def __init__(self, client: Client, installation: Installation, changed: Callable[[], None]) -> None:
+    def __init__(self, client: Client, installation: Installation, reconcile: Chore) -> None:
+        changed = partial(self.nudge, reconcile)
         self._client = client
         self._installation = installation
         here, ours = f"metadata.namespace={installation.namespace}", label_selector(MANAGED_BY)
@@ -86,7 +88,11 @@ class Observer:
         self._changed, self._last_derived = changed, object()
         self.chore = Chore("classes and claims", self._compare, None)
         for index in (self.slots, self.claims):
-            index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS))
+            index.listen(partial(self.nudge, self.chore))
+
+    def nudge(self, chore: Chore, leisure: float = 1) -> None:
+        """With more `leisure` for a chore that nobody waits for."""
+        chore.nudge(leisure * (_PAUSE_SECONDS + self.nodes.size * _SECONDS_A_NODE))
 
     def knows(self, index: Index[Any]) -> bool:
         """Whether it has been listed, or has no CRD to be listed from."""

@@ -52,7 +52,7 @@ class Reconciler:
         database: Database,
     ) -> None:
         self.chore = Chore("reconcile", self._pass, settings.resync_interval, waits=client.timeout)
-        self.observer = Observer(client, installation, self.chore.wake)
+        self.observer = Observer(client, installation, self.chore)
         self.watches = Watches(client, self.observer.indexes)
         self.inventory = Inventory(
             client, self.observer, database, settings, installation.namespace, self.chore.wake

@@ -26,8 +26,9 @@ from gpuyard.kube.watch import LOST_PLACE, watch_seconds
 
 log = logging.getLogger(__name__)
 
-# In units of the client's timeout. Every node's slices make a long answer.
+# In units of the client's timeout. A page of slices makes a long answer.
 _LISTING_TIMEOUTS = 6
+_PAGE = 250
 # kopf looks for a new kind only when its CRD changes, which the server's list of groups shows a moment later.
 _DISCOVERY_LAG_SECONDS = 1
 
@@ -103,7 +104,9 @@ class Watches:
         settings.watching.server_timeout = watch_seconds(timeout)
         settings.watching.client_timeout = watch_seconds(timeout) + timeout
         settings.watching.reconnect_backoff = 0.5
+        settings.watching.chunk_size = _PAGE
         settings.queueing.idle_timeout = 1
+        settings.persistence.diffbase_storage = _NoEssence()
         return settings
 
     async def _until_answered(
@@ -125,6 +128,8 @@ class Watches:
                 if error.status in LOST_PLACE and "watch" in request.url.query:
                     # kopf lists again only if it is told so inside the stream, as this makes the server do.
                     request.url = request.url.update_query(resourceVersion=1)
+                elif error.status in LOST_PLACE:  # A listing took too long, and begins again.
+                    request.url = request.url.without_query_params("continue")
                 if self._problems.get(task) != (kind, str(error)) and error.status != HTTPStatus.NOT_FOUND:
                     log.warning("%s", error)
                 self._problems[task] = kind, str(error)
@@ -144,14 +149,29 @@ class Watches:
                 if not response.ok and (index or response.status != HTTPStatus.NOT_FOUND):
                     raise await refusal(what, response)
                 if index and listing:
-                    items = json.loads(await response.read())["items"]
+                    page = json.loads(await response.read())
+                    first, last = "continue" not in request.url.query, not page["metadata"].get("continue")
                     for own in (own for own in self._indexes if own.kind == index.kind):
-                        own.replace(items)
+                        own.load(page["items"], first=first, last=last)
         return response
+
+
+class _NoEssence(kopf.DiffBaseStorage):
+    """kopf would copy each object to see what has changed in it, which no handler here asks."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        pass
 
 
 def _feeder(index: Index[Any]) -> Callable[..., Any]:
     async def feed(event: Any, **_: Any) -> None:
-        (index.remove if event["type"] == "DELETED" else index.put)(event["object"])
+        if event["type"]:  # It has none in a listing, which the index has had.
+            (index.remove if event["type"] == "DELETED" else index.put)(event["object"])
 
     return feed

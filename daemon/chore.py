@@ -46,6 +46,7 @@ class Chore:
         self._interval = interval
         self.waits = waits
         self._began: float | None = None
+        self._ended = float("-inf")
         self._woken = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
         self._rest: float | None = None
@@ -61,6 +62,10 @@ class Chore:
             self._alarm.cancel()
             self._alarm = None
         self._alarm = self._alarm or loop.call_later(seconds, self._ring)
+
+    def nudge(self, gap: float) -> None:
+        """For a step whose cost grows with the fleet: at once if it has had `gap` of peace, or else then."""
+        self.wake_in(max(self._ended + gap - time.monotonic(), 0) if self._began is None else gap)
 
     def rest(self, seconds: float) -> None:
         """For a step to call: this once, pause that long in place of the usual, unless woken."""
@@ -108,7 +113,7 @@ class Chore:
         except (GpuyardError, OSError) as error:
             problem = str(error) or repr(error)
         finally:
-            self._began = None
+            self._began, self._ended = None, time.monotonic()
         if problem and problem != self.problem:
             log.warning("%s", problem, extra={"chore": self.name})
         elif not problem and self.problem not in (None, STARTING):

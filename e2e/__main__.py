@@ -29,9 +29,10 @@ def run_demo(keep: bool = False) -> None:
 
 @app.command("bench")
 def run_bench(
+    parts: Annotated[list[str] | None, typer.Argument()] = None,
     peer: Annotated[str | None, typer.Option(help="A command that runs NVIDIA's DRA driver.")] = None,
 ) -> None:
-    bench.bench(peer)
+    bench.bench(peer, parts or ())
 
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the cluster is removed.

@@ -3,10 +3,8 @@
 import time
 from collections.abc import Iterator
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from e2e.cluster import Cluster
-from e2e.controller import Controller
+from e2e.controller import ACCOUNT, Controller
 from e2e.kubeapi import AGENTS, CLASSES, POLICIES, SLICES, KubeApi
 from e2e.waiting import until
 
@@ -26,9 +24,8 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
         until("every GPU to be counted", lambda: cluster.api.get(_POLICY)["status"].get("gpus") == NODES * 8)
         for number in range(runs):
             landed = _change_ms(cluster.api, ["nvidia", "intel"][: 1 + number % 2])
-            before = until("the last write", lambda: _settled_writes(cluster.api))
-            time.sleep(IDLE_SECONDS)
-            yield {"policy_change_ms": landed, "idle_writes": _writes(cluster.api) - before}
+            until("the last write", lambda: not cluster.audit.writes(ACCOUNT, 1))
+            yield {"policy_change_ms": landed, "idle_writes": cluster.audit.writes(ACCOUNT, IDLE_SECONDS)}
 
 
 def _add_node(api: KubeApi, name: str) -> None:
@@ -54,25 +51,3 @@ def _change_ms(api: KubeApi, vendors: list[str]) -> float:
 
     until("the change", landed, longest_pause=0.01)
     return (time.perf_counter() - began) * 1e3
-
-
-def _settled_writes(api: KubeApi) -> float | None:
-    before = _writes(api)
-    time.sleep(1)
-    return before if _writes(api) == before else None
-
-
-def _writes(api: KubeApi) -> float:
-    """By anybody, as the API server counts them. Renewals of a Lease are left out."""
-    lines = [
-        line
-        for line in api.send("GET", "/metrics").text.splitlines()
-        if line.startswith("apiserver_request_total")
-    ]
-    samples = [
-        sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples
-    ]
-    reading = ("GET", "LIST", "WATCH")
-    return sum(
-        s.value for s in samples if s.labels["verb"] not in reading and s.labels["resource"] != "leases"
-    )

@@ -1,6 +1,7 @@
 """A real control plane, to which nodes are added. Closing it leaves nothing behind."""
 
 import json
+import os
 import secrets
 import shutil
 import tempfile
@@ -9,7 +10,7 @@ from typing import Self
 
 import trustme
 
-from e2e import chart, programs
+from e2e import audit, chart, programs
 from e2e.kubeapi import CLASSES, KubeApi
 from e2e.nodes import CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS, BareNode, KubeletNode, remove_cgroups
 from e2e.programs import THRIFTY
@@ -21,6 +22,17 @@ from gpuyard.controller.components import classes
 from gpuyard.vendors.registry import VENDORS
 
 MAX_KUBELETS = 8
+
+# Not node-lifecycle: a node with no kubelet sends no heartbeat, and must not be given up for that.
+_CONTROLLERS = [
+    f"{name}-controller"
+    for name in (
+        *("serviceaccount", "root-ca-certificate-publisher", "clusterrole-aggregation", "namespace"),
+        *("garbage-collector", "pod-garbage-collector", "ttl-after-finished", "disruption"),
+        *("daemonset", "deployment", "replicaset", "job", "resourceclaim", "device-taint-eviction"),
+        *("persistentvolume-binder", "persistentvolumeclaim-protection"),
+    )
+]
 
 
 class Cluster:
@@ -38,6 +50,7 @@ class Cluster:
         self._kubelet_tokens = [secrets.token_hex(16) for _ in range(MAX_KUBELETS)]
         self._kubelets: list[KubeletNode] = []
         self._kept = False
+        self.audit = audit.Audit(self.folder)
         try:
             self._start()
             if not blank:
@@ -51,6 +64,9 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self.api.close()
+        if folder := os.environ.get("AUDIT_DIR"):
+            asked = sorted({own[:3] for own in audit.Audit(self.folder).news()})
+            Path(folder, f"{self.folder.name}.json").write_text(json.dumps(asked))
         if not self._kept:
             remove(self.folder)
 
@@ -83,6 +99,12 @@ class Cluster:
 
     def install_chart(self, *flags: str | Path) -> str:
         return self.helm("install", "gpuyard", chart.CHART, "--create-namespace", *flags)
+
+    def install_accounts(self) -> None:
+        """The chart with no replica and no policy, for daemons that run as processes."""
+        self.install_chart(
+            "--set=controller.replicas=0", "--set=policy.create=false", "--disable-openapi-validation"
+        )
 
     def token(self, account: str = "gpuyard-agent", bound_to: dict[str, str] | None = None) -> str:
         spec = {"expirationSeconds": 7 * 86400, "boundObjectRef": bound_to}
@@ -146,6 +168,7 @@ class Cluster:
             ),
             *("--service-account-key-file=signing.pem", "--service-account-signing-key-file=signing.pem"),
             *("--service-account-issuer=https://sandbox.invalid", "--service-cluster-ip-range=10.96.0.0/24"),
+            *audit.flags(self.folder),
             *("--authorization-mode=Node,RBAC", "--allow-privileged", f"--runtime-config={self._apis}"),
             *(
                 "--kubelet-preferred-address-types=InternalIP",
@@ -158,8 +181,7 @@ class Cluster:
         self.space.start(
             "controllers",
             *("kube-controller-manager", *common, "--service-account-private-key-file=signing.pem"),
-            # A node with no kubelet sends no heartbeat, and must not be given up for that.
-            *(f"--root-ca-file={self.authority}", "--controllers=*,-node-lifecycle-controller"),
+            *(f"--root-ca-file={self.authority}", f"--controllers={','.join(_CONTROLLERS)}"),
             f"--flex-volume-plugin-dir={self.folder / 'volume-plugins'}",
             env=THRIFTY,
         )
@@ -195,8 +217,14 @@ class Cluster:
 
     def _admit_agents(self, *, dra: bool) -> None:
         self.kubectl("create", "namespace", chart.NAMESPACE)
-        self.kubectl("apply", "--filename=-", input=chart.render("--show-only=templates/accounts.yaml"))
-        self.kubectl("apply", "--server-side", f"--filename={chart.CHART}/crds")
+        self.kubectl(
+            "apply",
+            "--server-side",
+            "--validate=false",
+            "--filename=-",
+            input=chart.render("--show-only=templates/accounts.yaml"),
+        )
+        self.kubectl("apply", "--server-side", "--validate=false", f"--filename={chart.CHART}/crds")
         self.kubectl("wait", "--for=condition=Established", f"--filename={chart.CHART}/crds")
         for device_class in (
             (*device_classes.usual(VENDORS), *device_classes.special(VENDORS, rebinding=True)) if dra else ()

@@ -12,12 +12,13 @@ from gpuyard.api.health import CORDONED_TAINT, UNHEALTHY_TAINT
 from gpuyard.api.physical.names import ConditionType
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.api.telemetry import Family, Series
+from gpuyard.api.text import first_few
 from gpuyard.controller.disruption import cordons
 from gpuyard.controller.disruption.budget import Budget
 from gpuyard.controller.disruption.cordons import Progress
 from gpuyard.controller.disruption.eviction import ENDING, Evictor
 from gpuyard.controller.disruption.occupants import Finder, Occupancy
-from gpuyard.controller.inventory.slots import Slot, by_node
+from gpuyard.controller.inventory.slots import Slot, by_node, in_use
 from gpuyard.controller.kinds import CORDON
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Verdict
@@ -31,7 +32,6 @@ DRAIN, UNHEALTHY = "drain", "unhealthy"
 
 _POLL_SECONDS = 2
 _RESYNC_SECONDS = 30
-_GATHER_SECONDS = 0.2
 _NAMED = 5
 _PREFIX = "gpuyard_controller"
 _DISRUPTED = Family(f"{_PREFIX}_disruption_nodes", "gauge", "Nodes that count against the budget.")
@@ -55,7 +55,7 @@ class Warden:
         self._waiting: list[str] = []
         self._not_before = 0.0
         for index in (observer.cordons, observer.slots, observer.claims, observer.definitions):
-            index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS))
+            index.listen(lambda: observer.nudge(self.chore, leisure=2))
 
     def follow(self, spec: PolicySpec | None) -> None:
         if spec != self._spec:
@@ -90,8 +90,8 @@ class Warden:
                 raise GpuyardError(self.chore.problem)
             return
         slots = [slot for slot in self._observer.slots.values() if slot.gpu]
-        claimed = {device for claim in self._observer.claims.values() for device in claim.cards}
-        used = {s.name for s in slots if s.devices & claimed or is_true(s.item, ConditionType.IN_USE)}
+        needed = self._observer.cordons.size or (self._spec and self._spec.health.evict_pods)
+        used = in_use(slots, self._observer.claims.values()) if needed else set()
         draining = await self._cordons(slots, used)
         if not (spec := self._spec):
             return
@@ -179,7 +179,7 @@ def _verdict(
     places: Mapping[str, object], limit: int, waiting: Sequence[str], blocked: Sequence[str]
 ) -> Verdict:
     def some(names: Collection[str]) -> str:
-        return ", ".join(sorted(names)[:_NAMED]) + ", ..." * (len(names) > _NAMED)
+        return first_few(sorted(names), _NAMED)
 
     used = f"{len(places)} of {limit} places in the budget are taken" + (
         f", by {some(places)}" if places else ""

@@ -1,7 +1,6 @@
 """Reads one agent's journal, and asks it who has its GPUs."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -56,7 +55,7 @@ class RemoteJournal:
         self._account = ACCOUNT.path(namespace, CONTROLLER)
         self._node = node
         self._url = f"http://{url_host(address.host)}:{address.port}"
-        self._token, self._renew_at = "", 0.0
+        self._token = ""
 
     @asynccontextmanager
     async def read(self, id_: str, after: int, wait: int, large: asyncio.Semaphore) -> AsyncIterator[bytes]:
@@ -78,8 +77,20 @@ class RemoteJournal:
         wait: int,
         make_room: Callable[[], Awaitable[None]] | None = None,
     ) -> bytes:
-        what = f"GET {self._url}{path}"
-        headers = {"Authorization": f"Bearer {await self._own_token()}"}
+        """A token is kept until it is refused, since the agent asks the API server about each new one."""
+        if self._token:
+            try:
+                return await self._attempt(path, query, wait, make_room)
+            except ApiError as error:
+                if error.status != HTTPStatus.UNAUTHORIZED:
+                    raise
+        self._token = await self._new_token()
+        return await self._attempt(path, query, wait, make_room)
+
+    async def _attempt(
+        self, path: str, query: Mapping[str, str], wait: int, make_room: Callable[[], Awaitable[None]] | None
+    ) -> bytes:
+        what, headers = f"GET {self._url}{path}", {"Authorization": f"Bearer {self._token}"}
         timeout = aiohttp.ClientTimeout(total=wait + self._client.timeout * 3, sock_connect=_CONNECT_SECONDS)
         with explained(what, timeout.total or 0, "the agent"):
             request = self._session.get(
@@ -90,20 +101,13 @@ class RemoteJournal:
                     raise ApiError(
                         None, f"{what}: the answer is not of a known length under {page.MAX_BYTES}"
                     )
-                if response.status == HTTPStatus.UNAUTHORIZED:
-                    self._renew_at = 0
                 if response.status != HTTPStatus.OK:
                     raise await refusal(what, response)
                 if make_room and response.content_length > _LARGE_BYTES:
                     await make_room()
                 return await response.read()
 
-    async def _own_token(self) -> str:
+    async def _new_token(self) -> str:
         """Good for this one journal only, since it crosses the pod network in the clear."""
-        if time.monotonic() >= self._renew_at:
-            spec = {"audiences": [journal.audience(self._node)], "expirationSeconds": _TOKEN_SECONDS}
-            self._token = (await self._client.create(f"{self._account}/token", {"spec": spec}))["status"][
-                "token"
-            ]
-            self._renew_at = time.monotonic() + _TOKEN_SECONDS * 0.8
-        return self._token
+        spec = {"audiences": [journal.audience(self._node)], "expirationSeconds": _TOKEN_SECONDS}
+        return str((await self._client.create(f"{self._account}/token", {"spec": spec}))["status"]["token"])

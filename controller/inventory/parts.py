@@ -42,10 +42,9 @@ class Inventory:
         self._reviewed: object = None
         self.chores = [self._steward.chore, self._chronicle.upkeep]
         for index in (observer.nodes, observer.slots, observer.claims):
-            index.listen(self._steward.chore.wake)
-        observer.agents.listen(self._chronicle.roster.wake)
-        for busy in (observer.nodes, observer.slots):
-            busy.listen(lambda: self._chronicle.roster.wake_in(0.1))
+            index.listen(lambda: observer.nudge(self._steward.chore))
+        for busy in (observer.nodes, observer.slots, observer.agents):
+            busy.listen(lambda: observer.nudge(self._chronicle.roster, leisure=4))
 
     async def run(self) -> None:
         """On the leader."""

@@ -10,9 +10,10 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Gpu
 from gpuyard.api.partitions.names import card_of
 from gpuyard.api.physical import facts
-from gpuyard.api.physical.names import NODE_KEY, PORT_ANNOTATION
+from gpuyard.api.physical.names import NODE_KEY, PORT_ANNOTATION, ConditionType
 from gpuyard.controller.summaries import DRIVERS
 from gpuyard.kube.client import Json
+from gpuyard.kube.conditions import is_true
 from gpuyard.vendors.registry import VENDORS, dialects
 
 Device = tuple[str, str, str]
@@ -31,6 +32,12 @@ class Looks(NamedTuple):
 def _shared(looks: Looks) -> Looks:
     """One copy for all of a node's GPUs."""
     return looks
+
+
+@lru_cache(maxsize=4096)
+def _shared_condition(fields: tuple[tuple[str, object], ...]) -> Json:
+    """Most are alike on all of a node's GPUs, and they would be half of our memory."""
+    return dict(fields)
 
 
 @dataclass(frozen=True)
@@ -60,9 +67,8 @@ class Slot:
             gpu = replace(gpu, partitioning=replace(gpu.partitioning, profiles=()))
         partition = status.get("currentState", {}).get("partition", {})
         port = annotations.get(PORT_ANNOTATION, "")
-        kept = {
-            key: status[key] for key in ("conditions", "phase", "message", "driverBinding") if key in status
-        }
+        kept = {key: status[key] for key in ("phase", "message", "driverBinding") if key in status}
+        kept["conditions"] = [_shared_condition(tuple(own.items())) for own in status.get("conditions", ())]
         return cls(
             name=metadata["name"],
             node=annotations.get(NODE_KEY, ""),
@@ -140,6 +146,12 @@ class Allocation:
         drivers = {own["driver"] for own in configs if _asks_for_mps(own)}
         mps = frozenset((claim["metadata"]["uid"], *device[:2]) for device in devices if device[0] in drivers)
         return cls(devices, pods, mps, f"{namespace}/{claim['metadata']['name']}") if devices else None
+
+
+def in_use(slots: Iterable[Slot], claims: Iterable[Allocation]) -> set[str]:
+    """The names of those that pods or claims have."""
+    claimed = {device for claim in claims for device in claim.cards}
+    return {s.name for s in slots if s.devices & claimed or is_true(s.item, ConditionType.IN_USE)}
 
 
 def _asks_for_mps(opaque: Json) -> bool:

@@ -11,14 +11,13 @@ import aiohttp
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.lifecycle import record
 from gpuyard.api.lifecycle.names import RECORD_ANNOTATION
-from gpuyard.api.physical.names import ConditionType
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.api.telemetry import Family, Series
 from gpuyard.controller.disruption.occupants import Finder
 from gpuyard.controller.disruption.warden import Warden
 from gpuyard.controller.index import Index
 from gpuyard.controller.installation import Installation
-from gpuyard.controller.inventory.slots import by_node
+from gpuyard.controller.inventory.slots import by_node, in_use
 from gpuyard.controller.lifecycle import migmode
 from gpuyard.controller.lifecycle.drivers import Drivers
 from gpuyard.controller.lifecycle.engine import Engine, is_conflict
@@ -35,12 +34,11 @@ from gpuyard.controller.summaries import Node
 from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.daemon.events import Events, about_node
 from gpuyard.kube.client import Client, Json
-from gpuyard.kube.conditions import is_true
 
 _POLL_SECONDS = 0.5
 _RESYNC_SECONDS = 30
-# Every pod in the fleet wakes us, and a pass looks at every node.
-_GATHER_SECONDS, _SECONDS_A_GPU = 0.1, 0.0002
+# A pass looks at every node.
+_CONFLICT_SECONDS, _SECONDS_A_GPU = 0.1, 0.0002
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": "none"})
 _NODES = Family("gpuyard_controller_maintenance_nodes", "gauge", "Nodes in maintenance, by work and step.")
 
@@ -77,7 +75,7 @@ class Lifecycle:
         self._has_jobs = self._has_pods = True
         indexes: list[Index[Any]] = [observer.nodes, observer.slots, observer.driver_pods, *self._resources]
         for index in indexes:
-            index.listen(lambda: self.chore.wake_in(_GATHER_SECONDS + observer.slots.size * _SECONDS_A_GPU))
+            index.listen(lambda: observer.nudge(self.chore, leisure=4))
 
     @property
     def _resources(self) -> tuple[Index[Json], ...]:
@@ -169,7 +167,7 @@ class Lifecycle:
         except GpuyardError as error:
             if not is_conflict(error):
                 raise
-            self.chore.rest(_GATHER_SECONDS)
+            self.chore.rest(_CONFLICT_SECONDS)
         finally:
             if (verdict := self.verdict()) != self._said:
                 self._said = verdict
@@ -206,6 +204,5 @@ class Lifecycle:
 
     def _view(self, spec: PolicySpec, nodes: dict[str, Node], engine: Engine) -> View:
         slots = self._observer.slots.values()
-        claimed = {device for claim in self._observer.claims.values() for device in claim.cards}
-        busy = {s.name for s in slots if s.devices & claimed or is_true(s.item, ConditionType.IN_USE)}
+        busy = in_use(slots, self._observer.claims.values())
         return View(spec, self._installation, nodes, by_node(slots), engine.records, busy)

@@ -40,6 +40,7 @@ class Gate:
         self._client = client
         self._recorder = recorder
         self._trusted: dict[bytes, float] = {}
+        self._connections: dict[web.RequestHandler, bytes] = {}
         self._reviewing: set[str | None] = set()
 
     def handlers(self) -> dict[str, Handler]:
@@ -54,7 +55,7 @@ class Gate:
         self, page: Callable[[web.Request], Awaitable[Json]], request: web.Request
     ) -> web.Response:
         try:
-            await self._admit(request.headers.get("Authorization", ""), request.remote)
+            await self._admit(request)
             return web.json_response(await page(request))
         except (GpuyardError, OSError) as error:
             return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=str(error))
@@ -78,14 +79,20 @@ class Gate:
             request.query.get("id", ""), after, min(wait, journal.MAX_WAIT_SECONDS)
         )
 
-    async def _admit(self, header: str, caller: str | None) -> None:
-        scheme, _, token = header.partition(" ")
+    async def _admit(self, request: web.Request) -> None:
+        """As with a watch, a token that was good goes on being so on its connection."""
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not token or not token.isascii():
             raise web.HTTPUnauthorized(text="a bearer token is needed")
         digest, now = hashlib.sha256(token.encode()).digest(), time.monotonic()
         self._trusted = {known: until for known, until in self._trusted.items() if until > now}
-        if digest in self._trusted:
-            return
+        self._connections = {own: known for own, known in self._connections.items() if own.transport}
+        if digest not in self._trusted and self._connections.get(request.protocol) != digest:
+            await self._review_in_turn(token, request.remote)
+            self._trusted[digest] = now + _TRUST_SECONDS
+        self._connections[request.protocol] = digest
+
+    async def _review_in_turn(self, token: str, caller: str | None) -> None:
         if caller in self._reviewing:
             raise web.HTTPTooManyRequests(text="another token of yours is being checked")
         self._reviewing.add(caller)
@@ -96,7 +103,6 @@ class Gate:
             raise
         finally:
             self._reviewing.discard(caller)
-        self._trusted[digest] = now + _TRUST_SECONDS
 
     async def _review(self, token: str) -> None:
         asked = {"spec": {"token": token, "audiences": [self._audience]}}

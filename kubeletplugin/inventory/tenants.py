@@ -19,9 +19,6 @@ from gpuyard.kubeletplugin.podresources import PodResources
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.state import Node, NodeState
 
-# Every change wakes us, so looking unasked only mends an annotation that somebody has edited.
-_API_INTERVALS = 10
-
 
 class Tenants:
     def __init__(
@@ -45,7 +42,8 @@ class Tenants:
         self._reserved: dict[Key, frozenset[Use]] = {}
         self._may_be_annotated = self._settings.pod_annotation
         self._counted = float("-inf")
-        interval = self._settings.pod_interval * (1 if podlist.kubelet_access(settings) else _API_INTERVALS)
+        # Every change wakes us. Looking unasked only mends an annotation that somebody has edited.
+        interval = self._settings.pod_interval if podlist.kubelet_access(settings) else None
         self.chore = Chore("pod annotations", self._attempt, interval, waits=client.timeout * 10)
         node.listen(self.chore.wake, lambda state: (state.leading, state.usage))
         # Not at once: these change in the middle of a prepare, for which a pod waits.

@@ -21,7 +21,7 @@ def clusters():
         def start(gates):
             flags = [f"{gate}=true" for gate in GATES if gates == "on"]
             cluster = stack.enter_context(Cluster(*flags, blank=True))
-            cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+            cluster.install_accounts()
             cluster.kubelet_node = cache(cluster.add_kubelet_node)
             return cluster
 

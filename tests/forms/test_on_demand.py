@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from e2e.kubeapi import claims, pods
-from e2e.waiting import until
+from e2e.waiting import settles, until
 from gpuyard.simulator.partitions import read_mig, write_mig
 from tests.forms.workshop import mig, profile
 from tests.names import GPU, SLOTS
@@ -75,7 +75,7 @@ def test_a_half_made_partition_is_finished_or_cleared_and_a_busy_one_goes_later(
     rig.unset_nvml(0, "nvmlGpuInstanceCreateComputeInstance")
     rig.start(FLAG)
     assert "/dev/nvidia-caps/nvidia-cap13" in rig.granted(rig.prepare(small))
-    assert (rig.instances(), len(rig.devices())) == ([(19, 0)], 26)
+    settles(lambda: (rig.instances(), len(rig.devices())), ([(19, 0)], 26))
 
     rig.set_nvml(0, **{"busy.0": 1})
     rig.unprepare(small)

@@ -8,7 +8,7 @@ from tests.site_fixtures import kubelet_node, network, site  # noqa: F401
 def cluster():
     """With the two gates that the other suites' clusters lack."""
     with Cluster("DRADeviceTaints=true", "ResourceHealthStatus=true", blank=True) as cluster:
-        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+        cluster.install_accounts()
         yield cluster
 
 

@@ -15,7 +15,7 @@ _numbers = count()
 def cluster():
     """The chart is installed with no replica and no policy. The daemons run as processes."""
     with Cluster(blank=True) as cluster:
-        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+        cluster.install_accounts()
         yield cluster
 
 

@@ -33,7 +33,7 @@ class Floor(Workshop):
 @pytest.fixture(scope="session")
 def cluster():
     with Cluster(*(f"{gate}=true" for gate in GATES if "Capacity" not in gate), blank=True) as cluster:
-        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+        cluster.install_accounts()
         yield cluster
 
 

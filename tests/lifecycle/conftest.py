@@ -12,7 +12,7 @@ from tests.site_fixtures import network  # noqa: F401
 @pytest.fixture(scope="session")
 def cluster():
     with Cluster(blank=True) as cluster:
-        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+        cluster.install_accounts()
         yield cluster
 
 

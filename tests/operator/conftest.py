@@ -8,7 +8,7 @@ from tests.operator.fleet import Fleet
 def chart_cluster():
     """The chart is installed with no replica and no policy, and there is no kubelet."""
     with Cluster(blank=True) as cluster:
-        cluster.install_chart("--set=controller.replicas=0", "--set=policy.create=false")
+        cluster.install_accounts()
         yield cluster
 
 
