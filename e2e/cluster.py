@@ -121,8 +121,8 @@ class Cluster:
             "users": [{"name": name, "user": {"token": token}}],
             "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": name}}],
         }
-        (path := self.folder / f"{name}.kubeconfig").write_text(json.dumps(config))
-        return path
+        (path := self.folder / f"{name}.new").write_text(json.dumps(config))
+        return path.rename(self.folder / f"{name}.kubeconfig")
 
     def start_api_server(self) -> None:
         self.api_server: Process = self.space.start(
