@@ -7,18 +7,43 @@ import yaml
 from gpuyard.api.errors import GpuyardError
 
 MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def load_yaml(text: str, source: str) -> Any:
     """An error names `source` and the line, and quotes nothing: the text may hold a secret."""
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise GpuyardError(f"{source} nests more than {MAX_DEPTH} deep")
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        _check_size(text, source)
+        return yaml.load(text, _LOADER)
+    # A tag that does not fit its value gets through PyYAML as whatever Python raised.
+    except (yaml.YAMLError, ValueError, OverflowError, LookupError, AttributeError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f" at line {mark.line + 1}" if mark else ""
         raise GpuyardError(f"{source} is not valid YAML{line}") from None
+
+
+def _check_size(text: str, source: str) -> None:
+    """An alias counts as all that it stands for, since a few lines of them can stand for billions."""
+    count, anchors = 0, dict[str | None, tuple[int, int]]()
+    open_: list[tuple[str | None, int]] = []
+    heights = [0]
+    for event in yaml.parse(text, _LOADER):
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors[event.anchor] = MAX_VALUES, 0  # For one that is inside itself.
+            open_.append((event.anchor, count))
+            heights.append(0)
+            size, height = 1, 0
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), size, height = open_.pop(), 0, heights.pop() + 1
+            anchors[anchor] = count - before, height
+        elif isinstance(event, yaml.AliasEvent):
+            size, height = anchors.get(event.anchor, (1, 0))
+        else:
+            size, height = 1, 0
+        count, heights[-1] = count + size, max(heights[-1], height)
+        if len(open_) + height > MAX_DEPTH:
+            raise GpuyardError(f"{source} nests more than {MAX_DEPTH} deep")
+        if count > MAX_VALUES:
+            raise GpuyardError(f"{source} has more than {MAX_VALUES:,} values")

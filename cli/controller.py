@@ -149,9 +149,13 @@ def controller(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until kopf takes the signal over.
 
     import asyncio
+    import gc
 
     from gpuyard.controller.operator import run
 
+    # With the usual thresholds, a fleet's objects are walked again and again while they are being read.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 10)
     with logged(log_level):
         asyncio.run(run(settings, installation))
 

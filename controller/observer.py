@@ -4,6 +4,7 @@ The policy and our own objects are listed afresh, so that no write is repeated b
 """
 
 import asyncio
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -45,7 +46,6 @@ class Observer:
         self.recovery = Index(kinds.RECOVERY, _itself)
         self._kueue = Index(kinds.CONFIG_MAP, KueueConfig.of, changed, fields=kueue)
         self._classes = Index(kinds.DEVICE_CLASS, summaries.intent, changed)
-        # The first two change with every pod, so only what `_derived` makes of them wakes a pass.
         self.slots = Index(kinds.PHYSICAL_GPU, slots.Slot.of)
         self.claims = Index(kinds.CLAIM, slots.Allocation.of)
         self.cordons = Index(kinds.CORDON, _itself)
@@ -84,15 +84,26 @@ class Observer:
             Index(kinds.LOCAL_QUEUE, summaries.intent, changed, labels=ours),
         ]
         self._probed: tuple[int, bool] | None = None
-        self.roster = Roster(client, self._gpu_classes, self.slots)
-        self._changed, self._last_derived = changed, object()
-        self.chore = Chore("classes and claims", self._compare, None)
+        self.slots_by_node = self.slots.grouped(lambda slot: [slot.node])
+        self.nodes_by_name = self.nodes.grouped(lambda node: [node.name])
+        self.claimed_cards = self.claims.grouped(lambda claim: claim.cards)
+        # Slots and claims change with every pod, so only these parts of them wake a pass.
+        self.roster = Roster(client, self._gpu_classes, self.slots, changed)
+        self._notices = self.slots.grouped(lambda slot: slot.notices, lambda _: changed())
+        self._mps = self.claims.grouped(lambda claim: claim.mps, lambda _: changed())
+        self._claimed_drivers: Mapping[str, Collection[str]] = self.claims.grouped(
+            lambda claim: {driver for driver, _, _ in claim.devices},
+            lambda driver: changed() if len(self._claimed_drivers.get(driver, ())) <= 1 else None,
+        )
         for index in (self.slots, self.claims):
-            index.listen(partial(self.nudge, self.chore))
+            index.when_listed = changed
 
     def nudge(self, chore: Chore, leisure: float = 1) -> None:
         """With more `leisure` for a chore that nobody waits for."""
         chore.nudge(leisure * (_PAUSE_SECONDS + self.nodes.size * _SECONDS_A_NODE))
+
+    def node(self, name: str) -> Node | None:
+        return next(iter(self.nodes_by_name.get(name, {}).values()), None)
 
     def knows(self, index: Index[Any]) -> bool:
         """Whether it has been listed, or has no CRD to be listed from."""
@@ -102,32 +113,18 @@ class Observer:
             or (self.definitions.listings and all(d.name != name for d in self.definitions.values()))
         )
 
-    def _derived(self) -> Json:
-        """The snapshot's fields."""
-        claims, notices = self.claims.values(), dict[str, dict[str, str]]()
-        for slot in self.slots.values():
-            for notice in slot.node_info.get("notices", ()):
-                notices.setdefault(notice["reason"], {})[slot.node] = notice["message"]
-        return {
-            "gpu_classes": self.roster.resolved(),
-            "mps_claims": frozenset(own for claim in claims for own in claim.mps)
-            if self.claims.listings
-            else None,
-            "claimed_drivers": frozenset(device[0] for claim in claims for device in claim.devices),
-            "notices": notices,
-        }
-
-    async def _compare(self) -> None:
-        if self._derived() != self._last_derived:
-            self._changed()
-
     async def snapshot(self, spec: PolicySpec, namespace: Json) -> Snapshot:
         listed = dict(zip(kinds.MADE, await asyncio.gather(*map(self._made, kinds.MADE)), strict=True))
         made = {kind: items for kind, items in listed.items() if isinstance(items, list)}
         has_dra = listed[kinds.DEVICE_CLASS] is not None
-        self._last_derived = derived = self._derived()
+        notices: dict[str, dict[str, str]] = {}
+        for reason, node, message in sorted(self._notices):
+            notices.setdefault(reason, {})[node] = message
         return Snapshot(
-            **derived,
+            gpu_classes=self.roster.resolved(),
+            mps_claims=frozenset(self._mps) if self.claims.listings else None,
+            claimed_drivers=frozenset(self._claimed_drivers),
+            notices=notices,
             spec=spec,
             installation=self._installation,
             made=made,

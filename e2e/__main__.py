@@ -6,13 +6,15 @@ from typing import Annotated
 
 import typer
 
-from e2e import bench, demo, dockerfile, generated, programs
+from e2e import bench, demo, dockerfile, generated, programs, release, roles
 from e2e.space import why_no_namespaces
 from gpuyard.api.errors import GpuyardError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("down")(demo.down)
 app.command("generate")(generated.generate)
+app.command("dist")(release.dist)
+app.command("roles")(roles.unused)
 
 
 @app.command()

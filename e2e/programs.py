@@ -26,7 +26,7 @@ THRIFTY = {"GOGC": "300", "GOMEMLIMIT": "1GiB", "GOMAXPROCS": "1"}
 _SYSROOT = f"sysroot_linux-{'64' if ARCHITECTURE == 'x86_64' else ARCHITECTURE} 2.34.*"
 _CONDA_PACKAGES = (
     *("kubernetes 1.34.*", "runc", "cni-plugins", "buildah", "kubernetes-helm 4.*", _SYSROOT),
-    *("postgresql 17.*", "seaweedfs >=4", "cuda-nvcc-tools 12.*"),
+    *("postgresql 17.*", "seaweedfs >=4", "cuda-nvcc-tools 12.*", "actionlint"),
 )
 # libc6 is for the Debian-style image, the kernel's headers check our ioctls, and buildah wants netavark.
 _DEBIAN_PACKAGES = (

@@ -1,5 +1,10 @@
 """Where the simulator puts its first cards, and what the agent calls them."""
 
+from pathlib import Path
+
+SAMPLES = Path(__file__).parent / "stored/v1"
+"""Of each format that is stored."""
+
 NVIDIA, INTEL, NEUTRAL = "gpu.nvidia.com", "gpu.intel.com", "gpu.gpuyard.dev"
 NVIDIA_GPU, I915, XE = "nvidia.com/gpu", "gpu.intel.com/i915", "gpu.intel.com/xe"
 SLOTS = [f"0000:{bus}:00.0" for bus in ("18", "19", "3b", "3c", "5e", "5f", "9b", "9c")]

@@ -2,6 +2,8 @@ apiVersion: v2
 name: gpuyard
 description: One Kubernetes DRA driver and operator for NVIDIA and Intel GPUs
 type: application
+annotations:
+  artifacthub.io/license: Apache-2.0
 version: 0.1.0
 appVersion: 0.1.0
 # For admission policies, and tokens that carry the node's name. DRA itself needs 1.34.2.

@@ -100,7 +100,8 @@ class Finder:
     async def _ask(self, node: str, slots: Collection[Slot], vendor: str) -> _Answer:
         nodes = {own.name: own for own in self._observer.nodes.values()}
         self._agents = {name: agent for name, agent in self._agents.items() if name in nodes}
-        if not (address := addresses(nodes, {node: list(slots)}, self._observer.agents.values()).get(node)):
+        ports = [(node, slot.host_port) for slot in slots]
+        if not (address := addresses(nodes, ports, self._observer.agents.values()).get(node)):
             raise GpuyardError("there is none")
         if node not in self._agents or self._agents[node][0] != address:
             remote = RemoteJournal(self._client, self._session, self._namespace, node, address)

@@ -89,9 +89,9 @@ class Warden:
             if self.chore.problem not in (None, STARTING):
                 raise GpuyardError(self.chore.problem)
             return
-        slots = [slot for slot in self._observer.slots.values() if slot.gpu]
         needed = self._observer.cordons.size or (self._spec and self._spec.health.evict_pods)
-        used = in_use(slots, self._observer.claims.values()) if needed else set()
+        slots = [slot for slot in self._observer.slots.values() if slot.gpu] if needed else []
+        used = in_use(slots, self._observer.claimed_cards)
         draining = await self._cordons(slots, used)
         if not (spec := self._spec):
             return

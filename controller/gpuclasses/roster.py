@@ -15,10 +15,13 @@ from gpuyard.kube.conditions import condition
 
 
 class Roster:
-    def __init__(self, client: Client, classes: Index[Json], slots: Index[Slot]) -> None:
+    def __init__(
+        self, client: Client, classes: Index[Json], slots: Index[Slot], changed: Callable[[], None]
+    ) -> None:
         self._client = client
         self._classes = classes
         self._slots = slots
+        self._alike = slots.grouped(lambda slot: [slot.looks], lambda _: changed() if classes.size else None)
         self._known: tuple[list[GpuClass], dict[Looks, Member]] = [], {}
 
     def resolved(self) -> list[Resolved] | None:
@@ -26,8 +29,7 @@ class Roster:
         if not (self._classes.listings and self._slots.listings):
             return None
         classes = sorted(map(GpuClass.of, self._classes.values()), key=lambda own: own.name)
-        # A slot changes with every pod, and its labels hardly ever.
-        looks = Counter(slot.looks for slot in self._slots.values()) if classes else Counter()
+        looks = {own: len(slots) for own, slots in self._alike.items()} if classes else {}
         before, fleet = self._known[1] if classes == self._known[0] else {}, Counter[Member]()
         self._known = classes, {own: before.get(own) or _member(classes, own) for own in looks}
         for own, count in looks.items():

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 
 import aiohttp
 
@@ -11,7 +12,6 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.policy.inventory import Inventory
 from gpuyard.controller.inventory.crew import Crew
 from gpuyard.controller.inventory.journals import Address, RemoteJournal, addresses
-from gpuyard.controller.inventory.slots import by_node
 from gpuyard.controller.inventory.store import Store
 from gpuyard.controller.kinds import NAMESPACE
 from gpuyard.controller.observer import Observer
@@ -75,6 +75,10 @@ class Chronicle:
         self._settings: Inventory | None = None
         self._known: set[str] = set()
         self._crew = Crew(self._follower)
+        muster = partial(observer.nudge, self.roster, leisure=2)
+        self._ports = observer.slots.grouped(lambda slot: [(slot.node, slot.host_port)], lambda _: muster())
+        observer.nodes.listen(muster)
+        observer.agents.listen(muster)
 
     def follow(self, settings: Inventory | None) -> None:
         if settings != self._settings:
@@ -86,13 +90,11 @@ class Chronicle:
 
     def silent(self) -> dict[str, str]:
         """The nodes that are up and have an agent, and whose journal has not been read for long. With why."""
-        ready = {node.name for node in self._observer.nodes.values() if node.ready}
         return {
             name: follower.chore.problem
             for name, follower in self._crew.members.items()
-            if name in ready
-            and follower.chore.problem
-            and time.monotonic() - follower.heard > journal.SILENCE_SECONDS
+            if follower.chore.problem and time.monotonic() - follower.heard > journal.SILENCE_SECONDS
+            if (node := self._observer.node(name)) and node.ready
         }
 
     async def run(self) -> None:
@@ -110,12 +112,12 @@ class Chronicle:
 
     async def _muster(self) -> None:
         observer = self._observer
-        nodes, slots = {node.name: node for node in observer.nodes.values()}, by_node(observer.slots.values())
+        nodes = {node.name: node for node in observer.nodes.values()}
         if self._known - nodes.keys():
             self.upkeep.wake()
         # A node whose last GPU has gone still has that to tell.
-        self._known = (self._known | slots.keys()) & nodes.keys()
-        found = addresses(nodes, slots, observer.agents.values())
+        self._known = (self._known | observer.slots_by_node.keys()) & nodes.keys()
+        found = addresses(nodes, self._ports, observer.agents.values())
         following = self._known & found.keys() if self._settings and self.scribe.cluster else ()
         self._crew.match(self._group, {name: found[name] for name in following})
 

@@ -1,7 +1,7 @@
 """Reads one agent's journal, and asks it who has its GPUs."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -12,7 +12,6 @@ from gpuyard.api import journal
 from gpuyard.api.history import CONTROLLER
 from gpuyard.api.text import url_host
 from gpuyard.controller.components.agent_pod import PORT
-from gpuyard.controller.inventory.slots import Slot
 from gpuyard.controller.kinds import ACCOUNT
 from gpuyard.controller.summaries import AgentPod, Node
 from gpuyard.inventory.history import page
@@ -22,6 +21,8 @@ from gpuyard.kube.errors import ApiError, explained, refusal
 _TOKEN_SECONDS = 3600
 _CONNECT_SECONDS = 5
 _LARGE_BYTES = 2**16
+# A new leader wants a token for every node at once, and its Lease needs a connection too.
+_MINTING = asyncio.Semaphore(4)
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,19 @@ class Address:
 
 
 def addresses(
-    nodes: Mapping[str, Node], slots: Mapping[str, Sequence[Slot]], pods: Iterable[AgentPod]
+    nodes: Mapping[str, Node], ports: Iterable[tuple[str, int | None]], pods: Iterable[AgentPod]
 ) -> dict[str, Address]:
-    """By node. The hosts are the kubelet's word, so an agent cannot send us anywhere else."""
+    """By node. `ports` are those of agents on their hosts.
+
+    The hosts are the kubelet's word, so an agent cannot send us anywhere else.
+    """
     found = {
         pod.node: Address(pod.address, PORT)
         for pod in sorted(pods, key=lambda pod: (not pod.ending, pod.ready, pod.name))
         if pod.node and pod.address
     }
-    for name, node in nodes.items():
-        port = next((slot.host_port for slot in slots.get(name, ()) if slot.host_port), None)
-        if port and node.address:
+    for name, port in ports:
+        if port and (node := nodes.get(name)) and node.address:
             found[name] = Address(node.address, port)
     return found
 
@@ -110,4 +113,7 @@ class RemoteJournal:
     async def _new_token(self) -> str:
         """Good for this one journal only, since it crosses the pod network in the clear."""
         spec = {"audiences": [journal.audience(self._node)], "expirationSeconds": _TOKEN_SECONDS}
-        return str((await self._client.create(f"{self._account}/token", {"spec": spec}))["status"]["token"])
+        async with _MINTING:
+            return str(
+                (await self._client.create(f"{self._account}/token", {"spec": spec}))["status"]["token"]
+            )

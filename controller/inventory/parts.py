@@ -43,8 +43,6 @@ class Inventory:
         self.chores = [self._steward.chore, self._chronicle.upkeep]
         for index in (observer.nodes, observer.slots, observer.claims):
             index.listen(lambda: observer.nudge(self._steward.chore))
-        for busy in (observer.nodes, observer.slots, observer.agents):
-            busy.listen(lambda: observer.nudge(self._chronicle.roster, leisure=4))
 
     async def run(self) -> None:
         """On the leader."""
@@ -59,9 +57,9 @@ class Inventory:
     def follow(self, spec: PolicySpec | None) -> None:
         if spec != self._steward.spec:
             settings = spec.inventory if spec else None
-            self._steward.spec, self.exports.settings = spec, settings
+            self.exports.settings = settings
+            self._steward.follow(spec)
             self._chronicle.follow(settings)
-            self._steward.chore.wake()
             self.exports.chore.wake()
 
     async def clear(self, spec: PolicySpec) -> None:
@@ -86,8 +84,7 @@ class Inventory:
         if (verdicts := self._verdicts()) != self._reviewed:
             self._reviewed = verdicts
             self._changed()
-        nodes = {node.name for node in self._observer.nodes.values()}
-        self.exports.tally.keep(lambda node, _: node in nodes)
+        self.exports.tally.keep(lambda node, _: node in self._observer.nodes_by_name)
 
     async def _replicas(self) -> int:
         deployment = self._settings.pod_name and await self._client.find(self._deployment)

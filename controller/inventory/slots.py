@@ -1,6 +1,6 @@
 """What is kept of each PhysicalGPU, and of each claim."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -81,6 +81,11 @@ class Slot:
             item={"metadata": {"generation": metadata["generation"]}, "status": kept},
         )
 
+    @property
+    def notices(self) -> list[tuple[str, str, str]]:
+        """Reason, node and message."""
+        return [(own["reason"], self.node, own["message"]) for own in self.node_info.get("notices", ())]
+
     @cached_property
     def devices(self) -> frozenset[Device]:
         """The card, and its virtual functions."""
@@ -92,6 +97,9 @@ class Slot:
             for at in (gpu.address, *functions)
         )
         return frozenset((dialect.driver, self.node, dialect.device_name(part)) for part in parts)
+
+    def is_among(self, cards: Container[Device]) -> bool:
+        return any(device in cards for device in self.devices)
 
 
 def by_node(slots: Iterable[Slot]) -> dict[str, list[Slot]]:
@@ -148,10 +156,9 @@ class Allocation:
         return cls(devices, pods, mps, f"{namespace}/{claim['metadata']['name']}") if devices else None
 
 
-def in_use(slots: Iterable[Slot], claims: Iterable[Allocation]) -> set[str]:
+def in_use(slots: Iterable[Slot], claimed: Container[Device]) -> set[str]:
     """The names of those that pods or claims have."""
-    claimed = {device for claim in claims for device in claim.cards}
-    return {s.name for s in slots if s.devices & claimed or is_true(s.item, ConditionType.IN_USE)}
+    return {s.name for s in slots if s.is_among(claimed) or is_true(s.item, ConditionType.IN_USE)}
 
 
 def _asks_for_mps(opaque: Json) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 
@@ -11,7 +11,6 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.physical.names import CONTROLLER_MANAGER
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller.inventory import labels, phases
-from gpuyard.controller.inventory.slots import Device, Slot, by_node
 from gpuyard.controller.kinds import NODE, PHYSICAL_GPU
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.summaries import Node
@@ -40,14 +39,24 @@ class Steward:
         self._client = client
         self._observer = observer
         self._lock = asyncio.Lock()
-        self._done: dict[str, object] = {}
-        """What each node was last settled for. With thousands of GPUs, a pass skips the rest."""
+        self._due: set[str] = set()
+        """The nodes to look at. With thousands of GPUs, a pass skips the rest."""
+        observer.nodes.follow(lambda node: self._note(node.name))
+        observer.slots.follow(lambda slot: self._note(slot.node))
+        observer.claims.follow(lambda claim: self._note(*(pool for _, pool, _ in claim.devices)))
+
+    def follow(self, spec: PolicySpec | None) -> None:
+        self.spec, self._due = spec, set()
+        self._note(*self._observer.nodes_by_name, *self._observer.slots_by_node)
+        self.chore.wake()
+
+    def _note(self, *nodes: str) -> None:
+        self._due.update(nodes if self.spec else ())
 
     async def clear(self, spec: PolicySpec) -> None:
         """Once the agents have gone."""
         self.spec = None
         async with self._lock:
-            self._done.clear()
             await self._client.delete(PHYSICAL_GPU.path(), {})
             for body in await self._client.items(NODE.path()) or ():
                 await self._patch(body, partial(labels.changes, slots=(), spec=spec, leaving=True))
@@ -57,26 +66,15 @@ class Steward:
         async with self._lock:
             if not ((spec := self.spec) and observer.slots.listings and observer.nodes.listings):
                 return
-            slots, nodes = (
-                by_node(observer.slots.values()),
-                {node.name: node for node in observer.nodes.values()},
-            )
-            claimed: dict[str, set[Device]] = {}
-            for device in (device for claim in observer.claims.values() for device in claim.cards):
-                claimed.setdefault(device[1], set()).add(device)
-            inputs = {
-                name: (nodes.get(name), slots.get(name, []), claimed.get(name, set()), spec)
-                for name in nodes.keys() | slots.keys()
-            }
-            self._done = {name: done for name, done in self._done.items() if inputs.get(name) == done}
-            due, failures = iter(inputs.keys() - self._done.keys()), list[str]()
+            due, failures = iter(sorted(self._due)), list[str]()
 
             async def writer() -> None:
                 for name in due:
+                    self._due.discard(name)
                     try:
-                        if await self._settle(*inputs[name]):
-                            self._done[name] = inputs[name]
+                        await self._settle(name, spec)
                     except ApiError as error:
+                        self._note(name)
                         failures.append(f"{name}: {error}")
                     self.chore.progress()
 
@@ -84,12 +82,12 @@ class Steward:
         if failures:
             raise GpuyardError(min(failures) + f"; and {len(failures) - 1} more nodes" * (len(failures) > 1))
 
-    async def _settle(
-        self, node: Node | None, slots: Sequence[Slot], claimed: Collection[Device], spec: PolicySpec
-    ) -> bool:
-        """False if it has to be looked at again even if nothing changes."""
+    async def _settle(self, name: str, spec: PolicySpec) -> None:
+        observer = self._observer
+        node = observer.node(name)
+        slots = list(observer.slots_by_node.get(name, {}).values())
         judge = partial(phases.status, now=time.time(), orphan_after=spec.dra.orphan_after_seconds)
-        statuses = [(slot, judge(slot, claimed=not slot.devices.isdisjoint(claimed))) for slot in slots]
+        statuses = [(slot, judge(slot, claimed=slot.is_among(observer.claimed_cards))) for slot in slots]
         needed = partial(labels.changes, slots=slots, spec=spec)
         try:
             # What we have seen may lag behind our own last patch.
@@ -100,9 +98,9 @@ class Steward:
             for slot, status in statuses:
                 if not phases.is_written(slot, status):
                     await self._apply(slot.name, status)
-        if waiting := any(phases.is_waiting(status) for _, status in statuses):
+        if any(phases.is_waiting(status) for _, status in statuses):
+            self._note(name)
             self.chore.wake_in(min(spec.dra.orphan_after_seconds, _WAITING_SECONDS))
-        return not waiting
 
     async def _patch(self, body: Json, needed: Callable[[Node], labels.Changes]) -> None:
         if changes := needed(node := Node.of(body)):

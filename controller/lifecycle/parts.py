@@ -204,5 +204,5 @@ class Lifecycle:
 
     def _view(self, spec: PolicySpec, nodes: dict[str, Node], engine: Engine) -> View:
         slots = self._observer.slots.values()
-        busy = in_use(slots, self._observer.claims.values())
+        busy = in_use(slots, self._observer.claimed_cards)
         return View(spec, self._installation, nodes, by_node(slots), engine.records, busy)

@@ -1,6 +1,7 @@
 """Edits of TOML and JSON settings that leave the rest as it is, and can be undone."""
 
 import json
+import re
 import tomllib
 from collections.abc import MutableMapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,9 @@ from gpuyard.api.text import decode
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
+# tomllib's time and memory grow with the square of a dotted key's parts.
+_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_PART}\.){{{MAX_DEPTH}}}")
 
 Document = dict[str, Any]
 Key = tuple[str, ...]
@@ -33,7 +37,8 @@ def parse(data: bytes, name: str) -> Document:
     if len(data) > MAX_BYTES:
         raise GpuyardError(f"{name} is larger than {MAX_BYTES // 2**20} MiB")
     try:
-        text = decode(data)
+        if _LONG_KEY.search(text := decode(data)):
+            raise RecursionError
         document = json.loads(text.strip() or "{}") if name.lower().endswith(".json") else tomllib.loads(text)
         if isinstance(document, dict) and _depth(document) <= MAX_DEPTH:
             return document

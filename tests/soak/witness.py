@@ -58,7 +58,10 @@ def _holders(rig):
     for pid in family(rig.node.space.pid):
         if pod := _pod_of(pid):
             with suppress(OSError):
-                dev, minors = Path(f"/proc/{pid}/root/dev"), {int(c.address[5:7], 16) << 8: c.minor for c in rig.cards}
+                dev, minors = (
+                    Path(f"/proc/{pid}/root/dev"),
+                    {int(c.address[5:7], 16) << 8: c.minor for c in rig.cards},
+                )
                 cards = {path.name for pattern in ("nvidia[0-9]*", "dri/card*") for path in dev.glob(pattern)}
                 cards |= {f"nvidia{minors[int(path.name)]}" for path in dev.glob("vfio/[0-9]*")}  # By group.
                 yield (

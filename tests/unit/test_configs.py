@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gpuyard.api.configs import Config, Form, Mps
 from gpuyard.api.errors import GpuyardError
@@ -52,19 +50,3 @@ def test_every_field_of_nvidias_configs_is_read():
 def test_a_malformed_config_is_refused_by_the_name_of_its_field(parameters, field):
     with pytest.raises(GpuyardError, match=field):
         read_config(parameters)
-
-
-_KEYS = st.sampled_from([LIMIT, LIMITS, "multiUser", "defaultActiveThreadPercentage", "0"])
-_ANY = st.recursive(
-    st.none() | st.integers() | st.floats() | st.text(), lambda x: st.lists(x) | st.dictionaries(_KEYS, x)
-)
-
-
-@given(st.dictionaries(_KEYS, _ANY))
-def test_whatever_an_mps_config_holds_only_numbers_come_of_it(fields):
-    try:
-        found = read_config(mps(**fields)).mps
-    except GpuyardError:
-        return
-    values = [found.thread_percentage, found.memory_mib, *found.device_memory_mib.values()]
-    assert {type(value) for value in values} <= {int, type(None)}

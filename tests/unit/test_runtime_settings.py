@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import tomllib
 
 import pytest
@@ -10,6 +11,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.kubeletplugin.runtimes import configurer
 from gpuyard.kubeletplugin.runtimes.kinds import Containerd, Crio, CrioHook, Docker, Wanted
 from gpuyard.vendors.host import Host
+from tests.names import SAMPLES
 
 PROGRAM = "/toolkit/nvidia-container-runtime"
 WANTED = Wanted({"nvidia": PROGRAM}, "nvidia", PROGRAM)
@@ -177,3 +179,10 @@ def test_a_runtime_that_does_not_run_gets_no_file(tmp_path):
     each = [configurer.Configurer(kind(Host(tmp_path)), 1) for kind in (Containerd, Crio, Docker)]
     assert [asyncio.run(own.converge(WANTED)) for own in each] == ["does not run here"] * 3
     assert list(tmp_path.iterdir()) == [tmp_path / "sys"]
+
+
+def test_an_edit_of_the_first_release_is_undone(daemon, tmp_path):
+    own = daemon(Docker, (SAMPLES / "node/daemon.json").read_bytes())
+    (folder := tmp_path / "var/lib/gpuyard").mkdir(parents=True)
+    shutil.copy(SAMPLES / "node/runtime-docker.json", folder)
+    assert (own.converge(None), own.content()) == ("restored", FILES[Docker].encode())

@@ -1,0 +1,112 @@
+"""What a release has stored opens whole. A sample is never edited: a new format gets a folder of its own."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from gpuyard.api.lifecycle import record
+from gpuyard.api.lifecycle.names import RECORD_ANNOTATION, VALIDATION_ANNOTATION
+from gpuyard.cli.kubectl.migration import note
+from gpuyard.controller.namespace import label_patch
+from gpuyard.inventory.history import accounts, queries
+from gpuyard.inventory.history.database import Database
+from gpuyard.inventory.history.outbox import Outbox
+from gpuyard.inventory.history.scribe import Scribe
+from gpuyard.kubeletplugin import cards, checkpoint
+from gpuyard.kubeletplugin.fitting.alterations import Alterations
+from gpuyard.kubeletplugin.health import records
+from gpuyard.kubeletplugin.inventory.journal import Journal
+from gpuyard.kubeletplugin.ledger import Ledger
+from gpuyard.simulator.host import SimulatedHost
+from gpuyard.vendors.nvidia.hardware import supervisor
+from tests.names import GPU, NVIDIA, SAMPLES, SLOTS
+
+NODE, SERIAL, THEN = "node-0", "0012345678901", 1_790_000_000
+
+
+@pytest.fixture
+def state(tmp_path):
+    return shutil.copytree(SAMPLES / "agent", tmp_path / "state")
+
+
+def restored(dump, path):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(dump.read_text())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "rewrite"),
+    [
+        ("checkpoint.json", lambda path: checkpoint.save(path, checkpoint.load(path))),
+        ("cards.json", lambda path: cards.save(path, NODE, cards.load(path, NODE))),
+        ("health.json", lambda path: records.save(path, NODE, records.load(path, NODE))),
+    ],
+)
+def test_a_state_file_loses_nothing_when_it_is_read_and_written(state, name, rewrite):
+    rewrite(state / name)
+    assert json.loads((state / name).read_text()) == json.loads((SAMPLES / "agent" / name).read_text())
+
+
+def test_the_alterations_and_a_cdi_file_still_say_who_has_what(state):
+    assert [(own.deed, own.detail) for own in Alterations(state, NVIDIA).all()] == [
+        *(("tuned", "mode"), ("made", ""), ("rebound", "nvidia"))
+    ]
+    (state / "checkpoint.json").unlink()
+    (hold,) = Ledger(state, state / "cdi", list, lambda *_: None).holds().values()
+    assert (hold.uid, [(own.name, own.vfio) for own in hold.devices]) == ("uid-2", [(f"{GPU[2]}-vfio", 1)])
+
+
+def test_the_journal_has_every_kind_of_span(state):
+    page = Journal(restored(state / "journal.sql", state / "journal.db"), NODE).read("", 0, THEN)
+    assert sorted(span["kind"] for span in page["spans"]) == [
+        *("busy", "census", "cordon", "fault", "gap", "hold", "placement", "wear")
+    ]
+
+
+def test_the_history_has_its_cursor_timeline_hours_and_outbox(tmp_path):
+    restored(SAMPLES / "controller/history.sql", tmp_path / "history.db")
+    with closing(Database(tmp_path)) as database:
+        now = THEN + 7200
+        assert Scribe(database, "cluster-1", "east").cursor(NODE)[1] == 9
+        entries = queries.history(database, "gpu", SERIAL, 0, now)["entries"]
+        assert {entry["kind"] for entry in entries} == {"placement", "hold", "fault", "cordon", "gap"}
+        used = accounts.usage(database, 0, now, ["workload"], now)["rows"][0]
+        assert (used["workload"], used["hours"], used["busyHours"]) == ("Job/train", 0.5, 0.25)
+        (batch,) = Outbox(database, "cluster-1", "log").oldest(9).values()
+        assert [(own["machine"], own["gpu"]) for own in batch.records()] == [("i-0abc", SERIAL)]
+
+
+def test_the_annotations_lose_nothing():
+    notes = json.loads((SAMPLES / "controller/annotations.json").read_text())
+    holder = {"metadata": {"annotations": notes, "labels": {"a": "b"}, "resourceVersion": "1"}}
+    written = {
+        RECORD_ANNOTATION: record.text(record.record(notes[RECORD_ANNOTATION])),
+        VALIDATION_ANNOTATION: record.text(record.validation(notes[VALIDATION_ANNOTATION])),
+        **note.annotations(note.Note.of(holder)),
+    }
+    assert {key: json.loads(text) for key, text in written.items()} == {
+        key: json.loads(notes[key]) for key in written
+    }
+    assert label_patch(holder, {})["metadata"]["labels"] == {"a": None}
+
+
+def test_a_simulated_host_is_built_again_and_an_mps_order_is_carried_out(tmp_path):
+    (folder := tmp_path / "old/.simulator").mkdir(parents=True)
+    shutil.copy(SAMPLES / "node/machine.json", folder)
+    host = SimulatedHost.create(tmp_path / "new", SimulatedHost(folder.parent).machine)
+    assert [(card.address, card.driver) for card in host.machine.cards] == [
+        (SLOTS[0], "nvidia"),
+        (SLOTS[1], "i915"),
+    ]
+
+    (pipe := tmp_path / "group/pipe").mkdir(parents=True)
+    shutil.copy(SAMPLES / "node/order.json", pipe.parent)
+    daemon = supervisor._Daemon(pipe.parent, Path(host.root, "usr/bin"), 60)
+    daemon.tend()
+    assert "set_default_active_thread_percentage 50" in (pipe / "control").read_text()
+    daemon.stop()
