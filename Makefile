@@ -6,7 +6,7 @@ READY := .venv/ready
 # Without byte code the agent takes twice as long to start, which no installed copy does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test programs check lint format bench week generate stubs lock clean
+.PHONY: demo down test test-unit programs check lint format soak roles bench week dist generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -14,15 +14,19 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-SUITES := test-operator test-lifecycle test-cluster test-week test-forms test-inventory test-unit test-health test-kubectl
+SUITES := $(addprefix test-,week lifecycle cluster chart forms operator inventory soak health kubectl)
 .PHONY: $(SUITES)
 
-# Six suites run at once, the longest first. The demo's test watches the whole machine, so it runs alone.
+# Seven suites run at once, the longest first. The demo's test watches the whole machine, so it runs alone.
 test: $(READY) ## Lint, types and every test
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint programs
+	@$(MAKE) --no-print-directory --jobs=3 --output-sync programs lint test-unit
 	@echo "Running the suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs=6 --output-sync $(SUITES)
+	@$(MAKE) --no-print-directory --jobs=7 --output-sync --keep-going $(SUITES)
 	$(BIN)/pytest tests/demo
+
+test-unit: $(READY)
+	$(BIN)/coverage run -m pytest tests/unit
+	$(BIN)/coverage report --format=total
 
 $(SUITES): test-%: $(READY)
 	$(BIN)/pytest tests/$*
@@ -30,8 +34,18 @@ $(SUITES): test-%: $(READY)
 programs: $(READY)
 	@$(BIN)/python -m e2e install --image
 
-check: lint ## Lint, types and the tests that need no cluster
-	$(BIN)/pytest tests/unit
+check: lint test-unit ## Lint, types and the tests that need no cluster
+
+soak: $(READY) ## Every fault under traffic, for MINUTES, in the order that SEED gives
+	SOAK_MINUTES=$(or $(MINUTES),15) SOAK_SEED=$(SEED) $(BIN)/pytest --capture=no tests/soak
+
+roles: $(READY) ## Run the tests, and name the verbs of the chart's roles that they did not use
+	@rm -rf build/audit && mkdir -p build/audit
+	@AUDIT_DIR=$(CURDIR)/build/audit $(MAKE) --no-print-directory test
+	@$(BIN)/python -m e2e roles build/audit
+
+dist: $(READY) ## The wheel and the chart, into build/dist; REPOSITORY and DIGEST name the chart's image
+	@$(BIN)/python -m e2e dist $(if $(REPOSITORY),--repository "$(REPOSITORY)") $(if $(DIGEST),--digest "$(DIGEST)")
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,15 +1,36 @@
-"""YAML that others wrote."""
+"""YAML and JSON that others wrote."""
 
+import json
 from typing import Any
 
 import yaml
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.text import decode
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def load_json(data: bytes) -> Any:
+    """Raises ValueError."""
+    try:
+        if not is_too_deep(document := json.loads(decode(data))):
+            return document
+    except RecursionError:
+        pass
+    raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+
+
+def is_too_deep(document: object) -> bool:
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        if not (holders := [own for own in level if isinstance(own, dict | list)]):
+            return False
+        level = [inner for own in holders for inner in (own.values() if isinstance(own, dict) else own)]
+    return True
 
 
 def load_yaml(text: str, source: str) -> Any:

@@ -17,7 +17,7 @@ from http import HTTPStatus
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.labels import MANAGED_BY
-from gpuyard.controller.kinds import IMMUTABLE
+from gpuyard.controller.owned import IMMUTABLE
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind, is_deleted

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.text import first_few
-from gpuyard.controller import kinds
 from gpuyard.controller.summaries import DRIVERS, Slice
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 
 _NAMED = 20

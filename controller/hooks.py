@@ -5,9 +5,10 @@ import time
 
 from gpuyard.api.crds import definitions
 from gpuyard.api.errors import GpuyardError
-from gpuyard.controller import holders, kinds, status
+from gpuyard.controller import holders, status
 from gpuyard.controller.observer import list_slices
 from gpuyard.controller.policies import is_guarded
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions
 from gpuyard.kube.kinds import is_deleted

@@ -9,12 +9,12 @@ from gpuyard.api.partitions.planner import FAILING, Step
 from gpuyard.api.partitions.shapes import Layout, Shape
 from gpuyard.api.physical.names import ConditionType
 from gpuyard.controller.inventory.slots import Slot, by_node
-from gpuyard.controller.kinds import LAYOUT
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.reports import write_status
 from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import condition, conditions
+from gpuyard.kube.kinds import LAYOUT
 from gpuyard.vendors.registry import dialects
 
 _WAITING = "Waiting"

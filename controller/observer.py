@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.policy.spec import PolicySpec
-from gpuyard.controller import kinds, references, summaries
+from gpuyard.controller import owned, references, summaries
 from gpuyard.controller.apply import is_ours
 from gpuyard.controller.gpuclasses.roster import Roster
 from gpuyard.controller.index import Index
@@ -20,6 +20,7 @@ from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
 from gpuyard.daemon.chore import Chore
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Json, label_selector
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
@@ -84,6 +85,7 @@ class Observer:
             Index(kinds.LOCAL_QUEUE, summaries.intent, changed, labels=ours),
         ]
         self._probed: tuple[int, bool] | None = None
+        self._defined = self.definitions.grouped(lambda definition: [definition.name])
         self.slots_by_node = self.slots.grouped(lambda slot: [slot.node])
         self.nodes_by_name = self.nodes.grouped(lambda node: [node.name])
         self.claimed_cards = self.claims.grouped(lambda claim: claim.cards)
@@ -107,14 +109,14 @@ class Observer:
 
     def knows(self, index: Index[Any]) -> bool:
         """Whether it has been listed, or has no CRD to be listed from."""
-        name = f"{index.kind.plural}.{index.kind.group}"
-        return bool(
-            index.listings
-            or (self.definitions.listings and all(d.name != name for d in self.definitions.values()))
-        )
+        return bool(index.listings or self.lacks(index.kind))
+
+    def lacks(self, kind: Kind) -> bool:
+        """Whether its CRD is known to be absent."""
+        return bool(self.definitions.listings) and f"{kind.plural}.{kind.group}" not in self._defined
 
     async def snapshot(self, spec: PolicySpec, namespace: Json) -> Snapshot:
-        listed = dict(zip(kinds.MADE, await asyncio.gather(*map(self._made, kinds.MADE)), strict=True))
+        listed = dict(zip(owned.MADE, await asyncio.gather(*map(self._made, owned.MADE)), strict=True))
         made = {kind: items for kind, items in listed.items() if isinstance(items, list)}
         has_dra = listed[kinds.DEVICE_CLASS] is not None
         notices: dict[str, dict[str, str]] = {}
@@ -141,7 +143,9 @@ class Observer:
 
     async def _made(self, kind: Kind) -> list[Json] | str | None:
         """An error is returned: Kueue's webhook being down must not hold up the agent."""
-        path = kind.path(self._installation.namespace if kind in kinds.IN_OWN_NAMESPACE else None)
+        if kind in owned.OF_PEERS and self.lacks(kind):
+            return None
+        path = kind.path(self._installation.namespace if kind in owned.IN_OWN_NAMESPACE else None)
         try:
             items = await self._client.items(path, {"labelSelector": label_selector(MANAGED_BY)})
         except ApiError as error:

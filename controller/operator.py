@@ -15,32 +15,22 @@ from tempfile import TemporaryDirectory
 from aiohttp import web
 
 from gpuyard.api.history import CONTROLLER
-from gpuyard.api.policy import crd
 from gpuyard.api.telemetry import Family, Series
-from gpuyard.controller import kinds
 from gpuyard.controller.installation import Installation, Settings
 from gpuyard.controller.inventory import desk
+from gpuyard.controller.owned import OF_PEERS
 from gpuyard.controller.policies import NO_CRD
 from gpuyard.controller.reconciler import Reconciler
 from gpuyard.daemon import endpoints, metrics
 from gpuyard.daemon.events import Events
 from gpuyard.inventory.history.database import Database
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.lease import Lease, Timing
 
 log = logging.getLogger(__name__)
 
 _LEADING = Family("gpuyard_controller_leading", "gauge", "1 on the replica that has the Lease.")
-# A failing watch of these must not hold up the controller's own rollout.
-_OPTIONAL = (
-    kinds.MODULE,
-    kinds.SERVICE_MONITOR,
-    kinds.ALERT_RULE,
-    kinds.FEATURE_RULE,
-    kinds.FLAVOR,
-    kinds.CLUSTER_QUEUE,
-    kinds.LOCAL_QUEUE,
-)
 
 
 async def run(settings: Settings, installation: Installation) -> None:
@@ -105,14 +95,15 @@ def _pages(reconciler: Reconciler, lease: Lease, patience: float) -> dict[str, C
 
     def readyz() -> web.Response:
         observer, problems = reconciler.observer, watches.problems()
-        failures = stuck() + [f"watch: {text}" for kind, text in problems if kind not in _OPTIONAL]
+        # A failing watch of a peer's kind must not hold up the controller's own rollout.
+        failures = stuck() + [f"watch: {text}" for kind, text in problems if kind not in OF_PEERS]
         failures += [f"{index.kind.plural}: starting" for index in observer.essential if not index.listings]
         failures += [f"lease: {lease.problem}"] if lease.problem else []
-        if observer.definitions.listings and all(d.name != crd.NAME for d in observer.definitions.values()):
+        if observer.lacks(kinds.POLICY):
             failures.append(NO_CRD)
         notes = ["leading", *endpoints.failing(chores)] if lease.held else ["standing by"]
         return endpoints.verdict(
-            failures, notes + [f"watch: {t}" for kind, t in problems if kind in _OPTIONAL]
+            failures, notes + [f"watch: {t}" for kind, t in problems if kind in OF_PEERS]
         )
 
     def series() -> Iterator[Series]:

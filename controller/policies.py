@@ -6,13 +6,12 @@ from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.policy import crd
 from gpuyard.controller import status
-from gpuyard.controller.kinds import POLICY
 from gpuyard.controller.plan import Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions
-from gpuyard.kube.kinds import is_deleted
+from gpuyard.kube.kinds import POLICY, is_deleted
 
 FINALIZER = f"{DOMAIN}/teardown"
 NO_CRD = f"the CRD {crd.NAME} is not installed; {status.CRD_FIX}"

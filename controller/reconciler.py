@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import Mode
 from gpuyard.api.policy.spec import PolicySpec
-from gpuyard.controller import holders, kinds, status, teardown
+from gpuyard.controller import holders, owned, status, teardown
 from gpuyard.controller.apply import Outcome, converge
 from gpuyard.controller.components import gpu_classes, placement, runtimes
 from gpuyard.controller.components.order import COMPONENTS
@@ -31,6 +31,7 @@ from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events
 from gpuyard.daemon.metrics import Timings
 from gpuyard.inventory.history.database import Database
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions
 from gpuyard.kube.errors import ApiError
@@ -87,7 +88,7 @@ class Reconciler:
     async def _reconcile(self, policy: Json | None) -> None:
         namespace, (spec, invalid) = await self._client.get(self._namespace_path), _read(policy)
         snapshot = await self.observer.snapshot(spec, namespace)
-        own = [k for k in kinds.OURS if f"{k.plural}.{k.group}" in snapshot.definitions]
+        own = [k for k in owned.OURS if f"{k.plural}.{k.group}" in snapshot.definitions]
         if not self.watches.cover([*own, *snapshot.made]):
             self.chore.wake_in(_POLL_SECONDS)
         if not invalid:

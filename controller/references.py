@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from gpuyard.api.policy import otlp_files
 from gpuyard.api.policy.otlp_files import Source
 from gpuyard.api.policy.spec import PolicySpec
-from gpuyard.controller.kinds import CONFIG_MAP, SECRET
 from gpuyard.kube.client import Client
+from gpuyard.kube.kinds import CONFIG_MAP, SECRET
 
 _KINDS = {"secret": SECRET, "configMap": CONFIG_MAP}
 

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from gpuyard.api.modes import MODE_LABEL, Mode
-from gpuyard.controller import kinds
 from gpuyard.controller.components import daemons
 from gpuyard.controller.observer import Observer
 from gpuyard.daemon.chore import Chore
 from gpuyard.daemon.events import Events, about_node
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Json, label_selector
 from gpuyard.kube.kinds import is_deleted
 from gpuyard.vendors.daemon import Daemon

@@ -9,12 +9,11 @@ from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller.gpuclasses.variants import Resolved
 from gpuyard.controller.holders import Holder
 from gpuyard.controller.installation import AGENT, Installation
-from gpuyard.controller.kinds import DAEMON_SET
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.references import References
 from gpuyard.controller.summaries import AgentPod, Definition, Node, Slice
 from gpuyard.kube.client import Json
-from gpuyard.kube.kinds import Kind
+from gpuyard.kube.kinds import DAEMON_SET, Kind
 from gpuyard.vendors.daemon import Daemon
 from gpuyard.vendors.dialect import Dialect
 from gpuyard.vendors.registry import daemons, dialects

@@ -3,13 +3,14 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from gpuyard.api.labels import MANAGED_BY
-from gpuyard.controller import holders, kinds
+from gpuyard.controller import holders
 from gpuyard.controller.components import classes, daemons, gpu_classes
 from gpuyard.controller.components.agent_pod import NAME
 from gpuyard.controller.components.order import COMPONENTS
 from gpuyard.controller.plan import Component, Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.summaries import Slice
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, label_selector
 
 

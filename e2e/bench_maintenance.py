@@ -9,11 +9,11 @@ from e2e.cluster import Cluster
 from e2e.controller import ACCOUNT
 from gpuyard.api.lifecycle.record import Current
 from gpuyard.controller.disruption.budget import Budget
-from gpuyard.controller.kinds import NODE
 from gpuyard.controller.lifecycle.engine import Engine
 from gpuyard.controller.lifecycle.work import NO_RECORD, Manner, Rollout, Task
 from gpuyard.controller.summaries import Node
 from gpuyard.kube.client import Client
+from gpuyard.kube.kinds import NODE
 
 NODES = 100
 

@@ -1,4 +1,4 @@
-"""Where a kind of object is found, and the kinds that several programs use."""
+"""Where a kind of object is found, and the kinds that we use."""
 
 from dataclasses import dataclass
 
@@ -52,3 +52,24 @@ DRIVER = Kind(f"{DOMAIN}/v1alpha1", "GPUDriver", "gpudrivers")
 FIRMWARE = Kind(f"{DOMAIN}/v1alpha1", "GPUFirmwareUpdate", "gpufirmwareupdates")
 RECOVERY = Kind(f"{DOMAIN}/v1alpha1", "GPURecoveryPlan", "gpurecoveryplans")
 DEVICE_CLASS = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
+CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
+NAMESPACE = Kind("v1", "Namespace", "namespaces")
+SECRET = Kind("v1", "Secret", "secrets")
+ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
+JOB = Kind("batch/v1", "Job", "jobs")
+RUNTIME_CLASS = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")
+MODULE = Kind("kmm.sigs.x-k8s.io/v1beta1", "Module", "modules")
+DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets")
+CLAIM_TEMPLATE = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
+SERVICE = Kind("v1", "Service", "services")
+SERVICE_MONITOR = Kind("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors")
+ALERT_RULE = Kind("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules")
+FEATURE_RULE = Kind("nfd.k8s-sigs.io/v1alpha1", "NodeFeatureRule", "nodefeaturerules")
+FLAVOR = Kind("kueue.x-k8s.io/v1beta2", "ResourceFlavor", "resourceflavors")
+CLUSTER_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "ClusterQueue", "clusterqueues")
+LOCAL_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues")
+EVENT = Kind("v1", "Event", "events")
+LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
+DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")

@@ -16,11 +16,9 @@ from kubernetes.aio.leaderelection.leaderelectionrecord import LeaderElectionRec
 
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import Kind
+from gpuyard.kube.kinds import LEASE
 
 log = logging.getLogger(__name__)
-
-LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpuyard.api.documents import load_json
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.text import decode
 from gpuyard.kubeletplugin.files import replace_durably
 
 T = TypeVar("T")
@@ -28,8 +28,8 @@ def read(path: Path, version: int) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     try:
-        document = typed(json.loads(decode(data)), dict)
-    except (ValueError, RecursionError) as error:
+        document = typed(load_json(data), dict)
+    except ValueError as error:
         raise Unreadable(f"it is not valid JSON ({error})") from None
     if (found := document.pop("version", None)) != version:
         raise Unreadable(f"its format is version {found!r:.20}, and this release reads version {version}")

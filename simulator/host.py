@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
+from gpuyard.api.documents import load_json
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import pci_address
 from gpuyard.simulator import binding, driver, kernel, maintenance, partitions, tree
@@ -22,6 +23,7 @@ VERSION = 1
 _DESCRIPTION = f"{STATE_FOLDER}/machine.json"
 _LOCK = f"{STATE_FOLDER}/lock"
 _ATTIC = f"{STATE_FOLDER}/old-links"
+_MAX_BYTES = 16 * 2**20
 _MAX_XIDS = 500
 # After any other, the driver asks for a reset.
 _PASSING_XIDS = (13, 31, 43, 45, 68, 94)
@@ -43,11 +45,13 @@ class SimulatedHost:
     @property
     def machine(self) -> Machine:
         try:
-            fields = json.loads((self.root / _DESCRIPTION).read_bytes())
+            if (path := self.root / _DESCRIPTION).stat().st_size > _MAX_BYTES:
+                raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
+            fields = load_json(path.read_bytes())
             if (version := fields.pop("version")) != VERSION:
                 raise ValueError(f"it has version {version}")
             return Machine(**fields | {"cards": [Card(**card) for card in fields["cards"]]})
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise GpuyardError(
                 f"cannot read {self.root / _DESCRIPTION} ({error}); build the host anew"
             ) from None

@@ -15,8 +15,7 @@ from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import POLICY
-from gpuyard.kube.lease import LEASE
+from gpuyard.kube.kinds import LEASE, POLICY
 from gpuyard.kube.streams import Pod
 
 _MAX_BYTES = 64 * 2**20

@@ -17,12 +17,11 @@ from gpuyard.cli.kubectl import fleet
 from gpuyard.cli.kubectl.answers import Answer, Table, counted, duration
 from gpuyard.cli.kubectl.registry import has_image
 from gpuyard.kube.client import Client, Json, timestamp
-from gpuyard.kube.kinds import DRIVER, NODE, POD, POLICY, Kind
+from gpuyard.kube.kinds import DISRUPTION_BUDGET, DRIVER, NODE, POD, POLICY
 from gpuyard.kube.pods import UNFINISHED, extended_resources, full_name, spared
 from gpuyard.vendors.nvidia.dialect.pods import driver_image
 from gpuyard.vendors.nvidia.readings import VENDOR
 
-_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 _PRESENCE = {True: "found", False: "MISSING", None: "not checked"}
 
 
@@ -41,7 +40,7 @@ async def plan(client: Client, name: str, version: str | None, *, offline: bool)
         own.node: own for own in await fleet.cards(client) if own.node in members and own.vendor == VENDOR
     }
     cards = {placed.node: placed for placed in await fleet.whole(client, one_each.values())}
-    budgets, nodes = await client.items(_BUDGET.path()) or [], []
+    budgets, nodes = await client.items(DISRUPTION_BUDGET.path()) or [], []
     for node, placed in sorted(cards.items()):
         info, running = placed.item["status"]["nodeInfo"], placed.gpu.driver_version
         changes = not f"{running}.".startswith(f"{spec.version}.")

@@ -1,11 +1,12 @@
 """The agent's DaemonSet."""
 
-from gpuyard.controller import holders, kinds
+from gpuyard.controller import holders
 from gpuyard.controller.components.agent_pod import NAME, pod_spec
 from gpuyard.controller.components.driver_access import additions
 from gpuyard.controller.components.placement import placement, stranded
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 
 AGENT_LABELS = {"app.kubernetes.io/name": NAME}

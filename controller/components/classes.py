@@ -3,10 +3,11 @@
 import json
 
 from gpuyard.api.modes import Mode
-from gpuyard.controller import device_classes, kinds
+from gpuyard.controller import device_classes
 from gpuyard.controller.device_classes import DeviceClass
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 
 

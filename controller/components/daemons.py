@@ -11,12 +11,13 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.lifecycle.names import LOADING_LABEL, restraint_label
 from gpuyard.api.modes import MODE_LABEL, Mode
-from gpuyard.controller import kinds, references
+from gpuyard.controller import references
 from gpuyard.controller.components import placement
 from gpuyard.controller.components.agent import RESTARTED_AT, counts
 from gpuyard.controller.components.agent_pod import PORT_NAME, pull_secrets
 from gpuyard.controller.plan import PART_LABEL, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 from gpuyard.kube.placement import required_terms
 from gpuyard.vendors.daemon import Daemon

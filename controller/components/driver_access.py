@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuyard.api.modes import Mode
-from gpuyard.controller import kinds
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 from gpuyard.vendors.host import LIBRARY_PATH
 

@@ -1,11 +1,11 @@
 """The DeviceClasses that GPUClasses ask for."""
 
 from gpuyard.api.modes import Mode
-from gpuyard.controller import kinds
 from gpuyard.controller.components.classes import manifest
 from gpuyard.controller.device_classes import DeviceClass
 from gpuyard.controller.plan import PART_LABEL, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 
 _PART = "gpu-class"
 

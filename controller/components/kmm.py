@@ -1,11 +1,11 @@
 """The Module through which Kernel Module Management loads an out-of-tree Intel driver."""
 
-from gpuyard.controller import kinds
 from gpuyard.controller.components import placement
 from gpuyard.controller.components.agent_pod import pull_secrets
 from gpuyard.controller.components.daemons import ACCOUNT
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 from gpuyard.kube.kinds import is_deleted
 from gpuyard.vendors.intel.models import VENDOR

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from gpuyard.api.modes import Mode
 from gpuyard.api.text import first_few
-from gpuyard.controller import kinds
 from gpuyard.controller.components.quotas import claimable, gpu_totals, host_totals, share
 from gpuyard.controller.kueue_config import mapping_lines
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 
 _KINDS = (kinds.FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)

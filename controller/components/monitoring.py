@@ -1,11 +1,11 @@
 """The Services and ServiceMonitors through which Prometheus finds us, and the alerts."""
 
 from gpuyard.api.history import CONTROLLER
-from gpuyard.controller import kinds
 from gpuyard.controller.components import alerts, daemons
 from gpuyard.controller.components.agent_pod import NAME, PORT, PORT_NAME
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 
 _CONTROLLER_PORT = 8081

@@ -7,11 +7,11 @@ from pathlib import PurePosixPath
 
 from gpuyard.api.configs import MPS_FOLDER
 from gpuyard.api.modes import Mode
-from gpuyard.controller import kinds
 from gpuyard.controller.components.agent_pod import PRIVILEGED, pull_secrets, unexpanded
 from gpuyard.controller.components.daemons import ACCOUNT
 from gpuyard.controller.plan import PART_LABEL, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 from gpuyard.kube.pods import only_on
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from gpuyard.controller import kinds
 from gpuyard.controller.plan import Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 from gpuyard.vendors.registry import dialects
 from gpuyard.vendors.stack import FeatureRule, PciMatch

@@ -4,11 +4,11 @@ import re
 
 from gpuyard.api.lifecycle.names import UNVALIDATED_TAINT
 from gpuyard.api.policy.spec import PolicySpec
-from gpuyard.controller import kinds
 from gpuyard.controller.components.nfd import GPU_LABEL, selects_agents
 from gpuyard.controller.holders import Holder
 from gpuyard.controller.scheduling import admits
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 from gpuyard.kube.placement import required_terms
 from gpuyard.vendors.registry import dialects

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.lifecycle.names import DRIVER_LABEL
-from gpuyard.controller import kinds
 from gpuyard.controller.components.agent import counts
 from gpuyard.controller.components.agent_pod import PRIVILEGED, pull_secrets
 from gpuyard.controller.components.daemons import ACCOUNT
 from gpuyard.controller.plan import PART_LABEL, Component, Plan, Verdict
 from gpuyard.controller.scheduling import admits
 from gpuyard.controller.snapshot import Snapshot
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 from gpuyard.vendors.nvidia.dialect import pods
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pydantic import BaseModel, Field, ValidationError
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.controller.kinds import CONFIG_MAP
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import CONFIG_MAP
 
 NAME = "gpuyard-disruptions"
 KEY = "ledger.json"

@@ -4,11 +4,10 @@ from collections import Counter
 from http import HTTPStatus
 
 from gpuyard.controller.disruption.occupants import Occupant
-from gpuyard.controller.kinds import POD
 from gpuyard.daemon.events import Events, about_node
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import is_deleted
+from gpuyard.kube.kinds import POD, is_deleted
 
 ENDING = "ending"
 

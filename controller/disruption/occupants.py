@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field, ValidationError
 from gpuyard.api.errors import GpuyardError
 from gpuyard.controller.inventory.journals import Address, RemoteJournal, addresses
 from gpuyard.controller.inventory.slots import Allocation, Slot, card
-from gpuyard.controller.kinds import CLAIM, POD
 from gpuyard.controller.observer import Observer
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import CLAIM, POD
 from gpuyard.kube.pods import full_name
 
 

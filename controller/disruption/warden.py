@@ -19,7 +19,6 @@ from gpuyard.controller.disruption.cordons import Progress
 from gpuyard.controller.disruption.eviction import ENDING, Evictor
 from gpuyard.controller.disruption.occupants import Finder, Occupancy
 from gpuyard.controller.inventory.slots import Slot, by_node, in_use
-from gpuyard.controller.kinds import CORDON
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Verdict
 from gpuyard.controller.reports import write_status
@@ -27,6 +26,7 @@ from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.daemon.events import Events
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions, is_true
+from gpuyard.kube.kinds import CORDON
 
 DRAIN, UNHEALTHY = "drain", "unhealthy"
 

@@ -8,10 +8,10 @@ from gpuyard.api.gpuclass.members import SHARING_LABEL, GpuClass
 from gpuyard.controller.gpuclasses.variants import Member, Resolved, resolve
 from gpuyard.controller.index import Index
 from gpuyard.controller.inventory.slots import Looks, Slot
-from gpuyard.controller.kinds import GPU_CLASS
 from gpuyard.controller.reports import write_status
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import condition
+from gpuyard.kube.kinds import GPU_CLASS
 
 
 class Roster:

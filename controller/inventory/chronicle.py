@@ -13,13 +13,13 @@ from gpuyard.api.policy.inventory import Inventory
 from gpuyard.controller.inventory.crew import Crew
 from gpuyard.controller.inventory.journals import Address, RemoteJournal, addresses
 from gpuyard.controller.inventory.store import Store
-from gpuyard.controller.kinds import NAMESPACE
 from gpuyard.controller.observer import Observer
 from gpuyard.daemon.chore import Chore
 from gpuyard.inventory.history.database import Database
 from gpuyard.inventory.history.page import parse
 from gpuyard.inventory.history.scribe import Scribe
 from gpuyard.kube.client import Client
+from gpuyard.kube.kinds import NAMESPACE
 
 _UPKEEP_SECONDS = 60
 _STORE_SECONDS = 120

@@ -7,8 +7,8 @@ from gpuyard.api import exporters
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.policy.inventory import Exporter
 from gpuyard.api.text import decode
-from gpuyard.controller.kinds import SECRET
 from gpuyard.kube.client import Client
+from gpuyard.kube.kinds import SECRET
 
 
 @dataclass(frozen=True, repr=False)

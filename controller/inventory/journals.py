@@ -12,11 +12,11 @@ from gpuyard.api import journal
 from gpuyard.api.history import CONTROLLER
 from gpuyard.api.text import url_host
 from gpuyard.controller.components.agent_pod import PORT
-from gpuyard.controller.kinds import ACCOUNT
 from gpuyard.controller.summaries import AgentPod, Node
 from gpuyard.inventory.history import page
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError, explained, refusal
+from gpuyard.kube.kinds import ACCOUNT
 
 _TOKEN_SECONDS = 3600
 _CONNECT_SECONDS = 5

@@ -9,12 +9,12 @@ from gpuyard.controller.installation import Settings
 from gpuyard.controller.inventory.chronicle import Chronicle
 from gpuyard.controller.inventory.exports import Exports
 from gpuyard.controller.inventory.steward import Steward
-from gpuyard.controller.kinds import DEPLOYMENT
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Verdict
 from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.inventory.history.database import Database
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import DEPLOYMENT
 
 _REVIEW_SECONDS = 1
 _NAMED = 3

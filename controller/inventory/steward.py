@@ -11,12 +11,12 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.physical.names import CONTROLLER_MANAGER
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller.inventory import labels, phases
-from gpuyard.controller.kinds import NODE, PHYSICAL_GPU
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.summaries import Node
 from gpuyard.daemon.chore import Chore
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import NODE, PHYSICAL_GPU
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from gpuyard.api.physical.names import ConditionType
 from gpuyard.api.telemetry import Family, Series
 from gpuyard.controller.apply import converge, is_ours
 from gpuyard.controller.inventory.slots import Slot, whole
-from gpuyard.controller.kinds import DAEMON_SET, DRIVER, NODE, POD
 from gpuyard.controller.lifecycle import pools
 from gpuyard.controller.lifecycle.pools import Placement, Pool
 from gpuyard.controller.lifecycle.work import (
@@ -31,6 +30,7 @@ from gpuyard.controller.reports import write_status
 from gpuyard.controller.summaries import DriverPod, Node
 from gpuyard.kube.client import Client, Json, label_selector, timestamp
 from gpuyard.kube.conditions import condition, is_true
+from gpuyard.kube.kinds import DAEMON_SET, DRIVER, NODE, POD
 from gpuyard.vendors.nvidia.dialect import pods
 from gpuyard.vendors.nvidia.readings import VENDOR
 

@@ -16,12 +16,12 @@ from gpuyard.api.lifecycle import record as records
 from gpuyard.api.lifecycle.names import RECORD_ANNOTATION, Step
 from gpuyard.api.lifecycle.record import Current, Outcome, Record
 from gpuyard.controller.disruption.budget import Budget
-from gpuyard.controller.kinds import NODE
 from gpuyard.controller.lifecycle import admission, marks
 from gpuyard.controller.lifecycle.work import NO_RECORD, Failure, Rollout, Task, Waiting
 from gpuyard.controller.summaries import Node
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.errors import ApiError
+from gpuyard.kube.kinds import NODE
 
 log = logging.getLogger(__name__)
 

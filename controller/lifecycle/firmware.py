@@ -11,7 +11,6 @@ from gpuyard.api.gpu import pci_id
 from gpuyard.api.lifecycle.firmware import FIXED, MAX_NODES, FirmwareSpec, FirmwareStatus, State
 from gpuyard.api.lifecycle.names import Step, digest
 from gpuyard.api.lifecycle.record import Current
-from gpuyard.controller.kinds import FIRMWARE
 from gpuyard.controller.lifecycle import pods
 from gpuyard.controller.lifecycle.jobs import TRIAL_SECONDS, Jobs, job_name
 from gpuyard.controller.lifecycle.work import (
@@ -27,6 +26,7 @@ from gpuyard.controller.lifecycle.work import (
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.reports import write_status
 from gpuyard.kube.client import Client, Json
+from gpuyard.kube.kinds import FIRMWARE
 from gpuyard.vendors.intel.models import VENDOR
 from gpuyard.vendors.intel.pods import flash_command
 

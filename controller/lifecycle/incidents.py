@@ -1,19 +1,32 @@
-"""A recovery plan's events, as data: which GPUs need one, and which approval lets it go ahead."""
+"""A recovery plan's events, as data: which GPUs need one, which approval lets it go ahead, and its states."""
 
 import hashlib
 import re
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from gpuyard.api.gpu import Trouble, pci_id
 from gpuyard.api.health import FaultKind
-from gpuyard.api.lifecycle.recovery import NVIDIA_RESET, REFLASH, Approval, Event, EventState, RecoverySpec
+from gpuyard.api.lifecycle.names import digest
+from gpuyard.api.lifecycle.recovery import (
+    MAX_STATE_MESSAGE,
+    NVIDIA_RESET,
+    REFLASH,
+    Approval,
+    Event,
+    EventState,
+    RecoverySpec,
+)
 from gpuyard.api.physical.names import ConditionType
 from gpuyard.controller.inventory.slots import Slot
 from gpuyard.controller.lifecycle.work import View
 from gpuyard.controller.summaries import Node
+from gpuyard.kube.client import timestamp
 from gpuyard.kube.conditions import conditions, is_true
 from gpuyard.vendors.intel.models import VENDOR as INTEL
 from gpuyard.vendors.nvidia.readings import VENDOR as NVIDIA
+
+APPROVED = (EventState.BLOCKED, EventState.DRAINING, EventState.IN_PROGRESS)
 
 _MAX_NODE = 26
 # Heat and a failed remap are not among them: no reset cures those.
@@ -55,7 +68,74 @@ def event_id(node: str, type_: str, address: str) -> str:
     return f"evt-{node}-{type_}-{re.sub('[:.]', '-', address.removeprefix('0000:'))}"
 
 
-def approval(spec: RecoverySpec, event: Event, node: Node, used: Collection[str | None]) -> Approval | None:
+def with_approval(view: View, spec: RecoverySpec, event: Event, used: set[str | None]) -> Event:
+    if event.state in (*APPROVED, EventState.SUCCEEDED) or event.node_name not in view.nodes:
+        return event
+    found = _approval(spec, event, view.nodes[event.node_name], used)
+    type_ = found.override.recovery_type if found and found.override else event.recovery_type.suggested_type
+    if type_ == REFLASH and not (spec.firmware and spec.firmware.source.container_source):
+        return in_state(event, EventState.MISSING_FIRMWARE, "set firmware.source.containerSource")
+    if (type_ == NVIDIA_RESET) != (spec.default_reset_type == NVIDIA_RESET):
+        return in_state(
+            event, event.state, f"its approval chooses {type_}, which is for another vendor's cards"
+        )
+    if not found:
+        return (
+            in_state(event, EventState.WAITING_APPROVAL, None)
+            if event.state is EventState.MISSING_FIRMWARE
+            else event
+        )
+    kind = event.recovery_type.model_copy(update={"type": type_})
+    return in_state(
+        event,
+        EventState.BLOCKED,
+        None,
+        approval_id=found.id,
+        approval_matched_at=timestamp(),
+        recovery_type=kind,
+    )
+
+
+def attempt(event: Event) -> str:
+    return digest(event.approval_id, event.approval_matched_at, event.retry_count)
+
+
+def is_unknown(view: View, event: Event) -> bool:
+    """A card whose driver is let go of, or is not up, has not shown that it is well."""
+    own = [
+        s
+        for s in view.slots.get(event.node_name, ())
+        if s.gpu and s.gpu.address == event.gpu_bdf and s.gpu.on_bus
+    ]
+    return any(
+        is_true(s.item, ConditionType.SELECTED) and not is_true(s.item, ConditionType.DRIVER_READY)
+        for s in own
+    )
+
+
+def in_state(event: Event, state: EventState, message: str | None, **more: Any) -> Event:
+    said = message[:MAX_STATE_MESSAGE] if message else None
+    return event.model_copy(update={"state": state, "state_message": said, **more})
+
+
+def unapproved(event: Event, state: EventState, message: str, **more: Any) -> Event:
+    fields = "approval_id", "approval_matched_at", "image_verify_generation", "job_name", "drain_started_at"
+    return in_state(
+        event,
+        state,
+        message,
+        **dict.fromkeys((*fields, "pods_blocking_drain", "claims_blocking_reset")),
+        **more,
+    )
+
+
+def failed(spec: RecoverySpec, event: Event, why: str) -> Event:
+    state = EventState.FAILED if event.retry_count >= spec.max_retries else EventState.WAITING_APPROVAL
+    past = [*(event.past_jobs or ()), *filter(None, [event.job_name])][-10:] or None
+    return unapproved(event, state, why, retry_count=event.retry_count + 1, past_jobs=past)
+
+
+def _approval(spec: RecoverySpec, event: Event, node: Node, used: Collection[str | None]) -> Approval | None:
     """One that names the event comes first. `used` has those that events have, and may not be marked yet."""
     for own in sorted(spec.approvals, key=lambda own: own.event_id is None):
         if own.consumed or (own.id in used and not own.persistent):

@@ -6,11 +6,11 @@ from collections.abc import Collection
 from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.lifecycle.names import digest
-from gpuyard.controller.kinds import JOB, POD
 from gpuyard.controller.lifecycle.work import Failure
 from gpuyard.controller.plan import PART_LABEL
 from gpuyard.kube.client import Client, Json, label_selector
 from gpuyard.kube.conditions import conditions, is_true
+from gpuyard.kube.kinds import JOB, POD
 from gpuyard.kube.pods import pod_trouble
 
 TRIAL_SECONDS = 300

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from gpuyard.api.lifecycle.recovery import NVIDIA_RESET, REFLASH, Event, RecoverySpec
 from gpuyard.controller.components.agent_pod import PRIVILEGED, pull_secrets, unexpanded
 from gpuyard.controller.components.daemons import ACCOUNT
 from gpuyard.controller.lifecycle.work import View
 from gpuyard.kube.client import Json
 from gpuyard.kube.pods import RESTRICTED
-from gpuyard.vendors.intel.pods import CONTENT, STAGING
+from gpuyard.vendors.intel.pods import CONTENT, STAGING, recovery_command
 
 _STAGED = {"name": "update", "mountPath": STAGING}
 _STAGING_VOLUME = {"name": "update", "emptyDir": {"medium": "Memory", "sizeLimit": "64Mi"}}
@@ -84,3 +85,16 @@ def nvidia_reset(view: View, slots: Sequence[str]) -> Json:
 
 def _host(view: View, name: str, path: str) -> Json:
     return {"name": name, "hostPath": {"path": str(PurePosixPath(view.installation.host_root, path))}}
+
+
+def recovery(view: View, spec: RecoverySpec, event: Event, *, trial: bool = False) -> Json:
+    if (type_ := event.recovery_type.type) == NVIDIA_RESET or not spec.xpu_smi:
+        return base(view) | nvidia_reset(view, [event.gpu_bdf])
+    firmware = spec.firmware if type_ == REFLASH else None
+    source, file = (firmware.source.container_source, firmware.file) if firmware else (None, None)
+    tool = {
+        "image": spec.xpu_smi.image,
+        "imagePullPolicy": spec.xpu_smi.pull_policy,
+        "command": recovery_command(type_, event.gpu_bdf, file),
+    }
+    return base(view) | intel(view, tool, source.name if source else None, [file or ""], trial=trial)

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.lifecycle.driver import DriverSpec
 from gpuyard.api.lifecycle.names import DRIVER_LABEL, digest
-from gpuyard.controller import kinds
 from gpuyard.controller.components.daemons import ACCOUNT
 from gpuyard.controller.inventory.slots import whole
 from gpuyard.controller.lifecycle.work import View
 from gpuyard.controller.plan import PART_LABEL
 from gpuyard.controller.summaries import DRIVER_DIGEST, DRIVER_NAME, Node
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
 from gpuyard.vendors.nvidia.dialect import pods
 from gpuyard.vendors.nvidia.readings import VENDOR

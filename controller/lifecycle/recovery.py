@@ -2,18 +2,16 @@
 
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any
 
 from pydantic import ValidationError
 
 from gpuyard.api.lifecycle import recovery as api
-from gpuyard.api.lifecycle.names import Step, digest
+from gpuyard.api.lifecycle.names import Step
 from gpuyard.api.lifecycle.record import Current
 from gpuyard.api.lifecycle.recovery import (
     NVIDIA_RESET,
@@ -23,11 +21,11 @@ from gpuyard.api.lifecycle.recovery import (
     RecoverySpec,
     RecoveryStatus,
 )
-from gpuyard.api.physical.names import ConditionType
-from gpuyard.api.telemetry import Family, Series
-from gpuyard.controller.kinds import RECOVERY
+from gpuyard.api.telemetry import Series
 from gpuyard.controller.lifecycle import incidents, pods
+from gpuyard.controller.lifecycle.incidents import APPROVED, attempt, failed, in_state, is_unknown, unapproved
 from gpuyard.controller.lifecycle.jobs import TRIAL_SECONDS, Jobs, job_name
+from gpuyard.controller.lifecycle.recovery_metrics import Meter
 from gpuyard.controller.lifecycle.work import (
     Failure,
     Manner,
@@ -41,23 +39,10 @@ from gpuyard.controller.lifecycle.work import (
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.reports import write_status
 from gpuyard.kube.client import Client, Json, timestamp
-from gpuyard.kube.conditions import is_true
-from gpuyard.vendors.intel.pods import recovery_command
+from gpuyard.kube.kinds import RECOVERY
 
 _VERDICT_SECONDS = 60
 _SHOWN_SECONDS = 600
-_APPROVED = (EventState.BLOCKED, EventState.DRAINING, EventState.IN_PROGRESS)
-_COUNTERS = {
-    name: Family(f"gpu_recovery_{name}_total", "counter", text)
-    for name, text in (
-        ("events", "GPUs that came to need recovery."),
-        ("attempts", "Recoveries that were approved."),
-        ("outcomes", "Those that have ended."),
-        ("overrides", "Approvals that chose another type."),
-    )
-}
-_EVENTS = Family("gpu_recovery_events", "gauge", "A plan's events.")
-_PLAN_STATE = Family("gpu_recovery_plan_state", "gauge", "1 for the state that a plan is in.")
 
 
 @dataclass(frozen=True)
@@ -84,15 +69,10 @@ class Recovery:
         self._jobs = jobs
         self._blocking = blocking
         self._plans: list[_Plan] = []
-        self._counts = Counter[tuple[str, tuple[tuple[str, str], ...]]]()
+        self._meter = Meter()
 
     def series(self) -> Iterator[Series]:
-        yield from ((_COUNTERS[name], dict(labels), count) for (name, labels), count in self._counts.items())
-        for plan in self._plans:
-            yield _PLAN_STATE, {"plan": plan.name, "state": plan.status.state or "idle"}, 1
-            kinds = Counter((e.node_name, e.recovery_type.type, e.state.value) for e in plan.status.events)
-            for (node, type_, state), count in kinds.items():
-                yield _EVENTS, {"plan": plan.name, "node": node, "type": type_, "state": state}, count
+        return self._meter.series({plan.name: plan.status for plan in self._plans})
 
     async def rollouts(self, view: View) -> list[Rollout]:
         self._plans = list(_read(self._observer.recovery.values()))
@@ -114,10 +94,10 @@ class Recovery:
             plan.owner(event),
             incidents.vendor_of(plan.spec),
         )
-        reflash, revision = event.recovery_type.type == REFLASH, _attempt(event)
+        reflash, revision = event.recovery_type.type == REFLASH, attempt(event)
         slots = [event.gpu_bdf] if reflash else addresses(view.cards(node, vendor))
         due = (
-            event.state in _APPROVED
+            event.state in APPROVED
             and event.image_verify_generation
             and not view.record(node).outcome(owner, revision)
         )
@@ -134,7 +114,7 @@ class Recovery:
         timeouts = plan.spec.timeouts
         seconds = timeouts.reflash_seconds if event.recovery_type.type == REFLASH else timeouts.reset_seconds
         return await self._jobs.run(
-            _job(plan, event), plan.owner(event), node, _pod(view, plan.spec, event), seconds
+            _job(plan, event), plan.owner(event), node, pods.recovery(view, plan.spec, event), seconds
         )
 
     async def _mark_approvals(self, plan: _Plan) -> bool:
@@ -162,7 +142,7 @@ class Recovery:
             need = needed.pop((event.node_name, event.gpu_bdf), None)
             if after := await self._followed(view, plan, event, need, waiting):
                 events.append(after)
-        return [self._with_approval(view, plan, own, used) for own in (*events, *needed.values())][
+        return [incidents.with_approval(view, plan.spec, own, used) for own in (*events, *needed.values())][
             : api.MAX_EVENTS
         ]
 
@@ -170,27 +150,27 @@ class Recovery:
         self, view: View, plan: _Plan, event: Event, need: Event | None, waiting: Waiting
     ) -> Event | None:
         node, owner = event.node_name, plan.owner(event)
-        current, outcome = view.current(node, owner), view.record(node).outcome(owner, _attempt(event))
+        current, outcome = view.current(node, owner), view.record(node).outcome(owner, attempt(event))
         if event.state is EventState.SUCCEEDED:
             age = time.time() - datetime.fromisoformat(event.last_updated or timestamp(0)).timestamp()
             return need or (event if age < _SHOWN_SECONDS else None)
-        if event.state in _APPROVED and outcome:
-            done = _in(event, EventState.SUCCEEDED, "the GPU is healthy again")
-            return _failed(plan, event, outcome.failure) if outcome.failure else done
+        if event.state in APPROVED and outcome:
+            done = in_state(event, EventState.SUCCEEDED, "the GPU is healthy again")
+            return failed(plan.spec, event, outcome.failure) if outcome.failure else done
         if not (current and current.step.reached(Step.RELEASING)):
-            if (need and need.id != event.id) or not (need or _is_unknown(view, event)):
+            if (need and need.id != event.id) or not (need or is_unknown(view, event)):
                 return need  # It has healed by itself, or has got worse and needs an approval of its own.
-            if event.state in _APPROVED and all(own.id != event.approval_id for own in plan.spec.approvals):
-                return _unapproved(event, EventState.WAITING_APPROVAL, "its approval was withdrawn")
-        if event.state not in _APPROVED:
+            if event.state in APPROVED and all(own.id != event.approval_id for own in plan.spec.approvals):
+                return unapproved(event, EventState.WAITING_APPROVAL, "its approval was withdrawn")
+        if event.state not in APPROVED:
             return event
         if not event.image_verify_generation:
             return await self._with_images_tried(view, plan, event)
         if not current:
-            return _in(event, EventState.BLOCKED, waiting.get((owner, node)))
+            return in_state(event, EventState.BLOCKED, waiting.get((owner, node)))
         event = event.model_copy(update={"drain_started_at": timestamp(current.started)})
         if current.step.reached(Step.ACTING):
-            return _in(
+            return in_state(
                 event,
                 EventState.IN_PROGRESS,
                 current.blocker,
@@ -199,7 +179,7 @@ class Recovery:
                 claims_blocking_reset=None,
             )
         pods_, claims = self._blocking.get(node) or None, self._claims(view, event)
-        return _in(
+        return in_state(
             event,
             EventState.DRAINING,
             current.blocker,
@@ -222,53 +202,24 @@ class Recovery:
     async def _with_images_tried(self, view: View, plan: _Plan, event: Event) -> Event:
         if not (plan.spec.skip_image_verification or event.recovery_type.type == NVIDIA_RESET):
             name, pod = (
-                job_name(f"recovery-check-{event.id}", plan.name, _attempt(event)),
-                _pod(view, plan.spec, event, trial=True),
+                job_name(f"recovery-check-{event.id}", plan.name, attempt(event)),
+                pods.recovery(view, plan.spec, event, trial=True),
             )
             self.polling = True
             try:
                 if blocker := await self._jobs.run(
                     name, plan.owner(event), event.node_name, pod, TRIAL_SECONDS, trial=True
                 ):
-                    return _in(event, EventState.BLOCKED, f"trying the images: {blocker}")
+                    return in_state(event, EventState.BLOCKED, f"trying the images: {blocker}")
             except Failure as failure:
-                return _failed(plan, event, str(failure))
-        return _in(
+                return failed(plan.spec, event, str(failure))
+        return in_state(
             event, EventState.BLOCKED, None, image_verify_generation=plan.item["metadata"]["generation"]
-        )
-
-    def _with_approval(self, view: View, plan: _Plan, event: Event, used: set[str | None]) -> Event:
-        if event.state in (*_APPROVED, EventState.SUCCEEDED) or event.node_name not in view.nodes:
-            return event
-        found = incidents.approval(plan.spec, event, view.nodes[event.node_name], used)
-        type_ = (
-            found.override.recovery_type if found and found.override else event.recovery_type.suggested_type
-        )
-        if type_ == REFLASH and not (plan.spec.firmware and plan.spec.firmware.source.container_source):
-            return _in(event, EventState.MISSING_FIRMWARE, "set firmware.source.containerSource")
-        if (type_ == NVIDIA_RESET) != (plan.spec.default_reset_type == NVIDIA_RESET):
-            return _in(
-                event, event.state, f"its approval chooses {type_}, which is for another vendor's cards"
-            )
-        if not found:
-            return (
-                _in(event, EventState.WAITING_APPROVAL, None)
-                if event.state is EventState.MISSING_FIRMWARE
-                else event
-            )
-        kind = event.recovery_type.model_copy(update={"type": type_})
-        return _in(
-            event,
-            EventState.BLOCKED,
-            None,
-            approval_id=found.id,
-            approval_matched_at=timestamp(),
-            recovery_type=kind,
         )
 
     async def _write(self, plan: _Plan, events: Sequence[Event]) -> None:
         before, messages = {e.id: e for e in plan.status.events}, list(plan.status.messages)
-        stamped, counted = list[Event](), list[tuple[str, dict[str, str]]]()
+        stamped, counted = list[Event](), list[tuple[Event | None, Event]]()
         for event in events:
             old = before.pop(event.id, None)
             if not old or (old.state, old.retry_count) != (event.state, event.retry_count):
@@ -277,7 +228,7 @@ class Recovery:
                     f"{timestamp()} {event.id}: {event.state}"
                     + f", {event.state_message}" * bool(event.state_message)
                 )
-                counted += _news(plan.name, old, event)
+                counted.append((old, event))
             stamped.append(event)
         messages += [f"{timestamp()} {id_}: removed" for id_ in before]
         states = {event.state for event in events} - {EventState.SUCCEEDED}
@@ -291,7 +242,8 @@ class Recovery:
         dumped = [event.model_dump(mode="json", by_alias=True, exclude_none=True) for event in stamped]
         status = {"state": state, "messages": messages[-api.MAX_MESSAGES :], "events": dumped}
         if await write_status(self._client, RECOVERY, plan.item, status):
-            self._counts.update((name, tuple(labels.items())) for name, labels in counted)
+            for old, event in counted:
+                self._meter.count(plan.name, old, event)
 
 
 def _read(items: Sequence[Json]) -> Iterator[_Plan]:
@@ -306,73 +258,5 @@ def _read(items: Sequence[Json]) -> Iterator[_Plan]:
             )
 
 
-def _attempt(event: Event) -> str:
-    return digest(event.approval_id, event.approval_matched_at, event.retry_count)
-
-
 def _job(plan: _Plan, event: Event) -> str:
-    return job_name(f"recovery-{event.id}-{event.retry_count + 1}", plan.name, _attempt(event))
-
-
-def _pod(view: View, spec: RecoverySpec, event: Event, *, trial: bool = False) -> Json:
-    if (type_ := event.recovery_type.type) == NVIDIA_RESET or not spec.xpu_smi:
-        return pods.base(view) | pods.nvidia_reset(view, [event.gpu_bdf])
-    firmware = spec.firmware if type_ == REFLASH else None
-    source, file = (firmware.source.container_source, firmware.file) if firmware else (None, None)
-    tool = {
-        "image": spec.xpu_smi.image,
-        "imagePullPolicy": spec.xpu_smi.pull_policy,
-        "command": recovery_command(type_, event.gpu_bdf, file),
-    }
-    return pods.base(view) | pods.intel(
-        view, tool, source.name if source else None, [file or ""], trial=trial
-    )
-
-
-def _is_unknown(view: View, event: Event) -> bool:
-    """A card whose driver is let go of, or is not up, has not shown that it is well."""
-    own = [
-        s
-        for s in view.slots.get(event.node_name, ())
-        if s.gpu and s.gpu.address == event.gpu_bdf and s.gpu.on_bus
-    ]
-    return any(
-        is_true(s.item, ConditionType.SELECTED) and not is_true(s.item, ConditionType.DRIVER_READY)
-        for s in own
-    )
-
-
-def _in(event: Event, state: EventState, message: str | None, **more: Any) -> Event:
-    said = message[: api.MAX_STATE_MESSAGE] if message else None
-    return event.model_copy(update={"state": state, "state_message": said, **more})
-
-
-def _unapproved(event: Event, state: EventState, message: str, **more: Any) -> Event:
-    attempt = "approval_id", "approval_matched_at", "image_verify_generation", "job_name", "drain_started_at"
-    return _in(
-        event,
-        state,
-        message,
-        **dict.fromkeys((*attempt, "pods_blocking_drain", "claims_blocking_reset")),
-        **more,
-    )
-
-
-def _failed(plan: _Plan, event: Event, why: str) -> Event:
-    state = EventState.FAILED if event.retry_count >= plan.spec.max_retries else EventState.WAITING_APPROVAL
-    past = [*(event.past_jobs or ()), *filter(None, [event.job_name])][-10:] or None
-    return _unapproved(event, state, why, retry_count=event.retry_count + 1, past_jobs=past)
-
-
-def _news(plan: str, old: Event | None, event: Event) -> Iterator[tuple[str, dict[str, str]]]:
-    """What the counters count of one change."""
-    type_, suggested = event.recovery_type.type, event.recovery_type.suggested_type
-    if not old or old.state is EventState.SUCCEEDED:
-        yield "events", {"plan": plan, "type": suggested, "reason": event.reason}
-    if old and (event.state is EventState.SUCCEEDED or event.retry_count > old.retry_count):
-        result = "succeeded" if event.state is EventState.SUCCEEDED else "failed"
-        yield "outcomes", {"plan": plan, "type": old.recovery_type.type, "result": result}
-    if event.approval_id and not (old and _attempt(old) == _attempt(event)):
-        yield "attempts", {"plan": plan, "type": type_}
-        if type_ != suggested:
-            yield "overrides", {"plan": plan, "suggested_type": suggested, "chosen_type": type_}
+    return job_name(f"recovery-{event.id}-{event.retry_count + 1}", plan.name, attempt(event))

@@ -11,7 +11,6 @@ from gpuyard.api.text import first_few
 from gpuyard.controller.disruption.eviction import ENDING, Evictor
 from gpuyard.controller.disruption.occupants import Finder, Occupant
 from gpuyard.controller.inventory.slots import Slot
-from gpuyard.controller.kinds import POD
 from gpuyard.controller.lifecycle import fitness
 from gpuyard.controller.lifecycle.engine import CAUSE
 from gpuyard.controller.lifecycle.jobs import Jobs
@@ -20,7 +19,7 @@ from gpuyard.controller.lifecycle.work import Failure, Removal, Rollout, View, a
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions, is_true
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import is_deleted
+from gpuyard.kube.kinds import POD, is_deleted
 from gpuyard.kube.pods import UNFINISHED, controllers, full_name, spared
 
 _NAMED = 10

@@ -9,13 +9,13 @@ from gpuyard.api.lifecycle.record import Current, Validation
 from gpuyard.api.lifecycle.stages import Result, verdict
 from gpuyard.api.telemetry import Family, Series
 from gpuyard.controller.inventory.slots import whole
-from gpuyard.controller.kinds import NODE
 from gpuyard.controller.lifecycle import trials
 from gpuyard.controller.lifecycle.validator import Validator
 from gpuyard.controller.lifecycle.work import View
 from gpuyard.controller.summaries import Node
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import condition
+from gpuyard.kube.kinds import NODE
 from gpuyard.kube.taints import set_taint
 
 AT_ONCE = 20

@@ -9,14 +9,13 @@ from gpuyard.api.lifecycle import record
 from gpuyard.api.lifecycle.names import VALIDATE_ANNOTATION, VALIDATION_ANNOTATION, digest
 from gpuyard.api.lifecycle.record import Validation
 from gpuyard.api.lifecycle.stages import INJECTION, MAX_MESSAGE, Result, Stage, verdict
-from gpuyard.controller.kinds import CLAIM, NODE, POD
 from gpuyard.controller.lifecycle import trials
 from gpuyard.controller.lifecycle.work import View
 from gpuyard.controller.plan import PART_LABEL
 from gpuyard.controller.summaries import Node
 from gpuyard.kube.client import Client, label_selector
 from gpuyard.kube.conditions import conditions
-from gpuyard.kube.kinds import Kind, is_deleted
+from gpuyard.kube.kinds import CLAIM, NODE, POD, Kind, is_deleted
 from gpuyard.kube.pods import ending, pod_trouble
 
 _LABELS = MANAGED_BY | {PART_LABEL: "validation"}

@@ -1,7 +1,6 @@
 """Finds the two settings of a node for want of which pods get no GPU. It changes nothing."""
 
 import asyncio
-import json
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import Mode
 from gpuyard.daemon.chore import Chore
 from gpuyard.kubeletplugin.notices import Notices
-from gpuyard.kubeletplugin.runtimes import cri
+from gpuyard.kubeletplugin.runtimes import cri, documents
 from gpuyard.kubeletplugin.settings import Settings
 from gpuyard.kubeletplugin.state import Node, NodeState
 from gpuyard.vendors.host import Host, list_names, read_text, resolve
@@ -81,6 +80,6 @@ def _kubelet_flags(host: Host) -> dict[str, str]:
 
 
 def _docker_cdi(host: Host) -> bool | None:
-    with suppress(ValueError, KeyError, TypeError, RecursionError):
-        return bool(json.loads(read_text(host.path("/etc/docker/daemon.json")) or "")["features"]["cdi"])
+    with suppress(GpuyardError, OSError, KeyError, TypeError):
+        return bool(documents.read(host.path("/etc/docker/daemon.json"))["features"]["cdi"])
     return None

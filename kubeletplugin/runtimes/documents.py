@@ -6,15 +6,16 @@ import tomllib
 from collections.abc import MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import tomlkit
 
+from gpuyard.api.documents import MAX_DEPTH, is_too_deep
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.text import decode
 
 MAX_BYTES = 2**20
-MAX_DEPTH = 32
 # tomllib's time and memory grow with the square of a dotted key's parts.
 _PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_PART}\.){{{MAX_DEPTH}}}")
@@ -40,13 +41,18 @@ def parse(data: bytes, name: str) -> Document:
         if _LONG_KEY.search(text := decode(data)):
             raise RecursionError
         document = json.loads(text.strip() or "{}") if name.lower().endswith(".json") else tomllib.loads(text)
-        if isinstance(document, dict) and _depth(document) <= MAX_DEPTH:
+        if isinstance(document, dict) and not is_too_deep(document):
             return document
     except ValueError as error:
         raise GpuyardError(f"{name} cannot be read: {error}") from None
     except RecursionError:
         pass
     raise GpuyardError(f"{name} must be a table of settings, {MAX_DEPTH} levels deep at most")
+
+
+def read(path: Path) -> Document:
+    with path.open("rb") as file:
+        return parse(file.read(MAX_BYTES + 1), path.name)
 
 
 def find(document: Any, key: Sequence[str]) -> Any:
@@ -104,8 +110,3 @@ def _apply(document: MutableMapping[str, Any], changes: Sequence[Edit]) -> None:
         for depth in range(len(tables) - 1, change.existing, -1):
             if not tables[depth]:
                 del tables[depth - 1][change.key[depth - 1]]
-
-
-def _depth(value: object) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)

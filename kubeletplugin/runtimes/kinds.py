@@ -175,7 +175,7 @@ class Crio(Runtime):
     def _others(self) -> list[Document]:
         own = self.host.path(self.config)
         paths = [own.parent.with_name("crio.conf"), *sorted(own.parent.glob("[!.]*"))]
-        return [documents.parse(p.read_bytes(), p.name) for p in paths if p.is_file() and p != own]
+        return [documents.read(p) for p in paths if p.is_file() and p != own]
 
 
 class CrioHook(Crio):

@@ -2,6 +2,8 @@
 
 import json
 import signal
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import pytest
 
@@ -152,3 +154,33 @@ def test_evictions_are_opt_in_and_capped_until_somebody_looks_even_across_a_rest
     site.change(disruption={"maxUnavailable": 3})
     site.wait_for("EvictionReady", "Watching")
     until("the last", lambda: living(site) == ["diagnosis", "neighbour"])
+
+
+def test_an_agent_that_lies_gets_no_pod_of_another_node_evicted(site):
+    class Liar(BaseHTTPRequestHandler):
+        def do_GET(self):
+            lie = {"slot": SLOTS[0], "resource": NVIDIA_GPU, "device": "any"}
+            body = json.dumps({"holders": [lie | {"pod": f"default/{name}"} for name in ("own", "victim")]})
+            self.send_response(200 if self.path.startswith("/holders") else 404)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        def log_message(self, *_):
+            pass
+
+    site.open()
+    rig, other = site.node("l4"), site.node()
+    port = int(rig.start().url().rpartition(":")[2])
+    site.wait_for_phases(rig, "Ready")
+    site.kubectl_gpu("cordon", serials(rig)[0], "--reason=test")
+    rig.agent.process.stop(signal.SIGKILL)
+    for name, own in (("own", rig), ("victim", other)):
+        spec = {"nodeName": own.node.name, "containers": [{"name": "main", "image": "none"}]}
+        site.add(pods("default"), name, spec=spec | {"terminationGracePeriodSeconds": 0})
+    server = site.enter_context(ThreadingHTTPServer(("127.0.0.1", port), Liar))
+    Thread(target=server.serve_forever, daemon=True).start()
+    site.callback(server.shutdown)
+    site.api.patch(cordon := f"{CORDONS}/serial-{serials(rig)[0]}", {"spec": {"drain": True}})
+    until("it to have been believed", lambda: "default/victim" in str(site.api.get(cordon)["status"]))
+    assert living(site) == ["victim"]

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from e2e.chart import NAMESPACE
+from e2e.forks import Entry
 from e2e.kubeapi import claims, pods
 from e2e.waiting import settles, until
 from tests.cluster.rig import request
@@ -175,3 +176,29 @@ def test_short_jobs_that_end_while_the_controller_is_down_are_there_with_their_w
     site.history(lambda found: of_kind(found, "fault") and of_kind(found, "gap"), pod="default/unlucky")
     rows = site.ask("history", "--pod=unlucky").stdout.splitlines()[1:]
     assert {row.split()[2] for row in rows} == {"hold", "gap", "fault"}
+
+
+def test_an_idle_agent_sends_only_its_watches(site, real):
+    """All its intervals are short, and so is its trust in the controller's token."""
+    impatient = Entry("tests.inventory.impatient:main")
+    flags = "--pod-mapper-interval=0.05", "--rescan-interval=0.1", "--api-timeout=2"
+    real.restart(*flags, command=[impatient])
+    real.run_pod("train")
+    site.history(pod="default/train")
+
+    def is_quiet_while_its_journal_is_read():
+        site.cluster.audit.news()
+        asked, seen = [], len(site.history(pod="default/train"))
+        real.host.fault(SLOTS[0], f"xid={xids.pop()}")  # One that is only recorded.
+        site.history(lambda found: len(found) > seen, pod="default/train")
+        until(
+            "every watch to be renewed",
+            lambda: asked.extend(site.cluster.audit.news()) or verbs(asked).count("watch") > 6,
+        )
+        return set(verbs(asked)) == {"watch"}
+
+    def verbs(asked):
+        return [own.verb for own in asked if own.account == "gpuyard-agent"]
+
+    xids = [13, 31, 43, 45]
+    assert any(is_quiet_while_its_journal_is_read() for _ in range(len(xids)))

@@ -92,6 +92,15 @@ def test_a_page_that_comes_late_or_twice_changes_nothing(scribe, tmp_path):
     assert (told(scribe, 6), waiting(scribe)) == ([("placement", 1, None), ("a/p", 1, 3)], [1])
 
 
+def test_a_node_that_sends_anothers_journal_changes_nothing_of_that_nodes(scribe, tmp_path):
+    record(journal := Journal(tmp_path / "journal", "n1"), 10, "vision/train")
+    pull(scribe, journal, 10)
+    record(journal, 20)
+    pull(scribe, journal, 20, node="n2")
+    (hold,) = accounts.holds(scribe.database, "n1", 20)["holds"]
+    assert (hold["pod"], accounts.holds(scribe.database, "n2", 21)["holds"]) == ("vision/train", [])
+
+
 def test_an_overflow_a_lost_journal_and_silence_are_gaps(scribe, tmp_path):
     journal = Journal(tmp_path / "journal", "n1", limit=1)
     record(journal, 1, "a/lost-end")

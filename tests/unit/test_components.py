@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 from gpuyard.api.policy.effect import without_effect
 from gpuyard.api.policy.spec import PolicySpec
-from gpuyard.controller import kinds
+from gpuyard.controller import owned
 from gpuyard.controller.components import agent, classes, nfd, placement, quotas
 from gpuyard.controller.installation import Installation
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.scheduling import admits
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.controller.summaries import AgentPod, Definition, Node
+from gpuyard.kube import kinds
 from tests.names import NVIDIA, NVIDIA_GPU
 from tests.policies import node_affinity
 
@@ -24,7 +25,7 @@ def spec(**fields):
 
 
 def snapshot(policy=None, made=None, **fields):
-    made = dict.fromkeys(kinds.MADE, ()) if made is None else made
+    made = dict.fromkeys(owned.MADE, ()) if made is None else made
     return Snapshot(policy or spec(), Installation("gpuyard", "image"), made, **fields)
 
 

@@ -78,11 +78,12 @@ async def crashing(work, lines):
             raise Crash
         return trace
 
+    before = sys.gettrace()
     sys.settrace(trace)
     try:
         return await work
     finally:
-        sys.settrace(None)
+        sys.settrace(before)
 
 
 @pytest.fixture

@@ -104,12 +104,13 @@ def test_a_later_releases_fields_survive_our_writes(node):
         "[]",
         "\0" * 100,
         "[" * 100_000,
+        VERSION_1.replace('"ns",', '"ns", "new": ' + "[" * 40 + "]" * 40 + ","),
         " " * (5 * 2**20),
         VERSION_1.replace('"version": 1', '"version": 2'),
         VERSION_1.replace("false", '"no"'),
         VERSION_1.replace('"uid": "a"', '"uid": "../a"'),
     ],
-    ids=["empty", "cut", "list", "zeros", "nested", "huge", "newer", "mistyped", "path"],
+    ids=["empty", "cut", "list", "zeros", "nested", "deep", "huge", "newer", "mistyped", "path"],
 )
 def test_an_unreadable_checkpoint_is_set_aside_and_rebuilt_from_the_cdi_files(node, damaged):
     node.ledger.prepare([claim("a", 0, 1), claim("monitor", 2, admin=True)])

@@ -8,11 +8,10 @@ from gpuyard.api.attributes import DOMAIN
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.cli.kubectl.answers import counted, some
 from gpuyard.cli.kubectl.doctor.findings import Finding, Result, version
-from gpuyard.controller.kinds import DAEMON_SET, NAMESPACE
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import DEVICE_CLASS, NODE, POD, SLICE
+from gpuyard.kube.kinds import DAEMON_SET, DEVICE_CLASS, NAMESPACE, NODE, POD, SLICE
 
 _FOR_DRA, _OLDEST = (1, 34, 2), (1, 31)
 _CRASHES = (1, 34, 3)

@@ -6,10 +6,9 @@ from gpuyard.api.labels import MANAGED_BY
 from gpuyard.cli.kubectl.answers import some
 from gpuyard.cli.kubectl.doctor.findings import Finding, Result, version
 from gpuyard.cli.kubectl.scheduling import demand, stock
-from gpuyard.controller.kinds import CLUSTER_QUEUE, CONFIG_MAP
 from gpuyard.controller.kueue_config import KueueConfig, mapping_lines
 from gpuyard.kube.client import Client, Json
-from gpuyard.kube.kinds import POD
+from gpuyard.kube.kinds import CLUSTER_QUEUE, CONFIG_MAP, POD
 
 _CHECK = "kueue"
 _COUNTS_FROM, _BY_DEFAULT_FROM = (0, 14), (0, 18)

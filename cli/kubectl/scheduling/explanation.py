@@ -12,14 +12,12 @@ from gpuyard.cli.kubectl.fleet import if_allowed
 from gpuyard.cli.kubectl.scheduling import demand, stock
 from gpuyard.cli.kubectl.scheduling.diagnosis import Cause, Finding, diagnose
 from gpuyard.cli.kubectl.scheduling.selectors import CelError, Unsupported
-from gpuyard.controller.kinds import CLAIM_TEMPLATE, JOB
 from gpuyard.kube.client import Client, Json
 from gpuyard.kube.conditions import conditions
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import CLAIM, POD, Kind, is_deleted
+from gpuyard.kube.kinds import CLAIM, CLAIM_TEMPLATE, EVENT, JOB, POD, Kind, is_deleted
 from gpuyard.kube.pods import extended_resources, pod_trouble
 
-_EVENT = Kind("v1", "Event", "events")
 _WORKLOADS = [
     Kind(f"kueue.x-k8s.io/{version}", "Workload", "workloads") for version in ("v1beta2", "v1beta1")
 ]
@@ -93,8 +91,11 @@ class Explainer:
                 "It cannot be told, as you may not list the GPUs.",
                 "Ask for the ClusterRole gpuyard-tenant.",
             )
-        guessed = " A GPU that is shared or has virtual functions counts as full once any pod has it."
-        return found if own.exact or not found.counts else replace(found, message=found.message + guessed)
+        return (
+            found
+            if own.exact or not found.counts
+            else replace(found, message=f"{found.message} {stock.GUESS}")
+        )
 
     async def queued(self, item: Json) -> Finding:
         """For a pod or a Job."""
@@ -135,7 +136,7 @@ class Explainer:
         if status.get("phase") != "Pending":
             return Finding(Cause.NONE, f"It is {status.get('phase')} on {node}.")
         query = {"fieldSelector": f"involvedObject.uid={pod['metadata']['uid']}"}
-        events = await if_allowed(self._client.items(_EVENT.path(pod["metadata"]["namespace"]), query)) or []
+        events = await if_allowed(self._client.items(EVENT.path(pod["metadata"]["namespace"]), query)) or []
         told = [own for own in events if own["reason"] != "Scheduled" and own["reason"] != "FailedScheduling"]
         last = max(told, key=lambda own: own.get("lastTimestamp") or own.get("eventTime") or "", default={})
         if last.get("reason") == "FailedPrepareDynamicResources":

@@ -17,6 +17,8 @@ from gpuyard.kube.kinds import CLAIM, DEVICE_CLASS, GPU_CLASS, NODE, PHYSICAL_GP
 from gpuyard.kubeletplugin import slices
 from gpuyard.vendors.registry import dialects
 
+GUESS = "A GPU that is shared or has virtual functions counts as full once any pod has it."
+
 
 @dataclass
 class Stock:

@@ -40,11 +40,7 @@ async def free(client: Client, name: str | None, selector: str | None) -> Answer
         except (CelError, Unsupported) as error:
             notes.append(f"{own} is left out, as {error}")
     notes += [] if rows else ["No device is in that class." if name else "No GPU is on offer."]
-    notes += (
-        []
-        if found.exact
-        else ["A GPU that is shared or has virtual functions counts as full once any pod has it."]
-    )
+    notes += [] if found.exact else [stock.GUESS]
     bad = bool(name) and not any(row["free"] for row in rows)
     return Answer({"classes": rows, "exact": found.exact}, [Table(rows, _COLUMNS), *notes], bad)
 
