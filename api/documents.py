@@ -11,6 +11,7 @@ from gpuyard.api.text import decode
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
+_TOO_DEEP = f"nests more than {MAX_DEPTH} deep"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -21,7 +22,7 @@ def load_json(data: bytes) -> Any:
             return document
     except RecursionError:
         pass
-    raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+    raise ValueError(f"it {_TOO_DEEP}")
 
 
 def is_too_deep(document: object) -> bool:
@@ -40,8 +41,12 @@ def load_yaml(text: str, source: str) -> Any:
         return yaml.load(text, _LOADER)
     # A tag that does not fit its value gets through PyYAML as whatever Python raised.
     except (yaml.YAMLError, ValueError, OverflowError, LookupError, AttributeError, TypeError) as error:
+        # libyaml has a limit of its own, which it can reach while it looks ahead.
+        if "nesting depth" in str(getattr(error, "problem", "")):
+            raise GpuyardError(f"{source} {_TOO_DEEP}") from None
         mark = getattr(error, "problem_mark", None)
-        line = f" at line {mark.line + 1}" if mark else ""
+        # It puts the end of the text on a line that is not there.
+        line = f" at line {min(mark.line + 1, len(text.splitlines()))}" if mark else ""
         raise GpuyardError(f"{source} is not valid YAML{line}") from None
 
 
@@ -65,6 +70,6 @@ def _check_size(text: str, source: str) -> None:
             size, height = 1, 0
         count, heights[-1] = count + size, max(heights[-1], height)
         if len(open_) + height > MAX_DEPTH:
-            raise GpuyardError(f"{source} nests more than {MAX_DEPTH} deep")
+            raise GpuyardError(f"{source} {_TOO_DEEP}")
         if count > MAX_VALUES:
             raise GpuyardError(f"{source} has more than {MAX_VALUES:,} values")

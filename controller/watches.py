@@ -123,7 +123,7 @@ class Watches:
                 self._asked[task] = kind, time.monotonic()
                 self._missed.pop(kind, None)
             try:
-                response = await self._attempt(request, send, index)
+                response, rest = await self._attempt(request, send, index)
             except ApiError as error:
                 if error.status in LOST_PLACE and "watch" in request.url.query:
                     # kopf lists again only if it is told so inside the stream, as this makes the server do.
@@ -133,15 +133,19 @@ class Watches:
                 if self._problems.get(task) != (kind, str(error)) and error.status != HTTPStatus.NOT_FOUND:
                     log.warning("%s", error)
                 self._problems[task] = kind, str(error)
+                await asyncio.sleep(next(retries))
             else:
                 self._problems.pop(task, None)
-                return response
-            await asyncio.sleep(next(retries))
+                if not rest:
+                    return response
+                # kopf gets the last page alone, since it would start a task for each object.
+                request.url = request.url.update_query({"continue": rest})
 
     async def _attempt(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType, index: Index[Any] | None
-    ) -> aiohttp.ClientResponse:
-        what, listing = f"GET {request.url.path}", index and "watch" not in request.url.query
+    ) -> tuple[aiohttp.ClientResponse, str]:
+        """With the token of the next page, if this is a listing that has one."""
+        what, listing, rest = f"GET {request.url.path}", index and "watch" not in request.url.query, ""
         seconds = self._client.timeout * (_LISTING_TIMEOUTS - 1 if listing else 1)
         with explained(what, seconds):
             async with asyncio.timeout(seconds):
@@ -150,10 +154,10 @@ class Watches:
                     raise await refusal(what, response)
                 if index and listing:
                     page = json.loads(await response.read())
-                    first, last = "continue" not in request.url.query, not page["metadata"].get("continue")
+                    rest = page["metadata"].get("continue", "")
                     for own in (own for own in self._indexes if own.kind == index.kind):
-                        own.load(page["items"], first=first, last=last)
-        return response
+                        own.load(page["items"], first="continue" not in request.url.query, last=not rest)
+        return response, rest
 
 
 class _NoEssence(kopf.DiffBaseStorage):
