@@ -22,6 +22,7 @@ from gpuyard.controller.owned import OF_PEERS
 from gpuyard.controller.policies import NO_CRD
 from gpuyard.controller.reconciler import Reconciler
 from gpuyard.daemon import endpoints, metrics
+from gpuyard.daemon.chore import end
 from gpuyard.daemon.events import Events
 from gpuyard.inventory.history.database import Database
 from gpuyard.kube import kinds
@@ -70,9 +71,7 @@ async def run(settings: Settings, installation: Installation) -> None:
 
             async def stop() -> None:
                 log.info("stopping")
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
+                await end(tasks)
                 await lease.release()
 
             await reconciler.watches.run(stop)

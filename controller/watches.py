@@ -18,7 +18,7 @@ import aiohttp
 import kopf
 
 from gpuyard.controller.index import Index
-from gpuyard.daemon.chore import retry_pauses
+from gpuyard.daemon.chore import end, retry_pauses
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError, explained, refusal
 from gpuyard.kube.kinds import Kind
@@ -75,10 +75,7 @@ class Watches:
 
         async def clean_up(**_: Any) -> None:
             # kopf closes the session under the requests that it has lost track of, and then waits for them.
-            requesting = list(self._requesting)
-            for task in requesting:
-                task.cancel()
-            await asyncio.gather(*requesting, return_exceptions=True)
+            await end(self._requesting)
             await cleanup()
 
         kopf.on.login(registry=registry)(log_in)
@@ -92,9 +89,16 @@ class Watches:
                 settings.watching.field_selectors[resource] = index.fields
         # Its default would look up the user's name, which the image's user lacks, and the host's, in DNS.
         identity: Any = "gpuyard"
-        await kopf.operator(
+        ours = asyncio.all_tasks()
+        roots = await kopf.spawn_tasks(
             registry=registry, settings=settings, identity=identity, clusterwide=True, standalone=True
         )
+        async with asyncio.TaskGroup() as group:
+            running = group.create_task(kopf.run_tasks(roots, ignored=ours))
+            await asyncio.wait(roots, return_when=asyncio.FIRST_COMPLETED)
+            # kopf cancels each watch once, and would wait for ever for one that took that for a timeout.
+            while not (await asyncio.wait([running], timeout=1))[0]:
+                await end(self._requesting)
 
     def _settings(self) -> kopf.OperatorSettings:
         settings, timeout = kopf.OperatorSettings(), self._client.timeout

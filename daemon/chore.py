@@ -4,8 +4,9 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from gpuyard.api.errors import GpuyardError
 
@@ -15,6 +16,7 @@ STARTING = "starting"
 
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 2.0
+_ENDING_SECONDS = 3
 
 
 class Fatal(GpuyardError):
@@ -27,6 +29,15 @@ def retry_pauses(last: float = _LAST_RETRY_SECONDS) -> Iterator[float]:
     while True:
         yield longest * random.uniform(0.5, 1)
         longest = min(longest * 2, last)
+
+
+async def end(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancels them until they have ended, since a library may swallow one cancellation."""
+    pending = set(tasks)
+    while pending:
+        for task in pending:
+            task.cancel()
+        _, pending = await asyncio.wait(pending, timeout=_ENDING_SECONDS)
 
 
 class Chore:

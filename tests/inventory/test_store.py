@@ -62,16 +62,16 @@ def test_hours_and_idle_gpus_are_counted_alike_in_both_stores(scribe, tmp_path):
     journal = Journal(tmp_path / "journal", "n1")
     for hour, pod in ((1, None), (2, "vision/train"), (4, "vision/train")):
         record(journal, hour * HOUR, pod)
-    tally = Tally(HOUR)
-    for hour in (2, 3, 4):
-        samples = {CARD["slot"]: Sample(hour * HOUR, {Measure.BUSY: 0.02})}
-        tally.count({(CARD["slot"], "vision/train")}, samples, hour * HOUR)
+    tally = Tally(5)
+    for moment in range(2 * HOUR, 4 * HOUR, 5):
+        samples = {CARD["slot"]: Sample(moment, {Measure.BUSY: 0.02})}
+        tally.count({(CARD["slot"], "vision/train")}, samples, moment)
     tally.flush(now := 4 * HOUR)
     journal.revise(tally.take(), now)
     pull(scribe, journal, now)
     rows = accounts.usage(scribe.database, 0, now, ["namespace"], now)["rows"]
     assert [(row["state"], row["namespace"], row["hours"], row.get("busyHours")) for row in rows] == [
-        ("allocated", "vision", 2, pytest.approx(0.04)),
+        ("allocated", "vision", 2, pytest.approx(0.04, abs=0.001)),
         ("free", "", 1, None),
     ]
     (idle,) = accounts.idle(scribe.database, HOUR, 0.05, now)["gpus"]

@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.daemon.chore import Chore
+from gpuyard.daemon.chore import Chore, end
 
 
 def running(chore, script):
@@ -66,3 +66,21 @@ def test_fresh_is_not_satisfied_by_a_step_that_was_already_running():
         assert (len(steps), chore.stuck(patience=0)) == (2, None)
 
     running(chore := Chore("test", step, None), script)
+
+
+def test_a_task_that_swallows_a_cancellation_is_still_ended(monkeypatch):
+    monkeypatch.setattr("gpuyard.daemon.chore._ENDING_SECONDS", 0.01)
+
+    async def stubborn(began):
+        began.set()
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+
+    async def run():
+        task = asyncio.create_task(stubborn(began := asyncio.Event()))
+        await began.wait()
+        await end([task])
+        return task.cancelled()
+
+    assert asyncio.run(run())
