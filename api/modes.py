@@ -24,7 +24,7 @@ class ByPath(StrEnum):
 
 def labelled_mode(labels: Mapping[str, str]) -> Mode | None:
     """None if the node has no such label, or one that names no mode."""
-    return next((mode for mode in Mode if mode == labels.get(MODE_LABEL, "").lower()), None)
+    return Mode.__members__.get(labels[MODE_LABEL].upper()) if MODE_LABEL in labels else None
 
 
 class MigStrategy(StrEnum):

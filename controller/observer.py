@@ -32,6 +32,7 @@ _PAUSE_SECONDS, _SECONDS_A_NODE = 0.05, 0.0004
 class Observer:
     def __init__(self, client: Client, installation: Installation, reconcile: Chore) -> None:
         changed = partial(self.nudge, reconcile)
+        rolled = partial(changed, leisure=5)  # A rollout changes pods for minutes on end.
         self._client = client
         self._installation = installation
         here, ours = f"metadata.namespace={installation.namespace}", label_selector(MANAGED_BY)
@@ -40,7 +41,7 @@ class Observer:
         self.nodes = Index(kinds.NODE, Node.of, changed)
         self.slices = Index(kinds.SLICE, Slice.of, changed)
         pods = f"app.kubernetes.io/name in ({AGENT},{summaries.DRIVER_NAME})"  # A kind has one watch.
-        self.agents = Index(kinds.POD, AgentPod.of, changed, labels=pods, fields=here)
+        self.agents = Index(kinds.POD, AgentPod.of, rolled, labels=pods, fields=here)
         self.driver_pods = Index(kinds.POD, summaries.DriverPod.of, labels=pods, fields=here)
         self.drivers = Index(kinds.DRIVER, _itself)
         self.firmware = Index(kinds.FIRMWARE, _itself)
@@ -52,7 +53,7 @@ class Observer:
         self.cordons = Index(kinds.CORDON, _itself)
         self.layouts = Index(kinds.LAYOUT, _itself)
         self._gpu_classes = Index(kinds.GPU_CLASS, _itself, changed)
-        self.daemon_sets = Index(kinds.DAEMON_SET, summaries.version, changed, fields=here)
+        self.daemon_sets = Index(kinds.DAEMON_SET, summaries.version, rolled, fields=here)
         self.essential: list[Index[Any]] = [self.definitions, self.nodes, self.agents, self._kueue]
         """No pass runs until these have been listed."""
         others = (

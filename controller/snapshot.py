@@ -1,11 +1,13 @@
 """The cluster at one moment, as the components see it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.api.policy.spec import PolicySpec
+from gpuyard.controller.device_classes import Traits
 from gpuyard.controller.gpuclasses.variants import Resolved
 from gpuyard.controller.holders import Holder
 from gpuyard.controller.installation import AGENT, Installation
@@ -87,6 +89,16 @@ class Snapshot:
         return [item for item in slices if item.generation == newest[item.driver, item.pool]]
 
     @cached_property
+    def on_offer(self) -> tuple[Counter[Traits], Counter[Traits]]:
+        """Their devices, and their alternatives."""
+        devices, alternatives = Counter[Traits](), Counter[Traits]()
+        for item in self.current_slices:
+            for totals, own in ((devices, item.devices), (alternatives, item.alternatives)):
+                for traits, count in own.items():
+                    totals[traits] += count
+        return devices, alternatives
+
+    @cached_property
     def plugin_gpus(self) -> dict[str, int]:
         """By resource."""
         names = [name for dialect in self.dialects for name in dialect.stack.resources]
@@ -102,6 +114,4 @@ class Snapshot:
 
     @property
     def gpu_count(self) -> int:
-        return sum(sum(item.devices.values()) for item in self.current_slices) + sum(
-            self.plugin_gpus.values()
-        )
+        return self.on_offer[0].total() + sum(self.plugin_gpus.values())

@@ -149,10 +149,13 @@ class Client:
             "PATCH", path, {"fieldManager": manager}, body, "application/merge-patch+json"
         )
 
-    async def apply(self, path: str, body: Json, manager: str) -> Json:
+    async def apply(self, path: str, body: Json, manager: str) -> None:
         """On the server's side, taking over any field that another manager has."""
-        query = {"fieldManager": manager, "force": "true"}
-        return await self._call("PATCH", path, query, body, "application/apply-patch+yaml")
+        query = {"fieldManager": manager, "force": "true", "includeObject": "None"}
+        # The answer is not used, and a table is the shortest that can be asked for.
+        forms = {"Content-Type": "application/apply-patch+yaml", "Accept": f"{_TABLE},{_JSON}"}
+        async with self._response("PATCH", path, query, body, forms, self.timeout) as response:
+            _object(await response.read(), "metadata")
 
     async def delete(self, path: str, metadata: Json) -> None:
         """Only if the object is still the one that `metadata` describes. One that has gone is no error."""

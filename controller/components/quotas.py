@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from gpuyard.controller import device_classes
 from gpuyard.controller.components import classes, gpu_classes
-from gpuyard.controller.device_classes import TOKEN, DeviceClass, Traits
+from gpuyard.controller.device_classes import TOKEN, DeviceClass
 from gpuyard.controller.kueue_config import KueueConfig
 from gpuyard.controller.snapshot import Snapshot
 
@@ -19,7 +19,7 @@ def gpu_totals(snapshot: Snapshot) -> dict[str, int]:
     config, totals = snapshot.kueue_config or KueueConfig(), Counter(snapshot.plugin_gpus)
     usual = device_classes.usual(snapshot.spec.vendors)
     counted = [*usual, *(own for own in _further(snapshot) if own.name in config.quota_names)]
-    devices, alternatives = _on_offer(snapshot)
+    devices, alternatives = snapshot.on_offer
     by_profile = Counter[tuple[str, object]]()
     by_token: dict[object, list[DeviceClass]] = {}  # Or each would be tried on every kind of device.
     for own in counted:
@@ -43,21 +43,13 @@ def gpu_totals(snapshot: Snapshot) -> dict[str, int]:
 
 def claimable(snapshot: Snapshot) -> list[DeviceClass]:
     """The classes that Kueue should know. Those for partitions and VFIO are left out while they are empty."""
-    offered = [traits for counts in _on_offer(snapshot) for traits in counts]
+    offered = [traits for counts in snapshot.on_offer for traits in counts]
     special = [own for own in classes.special(snapshot) if any(map(own.has, offered))]
     return [*device_classes.usual(snapshot.spec.vendors), *special, *gpu_classes.generated(snapshot)]
 
 
 def _further(snapshot: Snapshot) -> list[DeviceClass]:
     return [*classes.special(snapshot), *gpu_classes.generated(snapshot)]
-
-
-def _on_offer(snapshot: Snapshot) -> tuple[Counter[Traits], Counter[Traits]]:
-    devices, alternatives = Counter[Traits](), Counter[Traits]()
-    for item in snapshot.current_slices:
-        devices.update(item.devices)
-        alternatives.update(item.alternatives)
-    return devices, alternatives
 
 
 def host_totals(snapshot: Snapshot) -> dict[str, int]:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
 
 import aiohttp
 
@@ -75,10 +74,13 @@ class Chronicle:
         self._settings: Inventory | None = None
         self._known: set[str] = set()
         self._crew = Crew(self._follower)
-        muster = partial(observer.nudge, self.roster, leisure=2)
-        self._ports = observer.slots.grouped(lambda slot: [(slot.node, slot.host_port)], lambda _: muster())
-        observer.nodes.listen(muster)
-        observer.agents.listen(muster)
+
+        def moved(_: object) -> None:
+            observer.nudge(self.roster, leisure=2)
+
+        self._ports = observer.slots.grouped(lambda slot: [(slot.node, slot.host_port)], moved)
+        observer.nodes.grouped(lambda node: [(node.name, node.address)], moved)
+        observer.agents.grouped(lambda pod: [pod] if pod.address else [], moved)
 
     def follow(self, settings: Inventory | None) -> None:
         if settings != self._settings:

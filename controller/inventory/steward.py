@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from http import HTTPStatus
 
@@ -11,6 +11,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.physical.names import CONTROLLER_MANAGER
 from gpuyard.api.policy.spec import PolicySpec
 from gpuyard.controller.inventory import labels, phases
+from gpuyard.controller.inventory.slots import Slot
 from gpuyard.controller.observer import Observer
 from gpuyard.controller.summaries import Node
 from gpuyard.daemon.chore import Chore
@@ -19,6 +20,8 @@ from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import NODE, PHYSICAL_GPU
 
 log = logging.getLogger(__name__)
+
+_Settle = Callable[[str, list[Slot], PolicySpec], Awaitable[None]]
 
 _WRITERS = 8
 _WAITING_SECONDS = 30
@@ -66,41 +69,41 @@ class Steward:
         async with self._lock:
             if not ((spec := self.spec) and observer.slots.listings and observer.nodes.listings):
                 return
-            due, failures = iter(sorted(self._due)), list[str]()
+            due, self._due, failures = sorted(self._due), set(), dict[str, str]()
 
-            async def writer() -> None:
-                for name in due:
-                    self._due.discard(name)
+            async def writer(names: Iterator[str], settle: _Settle) -> None:
+                for name in names:
                     try:
-                        await self._settle(name, spec)
+                        await settle(name, list(observer.slots_by_node.get(name, {}).values()), spec)
                     except ApiError as error:
                         self._note(name)
-                        failures.append(f"{name}: {error}")
+                        failures.setdefault(name, f"{name}: {error}")
                     self.chore.progress()
 
-            await asyncio.gather(*(writer() for _ in range(_WRITERS)))
+            # Every label first: pods wait for those, and each one that lands wakes a pass over the fleet.
+            for names, settle in ((iter(due), self._label), (iter(due), self._judge)):
+                await asyncio.gather(*(writer(names, settle) for _ in range(_WRITERS)))
         if failures:
-            raise GpuyardError(min(failures) + f"; and {len(failures) - 1} more nodes" * (len(failures) > 1))
+            more = f"; and {len(failures) - 1} more nodes" * (len(failures) > 1)
+            raise GpuyardError(min(failures.values()) + more)
 
-    async def _settle(self, name: str, spec: PolicySpec) -> None:
-        observer = self._observer
-        node = observer.node(name)
-        slots = list(observer.slots_by_node.get(name, {}).values())
-        judge = partial(phases.status, now=time.time(), orphan_after=spec.dra.orphan_after_seconds)
-        statuses = [(slot, judge(slot, claimed=slot.is_among(observer.claimed_cards))) for slot in slots]
+    async def _label(self, name: str, slots: list[Slot], spec: PolicySpec) -> None:
         needed = partial(labels.changes, slots=slots, spec=spec)
-        try:
-            # What we have seen may lag behind our own last patch.
-            if node and needed(node):  # noqa: SIM102
-                if body := await self._client.find(NODE.path(name=node.name)):
-                    await self._patch(body, needed)
-        finally:
-            for slot, status in statuses:
-                if not phases.is_written(slot, status):
-                    await self._apply(slot.name, status)
-        if any(phases.is_waiting(status) for _, status in statuses):
-            self._note(name)
-            self.chore.wake_in(min(spec.dra.orphan_after_seconds, _WAITING_SECONDS))
+        # What we have seen may lag behind our own last patch.
+        if (node := self._observer.node(name)) and needed(node):  # noqa: SIM102
+            if body := await self._client.find(NODE.path(name=name)):
+                await self._patch(body, needed)
+
+    async def _judge(self, name: str, slots: list[Slot], spec: PolicySpec) -> None:
+        grace = spec.dra.orphan_after_seconds
+        for slot in slots:
+            claimed = slot.is_among(self._observer.claimed_cards)
+            status = phases.status(slot, time.time(), claimed=claimed, orphan_after=grace)
+            if not phases.is_written(slot, status):
+                await self._apply(slot.name, status)
+            if phases.is_waiting(status):
+                self._note(name)
+                self.chore.wake_in(min(grace, _WAITING_SECONDS))
 
     async def _patch(self, body: Json, needed: Callable[[Node], labels.Changes]) -> None:
         if changes := needed(node := Node.of(body)):
