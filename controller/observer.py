@@ -124,10 +124,10 @@ class Observer:
         for reason, node, message in sorted(self._notices):
             notices.setdefault(reason, {})[node] = message
         return Snapshot(
-            gpu_classes=self.roster.resolved(),
+            gpu_classes=() if self.lacks(kinds.GPU_CLASS) else self.roster.resolved(),
             mps_claims=frozenset(self._mps) if self.claims.listings else None,
-            claimed_drivers=frozenset(self._claimed_drivers),
-            notices=notices,
+            claimed_drivers=frozenset(self._claimed_drivers) if self.claims.listings or not has_dra else None,
+            notices=notices if self.slots.listings else None,
             spec=spec,
             installation=self._installation,
             made=made,

@@ -40,6 +40,10 @@ class Plan:
     """Whether somebody else's object of the same name serves as well as ours."""
 
 
+NOT_YET = Plan(frozen=True)
+"""What it follows from has not been listed. The objects and the condition stay as they are."""
+
+
 @dataclass(frozen=True)
 class Component:
     condition: str

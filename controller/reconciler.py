@@ -21,7 +21,7 @@ from gpuyard.controller.layouts import Layouts
 from gpuyard.controller.lifecycle.parts import Lifecycle
 from gpuyard.controller.namespace import label_patch
 from gpuyard.controller.observer import Observer
-from gpuyard.controller.plan import Component, Plan, Verdict
+from gpuyard.controller.plan import NOT_YET, Component, Plan, Verdict
 from gpuyard.controller.policies import Policies
 from gpuyard.controller.restarts import Restarts
 from gpuyard.controller.snapshot import Snapshot
@@ -33,10 +33,10 @@ from gpuyard.daemon.metrics import Timings
 from gpuyard.inventory.history.database import Database
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Json
-from gpuyard.kube.conditions import conditions
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import is_deleted
 
+_EVICTION = "EvictionReady"
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
 # For the pods that have claims, which matter only now and then, and for a kind that has no watch yet.
 _POLL_SECONDS = 2
@@ -120,16 +120,17 @@ class Reconciler:
             )
 
     async def _build(self, policy: Json, snapshot: Snapshot, *, leaving: bool) -> dict[str, Verdict]:
-        verdicts = {}
+        verdicts, earlier = {}, status.stored_verdicts(policy)
         for component in COMPONENTS:
             plan = component.plan(snapshot)
-            if verdict := _judge(plan, outcome := await self._converge(component, plan, snapshot)):
+            outcome = await self._converge(component, plan, snapshot)
+            if verdict := earlier.get(component.condition) if plan is NOT_YET else _judge(plan, outcome):
                 verdicts[component.condition] = verdict
             if component is gpu_classes.COMPONENT:
                 await self._report_classes(snapshot, outcome)
-        verdicts |= await self.inventory.verdicts(conditions(policy))
-        if snapshot.spec.health.evict_pods and self.warden.verdict:
-            verdicts["EvictionReady"] = self.warden.verdict
+        verdicts |= await self.inventory.verdicts(earlier)
+        if snapshot.spec.health.evict_pods and (verdict := self.warden.verdict or earlier.get(_EVICTION)):
+            verdicts[_EVICTION] = verdict
         if verdict := self.lifecycle.verdict():
             verdicts["MaintenanceReady"] = verdict
         verdicts[status.CRD_CURRENT] = status.crd_verdict(snapshot)

@@ -38,10 +38,10 @@ class Snapshot:
     """Whether the API server keeps a DeviceClass's `extendedResourceName`."""
     references: References = field(default_factory=dict)
     gpu_classes: Sequence[Resolved] | None = ()
-    """None until they have been listed, as is the next."""
+    """None until they have been listed, as are the next three."""
     mps_claims: frozenset[tuple[str, str, str]] | None = frozenset()
-    claimed_drivers: frozenset[str] = frozenset()
-    notices: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    claimed_drivers: frozenset[str] | None = frozenset()
+    notices: Mapping[str, Mapping[str, str]] | None = field(default_factory=dict)
     """What agents say that they lack, by reason and node."""
     holders: Sequence[Holder] = ()
     """Looked up only when an agent is about to be taken away."""

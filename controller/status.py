@@ -12,7 +12,7 @@ from gpuyard.controller.components import agent, kmm, placement
 from gpuyard.controller.plan import Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube.client import Json
-from gpuyard.kube.conditions import condition
+from gpuyard.kube.conditions import condition, conditions
 
 READY = "Ready"
 CRD_CURRENT = "CRDCurrent"
@@ -33,6 +33,17 @@ def status(policy: Json, verdicts: Mapping[str, Verdict], snapshot: Snapshot | N
         "errors": list(errors),
     }
     return PolicyStatus.model_validate(fields | (_in_force(snapshot) if snapshot else {})).stored()
+
+
+def stored_verdicts(policy: Json) -> dict[str, Verdict]:
+    """For what is not known yet, so that a restart changes no condition."""
+    errors = policy.get("status", {}).get("errors", ())
+    return {
+        name: Verdict(
+            own["status"], own["reason"], own["message"], own["message"][:MAX_MESSAGE] not in errors
+        )
+        for name, own in conditions(policy).items()
+    }
 
 
 def readiness(snapshot: Snapshot, verdicts: Mapping[str, Verdict], essential: set[str]) -> Verdict:

@@ -3,7 +3,7 @@
 from gpuyard.api.modes import Mode
 from gpuyard.controller.components.classes import manifest
 from gpuyard.controller.device_classes import DeviceClass
-from gpuyard.controller.plan import PART_LABEL, Component, Plan, Verdict
+from gpuyard.controller.plan import NOT_YET, PART_LABEL, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube import kinds
 
@@ -26,7 +26,7 @@ def generated(snapshot: Snapshot) -> list[DeviceClass]:
 
 def plan(snapshot: Snapshot) -> Plan:
     if snapshot.gpu_classes is None:
-        return Plan(frozen=True)
+        return NOT_YET
     if not snapshot.gpu_classes or obstacle(snapshot):
         return Plan()
     objects = [

@@ -3,7 +3,7 @@
 from gpuyard.controller.components import placement
 from gpuyard.controller.components.agent_pod import pull_secrets
 from gpuyard.controller.components.daemons import ACCOUNT
-from gpuyard.controller.plan import Component, Plan, Verdict
+from gpuyard.controller.plan import NOT_YET, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
@@ -23,6 +23,8 @@ def plan(snapshot: Snapshot) -> Plan:
             verdict=Verdict("False", "NotInstalled", "KMM is not installed; the Module is made once it is")
         )
     if stored and (state := status(snapshot)) in ("Removing", "Recreating"):
+        if snapshot.claimed_drivers is None:
+            return NOT_YET
         in_use = DRIVER in snapshot.claimed_drivers
         message = (
             "unloading the driver waits for the claims that have Intel GPUs"

@@ -6,7 +6,7 @@ from gpuyard.api.modes import Mode
 from gpuyard.api.text import first_few
 from gpuyard.controller.components.quotas import claimable, gpu_totals, host_totals, share
 from gpuyard.controller.kueue_config import mapping_lines
-from gpuyard.controller.plan import Component, Plan, Verdict
+from gpuyard.controller.plan import NOT_YET, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
@@ -28,6 +28,8 @@ def plan(snapshot: Snapshot) -> Plan:
         return Plan(verdict=Verdict("False", "NotInstalled", message))
     if not queues:
         return Plan(verdict=Verdict("False", "NoQueues", "spec.kueue.equalResources names no queue"))
+    if snapshot.gpu_classes is None:
+        return NOT_YET
     gpus = gpu_totals(snapshot)
     if not gpus:
         message = "no GPU is on offer, so the queues are left as they are"

@@ -9,7 +9,7 @@ from gpuyard.api.configs import MPS_FOLDER
 from gpuyard.api.modes import Mode
 from gpuyard.controller.components.agent_pod import PRIVILEGED, pull_secrets, unexpanded
 from gpuyard.controller.components.daemons import ACCOUNT
-from gpuyard.controller.plan import PART_LABEL, Component, Plan, Verdict
+from gpuyard.controller.plan import NOT_YET, PART_LABEL, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Json
@@ -22,7 +22,7 @@ _PART = "mps"
 
 def plan(snapshot: Snapshot) -> Plan:
     if snapshot.mps_claims is None:
-        return Plan(frozen=True)
+        return NOT_YET
     # One that runs stays, whatever its node's mode has become. Elsewhere, a vendor's driver makes its own.
     running = {item["metadata"]["name"] for item in snapshot.made.get(kinds.DAEMON_SET, ())}
     drivers = {dialect.driver for dialect in snapshot.dialects}

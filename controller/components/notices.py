@@ -1,10 +1,12 @@
 """Says in the policy what the agents find that their nodes or the cluster lack."""
 
-from gpuyard.controller.plan import Component, Plan, Verdict
+from gpuyard.controller.plan import NOT_YET, Component, Plan, Verdict
 from gpuyard.controller.snapshot import Snapshot
 
 
 def plan(snapshot: Snapshot) -> Plan:
+    if snapshot.notices is None:
+        return NOT_YET
     if not (notices := sorted(snapshot.notices.items())):
         return Plan()
     lines = (

@@ -25,8 +25,8 @@ class Roster:
         self._known: tuple[list[GpuClass], dict[Looks, Member]] = [], {}
 
     def resolved(self) -> list[Resolved] | None:
-        """None until both kinds have been listed."""
-        if not (self._classes.listings and self._slots.listings):
+        """None until the classes have been listed, and the GPUs if there is a class."""
+        if not self._classes.listings or (self._classes.size and not self._slots.listings):
             return None
         classes = sorted(map(GpuClass.of, self._classes.values()), key=lambda own: own.name)
         looks = {own: len(slots) for own, slots in self._alike.items()} if classes else {}

@@ -13,7 +13,7 @@ from gpuyard.controller.observer import Observer
 from gpuyard.controller.plan import Verdict
 from gpuyard.daemon.chore import STARTING, Chore
 from gpuyard.inventory.history.database import Database
-from gpuyard.kube.client import Client, Json
+from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import DEPLOYMENT
 
 _REVIEW_SECONDS = 1
@@ -67,8 +67,8 @@ class Inventory:
         self.follow(None)
         await self._steward.clear(spec)
 
-    async def verdicts(self, before: Mapping[str, Json]) -> dict[str, Verdict]:
-        """What is not known yet stays as it was, so that a restart changes no condition."""
+    async def verdicts(self, earlier: Mapping[str, Verdict]) -> dict[str, Verdict]:
+        """What is not known yet stays as it was."""
         found = self._verdicts()
         if not self._settings.history_url and await self._replicas() > 1:
             advice = (
@@ -77,7 +77,6 @@ class Inventory:
             found["HistoryReady"] = Verdict(
                 "False", "ReplicasNeedPostgreSQL", f"there are several replicas, and {advice}"
             )
-        earlier = {name: Verdict(c["status"], c["reason"], c["message"]) for name, c in before.items()}
         return {name: known for name, verdict in found.items() if (known := verdict or earlier.get(name))}
 
     async def _review(self) -> None:

@@ -28,6 +28,8 @@ class Proxy(ThreadingHTTPServer):
         """Bodies that stand in for the server's, by path."""
         self.refusals = []
         """For each, the next request whose body has it gets a 503."""
+        self.held, self.released = None, threading.Event()
+        """A path whose requests wait until they are released."""
         self.silent = False
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -37,6 +39,7 @@ class Proxy(ThreadingHTTPServer):
 
     def __exit__(self, *_):
         self.closing.set()
+        self.released.set()
         self.shutdown()
         self.server_close()
 
@@ -53,6 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
         if refusal := next((own for own in proxy.refusals if own in body), None):
             proxy.refusals.remove(refusal)
             answer = 503, b"overloaded"
+        if self.path.partition("?")[0] == proxy.held:
+            proxy.released.wait()
         if proxy.silent:
             proxy.closing.wait()
         elif self.path in proxy.answers:

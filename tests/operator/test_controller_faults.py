@@ -7,7 +7,7 @@ import pytest
 
 from e2e.controller import ACCOUNT
 from e2e.daemon import GPUYARD
-from e2e.kubeapi import AGENTS, POLICIES, SLICES, KubeApi, claims, pods
+from e2e.kubeapi import AGENTS, GPU_CLASSES, PHYSICAL, POLICIES, SLICES, KubeApi, claims, pods
 from e2e.space import why_no_namespaces
 from e2e.waiting import until
 from tests.cluster.proxy import EXPIRED, Proxy
@@ -93,19 +93,24 @@ def test_an_idle_or_restarted_controller_writes_nothing_and_marks_nothing_that_i
     fleet.add_node("node")
     fleet.add_slice("node", 2)
     fleet.reserve("training", "node")
+    fleet.add(GPU_CLASSES, "gold", apiVersion="gpuyard.dev/v1alpha1", kind="GPUClass")
     others = ("/api/v1/nodes/node", f"{pods('default')}/training", f"{claims('default')}/training")
     before = [fleet.api.get(path)["metadata"] for path in others]
     fleet.start()
     switches = dict.fromkeys(("useNFDLabeling", "resourceMonitoring", "prometheusIntegration"), True)
     fleet.create(**switches, **queues(a=["default/q"]))
-    for condition in ("NodeFeatureRuleReady", "MonitoringReady"):
+    for condition in ("NodeFeatureRuleReady", "MonitoringReady", "GPUClassesReady"):
         fleet.wait_for(condition, "Applied")
     fleet.wait_for("KueueReady", "ConfigurationUnread")
     fleet.wait_for("Ready", "Ready")
     assert fleet.controller.process.stop() == 0
 
+    proxy.held = PHYSICAL  # A large fleet's take long to list.
     fleet.start("--resync-interval=0.1", kubeconfig=proxy.kubeconfig)
     until("many passes", lambda: proxy.count("GET") > 150)
+    proxy.released.set()
+    asked = proxy.count("GET")
+    until("some more", lambda: proxy.count("GET") > asked + 60)
     assert set(proxy.requests) == {"GET", "WATCH", "DRY RUN"}
     assert proxy.count("DRY RUN") <= 2
     fleet.controller.process.stop()
