@@ -86,12 +86,10 @@ class Index(Generic[T]):
             self.when_listed()
             self._changed()
 
-    def put(self, body: Json) -> None:
-        if self._set(body["metadata"]["uid"], self._summarize(body)):
-            self._changed()
-
-    def remove(self, body: Json) -> None:
-        if self._set(body["metadata"]["uid"], None):
+    def take(self, event: Json) -> None:
+        """One of a watch's."""
+        body = event["object"]
+        if self._set(body["metadata"]["uid"], None if event["type"] == "DELETED" else self._summarize(body)):
             self._changed()
 
     def _set(self, uid: str, summary: T | None) -> bool:

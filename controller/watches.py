@@ -6,18 +6,19 @@ fresh listing replaces an index.
 
 import asyncio
 import itertools
-import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import aiohttp
 import kopf
+from pydantic_core import from_json
 
 from gpuyard.controller.index import Index
+from gpuyard.controller.skimming import NUMEROUS, Skimmed
 from gpuyard.daemon.chore import end, retry_pauses
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError, explained, refusal
@@ -156,11 +157,14 @@ class Watches:
                 response = await send(request)
                 if not response.ok and (index or response.status != HTTPStatus.NOT_FOUND):
                     raise await refusal(what, response)
-                if index and listing:
-                    page = json.loads(await response.read())
+                alike = [own for own in self._indexes if index and own.kind == index.kind]
+                if listing:
+                    page = from_json(await response.read())
                     rest = page["metadata"].get("continue", "")
-                    for own in (own for own in self._indexes if own.kind == index.kind):
+                    for own in alike:
                         own.load(page["items"], first="continue" not in request.url.query, last=not rest)
+                elif index and index.kind in NUMEROUS:
+                    response.content = cast("aiohttp.StreamReader", Skimmed(response.content, alike))
         return response, rest
 
 
@@ -180,6 +184,6 @@ class _NoEssence(kopf.DiffBaseStorage):
 def _feeder(index: Index[Any]) -> Callable[..., Any]:
     async def feed(event: Any, **_: Any) -> None:
         if event["type"]:  # It has none in a listing, which the index has had.
-            (index.remove if event["type"] == "DELETED" else index.put)(event["object"])
+            index.take(event)
 
     return feed

@@ -16,7 +16,7 @@ from gpuyard.controller.observer import Observer
 from gpuyard.daemon.chore import Chore
 from gpuyard.inventory.history.database import Database
 from gpuyard.inventory.history.page import parse
-from gpuyard.inventory.history.scribe import Scribe
+from gpuyard.inventory.history.scribe import Cursor, Scribe
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import NAMESPACE
 
@@ -31,23 +31,26 @@ class Follower:
         self.run = self.chore.run
         self.heard = time.monotonic()
         self._node, self.remote, self._chronicle = node, remote, chronicle
-        self._first = True
+        self._cursor: Cursor | None = None
 
     async def _pull(self) -> None:
         chronicle, began = self._chronicle, time.monotonic()
-        asked = await chronicle.store.call(chronicle.scribe.cursor, self._node)
+        known, self._cursor = self._cursor, None
+        asked = known or await chronicle.store.call(chronicle.scribe.cursor, self._node)
         # Until it has answered, the node counts as silent, so the first request does not wait for news.
-        first, self._first = self._first, True
-        wait = 0 if first else journal.MAX_WAIT_SECONDS
+        wait = journal.MAX_WAIT_SECONDS if known else 0
         async with self.remote.read(*asked, wait, chronicle.large_pages) as body:
-            page = await chronicle.store.call(parse, body)
-            if await chronicle.store.call(chronicle.scribe.ingest, self._node, asked, page, time.time()):
-                chronicle.queued()
-        self.heard, self._first = time.monotonic(), False
-        if first:
+            self._cursor, fresh = await chronicle.store.call(self._ingest, asked, body)
+        self.heard = time.monotonic()
+        if fresh:
+            chronicle.queued()
+        if not known:
             chronicle.upkeep.wake_in(1)
-        elif not page.spans and self.heard - began < 1:  # An agent that is stopping does not wait.
+        elif self._cursor == asked and self.heard - began < 1:  # An agent that is stopping does not wait.
             self.chore.rest(0.5)
+
+    def _ingest(self, asked: Cursor, body: bytes) -> tuple[Cursor, bool]:
+        return self._chronicle.scribe.ingest(self._node, asked, parse(body), time.time())
 
 
 class Chronicle:

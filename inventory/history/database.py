@@ -4,13 +4,14 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import Connection, Engine, QueuePool, TableClause, create_engine
+from sqlalchemy import Connection, Engine, Executable, QueuePool, TableClause, create_engine
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
@@ -77,9 +78,15 @@ def upsert(
     connection: Connection, table: TableClause, keys: Sequence[str], rows: list[dict[str, Any]]
 ) -> None:
     if rows:
-        insert = sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
-        changes = {name: insert.excluded[name] for name in rows[0] if name not in keys}
-        connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=changes), rows)
+        connection.execute(_upsert(connection.dialect.name, table, tuple(keys), tuple(rows[0])), rows)
+
+
+@cache
+def _upsert(dialect: str, table: TableClause, keys: tuple[str, ...], columns: tuple[str, ...]) -> Executable:
+    """Building it takes longer than running it."""
+    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    changes = {name: insert.excluded[name] for name in columns if name not in keys}
+    return insert.on_conflict_do_update(index_elements=keys, set_=changes)
 
 
 def _sqlite(folder: Path) -> Engine:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, TableClause, case, delete, select, update
+from sqlalchemy import ColumnElement, Connection, Row, TableClause, bindparam, case, delete, select, update
 
 from gpuyard.api.journal import SILENCE_SECONDS, UNKNOWN_MACHINE, SpanKind
 from gpuyard.inventory.history.database import Database, upsert
@@ -19,6 +19,7 @@ Cursor = tuple[str, int]
 """A journal's ID, and the place in it."""
 
 _PRUNED_AT_ONCE = 5000
+_SOURCE = select(sources).filter_by(cluster=bindparam("cluster"), node=bindparam("node"))
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,11 @@ class Scribe:
         with self.database.transaction(write=False) as db:
             return self._cursor(db, node)
 
-    def ingest(self, node: str, asked: Cursor, page: Page, now: float) -> bool:
-        """Whether there is something new to export. A page that another writer has overtaken is dropped."""
+    def ingest(self, node: str, asked: Cursor, page: Page, now: float) -> tuple[Cursor, bool]:
+        """Where to read on, and whether there is something new to export.
+
+        A page that another writer has overtaken is dropped.
+        """
         rows = {
             row["id"]: row
             for span in page.spans
@@ -51,20 +55,20 @@ class Scribe:
             for row in [self._row(node, f"{page.id} {span.id}", span.kind, span.started, span.ended, data)]
         }
         with self.database.transaction() as db:
-            if self._cursor(db, node) != asked:
-                return False
+            if (stored := self._cursor(db, node)) != asked:
+                return stored, False
             if page.restarted:
                 self._start_over(db, node, page)
             fresh = self._export(db, node, [r for r in rows.values() if r["kind"] == SpanKind.CENSUS], now)
             upsert(db, spans, ("id",), list(rows.values()))
             place = {"journal": page.id, "cursor": page.cursor, "heard": now}
             upsert(db, sources, ("cluster", "node"), [{"cluster": self.cluster, "node": node, **place}])
-        return fresh
+        return (page.id, page.cursor), fresh
 
     def retire(self, node: str, now: float) -> None:
         """For a node that has gone. If it comes back with its journal, that undoes this."""
         with self.database.transaction() as db:
-            if source := db.execute(select(sources).where(self._at(sources, node))).first():
+            if source := self._source(db, node):
                 self._end_all(db, node, source.heard)
                 reason = {"reason": "the node was not heard from again before it was deleted"}
                 gap = self._row(node, f"{source.journal} retired", SpanKind.GAP, source.heard, now, reason)
@@ -105,13 +109,16 @@ class Scribe:
             deleted = db.execute(delete(spans).where(spans.c.id.in_(old.limit(_PRUNED_AT_ONCE))))
             return deleted.rowcount == _PRUNED_AT_ONCE
 
+    def _source(self, db: Connection, node: str) -> Row[Any] | None:
+        return db.execute(_SOURCE, {"cluster": self.cluster, "node": node}).first()
+
     def _cursor(self, db: Connection, node: str) -> Cursor:
-        source = db.execute(select(sources).where(self._at(sources, node))).first()
+        source = self._source(db, node)
         return (source.journal, source.cursor) if source else ("", 0)
 
     def _start_over(self, db: Connection, node: str, page: Page) -> None:
         """The ends of open spans may be among what was lost. Those that go on are in the page."""
-        source = db.execute(select(sources).where(self._at(sources, node))).first()
+        source = self._source(db, node)
         # A new node that has the name of one that went was not missed in between.
         heard = source.heard if source and (source.cursor != RETIRED or source.journal == page.id) else None
         if heard is not None:
