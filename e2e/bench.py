@@ -124,9 +124,8 @@ def bench(peer: str | None, parts: Sequence[str]) -> None:
 
 def _report(runs: dict[str, list[Figures]]) -> None:
     baseline = "measured in this run" if "peer" in runs else "recorded on another machine"
-    table = Table(
-        "", "gpuyard", "peer", "limit", "", box=None, caption=f"Medians of {RUNS} runs. Peer: {baseline}."
-    )
+    caption = f"Medians of {RUNS} runs; the load and the fleets have one. Peer: {baseline}."
+    table = Table("", "gpuyard", "peer", "limit", "", box=None, caption=caption)
     results = {}
     for measure in MEASURES:
         values = {name: [run[measure.key] for run in own if measure.key in run] for name, own in runs.items()}

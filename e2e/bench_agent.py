@@ -22,7 +22,10 @@ from gpuyard.api.labels import MANAGED_BY
 DRIVER = "gpu.nvidia.com"
 GPUS = 8
 CLAIMS = 128
-IDLE_SECONDS = 10
+IDLE_SECONDS = 30
+"""One round of all that an idle agent does."""
+
+_SETTLING_SECONDS = 2
 
 Figures = dict[str, float]
 
@@ -106,6 +109,7 @@ def _measure(cluster: Cluster, node: Node, namespace: str, start: Callable[[], P
         plugin = Plugin(max((node.kubelet_root / "plugins" / DRIVER).glob("*.sock"), key=os.path.getmtime))
         figures["prepare_ms"], figures["unprepare_ms"] = _time_calls(plugin, claims, 1)
         figures["prepare_batch_ms"], _ = _time_calls(plugin, claims, GPUS)
+        time.sleep(_SETTLING_SECONDS)
         before = cpu_ms(process.pid)
         time.sleep(IDLE_SECONDS)
         figures["idle_millicores"] = (cpu_ms(process.pid) - before) / IDLE_SECONDS
