@@ -46,7 +46,7 @@ def set_aside(path: Path) -> Path:
 
 def typed(value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
-        raise Unreadable(f"it has {value!r:.40} where a {kind.__name__} belongs")
+        raise Unreadable(f"it has {value!r:.40} where a value of type {kind.__name__} belongs")
     return value
 
 
