@@ -41,6 +41,8 @@ class Hold:
     devices: tuple[HeldDevice, ...]
     extra: Mapping[str, object] = field(default_factory=dict, compare=False)
     """Fields that a later release stored, kept so that a rollback loses nothing."""
+    pods: tuple[str, ...] = field(default=(), compare=False)
+    """The names of those that it was reserved for when this process prepared it. They are not stored."""
 
     @property
     def key(self) -> Key:

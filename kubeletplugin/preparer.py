@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -60,6 +60,7 @@ class Preparer:
         self._ledger = ledger
         self._pods = pods
         self._hardware = hardware
+        self._reserved_for: dict[Key, tuple[str, ...]] = {}
         # One thread keeps calls in order, and finishes one that the kubelet has given up on.
         self._thread = ThreadPoolExecutor(1, "ledger")
         self.fitter = Fitter(state_dir, node, self.holds, self._reserve)
@@ -80,6 +81,7 @@ class Preparer:
             refused = await self._in_order(self._ledger.prepare, wanted) if wanted else {}
         except GpuyardError as error:
             refused = {hold.key: str(error) for hold, _ in wanted}
+        self._reserved_for |= {hold.key: hold.pods for hold, _ in wanted}
         await self._spread_the_news()
         return {
             claim.uid: refused.get(plan.hold.key, plan.devices) if isinstance(plan, _Plan) else plan
@@ -126,7 +128,9 @@ class Preparer:
 
     async def holds(self) -> Collection[Hold]:
         """It also brings the node's state up to date."""
-        holds = tuple((await self._in_order(self._ledger.holds)).values())
+        found = await self._in_order(self._ledger.holds)
+        self._reserved_for = {key: self._reserved_for.get(key, ()) for key in found}
+        holds = tuple(replace(hold, pods=self._reserved_for[key]) for key, hold in found.items())
         self._node.update(claims=holds)
         return holds
 
@@ -169,7 +173,8 @@ class Preparer:
         await self._pods.confirm()
         gpus = await hardware.find([result.device for result in results])
         wishes = [self._admit(hardware.dialect, claim, *pair) for pair in zip(results, gpus, strict=True)]
-        hold = Hold(driver, claim.uid, claim.namespace, claim.name, tuple(own.device for own in wishes))
+        held, pods = tuple(own.device for own in wishes), tuple(claims.pods(body, claim.uid))
+        hold = Hold(driver, claim.uid, claim.namespace, claim.name, held, pods=pods)
         gpus = await self.fitter.provide(hardware, hold, wishes)
         devices = [
             Device(

@@ -109,7 +109,7 @@ class Tenants:
             self._may_be_annotated = bool(wanted)
 
     async def _unlisted(self, state: NodeState) -> frozenset[Use]:
-        """The kubelet lists no claim that only an init container has, so the claim is asked for its pods."""
+        """The kubelet lists no claim that only an init container has, and no force-deleted pod."""
         self._reserved = {
             hold.key: self._reserved[hold.key] for hold in state.claims if hold.key in self._reserved
         }
@@ -117,10 +117,10 @@ class Tenants:
             if state.usage and hold.key in state.usage.claims:
                 self._reserved[hold.key] = frozenset()
             elif hold.key not in self._reserved and hold.occupied and hold.namespace and hold.name:
-                claim = await claims.fetch(self._client, hold.namespace, hold.name)
+                claim = None if hold.pods else await claims.fetch(self._client, hold.namespace, hold.name)
                 self._reserved[hold.key] = frozenset(
                     Use(f"{hold.namespace}/{pod}", hold.driver, device)
-                    for pod in claims.pods(claim, hold.uid)
+                    for pod in hold.pods or claims.pods(claim, hold.uid)
                     for device in hold.occupied
                 )
         return frozenset().union(*self._reserved.values())

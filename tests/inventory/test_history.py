@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 
@@ -11,7 +12,15 @@ from e2e.kubeapi import claims, pods
 from e2e.waiting import settles, until
 from tests.cluster.rig import request
 from tests.inventory.site import ANNOTATION, of_kind, serials, wait_for_annotation
-from tests.names import FLEX, I915, INTEL, NVIDIA, NVIDIA_GPU, SLOTS
+from tests.names import FLEX, GPU, I915, INTEL, NVIDIA, NVIDIA_GPU, SLOTS
+
+
+def stop_for_a_gap(*rigs, how=signal.SIGTERM):
+    """An agent that is back within a second has handed over, and records no gap."""
+    for rig in rigs:
+        rig.agent.process.stop(how)
+    stopped = time.monotonic()
+    until("a second to have passed", lambda: time.monotonic() > stopped + 1)
 
 
 def test_a_card_moved_between_two_nodes_reads_correctly_and_outlives_both(site):
@@ -23,8 +32,7 @@ def test_a_card_moved_between_two_nodes_reads_correctly_and_outlives_both(site):
         site.history(gpu=serials(rig)[0])
 
     # Both are off, and the first stays off, so it cannot say that its card has gone.
-    for rig in (first, second):
-        rig.agent.process.stop()
+    stop_for_a_gap(first, second)
     with first.host.change() as source, second.host.change() as target:
         target.cards[0].nvml = source.cards.pop(0).nvml
     uuid = second.host.machine.cards[0].nvml["uuid"]
@@ -172,7 +180,8 @@ def test_short_jobs_that_end_while_the_controller_is_down_are_there_with_their_w
     rig.run_pod("unlucky")
     (slot,) = of_kind(site.history(pod="default/unlucky"), "hold", "slot")[0]
     rig.host.fault(slot, "lost")
-    rig.restart()
+    stop_for_a_gap(rig, how=signal.SIGKILL)
+    rig.start()
     site.history(lambda found: of_kind(found, "fault") and of_kind(found, "gap"), pod="default/unlucky")
     rows = site.ask("history", "--pod=unlucky").stdout.splitlines()[1:]
     assert {row.split()[2] for row in rows} == {"hold", "gap", "fault"}
@@ -202,3 +211,20 @@ def test_an_idle_agent_sends_only_its_watches(site, real):
 
     xids = [13, 31, 43, 45]
     assert any(is_quiet_while_its_journal_is_read() for _ in range(len(xids)))
+
+
+def test_a_pod_that_is_deleted_by_force_as_it_starts_is_remembered(site, real):
+    """The kubelet never lists it, and its claim has gone before the agent could ask."""
+    real.wait_for_offer([*GPU[:2], FLEX[2]])
+    spec = {"schedulingGates": [{"name": "test"}], "containers": [{"name": "main", "image": "none"}]}
+    uid = site.add(pods("default"), "brief", spec=spec)["metadata"]["uid"]
+    claim, path = real.allocate("brief", GPU[0]), f"{claims('default')}/brief"
+    reserved = {"reservedFor": [{"resource": "pods", "name": "brief", "uid": uid}]}
+    site.api.patch(f"{path}/status", {"status": reserved})
+    assert not real.prepare(claim).error
+    site.api.delete(path)
+    site.history(
+        lambda found: of_kind(found, "hold", "pod", "end") == [("default/brief", None)], gpu=real.uuids[0]
+    )
+    real.unprepare(claim)
+    site.history(lambda found: found and all(entry["end"] for entry in found), pod="default/brief")
