@@ -37,7 +37,7 @@ _COUNT = "gpuyard.dev/gpu.count"
 
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
-    """Once, whatever the number of runs: it takes a quarter of an hour."""
+    """Once, whatever the number of runs: it takes ten minutes."""
     small, large = map(measure_fleet, SIZES)
     figures = large | {f"small_{key}": value for key, value in small.items()}
     for key in ("cold_cpu_s", "cold_wall_s", "peak_mib"):
