@@ -122,13 +122,16 @@ def _keep(cluster: Cluster, host: Path) -> None:
     cluster.keep()
     _KEPT.unlink(missing_ok=True)
     _KEPT.symlink_to(cluster.folder)
+    # Variables, since kubectl takes no flag before a plugin's name.
     kubectl = [
-        programs.find("kubectl"),
-        f"--kubeconfig={cluster.kubeconfig}",
-        f"--cache-dir={cluster.folder}/kubectl",
+        "env",
+        f"KUBECONFIG={cluster.kubeconfig}",
+        f"KUBECACHEDIR={cluster.folder}/kubectl",
+        str(programs.find("kubectl")),
     ]
     _KUBECTL.write_text(
-        f'#!/bin/sh\nexec {cluster.space.shell_prefix()}{shlex.join(map(str, kubectl))} "$@"\n'
+        f'#!/bin/sh\nPATH={shlex.quote(str(GPUYARD.parent))}:"$PATH"\n'
+        f'exec {cluster.space.shell_prefix()}{shlex.join(kubectl)} "$@"\n'
     )
     _KUBECTL.chmod(0o755)
     print(
@@ -136,6 +139,7 @@ def _keep(cluster: Cluster, host: Path) -> None:
   build/kubectl get gpupolicy,pgpu,pods,resourceclaims,resourceslices
   build/kubectl apply -f examples/linked-pair.yaml
   .venv/bin/gpuyard simulate fault {host} --gpu 0000:5e:00.0 lost
+  build/kubectl gpu node node-0
   build/kubectl get events --field-selector source=gpuyard-agent
   build/kubectl label node node-0 gpuyard.dev/mode=dp
 Remove it with `make down`."""

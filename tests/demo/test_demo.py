@@ -59,6 +59,7 @@ def test_the_demo_can_stay_up_and_leaves_nothing_when_taken_down():
         assert working_in(folder)
         listed = subprocess.check_output([PROJECT / "build/kubectl", "get", "pods", "-o", "name"], text=True)
         assert listed.split() == ["pod/by-serial", "pod/intel-gpu", "pod/nvidia-gpu"]
+        assert "H100" in subprocess.check_output([PROJECT / "build/kubectl", "gpu", "free"], text=True)
     finally:
         e2e("down")
     assert "H100 80GB HBM3, serial 1659852486069" in shown.stdout
