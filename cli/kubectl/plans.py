@@ -50,7 +50,7 @@ def _lines(own: Json) -> Iterator[str]:
     for verb in ("keep", "destroy", "create", "blocked"):
         yield from (f"  {verb:8}{p['profile']} at slice {p['start']}" for p in own[verb])
     if own["blockedBy"]:
-        yield f"  by      {', '.join(own['blockedBy'])}"
+        yield f"  held by {', '.join(own['blockedBy'])}"
 
 
 def _steps(own: Json) -> str:

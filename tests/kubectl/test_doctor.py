@@ -47,6 +47,7 @@ def test_each_finding_comes_with_its_fix(site):
         "rivals": "warning",
     }
     assert all(own["fix"] for own in found.values())
+    assert found["gates"]["fix"].startswith("Upgrade"), "the gate that is off would crash this scheduler"
     assert "default/theirs offers GPUs on" in found["rivals"]["message"]
     assert "is not installed" in site.kubectl_gpu("doctor", "--kueue", code=3).stdout
     site.api.delete(path)

@@ -183,7 +183,7 @@ def test_partition(week):
     The job on GPUs 0 to 3 runs on.
     """
     said = week.run("kubectl gpu partition plan node-0 --gpus 3-4 --layout 3g.40gb=1,1g.10gb=4")
-    assert (f"by      {TRAINING}" in said, said.count("create  1g.10gb")) == (True, 8)
+    assert (f"held by {TRAINING}" in said, said.count("create  1g.10gb")) == (True, 8)
     groups = [{"vendor": "nvidia", "indexes": [4, 5, 6, 7], "migProfiles": {"3g.40gb": 1, "1g.10gb": 4}}]
     week.apply(
         "layout.yaml", "GPUPartitionLayout", "inference", {"nodeSelector": {"pool": "h100"}, "gpus": groups}

@@ -59,15 +59,18 @@ async def gates(client: Client, server: str) -> AsyncIterator[Finding]:
         yield Finding("gates", Result.WARNING, "the cluster does not serve DRA", fix)
         return
     off = [name for name in _GATES if not await is_on(client, name)]
+    harmful = "DRAConsumableCapacity" if version(server) <= _CRASHES else None
+    upgrade = "Upgrade to a release that mends kubernetes#133705"
     for name in off:
         fix = (
             f"Add --feature-gates={name}=true to the API server, scheduler, controller manager and kubelets."
         )
+        if name == harmful:
+            fix = f"{upgrade} before you turn it on: with it, this scheduler can crash."
         yield Finding("gates", Result.WARNING, f"{name} is off: {_GATES[name][1]}", fix)
-    if "DRAConsumableCapacity" not in off and version(server) <= _CRASHES:
-        message = "with DRAConsumableCapacity, a claim for several shared GPUs crashes this scheduler"
-        fix = "Upgrade to a release that mends kubernetes#133705, or turn that gate off."
-        yield Finding("gates", Result.WARNING, message, fix)
+    if harmful and harmful not in off:
+        message = f"with {harmful}, a claim for several shared GPUs crashes this scheduler"
+        yield Finding("gates", Result.WARNING, message, f"{upgrade}, or turn that gate off.")
     if on := [name for name in _GATES if name not in off]:
         yield Finding("gates", Result.OK, f"the API server has {', '.join(on)}")
 
