@@ -7,6 +7,7 @@ fresh listing replaces an index.
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from http import HTTPStatus
@@ -104,10 +105,12 @@ class Watches:
     def _settings(self) -> kopf.OperatorSettings:
         settings, timeout = kopf.OperatorSettings(), self._client.timeout
         settings.posting.enabled = False
-        settings.networking.request_timeout = timeout * _LISTING_TIMEOUTS
+        settings.networking.request_timeout = None  # Each page and each attempt has a limit of ours.
         settings.networking.error_backoffs = itertools.repeat(1)
         settings.watching.server_timeout = watch_seconds(timeout)
         settings.watching.client_timeout = watch_seconds(timeout) + timeout
+        # That bounds each watch. If kopf's limit ran out along with it, the next event would raise.
+        settings.watching.inactivity_timeout = math.inf
         settings.watching.reconnect_backoff = 0.5
         settings.watching.chunk_size = _PAGE
         settings.queueing.idle_timeout = 1
@@ -129,6 +132,8 @@ class Watches:
                 self._missed.pop(kind, None)
             try:
                 response, rest = await self._attempt(request, send, index)
+            except _Overdue:
+                raise TimeoutError from None  # kopf then asks anew.
             except ApiError as error:
                 if error.status in LOST_PLACE and "watch" in request.url.query:
                     # kopf lists again only if it is told so inside the stream, as this makes the server do.
@@ -154,7 +159,10 @@ class Watches:
         seconds = self._client.timeout * (_LISTING_TIMEOUTS - 1 if listing else 1)
         with explained(what, seconds):
             async with asyncio.timeout(seconds):
-                response = await send(request)
+                try:
+                    response = await send(request)
+                except TimeoutError:  # Not our own limit, which is a cancellation in here.
+                    raise _Overdue from None
                 if not response.ok and (index or response.status != HTTPStatus.NOT_FOUND):
                     raise await refusal(what, response)
                 alike = [own for own in self._indexes if index and own.kind == index.kind]
@@ -165,7 +173,13 @@ class Watches:
                         own.load(page["items"], first="continue" not in request.url.query, last=not rest)
                 elif index and index.kind in NUMEROUS:
                     response.content = cast("aiohttp.StreamReader", Skimmed(response.content, alike))
+                elif not index:
+                    await response.read()
         return response, rest
+
+
+class _Overdue(Exception):
+    """kopf's limit on a watch has run out, after which each further attempt would fail at once."""
 
 
 class _NoEssence(kopf.DiffBaseStorage):

@@ -11,6 +11,9 @@ EXPIRED = b'{"type": "ERROR", "object": {"kind": "Status", "code": 410, "message
 
 
 class Proxy(ThreadingHTTPServer):
+    # A pass opens a dozen connections at once, and one that finds the queue full waits a second.
+    request_queue_size = 128
+
     def __init__(self, cluster, token=None, watched="resourceslices"):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream = cluster.server.removeprefix("https://")
@@ -30,6 +33,7 @@ class Proxy(ThreadingHTTPServer):
         """For each, the next request whose body has it gets a 503."""
         self.held, self.released = None, threading.Event()
         """A path whose requests wait until they are released."""
+        self.waiting = 0
         self.silent = False
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -57,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
             proxy.refusals.remove(refusal)
             answer = 503, b"overloaded"
         if self.path.partition("?")[0] == proxy.held:
+            proxy.waiting += 1
             proxy.released.wait()
         if proxy.silent:
             proxy.closing.wait()

@@ -39,7 +39,8 @@ class Fleet(ExitStack):
             super().__exit__(None, None, None)
             self.api.delete(EVENTS)
         assert not any(codes), self.controller.process.log.read_text()[-3000:]
-        assert not [line for c in self._controllers for line in c.logs() if "traceback" in line]
+        tracebacks = [line for c in self._controllers for line in c.logs() if "traceback" in line]
+        assert not tracebacks, tracebacks[0]
 
     def launch(self, *flags, **options):
         """The long resync shows that whatever happens next is the watches' doing."""

@@ -15,6 +15,8 @@ from tests.names import NVIDIA
 from tests.operator.fleet import policy
 from tests.policies import queues
 
+IMPATIENT = "--api-timeout=2"
+
 
 def proxied(fleet, watched):
     return fleet.enter_context(Proxy(fleet.cluster, fleet.cluster.token(ACCOUNT), watched))
@@ -62,7 +64,7 @@ def test_a_kind_that_discovery_misses_is_polled_and_fails_liveness(fleet):
     proxy = proxied(fleet, "clusterpolicies")
     groups = [group for group in fleet.api.get("/apis")["groups"] if group["name"] != "gpuyard.dev"]
     proxy.answers["/apis"] = json.dumps({"groups": groups}).encode()
-    controller = fleet.start("--api-timeout=1", "--stall-timeout=1", kubeconfig=proxy.kubeconfig)
+    controller = fleet.start(IMPATIENT, "--stall-timeout=1", kubeconfig=proxy.kubeconfig)
     fleet.create()
     fleet.change(logLevel=4)
     until("it to show", lambda: "watch of clusterpolicies: no progress" in controller.get("/healthz").text)
@@ -74,7 +76,7 @@ def test_a_half_open_watch_is_given_up_and_the_relist_notices_a_deletion(fleet, 
     proxy = proxied(fleet, "resourceslices")
     fleet.add_node("node")
     fleet.add_slice("node", 2)
-    fleet.start("--api-timeout=1", kubeconfig=proxy.kubeconfig)
+    fleet.start(IMPATIENT, kubeconfig=proxy.kubeconfig)
     fleet.create()
     wait_for_gpus(fleet, 2)
     watches = proxy.count("WATCH")
@@ -84,6 +86,23 @@ def test_a_half_open_watch_is_given_up_and_the_relist_notices_a_deletion(fleet, 
     fleet.api.delete(f"{SLICES}/node-{NVIDIA}")
     wait_for_gpus(fleet, 0)
     until("the expiry to have been sent", lambda: not proxy.watch_answers)
+
+
+def test_a_listing_or_a_watch_that_hangs_again_and_again_recovers_with_the_server(fleet):
+    proxy = proxied(fleet, "nodes")
+    proxy.held = "/api/v1/nodes"
+    controller = fleet.launch(IMPATIENT, kubeconfig=proxy.kubeconfig)
+    until("a third listing", lambda: proxy.waiting > 2)
+    proxy.released.set()
+    controller.wait_ready()
+    until("a watch", lambda: proxy.count("WATCH"))
+
+    proxy.waiting = 0
+    proxy.released.clear()
+    until("more tries than one watch has time for", lambda: proxy.waiting > 4)
+    assert "GET /api/v1/nodes: the API server took more than 2 s" in controller.get("/readyz").text
+    proxy.released.set()
+    controller.wait_ready()
 
 
 def test_an_idle_or_restarted_controller_writes_nothing_and_marks_nothing_that_it_does_not_own(fleet):
@@ -139,7 +158,7 @@ def test_in_a_cluster_a_rotated_token_is_read_again_by_the_watches_too(fleet, tm
         f'mount -t tmpfs tmpfs /run; mkdir -p {folder}; ln -s "$0" {folder}/serviceaccount; exec "$@"',
         tmp_path,
     )
-    fleet.start("--api-timeout=1", "--log-level=debug", command=(*as_in_a_pod, GPUYARD))
+    fleet.start(IMPATIENT, "--log-level=debug", command=(*as_in_a_pod, GPUYARD))
 
     (tmp_path / "token").write_text(new := fleet.cluster.token(ACCOUNT))
     fleet.api.delete(f"{secrets}/old-token")
