@@ -45,6 +45,8 @@ class Catalog:
         self.reading_chore = Chore("GPU labels", self._read, None, waits=client.timeout)
         self.watch_chore = Chore("physical GPU watch", self._follow, 0, waits=self._watch.longest_wait)
         node.listen(partial(self.chore.wake_in, _GATHER_SECONDS), self._view)
+        # No partition changes which cards there are, so that news need not wait.
+        node.listen(self.chore.wake, lambda state: [(gpu.uuid, gpu.serial) for gpu in state.cards])
         node.listen(self.reading_chore.wake, lambda state: state.leading)
 
     async def close(self) -> None:
