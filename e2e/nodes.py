@@ -93,9 +93,7 @@ class KubeletNode(Node):
     def reboot_with_kubelet_stopped(self) -> None:
         """Lose what a reboot loses: every container, and the CDI folder. Then call `start_kubelet`."""
         self.kubelet.stop(signal.SIGKILL)
-        for task in self.ctr("tasks", "ls", "-q").split():
-            self.ctr("tasks", "kill", "--signal=KILL", task)
-        until("the containers to die", lambda: "RUNNING" not in self.ctr("tasks", "ls"))
+        until("the containers to die", lambda: not self._kill_containers())
         for spec in self.cdi_dir.iterdir():
             spec.unlink()
 
@@ -104,6 +102,15 @@ class KubeletNode(Node):
 
     def ctr(self, *arguments: str | Path) -> str:
         return self.space.run("ctr", "--namespace=k8s.io", *arguments)
+
+    def _kill_containers(self) -> list[str]:
+        """Returns those that were alive. containerd may still be starting one that the kubelet asked for."""
+        rows = map(str.split, self.ctr("tasks", "ls").splitlines()[1:])
+        alive = [task for task, *_, state in rows if state != "STOPPED"]
+        for task in alive:
+            with suppress(GpuyardError):  # It has ended by itself since.
+                self.ctr("tasks", "kill", "--signal=KILL", task)
+        return alive
 
     def _is_ready(self) -> bool:
         if not self.kubelet.running():
