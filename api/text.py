@@ -14,7 +14,7 @@ def decode(data: bytes) -> str:
     elif data[:1] == b"\0":
         encoding = "utf-16-be"
     else:
-        encoding = "utf-8-sig"
+        data, encoding = data.removeprefix(codecs.BOM_UTF8), "utf-8"
     return data.decode(encoding, errors="replace")
 
 

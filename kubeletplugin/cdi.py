@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +50,9 @@ def render(key: Key, shared: Edits, devices: Iterable[tuple[HeldDevice, Edits]])
 
 
 def document(kind: str, shared: Edits, named: Mapping[str, Edits]) -> bytes:
-    spec: dict[str, object] = {
-        "cdiVersion": _VERSION,
-        "kind": kind,
-        "devices": [{"name": name, "containerEdits": _edits(edits)} for name, edits in named.items()],
-    }
-    if shared != Edits():
-        spec["containerEdits"] = _edits(shared)
-    return json.dumps(spec).encode()
+    devices = [{"name": name, "containerEdits": _edits(edits)} for name, edits in named.items()]
+    own = json.dumps({"cdiVersion": _VERSION, "kind": kind, "devices": devices})
+    return own.removesuffix("}").encode() + _ending(shared)
 
 
 class SpecFolder:
@@ -102,6 +98,12 @@ def _kind(key: Key) -> str:
 def _device_name(key: Key, device: HeldDevice) -> str:
     how = "_admin" * device.admin + "_shared" * device.shared + f"_mps{device.mps}" * (device.mps is not None)
     return f"{key[1]}_{device.name}{how}" + (f"_vfio{device.vfio:d}" if device.vfio else "")
+
+
+@lru_cache(maxsize=8)
+def _ending(shared: Edits) -> bytes:
+    """The driver's mounts are most of a spec, and the same in each."""
+    return b"}" if shared == Edits() else f', "containerEdits": {json.dumps(_edits(shared))}}}'.encode()
 
 
 def _edits(edits: Edits) -> Mapping[str, Any]:

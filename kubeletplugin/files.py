@@ -20,8 +20,8 @@ _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
 def replace_file(path: str, data: bytes) -> None:
     """Atomic, but not durable. Call with a lock held: the temporary name is fixed."""
     temporary = path + TEMPORARY_SUFFIX
-    with _opened(temporary, os.O_WRONLY | os.O_CREAT) as descriptor:
-        _overwrite(descriptor, data)
+    with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+        _write(descriptor, data)
     os.replace(temporary, path)
 
 
@@ -32,8 +32,8 @@ def publish_file(path: Path, data: bytes, mode: int = 0o644) -> None:
             folder.mkdir()
             folder.chmod(0o755)
     temporary = f"{path}{TEMPORARY_SUFFIX}"
-    with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
-        _overwrite(descriptor, data)
+    with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW) as descriptor:
+        _write(descriptor, data)
         os.fchmod(descriptor, mode)
         os.fsync(descriptor)
     os.replace(temporary, path)
@@ -53,7 +53,8 @@ def replace_durably(path: str, data: bytes) -> None:
     """
     spare = f"{path}.spare"
     with _opened(spare, os.O_WRONLY | os.O_CREAT) as descriptor:
-        _overwrite(descriptor, data)
+        _write(descriptor, data)
+        os.ftruncate(descriptor, len(data))
         os.fsync(descriptor)
     if not _renameat2 or _renameat2(
         _AT_FDCWD, os.fsencode(spare), _AT_FDCWD, os.fsencode(path), _RENAME_EXCHANGE
@@ -89,11 +90,10 @@ def locked(path: Path, seconds: float) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _overwrite(descriptor: int, data: bytes) -> None:
+def _write(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.write(descriptor, rest) :]
-    os.ftruncate(descriptor, len(data))
 
 
 @contextmanager

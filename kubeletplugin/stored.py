@@ -1,8 +1,10 @@
 """The envelope of the JSON files in the state folder: a version, and room for later releases' fields."""
 
 import json
+import os
 import time
 from collections.abc import Mapping
+from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,9 +24,10 @@ class Unreadable(GpuyardError):
 def read(path: Path, version: int) -> dict[str, Any] | None:
     """The document without its version; None if there is no file."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise Unreadable(f"it is larger than {MAX_BYTES // 2**20} MiB")
-        data = path.read_bytes()
+        with FileIO(path) as file:  # Unbuffered, as every prepare comes here.
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                raise Unreadable(f"it is larger than {MAX_BYTES // 2**20} MiB")
+            data = file.readall()
     except FileNotFoundError:
         return None
     try:
