@@ -14,14 +14,15 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-SUITES := $(addprefix test-,week lifecycle cluster chart forms operator inventory soak health kubectl)
+SUITES := $(addprefix test-,cluster lifecycle chart week forms inventory operator soak health kubectl)
 .PHONY: $(SUITES)
 
-# Seven suites run at once, the longest first. The demo's test watches the whole machine, so it runs alone.
+# Four suites keep two cores busy, and each further cluster costs CPU just by being up. The longest go first.
+# The demo's test watches the whole machine, so it runs alone.
 test: $(READY) ## Lint, types and every test
 	@$(MAKE) --no-print-directory --jobs=3 --output-sync programs lint test-unit
 	@echo "Running the suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs=7 --output-sync --keep-going $(SUITES)
+	@$(MAKE) --no-print-directory --jobs=4 --output-sync --keep-going $(SUITES)
 	$(BIN)/pytest tests/demo
 
 test-unit: $(READY)
