@@ -4,14 +4,17 @@ import os
 import shlex
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 from e2e import programs
 from e2e.agent import Agent
 from e2e.cluster import Cluster
 from e2e.daemon import GPUYARD
 from e2e.footprint import cpu_ms, rss_mib
-from e2e.kubeapi import SLICES, Json
+from e2e.kubeapi import SLICES
 from e2e.nodes import KubeletNode, Node
 from e2e.plugin import Plugin
 from e2e.space import Process, why_no_namespaces
@@ -26,35 +29,52 @@ IDLE_SECONDS = 30
 """One round of all that an idle agent does."""
 
 _SETTLING_SECONDS = 2
+_TURN = 16
+"""The claims that one contender prepares before the other has its turn."""
 
 Figures = dict[str, float]
 
 
+@dataclass(frozen=True)
+class _Contender:
+    node: Node
+    start: Callable[[], Process]
+
+
 def measure(count: int, peer: str | None) -> dict[str, list[Figures]]:
     with Cluster() as cluster:
-        node = cluster.add_bare_node("node-0") if why_no_namespaces() else cluster.add_kubelet_node()
-        host = node.folder / "host"
-        programs.run(GPUYARD, "simulate", "create", host, "--gpus", f"h100:{GPUS}")
-        # Both get an administrator's credentials, since the peer needs more than our role allows.
-        starters = {"gpuyard": lambda: Agent(node, host, cluster.kubeconfig).process}
+        contenders = {"gpuyard": (ours := _ours(cluster))}
         if peer:
-            paths = {
-                "KUBECONFIG": cluster.kubeconfig,
-                "KUBELET_ROOT": node.kubelet_root,
-                "CDI_DIR": node.cdi_dir,
-            }
-            env = {"NODE_NAME": node.name} | {name: str(path) for name, path in paths.items()}
-            starters["peer"] = lambda: node.space.start("peer", *shlex.split(peer), env=env)
-        runs: dict[str, list[Figures]] = {name: [] for name in starters}
+            contenders["peer"] = _peer(cluster, peer)
+        runs: dict[str, list[Figures]] = {name: [] for name in contenders}
         for number in range(count):
-            for name, start in starters.items():
-                print(f"Measuring {name}, run {number + 1} of {count}", flush=True)
-                runs[name].append(_measure(cluster, node, f"{name}-{number}", start))
+            print(f"Measuring {' and '.join(contenders)}, run {number + 1} of {count}", flush=True)
+            for name, figures in _run(cluster, contenders, number).items():
+                runs[name].append(figures)
         print("Measuring repairs", flush=True)
-        starters["gpuyard"]()
+        ours.start()
         for figures in runs["gpuyard"]:
-            figures |= _measure_repairs(cluster, node)
+            figures |= _measure_repairs(cluster, ours.node)
     return runs
+
+
+def _add_node(cluster: Cluster, name: str) -> Node:
+    return cluster.add_bare_node(name) if why_no_namespaces() else cluster.add_kubelet_node()
+
+
+def _ours(cluster: Cluster) -> _Contender:
+    node = _add_node(cluster, "node-0")
+    host = node.folder / "host"
+    programs.run(GPUYARD, "simulate", "create", host, "--gpus", f"h100:{GPUS}")
+    # Both get an administrator's credentials, since the peer needs more than our role allows.
+    return _Contender(node, lambda: Agent(node, host, cluster.kubeconfig).process)
+
+
+def _peer(cluster: Cluster, command: str) -> _Contender:
+    node = _add_node(cluster, "node-1")
+    paths = {"KUBECONFIG": cluster.kubeconfig, "KUBELET_ROOT": node.kubelet_root, "CDI_DIR": node.cdi_dir}
+    env = {"NODE_NAME": node.name} | {name: str(path) for name, path in paths.items()}
+    return _Contender(node, lambda: node.space.start("peer", *shlex.split(command), env=env))
 
 
 def _measure_repairs(cluster: Cluster, node: Node) -> Figures:
@@ -90,43 +110,59 @@ def _our_slice(cluster: Cluster, node: Node) -> str | None:
     return next((metadata["uid"] for metadata in ours), None)
 
 
-def _measure(cluster: Cluster, node: Node, namespace: str, start: Callable[[], Process]) -> Figures:
+def _run(cluster: Cluster, contenders: Mapping[str, _Contender], number: int) -> dict[str, Figures]:
     cluster.api.delete(SLICES)
-    cluster.api.create("/api/v1/namespaces", {"metadata": {"name": namespace}})
-    began = time.perf_counter()
-    process = start()
-    try:
+    with ExitStack() as stack:
+        trials = {name: _Trial(cluster, own, f"{name}-{number}", stack) for name, own in contenders.items()}
+        # A shared machine's speed changes from one second to the next, so the turns are much shorter.
+        for size in (1, GPUS):
+            for first in range(0, CLAIMS, _TURN):
+                for trial in trials.values():
+                    trial.take_turn(first, size)
+        time.sleep(_SETTLING_SECONDS)
+        before = {name: cpu_ms(trial.pid) for name, trial in trials.items()}
+        time.sleep(IDLE_SECONDS)
+        return {
+            name: trial.figures() | {"idle_millicores": (cpu_ms(trial.pid) - before[name]) / IDLE_SECONDS}
+            for name, trial in trials.items()
+        }
+
+
+class _Trial:
+    """One start of one contender, with claims allocated on its node."""
+
+    def __init__(self, cluster: Cluster, contender: _Contender, namespace: str, stack: ExitStack) -> None:
+        node = contender.node
+        cluster.api.create("/api/v1/namespaces", {"metadata": {"name": namespace}})
+        began = time.perf_counter()
+        process = contender.start()
+        stack.callback(process.stop)
+        self.pid = process.pid
         slices = until("a slice", lambda: cluster.api.slices(node.name), longest_pause=0.02)
-        figures = {"start_to_slice_ms": (time.perf_counter() - began) * 1e3}
+        self._seconds = defaultdict(list, start_to_slice_ms=[time.perf_counter() - began])
         devices = [device["name"] for item in slices for device in item["spec"]["devices"]]
         if len(devices) != GPUS:
             raise GpuyardError(f"{namespace} published {len(devices)} devices, not {GPUS}")
         result = {"request": "gpu", "driver": DRIVER, "pool": node.name}
-        claims = [
+        self._claims = [
             cluster.api.allocate(namespace, f"claim-{n}", [result | {"device": devices[n % GPUS]}])
             for n in range(CLAIMS)
         ]
-        plugin = Plugin(max((node.kubelet_root / "plugins" / DRIVER).glob("*.sock"), key=os.path.getmtime))
-        figures["prepare_ms"], figures["unprepare_ms"] = _time_calls(plugin, claims, 1)
-        figures["prepare_batch_ms"], _ = _time_calls(plugin, claims, GPUS)
-        time.sleep(_SETTLING_SECONDS)
-        before = cpu_ms(process.pid)
-        time.sleep(IDLE_SECONDS)
-        figures["idle_millicores"] = (cpu_ms(process.pid) - before) / IDLE_SECONDS
-        return figures | {"rss_mib": rss_mib(process.pid)}
-    finally:
-        process.stop()
+        sockets = (node.kubelet_root / "plugins" / DRIVER).glob("*.sock")
+        self._plugin = Plugin(max(sockets, key=os.path.getmtime))
 
+    def take_turn(self, first: int, size: int) -> None:
+        for start in range(first, first + _TURN, size):
+            batch, began = self._claims[start : start + size], time.perf_counter()
+            prepared, middle = self._plugin.prepare(*batch), time.perf_counter()
+            unprepared, ended = self._plugin.unprepare(*batch), time.perf_counter()
+            for uid in (claim["uid"] for claim in batch):
+                if not prepared[uid].devices or unprepared[uid].error:
+                    raise GpuyardError(f"a call failed: {prepared[uid].error or unprepared[uid].error}")
+            kind = "" if size == 1 else "_batch"
+            self._seconds[f"prepare{kind}_ms"].append(middle - began)
+            self._seconds[f"unprepare{kind}_ms"].append(ended - middle)
 
-def _time_calls(plugin: Plugin, claims: Sequence[Json], size: int) -> tuple[float, float]:
-    prepares, unprepares = [], []
-    for start in range(0, len(claims), size):
-        batch, began = claims[start : start + size], time.perf_counter()
-        prepared, middle = plugin.prepare(*batch), time.perf_counter()
-        unprepared, ended = plugin.unprepare(*batch), time.perf_counter()
-        for uid in (claim["uid"] for claim in batch):
-            if not prepared[uid].devices or unprepared[uid].error:
-                raise GpuyardError(f"a call failed: {prepared[uid].error or unprepared[uid].error}")
-        prepares.append(middle - began)
-        unprepares.append(ended - middle)
-    return statistics.median(prepares) * 1e3, statistics.median(unprepares) * 1e3
+    def figures(self) -> Figures:
+        times = {key: statistics.median(seconds) * 1e3 for key, seconds in self._seconds.items()}
+        return times | {"rss_mib": rss_mib(self.pid)}
