@@ -27,6 +27,9 @@ from gpuyard.vendors.nvidia.readings import VENDOR_ID, CardReading, DriverReadin
 _MODULE = "nvidia"
 _PERSISTENCE_DAEMON = "nvidia-persiste"  # The kernel keeps 15 characters of a name.
 
+_Findings = tuple[Sequence[PciDevice], DriverReading, Mapping[str, CardReading | Problem], bool]
+"""The last is whether the driver is the host's own."""
+
 
 class NvidiaAdapter:
     def __init__(self, host: Host, report: Reporter | None = None) -> None:
@@ -42,6 +45,8 @@ class NvidiaAdapter:
         self._injected = injected_driver(host) if host.injected_driver else None
         self._survey = Survey(host)
         self._readings: dict[str, CardReading] = {}
+        self._last: _Findings = (), DriverReading(), {}, False
+        self._gpus: list[Gpu] = []
         self._reader: Reader | None = None
         self._reader_knows: object = None
         self._killed: dict[Process, float] = {}
@@ -73,7 +78,7 @@ class NvidiaAdapter:
             except asyncio.CancelledError:
                 await asyncio.gather(work, return_exceptions=True)
                 raise
-            devices, driver, cards = self._last
+            devices, driver, cards, _ = self._last
             return self._described(devices, driver, {**cards, gpu.address: card})
 
     async def tune(self, gpu: Gpu, tuning: Tuning) -> None:
@@ -121,10 +126,11 @@ class NvidiaAdapter:
     def _described(
         self, devices: Sequence[PciDevice], driver: DriverReading, cards: Mapping[str, CardReading | Problem]
     ) -> Sequence[Gpu]:
-        self._last = devices, driver, cards
-        gpus = [with_capability_nodes(self._host, gpu) for gpu in describe(devices, driver, cards)]
-        on_host = bool(gpus) and self._is_on_host()
-        gpus = [replace(gpu, host_driver=on_host) for gpu in gpus]
+        on_host = bool(devices) and self._is_on_host()
+        if self._last != (devices, driver, cards, on_host):  # Most scans find nothing new.
+            self._gpus = [replace(gpu, host_driver=on_host) for gpu in describe(devices, driver, cards)]
+            self._last = devices, driver, cards, on_host
+        gpus = [with_capability_nodes(self._host, gpu) for gpu in self._gpus]
         self._readings |= {at: card for at, card in cards.items() if isinstance(card, CardReading)}
         self._samples = {gpu.address: self._sample(gpu) for gpu in gpus if gpu.address in self._readings}
         try:

@@ -1,5 +1,6 @@
 """What NVML measures of a card. It runs in the child process: see `nvml`."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from gpuyard.vendors.nvidia.hardware.queries import optional
 Reading = tuple[Measure, float | None]
 
 _EVERY_LINK = 2**32 - 1
-_VALUE_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+# A field's type, status and value. Through pynvml's attributes, reading them is a seventh of a check.
+_FIELD = struct.Struct("24xII8s")
+_VALUE_TYPES = "dILQqiH"
 # A reset of the GPU or its bus, now or once it is drained, or a reboot. The others concern the fabric.
 _RESETS = (1, 2, 4, 6, 7)
 _THROTTLE_BITS = {
@@ -121,9 +124,10 @@ def _field_values(handle: object, links: int) -> Iterator[Reading]:
 
 
 def _fields(handle: object, asked: Sequence[tuple[int, int]]) -> list[float | None]:
+    fields = optional(pynvml.nvmlDeviceGetFieldValues, handle, asked) or b""
     return [
-        getattr(field.value, _VALUE_TYPES[field.valueType])
-        if field.nvmlReturn == pynvml.NVML_SUCCESS and field.valueType < len(_VALUE_TYPES)
+        struct.unpack_from(_VALUE_TYPES[kind], value)[0]
+        if status == pynvml.NVML_SUCCESS and kind < len(_VALUE_TYPES)
         else None
-        for field in optional(pynvml.nvmlDeviceGetFieldValues, handle, asked) or ()
+        for kind, status, value in _FIELD.iter_unpack(fields)
     ]
