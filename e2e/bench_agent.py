@@ -17,7 +17,7 @@ from e2e.footprint import cpu_ms, rss_mib
 from e2e.kubeapi import SLICES
 from e2e.nodes import KubeletNode, Node
 from e2e.plugin import Plugin
-from e2e.space import Process, why_no_namespaces
+from e2e.space import Process
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.labels import MANAGED_BY
@@ -58,12 +58,8 @@ def measure(count: int, peer: str | None) -> dict[str, list[Figures]]:
     return runs
 
 
-def _add_node(cluster: Cluster, name: str) -> Node:
-    return cluster.add_bare_node(name) if why_no_namespaces() else cluster.add_kubelet_node()
-
-
 def _ours(cluster: Cluster) -> _Contender:
-    node = _add_node(cluster, "node-0")
+    node = cluster.add_node("node-0")
     host = node.folder / "host"
     programs.run(GPUYARD, "simulate", "create", host, "--gpus", f"h100:{GPUS}")
     # Both get an administrator's credentials, since the peer needs more than our role allows.
@@ -71,7 +67,7 @@ def _ours(cluster: Cluster) -> _Contender:
 
 
 def _peer(cluster: Cluster, command: str) -> _Contender:
-    node = _add_node(cluster, "node-1")
+    node = cluster.add_node("node-1")
     paths = {"KUBECONFIG": cluster.kubeconfig, "KUBELET_ROOT": node.kubelet_root, "CDI_DIR": node.cdi_dir}
     env = {"NODE_NAME": node.name} | {name: str(path) for name, path in paths.items()}
     return _Contender(node, lambda: node.space.start("peer", *shlex.split(command), env=env))
@@ -114,7 +110,7 @@ def _run(cluster: Cluster, contenders: Mapping[str, _Contender], number: int) ->
     cluster.api.delete(SLICES)
     with ExitStack() as stack:
         trials = {name: _Trial(cluster, own, f"{name}-{number}", stack) for name, own in contenders.items()}
-        # A shared machine's speed changes from one second to the next, so the turns are much shorter.
+        # A shared machine's speed changes from one second to the next, so a turn lasts far less.
         for size in (1, GPUS):
             for first in range(0, CLAIMS, _TURN):
                 for trial in trials.values():

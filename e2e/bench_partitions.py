@@ -9,7 +9,6 @@ from pathlib import Path
 from e2e.agent import Agent
 from e2e.cluster import Cluster
 from e2e.kubeapi import SLICES, claims
-from e2e.space import why_no_namespaces
 from e2e.waiting import until
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpu import Change
@@ -31,7 +30,7 @@ _SETTLE_SECONDS = 0.6
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
     with Cluster("DRAPartitionableDevices=true") as cluster:
-        node = cluster.add_bare_node("node-0") if why_no_namespaces() else cluster.add_kubelet_node()
+        node = cluster.add_node("node-0")
         host = SimulatedHost.create(node.folder / "host", models.machine(f"h100:{GPUS}", "bench"))
         for run in range(runs):
             cluster.api.delete(SLICES)

@@ -12,7 +12,7 @@ import trustme
 
 from e2e import audit, chart, programs
 from e2e.kubeapi import CLASSES, KubeApi
-from e2e.nodes import CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS, BareNode, KubeletNode, remove_cgroups
+from e2e.nodes import CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS, BareNode, KubeletNode, Node, remove_cgroups
 from e2e.programs import THRIFTY
 from e2e.space import Namespace, Process, Space, end_all, free_ports, why_no_namespaces
 from e2e.waiting import until
@@ -85,6 +85,10 @@ class Cluster:
 
     def add_bare_node(self, name: str, address: str = "127.0.0.1") -> BareNode:
         return BareNode(self.space, self.api, name, address)
+
+    def add_node(self, bare_name: str) -> Node:
+        """One with a kubelet, or a bare one where this machine cannot run that."""
+        return self.add_bare_node(bare_name) if why_no_namespaces() else self.add_kubelet_node()
 
     def kubectl(self, *arguments: str | Path, input: str | None = None) -> str:
         flags = (f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder / 'kubectl'}")
