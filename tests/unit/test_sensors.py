@@ -2,10 +2,12 @@
 
 import os
 
+import pynvml
 import pytest
 
 from e2e.waiting import until
 from gpuyard.vendors.intel.hardware import sensors
+from gpuyard.vendors.nvidia.hardware.sensors import _fields
 from tests.names import SLOTS
 
 
@@ -96,3 +98,17 @@ def test_an_intel_sensor_that_blocks_is_a_hang_of_that_card_only(simulate, scann
         file.unlink()
         blocked.write("40000")
     until("it to answer", lambda: intel.problems() == [None, None])
+
+
+def test_a_field_of_each_type_reads_as_pynvml_lays_it_out(monkeypatch):
+    """The simulator gives only one of the types."""
+    values = {"dVal": 1.5, "uiVal": 2**32 - 1, "ulVal": 2**63 + 1, "ullVal": 2**64 - 1}
+    values |= {"sllVal": -(2**40), "siVal": -7, "usVal": 2**16 - 1}
+    fields = (pynvml.c_nvmlFieldValue_t * (len(values) + 2))()
+    for kind, (member, value) in enumerate(values.items()):
+        fields[kind].valueType = kind
+        setattr(fields[kind].value, member, value)
+    fields[-2].valueType = len(values)
+    fields[-1].nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetFieldValues", lambda *_: fields)
+    assert _fields(None, [(0, 0)] * len(fields)) == [*values.values(), None, None]
