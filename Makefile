@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := api cli controller daemon inventory kube kubeletplugin simulator vendors
+PACKAGES := allocator api cli controller domain inventory kube kubeletplugin runtime simulator vendors
 VENV := .venv/ready
 HOOKS := vendors/cdi_hooks/bin
 READY := $(VENV) $(HOOKS)
@@ -64,8 +64,8 @@ format: $(READY)
 bench: $(READY) ## Measure the agent and the controller; writes build/bench.json. PARTS picks some
 	@$(BIN)/python -m e2e bench $(PARTS) $(if $(PEER),--peer "$(PEER)")
 
-week: $(READY) ## Write docs/week.md and its picture from a run of tests/week
-	WEEK_PAGE=docs/week.md $(BIN)/pytest tests/week
+week: $(READY) ## Write docs/getting-started/on-call-week.md and its picture from a run of tests/week
+	WEEK_PAGE=docs/getting-started/on-call-week.md $(BIN)/pytest tests/week
 
 generate: $(READY) ## Write the CRDs, the Kustomize base, the dashboards, the alerts and the reference pages
 	@$(BIN)/python -m e2e generate

@@ -1,4 +1,4 @@
-"""Compiles the CDI hooks as a part of the build. The rest of the packaging is in pyproject.toml."""
+"""Finds the packages and compiles the CDI hooks. The rest of the packaging is in pyproject.toml."""
 
 import logging
 import os
@@ -7,9 +7,10 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
-from setuptools import Command, setup
+from setuptools import Command, find_namespace_packages, setup
 from setuptools.command.build import build
 
 SOURCES = Path("vendors/cdi_hooks")
@@ -62,4 +63,15 @@ class Build(build):
     sub_commands = [*build.sub_commands, ("build_hooks", None)]  # noqa: RUF012
 
 
-setup(cmdclass={"build": Build, "build_hooks": BuildHooks})
+def find_packages() -> list[str]:
+    """Return every package below the mapped folders, which setuptools' own discovery does not follow."""
+    folders = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+    packages = list(folders)
+    for package, folder in folders.items():
+        for name in find_namespace_packages(folder):
+            if any(Path(folder, *name.split(".")).glob("*.py")):
+                packages.append(f"{package}.{name}")
+    return packages
+
+
+setup(packages=find_packages(), cmdclass={"build": Build, "build_hooks": BuildHooks})

@@ -19,18 +19,18 @@ class Model(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 
-def unchanged(name: str) -> str:
+def cel_unchanged(name: str) -> str:
     """Of a field of the spec. The API server takes a comparison of optionals to cost without bound."""
     new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
     return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
 
 
-def rule(condition: str, message: str, field: str | None = None) -> dict[str, str]:
+def cel_rule(condition: str, message: str, field: str | None = None) -> dict[str, str]:
     """The API server refuses a value for which the CEL `condition` is false."""
     return {"rule": condition, "message": message} | ({"fieldPath": f".{field}"} if field else {})
 
 
-def checked(*rules: dict[str, str], keys: tuple[str, ...] = ()) -> dict[str, Any]:
+def schema_extensions(*rules: dict[str, str], keys: tuple[str, ...] = ()) -> dict[str, Any]:
     """Schema extensions. With `keys`, no two items of a list may agree in all of those."""
     unique = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)} if keys else {}
     return {**unique, **({"x-kubernetes-validations": list(rules)} if rules else {})}
@@ -39,17 +39,17 @@ def checked(*rules: dict[str, str], keys: tuple[str, ...] = ()) -> dict[str, Any
 def endpoint_rules(credentials: str) -> tuple[dict[str, str], ...]:
     """For an object with an `endpoint`. A rule on the string itself would echo a URL's password."""
     return (
-        rule(
+        cel_rule(
             "!has(self.endpoint) || self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)",
             "must be an http:// or https:// URL with a host",
             "endpoint",
         ),
-        rule(
+        cel_rule(
             f"!has(self.endpoint) || !self.endpoint.matches('^[^/]*//[^/?#]*:({_NO_PORT})([/?#]|$)')",
             "must have a port from 1 to 65535, or none",
             "endpoint",
         ),
-        rule(
+        cel_rule(
             "!has(self.endpoint) || !self.endpoint.matches('^[^/]*//[^/?#]*@')",
             f"must not hold a user name or password; put credentials in {credentials}",
             "endpoint",
@@ -94,27 +94,27 @@ Labels = Annotated[
     dict[str, LabelValue],
     Field(
         max_length=32,
-        json_schema_extra=checked(
-            rule(f"self.all(key, key.matches('^{_LABEL_KEY}$'))", "every key must be a valid label key")
+        json_schema_extra=schema_extensions(
+            cel_rule(f"self.all(key, key.matches('^{_LABEL_KEY}$'))", "every key must be a valid label key")
         ),
     ),
 ]
 _PERCENT = "^(100|[1-9]?[0-9])%$"
-Share = Annotated[
+CountOrPercent = Annotated[
     Annotated[int, Field(ge=0)] | Annotated[str, Field(pattern=_PERCENT)],
     WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 0, "maxLength": 4, "pattern": _PERCENT}),
 ]
 Seconds = Annotated[int, Field(ge=0, le=30 * 86400)]
 HostPath = Annotated[str, _text(1024, "(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")]
 PullPolicy = Literal["Always", "IfNotPresent", "Never"]
-SHORT_NAME = rule(
+SHORT_NAME_RULE = cel_rule(
     "self.metadata.name.matches('^[a-z0-9-]{1,32}$')", "the name may have 32 characters at most, and no dot"
 )
 """For a resource whose name goes into labels and other names."""
 Opaque = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
 
 
-def share_of(share: int | str, total: int) -> int:
+def resolve_count(share: int | str, total: int) -> int:
     """Rounded up."""
     return share if isinstance(share, int) else -(-int(share.removesuffix("%")) * total // 100)
 
@@ -138,4 +138,6 @@ class Condition(Model):
     last_transition_time: str = Field(max_length=64, json_schema_extra={"format": "date-time"})
 
 
-Conditions = Annotated[list[Condition], Field(max_length=64, json_schema_extra=checked(keys=("type",)))]
+Conditions = Annotated[
+    list[Condition], Field(max_length=64, json_schema_extra=schema_extensions(keys=("type",)))
+]

@@ -1,6 +1,6 @@
 """Where `kubectl gpu` asks the controller, and where that keeps the history."""
 
-CONTROLLER = "gpuyard-controller"
+CONTROLLER_NAME = "gpuyard-controller"
 """The name of its Deployment, its account and its Lease."""
 
 FILE_NAME = "history.db"
@@ -18,5 +18,5 @@ IDLE_PATH = "/v1/idle"
 READINGS_PATH = "/v1/readings"
 GROUPS = ("namespace", "workload", "pod", "model", "node", "cluster")
 SUBJECTS = ("gpu", "chassis", "pod")
-INCOMPLETE = "Incomplete:"
+INCOMPLETE_PREFIX = "Incomplete:"
 """This begins each line that says what an answer may lack."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import StrEnum
 
-from gpuyard.api.attributes import DOMAIN
+from gpuyard.api.names import DOMAIN
 
 MODE_LABEL = f"{DOMAIN}/mode"
 

@@ -1,12 +1,11 @@
 """CustomResourceDefinitions, from the models."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from gpuyard.api.attributes import DOMAIN
-from gpuyard.api.fields import Model, checked
+from gpuyard.api.fields import Model, schema_extensions
+from gpuyard.api.json_types import Json
+from gpuyard.api.names import DOMAIN
 
-Json = dict[str, Any]
 Column = tuple[str, str, str]
 """Name, type and JSON path."""
 
@@ -49,7 +48,7 @@ def resource_schema(description: str, spec: type[Model], status: type[Model], *r
         "description": description,
         "type": "object",
         "required": ["spec"],
-        **checked(*rules),
+        **schema_extensions(*rules),
         "properties": properties,
     }
 

@@ -1,3 +1,3 @@
-from gpuyard.cli.main import main
+from gpuyard.cli.gpuyard.main import main
 
 main()

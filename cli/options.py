@@ -21,11 +21,11 @@ def option(flag: str, help: str, *short: str, also: str | None = None, **setting
     return typer.Option(flag, *short, help=help, envvar=[variable, also] if also else variable, **settings)
 
 
-def seconds(flag: str, help: str) -> Any:
+def seconds_option(flag: str, help: str) -> Any:
     return option(flag, help, metavar="SECONDS", callback=_positive)
 
 
-def node_name(value: str) -> str:
+def parse_node_name(value: str) -> str:
     # The kubelet lower-cases its host name too.
     name, label = value.strip().lower(), r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
     if len(name) > 253 or not re.fullmatch(rf"{label}(\.{label})*", name):
@@ -46,7 +46,9 @@ DriverRoot = Annotated[
     str | None,
     option("--driver-root", "Where on the host NVIDIA's driver is, if not in a usual place.", metavar="DIR"),
 ]
-DriverTimeout = Annotated[float, seconds("--driver-timeout", "How long a call into a GPU driver may take.")]
+DriverTimeout = Annotated[
+    float, seconds_option("--driver-timeout", "How long a call into a GPU driver may take.")
+]
 Capture = Annotated[
     Path | None,
     option("--nvidia-smi-xml", "The output of `nvidia-smi -q -x` from a real node.", metavar="FILE"),
@@ -75,6 +77,8 @@ MetricsPort = Annotated[
 MetricsAddress = Annotated[
     str | None, option("--metrics-address", "The address to listen on, if not all.", metavar="IP")
 ]
-ApiTimeout = Annotated[float, seconds("--api-timeout", "How long a call to the API server may take.")]
-StallTimeout = Annotated[float, seconds("--stall-timeout", "How long work may stall before /healthz fails.")]
+ApiTimeout = Annotated[float, seconds_option("--api-timeout", "How long a call to the API server may take.")]
+StallTimeout = Annotated[
+    float, seconds_option("--stall-timeout", "How long work may stall before /healthz fails.")
+]
 LogLevel = Annotated[Level, option("--log-level", "What to log.", case_sensitive=False)]

@@ -4,15 +4,15 @@ import shlex
 import time
 from pathlib import Path
 
-from e2e import dockerfile, programs
-from e2e.agent import Agent
-from e2e.cluster import Cluster, remove
-from e2e.controller import Controller
-from e2e.daemon import GPUYARD
-from e2e.kubeapi import claims, pods
-from e2e.nodes import KubeletNode, Node
-from e2e.space import why_no_namespaces
-from e2e.waiting import until
+from e2e.sandbox import product_image, programs
+from e2e.sandbox.agent import Agent
+from e2e.sandbox.cluster import Cluster, remove
+from e2e.sandbox.controller import Controller
+from e2e.sandbox.daemon import GPUYARD
+from e2e.sandbox.kubeapi import claims, pods
+from e2e.sandbox.nodes import KubeletNode, Node
+from e2e.sandbox.processes import why_no_namespaces
+from e2e.sandbox.waiting import until
 from gpuyard.api.errors import GpuyardError
 
 GPUS = "h100:4,l4:1,flex170:2,b60:1"
@@ -34,7 +34,7 @@ def demo(*, keep: bool) -> None:
         raise GpuyardError(f"a demo cluster is still in {_KEPT.resolve()}; remove it with `make down`")
     if not (reason := why_no_namespaces()):
         step("Building the image")
-        dockerfile.archive()
+        product_image.archive()
     step("Starting etcd, the API server, the scheduler and the controller manager")
     with Cluster(blank=True) as cluster:
         if reason:
@@ -86,7 +86,7 @@ def device_listing(cluster: Cluster, pod: str) -> str:
 def _install(cluster: Cluster, node: Node, host: Path) -> Agent | None:
     """Returns the agent if it could not run in its pod."""
     if isinstance(node, KubeletNode):
-        node.ctr("images", "import", dockerfile.archive())
+        node.ctr("images", "import", product_image.archive())
         cluster.install_chart(f"--set=agent.hostRoot={host}")
         cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default", "--timeout=120s")
         print(cluster.kubectl("get", "pods", "--namespace=gpuyard"), end="")

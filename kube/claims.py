@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 
-from gpuyard.api.configs import MPS_DEVICE_PREFIX
-from gpuyard.kube.client import Client, Json
+from gpuyard.api.json_types import Json
+from gpuyard.domain.device_config import MPS_DEVICE_PREFIX
+from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import POD
-from gpuyard.kube.pods import UNFINISHED
+from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR
 
 
-def occupies(result: Json) -> bool:
+def occupies_device(result: Json) -> bool:
     """Neither admin access nor the device of an MPS pod keeps a GPU from anybody."""
     return not (result.get("adminAccess") or result["device"].startswith(MPS_DEVICE_PREFIX))
 
@@ -32,13 +33,15 @@ def claim_names(pod: Json) -> set[str]:
     return {entry["resourceClaimName"] for entry in entries if entry.get("resourceClaimName")}
 
 
-class ClaimUsers:
+class ClaimPodResolver:
     """It lists a namespace's pods at most once, and only for a claim that is reserved for a group."""
 
     def __init__(self, client: Client, node: str | None = None) -> None:
         """With a `node`, a group's pods count only once they are bound to that node."""
         self._client = client
-        self._fields = f"{UNFINISHED},spec.nodeName={node}" if node else UNFINISHED
+        self._fields = (
+            f"{UNFINISHED_PODS_SELECTOR},spec.nodeName={node}" if node else UNFINISHED_PODS_SELECTOR
+        )
         self._by_namespace: dict[str, dict[str, list[str]]] = {}
 
     async def pod_names(self, claim: Json) -> list[str]:
@@ -46,7 +49,7 @@ class ClaimUsers:
         if reserved_groups(claim):
             namespace = claim["metadata"]["namespace"]
             if namespace not in self._by_namespace:
-                pods = await self._client.items(POD.path(namespace), {"fieldSelector": self._fields})
+                pods = await self._client.list_or_none(POD.path(namespace), {"fieldSelector": self._fields})
                 self._by_namespace[namespace] = _names_by_claim(pods or ())
             names += self._by_namespace[namespace].get(claim["metadata"]["name"], ())
         return list(dict.fromkeys(names))

@@ -1,19 +1,20 @@
 """The conditions in an object's status."""
 
-from gpuyard.kube.client import Json, timestamp
+from gpuyard.api.json_types import Json
+from gpuyard.kube.client import timestamp
 
 
-def conditions(item: Json) -> dict[str, Json]:
+def conditions_by_type(item: Json) -> dict[str, Json]:
     return {condition["type"]: condition for condition in item.get("status", {}).get("conditions") or ()}
 
 
-def is_true(item: Json, name: str) -> bool:
-    return conditions(item).get(name, {}).get("status") == "True"
+def is_condition_true(item: Json, name: str) -> bool:
+    return conditions_by_type(item).get(name, {}).get("status") == "True"
 
 
-def condition(item: Json, name: str, status: str, reason: str, message: str) -> Json:
+def make_condition(item: Json, name: str, status: str, reason: str, message: str) -> Json:
     """For `item`, whose time of transition stays if the status does."""
-    before = conditions(item).get(name, {})
+    before = conditions_by_type(item).get(name, {})
     return {
         "type": name,
         "status": status,

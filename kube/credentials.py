@@ -11,7 +11,7 @@ from kubernetes.aio.client import Configuration
 from kubernetes.aio.config import ConfigException, kube_config, load_incluster_config
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.text import url_host
+from gpuyard.domain.text import url_host
 from gpuyard.kube import exec_plugin
 from gpuyard.kube import kubeconfig as files
 from gpuyard.kube.kubeconfig import Context, Entry
@@ -21,21 +21,21 @@ _USUAL = "~/.kube/config"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-class Access(Configuration):  # type: ignore[misc]
+class ClientConfig(Configuration):  # type: ignore[misc]
     """The Kubernetes client's settings, which by themselves have no place for impersonation."""
 
     impersonation: Sequence[tuple[str, str]] = ()
     """The headers by which every request acts as another user."""
 
 
-async def load(kubeconfig: str | None, context: str | None = None) -> Access:
+async def load(kubeconfig: str | None, context: str | None = None) -> ClientConfig:
     """From `kubeconfig` (paths joined by colons), else the pod's service account, else ~/.kube/config."""
     if not (kubeconfig or context) and in_pod():
         return await service_account()
     return await _from_files(kubeconfig or _USUAL, context, strict=False)
 
 
-async def load_strictly(kubeconfig: str) -> Access:
+async def load_strictly(kubeconfig: str) -> ClientConfig:
     """For a daemon on a host: only verified TLS, and only with a credential."""
     return await _from_files(kubeconfig, None, strict=True)
 
@@ -59,15 +59,15 @@ def in_pod() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ
 
 
-async def service_account() -> Access:
+async def service_account() -> ClientConfig:
     try:
-        load_incluster_config(access := Access())
+        load_incluster_config(access := ClientConfig())
     except (ConfigException, OSError) as error:
         raise GpuyardError(f"cannot use the pod's service account: {error}") from None
     return access
 
 
-async def own_kubelet(host: str) -> Access:
+async def local_kubelet(host: str) -> ClientConfig:
     """From a pod. A kubelet's certificate is mostly self-signed, so it cannot be verified."""
     access = await service_account()
     access.host = f"https://{url_host(host)}:{_KUBELET_PORT}"
@@ -75,7 +75,7 @@ async def own_kubelet(host: str) -> Access:
     return access
 
 
-async def _from_files(names: str, context_name: str | None, *, strict: bool) -> Access:
+async def _from_files(names: str, context_name: str | None, *, strict: bool) -> ClientConfig:
     if not (paths := files.existing(names)):
         advice = "" if strict else "; set KUBECONFIG, or run in a cluster"
         raise GpuyardError(f"there is no kubeconfig at {names}{advice}")
@@ -85,7 +85,7 @@ async def _from_files(names: str, context_name: str | None, *, strict: bool) -> 
     if flaw:
         raise GpuyardError(f"the kubeconfig {names} is refused: {flaw}")
     with _explained(names):
-        access = Access()
+        access = ClientConfig()
         access.impersonation = _impersonation(context.user)
         chosen = {
             "contexts": [{"name": "", "context": {"cluster": "", "user": "user"}}],

@@ -9,8 +9,8 @@ import json
 import os
 from pathlib import Path
 
-from gpuyard.api.documents import load_json
 from gpuyard.api.errors import GpuyardError
+from gpuyard.domain.documents import load_json
 from gpuyard.kube.kubeconfig import Entry
 
 _CLUSTER_FIELDS = (

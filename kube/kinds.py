@@ -1,22 +1,43 @@
-"""Where a kind of object is found, and the kinds that we use."""
+"""The kinds of object that gpuyard uses, and the paths at which the API server has them."""
 
 from dataclasses import dataclass
+from typing import Generic
 
-from gpuyard.api.attributes import DOMAIN
-from gpuyard.api.cordon import names as cordon
-from gpuyard.api.gpuclass import members
-from gpuyard.api.partitions import shapes
-from gpuyard.api.physical import names as physical
-from gpuyard.kube.client import Json, segment
+from gpuyard.api.gpuclass import names as gpuclass
+from gpuyard.api.gpucordon import names as gpucordon
+from gpuyard.api.gpupartitionlayout import names as layout
+from gpuyard.api.json_types import Json
+from gpuyard.api.names import DOMAIN
+from gpuyard.api.physicalgpu import names as physicalgpu
+from gpuyard.kube.client import ResourcePath, path_segment
+from gpuyard.kube.objects import (
+    ConfigMap,
+    DaemonSet,
+    Deployment,
+    DeviceClass,
+    Event,
+    GenericObject,
+    Job,
+    KubeObject,
+    Node,
+    ObjectT_co,
+    Pod,
+    ResourceClaim,
+    ResourceSlice,
+    RuntimeClass,
+    Secret,
+)
 
 
-def is_deleted(item: Json) -> bool:
-    """It is still there, for a finalizer or a grace period."""
+def is_terminating(item: KubeObject) -> bool:
+    """Return whether the object was deleted, and remains only for a finalizer or a grace period."""
     return "deletionTimestamp" in item["metadata"]
 
 
 @dataclass(frozen=True)
-class Kind:
+class Kind(Generic[ObjectT_co]):
+    """The type parameter is the type of the objects that the client returns for this kind's paths."""
+
     api_version: str
     name: str
     plural: str
@@ -29,51 +50,66 @@ class Kind:
     def version(self) -> str:
         return self.api_version.rpartition("/")[2]
 
-    def path(self, namespace: str | None = None, name: str | None = None) -> str:
-        root = f"/apis/{self.api_version}" if self.group else f"/api/{self.version}"
-        inside = f"/namespaces/{segment(namespace)}" if namespace else ""
-        return f"{root}{inside}/{self.plural}" + (f"/{segment(name)}" if name else "")
+    def path(self, namespace: str | None = None, name: str | None = None) -> ResourcePath[ObjectT_co]:
+        """Return the path of one object or, without `name`, of the collection."""
+        path = f"/apis/{self.api_version}" if self.group else f"/api/{self.version}"
+        if namespace:
+            path += f"/namespaces/{path_segment(namespace)}"
+        path += f"/{self.plural}"
+        if name:
+            path += f"/{path_segment(name)}"
+        return ResourcePath(path)
 
-    def new(self, name: str, namespace: str | None, spec: Json, labels: dict[str, str] | None = None) -> Json:
-        metadata = {"name": name, "labels": labels or {}} | ({"namespace": namespace} if namespace else {})
+    def manifest(
+        self, name: str, namespace: str | None, spec: Json, labels: dict[str, str] | None = None
+    ) -> Json:
+        metadata = {"name": name, "labels": labels or {}}
+        if namespace:
+            metadata["namespace"] = namespace
         return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, "spec": spec}
 
 
-NODE = Kind("v1", "Node", "nodes")
-POD = Kind("v1", "Pod", "pods")
-CLAIM = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
-SLICE = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
-POLICY = Kind(f"{DOMAIN}/v1alpha1", "ClusterPolicy", "clusterpolicies")
-PHYSICAL_GPU = Kind(f"{DOMAIN}/v1alpha1", physical.KIND, physical.PLURAL)
-CORDON = Kind(f"{DOMAIN}/v1alpha1", cordon.KIND, cordon.PLURAL)
-LAYOUT = Kind(f"{DOMAIN}/v1alpha1", shapes.KIND, shapes.PLURAL)
-GPU_CLASS = Kind(f"{DOMAIN}/v1alpha1", members.KIND, members.PLURAL)
-DRIVER = Kind(f"{DOMAIN}/v1alpha1", "GPUDriver", "gpudrivers")
-FIRMWARE = Kind(f"{DOMAIN}/v1alpha1", "GPUFirmwareUpdate", "gpufirmwareupdates")
-RECOVERY = Kind(f"{DOMAIN}/v1alpha1", "GPURecoveryPlan", "gpurecoveryplans")
-DEVICE_CLASS = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
+CONFIG_MAP = Kind[ConfigMap]("v1", "ConfigMap", "configmaps")
+EVENT = Kind[Event]("v1", "Event", "events")
+NAMESPACE = Kind[GenericObject]("v1", "Namespace", "namespaces")
+NODE = Kind[Node]("v1", "Node", "nodes")
+POD = Kind[Pod]("v1", "Pod", "pods")
+SECRET = Kind[Secret]("v1", "Secret", "secrets")
+SERVICE = Kind[GenericObject]("v1", "Service", "services")
+SERVICE_ACCOUNT = Kind[GenericObject]("v1", "ServiceAccount", "serviceaccounts")
+CRD = Kind[GenericObject]("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+DAEMON_SET = Kind[DaemonSet]("apps/v1", "DaemonSet", "daemonsets")
+DEPLOYMENT = Kind[Deployment]("apps/v1", "Deployment", "deployments")
+JOB = Kind[Job]("batch/v1", "Job", "jobs")
+LEASE = Kind[GenericObject]("coordination.k8s.io/v1", "Lease", "leases")
+POD_DISRUPTION_BUDGET = Kind[GenericObject]("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
+RUNTIME_CLASS = Kind[RuntimeClass]("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")
+
+_DRA = "resource.k8s.io/v1"
+DEVICE_CLASS = Kind[DeviceClass](_DRA, "DeviceClass", "deviceclasses")
+RESOURCE_CLAIM = Kind[ResourceClaim](_DRA, "ResourceClaim", "resourceclaims")
+RESOURCE_CLAIM_TEMPLATE = Kind[GenericObject](_DRA, "ResourceClaimTemplate", "resourceclaimtemplates")
+RESOURCE_SLICE = Kind[ResourceSlice](_DRA, "ResourceSlice", "resourceslices")
 TAINT_RULE_VERSIONS = tuple(
-    Kind(f"resource.k8s.io/{version}", "DeviceTaintRule", "devicetaintrules")
+    Kind[GenericObject](f"resource.k8s.io/{version}", "DeviceTaintRule", "devicetaintrules")
     for version in ("v1", "v1beta2", "v1alpha3")
 )
-CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
-CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
-NAMESPACE = Kind("v1", "Namespace", "namespaces")
-SECRET = Kind("v1", "Secret", "secrets")
-ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")
-DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
-JOB = Kind("batch/v1", "Job", "jobs")
-RUNTIME_CLASS = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")
-MODULE = Kind("kmm.sigs.x-k8s.io/v1beta1", "Module", "modules")
-DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets")
-CLAIM_TEMPLATE = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
-SERVICE = Kind("v1", "Service", "services")
-SERVICE_MONITOR = Kind("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors")
-ALERT_RULE = Kind("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules")
-FEATURE_RULE = Kind("nfd.k8s-sigs.io/v1alpha1", "NodeFeatureRule", "nodefeaturerules")
-FLAVOR = Kind("kueue.x-k8s.io/v1beta2", "ResourceFlavor", "resourceflavors")
-CLUSTER_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "ClusterQueue", "clusterqueues")
-LOCAL_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues")
-EVENT = Kind("v1", "Event", "events")
-LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
-DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
+
+_GPUYARD = f"{DOMAIN}/v1alpha1"
+CLUSTER_POLICY = Kind[GenericObject](_GPUYARD, "ClusterPolicy", "clusterpolicies")
+GPU_CLASS = Kind[GenericObject](_GPUYARD, gpuclass.KIND, gpuclass.PLURAL)
+GPU_CORDON = Kind[GenericObject](_GPUYARD, gpucordon.KIND, gpucordon.PLURAL)
+GPU_DRIVER = Kind[GenericObject](_GPUYARD, "GPUDriver", "gpudrivers")
+GPU_FIRMWARE_UPDATE = Kind[GenericObject](_GPUYARD, "GPUFirmwareUpdate", "gpufirmwareupdates")
+GPU_PARTITION_LAYOUT = Kind[GenericObject](_GPUYARD, layout.KIND, layout.PLURAL)
+GPU_RECOVERY_PLAN = Kind[GenericObject](_GPUYARD, "GPURecoveryPlan", "gpurecoveryplans")
+PHYSICAL_GPU = Kind[GenericObject](_GPUYARD, physicalgpu.KIND, physicalgpu.PLURAL)
+
+# These kinds belong to other projects, whose CRDs a cluster may not have.
+KMM_MODULE = Kind[GenericObject]("kmm.sigs.x-k8s.io/v1beta1", "Module", "modules")
+NODE_FEATURE_RULE = Kind[GenericObject]("nfd.k8s-sigs.io/v1alpha1", "NodeFeatureRule", "nodefeaturerules")
+PROMETHEUS_RULE = Kind[GenericObject]("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules")
+SERVICE_MONITOR = Kind[GenericObject]("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors")
+CLUSTER_QUEUE = Kind[GenericObject]("kueue.x-k8s.io/v1beta2", "ClusterQueue", "clusterqueues")
+LOCAL_QUEUE = Kind[GenericObject]("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues")
+RESOURCE_FLAVOR = Kind[GenericObject]("kueue.x-k8s.io/v1beta2", "ResourceFlavor", "resourceflavors")

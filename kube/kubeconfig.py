@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpuyard.api.documents import load_yaml
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.text import decode
+from gpuyard.domain.documents import load_yaml
 
 MAX_BYTES = 4 * 2**20
 
@@ -69,7 +68,7 @@ def _document(path: Path) -> Entry:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise GpuyardError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, too large for a kubeconfig")
-    return load_yaml(decode(data), str(path), last_key_wins=True) or {}
+    return load_yaml(data, str(path), last_key_wins=True) or {}
 
 
 def _checked(given: Entry, folder: Path, subject: str) -> Entry:

@@ -2,20 +2,20 @@
 
 from collections import Counter
 
-from gpuyard.kube.client import Json
-from gpuyard.kube.quantities import amount
+from gpuyard.api.json_types import Json
+from gpuyard.kube.quantities import parse_amount
 
-RESTRICTED = {
+RESTRICTED_SECURITY_CONTEXT = {
     "runAsNonRoot": True,
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
 }
 """A container's security context that meets the strictest Pod Security level."""
-UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+UNFINISHED_PODS_SELECTOR = "status.phase!=Succeeded,status.phase!=Failed"
 """A field selector."""
 FORCE, DELETE_EMPTY_DIR = "force", "deleteEmptyDir"
-LOSSES = {FORCE: "no controller would replace", DELETE_EMPTY_DIR: "would lose an emptyDir on disk"}
+EVICTION_RISKS = {FORCE: "no controller would replace", DELETE_EMPTY_DIR: "would lose an emptyDir on disk"}
 """Each describes the pods that are evicted only with that setting."""
 
 
@@ -25,56 +25,61 @@ def extended_resources(spec: Json) -> dict[str, int]:
     for part in ("initContainers", "containers"):
         for container in spec.get(part, ()):
             limits = container.get("resources", {}).get("limits", {})
-            own = Counter({name: int(amount(str(count))) for name, count in limits.items() if "/" in name})
+            own = Counter(
+                {name: int(parse_amount(str(count))) for name, count in limits.items() if "/" in name}
+            )
             peak |= total + own
             total += own if part == "containers" or container.get("restartPolicy") == "Always" else Counter()
     return dict(peak)
 
 
-def full_name(pod: Json) -> str:
+def namespaced_name(pod: Json) -> str:
     return "{namespace}/{name}".format(**pod["metadata"])
 
 
-def controllers(pod: Json) -> list[str]:
+def controller_kinds(pod: Json) -> list[str]:
     """Their kinds."""
     return [own["kind"] for own in pod["metadata"].get("ownerReferences", ()) if own.get("controller")]
 
 
-def missing_settings(pod: Json, *, force: bool, delete_empty_dir: bool) -> list[str]:
+def missing_eviction_settings(pod: Json, *, force: bool, delete_empty_dir: bool) -> list[str]:
     """Returns the settings that are off, and that an eviction of the pod needs."""
     # Most GPU pods have an emptyDir in memory as /dev/shm, and that holds nothing that was meant to last.
     on_disk = any(
         "emptyDir" in volume and not volume["emptyDir"].get("medium")
         for volume in pod["spec"].get("volumes", ())
     )
-    needed = {FORCE: not (force or controllers(pod)), DELETE_EMPTY_DIR: on_disk and not delete_empty_dir}
+    needed = {FORCE: not (force or controller_kinds(pod)), DELETE_EMPTY_DIR: on_disk and not delete_empty_dir}
     return [setting for setting, is_needed in needed.items() if is_needed]
 
 
-def spared(pod: Json, *, force: bool, delete_empty_dir: bool, section: str = "") -> str | None:
+def eviction_blocker(pod: Json, *, force: bool, delete_empty_dir: bool, section: str = "") -> str | None:
     """Returns why the pod must not be evicted. `section` is the path under which the settings are."""
     if "kubernetes.io/config.mirror" in pod["metadata"].get("annotations", {}):
         return "it is a static pod, which only its node's configuration removes"
-    losses = {FORCE: f"{LOSSES[FORCE]} it", DELETE_EMPTY_DIR: f"it {LOSSES[DELETE_EMPTY_DIR]}"}
+    losses = {
+        FORCE: f"{EVICTION_RISKS[FORCE]} it",
+        DELETE_EMPTY_DIR: f"it {EVICTION_RISKS[DELETE_EMPTY_DIR]}",
+    }
     prefix = f"{section}." if section else ""
-    missing = missing_settings(pod, force=force, delete_empty_dir=delete_empty_dir)
+    missing = missing_eviction_settings(pod, force=force, delete_empty_dir=delete_empty_dir)
     return "; ".join(f"{losses[setting]}, and {prefix}{setting} is off" for setting in missing) or None
 
 
-def ending(pod: Json) -> Json | None:
+def terminated_state(pod: Json) -> Json | None:
     """The terminated state of its first container."""
     return next(
         (own["state"].get("terminated") for own in pod.get("status", {}).get("containerStatuses", ())), None
     )
 
 
-def only_on(node: str) -> Json:
+def affinity_for_node(node: str) -> Json:
     """An affinity, which unlike a node's name lets the scheduler allocate claims."""
     term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
 
 
-def pod_trouble(pod: Json) -> str | None:
+def describe_pod_problem(pod: Json) -> str | None:
     """Why it does not run, or how it ended badly."""
     status = pod.get("status", {})
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from urllib.parse import urlsplit
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.text import url_host
+from gpuyard.domain.text import url_host
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -53,7 +53,7 @@ def from_environment(url: str) -> Proxy | None:
     return Proxy.parse(text, variable) if text and not _is_exempt(host, port) else None
 
 
-def through(proxy: Proxy | None) -> str:
+def describe_proxy(proxy: Proxy | None) -> str:
     """The words that name the proxy in an error, if there is one."""
     return f" through the proxy {proxy.name}" if proxy else ""
 

@@ -5,5 +5,5 @@ from decimal import Decimal
 from kubernetes.utils.quantity import parse_quantity
 
 
-def amount(quantity: str) -> Decimal:
+def parse_amount(quantity: str) -> Decimal:
     return Decimal(parse_quantity(quantity))

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import aiohttp
 
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import ApiError, explained, refusal
+from gpuyard.kube.errors import ApiError, error_from_response, translate_errors
 from gpuyard.kube.kinds import POD
 
 _PROTOCOL = "v4.channel.k8s.io"
@@ -18,12 +18,12 @@ _PORT_BYTES = 2
 
 
 @dataclass(frozen=True)
-class Pod:
+class PodStreams:
     client: Client
     namespace: str
     name: str
 
-    async def run(self, container: str, command: Sequence[str], limit: int) -> bytes:
+    async def exec(self, container: str, command: Sequence[str], limit: int) -> bytes:
         """Its standard output. The caller sets the deadline."""
         query = [
             ("container", container),
@@ -61,10 +61,10 @@ class Pod:
             request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
         ) -> aiohttp.ClientResponse:
             if not (response := await send(request)).ok:
-                raise await refusal(what, response)
+                raise await error_from_response(what, response)
             return response
 
-        with explained(what, self.client.timeout):
+        with translate_errors(what, self.client.timeout):
             async with (
                 self.client.session(upgraded) as session,
                 session.ws_connect(f"{self.client.server}{path}?{query}", protocols=[_PROTOCOL]) as socket,

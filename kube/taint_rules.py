@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from gpuyard.kube.client import Client, Json
+from gpuyard.api.json_types import Json
+from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import TAINT_RULE_VERSIONS, Kind
-from gpuyard.kube.placement import tolerates
+from gpuyard.kube.scheduling import tolerates
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class TaintRule:
     """CEL selectors, all of which a device must pass."""
 
     @classmethod
-    def of(cls, body: Json) -> "TaintRule":
+    def from_object(cls, body: Json) -> "TaintRule":
         # The API's reference says that a rule without a selector matches nothing, but the scheduler
         # applies it to every device.
         selector = body["spec"].get("deviceSelector") or {}
@@ -48,7 +49,7 @@ class TaintRule:
 
 
 @dataclass(frozen=True)
-class Listing:
+class TaintRuleListing:
     kind: Kind | None = None
     """The version that the server has, if it has any."""
     rules: Sequence[TaintRule] = ()
@@ -56,18 +57,20 @@ class Listing:
     forbidden: bool = False
 
 
-async def read(client: Client, likely: Kind | None = None) -> Listing:
+async def list_taint_rules(client: Client, likely: Kind | None = None) -> TaintRuleListing:
     """The version `likely` is tried first."""
     for kind in sorted(TAINT_RULE_VERSIONS, key=lambda version: version != likely):
         try:
-            items = await client.items(kind.path())
+            items = await client.list_or_none(kind.path())
         except ApiError as error:
             if error.status != HTTPStatus.FORBIDDEN:
                 raise
             # The server checks the caller's rights before it looks whether it has the kind.
-            if kind.plural in await client.resources(kind.api_version):
-                return Listing(kind, forbidden=True)
+            if kind.plural in await client.served_resources(kind.api_version):
+                return TaintRuleListing(kind, forbidden=True)
             continue
         if items is not None:
-            return Listing(kind, [rule for rule in map(TaintRule.of, items) if not tolerates((), rule.taint)])
-    return Listing()
+            return TaintRuleListing(
+                kind, [rule for rule in map(TaintRule.from_object, items) if not tolerates((), rule.taint)]
+            )
+    return TaintRuleListing()

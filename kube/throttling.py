@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import aiohttp
 
-from gpuyard.kube.errors import disruption_budgets
+from gpuyard.kube.errors import error_from_response
 
 MAX_RETRIES = 10
 
@@ -36,4 +36,5 @@ async def _requested_pause(response: aiohttp.ClientResponse) -> int | None:
     if not re.fullmatch("[0-9]{1,9}", seconds := response.headers.get("Retry-After", "").strip()):
         return None
     # A PodDisruptionBudget refuses an eviction with a 429 too. That is an answer, which the caller shows.
-    return None if disruption_budgets(await response.read()) else int(seconds)
+    error = await error_from_response("", response)
+    return None if error.disruption_budget_messages else int(seconds)

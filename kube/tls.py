@@ -3,7 +3,7 @@
 import ssl
 
 
-def verifying_like_go(context: ssl.SSLContext) -> ssl.SSLContext:
+def relax_to_go_verification(context: ssl.SSLContext) -> ssl.SSLContext:
     """Change `context` and return it. Signatures, dates and the server's name are still verified."""
     # Go trusts every certificate of a bundle, while OpenSSL wants the chain to end in a self-signed one.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN

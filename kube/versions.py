@@ -10,14 +10,14 @@ from gpuyard.kube.client import Client
 _CAPACITY_FIXED_IN = (1, 35)
 
 
-def version(text: str) -> tuple[int, ...]:
+def parse_version(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]{1,9}", text)[:3]))
 
 
 async def server_version(client: Client) -> str:
-    return str(json.loads(await client.text("/version", 2**16))["gitVersion"])
+    return str(json.loads(await client.get_text("/version", 2**16))["gitVersion"])
 
 
 def miscounts_capacity(server: str) -> bool:
     """Whether the scheduler that goes with this API server mishandles `DRAConsumableCapacity`."""
-    return version(server) < _CAPACITY_FIXED_IN
+    return parse_version(server) < _CAPACITY_FIXED_IN

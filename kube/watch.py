@@ -5,10 +5,11 @@ import time
 from collections.abc import AsyncGenerator
 from http import HTTPStatus
 
-from gpuyard.kube.client import Client, Json, Query
+from gpuyard.api.json_types import Json
+from gpuyard.kube.client import Client, Query
 from gpuyard.kube.errors import ApiError
 
-LOST_PLACE = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
+RESOURCE_VERSION_EXPIRED = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
 """The server no longer has our place, or after a restore not yet: anything may have happened."""
 
 _MIN_SECONDS_BETWEEN_WATCHES = 0.5
@@ -49,7 +50,7 @@ class Watch:
             return await self._next_event(self._version)
         except ApiError as error:
             await self.close()
-            if error.status not in LOST_PLACE:
+            if error.status not in RESOURCE_VERSION_EXPIRED:
                 raise
             self.forget()
             return False
@@ -87,4 +88,4 @@ class Watch:
         self._opened = time.monotonic()
         query: Query = {"watch": 1, "resourceVersion": version, "allowWatchBookmarks": 1}
         query = {**self._query, **query, "timeoutSeconds": self._seconds}
-        return self._client.stream(self._path, query, self.longest_wait)
+        return self._client.watch(self._path, query, self.longest_wait)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
-from gpuyard.daemon.chore import Chore
-from gpuyard.kube.client import Client, Json
+from gpuyard.api.json_types import Json
+from gpuyard.kube.client import Client
+from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.watch import Watch
@@ -28,7 +29,7 @@ class Follower(Generic[T]):
         self._show = show
         self._watch = Watch(client, self._path, {})
         self._known: Sequence[T] | None = None
-        self.chore = Chore(name, self._follow, 0, waits=self._watch.longest_wait + client.timeout)
+        self.loop = ControlLoop(name, self._follow, 0, longest_wait=self._watch.longest_wait + client.timeout)
 
     async def close(self) -> None:
         await self._watch.close()
@@ -40,11 +41,11 @@ class Follower(Generic[T]):
             # A status changes often, and every agent in the fleet would list again.
             same = self._watch.changed and self._read(self._watch.changed) in (known or ())
             if known is None or (changed and not same):
-                self._show(known := tuple(map(self._read, await self._client.items(self._path) or ())))
+                self._show(known := tuple(map(self._read, await self._client.list_or_none(self._path) or ())))
             self._known = known
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             self._show(())  # There is no CRD.
             self._watch.forget()
-            self.chore.rest(self._client.timeout)
+            self.loop.requeue_after(self._client.timeout)

@@ -7,19 +7,19 @@ from typing import Protocol
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpuyard.api.gpu import Trouble
-from gpuyard.api.telemetry import Series
-from gpuyard.daemon.chore import Chore
-from gpuyard.daemon.endpoints import failing, metrics, stuck, verdict
-from gpuyard.daemon.scrapes import AUTHORIZED
-from gpuyard.kubeletplugin.inventory.parts import Inventory
-from gpuyard.kubeletplugin.offers import obstacle
-from gpuyard.kubeletplugin.registration import Registration
-from gpuyard.kubeletplugin.reporter import summary
-from gpuyard.kubeletplugin.state import Node
-from gpuyard.vendors.dialect import Dialect
+from gpuyard.domain.gpu import UnavailableReason
+from gpuyard.domain.telemetry import Series
+from gpuyard.kube.control_loop import ControlLoop
+from gpuyard.kubeletplugin.allocatable.devices import mode_switch_blocker
+from gpuyard.kubeletplugin.dra.registration import Registration
+from gpuyard.kubeletplugin.events import summary
+from gpuyard.kubeletplugin.reporting import Reporting
+from gpuyard.kubeletplugin.state import StateStore
+from gpuyard.runtime.endpoints import failing_loops, metrics, probe_response, stalled_loops
+from gpuyard.runtime.scrape_access import AUTHORIZED
+from gpuyard.vendors.profile import VendorProfile
 
-_HANGS = (Trouble.HUNG, Trouble.DRIVER_HUNG)
+_HANGS = (UnavailableReason.HUNG, UnavailableReason.DRIVER_HUNG)
 
 
 class SeriesSource(Protocol):
@@ -28,32 +28,32 @@ class SeriesSource(Protocol):
 
 @dataclass(frozen=True)
 class Probes:
-    node: Node
-    dialects: Collection[Dialect]
+    node: StateStore
+    dialects: Collection[VendorProfile]
     registrations: Sequence[Registration]
-    essential: Sequence[Chore]
+    essential: Sequence[ControlLoop]
     """Those without which pods get no GPU."""
-    background: Sequence[Chore]
-    inventory: Inventory
+    background: Sequence[ControlLoop]
+    inventory: Reporting
     series: SeriesSource
     stall_timeout: float
 
     def pages(self) -> dict[str, Callable[[], web.Response]]:
         return {
-            "/healthz": lambda: verdict(self._stuck()),
-            "/readyz": lambda: verdict(self._unready(), self._summary()),
+            "/healthz": lambda: probe_response(self._stuck()),
+            "/readyz": lambda: probe_response(self._unready(), self._summary()),
         }
 
     def handlers(self) -> dict[str, Handler]:
         """These are the pages whose answer depends on who asks."""
-        return {"/metrics": self._metrics, **self.inventory.gate.handlers()}
+        return {"/metrics": self._metrics, **self.inventory.server.handlers()}
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        authorized = await self.inventory.gate.scrapes.may_see_names(request)
+        authorized = await self.inventory.server.scrapes.may_see_pod_names(request)
         return metrics([*self.series(name_tenants=authorized), (AUTHORIZED, {}, int(authorized))])
 
     def _stuck(self) -> list[str]:
-        return stuck((*self.essential, *self.background), self.stall_timeout)
+        return stalled_loops((*self.essential, *self.background), self.stall_timeout)
 
     def _unready(self) -> list[str]:
         state = self.node.state
@@ -65,13 +65,17 @@ class Probes:
         ]
         waiting = [registration.problem() for registration in self.registrations]
         # In an update the obstacle may be the old agent, which goes only once this one is ready.
-        waiting += [obstacle(state, d) for d in self.dialects if state.leading and state.gpus.get(d.vendor)]
-        waiting.append(self.inventory.tenants.problem())
-        return [*self._stuck(), *failing(self.essential), *filter(None, waiting), *hung]
+        waiting += [
+            mode_switch_blocker(state, d)
+            for d in self.dialects
+            if state.is_leader and state.gpus.get(d.vendor)
+        ]
+        waiting.append(self.inventory.pod_tracker.problem())
+        return [*self._stuck(), *failing_loops(self.essential), *filter(None, waiting), *hung]
 
     def _summary(self) -> list[str]:
         state = self.node.state
         return [
             *(line for dialect in self.dialects for line in summary(state, dialect)),
-            *state.notices.values(),
+            *state.capability_warnings.values(),
         ]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.simulator import persistence
-from gpuyard.simulator.machine import SETTINGS_FOLDER, Card, Machine
+from gpuyard.simulator.machine import SETTINGS_FOLDER, SimulatedDevice, SimulatedMachine
+from gpuyard.simulator.nvidia import persistence
 from gpuyard.simulator.tree import File, Link, Tree, link, text
 
 _DRIVERS = "sys/bus/pci/drivers"
@@ -15,7 +15,7 @@ _GROUP_MAJOR, _DEVICE_MAJOR, _IOMMUFD_MINOR = 506, 507, 121
 _FIRST_PID = 4000
 
 
-def tree(machine: Machine, folders: dict[str, str]) -> Tree:
+def tree(machine: SimulatedMachine, folders: dict[str, str]) -> Tree:
     """`folders` has those of the cards that are on the bus, by address."""
     drivers = {*machine.vfio_drivers, *(own for card in machine.cards for own in card.takes[:1])}
     files: Tree = {f"{_DRIVERS}/{name}/{verb}": File(b"") for name in drivers for verb in ("bind", "unbind")}
@@ -39,7 +39,7 @@ def requests(root: Path) -> Iterator[Path]:
                 yield path
 
 
-def answer(root: Path, machine: Machine, path: Path, folders: dict[str, str]) -> None:
+def answer(root: Path, machine: SimulatedMachine, path: Path, folders: dict[str, str]) -> None:
     said, driver = path.read_text().strip(), path.parent.name
     path.write_text("")
     for card in machine.cards:
@@ -54,7 +54,7 @@ def answer(root: Path, machine: Machine, path: Path, folders: dict[str, str]) ->
                 card.driver, card.bindings = driver, card.bindings + 1
 
 
-def _card(machine: Machine, card: Card, folder: str) -> Tree:
+def _card(machine: SimulatedMachine, card: SimulatedDevice, folder: str) -> Tree:
     group, memory = _group(card), 1 << (int(card.nvml.get("memory", 2**34)) - 1).bit_length()
     windows = ((0xF0 << 24, 2**24, 0x40200), (0x2 << 44, memory, 0x14220C))
     table = "\n".join(
@@ -70,14 +70,14 @@ def _card(machine: Machine, card: Card, folder: str) -> Tree:
     return files
 
 
-def _group(card: Card) -> int:
+def _group(card: SimulatedDevice) -> int:
     domain, bus, device, function = (int(part, 16) for part in card.address.replace(".", ":").split(":"))
     return (
         (domain << 16 | bus << 8 | device << 3 | function) if card.iommu_group is None else card.iommu_group
     )
 
 
-def _node(card: Card) -> str:
+def _node(card: SimulatedDevice) -> str:
     if "vfio" in (card.driver or ""):
         return f"/dev/vfio/{_group(card)}"
     return f"/dev/dri/card{card.drm}" if card.minor is None else f"/dev/nvidia{card.minor}"

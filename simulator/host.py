@@ -11,12 +11,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
-from gpuyard.api.documents import load_json
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import pci_address
-from gpuyard.simulator import binding, driver, kernel, maintenance, partitions, persistence, tree
-from gpuyard.simulator.machine import NVIDIA, SETTINGS_FOLDER, STATE_FOLDER, Card, Machine
-from gpuyard.vendors.host import read_text
+from gpuyard.domain.documents import load_json
+from gpuyard.domain.pci import pci_address
+from gpuyard.simulator import binding, kernel, maintenance, partitions, tree
+from gpuyard.simulator.machine import NVIDIA, SETTINGS_FOLDER, STATE_FOLDER, SimulatedDevice, SimulatedMachine
+from gpuyard.simulator.nvidia import driver, persistence
+from gpuyard.vendors.hardware.host import read_text
 
 VERSION = 1
 
@@ -36,28 +37,30 @@ class SimulatedHost:
         self.root = root
 
     @classmethod
-    def create(cls, root: Path, machine: Machine) -> Self:
+    def create(cls, root: Path, machine: SimulatedMachine) -> Self:
         if root.exists() and (not root.is_dir() or any(root.iterdir())):
             raise GpuyardError(f"{root} already exists and is not an empty folder")
         tree.update(root, {}, _tree(machine), root / _ATTIC)
         return cls(root)
 
     @property
-    def machine(self) -> Machine:
+    def machine(self) -> SimulatedMachine:
         try:
             if (path := self.root / _DESCRIPTION).stat().st_size > _MAX_BYTES:
                 raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
             fields = load_json(path.read_bytes())
             if (version := fields.pop("version")) != VERSION:
                 raise ValueError(f"it has version {version}")
-            return Machine(**fields | {"cards": [Card(**card) for card in fields["cards"]]})
+            return SimulatedMachine(
+                **fields | {"cards": [SimulatedDevice(**card) for card in fields["cards"]]}
+            )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise GpuyardError(
                 f"cannot read {self.root / _DESCRIPTION} ({error}); build the host anew"
             ) from None
 
     @contextmanager
-    def change(self) -> Iterator[Machine]:
+    def change(self) -> Iterator[SimulatedMachine]:
         """Edit the machine; its files follow when the block ends."""
         with (self.root / _LOCK).open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -93,7 +96,7 @@ class SimulatedHost:
             if machine.persistence_daemon_root:
                 persistence.start_daemon(machine, machine.persistence_daemon_root)
 
-    def _asked_functions(self, machine: Machine) -> Iterator[tuple[Card, int]]:
+    def _asked_functions(self, machine: SimulatedMachine) -> Iterator[tuple[SimulatedDevice, int]]:
         for card in (card for card in machine.cards if "sriov_totalvfs" in card.sysfs):
             with suppress(OSError, ValueError):
                 asked = int((self.root / kernel.device_folder(card) / "sriov_numvfs").read_text())
@@ -101,7 +104,7 @@ class SimulatedHost:
                 if asked != have and 0 in (asked, have) and 0 <= asked <= int(card.sysfs["sriov_totalvfs"]):
                     yield card, asked
 
-    def setting(self, card: Card, name: str) -> str | None:
+    def setting(self, card: SimulatedDevice, name: str) -> str | None:
         """What `nvidia-smi` last set: `mode` or `timeslice`."""
         return read_text(self.root / SETTINGS_FOLDER / f"{card.nvml['uuid']}.{name}")
 
@@ -118,7 +121,7 @@ class SimulatedHost:
             _inject(card, fault.strip().lower())
 
 
-def _inject(card: Card, fault: str) -> None:
+def _inject(card: SimulatedDevice, fault: str) -> None:
     if fault == "clear":
         card.faults.clear()
     elif xid := re.fullmatch(r"xid=([1-9][0-9]{0,2})(?:,gi=([0-9]{1,2})(?:,ci=([0-9]{1,2}))?)?", fault):
@@ -146,6 +149,6 @@ def _inject(card: Card, fault: str) -> None:
         card.faults.append(fault)
 
 
-def _tree(machine: Machine) -> tree.Tree:
+def _tree(machine: SimulatedMachine) -> tree.Tree:
     description = json.dumps({"version": VERSION, **asdict(machine)}, indent=1)
     return kernel.tree(machine) | driver.tree(machine) | {_DESCRIPTION: tree.text(description)}

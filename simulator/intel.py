@@ -1,13 +1,13 @@
 """What Intel's kernel drivers, i915 and xe, show of a card."""
 
-from gpuyard.simulator.machine import Card
+from gpuyard.simulator.machine import SimulatedDevice
 from gpuyard.simulator.tree import CharacterDevice, Tree, text
 
 MEI_MAJOR = 511  # It is dynamic on a real host.
 INTEGRATED_ADDRESS = "0000:00:02.0"
 
 
-def tree(card: Card, folder: str) -> Tree:
+def tree(card: SimulatedDevice, folder: str) -> Tree:
     is_xe, hot, hwmon = card.driver == "xe", "overheat" in card.faults, f"hwmon/hwmon{card.drm}"
     clock = "tile0/gt0/freq0/{}_freq" if is_xe else f"drm/card{card.drm}/gt_{{}}_freq_mhz"
     reason = (

@@ -4,8 +4,9 @@ import struct
 from collections.abc import Iterator
 from itertools import product
 
-from gpuyard.simulator import binding, intel, persistence
-from gpuyard.simulator.machine import INTEL, NVIDIA, SWITCH_ADDRESS, Card, Machine
+from gpuyard.simulator import binding, intel
+from gpuyard.simulator.machine import INTEL, NVIDIA, SWITCH_ADDRESS, SimulatedDevice, SimulatedMachine
+from gpuyard.simulator.nvidia import persistence
 from gpuyard.simulator.tree import CharacterDevice, File, Tree, link, text
 
 _DRM_MAJOR, _NVIDIA_MAJOR = 226, 195
@@ -14,13 +15,13 @@ _CAPS_MAJOR, _UVM_MAJOR = 508, 509
 
 # Neighbours that every server has, and that discovery must not take for GPUs.
 _BOARD = (
-    Card("0000:00:00.0", INTEL, 0x09A2, 0x0600, None, root="pci0000:00"),
-    Card("0000:00:1c.0", 0x1A03, 0x2000, 0x0300, "ast", root="pci0000:00", drm=0),
+    SimulatedDevice("0000:00:00.0", INTEL, 0x09A2, 0x0600, None, root="pci0000:00"),
+    SimulatedDevice("0000:00:1c.0", 0x1A03, 0x2000, 0x0300, "ast", root="pci0000:00", drm=0),
 )
-_NVSWITCH = Card(SWITCH_ADDRESS, NVIDIA, 0x22A3, 0x0680, "nvidia-nvswitch", root="pci0000:00")
+_NVSWITCH = SimulatedDevice(SWITCH_ADDRESS, NVIDIA, 0x22A3, 0x0680, "nvidia-nvswitch", root="pci0000:00")
 
 
-def tree(machine: Machine) -> Tree:
+def tree(machine: SimulatedMachine) -> Tree:
     files: Tree = {
         "proc/sys/kernel/osrelease": text("6.12.0-simulated"),
         "proc/sys/kernel/random/boot_id": text(machine.boot_id),
@@ -61,18 +62,18 @@ def tree(machine: Machine) -> Tree:
     return files
 
 
-def folders(machine: Machine) -> dict[str, str]:
+def folders(machine: SimulatedMachine) -> dict[str, str]:
     # NVIDIA's driver keeps a lost GPU's sysfs entry; Intel's card is simply gone.
     present = (card for card in machine.cards if card.vendor_id != INTEL or "lost" not in card.faults)
     return {card.address: device_folder(card) for card in present}
 
 
-def device_folder(card: Card) -> str:
+def device_folder(card: SimulatedDevice) -> str:
     # A capture does not say which root a GPU is under, so its path must not either.
     return f"sys/devices/{card.root or 'platform/replay'}/{card.address}"
 
 
-def _virtual_functions(card: Card, functions: list[Card]) -> Tree:
+def _virtual_functions(card: SimulatedDevice, functions: list[SimulatedDevice]) -> Tree:
     files: Tree = {f"{device_folder(card)}/sriov_numvfs": text(len(functions))}
     for number, function in enumerate(functions):
         files |= link(f"{device_folder(card)}/virtfn{number}", device_folder(function))
@@ -80,7 +81,7 @@ def _virtual_functions(card: Card, functions: list[Card]) -> Tree:
     return files
 
 
-def _mig_minors(machine: Machine) -> Iterator[str]:
+def _mig_minors(machine: SimulatedMachine) -> Iterator[str]:
     yield from ("config 1", "monitor 2")
     for minor, instance in product((c.minor for c in machine.cards if "mig" in c.nvml), range(15)):
         first = 3 + 135 * (minor or 0) + 9 * instance
@@ -90,7 +91,7 @@ def _mig_minors(machine: Machine) -> Iterator[str]:
         )
 
 
-def _function(card: Card) -> Tree:
+def _function(card: SimulatedDevice) -> Tree:
     folder = device_folder(card)
     values: dict[str, object] = {
         "vendor": f"0x{card.vendor_id:04x}",
@@ -120,7 +121,7 @@ def _function(card: Card) -> Tree:
     return files
 
 
-def _config_space(card: Card) -> bytes:
+def _config_space(card: SimulatedDevice) -> bytes:
     config = bytearray(4096)
     struct.pack_into("<HH6xH", config, 0, card.vendor_id, card.device_id or 0, card.class_code)
     if card.device_serial is not None:
@@ -129,7 +130,7 @@ def _config_space(card: Card) -> bytes:
     return bytes(config)
 
 
-def _drm(card: Card, folder: str) -> Tree:
+def _drm(card: SimulatedDevice, folder: str) -> Tree:
     if card.drm is None:
         return {}
     nodes = {"card": (f"card{card.drm}", card.drm)}
@@ -144,7 +145,7 @@ def _drm(card: Card, folder: str) -> Tree:
     return files
 
 
-def _nvidia_module(machine: Machine) -> Tree:
+def _nvidia_module(machine: SimulatedMachine) -> Tree:
     files: Tree = {
         "sys/module/nvidia/refcnt": text(0),
         "sys/module/nvidia/version": text(machine.driver_version),

@@ -11,7 +11,7 @@ SWITCH_ADDRESS = "0000:00:03.0"
 
 
 @dataclass
-class Card:
+class SimulatedDevice:
     address: str
     vendor_id: int
     device_id: int | None
@@ -50,8 +50,8 @@ class Card:
 
 
 @dataclass
-class Machine:
-    cards: list[Card]
+class SimulatedMachine:
+    cards: list[SimulatedDevice]
     nvml: dict[str, str | int] = field(default_factory=dict)
     """What NVML answers about the system."""
     driver_version: str = "570.86.15"

@@ -8,8 +8,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.simulator import partitions, persistence
-from gpuyard.simulator.machine import NVIDIA, SETTINGS_FOLDER, STATE_FOLDER, Card, Machine
+from gpuyard.simulator import partitions
+from gpuyard.simulator.machine import NVIDIA, SETTINGS_FOLDER, STATE_FOLDER, SimulatedDevice, SimulatedMachine
+from gpuyard.simulator.nvidia import persistence
 
 _LASTING = ("overheat", "remap", "miscompute", "stubborn")
 _REQUEST_FOLDERS = (SETTINGS_FOLDER, "run/nvidia", f"run/nvidia/driver/{SETTINGS_FOLDER}")
@@ -20,7 +21,7 @@ def requests(root: Path) -> list[Path]:
     return [path for path in paths if path.read_bytes().endswith(b"\n")]
 
 
-def answer(root: Path, machine: Machine, path: Path) -> str:
+def answer(root: Path, machine: SimulatedMachine, path: Path) -> str:
     words = path.read_text().split()
     path.unlink()
     match words:
@@ -43,7 +44,7 @@ def answer(root: Path, machine: Machine, path: Path) -> str:
     return "not understood"
 
 
-def _load(root: Path, machine: Machine, version: str) -> str:
+def _load(root: Path, machine: SimulatedMachine, version: str) -> str:
     """A driver container's start. `none` only unloads."""
     cards = [card for card in machine.cards if card.vendor_id == NVIDIA and card.driver in ("nvidia", None)]
     if not cards and version != "none":  # The module refuses to load when other drivers have every card.
@@ -61,7 +62,7 @@ def _load(root: Path, machine: Machine, version: str) -> str:
     return "ok"
 
 
-def _unload_nouveau(machine: Machine) -> str:
+def _unload_nouveau(machine: SimulatedMachine) -> str:
     cards = [card for card in machine.cards if card.driver == "nouveau"]
     if any(card.open_in for card in cards):
         return "Module nouveau is in use"
@@ -70,7 +71,7 @@ def _unload_nouveau(machine: Machine) -> str:
     return "ok"
 
 
-def _modprobe(machine: Machine, module: str) -> str:
+def _modprobe(machine: SimulatedMachine, module: str) -> str:
     machine.modprobe_runs += 1
     if module not in (machine.installed_modules or ()):
         return f"modprobe: FATAL: Module {module} not found"
@@ -78,7 +79,7 @@ def _modprobe(machine: Machine, module: str) -> str:
     return "ok"
 
 
-def _reset(root: Path, machine: Machine, names: list[str]) -> str:
+def _reset(root: Path, machine: SimulatedMachine, names: list[str]) -> str:
     """It resets all of the cards or none. With the fault `stubborn`, it seems to work and does nothing."""
     cards = [card for name in names if (card := _card(machine, name))]
     if len(cards) < len(names):
@@ -93,7 +94,7 @@ def _reset(root: Path, machine: Machine, names: list[str]) -> str:
     return "ok"
 
 
-def _card(machine: Machine, name: str) -> Card | None:
+def _card(machine: SimulatedMachine, name: str) -> SimulatedDevice | None:
     return next((card for card in machine.cards if name in (card.address, card.nvml.get("uuid"))), None)
 
 

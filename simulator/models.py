@@ -6,9 +6,9 @@ import uuid
 from dataclasses import dataclass, field
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.simulator import profiles
 from gpuyard.simulator.intel import INTEGRATED_ADDRESS
-from gpuyard.simulator.machine import INTEL, NVIDIA, Card, Machine
+from gpuyard.simulator.machine import INTEL, NVIDIA, SimulatedDevice, SimulatedMachine
+from gpuyard.simulator.nvidia import mig_profiles
 
 MAX_GPUS = 128
 
@@ -105,13 +105,13 @@ MODELS = {
         0x20B0,
         _nvidia("NVIDIA A100-SXM4-40GB", 7, (8, 0), 40960, mig=0, switch_links=12)
         | _A100_TEMPERATURES
-        | profiles.answers(profiles.A100),
+        | mig_profiles.answers(mig_profiles.A100),
     ),
     "h100": _data_center(
         0x2330,
         _nvidia("NVIDIA H100 80GB HBM3", 9, (9, 0), 81559, mig=0, switch_links=18, fabric_state=3)
         | _H100
-        | profiles.answers(profiles.H100),
+        | mig_profiles.answers(mig_profiles.H100),
     ),
     "gb200": _data_center(
         0x2941,
@@ -132,14 +132,14 @@ MODELS = {
 }
 
 
-def machine(gpus: str, seed: str) -> Machine:
+def machine(gpus: str, seed: str) -> SimulatedMachine:
     """A host with `gpus`, such as `h100:8,flex170:2`. The same seed gives the same serials and UUIDs."""
     models, chance = _parse(gpus), random.Random(seed)
     rack: dict[str, str | int] = {
         "chassis_serial": _serial(chance),
         "cluster_uuid": chance.randbytes(16).hex(),
     }
-    cards: list[Card] = []
+    cards: list[SimulatedDevice] = []
     for position, model in enumerate(models):
         card = _card(model, position, len(models))
         if model.integrated:
@@ -155,20 +155,20 @@ def machine(gpus: str, seed: str) -> Machine:
         if model.rack_scale:
             card.nvml |= {**rack, "clique_id": 2}
         cards.append(card)
-    system: dict[str, str | int] = {"driver_version": Machine.driver_version, "cuda_version": 12080}
+    system: dict[str, str | int] = {"driver_version": SimulatedMachine.driver_version, "cuda_version": 12080}
     # Boards with switches come with a NIC under each PCIe root.
     linked = [card.address for card in cards[::2] if "switch_links" in card.nvml]
     nics = {f"mlx5_{number}": address for number, address in enumerate(linked)}
     boot, product = (str(uuid.UUID(bytes=chance.randbytes(16), version=4)) for _ in range(2))
-    return Machine(
+    return SimulatedMachine(
         cards, system, boot_id=boot, product_name="gpuyard simulator", product_uuid=product, nics=nics
     )
 
 
-def _card(model: Model, position: int, count: int) -> Card:
+def _card(model: Model, position: int, count: int) -> SimulatedDevice:
     """Two cards to a PCIe root, and half of the roots on each NUMA node."""
     domain, root = divmod(position // 2, len(_ROOT_BUSES))
-    return Card(
+    return SimulatedDevice(
         address=f"{domain:04x}:{_ROOT_BUSES[root] + 1 + position % 2:02x}:00.0",
         vendor_id=model.vendor_id,
         device_id=model.device_id,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
 
-from gpuyard.simulator.machine import SETTINGS_FOLDER, Card, Machine
+from gpuyard.simulator.machine import SETTINGS_FOLDER, SimulatedDevice, SimulatedMachine
 
 _HOPPER = 9
 _MAX_COMPUTE_INSTANCES = 8
@@ -27,7 +27,7 @@ def write_mig(root: Path, address: str, instances: Sequence[tuple[int, int, Sequ
     _write(_mig_file(root, address), values)
 
 
-def reset_mig(root: Path, card: Card) -> None:
+def reset_mig(root: Path, card: SimulatedDevice) -> None:
     """No instance outlives a reset. Before Hopper the mode does, and one that was pending takes effect."""
     if (path := _mig_file(root, card.address)).exists():
         mode = read_mig(root, card.address).get("mig_pending")
@@ -35,7 +35,7 @@ def reset_mig(root: Path, card: Card) -> None:
         _write(path, {"mig": mode, "mig_pending": mode} if mode and kept else {})
 
 
-def set_functions(machine: Machine, card: Card, count: int) -> None:
+def set_functions(machine: SimulatedMachine, card: SimulatedDevice, count: int) -> None:
     machine.cards = [other for other in machine.cards if other.parent != card.address]
     first = max((other.drm or 0 for other in machine.cards), default=0) + 1
     for number in range(1, count + 1):

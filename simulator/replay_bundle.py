@@ -8,14 +8,14 @@ import json
 import re
 from pathlib import Path
 
-from gpuyard.api.gpu import MIB
-from gpuyard.api.text import printable
+from gpuyard.domain.gpu import MIB
+from gpuyard.domain.text import printable
 from gpuyard.simulator import intel, replay_nvml, tree
 from gpuyard.simulator.host import SimulatedHost
-from gpuyard.simulator.machine import NVIDIA, STATE_FOLDER, Card, Machine
+from gpuyard.simulator.machine import NVIDIA, STATE_FOLDER, SimulatedDevice, SimulatedMachine
 from gpuyard.simulator.tree import CharacterDevice, File, Tree, text
-from gpuyard.vendors.bundle import Bundle, RecordedCard, read_bundle
-from gpuyard.vendors.inspector import Outcome
+from gpuyard.vendors.selftest.bundle import Bundle, RecordedGpu, read_bundle
+from gpuyard.vendors.selftest.inspector import Outcome
 
 _DRM_MAJOR = 226
 _NOT_SUPPORTED = 3
@@ -36,8 +36,8 @@ def create(root: Path, path: Path, driver_root: str = "/") -> SimulatedHost:
     return host
 
 
-def _machine(bundle: Bundle, driver_root: str) -> Machine:
-    machine = Machine(
+def _machine(bundle: Bundle, driver_root: str) -> SimulatedMachine:
+    machine = SimulatedMachine(
         [_card(recorded) for recorded in bundle.cards],
         driver_root=driver_root if bundle.nvidia.files else None,
         uvm_loaded=bundle.nvidia.uvm_loaded,
@@ -59,8 +59,8 @@ def _machine(bundle: Bundle, driver_root: str) -> Machine:
     return machine
 
 
-def _card(recorded: RecordedCard) -> Card:
-    card = Card(
+def _card(recorded: RecordedGpu) -> SimulatedDevice:
+    card = SimulatedDevice(
         recorded.address,
         recorded.vendor_id,
         recorded.device_id,

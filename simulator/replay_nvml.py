@@ -4,18 +4,29 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
-from gpuyard.api.gpu import MIB, Problem, Profile, Trouble, pci_address
-from gpuyard.api.telemetry import Measure
-from gpuyard.api.text import printable
-from gpuyard.simulator.machine import SETTINGS_FOLDER, Card, Machine
+from gpuyard.domain.gpu import MIB, Unavailability, UnavailableReason
+from gpuyard.domain.partitioning import PartitionProfile
+from gpuyard.domain.pci import pci_address
+from gpuyard.domain.telemetry import Measure
+from gpuyard.domain.text import printable
+from gpuyard.simulator.machine import SETTINGS_FOLDER, SimulatedDevice, SimulatedMachine
 from gpuyard.simulator.tree import Tree, text
-from gpuyard.vendors.nvidia.names import ADDRESSING_MODES, ARCHITECTURES, BRANDS, PROFILE_SUFFIXES
-from gpuyard.vendors.nvidia.readings import CardReading, DriverReading, FabricSetback
+from gpuyard.vendors.nvidia.profile.nvml_enums import (
+    ADDRESSING_MODES,
+    ARCHITECTURES,
+    BRANDS,
+    PROFILE_SUFFIXES,
+)
+from gpuyard.vendors.nvidia.profile.readings import DriverReading, FabricRegistration, GpuReading
 
 _Answer = tuple[str, str | int | None]
 
 _FABRIC_COMPLETED = 3
-_FABRIC_STATES = {FabricSetback.NOT_STARTED: 1, FabricSetback.IN_PROGRESS: 2, FabricSetback.FAILED: 3}
+_FABRIC_STATES = {
+    FabricRegistration.NOT_STARTED: 1,
+    FabricRegistration.IN_PROGRESS: 2,
+    FabricRegistration.FAILED: 3,
+}
 _VGPU = 2
 _DRAIN_PEERS = 3
 _MAX_MINOR = 253
@@ -81,7 +92,7 @@ _THROTTLE_BITS = {
 _ROWS = ("rows_corrected", "rows_uncorrected", "remap_pending", "remap_failed")
 
 
-def set_driver(machine: Machine, driver: DriverReading) -> None:
+def set_driver(machine: SimulatedMachine, driver: DriverReading) -> None:
     if version := driver.version:
         machine.nvml["driver_version"] = version
         if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){1,3}", version):  # It goes into file names.
@@ -90,7 +101,7 @@ def set_driver(machine: Machine, driver: DriverReading) -> None:
         machine.nvml["cuda_version"] = int(cuda[1]) * 1000 + int(cuda[2]) * 10
 
 
-def set_reading(card: Card, reading: CardReading, values: Mapping[str, float]) -> None:
+def set_reading(card: SimulatedDevice, reading: GpuReading, values: Mapping[str, float]) -> None:
     answers = (*_identity(reading), *_links(reading), *_profiles(reading.profiles), *_sensors(values))
     card.nvml = {
         key: printable(value) if isinstance(value, str) else value
@@ -104,12 +115,12 @@ def set_reading(card: Card, reading: CardReading, values: Mapping[str, float]) -
     card.faults = ["reset"] if values.get(Measure.RESET_WANTED) else []
 
 
-def set_problem(machine: Machine, card: Card, problem: Problem) -> None:
+def set_problem(machine: SimulatedMachine, card: SimulatedDevice, problem: Unavailability) -> None:
     said = problem.message.lower()
     code = next((code for words, code in _ERROR_CODES.items() if words in said), _UNKNOWN_ERROR)
-    if problem.kind is Trouble.HUNG:
+    if problem.kind is UnavailableReason.HUNG:
         card.faults = ["hang"]
-    elif problem.kind is Trouble.DRIVER_HUNG:
+    elif problem.kind is UnavailableReason.DRIVER_HUNG:
         machine.nvml["nvmlInitWithFlags"] = "hang"
     elif said.startswith("nvml cannot start"):
         machine.nvml["nvmlInitWithFlags"] = code
@@ -119,7 +130,7 @@ def set_problem(machine: Machine, card: Card, problem: Problem) -> None:
         card.nvml["nvmlDeviceGetHandleByIndex_v2"] = code
 
 
-def give_minors(cards: Sequence[Card]) -> None:
+def give_minors(cards: Sequence[SimulatedDevice]) -> None:
     """A capture from Windows has none, and an edited one may repeat them."""
     taken: set[int | None] = set()
     for card in cards:
@@ -131,7 +142,7 @@ def give_minors(cards: Sequence[Card]) -> None:
         card.minor = next(free) if card.minor is None else card.minor
 
 
-def mig_state(address: str, reading: CardReading) -> Tree:
+def mig_state(address: str, reading: GpuReading) -> Tree:
     """The instances go where NVML keeps those that it makes, so that they can be destroyed. See mig.c."""
     lines = {}
     for instance in reading.instances:
@@ -145,7 +156,7 @@ def mig_state(address: str, reading: CardReading) -> Tree:
     return {f"{SETTINGS_FOLDER}/{address}.mig": text(state)} if lines else {}
 
 
-def _identity(reading: CardReading) -> Iterator[_Answer]:
+def _identity(reading: GpuReading) -> Iterator[_Answer]:
     major, _, minor = (reading.compute_capability or "").partition(".")
     answers: dict[str, str | int | None] = {
         "name": reading.name,
@@ -169,13 +180,13 @@ def _identity(reading: CardReading) -> Iterator[_Answer]:
     yield from ((f"power_{name}", watts and watts * 1000) for name, watts in vars(reading.power).items())
 
 
-def _links(reading: CardReading) -> Iterator[_Answer]:
+def _links(reading: GpuReading) -> Iterator[_Answer]:
     cluster, _, clique = (reading.fabric_clique or "").partition(".")
     to_switches = sum(link.to_switch for link in reading.links)
     yield "switch_links", min(to_switches, 99) or None
     if setback := reading.fabric_setback:
         yield "fabric_state", _FABRIC_STATES[setback]
-        yield "fabric_status", _UNKNOWN_ERROR if setback is FabricSetback.FAILED else None
+        yield "fabric_status", _UNKNOWN_ERROR if setback is FabricRegistration.FAILED else None
     else:
         yield "fabric_state", _FABRIC_COMPLETED if to_switches or cluster else None
     # The library reads 32 digits here, whatever the length.
@@ -185,7 +196,7 @@ def _links(reading: CardReading) -> Iterator[_Answer]:
         yield f"peer.{link.number}", None if link.to_switch else pci_address(link.address or "")
 
 
-def _profiles(profiles: Sequence[Profile]) -> Iterator[_Answer]:
+def _profiles(profiles: Sequence[PartitionProfile]) -> Iterator[_Answer]:
     """NVML is asked by an index, of which only the name's suffix tells."""
     free = dict(enumerate(PROFILE_SUFFIXES))
     for profile in profiles:

@@ -55,3 +55,6 @@ def real_capture():
     if not SHARED_CAPTURES.is_dir():
         pytest.skip("the real nvidia-smi captures in ../shared are absent")
     return lambda name: SHARED_CAPTURES / f"{name}.xml"
+
+
+from tests.backend_fixtures import running_kernel, scanner  # noqa: E402, F401

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from gpuyard.api.gpu import Gpu
+from gpuyard.domain.gpu import Gpu
 
 
 @runtime_checkable
-class ResettingAdapter(Protocol):
+class SupportsReset(Protocol):
     """An adapter with cards whose partitioning mode changes only when they are reset."""
 
     async def reset(self, gpus: Sequence[Gpu]) -> Sequence[Gpu]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from gpuyard.api.gpu import Gpu
+from gpuyard.domain.gpu import Gpu
 
 
 @dataclass(frozen=True)

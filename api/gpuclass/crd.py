@@ -5,18 +5,19 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from gpuyard.api.fields import (
-    SHORT_NAME,
+    SHORT_NAME_RULE,
     Conditions,
     LabelKey,
     Labels,
     LabelValue,
     Model,
     Text,
-    checked,
-    rule,
+    cel_rule,
+    schema_extensions,
 )
-from gpuyard.api.gpuclass.members import KIND, PLURAL
-from gpuyard.api.schema import Json, cluster_resource, openapi
+from gpuyard.api.gpuclass.names import KIND, PLURAL
+from gpuyard.api.json_types import Json
+from gpuyard.api.schema import cluster_resource, openapi
 
 MAX_DEVICE_CLASSES = 256
 
@@ -25,8 +26,8 @@ _Names = Annotated[list[Annotated[str, Field(min_length=1, max_length=63)]], Fie
 
 class Requirement(Model):
     model_config = ConfigDict(
-        json_schema_extra=checked(
-            rule(
+        json_schema_extra=schema_extensions(
+            cel_rule(
                 "(self.operator in ['In', 'NotIn']) == (size(self.?values.orValue([])) > 0)",
                 "In and NotIn need values, and Exists and DoesNotExist take none",
                 "values",
@@ -87,7 +88,7 @@ def definition() -> Json:
     schema = {
         "description": "A pool of PhysicalGPUs, for which DeviceClasses are generated.",
         "type": "object",
-        **checked(SHORT_NAME),
+        **schema_extensions(SHORT_NAME_RULE),
         "properties": {"spec": openapi(ClassSpec), "status": openapi(ClassStatus)},
     }
     names = {"kind": KIND, "plural": PLURAL, "shortNames": ["gpucls"]}

@@ -1,4 +1,4 @@
-# values.schema.json says what each of these means, and so does docs/chart.md.
+# values.schema.json says what each of these means, and so does docs/reference/chart-values.md.
 image:
   repository: gpuyard
   tag: ""

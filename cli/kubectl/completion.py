@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.text import printable
+from gpuyard.domain.text import printable
 
 _FILES, _NO_FILES = ":0", ":4"
 _SECONDS = 3
@@ -43,8 +43,8 @@ def candidates(command: Any, before: Sequence[str], last: str) -> Iterator[str]:
 def _from_cluster(parameter: Any, words: Sequence[str]) -> list[str]:
     if not (field := _FIELDS.get(parameter.metavar)):
         return []
-    from gpuyard.cli.kubectl import fleet
-    from gpuyard.cli.kubectl.session import Session
+    from gpuyard.cli.kubectl.shared import cluster
+    from gpuyard.cli.kubectl.shared.session import Session
 
     flat = [part for word in words for part in word.split("=", 1)]
     given = dict(zip(flat, flat[1:], strict=False))  # noqa: RUF007
@@ -52,7 +52,9 @@ def _from_cluster(parameter: Any, words: Sequence[str]) -> list[str]:
     async def listed() -> list[str]:
         kubeconfig = given.get("--kubeconfig") or os.environ.get("KUBECONFIG")
         async with Session(kubeconfig, given.get("--context"), _SECONDS) as session:
-            return sorted({getattr(card, field) for card in await fleet.cards(await session.client())} - {""})
+            return sorted(
+                {getattr(card, field) for card in await cluster.cards(await session.client())} - {""}
+            )
 
     with suppress(GpuyardError, OSError):
         return asyncio.run(listed())

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
-from gpuyard.cli.kubectl import fleet, printing
-from gpuyard.cli.kubectl.answers import Answer, Cell, Entry, Output, Table, counted, some
-from gpuyard.cli.kubectl.session import Session
+from gpuyard.cli.kubectl.shared import cluster, render
+from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Entry, Output, Table, counted, some
+from gpuyard.cli.kubectl.shared.session import Session
 
 # As many as surely fit a request's first line.
 _NAMED_NODES = 25
@@ -35,9 +35,9 @@ _COLUMNS: dict[str, Cell] = {
 
 async def top(
     session: Session, nodes: set[str], selector: str | None, order: str, pause: float | None
-) -> Answer:
+) -> CommandResult:
     """With a `pause`, and on a terminal, it goes on until it is interrupted."""
-    if selector and not (nodes := nodes | set(await fleet.node_states(await session.client(), selector))):
+    if selector and not (nodes := nodes | set(await cluster.node_states(await session.client(), selector))):
         raise GpuyardError("no node is selected")
     answer = await _look(session, nodes, order)
     if not (pause and sys.stdout.isatty() and session.output.is_for_people):
@@ -48,17 +48,17 @@ async def top(
     gc.enable()
     with Live(screen=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as screen:
         while True:
-            lines = printing.lines(answer, wide=session.output is Output.WIDE)
+            lines = render.lines(answer, wide=session.output is Output.WIDE)
             shown = [line for line, _ in zip(lines, range(screen.console.height), strict=False)]
             screen.update(Text.from_ansi("\n".join(shown)), refresh=True)
             await asyncio.sleep(pause)
             try:
                 answer = await _look(session, nodes, order)
             except GpuyardError as error:  # A controller's restart should not end the watch.
-                answer = Answer({}, [f"waiting: {error}"])
+                answer = CommandResult({}, [f"waiting: {error}"])
 
 
-async def _look(session: Session, nodes: set[str], order: str) -> Answer:
+async def _look(session: Session, nodes: set[str], order: str) -> CommandResult:
     found = await session.ask(
         history.READINGS_PATH, nodes=",".join(nodes) if len(nodes) <= _NAMED_NODES else None
     )
@@ -76,4 +76,4 @@ async def _look(session: Session, nodes: set[str], order: str) -> Answer:
     line = f"{counted(len(gpus), 'GPU')}, {sum(bool(own['pods']) for own in gpus):,} in use"
     line += f"; {sum(busy) / len(busy):.0%} busy over the {len(busy):,} that tell" if busy else ""
     line += f"; no answer from {some(silent)}" * bool(silent)
-    return Answer({"gpus": gpus, "silent": silent}, [line, Table(gpus, _COLUMNS)])
+    return CommandResult({"gpus": gpus, "silent": silent}, [line, Table(gpus, _COLUMNS)])

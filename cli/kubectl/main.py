@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import typer
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.text import printable
 from gpuyard.cli.kubectl.commands import fleet, history, maintenance, migration, partition, service
-from gpuyard.cli.kubectl.frame import group
+from gpuyard.cli.kubectl.shared.command import group
+from gpuyard.domain.text import printable
 
 _WITH_VALUE = ("-n", "--namespace", "-o", "--output", "--kubeconfig", "--context", "--api-timeout")
 _ALONE = ("-A", "--all-namespaces")

@@ -4,17 +4,18 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from gpuyard.api.lifecycle.stages import Stage
-from gpuyard.api.physical.names import ManagementState, Phase
-from gpuyard.cli.kubectl import fleet, validations
-from gpuyard.cli.kubectl.answers import Alarm, Answer, Cell, Table, counted, some
-from gpuyard.cli.kubectl.fleet import Card
-from gpuyard.cli.kubectl.scheduling.devices import TAINTED, Device
-from gpuyard.cli.kubectl.scheduling.taint_rules import FORBIDDEN
+from gpuyard.allocator.device import TAINTED, Device
+from gpuyard.allocator.taint_rules import FORBIDDEN
+from gpuyard.api.json_types import Json
+from gpuyard.api.physicalgpu.names import ManagementState, Phase
+from gpuyard.cli.kubectl.shared import cluster, validations
+from gpuyard.cli.kubectl.shared.cluster import Card
+from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, RedText, Table, counted, some
+from gpuyard.domain.validation_stages import ValidationStage
 from gpuyard.kube import taint_rules
-from gpuyard.kube.client import Client, Json
-from gpuyard.kube.conditions import conditions
-from gpuyard.kube.kinds import POLICY
+from gpuyard.kube.client import Client
+from gpuyard.kube.conditions import conditions_by_type
+from gpuyard.kube.kinds import CLUSTER_POLICY
 
 _READY, _CORDONED, _UNREACHABLE = "ready", "cordoned", "unreachable"
 _UNVALIDATED = "unvalidated"
@@ -26,17 +27,17 @@ _COLUMNS: dict[str, Cell] = {
     "SERIAL": "serial",
     "+UUID": "uuid",
     "+MODEL": "model",
-    "STATE": lambda own: Alarm(own["state"]) if own["state"] in _BAD else own["state"],
+    "STATE": lambda own: RedText(own["state"]) if own["state"] in _BAD else own["state"],
     "WHY": "why",
 }
 
 
-async def status(client: Client, selector: str | None) -> Answer:
+async def status(client: Client, selector: str | None) -> CommandResult:
     every, nodes, policies, rules, failures = await asyncio.gather(
-        fleet.cards(client),
-        fleet.node_states(client, selector),
-        fleet.listed(client, POLICY),
-        taint_rules.read(client),
+        cluster.cards(client),
+        cluster.node_states(client, selector),
+        cluster.list_required(client, CLUSTER_POLICY),
+        taint_rules.list_taint_rules(client),
         validations.failures(client, selector),
     )
     cards = [card for card in every if card.node in nodes]
@@ -76,7 +77,7 @@ async def status(client: Client, selector: str | None) -> Answer:
         + f": {parts}; {in_use:,} in use" * bool(cards)
     )
     data = {"nodes": len(gpu_nodes), "gpus": len(cards), "states": counts, "inUse": in_use}
-    return Answer(
+    return CommandResult(
         data | {"exceptions": exceptions, "problems": problems, "caveats": caveats},
         [line, *problems, Table(exceptions, _COLUMNS), *caveats],
         bool(problems or counts.keys() & _BAD or failures.keys() & gpu_nodes.keys()),
@@ -92,7 +93,7 @@ def state_of(card: Card) -> str:
     return (card.phase or Phase.PENDING).lower()
 
 
-def _has_failed(card: Card, stages: Sequence[Stage]) -> bool:
+def _has_failed(card: Card, stages: Sequence[ValidationStage]) -> bool:
     return any(stage.vendor.lower() == card.vendor.lower() for stage in stages)
 
 
@@ -110,20 +111,22 @@ def _exception(card: Card, state: str, reason: str | None) -> Json:
 
 async def _cordon_reasons(client: Client, cards: Sequence[Card]) -> dict[str, str]:
     return {
-        placed.item["metadata"]["name"]: conditions(placed.item).get("Cordoned", {}).get("message", "")
-        for placed in await fleet.whole(client, cards)
+        placed.item["metadata"]["name"]: conditions_by_type(placed.item)
+        .get("Cordoned", {})
+        .get("message", "")
+        for placed in await cluster.whole(client, cards)
     }
 
 
 async def _tainted_by_rules(
-    client: Client, cards: Sequence[Card], rules: taint_rules.Listing
+    client: Client, cards: Sequence[Card], rules: taint_rules.TaintRuleListing
 ) -> tuple[dict[str, str], list[str]]:
     """Why each tainted card is tainted, by its name, and what could not be taken into account."""
     if not rules.rules:  # A fleet's slices take longer to list than everything else here.
         return {}, [FORBIDDEN] if rules.forbidden else []
-    from gpuyard.cli.kubectl.scheduling import stock
+    from gpuyard.allocator import snapshot
 
-    found = await stock.published_devices(client, {card.node for card in cards}, rules)
+    found = await snapshot.published_devices(client, {card.node for card in cards}, rules)
     by_slot: dict[tuple[str, str], list[Device]] = {}
     for node, devices in found.devices.items():
         for device in devices:
@@ -154,7 +157,7 @@ def _problems(policies: Sequence[Json]) -> Iterator[str]:
     if not policies:
         yield "There is no ClusterPolicy, so nothing keeps this up to date."
     for policy in policies:
-        name, ready = policy["metadata"]["name"], conditions(policy).get("Ready")
+        name, ready = policy["metadata"]["name"], conditions_by_type(policy).get("Ready")
         if not ready:
             yield f"policy {name}: no controller has seen it"
         elif ready["reason"] != "Ignored":

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuyard.cli.kubectl.answers import Answer, Cell, Entry, Table
+from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Entry, Table
 
 
-def places(answer: Entry) -> Answer:
+def places(answer: Entry) -> CommandResult:
     gpus = answer["gpus"]
     columns = _columns(
         gpus, "serial", "uuid", "cluster", "node", "machine", "chassis", "slot", "+model", "+since"
     )
-    return Answer(answer, [Table(gpus, columns | {"STATE": _state}), *_boards(gpus)])
+    return CommandResult(answer, [Table(gpus, columns | {"STATE": _state}), *_boards(gpus)])
 
 
-def timeline(answer: Entry) -> Answer:
+def timeline(answer: Entry) -> CommandResult:
     entries = answer["entries"]
     columns = _columns(
         entries, "start", "end", "kind", "cluster", "node", "slot", "serial", "+uuid", "+podUID"
@@ -21,10 +21,10 @@ def timeline(answer: Entry) -> Answer:
     columns |= {"END": lambda entry: entry["end"] or "now", "+DEVICE": "device", "WHAT": _what}
     notes = [] if entries else ["Nothing is recorded for that time."]
     notes += ["", f"These are the last {len(entries)} entries; there are earlier ones."] * answer["truncated"]
-    return Answer(answer, [Table(entries, columns), *notes])
+    return CommandResult(answer, [Table(entries, columns), *notes])
 
 
-def report(answer: Entry) -> Answer:
+def report(answer: Entry) -> CommandResult:
     facts = [
         {"gpu": gpu.get("uuid") or gpu["slot"], "fact": name, "value": value}
         for gpu in answer["gpus"]
@@ -41,7 +41,7 @@ def report(answer: Entry) -> Answer:
         }
         for own in answer["history"]
     ]
-    return Answer(answer, [Table(facts, {"GPU": "gpu", "FACT": "fact", "VALUE": "value"})])
+    return CommandResult(answer, [Table(facts, {"GPU": "gpu", "FACT": "fact", "VALUE": "value"})])
 
 
 def _columns(entries: Sequence[Entry], *keys: str) -> dict[str, Cell]:

@@ -3,11 +3,12 @@
 import secrets
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.lifecycle.recovery import EventState
-from gpuyard.cli.kubectl import fleet
-from gpuyard.cli.kubectl.answers import Answer, Cell, Table, some
-from gpuyard.kube.client import Client, Json
-from gpuyard.kube.kinds import RECOVERY
+from gpuyard.api.gpurecoveryplan.crd import EventState
+from gpuyard.api.json_types import Json
+from gpuyard.cli.kubectl.shared import cluster
+from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Table, some
+from gpuyard.kube.client import Client
+from gpuyard.kube.kinds import GPU_RECOVERY_PLAN
 
 # Used ones are kept for audit, as long as there is room.
 _KEPT = 200
@@ -24,14 +25,14 @@ _COLUMNS: dict[str, Cell] = {
 }
 
 
-async def events(client: Client) -> Answer:
+async def events(client: Client) -> CommandResult:
     found = [event | {"plan": plan["metadata"]["name"]} for plan, event in await _events(client)]
-    return Answer(
+    return CommandResult(
         {"events": found}, [Table(found, _COLUMNS), *["No plan has a GPU that needs recovery."] * (not found)]
     )
 
 
-async def approve(client: Client, name: str, more: Json, *, dry_run: bool) -> Answer:
+async def approve(client: Client, name: str, more: Json, *, dry_run: bool) -> CommandResult:
     starting = [
         (plan, event) for plan, event in await _events(client) if event["id"].startswith(name.strip().lower())
     ]
@@ -56,18 +57,18 @@ async def approve(client: Client, name: str, more: Json, *, dry_run: bool) -> An
     if not dry_run:
         metadata = {"resourceVersion": plan["metadata"]["resourceVersion"]}
         await client.patch(
-            RECOVERY.path(name=plan["metadata"]["name"]),
+            GPU_RECOVERY_PLAN.path(name=plan["metadata"]["name"]),
             {"metadata": metadata, "spec": {"approvals": [*kept, approval]}},
         )
     type_ = more.get("override", {}).get("recoveryType", event["recoveryType"]["suggestedType"])
     verb = "would approve" if dry_run else "approved"
     line = f"{verb} {event['id']}: {type_} of {event['nodeName']}/{event['gpuBDF']}"
-    return Answer({"plan": plan["metadata"]["name"], "approval": approval, "dryRun": dry_run}, [line])
+    return CommandResult({"plan": plan["metadata"]["name"], "approval": approval, "dryRun": dry_run}, [line])
 
 
 async def _events(client: Client) -> list[tuple[Json, Json]]:
     return [
         (plan, event)
-        for plan in await fleet.listed(client, RECOVERY)
+        for plan in await cluster.list_required(client, GPU_RECOVERY_PLAN)
         for event in plan.get("status", {}).get("events", ())
     ]

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Trouble, pci_order
 from gpuyard.api.health import FaultKind
-from gpuyard.api.lifecycle.names import MAINTENANCE_CONDITION, VALIDATED_CONDITION
-from gpuyard.api.physical.names import ConditionType, Phase
-from gpuyard.cli.kubectl import fleet
-from gpuyard.cli.kubectl.answers import Alarm, Answer, Cell, Table, counted
-from gpuyard.cli.kubectl.fleet import Placed
-from gpuyard.cli.kubectl.session import Session
-from gpuyard.kube.client import Json
-from gpuyard.kube.conditions import conditions, is_true
+from gpuyard.api.json_types import Json
+from gpuyard.api.maintenance import MAINTENANCE_CONDITION, VALIDATED_CONDITION
+from gpuyard.api.physicalgpu.names import ConditionType, Phase
+from gpuyard.cli.kubectl.shared import cluster
+from gpuyard.cli.kubectl.shared.cluster import Placed
+from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, RedText, Table, counted
+from gpuyard.cli.kubectl.shared.session import Session
+from gpuyard.domain.gpu import UnavailableReason
+from gpuyard.domain.pci import pci_order
+from gpuyard.kube.conditions import conditions_by_type, is_condition_true
 from gpuyard.kube.kinds import NODE
 
 _RESET = "reset it or reboot"
@@ -22,14 +23,14 @@ _RESET = "reset it or reboot"
 _CURES: dict[str, str] = {
     FaultKind.ROW_REMAP_FAILURE: "replace it",
     FaultKind.SURVIVABILITY: "flash its firmware",
-    **dict.fromkeys(("NotOnBus", Trouble.LOST), "reboot; replace it if that recurs"),
+    **dict.fromkeys(("NotOnBus", UnavailableReason.LOST), "reboot; replace it if that recurs"),
     **dict.fromkeys((FaultKind.XID, FaultKind.RESET_REQUIRED, FaultKind.DOUBLE_BIT_ECC), _RESET),
-    **dict.fromkeys((Trouble.HUNG, FaultKind.WEDGED), _RESET),
+    **dict.fromkeys((UnavailableReason.HUNG, FaultKind.WEDGED), _RESET),
     FaultKind.NVLINK_ERRORS: "check its links and switch",
     **dict.fromkeys((FaultKind.CORE_TEMPERATURE, FaultKind.MEMORY_TEMPERATURE), "check the cooling"),
-    **dict.fromkeys((Trouble.NO_DRIVER, Trouble.DRIVER_UNUSABLE), "mend the driver"),
-    Trouble.FABRIC_NOT_READY: "check the fabric manager",
-    Trouble.DRIVER_HUNG: "reboot the node",
+    **dict.fromkeys((UnavailableReason.NO_DRIVER, UnavailableReason.DRIVER_UNUSABLE), "mend the driver"),
+    UnavailableReason.FABRIC_NOT_READY: "check the fabric manager",
+    UnavailableReason.DRIVER_HUNG: "reboot the node",
 }
 _WIDTH = 5
 _COLUMNS: dict[str, Cell] = {
@@ -38,7 +39,9 @@ _COLUMNS: dict[str, Cell] = {
     "SERIAL": "serial",
     "+UUID": "uuid",
     "+DRIVER": "driver",
-    "STATE": lambda own: (Alarm if own["faults"] else str)(own["phase"] + ",cordoned" * bool(own["cordon"])),
+    "STATE": lambda own: (RedText if own["faults"] else str)(
+        own["phase"] + ",cordoned" * bool(own["cordon"])
+    ),
     "FIRST FAULT": lambda own: min((fault["since"] for fault in own["faults"]), default=None),
     "HOLDER": lambda own: ", ".join(own["holders"] or ["in use"] * own["inUse"]),
     "+PARTITIONS": "picture",
@@ -46,10 +49,10 @@ _COLUMNS: dict[str, Cell] = {
 }
 
 
-async def node(session: Session, name: str) -> Answer:
+async def node(session: Session, name: str) -> CommandResult:
     client = await session.client()
-    cards = sorted(await fleet.gpus(client, name), key=lambda placed: pci_order(placed.gpu.address))
-    if not (body := await client.find(NODE.path(name=name))):
+    cards = sorted(await cluster.gpus(client, name), key=lambda placed: pci_order(placed.gpu.address))
+    if not (body := await client.get_or_none(NODE.path(name=name))):
         raise GpuyardError(f"there is no node {name}")
     if not cards:
         raise GpuyardError(f"{name} has no GPU that gpuyard knows; does its agent run there?")
@@ -73,8 +76,8 @@ async def node(session: Session, name: str) -> Answer:
         Table(slots, _COLUMNS),
         *[""] * bool(details),
     ]
-    bad = any(own["faults"] for own in slots) or not is_true(body, "Ready")
-    return Answer({"node": name, "notes": notes, "slots": slots}, [*parts, *details], bad)  # type: ignore[list-item]
+    bad = any(own["faults"] for own in slots) or not is_condition_true(body, "Ready")
+    return CommandResult({"node": name, "notes": notes, "slots": slots}, [*parts, *details], bad)  # type: ignore[list-item]
 
 
 def picture(placed: Placed, devices: Sequence[str]) -> str | None:
@@ -97,8 +100,8 @@ def picture(placed: Placed, devices: Sequence[str]) -> str | None:
 
 
 def _notes(body: Json, card: Placed) -> Iterator[str]:
-    found = conditions(body)
-    if not is_true(body, "Ready"):
+    found = conditions_by_type(body)
+    if not is_condition_true(body, "Ready"):
         yield "The node is not ready, so all of this may be stale."
     if work := found.get(MAINTENANCE_CONDITION):
         yield f"In maintenance, {work['reason']}: {work['message']}"
@@ -110,7 +113,7 @@ def _notes(body: Json, card: Placed) -> Iterator[str]:
 
 
 def _slot(placed: Placed, holds: Sequence[Json]) -> Json:
-    gpu, status, found = placed.gpu, placed.item["status"], conditions(placed.item)
+    gpu, status, found = placed.gpu, placed.item["status"], conditions_by_type(placed.item)
     faults = [{key: own[key] for key in ("kind", "message", "since")} for own in status.get("faults", ())]
     if status.get("phase") in (Phase.FAILED, Phase.LOST, Phase.PENDING, Phase.INITIALIZING):
         checks = (
@@ -123,8 +126,8 @@ def _slot(placed: Placed, holds: Sequence[Json]) -> Json:
             if all(own["reason"] != fault["kind"] for fault in faults)
         ]
     in_use, cordoned = (
-        is_true(placed.item, ConditionType.IN_USE),
-        is_true(placed.item, ConditionType.CORDONED),
+        is_condition_true(placed.item, ConditionType.IN_USE),
+        is_condition_true(placed.item, ConditionType.CORDONED),
     )
     cure = next((own for kind, own in _CURES.items() if any(fault["kind"] == kind for fault in faults)), None)
     return {

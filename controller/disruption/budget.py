@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pydantic import BaseModel, Field, ValidationError
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.kube.client import Client, Json
+from gpuyard.api.json_types import Json
+from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import CONFIG_MAP
 
 NAME = "gpuyard-disruptions"
@@ -24,13 +25,13 @@ class _Ledger(BaseModel):
     nodes: Places
 
 
-class Budget:
+class DisruptionBudget:
     """A place is stored before it is used, and only over the version that was read. So neither a restart
     nor two leaders can exceed the limit.
     """
 
     def __init__(self, client: Client, namespace: str) -> None:
-        self.places: Places = {}
+        self.disrupted: Places = {}
         self._client = client
         self._namespace = namespace
         self._path = CONFIG_MAP.path(namespace, NAME)
@@ -38,27 +39,27 @@ class Budget:
         self._read = False
         self._turn = asyncio.Lock()
 
-    async def having(self, cause: str) -> list[str]:
+    async def nodes_disrupted_by(self, cause: str) -> list[str]:
         async with self._turn:
             await self._load()
-            return [node for node, own in self.places.items() if cause in own]
+            return [node for node, own in self.disrupted.items() if cause in own]
 
     async def has_room(self, node: str, limit: int) -> bool:
         async with self._turn:
             await self._load()
-            return len(self.places.keys() | {node}) <= limit
+            return len(self.disrupted.keys() | {node}) <= limit
 
-    async def take(self, node: str, cause: str, limit: int | None) -> bool:
+    async def reserve(self, node: str, cause: str, limit: int | None) -> bool:
         """With no limit it always has room, and still counts against the others."""
         async with self._turn:
             return await self._take(node, cause, limit)
 
     async def _take(self, node: str, cause: str, limit: int | None) -> bool:
         await self._load()
-        if cause not in self.places.get(node, {}):
-            if limit is not None and len(self.places.keys() | {node}) > limit:
+        if cause not in self.disrupted.get(node, {}):
+            if limit is not None and len(self.disrupted.keys() | {node}) > limit:
                 return False
-            await self._store(self.places | {node: self.places.get(node, {}) | {cause: time.time()}})
+            await self._store(self.disrupted | {node: self.disrupted.get(node, {}) | {cause: time.time()}})
         return True
 
     async def release(self, cause: str, is_over: Callable[[str, float], bool]) -> None:
@@ -68,29 +69,31 @@ class Budget:
 
     async def _release(self, cause: str, is_over: Callable[[str, float], bool]) -> None:
         await self._load()
-        over = {n for n, own in self.places.items() if cause in own and is_over(n, time.time() - own[cause])}
+        over = {
+            n for n, own in self.disrupted.items() if cause in own and is_over(n, time.time() - own[cause])
+        }
         if over:
             left = {
                 n: {c: t for c, t in own.items() if c != cause or n not in over}
-                for n, own in self.places.items()
+                for n, own in self.disrupted.items()
             }
             await self._store({node: own for node, own in left.items() if own})
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         """It is read again when it is next needed."""
         self._read = False
 
     async def remove(self) -> None:
         await self._client.delete(self._path, {})
-        self.places, self._read = {}, False
+        self.disrupted, self._read = {}, False
 
     async def _load(self) -> None:
         if self._read:
             return
-        self._stored = await self._client.find(self._path)
+        self._stored = await self._client.get_or_none(self._path)
         try:
             text = (self._stored.get("data") or {}).get(KEY, "") if self._stored else None
-            self.places = {} if text is None else _Ledger.model_validate_json(text).nodes
+            self.disrupted = {} if text is None else _Ledger.model_validate_json(text).nodes
         except ValidationError:
             raise GpuyardError(
                 f"the ConfigMap {self._namespace}/{NAME} is not a ledger of version {VERSION}, so nothing "
@@ -106,4 +109,4 @@ class Budget:
         else:
             body = {"metadata": {"name": NAME}} | data
             self._stored = await self._client.create(CONFIG_MAP.path(self._namespace), body)
-        self.places, self._read = places, True
+        self.disrupted, self._read = places, True

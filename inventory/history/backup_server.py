@@ -17,8 +17,8 @@ from aiohttp.typedefs import Handler
 
 from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
-from gpuyard.daemon.threads import detached
 from gpuyard.inventory.history import replication
+from gpuyard.runtime.threads import call_in_daemon_thread
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ async def receive(stream: StreamReader, path: Path) -> None:
         async for chunk in stream.iter_chunked(_CHUNK_BYTES):
             await asyncio.to_thread(file.write, chunk)
         file.flush()
-        await detached(os.fsync, file.fileno())
+        await call_in_daemon_thread(os.fsync, file.fileno())
 
 
 class BackupServer:
@@ -68,7 +68,7 @@ class BackupServer:
                 _remove(self._scratch)
 
     async def _send(self, request: web.Request) -> web.StreamResponse:
-        if not await detached(self._take_snapshot):
+        if not await call_in_daemon_thread(self._take_snapshot):
             return web.Response(status=HTTPStatus.NO_CONTENT)
         response = web.StreamResponse()
         response.content_length = self._scratch.stat().st_size
@@ -80,15 +80,15 @@ class BackupServer:
 
     async def _replace(self, request: web.Request) -> web.Response:
         await receive(request.content, self._scratch)
-        await detached(self._install)
+        await call_in_daemon_thread(self._install)
         return web.Response(status=HTTPStatus.NO_CONTENT)
 
     async def _change(self, request: web.Request) -> web.Response:
-        await detached(replication.apply_changes, self._file, await request.json())
+        await call_in_daemon_thread(replication.apply_changes, self._file, await request.json())
         return web.Response(status=HTTPStatus.NO_CONTENT)
 
     async def _delete(self, _: web.Request) -> web.Response:
-        await detached(_remove, self._file)
+        await call_in_daemon_thread(_remove, self._file)
         return web.Response(status=HTTPStatus.NO_CONTENT)
 
     def _take_snapshot(self) -> bool:
@@ -98,7 +98,7 @@ class BackupServer:
         try:
             replication.snapshot(self._file, self._scratch)
             replication.check(self._scratch)
-        except replication.Damaged as error:
+        except replication.DatabaseCorrupt as error:
             kept = self._file.rename(f"{self._file}.unreadable-{int(time.time())}")
             log.error("the backup is damaged, and is kept as %s: %s", kept.name, error)
             return False
@@ -106,7 +106,7 @@ class BackupServer:
 
     def _install(self) -> None:
         # Reading the old file settles its write-ahead log, which must not be applied to the new one.
-        with suppress(GpuyardError), replication.opened(self._file) as db:
+        with suppress(GpuyardError), replication.open_database(self._file) as db:
             db.execute("PRAGMA wal_checkpoint")
         _remove(self._file, ("-wal", "-shm"))
         self._scratch.replace(self._file)

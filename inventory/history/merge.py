@@ -6,11 +6,11 @@ from pathlib import Path
 
 from sqlalchemy import select
 
-from gpuyard.api.journal import SpanKind
+from gpuyard.domain.journal import EntryKind
 from gpuyard.inventory.history import replication
 from gpuyard.inventory.history.database import Database
-from gpuyard.inventory.history.scribe import Scribe
 from gpuyard.inventory.history.tables import OVERFLOW, RECORDING, RETIRED, clusters
+from gpuyard.inventory.history.writer import HistoryWriter
 
 # For a node that both have, the one that heard from it last is right wherever the two differ.
 _SHARED_NODES = """CREATE TEMP TABLE shared AS
@@ -20,7 +20,7 @@ _SHARED_NODES = """CREATE TEMP TABLE shared AS
     FROM main.gpuyard_sources m JOIN other.gpuyard_sources o USING (cluster, node)"""
 _OUTDATED = "(cluster, node) IN (SELECT cluster, node FROM shared WHERE outdated = '{this}')"
 _OF_ITS_NODE = "FROM shared WHERE (shared.cluster, shared.node) = (span.cluster, span.node)"
-_IS_OVERFLOW = f"kind = '{SpanKind.GAP}' AND json_extract(data, '$.reason') = :overflow"
+_IS_OVERFLOW = f"kind = '{EntryKind.GAP}' AND json_extract(data, '$.reason') = :overflow"
 # Each of these runs for both stores in turn.
 _RECONCILE = (
     # The other store read the journal in time, so nothing was lost until it last heard from the node.
@@ -31,7 +31,7 @@ _RECONCILE = (
             WHERE {_IS_OVERFLOW} AND (cluster, node) = (span.cluster, span.node) AND ended > span.started)""",
     f"DELETE FROM {{this}}.gpuyard_spans WHERE {_IS_OVERFLOW} AND started = ended",
     # A node that was taken for deleted has come back with its journal.
-    f"""DELETE FROM {{this}}.gpuyard_spans AS span WHERE kind = '{SpanKind.GAP}' AND {_OUTDATED}
+    f"""DELETE FROM {{this}}.gpuyard_spans AS span WHERE kind = '{EntryKind.GAP}' AND {_OUTDATED}
         AND (SELECT same_journal AND {{this}}_cursor = {RETIRED} AND {{this}}_heard = started
             {_OF_ITS_NODE})""",
     f"""DELETE FROM {{this}}.gpuyard_spans AS span WHERE {_OUTDATED}
@@ -58,12 +58,12 @@ def merge(database: Database, folder: Path, began: float = 0) -> None:
         with other.transaction(write=False) as read:
             known = read.execute(select(clusters)).all()
         for cluster in known:
-            Scribe(other, cluster.id, cluster.name).note_earlier_recording(began)
+            HistoryWriter(other, cluster.id, cluster.name).note_earlier_recording(began)
     with database.transaction(write=False) as read:
         is_empty = read.execute(select(clusters)).first() is None
-    with replication.opened(database.file) as db:
+    with replication.open_database(database.file) as db:
         if is_empty:  # Copying pages is many times faster than adding rows.
-            with replication.opened(other.file) as source:
+            with replication.open_database(other.file) as source:
                 source.backup(db)
         else:
             _add_rows(db, other.file)

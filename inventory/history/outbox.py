@@ -7,7 +7,7 @@ from sqlalchemy import Connection, delete, func, insert, select
 
 from gpuyard.inventory.history.database import Database, upsert
 from gpuyard.inventory.history.tables import exported, outbox
-from gpuyard.inventory.records import Batch
+from gpuyard.inventory.serial_records import SerialBatch
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Backlog:
     since: float | None = None
 
 
-def enqueue(db: Connection, cluster: str, exporter: str, batches: Sequence[Batch], now: float) -> None:
+def enqueue(db: Connection, cluster: str, exporter: str, batches: Sequence[SerialBatch], now: float) -> None:
     """Inside the transaction that moves the cursor, so a reading is either in both or in neither."""
     queue = {"cluster": cluster, "exporter": exporter}
     if batches:
@@ -31,10 +31,10 @@ class Outbox:
         self._database = database
         self._own = (outbox.c.cluster == cluster) & (outbox.c.exporter == exporter)
 
-    def oldest(self, count: int) -> dict[int, Batch]:
+    def oldest(self, count: int) -> dict[int, SerialBatch]:
         query = select(outbox.c.id, outbox.c.batch).where(self._own).order_by(outbox.c.id).limit(count)
         with self._database.transaction(write=False) as db:
-            return {id_: Batch(**batch) for id_, batch in db.execute(query)}
+            return {id_: SerialBatch(**batch) for id_, batch in db.execute(query)}
 
     def remove(self, ids: Collection[int]) -> None:
         with self._database.transaction() as db:

@@ -20,12 +20,12 @@ _LOG = "changed_rows"
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 
-class Damaged(GpuyardError):
+class DatabaseCorrupt(GpuyardError):
     pass
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[sqlite3.Connection]:
+def open_database(path: Path) -> Iterator[sqlite3.Connection]:
     """Open a file that exists. A transaction that the caller begins is committed at the end."""
     try:
         uri = f"{path.absolute().as_uri()}?mode=rw"
@@ -34,27 +34,27 @@ def opened(path: Path) -> Iterator[sqlite3.Connection]:
             yield db
     except sqlite3.Error as error:
         is_damage = getattr(error, "sqlite_errorname", "").startswith(_DAMAGE)
-        raise (Damaged if is_damage else GpuyardError)(f"cannot use {path}: {error}") from None
+        raise (DatabaseCorrupt if is_damage else GpuyardError)(f"cannot use {path}: {error}") from None
 
 
 def snapshot(store: Path, copy: Path) -> None:
     """Write a consistent copy of a store that may be in use."""
     copy.touch(0o600)
-    with opened(store) as source, opened(copy) as target:
+    with open_database(store) as source, open_database(copy) as target:
         source.backup(target)
     stop_logging(copy)
 
 
 def check(store: Path) -> None:
-    with opened(store) as db:
+    with open_database(store) as db:
         if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise Damaged(f"cannot use {store}: {finding}")
+            raise DatabaseCorrupt(f"cannot use {store}: {finding}")
 
 
 def start_logging(store: Path) -> None:
     """From now on, each transaction notes which rows it changes."""
     stop_logging(store)
-    with opened(store) as db:
+    with open_database(store) as db:
         db.execute("BEGIN IMMEDIATE")
         db.execute(
             f"CREATE TABLE {_LOG} (position INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT, row INTEGER)"
@@ -68,7 +68,7 @@ def start_logging(store: Path) -> None:
 
 
 def stop_logging(store: Path) -> None:
-    with opened(store) as db:
+    with open_database(store) as db:
         db.execute("BEGIN IMMEDIATE")
         triggers = f"SELECT name FROM sqlite_master WHERE type = 'trigger' AND name GLOB '{_LOG}_*'"
         for (name,) in db.execute(triggers).fetchall():
@@ -81,7 +81,7 @@ def read_changes(store: Path) -> tuple[Changes, int] | None:
 
     They are never split, since a copy with a journal's cursor and without its spans would lose those.
     """
-    with opened(store) as db:
+    with open_database(store) as db:
         db.execute("BEGIN")
         count, position = db.execute(f"SELECT count(*), max(position) FROM {_LOG}").fetchone()
         if count > MAX_CHANGES:
@@ -94,13 +94,13 @@ def read_changes(store: Path) -> tuple[Changes, int] | None:
 
 
 def forget_changes(store: Path, position: int) -> None:
-    with opened(store) as db:
+    with open_database(store) as db:
         db.execute(f"DELETE FROM {_LOG} WHERE position <= ?", (position,))
 
 
 def apply_changes(copy: Path, changes: Changes) -> None:
     """Applying the same changes twice does no harm."""
-    with opened(copy) as db:
+    with open_database(copy) as db:
         db.execute("BEGIN IMMEDIATE")
         if unknown := changes.keys() - _tables(db):
             raise GpuyardError(f"{copy} has no table {min(unknown)!r:.80}")

@@ -11,10 +11,10 @@ sources = table("gpuyard_sources", *map(column, ("cluster", "node", "journal", "
 RETIRED = -1
 """The cursor of a node that has gone."""
 
-SOUGHT = ("slot", "uuid", "serial", "chassis", "pod")
+SEARCH_COLUMNS = ("slot", "uuid", "serial", "chassis", "pod")
 spans = table(
     "gpuyard_spans",
-    *map(column, ("id", "cluster", "node", "kind", "started", "ended", *SOUGHT)),
+    *map(column, ("id", "cluster", "node", "kind", "started", "ended", *SEARCH_COLUMNS)),
     column("data", JSON),
 )
 """The columns in SOUGHT are lower-case copies of values in `data`."""

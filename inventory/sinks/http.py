@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import httpx
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.exporters import Http
-from gpuyard.inventory.records import Batch, rfc3339
+from gpuyard.domain.export_destinations import Http
+from gpuyard.inventory.serial_records import SerialBatch, rfc3339
 from gpuyard.kube import proxies
-from gpuyard.kube.tls import verifying_like_go
+from gpuyard.kube.tls import relax_to_go_verification
 
 
 class HttpSink:
-    appetite = 1
+    max_batches = 1
 
     def __init__(self, settings: Http) -> None:
         headers = {"Content-Type": "application/json", "User-Agent": "gpuid-http-exporter/1.0"}
@@ -34,16 +34,16 @@ class HttpSink:
         self._timeout = settings.timeout
         proxy = proxies.from_environment(str(self._url))
         # Errors name only the host, since a webhook's path or query may be its password.
-        self._peer = f"{self._url.host}{proxies.through(proxy)}"
+        self._peer = f"{self._url.host}{proxies.describe_proxy(proxy)}"
         self._client = httpx.Client(
             headers=headers,
             timeout=settings.timeout,
-            verify=verifying_like_go(ssl.create_default_context()),
+            verify=relax_to_go_verification(ssl.create_default_context()),
             proxy=proxy.url if proxy else None,
             trust_env=False,
         )
 
-    def send(self, batches: Sequence[Batch]) -> None:
+    def send(self, batches: Sequence[SerialBatch]) -> None:
         for batch in batches:
             try:
                 status = self._post(batch)
@@ -57,7 +57,7 @@ class HttpSink:
     def close(self) -> None:
         self._client.close()
 
-    def _post(self, batch: Batch) -> int:
+    def _post(self, batch: SerialBatch) -> int:
         body, deadline = json.dumps(records := batch.records()).encode(), time.monotonic() + self._timeout
         headers = {
             "X-Records-Count": str(len(records)),

@@ -10,9 +10,9 @@ import psycopg
 from psycopg import sql
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.exporters import Postgres
+from gpuyard.domain.export_destinations import Postgres
 from gpuyard.inventory import libpq
-from gpuyard.inventory.records import FIELDS, Batch
+from gpuyard.inventory.serial_records import FIELDS, SerialBatch
 
 _MAX_TEXT = 255
 _TURN_SECONDS = 30
@@ -32,7 +32,7 @@ _INSERT = f"""INSERT INTO {{table}} ({_KEY}, created_at)
 class PostgresSink:
     """It connects at once, so that bad settings show before there is anything to send."""
 
-    appetite = 500
+    max_batches = 500
 
     def __init__(self, settings: Postgres) -> None:
         self._settings = settings
@@ -43,7 +43,7 @@ class PostgresSink:
             if settings.auto_migrate:
                 self._migrate(connection)
 
-    def send(self, batches: Sequence[Batch]) -> None:
+    def send(self, batches: Sequence[SerialBatch]) -> None:
         records = [record for batch in batches for record in batch.records()]
         # A value that the table refuses would block every record behind it.
         columns = [[record[name].replace("\0", "")[:_MAX_TEXT] for record in records] for name in FIELDS]

@@ -16,11 +16,11 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.exporters import S3
-from gpuyard.api.text import no_formula
-from gpuyard.inventory.records import FIELDS, Batch, rfc3339
-from gpuyard.inventory.sinks.s3_transport import Transport
-from gpuyard.kube.proxies import through
+from gpuyard.domain.export_destinations import S3
+from gpuyard.domain.text import escape_csv_formula
+from gpuyard.inventory.serial_records import FIELDS, SerialBatch, rfc3339
+from gpuyard.inventory.sinks.s3_transport import S3Transport
+from gpuyard.kube.proxies import describe_proxy
 
 _MAX_TAKEN = 1000
 _CONNECT_SECONDS, _READ_SECONDS = 10, 30
@@ -35,7 +35,7 @@ _CONFIG = Config(
 class S3Sink:
     """A key names only a millisecond. If that one is another batch's, the next is taken."""
 
-    appetite = 1
+    max_batches = 1
 
     def __init__(self, settings: S3) -> None:
         self._settings = settings
@@ -46,30 +46,30 @@ class S3Sink:
             core = botocore.session.get_session()
             session = boto3.Session(*settings.keys or (), region_name=settings.region, botocore_session=core)
             self._client = session.client("s3", endpoint_url=settings.endpoint, config=_CONFIG)
-            self._transport = Transport(
+            self._transport = S3Transport(
                 core.get_config_variable("ca_bundle"), (_CONNECT_SECONDS, _READ_SECONDS)
             )
             self._client.meta.events.register("before-send.s3", self._transport.send)
         except (BotoCoreError, ValueError) as error:
             raise GpuyardError(f"S3: {error}") from None
 
-    def send(self, batches: Sequence[Batch]) -> None:
+    def send(self, batches: Sequence[SerialBatch]) -> None:
         try:
             for batch in batches:
                 self._store(batch)
         except ClientError as error:  # Its message may quote the request, with our key's ID.
             code = error.response.get("Error", {}).get("Code")
-            bucket = f"{self._settings.bucket}{through(self._transport.proxy)}"
+            bucket = f"{self._settings.bucket}{describe_proxy(self._transport.proxy)}"
             raise GpuyardError(f"S3: the bucket {bucket} answered {code}") from None
         except BotoCoreError as error:
             reason = re.sub(r"(://[^/]+)/[^ ]*", _host_only, str(error))
-            raise GpuyardError(f"S3{through(self._transport.proxy)}: {reason}") from None
+            raise GpuyardError(f"S3{describe_proxy(self._transport.proxy)}: {reason}") from None
 
     def close(self) -> None:
         self._client.close()
         self._transport.close()
 
-    def _store(self, batch: Batch) -> None:
+    def _store(self, batch: SerialBatch) -> None:
         body, first = _csv(records := batch.records()), datetime.fromtimestamp(batch.time, UTC)
         metadata = {
             "source": "gpuid",
@@ -136,6 +136,6 @@ def _status(error: ClientError) -> int:
 
 def _csv(records: Sequence[dict[str, str]]) -> bytes:
     text = io.StringIO()
-    rows = (map(no_formula, record.values()) for record in records)
+    rows = (map(escape_csv_formula, record.values()) for record in records)
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode(errors="replace")

@@ -10,10 +10,10 @@ from botocore.httpsession import URLLib3Session
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kube import proxies
 from gpuyard.kube.proxies import Proxy
-from gpuyard.kube.tls import verifying_like_go
+from gpuyard.kube.tls import relax_to_go_verification
 
 
-class Transport:
+class S3Transport:
     """The SDK knows no ranges in NO_PROXY, and trusts neither an intermediate CA nor the system's CAs."""
 
     def __init__(self, ca_bundle: str | None, timeout: tuple[float, float]) -> None:
@@ -31,7 +31,7 @@ class Transport:
         try:
             return self._sessions[proxy].send(request)
         except ProxyConnectionError:  # Its text has the proxy's URL, which is not always masked.
-            raise GpuyardError(f"S3: cannot connect{proxies.through(proxy)}") from None
+            raise GpuyardError(f"S3: cannot connect{proxies.describe_proxy(proxy)}") from None
 
     def close(self) -> None:
         for session in self._sessions.values():
@@ -48,4 +48,4 @@ class _Session(URLLib3Session):  # type: ignore[misc]
         context = super()._get_ssl_context()
         if self._trusts_system:
             context.load_default_certs()
-        return verifying_like_go(context)
+        return relax_to_go_verification(context)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from gpuyard.api import exporters
 from gpuyard.api.errors import GpuyardError
-from gpuyard.inventory.records import Batch
+from gpuyard.domain import export_destinations
+from gpuyard.inventory.serial_records import SerialBatch
 
 log = logging.getLogger(__name__)
 
@@ -15,17 +15,17 @@ log = logging.getLogger(__name__)
 class Sink(Protocol):
     """Each call ends in bounded time. Its GpuyardError holds no secret."""
 
-    appetite: int
+    max_batches: int
     """How many batches `send` should be given at most."""
 
-    def send(self, batches: Sequence[Batch]) -> None:
+    def send(self, batches: Sequence[SerialBatch]) -> None:
         """It may be called from several threads, and again with the same batches."""
 
     def close(self) -> None: ...
 
 
 @contextmanager
-def guarded() -> Iterator[None]:
+def redact_unexpected_errors() -> Iterator[None]:
     """A library's surprise is a failed try like any other. Its text might hold a secret."""
     try:
         yield
@@ -36,28 +36,28 @@ def guarded() -> Iterator[None]:
         raise GpuyardError(f"the exporter failed with {kind.__module__}.{kind.__name__}") from None
 
 
-@guarded()
-def open_sink(destination: exporters.Destination) -> Sink:
+@redact_unexpected_errors()
+def open_sink(destination: export_destinations.Destination) -> Sink:
     match destination:
-        case exporters.Stdout():
+        case export_destinations.Stdout():
             from gpuyard.inventory.sinks.stdout import StdoutSink
 
             return StdoutSink()
-        case exporters.Http():
+        case export_destinations.Http():
             from gpuyard.inventory.sinks.http import HttpSink
 
             return HttpSink(destination)
-        case exporters.Postgres():
+        case export_destinations.Postgres():
             from gpuyard.inventory.sinks.postgres import PostgresSink
 
             return PostgresSink(destination)
-        case exporters.S3():
+        case export_destinations.S3():
             from gpuyard.inventory.sinks.s3 import S3Sink
 
             return S3Sink(destination)
 
 
-def log_completed(batch: Batch, exporter: str) -> None:
+def log_completed(batch: SerialBatch, exporter: str) -> None:
     log.info(
         "export completed", extra={"exporter": exporter, "node": batch.node, "records": len(batch.records())}
     )

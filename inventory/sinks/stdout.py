@@ -6,18 +6,18 @@ import threading
 from collections.abc import Sequence
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.inventory.records import Batch
+from gpuyard.inventory.serial_records import SerialBatch
 
 _HEAD = {"level": "INFO", "msg": "gpu serial number reading", "service": "gpuid", "worker_id": 0}
 
 
 class StdoutSink:
-    appetite = 100
+    max_batches = 100
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
 
-    def send(self, batches: Sequence[Batch]) -> None:
+    def send(self, batches: Sequence[SerialBatch]) -> None:
         try:
             with self._lock:
                 for record in (record for batch in batches for record in batch.records()):

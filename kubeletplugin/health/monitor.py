@@ -6,19 +6,21 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from gpuyard.api.gpu import Gpu
-from gpuyard.api.health import Blame, Incident
-from gpuyard.api.partitions import names
-from gpuyard.api.telemetry import Sample
-from gpuyard.daemon.chore import Chore
-from gpuyard.kubeletplugin.health import fabric, judge
-from gpuyard.kubeletplugin.health.judge import Moment, Record
-from gpuyard.kubeletplugin.health.records import Contents, HealthFile
-from gpuyard.kubeletplugin.machine import boot_id, machine_ids
-from gpuyard.kubeletplugin.partitions import forms
-from gpuyard.kubeletplugin.settings import Settings
-from gpuyard.kubeletplugin.state import Node
-from gpuyard.vendors import pci, registry
+from gpuyard.api.health import XidClass
+from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.health import DriverEvent
+from gpuyard.domain.partitions import names
+from gpuyard.domain.telemetry import Sample
+from gpuyard.kube.control_loop import ControlLoop
+from gpuyard.kubeletplugin.allocatable import variants
+from gpuyard.kubeletplugin.config import Settings
+from gpuyard.kubeletplugin.health import fabric, rules
+from gpuyard.kubeletplugin.health.rules import CheckTime, GpuHealth
+from gpuyard.kubeletplugin.health.store import HealthStore, StoredHealth
+from gpuyard.kubeletplugin.state import StateStore
+from gpuyard.kubeletplugin.storage.machine_identity import boot_id, machine_ids
+from gpuyard.vendors import registry
+from gpuyard.vendors.hardware import pci
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +35,22 @@ _STALE_SCANS = 3
 _STALE_SECONDS = 60
 
 
-class Monitor:
-    def __init__(self, settings: Settings, node: Node) -> None:
+class HealthMonitor:
+    def __init__(self, settings: Settings, node: StateStore) -> None:
         self.samples: dict[str, Sample] = {}
-        self.answered: dict[str, float] = {}
+        self.sampled_at: dict[str, float] = {}
         """When each GPU last did."""
-        self.on_application_fault: Callable[[Incident], None] = lambda _: None
+        self.on_application_fault: Callable[[DriverEvent], None] = lambda _: None
         self.on_check: Callable[[Mapping[str, Sample]], None] = lambda _: None
         self.warn: Callable[[str, str], None] = lambda _reason, _message: None
         """It makes an Event."""
-        self.chore = Chore("health file", self._save, None)
+        self.loop = ControlLoop("health file", self._save, None)
         self._settings = settings.health
-        self._stale = max(_STALE_SECONDS, settings.health.interval * _STALE_SCANS)
+        self._stale = max(_STALE_SECONDS, settings.health.check_interval_seconds * _STALE_SCANS)
         self._host = settings.host
         self._boot = boot_id(settings.host)
         self._node = node
-        self._file = HealthFile(settings.state_dir, settings.cdi_dir, node.name, machine_ids(settings.host))
+        self._file = HealthStore(settings.state_dir, settings.cdi_dir, node.name, machine_ids(settings.host))
         self._announced: dict[tuple[str, int | None, str | None], float] = {}
         self._warned: dict[tuple[str, int | None], float] = {}
         self._gpus: dict[str, Gpu] = {}
@@ -58,65 +60,65 @@ class Monitor:
         contents = self._file.read()
         self.records, self._unconfirmed = dict(contents.slots), dict(contents.unconfirmed)
         # The first save is made in any case: it notes the machine's IDs, and reserves room on the disk.
-        self._saved: Contents | None = None
+        self._saved: StoredHealth | None = None
         self._show()
 
     def take_over(self) -> None:
         """From the agent that led until now."""
         self._leads = True
         for slot, stored in self._file.read().slots.items():
-            self.records[slot] = judge.merged(stored, self.records.get(slot, Record()))
+            self.records[slot] = rules.merged(stored, self.records.get(slot, GpuHealth()))
             self._judge(slot, {})
         self._show()
-        self.chore.wake()
+        self.loop.trigger()
 
-    def examine(self, gpus: Sequence[Gpu], samples: Mapping[str, Sample]) -> None:
+    def process_scan(self, gpus: Sequence[Gpu], samples: Mapping[str, Sample]) -> None:
         for gpu in gpus:
             slot, sample = gpu.address, samples.get(gpu.address, NO_SAMPLE)
-            record, before = self.records.get(slot, Record()), self.samples.get(slot, NO_SAMPLE)
+            record, before = self.records.get(slot, GpuHealth()), self.samples.get(slot, NO_SAMPLE)
             if gpu.vendor != record.vendor:
                 if record.vendor and not gpu.on_bus:  # The slot already has its successor.
                     continue
-                record = judge.for_vendor(record, gpu.vendor, self._epoch(gpu.pci.binding))
+                record = rules.for_vendor(record, gpu.vendor, self._epoch(gpu.pci.binding))
             card = gpu.uuid or gpu.serial
-            if card and (earlier := self._unconfirmed.pop(slot, None)) and earlier.card == card:
-                record = judge.merged(earlier, record)
-            if card and card != record.card:
-                record, before = judge.for_card(record, card, self._epoch(gpu.pci.binding)), NO_SAMPLE
+            if card and (earlier := self._unconfirmed.pop(slot, None)) and earlier.gpu_id == card:
+                record = rules.merged(earlier, record)
+            if card and card != record.gpu_id:
+                record, before = rules.for_gpu(record, card, self._epoch(gpu.pci.binding)), NO_SAMPLE
             self.records[slot], self.samples[slot], self._gpus[slot] = record, sample, gpu
-            self.answered |= {slot: sample.time} if sample.time else {}
+            self.sampled_at |= {slot: sample.time} if sample.time else {}
             self._judge(slot, _rates(before, sample))
         self._show()
         self.on_check(self.samples)
 
-    def gated(self, gpus: list[Gpu]) -> list[Gpu]:
+    def with_fabric_problems(self, gpus: list[Gpu]) -> list[Gpu]:
         """A card that a layout keeps for virtual machines needs no fabric on the host."""
         if not (self._settings.wait_for_fabric and any(gpu.fabric_obstacle for gpu in gpus)):
             return gpus
-        shapes = forms.shapes_of(self._node.state, registry.dialects()[gpus[0].vendor])
-        for_guests = {slot for slot, shape in shapes.items() if shape.passthrough and not shape.flaw}
-        return [gpu if gpu.address in for_guests else fabric.gated(gpu) for gpu in gpus]
+        shapes = variants.desired_layouts(self._node.state, registry.vendor_profiles()[gpus[0].vendor])
+        for_guests = {slot for slot, shape in shapes.items() if shape.passthrough and not shape.error}
+        return [gpu if gpu.address in for_guests else fabric.with_fabric_problem(gpu) for gpu in gpus]
 
-    def recent(self, slot: str) -> Sample:
+    def recent_sample(self, slot: str) -> Sample:
         """With no values if they are stale."""
-        sample, answered = self.samples.get(slot, NO_SAMPLE), self.answered.get(slot)
+        sample, answered = self.samples.get(slot, NO_SAMPLE), self.sampled_at.get(slot)
         return (
             replace(sample, values={}) if answered and time.monotonic() - answered > self._stale else sample
         )
 
-    def hear(self, incident: Incident) -> bool:
+    def process_driver_event(self, incident: DriverEvent) -> bool:
         """Whether it is news."""
         slot, now, incident = incident.address, time.monotonic(), self._located(incident)
-        before, blame = self.records.get(slot, Record()), judge.blame(incident, self._settings)
-        at = Moment(time.time(), self._epoch(pci.binding(self._host, slot)))
-        self.records[slot] = after = judge.after_incident(before, incident, self._settings, at)
+        before, blame = self.records.get(slot, GpuHealth()), rules.classify(incident, self._settings)
+        at = CheckTime(time.time(), self._epoch(pci.binding(self._host, slot)))
+        self.records[slot] = after = rules.after_driver_event(before, incident, self._settings, at)
         if (before.faults, before.accepted, before.awaits_recovery) != (
             after.faults,
             after.accepted,
             after.awaits_recovery,
         ):
             self._incident_at[slot] = now
-        if blame is Blame.APPLICATION:
+        if blame is XidClass.APPLICATION:
             self._passing[slot] = incident.xid, now + _PASSING_SECONDS
         self._show()
         subject = slot, incident.xid, incident.device
@@ -124,23 +126,23 @@ class Monitor:
             return False
         self._announced[subject] = now + _REPEAT_SECONDS
         log.warning("%s", incident.message, extra={"gpu": slot, "blame": blame})
-        if blame is Blame.APPLICATION:
+        if blame is XidClass.APPLICATION:
             self.on_application_fault(incident)
-        elif judge.is_undecided(incident, self._settings):
+        elif rules.is_unclassified(incident, self._settings):
             self._warn_of(incident, now)
         return True
 
-    def clear(self, slot: str, ids: Collection[str]) -> None:
-        record, values = self.records.get(slot, Record()), self.samples.get(slot, NO_SAMPLE).values
+    def clear_faults(self, slot: str, ids: Collection[str]) -> None:
+        record, values = self.records.get(slot, GpuHealth()), self.samples.get(slot, NO_SAMPLE).values
         if cleared := [fault.message for fault in record.faults if fault.id in ids]:
             log.info("cleared on command", extra={"gpu": slot, "faults": cleared})
-            self.records[slot] = judge.after_command(record, ids, values, time.time())
+            self.records[slot] = rules.after_clear_command(record, ids, values, time.time())
             self._judge(slot, {})
             self._show()
 
     def last_xid(self, slot: str) -> int | None:
         passing, until = self._passing.get(slot, (None, 0))
-        faults = reversed(self.records.get(slot, Record()).faults)
+        faults = reversed(self.records.get(slot, GpuHealth()).faults)
         return next((f.xid for f in faults if f.xid), passing if time.monotonic() < until else None)
 
     async def close(self) -> None:
@@ -149,7 +151,7 @@ class Monitor:
         except OSError as error:
             log.error("cannot write %s: %s", self._file.path, error.strerror)
 
-    def _located(self, incident: Incident) -> Incident:
+    def _located(self, incident: DriverEvent) -> DriverEvent:
         """It concerns the whole card unless the last scan has its partition."""
         gpu, ids = self._gpus.get(incident.address), incident.partition_ids
         found = [p for p in gpu.partitions if tuple(p.ids[: len(ids)]) == ids] if gpu and ids else ()
@@ -157,10 +159,10 @@ class Monitor:
             return incident
         # Without the ID of a compute instance, it concerns all into which its partition was split.
         partition = found[0] if len(ids) == len(found[0].ids) else replace(found[0], slices_used=None)
-        device = names.device_name(registry.dialects()[gpu.vendor].device_name(gpu), partition)
+        device = names.device_name(registry.vendor_profiles()[gpu.vendor].device_name(gpu), partition)
         return replace(incident, device=device, message=f"{incident.message}, in the instance {partition}")
 
-    def _warn_of(self, incident: Incident, now: float) -> None:
+    def _warn_of(self, incident: DriverEvent, now: float) -> None:
         if self._leads and now >= self._warned.get((incident.address, incident.xid), 0):
             self._warned[incident.address, incident.xid] = now + _WARNING_SECONDS
             advice = "it stays in service unless its driver asks for a reset"
@@ -173,15 +175,18 @@ class Monitor:
         record, sample = self.records[slot], self.samples[slot]
         if sample.values and sample.time < self._incident_at.get(slot, 0):
             return
-        if not (record.faults and gpu.answers and gpu.pci.binding != pci.binding(self._host, slot)):
-            at = Moment(time.time(), self._epoch(gpu.pci.binding))
-            self.records[slot] = judge.after_check(record, gpu, sample.values, rates, self._settings, at)
+        if not (record.faults and gpu.responsive and gpu.pci.binding != pci.binding(self._host, slot)):
+            at = CheckTime(time.time(), self._epoch(gpu.pci.binding))
+            self.records[slot] = rules.after_check(record, gpu, sample.values, rates, self._settings, at)
             if record.faults and self._leads:
                 self._end_harmless(gpu, sample)
 
     def _end_harmless(self, gpu: Gpu, sample: Sample) -> None:
-        before, harmless = self.records[gpu.address], registry.dialects()[gpu.vendor].stack.harmless_xids
-        after = judge.without_harmless(before, harmless, sample.values, self._settings)
+        before, harmless = (
+            self.records[gpu.address],
+            registry.vendor_profiles()[gpu.vendor].upstream.harmless_xids,
+        )
+        after = rules.without_harmless_xids(before, harmless, sample.values, self._settings)
         self.records[gpu.address] = after
         if ended := ", ".join(f"Xid {fault.xid}" for fault in before.faults if fault not in after.faults):
             why = "neither the built-in table nor the policy blames that on the card"
@@ -193,14 +198,14 @@ class Monitor:
     def _show(self) -> None:
         faults = {slot: record.faults for slot, record in self.records.items() if record.faults}
         if faults != self._node.state.faults:
-            self.chore.wake()
+            self.loop.trigger()
             self._node.update(faults=faults)
-        elif Contents(self.records, self._unconfirmed) != self._saved:
-            self.chore.wake_in(_SAVE_SECONDS)
+        elif StoredHealth(self.records, self._unconfirmed) != self._saved:
+            self.loop.trigger_after(_SAVE_SECONDS)
 
     async def _save(self) -> None:
-        current = Contents(dict(self.records), dict(self._unconfirmed))
-        if self._node.state.leading and current != self._saved:
+        current = StoredHealth(dict(self.records), dict(self._unconfirmed))
+        if self._node.state.is_leader and current != self._saved:
             self._saved = None  # A write that fails may still have changed the copy.
             await asyncio.to_thread(self._file.write, current)
             self._saved = current

@@ -189,7 +189,7 @@ spec:
                     description: Make a PrometheusRule too.
                     type: boolean
                   runbookURL:
-                    default: docs/runbook.md
+                    default: docs/tasks/respond-to-alerts.md
                     description: Where your copy of the runbook is. Each alert links to a section of it.
                     maxLength: 512
                     pattern: ^[^{}# ]+$

@@ -1,6 +1,6 @@
 {{- range $peer := list "nfd" "kueue" }}
 {{- if (get $.Values $peer).install }}
-{{- fail (printf "%s.install: that chart is no dependency of this one, as Helm would then need it for every install. Install it beside this one, with our values: helm install %s <its chart> --namespace %s-system --create-namespace --values charts/peers/%s.yaml (see docs/integrations.md)" $peer $peer $peer $peer) }}
+{{- fail (printf "%s.install: that chart is no dependency of this one, as Helm would then need it for every install. Install it beside this one, with our values: helm install %s <its chart> --namespace %s-system --create-namespace --values charts/peers/%s.yaml (see docs/concepts/integrations.md)" $peer $peer $peer $peer) }}
 {{- end }}
 {{- end }}
 {{- if .Values.policy.create }}

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuyard.cli import options
-from gpuyard.cli.kubectl.answers import Answer
-from gpuyard.cli.kubectl.frame import Selector, command, group
+from gpuyard.cli.kubectl.shared.command import Selector, command, group
+from gpuyard.cli.kubectl.shared.output import CommandResult
 
 if TYPE_CHECKING:
-    from gpuyard.cli.kubectl.session import Session
+    from gpuyard.cli.kubectl.shared.session import Session
 
 app = group()
 
@@ -31,15 +31,15 @@ async def doctor(
         str, typer.Option(help="Kueue's ConfigMap.", metavar="NAMESPACE/NAME")
     ] = "kueue-system/kueue-manager-config",
     selector: Selector = None,
-) -> Answer:
+) -> CommandResult:
     """What the cluster lacks, and the fix. Run it before the install, with its -n, and after."""
-    from gpuyard.cli.kubectl.doctor.visit import examine
+    from gpuyard.cli.kubectl.commands.doctor.visit import examine
 
     return await examine(await session.client(), session.namespace, selector, kueue_config, only_kueue=kueue)
 
 
 @command(app)
-async def status(session: "Session", selector: Selector = None) -> Answer:
+async def status(session: "Session", selector: Selector = None) -> CommandResult:
     """The fleet in one line, and then only the exceptions."""
     from gpuyard.cli.kubectl import overview
 
@@ -47,11 +47,11 @@ async def status(session: "Session", selector: Selector = None) -> Answer:
 
 
 @command(app, asks=True)
-async def node(session: "Session", name: Annotated[str, typer.Argument(metavar="NODE")]) -> Answer:
+async def node(session: "Session", name: Annotated[str, typer.Argument(metavar="NODE")]) -> CommandResult:
     """Every slot of a node. With its holder, its partitions, and what to do about it."""
     from gpuyard.cli.kubectl import slots
 
-    return await slots.node(session, options.node_name(name.removeprefix("node/")))
+    return await slots.node(session, options.parse_node_name(name.removeprefix("node/")))
 
 
 @command(app)
@@ -61,11 +61,11 @@ async def free(
         str | None, typer.Option("--class", help="A GPUClass, DeviceClass or resource.", metavar="NAME")
     ] = None,
     selector: Selector = None,
-) -> Answer:
+) -> CommandResult:
     """What is free, by class and model. With the largest request that fits on one node."""
-    from gpuyard.cli.kubectl.scheduling import vacancies
+    from gpuyard.allocator import availability
 
-    return await vacancies.free(await session.client(), class_, selector)
+    return await availability.free(await session.client(), class_, selector)
 
 
 @command(app)
@@ -80,21 +80,21 @@ async def explain(
     selector: Annotated[
         str | None, typer.Option("--selector", "-l", help="Pods by label.", metavar="SELECTOR")
     ] = None,
-) -> Answer:
+) -> CommandResult:
     """Why a pod is Pending or stuck."""
     kind, _, name = "/".join(words or ()).strip().lower().rpartition("/")
     if kind not in ("", "po", "pod", "pods", "job", "jobs", "job.batch"):
         raise typer.BadParameter("give pod/NAME or job/NAME")
     if name and (selector or session.everywhere):
         raise typer.BadParameter("a name goes with neither --selector nor --all-namespaces")
-    from gpuyard.cli.kubectl.scheduling import explanation
+    from gpuyard.cli.kubectl.commands.explain import explainer
 
-    client, namespace = await session.client(), None if session.everywhere else session.own_namespace()
+    client, namespace = await session.client(), None if session.everywhere else session.effective_namespace()
     if name and namespace:
-        return await (explanation.of_job if kind.startswith("job") else explanation.of_pod)(
+        return await (explainer.of_job if kind.startswith("job") else explainer.of_pod)(
             client, namespace, name
         )
-    return await explanation.of_pending(client, namespace, selector)
+    return await explainer.of_pending(client, namespace, selector)
 
 
 @command(app, asks=True)
@@ -109,10 +109,10 @@ async def top(
         float, typer.Option(help="Between two looks.", metavar="SECONDS", min=0.1, max=3600)
     ] = 5,
     once: Annotated[bool, typer.Option("--once", help="As in a pipe.")] = False,
-) -> Answer:
+) -> CommandResult:
     """What each GPU is doing now. A live view."""
     from gpuyard.cli.kubectl import live
 
     return await live.top(
-        session, {*map(options.node_name, nodes or ())}, selector, sort_by, None if once else interval
+        session, {*map(options.parse_node_name, nodes or ())}, selector, sort_by, None if once else interval
     )

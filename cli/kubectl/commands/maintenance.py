@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuyard.cli.kubectl.answers import Answer
-from gpuyard.cli.kubectl.frame import DryRun, Selector, command, group
+from gpuyard.cli.kubectl.shared.command import DryRun, Selector, command, group
+from gpuyard.cli.kubectl.shared.output import CommandResult
 
 if TYPE_CHECKING:
-    from gpuyard.cli.kubectl.session import Session
+    from gpuyard.cli.kubectl.shared.session import Session
 
 app = group()
 app.add_typer(upgrade := group("Driver upgrades, and all other maintenance."), name="upgrade")
@@ -25,33 +25,33 @@ async def plan(
     offline: Annotated[
         bool, typer.Option("--offline", help="Do not ask the registry for the images.")
     ] = False,
-) -> Answer:
+) -> CommandResult:
     """The nodes, pods and images that an upgrade would touch."""
-    from gpuyard.cli.kubectl import upgrades
+    from gpuyard.cli.kubectl.commands import upgrade as upgrades
 
     return await upgrades.plan(await session.client(), pool, to, offline=offline)
 
 
 @command(upgrade)
-async def status(session: "Session", pool: Pool = None) -> Answer:
+async def status(session: "Session", pool: Pool = None) -> CommandResult:
     """Each node's step, and what blocks it."""
-    from gpuyard.cli.kubectl import upgrades
+    from gpuyard.cli.kubectl.commands import upgrade as upgrades
 
     return await upgrades.status(await session.client(), pool)
 
 
 @command(upgrade)
-async def pause(session: "Session", pool: Pool = None, dry_run: DryRun = False) -> Answer:
+async def pause(session: "Session", pool: Pool = None, dry_run: DryRun = False) -> CommandResult:
     """Start on no further node. Those that are under way go on."""
-    from gpuyard.cli.kubectl import upgrades
+    from gpuyard.cli.kubectl.commands import upgrade as upgrades
 
     return await upgrades.switch(await session.client(), pool, paused=True, dry_run=dry_run)
 
 
 @command(upgrade)
-async def resume(session: "Session", pool: Pool = None, dry_run: DryRun = False) -> Answer:
+async def resume(session: "Session", pool: Pool = None, dry_run: DryRun = False) -> CommandResult:
     """Go on, and start the nodes over that have failed."""
-    from gpuyard.cli.kubectl import upgrades
+    from gpuyard.cli.kubectl.commands import upgrade as upgrades
 
     return await upgrades.switch(await session.client(), pool, paused=False, dry_run=dry_run)
 
@@ -69,19 +69,21 @@ async def smoke(
         str | None, typer.Option(help="For --class. Unset is the agent's.", metavar="IMAGE")
     ] = None,
     timeout: Annotated[float, typer.Option(help="How long to wait.", metavar="SECONDS", min=1)] = 360,
-) -> Answer:
+) -> CommandResult:
     """Validate free GPUs from a pod."""
     if sum(map(bool, (nodes, selector, class_))) != 1:
         raise typer.BadParameter("give nodes, or --selector, or --class")
-    from gpuyard.cli.kubectl import smoking
+    from gpuyard.cli.kubectl.commands import smoke as smoking
 
     if class_:
-        return await smoking.of_class(await session.client(), class_, session.own_namespace(), image, timeout)
+        return await smoking.validate_class(
+            await session.client(), class_, session.effective_namespace(), image, timeout
+        )
     return await smoking.of_nodes(await session.client(), nodes or [], selector, timeout)
 
 
 @command(recovery, "list")
-async def list_events(session: "Session") -> Answer:
+async def list_events(session: "Session") -> CommandResult:
     """The GPUs that need recovery, and how far that is."""
     from gpuyard.cli.kubectl import recoveries
 
@@ -97,7 +99,7 @@ async def approve(
     ] = None,
     comment: Annotated[str | None, typer.Option(help="Kept with the approval.", metavar="TEXT")] = None,
     dry_run: DryRun = False,
-) -> Answer:
+) -> CommandResult:
     """Allow one attempt. It cordons the node, and a reset evicts the pods of that vendor's GPUs there."""
     from gpuyard.cli.kubectl import recoveries
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuyard.cli import options
-from gpuyard.cli.kubectl.answers import Answer
-from gpuyard.cli.kubectl.frame import command, group
+from gpuyard.cli.kubectl.shared.command import command, group
+from gpuyard.cli.kubectl.shared.output import CommandResult
 
 if TYPE_CHECKING:
-    from gpuyard.cli.kubectl.session import Session
+    from gpuyard.cli.kubectl.shared.session import Session
 
 app = group()
 app.add_typer(partition := group("MIG instances and virtual functions."), name="partition")
@@ -19,7 +19,7 @@ app.add_typer(partition := group("MIG instances and virtual functions."), name="
 @command(partition)
 async def plan(
     session: "Session",
-    node: Annotated[str, typer.Argument(metavar="NODE", callback=options.node_name)],
+    node: Annotated[str, typer.Argument(metavar="NODE", callback=options.parse_node_name)],
     gpus: Annotated[
         str | None,
         typer.Option(help="By index among their vendor's, as 0,4-7. Unset is all.", metavar="LIST"),
@@ -29,15 +29,15 @@ async def plan(
     ] = None,
     functions: Annotated[int | None, typer.Option("--virtual-functions", help="Of each card.", min=1)] = None,
     whole: Annotated[bool, typer.Option("--whole", help="No partition at all.")] = False,
-) -> Answer:
+) -> CommandResult:
     """What a layout would keep, create and destroy, and what blocks it. It changes nothing."""
     if sum((layout is not None, functions is not None, whole)) != 1:
         raise typer.BadParameter("give one of --layout, --virtual-functions and --whole")
-    from gpuyard.api.partitions.shapes import MIG, SRIOV, Shape
     from gpuyard.cli.kubectl import plans
+    from gpuyard.domain.partitions.layouts import MIG, SRIOV, DesiredLayout
 
     technology = MIG if layout is not None else SRIOV if functions else None
-    shape = Shape("", 0, technology, _counts(layout or ""), functions or 0)
+    shape = DesiredLayout("", 0, technology, _counts(layout or ""), functions or 0)
     indexes = None if gpus is None else _indexes(gpus)
     return await plans.make(await session.client(), node, indexes, shape)
 

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuyard.api.cordon.names import Target
-from gpuyard.api.gpu import pci_address
 from gpuyard.cli import options
-from gpuyard.cli.kubectl.answers import Answer
-from gpuyard.cli.kubectl.frame import GPU_HELP, DryRun, command, group
+from gpuyard.cli.kubectl.shared.command import GPU_HELP, DryRun, command, group
+from gpuyard.cli.kubectl.shared.output import CommandResult
+from gpuyard.domain.cordon import CordonTarget
+from gpuyard.domain.pci import pci_address
 
 if TYPE_CHECKING:
-    from gpuyard.cli.kubectl.cordons import Order
-    from gpuyard.cli.kubectl.session import Session
+    from gpuyard.cli.kubectl.shared.cordons import Order
+    from gpuyard.cli.kubectl.shared.session import Session
 
 app = group()
 
@@ -37,7 +37,9 @@ DeleteEmptyDir = Annotated[
 ]
 
 
-def _add(name: str, help: str, wait: float, act: Callable[["Order", str | None], Awaitable[Answer]]) -> None:
+def _add(
+    name: str, help: str, wait: float, act: Callable[["Order", str | None], Awaitable[CommandResult]]
+) -> None:
     """They all take the same flags, so that one line can be edited into the next."""
 
     async def body(
@@ -50,8 +52,8 @@ def _add(name: str, help: str, wait: float, act: Callable[["Order", str | None],
         reason: Reason = None,
         dry_run: DryRun = False,
         timeout: Timeout = wait,
-    ) -> Answer:
-        from gpuyard.cli.kubectl.cordons import Order
+    ) -> CommandResult:
+        from gpuyard.cli.kubectl.shared.cordons import Order
 
         subject = _subject(words or [], serial, uuid, node, slot)
         return await act(Order(await session.client(), subject, dry_run, timeout, session), reason)
@@ -76,9 +78,9 @@ async def drain(
     delete_empty_dir: DeleteEmptyDir = False,
     dry_run: DryRun = False,
     timeout: Timeout = 600,
-) -> Answer:
+) -> CommandResult:
     """Cordon a GPU and evict its pods."""
-    from gpuyard.cli.kubectl.cordons import Order
+    from gpuyard.cli.kubectl.shared.cordons import Order
 
     subject = _subject(words or [], serial, uuid, node, slot)
     order = Order(await session.client(), subject, dry_run, timeout, session)
@@ -91,13 +93,15 @@ _add("clear-faults", "Declare a GPU healthy again.", 30, lambda order, _: order.
 
 def _subject(
     words: list[str], serial: str | None, uuid: str | None, node: str | None, slot: str | None
-) -> Target | str:
-    given: list[Target | str] = [*(words[1:] if len(words) == 2 and words[0].lower() == "gpu" else words)]
-    given += [target for target in (Target.by_serial(serial), Target.by_uuid(uuid)) if target]
+) -> CordonTarget | str:
+    given: list[CordonTarget | str] = [
+        *(words[1:] if len(words) == 2 and words[0].lower() == "gpu" else words)
+    ]
+    given += [target for target in (CordonTarget.by_serial(serial), CordonTarget.by_uuid(uuid)) if target]
     if node or slot:
         if not (node and slot and (address := pci_address(slot))):
             raise typer.BadParameter("--node goes with a --slot such as 0000:3b:00.0")
-        given.append(Target.by_slot(options.node_name(node), address))
+        given.append(CordonTarget.by_slot(options.parse_node_name(node), address))
     if len(given) != 1:
         raise typer.BadParameter("give one of GPU, --serial, --uuid, and --node with --slot")
     return given[0]

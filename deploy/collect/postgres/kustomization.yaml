@@ -1,4 +1,4 @@
-# It needs CLUSTER_NAME: see docs/collect.md.
+# It needs CLUSTER_NAME: see docs/tasks/replace-gpuid.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]

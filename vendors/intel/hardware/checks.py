@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import MIB
-from gpuyard.api.lifecycle.stages import INJECTION, NO_NODES, Check
+from gpuyard.domain.gpu import MIB
+from gpuyard.domain.validation_stages import INJECTION_STAGE, MISSING_DEVICE_NODES_HINT, Check
 from gpuyard.vendors.intel.hardware.drm import device_memory
-from gpuyard.vendors.intel.stack import KERNEL_DRIVERS
+from gpuyard.vendors.intel.profile.upstream import KERNEL_DRIVERS
 
 
 def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[str, Check]:
@@ -17,13 +17,15 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
 
     def injection() -> str:
         if len(nodes) < count:
-            raise GpuyardError(f"the container has {len(nodes)} render nodes, and not {count}; {NO_NODES}")
+            raise GpuyardError(
+                f"the container has {len(nodes)} render nodes, and not {count}; {MISSING_DEVICE_NODES_HINT}"
+            )
         return f"it has {', '.join(node.name for node in nodes)}"
 
     def query() -> str:
         return ", ".join(f"{node.name} has {_memory(node) // MIB} MiB of its own" for node in nodes)
 
-    return {INJECTION: injection, "device-query": query}
+    return {INJECTION_STAGE: injection, "device-query": query}
 
 
 def _driver(node: Path) -> str | None:

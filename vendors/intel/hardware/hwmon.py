@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from gpuyard.vendors.host import list_names, read_int, read_text
-from gpuyard.vendors.intel.stack import KERNEL_DRIVERS
+from gpuyard.vendors.hardware.host import list_names, read_int, read_text
+from gpuyard.vendors.intel.profile.upstream import KERNEL_DRIVERS
 
 # Channel 1 is the whole card, and channel 2 is the GPU's package. `max` is the sustained limit (PL1).
 # `cap` is the burst limit (PL2), which is the only one that Battlemage cards enable.

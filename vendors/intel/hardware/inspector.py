@@ -8,16 +8,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuyard.api.documents import load_json
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu, pci_address, pci_id
-from gpuyard.api.lifecycle.stages import Skip
-from gpuyard.vendors import child
-from gpuyard.vendors.adapter import Adapter
-from gpuyard.vendors.bundle import Bundle
-from gpuyard.vendors.host import Host, read_text, resolve
-from gpuyard.vendors.inspector import Facts, ToolCard
-from gpuyard.vendors.intel import xpusmi
+from gpuyard.domain.documents import load_json
+from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.pci import pci_address, pci_id
+from gpuyard.domain.validation_stages import StageSkipped
+from gpuyard.vendors.backend import HardwareBackend
+from gpuyard.vendors.hardware import child_process
+from gpuyard.vendors.hardware.host import Host, read_text, resolve
+from gpuyard.vendors.intel.hardware import xpu_smi
+from gpuyard.vendors.selftest.bundle import Bundle
+from gpuyard.vendors.selftest.inspector import Facts, ToolReading
 
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/local/bin", "/bin")
 _SMI_TIMEOUTS = 2
@@ -27,18 +28,18 @@ _LIBRARY_MISSING = 127
 class IntelInspector:
     tool = "xpu-smi"
     # The tool also asks the card's firmware, and it leaves out the models that it does not support.
-    shares_our_source = False
+    reads_same_interface = False
     # The kernel keeps a little of the memory for itself, which one side may count and the other not.
     memory_tolerance = 0.03
 
-    def __init__(self, host: Host, adapter: Adapter) -> None:
+    def __init__(self, host: Host, adapter: HardwareBackend) -> None:
         self._host = host
         self._answers: dict[str, Any] = {}
 
-    async def ask_tool(self) -> Mapping[str, ToolCard]:
+    async def query_tool(self) -> Mapping[str, ToolReading]:
         devices = {
             address: device
-            for device in xpusmi.objects((await self._ask("discovery -j")).get("device_list"))
+            for device in xpu_smi.objects((await self._ask("discovery -j")).get("device_list"))
             if (address := pci_address(str(device.get("pci_bdf_address"))))
             and re.fullmatch("[0-9]{1,3}", str(device.get("device_id")))
         }
@@ -52,7 +53,7 @@ class IntelInspector:
             "virtual function": gpu.type == "vf",
         }
 
-    def out_of_reach(self, gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
+    def inaccessible_reason(self, gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
         is_container = any(resolve(self._host.root, name) for name in ("/.dockerenv", "/run/.containerenv"))
         is_pod = self._host.root == Path("/") and "KUBERNETES_SERVICE_HOST" in os.environ
         if (is_container or is_pod) and gpu.nodes and not any(map(self.find_node, gpu.nodes)):
@@ -70,42 +71,42 @@ class IntelInspector:
         for gpu in devices:
             for node in gpu.nodes:
                 if not Path("/sys/bus/pci/devices", gpu.address, "drm", Path(node).name).exists():
-                    raise Skip(
+                    raise StageSkipped(
                         f"the running kernel has no {node} at {gpu.address}, so no driver can be asked"
                     )
         return {}
 
     def record(self, bundle: Bundle) -> None:
         bundle.intel.smi = {
-            arguments: xpusmi.shareable(answer) for arguments, answer in self._answers.items()
+            arguments: xpu_smi.shareable(answer) for arguments, answer in self._answers.items()
         }
         for module in ("i915", "xe"):
             if version := read_text(self._host.path(f"/sys/module/{module}/version")):
                 bundle.intel.module_versions[module] = version
 
-    async def _ask_about(self, device: Mapping[str, Any]) -> ToolCard:
+    async def _ask_about(self, device: Mapping[str, Any]) -> ToolReading:
         try:
             details = await self._ask(f"discovery -d {device['device_id']} -j")
             # A virtual function has no sensors, and the tool refuses to be asked for them.
             has_sensors = device.get("device_function_type") != "virtual"
             stats = await self._ask(f"stats -d {device['device_id']} -j") if has_sensors else {}
         except GpuyardError as error:
-            return ToolCard(problem=str(error))
-        return xpusmi.tool_card({**device, **details}, stats)
+            return ToolReading(problem=str(error))
+        return xpu_smi.tool_reading({**device, **details}, stats)
 
     async def _ask(self, arguments: str) -> Mapping[str, Any]:
         title, seconds = f"`xpu-smi {arguments}`", self._host.driver_timeout * _SMI_TIMEOUTS
-        ended = await child.run(title, [self._program(), *arguments.split()], os.environ, seconds)
+        ended = await child_process.run(title, [self._program(), *arguments.split()], os.environ, seconds)
         if ended.status == _LIBRARY_MISSING:
-            raise Skip(f"xpu-smi does not start here: {ended.last_words}")
+            raise StageSkipped(f"xpu-smi does not start here: {ended.output_tail}")
         if ended.status:
-            raise GpuyardError(f"{title} failed: {ended.last_words}")
+            raise GpuyardError(f"{title} failed: {ended.output_tail}")
         try:
             answer = load_json(ended.output)
         except ValueError as error:
             raise GpuyardError(f"the output of {title} is not JSON: {error}") from None
         if not isinstance(answer, dict) or "error" in answer:
-            raise GpuyardError(f"{title} failed: {ended.last_words}")
+            raise GpuyardError(f"{title} failed: {ended.output_tail}")
         self._answers[arguments] = answer
         return answer
 
@@ -115,7 +116,7 @@ class IntelInspector:
                 return path
         if self._host.root == Path("/") and (on_path := shutil.which("xpu-smi")):
             return on_path
-        raise Skip("xpu-smi is not installed, so there is nothing to compare with")
+        raise StageSkipped("xpu-smi is not installed, so there is nothing to compare with")
 
 
 INSPECTOR = IntelInspector

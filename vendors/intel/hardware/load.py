@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuyard.api.gpu import PciDevice
-from gpuyard.vendors import pci
-from gpuyard.vendors.host import Host, read_int
+from gpuyard.domain.pci import PciDevice
+from gpuyard.vendors.hardware import pci
+from gpuyard.vendors.hardware.host import Host, read_int
 from gpuyard.vendors.intel.hardware import drm, pmu
 from gpuyard.vendors.intel.hardware.runtime_pm import RuntimePm
 

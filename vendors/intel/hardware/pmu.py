@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gpuyard.vendors.host import Host, read_text
+from gpuyard.vendors.hardware.host import Host, read_text
 from gpuyard.vendors.intel.hardware.drm import Engine
 
 _PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from gpuyard.api.gpu import MIB, PciDevice
-from gpuyard.vendors import pci
-from gpuyard.vendors.host import Host, read_int, read_text
+from gpuyard.domain.gpu import MIB
+from gpuyard.domain.pci import PciDevice
+from gpuyard.vendors.hardware import pci
+from gpuyard.vendors.hardware.host import Host, read_int, read_text
 from gpuyard.vendors.intel.hardware import drm
 from gpuyard.vendors.intel.hardware.hwmon import Hwmon
-from gpuyard.vendors.intel.models import MODELS, looks_integrated
+from gpuyard.vendors.intel.profile.models import MODELS, looks_integrated
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from gpuyard.vendors.host import read_int, read_text
+from gpuyard.vendors.hardware.host import read_int, read_text
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from gpuyard.api.gpu import PciDevice
-from gpuyard.api.telemetry import Measure, Sample
-from gpuyard.vendors import pci
-from gpuyard.vendors.host import Host, read_int
+from gpuyard.domain.pci import PciDevice
+from gpuyard.domain.telemetry import Measure, Sample
+from gpuyard.vendors.hardware import pci
+from gpuyard.vendors.hardware.host import Host, read_int
 from gpuyard.vendors.intel.hardware import drm
 from gpuyard.vendors.intel.hardware.hwmon import Hwmon
 from gpuyard.vendors.intel.hardware.load import Load

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.vendors.host import list_names
+from gpuyard.vendors.hardware.host import list_names
 
 _POLL_SECONDS = 0.02
 

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.lifecycle.stages import INJECTION, NO_NODES, PEER_TO_PEER, RDMA, Check, Skip
+from gpuyard.domain.validation_stages import (
+    INJECTION_STAGE,
+    MISSING_DEVICE_NODES_HINT,
+    PEER_TO_PEER_STAGE,
+    RDMA_STAGE,
+    Check,
+    StageSkipped,
+)
 from gpuyard.vendors.nvidia.hardware import rdma
 from gpuyard.vendors.nvidia.hardware.cuda import WORDS, Cuda, Device
 
@@ -17,7 +24,7 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
 
     def injection() -> str:
         if not (nodes and (dev / "nvidiactl").exists()):
-            raise GpuyardError(f"the container has no NVIDIA device node; {NO_NODES}")
+            raise GpuyardError(f"the container has no NVIDIA device node; {MISSING_DEVICE_NODES_HINT}")
         Cuda()
         if (
             done := subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace")
@@ -43,7 +50,7 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
             (group[n - 1], device) for group in groups if len(group) > 1 for n, device in enumerate(group)
         ]
         if not pairs:
-            raise Skip("no two of its GPUs are linked")
+            raise StageSkipped("no two of its GPUs are linked")
         for source, target in pairs:
             source.write(words := _noise())
             source.read()  # So that the write has landed.
@@ -52,10 +59,10 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
         return f"{len(pairs)} copies between linked GPUs arrived whole"
 
     return {
-        INJECTION: injection,
+        INJECTION_STAGE: injection,
         "cuda": kernel,
-        PEER_TO_PEER: peers,
-        RDMA: lambda: rdma.register(dev, devices),
+        PEER_TO_PEER_STAGE: peers,
+        RDMA_STAGE: lambda: rdma.register(dev, devices),
     }
 
 

@@ -5,7 +5,7 @@ from array import array
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import pci_address
+from gpuyard.domain.pci import pci_address
 
 # The driver compiles it for any card from Maxwell on. For each i: words[i] = words[i] * 3 + i.
 PTX = b"""

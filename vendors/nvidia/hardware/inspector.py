@@ -7,18 +7,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu, Problem, Trouble, pci_id
-from gpuyard.api.lifecycle.stages import Skip
-from gpuyard.api.text import decode
-from gpuyard.vendors import child
-from gpuyard.vendors.bundle import Bundle, RecordedNvidia
-from gpuyard.vendors.host import Host, list_names, read_text, resolve
-from gpuyard.vendors.inspector import Facts, ToolCard
-from gpuyard.vendors.nvidia.capture import Capture, parse_capture
-from gpuyard.vendors.nvidia.hardware.adapter import NvidiaAdapter
-from gpuyard.vendors.nvidia.hardware.command import smi_invocation
-from gpuyard.vendors.nvidia.hardware.driver import find_driver
-from gpuyard.vendors.nvidia.hardware.nodes import is_uvm_loaded
+from gpuyard.domain.gpu import Gpu, Unavailability, UnavailableReason
+from gpuyard.domain.pci import pci_id
+from gpuyard.domain.text import decode
+from gpuyard.domain.validation_stages import StageSkipped
+from gpuyard.vendors.hardware import child_process
+from gpuyard.vendors.hardware.host import Host, list_names, read_text, resolve
+from gpuyard.vendors.nvidia.hardware.backend import NvidiaBackend
+from gpuyard.vendors.nvidia.hardware.capture.parser import Capture, parse_capture
+from gpuyard.vendors.nvidia.hardware.driver.device_nodes import is_uvm_loaded
+from gpuyard.vendors.nvidia.hardware.driver.installation import find_driver
+from gpuyard.vendors.nvidia.hardware.smi.command import smi_invocation
+from gpuyard.vendors.selftest.bundle import Bundle, RecordedNvidia
+from gpuyard.vendors.selftest.inspector import Facts, ToolReading
 
 _SMI_TIMEOUTS = 2
 _CARD_NODE = re.compile("nvidia[0-9]+")
@@ -26,10 +27,10 @@ _CARD_NODE = re.compile("nvidia[0-9]+")
 
 class NvidiaInspector:
     tool = "nvidia-smi"
-    shares_our_source = True
+    reads_same_interface = True
     memory_tolerance = 0.0
 
-    def __init__(self, host: Host, adapter: NvidiaAdapter) -> None:
+    def __init__(self, host: Host, adapter: NvidiaBackend) -> None:
         self._host = host
         self._adapter = adapter
         self._shareable_output: str | None = None
@@ -38,7 +39,7 @@ class NvidiaInspector:
         with suppress(GpuyardError):
             self._roots.append(find_driver(host).root)
 
-    async def ask_tool(self) -> Mapping[str, ToolCard]:
+    async def query_tool(self) -> Mapping[str, ToolReading]:
         try:
             capture = await self._capture()
         except GpuyardError as error:
@@ -46,9 +47,9 @@ class NvidiaInspector:
             raise
         self._shareable_output = capture.document.shareable_text()
         return {
-            gpu.address: ToolCard(self.facts(gpu), gpu.memory_mib, capture.values[gpu.address])
-            if gpu.answers
-            else ToolCard(problem=gpu.problem.message if gpu.problem else None)
+            gpu.address: ToolReading(self.facts(gpu), gpu.memory_mib, capture.values[gpu.address])
+            if gpu.responsive
+            else ToolReading(problem=gpu.problem.message if gpu.problem else None)
             for gpu in capture.gpus()
         }
 
@@ -84,9 +85,9 @@ class NvidiaInspector:
             **{f"{part} version": version for part, version in gpu.firmware.items()},
         }
 
-    def out_of_reach(self, gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
+    def inaccessible_reason(self, gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
         """On a host NVML also leaves out a card that failed to start, but that one has a device node."""
-        if not (gpu.problem and gpu.problem.kind is Trouble.DRIVER_UNUSABLE):
+        if not (gpu.problem and gpu.problem.kind is UnavailableReason.DRIVER_UNUSABLE):
             return None
         if not (read := {Path(other.nodes[0]).name for other in gpus if other.nodes}):
             return None
@@ -111,7 +112,7 @@ class NvidiaInspector:
 
     def validator_environment(self, devices: Sequence[Gpu], folder: Path) -> Mapping[str, str]:
         if not is_uvm_loaded(self._host):
-            raise Skip("CUDA would load the module nvidia-uvm, and the selftest loads none")
+            raise StageSkipped("CUDA would load the module nvidia-uvm, and the selftest loads none")
         # The folder has links to the driver's files alone, since a driver container has its own glibc too.
         for name, path in find_driver(self._host).by_file_name().items():
             (folder / name).symlink_to(path)
@@ -132,7 +133,7 @@ class NvidiaInspector:
         with suppress(GpuyardError):
             bundle.nvidia.files = sorted(find_driver(self._host).by_file_name())
         for card in bundle.cards:
-            if isinstance(reading := readings.get(card.address), Problem):
+            if isinstance(reading := readings.get(card.address), Unavailability):
                 card.nvml_problem = reading
             else:
                 card.nvml = reading
@@ -141,7 +142,7 @@ class NvidiaInspector:
         """nvidia-smi exits with an error if one card is lost, and may still report on the others."""
         program, environment = smi_invocation(find_driver(self._host))
         seconds = self._host.driver_timeout * _SMI_TIMEOUTS
-        ended = await child.run("nvidia-smi", [program, "-q", "-x"], environment, seconds)
+        ended = await child_process.run("nvidia-smi", [program, "-q", "-x"], environment, seconds)
         try:
             capture = parse_capture(ended.errors + ended.output)
         except GpuyardError as error:
@@ -149,7 +150,7 @@ class NvidiaInspector:
             said = " ".join(decode(ended.errors + ended.output).partition("<")[0].split())[:300]
             reason = said if said and ended.status else f"its output cannot be read: {error}"
             raise GpuyardError(f"`nvidia-smi -q -x` failed: {reason}") from None
-        if ended.status and all(gpu.answers for gpu in capture.gpus()):
+        if ended.status and all(gpu.responsive for gpu in capture.gpus()):
             raise GpuyardError(f"`nvidia-smi -q -x` ended with status {ended.status}")
         return capture
 

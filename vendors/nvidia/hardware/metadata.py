@@ -7,13 +7,14 @@ from itertools import count
 from typing import Any
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.gpu import Gpu, Trouble, pci_address
-from gpuyard.vendors.adapter import Metadata
-from gpuyard.vendors.host import Host, list_names
-from gpuyard.vendors.nvidia import smi
-from gpuyard.vendors.nvidia.hardware.command import Smi
-from gpuyard.vendors.nvidia.hardware.driver import Driver
-from gpuyard.vendors.nvidia.readings import CardReading
+from gpuyard.domain.gpu import Gpu, UnavailableReason
+from gpuyard.domain.pci import pci_address
+from gpuyard.vendors.backend import VendorMetadata
+from gpuyard.vendors.hardware.host import Host, list_names
+from gpuyard.vendors.nvidia.hardware.driver.installation import Driver
+from gpuyard.vendors.nvidia.hardware.smi import output
+from gpuyard.vendors.nvidia.hardware.smi.command import Smi
+from gpuyard.vendors.nvidia.profile.readings import GpuReading
 
 log = logging.getLogger(__name__)
 
@@ -22,25 +23,27 @@ _TOPOLOGY, _LINKS = "topo -m", "nvlink -R"
 _SMI_TIMEOUTS = 6
 _RENAME_TRIES = 3
 
-_Card = tuple[Gpu, CardReading]
+_Card = tuple[Gpu, GpuReading]
 
 
-class Survey:
+class MetadataCollector:
     """`nvidia-smi` touches every GPU, so it is run only when its answer may have changed, or failed."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._last: tuple[object, Metadata] | None = None
+        self._last: tuple[object, VendorMetadata] | None = None
         self._command = Smi(host.driver_timeout * _SMI_TIMEOUTS)
 
-    async def run(self, driver: Driver, gpus: Sequence[Gpu], readings: Mapping[str, CardReading]) -> Metadata:
+    async def run(
+        self, driver: Driver, gpus: Sequence[Gpu], readings: Mapping[str, GpuReading]
+    ) -> VendorMetadata:
         cards = _numbered(gpus, readings)
         situation = [_unpartitioned(*card) for card in cards], self._nics()
         if not self._last or self._last[0] != situation or self._last[1].failed:
             self._last = situation, await self._collect(driver, cards)
         return self._last[1]
 
-    async def _collect(self, driver: Driver, cards: Sequence[_Card]) -> Metadata:
+    async def _collect(self, driver: Driver, cards: Sequence[_Card]) -> VendorMetadata:
         topology, addresses = await self._topology(driver, len(cards))
         switches = sorted(
             {link["remote_pci_address"] for _, c in cards for link in _switch_links(c, {})} - {""}
@@ -53,7 +56,7 @@ class Survey:
             "driver_version": next((gpu.driver_version for gpu, _ in cards if gpu.driver_version), ""),
             "chassis_serial": cards[0][0].chassis_serial if cards else None,
             "gpus": [
-                _entry(gpu, card, numa_nodes[position], smi.remote_links(links or ""))
+                _entry(gpu, card, numa_nodes[position], output.remote_links(links or ""))
                 for position, (gpu, card) in enumerate(cards)
             ],
             "nvswitches": switches,
@@ -63,12 +66,12 @@ class Survey:
             "nic_topology_pci_addresses": {name: at for name, at in addresses.items() if name in nics},
         }
         failed = [command for command, result in ((_TOPOLOGY, topology), (_LINKS, links)) if result is None]
-        return Metadata(fields | {key: value for key, value in optional.items() if value}, failed)
+        return VendorMetadata(fields | {key: value for key, value in optional.items() if value}, failed)
 
-    async def _topology(self, driver: Driver, rows: int) -> tuple[smi.Topology | None, dict[str, str]]:
+    async def _topology(self, driver: Driver, rows: int) -> tuple[output.Topology | None, dict[str, str]]:
         """With the NICs' addresses, unless they kept being renamed meanwhile."""
         for _ in range(_RENAME_TRIES):
-            before, found = self._nics(), smi.topology(await self._smi(driver, _TOPOLOGY) or "")
+            before, found = self._nics(), output.topology(await self._smi(driver, _TOPOLOGY) or "")
             if not found or len(found.numa_nodes) != rows:
                 return None, {}
             if self._nics() == before:
@@ -88,31 +91,31 @@ class Survey:
             return None
 
 
-def _numbered(gpus: Sequence[Gpu], readings: Mapping[str, CardReading]) -> list[_Card]:
+def _numbered(gpus: Sequence[Gpu], readings: Mapping[str, GpuReading]) -> list[_Card]:
     """In NVML's order. A card that is lost or hung stays, since faults are looked up here."""
     answering = [
         (gpu, readings[gpu.address]) for gpu in gpus if gpu.driver_version and gpu.address in readings
     ]
-    kinds = Trouble.LOST, Trouble.HUNG, Trouble.DRIVER_HUNG
+    kinds = UnavailableReason.LOST, UnavailableReason.HUNG, UnavailableReason.DRIVER_HUNG
     silent = [gpu for gpu in gpus if gpu.on_bus and gpu.problem and gpu.problem.kind in kinds]
     cards: dict[int, _Card] = {}
-    for gpu, card in (*answering, *((gpu, readings.get(gpu.address, CardReading())) for gpu in silent)):
+    for gpu, card in (*answering, *((gpu, readings.get(gpu.address, GpuReading())) for gpu in silent)):
         unused = next(number for number in count() if number not in cards)
         index = unused if card.index is None or card.index in cards else card.index
         cards[index] = gpu, replace(card, index=index)
     return [cards[index] for index in sorted(cards) if cards[index][0].uuid]
 
 
-def _unpartitioned(gpu: Gpu, card: CardReading) -> _Card:
+def _unpartitioned(gpu: Gpu, card: GpuReading) -> _Card:
     """Partitions come and go with pods, and change nothing here."""
     return (
-        replace(gpu, partitioning=None, problem=None if gpu.answers else gpu.problem),
+        replace(gpu, partitioning=None, problem=None if gpu.responsive else gpu.problem),
         replace(card, mig_enabled=None, mig_pending=None, instances=()),
     )
 
 
 def _entry(
-    gpu: Gpu, card: CardReading, numa_node: int | None, remote: Mapping[tuple[int, int], int]
+    gpu: Gpu, card: GpuReading, numa_node: int | None, remote: Mapping[tuple[int, int], int]
 ) -> dict[str, object]:
     entry = {
         "gpu_id": card.index,
@@ -131,7 +134,7 @@ def _entry(
     return {key: value for key, value in entry.items() if value is not None}
 
 
-def _switch_links(card: CardReading, remote: Mapping[int, int]) -> list[dict[str, Any]]:
+def _switch_links(card: GpuReading, remote: Mapping[int, int]) -> list[dict[str, Any]]:
     return [
         {
             "link_id": link.number,

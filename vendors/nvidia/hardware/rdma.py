@@ -8,8 +8,8 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.lifecycle.stages import Skip
-from gpuyard.vendors.host import list_names
+from gpuyard.domain.validation_stages import StageSkipped
+from gpuyard.vendors.hardware.host import list_names
 from gpuyard.vendors.nvidia.hardware.cuda import BYTES, Device
 
 # Local write, remote write and remote read.
@@ -19,7 +19,7 @@ _ACCESS = 0b111
 def register(dev: Path, gpus: Sequence[Device]) -> str:
     if not any(dev.glob("infiniband/uverbs*")):
         nics = list_names(Path("/sys/class/infiniband"))
-        raise Skip(
+        raise StageSkipped(
             "the pod has none of the node's NICs; set validation.rdmaResource"
             if nics
             else "no RDMA NIC is there"
@@ -27,7 +27,7 @@ def register(dev: Path, gpus: Sequence[Device]) -> str:
     try:
         verbs = ctypes.CDLL("libibverbs.so.1", use_errno=True)
     except OSError:
-        raise Skip("the image has no libibverbs") from None
+        raise StageSkipped("the image has no libibverbs") from None
     for name in ("ibv_open_device", "ibv_alloc_pd", "ibv_reg_mr", "ibv_reg_dmabuf_mr"):
         with suppress(AttributeError):
             getattr(verbs, name).restype = c_void_p

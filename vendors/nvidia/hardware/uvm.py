@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.vendors.host import Host, read_text, resolve
-from gpuyard.vendors.nvidia.hardware.command import Program
-from gpuyard.vendors.nvidia.hardware.driver import Driver
-from gpuyard.vendors.nvidia.hardware.nodes import UVM, is_uvm_loaded
+from gpuyard.vendors.hardware.host import Host, read_text, resolve
+from gpuyard.vendors.nvidia.hardware.driver.device_nodes import UVM, is_uvm_loaded
+from gpuyard.vendors.nvidia.hardware.driver.installation import Driver
+from gpuyard.vendors.nvidia.hardware.smi.command import Program
 
 log = logging.getLogger(__name__)
 

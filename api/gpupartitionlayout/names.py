@@ -1,0 +1,1 @@
+KIND, PLURAL = "GPUPartitionLayout", "gpupartitionlayouts"

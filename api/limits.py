@@ -1,0 +1,1 @@
+MAX_SHARES = 64

@@ -1,1 +1,0 @@
-"""What the scheduler could give to whom, worked out from the same objects."""

@@ -1,0 +1,87 @@
+"""Device attributes that every vendor shares, and values that the API server will accept.
+
+One bad value gets a whole ResourceSlice rejected, so every value passes through here.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpuyard.api.names import DOMAIN, INTEGRATED, STANDARD_DOMAIN
+from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.pci import pci_id
+
+MAX_VALUE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Version:
+    """A version as a driver spells it; published as SemVer."""
+
+    raw: str | None
+
+
+Attributes = Mapping[str, str | int | bool | Version | None]
+"""None, and a Version with no number in it, are left out."""
+
+
+def common_attributes(gpu: Gpu) -> Attributes:
+    # A missing attribute aborts a CEL selector, so the strings are always there, even if empty.
+    return {
+        f"{STANDARD_DOMAIN}/pciBusID": gpu.address,
+        f"{STANDARD_DOMAIN}/pcieRoot": gpu.pci.root,
+        f"{STANDARD_DOMAIN}/numaNode": gpu.pci.numa_node,
+        f"{DOMAIN}/vendor": gpu.vendor,
+        f"{DOMAIN}/type": "vfio" if gpu.passthrough else "partition" if gpu.partition else gpu.type,
+        f"{DOMAIN}/model": gpu.product_name or "",
+        f"{DOMAIN}/serial": gpu.serial or "",
+        f"{DOMAIN}/chassisSerial": gpu.chassis_serial or "",
+        f"{DOMAIN}/pciDeviceID": pci_id(gpu.pci.device_id) or "",
+        f"{DOMAIN}/linkGroup": link_group(gpu),
+        f"{DOMAIN}/memoryMiB": 0 if gpu.integrated else gpu.device_memory_mib,
+        # NVIDIA's devices go without this one, because a shared MIG device has no room for it.
+        INTEGRATED: gpu.integrated,
+        f"{DOMAIN}/shared": gpu.sharing is not None,
+        f"{DOMAIN}/classes": gpu.classes,
+    }
+
+
+def link_group(gpu: Gpu) -> str:
+    """A GPU with no links is a group of its own, so `matchAttribute` never pairs two of those."""
+    if gpu.partition:
+        return f"alone-{gpu.address}-{gpu.partition.start}"
+    return gpu.link_group or f"alone-{gpu.address}"
+
+
+def encode(attributes: Attributes) -> dict[str, dict[str, str | int | bool]]:
+    encoded: dict[str, dict[str, str | int | bool]] = {}
+    for name, value in attributes.items():
+        match value:
+            case bool():
+                encoded[name] = {"bool": value}
+            case int():
+                encoded[name] = {"int": value}
+            case str():
+                encoded[name] = {"string": value.encode()[:MAX_VALUE_BYTES].decode(errors="ignore")}
+            case Version(raw) if version := semver(raw or ""):
+                encoded[name] = {"version": version}
+    return encoded
+
+
+def semver(raw: str) -> str | None:
+    """`535.54.03` is `535.54.3`, `595.84` is `595.84.0`, and a fourth part is dropped."""
+    match = re.match(r"v?([0-9]{1,18})(?:\.([0-9]{1,18}))?(?:\.([0-9]{1,18}))?", raw.strip())
+    return ".".join(str(int(part)) for part in match.groups("0")) if match else None
+
+
+def memory_capacity(gpu: Gpu) -> dict[str, str]:
+    return {"memory": mebibytes(amount)} if (amount := gpu.device_memory_mib) else {}
+
+
+def mebibytes(amount: int) -> str:
+    """Spelt as the API server stores it, so that a slice read back equals the one we sent."""
+    for unit in ("Mi", "Gi"):
+        if amount % 1024:
+            return f"{amount}{unit}"
+        amount //= 1024
+    return f"{amount}Ti"

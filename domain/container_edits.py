@@ -1,0 +1,39 @@
+"""What a container needs in order to use a GPU."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DeviceNode:
+    """A character device. The runtime makes it from these numbers, so the host need not have it."""
+
+    path: str
+    major: int
+    minor: int
+
+
+@dataclass(frozen=True)
+class Mount:
+    host_path: str
+    """As the container runtime sees it."""
+    container_path: str
+    writable: bool = False
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A program that the runtime runs on the host while it creates the container."""
+
+    host_path: str
+    arguments: tuple[str, ...]
+    timeout_seconds: int
+
+
+@dataclass(frozen=True)
+class ContainerEdits:
+    nodes: tuple[DeviceNode, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    env: tuple[str, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+    missing: tuple[str, ...] = ()
+    """One sentence for each thing that containers should get, and that this host cannot give them."""

@@ -1,0 +1,25 @@
+from collections.abc import Mapping
+from typing import Any
+
+
+def matches_requirement(requirement: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
+    """One of the `matchExpressions` of a label selector or a node selector."""
+    value, values = labels.get(requirement["key"]), requirement.get("values", [])
+    operator: str = requirement["operator"]
+    if operator in ("In", "NotIn"):
+        return (value in values) == (operator == "In")
+    if operator in ("Exists", "DoesNotExist"):
+        return (value is not None) == (operator == "Exists")
+    try:
+        actual, bound = int(value or ""), int(values[0])
+    except (ValueError, IndexError):
+        return False
+    return actual > bound if operator == "Gt" else actual < bound
+
+
+def matches_selector(selector: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
+    """An empty one selects everything."""
+    named = selector.get("matchLabels", {}).items() <= labels.items()
+    return named and all(
+        matches_requirement(requirement, labels) for requirement in selector.get("matchExpressions", ())
+    )

@@ -1,0 +1,49 @@
+import re
+from dataclasses import dataclass
+
+_PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+
+
+def pci_address(text: str) -> str | None:
+    """Spell an address as the kernel does: `00000000:3B:00.0` is `0000:3b:00.0`."""
+    match = _PCI_ADDRESS.fullmatch(text.strip().lower())
+    return f"{int(match[1] or '0', 16):04x}:{match[2]}" if match else None
+
+
+def pci_order(address: str) -> tuple[int, str]:
+    """Sort key for addresses; a domain may have more than four digits."""
+    return len(address), address
+
+
+def pci_id(number: int | None) -> str | None:
+    return None if number is None else f"0x{number:04x}"
+
+
+@dataclass(frozen=True)
+class Iommu:
+    group: int
+    has_iommufd: bool
+    addressable_mib: int | None = None
+    """What the device's memory windows take of a guest's address space."""
+
+
+@dataclass(frozen=True)
+class PciDevice:
+    address: str
+    vendor_id: int
+    device_id: int | None = None
+    subsystem_vendor_id: int | None = None
+    subsystem_device_id: int | None = None
+    class_code: int | None = None
+    """Base class and subclass, such as 0x0302."""
+    root: str | None = None
+    numa_node: int | None = None
+    driver: str | None = None
+    binding: int | None = None
+    """Changes when the driver is bound again, which may renumber the device nodes."""
+    iommu: Iommu | None = None
+    """None unless it is the only GPU in an IOMMU group."""
+
+    @property
+    def on_vfio(self) -> bool:
+        return (self.driver or "").replace("_", "-").endswith("vfio-pci")

@@ -1,0 +1,253 @@
+"""The controller on fleets of 100 and 1,000 nodes, with claims churning, among pods that use no GPU."""
+
+import asyncio
+import base64
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from threading import Event, Thread
+
+from aiohttp import web
+
+from e2e.benchmarks.fake_fleet import DRIVER, GPUS, FakeFleet, run_in_threads
+from e2e.sandbox.agent import Agent
+from e2e.sandbox.cluster import Cluster
+from e2e.sandbox.controller import ACCOUNT, Controller
+from e2e.sandbox.kubeapi import CLASSES, GPU_CLASSES, PHYSICAL_GPUS, POLICIES, SLICES, KubeApi, pods
+from e2e.sandbox.process_usage import cpu_ms, peak_mib, rss_mib
+from e2e.sandbox.processes import free_ports
+from e2e.sandbox.waiting import until
+from gpuyard.api.json_types import Json
+from gpuyard.domain import journal
+from gpuyard.simulator import models
+from gpuyard.simulator.host import SimulatedHost
+
+SIZES = (100, 1000)
+PLAIN_PODS, FURTHER_PODS = 20_000, 5_000
+CHURN_PER_SECOND, CHURNING = 2, 40
+CHANGES = 9
+WATCHED_SECONDS = 30
+
+_LONG = 1800
+_QUEUE = "/apis/kueue.x-k8s.io/v1beta2/clusterqueues/all"
+_COUNT = "gpuyard.dev/gpu.count"
+
+
+def measure(runs: int) -> Iterator[dict[str, float]]:
+    """Once, whatever the number of runs: it takes ten minutes."""
+    small, large = map(measure_fleet, SIZES)
+    figures = large | {f"small_{key}": value for key, value in small.items()}
+    for key in ("cold_cpu_s", "cold_wall_s", "peak_mib"):
+        figures[f"{key}_ratio"] = large[key] / small[key]
+    yield from [figures] * runs
+
+
+def measure_fleet(nodes: int) -> dict[str, float]:
+    with Cluster(blank=True) as cluster, cluster.space.network():
+        api, (port,) = cluster.api, free_ports(1)
+        cluster.install_accounts()
+        replicas = FakeFleet(cluster)
+        run_in_threads(partial(replicas.add, port=port), range(nodes))
+        run_in_threads(
+            lambda number: _add_plain_pod(api, number, f"node-{number % nodes}"), range(PLAIN_PODS)
+        )
+        _ask_for_everything(api)
+        with _journals(replicas, port) as read:
+            with _churn(api):
+                began, controller = time.monotonic(), Controller(cluster)
+                until("every journal", lambda: len(read) == nodes, _LONG)
+                _wait_until_right(cluster, nodes)
+                pid = controller.process.pid
+                figures = {"cold_wall_s": time.monotonic() - began, "cold_cpu_s": cpu_ms(pid) / 1e3}
+                until("the agents' pods", lambda: _policy(api)["agents"]["updated"] == nodes, _LONG)
+                figures["churn_millicores"] = _millicores(pid)
+                figures |= _changes_ms(api, nodes)
+                figures["peak_mib"] = peak_mib(pid)
+            until("the last write", lambda: not cluster.audit.writes(ACCOUNT, 5), _LONG)
+            controller.process.stop()
+            read.clear()
+            controller = Controller(cluster)
+            until("every journal", lambda: len(read) == nodes, _LONG)
+            figures["warm_writes"] = cluster.audit.writes(ACCOUNT, WATCHED_SECONDS)
+            return figures | _growth_mib(cluster, controller, nodes)
+
+
+def _add_plain_pod(api: KubeApi, number: int, node: str) -> None:
+    spec = {"nodeName": node, "containers": [{"name": "main", "image": "none"}]}
+    api.create(pods("default"), {"metadata": {"name": f"plain-{number}"}, "spec": spec})
+
+
+def _ask_for_everything(api: KubeApi) -> None:
+    """Labels, phases, a GPUClass and a quota. Kueue's CRDs are stand-ins that take anything."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    for kind in ("ResourceFlavor", "ClusterQueue", "LocalQueue"):
+        spec = {
+            "group": "kueue.x-k8s.io",
+            "scope": "Namespaced" if kind == "LocalQueue" else "Cluster",
+            "names": {"kind": kind, "plural": (plural := f"{kind.lower()}s")},
+            "versions": [{"name": "v1beta2", "served": True, "storage": True, "schema": schema}],
+        }
+        definition = {"metadata": {"name": f"{plural}.kueue.x-k8s.io"}, "spec": spec}
+        api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+    queue = {"name": "all", "localQueues": [{"name": "gpu", "namespace": "default"}]}
+    policy = {"resourceRegistration": "dra", "enableKueue": True, "kueue": {"equalResources": [queue]}}
+    for path, kind, own in ((POLICIES, "ClusterPolicy", policy), (GPU_CLASSES, "GPUClass", {})):
+        api.create(
+            path,
+            {
+                "apiVersion": "gpuyard.dev/v1alpha1",
+                "kind": kind,
+                "metadata": {"name": "default"},
+                "spec": own,
+            },
+        )
+
+
+def _wait_until_right(cluster: Cluster, nodes: int) -> None:
+    """The audit log says when to look, since one look at every object costs the server seconds."""
+    api, written = cluster.api, 0
+
+    def all_written() -> bool:
+        nonlocal written
+        written += sum(own.resource == "physicalgpus/status" for own in cluster.audit.news())
+        return written >= nodes * GPUS
+
+    until("as many writes as GPUs", all_written, _LONG)
+    until(
+        "the labels", lambda: not api.get("/api/v1/nodes", labelSelector=f"{_COUNT}!={GPUS}")["items"], _LONG
+    )
+    until(
+        "the phases",
+        lambda: {own["status"].get("phase") for own in api.get(PHYSICAL_GPUS)["items"]} == {"Ready"},
+    )
+    until(
+        "the class",
+        lambda: api.get(f"{GPU_CLASSES}/default")["status"]["matchingPhysicalGPUCount"] == nodes * GPUS,
+    )
+    until("its DeviceClass", lambda: api.exists(f"{CLASSES}/default.class.gpuyard.dev"))
+    until("the quota", lambda: _quota(api) == nodes * GPUS)
+
+
+def _changes_ms(api: KubeApi, nodes: int) -> dict[str, float]:
+    def timed(change: Callable[[], object], landed: Callable[[], bool]) -> float:
+        began = time.perf_counter()
+        change()
+        until("the change", landed, longest_pause=0.02)
+        return (time.perf_counter() - began) * 1e3
+
+    def of_node(number: int) -> tuple[float, float, float]:
+        node, card = f"/api/v1/nodes/node-{number}", f"{PHYSICAL_GPUS}/node-{number}-0000-18-00-0"
+        conditions = [
+            own | {"status": "False", "reason": "Xid"} if own["type"] == "HardwareHealthy" else own
+            for own in api.get(card)["status"]["conditions"]
+        ]
+        return (
+            timed(
+                lambda: api.patch(f"{card}/status", {"status": {"conditions": conditions}}),
+                lambda: api.get(card)["status"]["phase"] == "Failed",
+            ),
+            timed(
+                lambda: api.patch(node, {"metadata": {"labels": {_COUNT: None}}}),
+                lambda: _COUNT in api.get(node)["metadata"]["labels"],
+            ),
+            timed(
+                lambda: api.delete(SLICES, fieldSelector=f"spec.nodeName=node-{number}"),
+                lambda: _quota(api) == (nodes - number - 1) * GPUS,
+            ),
+        )
+
+    times = zip(*map(of_node, range(CHANGES)), strict=True)
+    return dict(zip(("phase_ms", "label_ms", "quota_ms"), map(statistics.median, times), strict=True))
+
+
+def _growth_mib(cluster: Cluster, controller: Controller, nodes: int) -> dict[str, float]:
+    """A fiftieth of the pods are on the agent's own node."""
+    node = cluster.add_bare_node("real")
+    host = SimulatedHost.create(node.folder / "host", models.machine(f"h100:{GPUS}", "real"))
+    agent = Agent(node, host.root, cluster.kubeconfig)
+    until("its labels", lambda: _COUNT in cluster.api.get("/api/v1/nodes/real")["metadata"].get("labels", ()))
+    time.sleep(10)
+    daemons = {"controller": controller.process.pid, "agent": agent.process.pid}
+    before = {name: rss_mib(pid) for name, pid in daemons.items()}
+    run_in_threads(
+        lambda number: _add_plain_pod(
+            cluster.api, number, f"node-{number % nodes}" if number % 50 else "real"
+        ),
+        range(PLAIN_PODS, PLAIN_PODS + FURTHER_PODS),
+    )
+    return {f"{name}_growth_mib": rss_mib(pid) - before[name] for name, pid in daemons.items()}
+
+
+def _millicores(pid: int) -> float:
+    before = cpu_ms(pid)
+    time.sleep(WATCHED_SECONDS)
+    return (cpu_ms(pid) - before) / WATCHED_SECONDS
+
+
+def _policy(api: KubeApi) -> Json:
+    return dict(api.get(f"{POLICIES}/default")["status"])
+
+
+def _quota(api: KubeApi) -> int:
+    resources = api.get(_QUEUE)["spec"]["resourceGroups"][0]["flavors"][0]["resources"]
+    return next(int(own["nominalQuota"]) for own in resources if own["name"] not in ("cpu", "memory"))
+
+
+@contextmanager
+def _churn(api: KubeApi) -> Iterator[None]:
+    """The real scheduler allocates each claim, and the real controller manager makes and removes it."""
+    request = {"name": "gpu", "exactly": {"deviceClassName": DRIVER}}
+    template = {"metadata": {"name": "one"}, "spec": {"spec": {"devices": {"requests": [request]}}}}
+    api.create("/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates", template)
+    spec = {
+        "containers": [{"name": "main", "image": "none"}],
+        "resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "one"}],
+    }
+    stop = Event()
+
+    def churn() -> None:
+        for number in count():
+            api.create(pods("default"), {"metadata": {"name": f"job-{number}"}, "spec": spec})
+            api.delete(f"{pods('default')}/job-{number - CHURNING}", gracePeriodSeconds="0")
+            if stop.wait(1 / CHURN_PER_SECOND):
+                return
+
+    (thread := Thread(target=churn)).start()
+    try:
+        yield
+        assert thread.is_alive()
+    finally:
+        stop.set()
+        thread.join()
+
+
+@contextmanager
+def _journals(replicas: FakeFleet, port: int) -> Iterator[set[str]]:
+    """One server stands in for every agent. Gives the nodes whose journal the controller has stored."""
+    read: set[str] = set()
+
+    async def answer(request: web.Request) -> web.Response:
+        claims = request.headers["Authorization"].split(".")[1]
+        node = json.loads(base64.urlsafe_b64decode(f"{claims}=="))["aud"][0].rpartition("/")[2]
+        page = replicas.page(int(node.removeprefix("node-")))
+        if request.query["id"]:
+            read.add(node)
+            page |= {"restarted": False, "spans": []}
+            await asyncio.sleep(int(request.query["wait"]))
+        return web.json_response(page)
+
+    (app := web.Application()).router.add_get(journal.PATH, answer)
+    loop, runner = asyncio.new_event_loop(), web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, backlog=2048).start())
+    (thread := Thread(target=loop.run_forever)).start()
+    try:
+        yield read
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()

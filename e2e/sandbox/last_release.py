@@ -1,0 +1,48 @@
+"""The last release's chart and code, taken from Git, for the test that upgrades from it."""
+
+import tomllib
+from pathlib import Path
+
+from e2e.sandbox import commands, images, product_image
+from e2e.sandbox.programs import PROJECT
+from gpuyard.api.errors import GpuyardError
+
+COMMIT = "9a96605"
+REPOSITORY = "registry.example/gpuyard"
+
+
+def why_unavailable() -> str | None:
+    try:
+        commands.run("git", "cat-file", "-e", f"{COMMIT}^{{commit}}", cwd=PROJECT)
+    except (GpuyardError, OSError):
+        return f"the released commit {COMMIT} is not in this checkout; run `git fetch --unshallow` in a clone"
+    return None
+
+
+class LastRelease:
+    def __init__(self, folder: Path) -> None:
+        self._folder, source = folder, folder / "source"
+        source.mkdir()
+        commands.run("git", "archive", f"--output={folder}/source.tar", COMMIT, cwd=PROJECT)
+        commands.run("tar", "--extract", f"--file={folder}/source.tar", cwd=source)
+        self.chart = source / "charts/gpuyard"
+        self.python_path = folder / "site-packages"
+        """With this first on its path, Python imports only the release's modules as `gpuyard`."""
+        (package := self.python_path / "gpuyard").mkdir(parents=True)
+        (package / "__init__.py").touch()
+        setuptools = tomllib.loads((source / "pyproject.toml").read_text())["tool"]["setuptools"]
+        for name, place in setuptools["package-dir"].items():
+            (source / place).rename(package / name.removeprefix("gpuyard."))
+
+    def image(self) -> Path:
+        """An archive of REPOSITORY:COMMIT, for a node that has loaded today's image.
+
+        It is that image with the release's package in place of ours. A build of its own would take a minute,
+        and differ only if a dependency had another version.
+        """
+        inside = f"opt/gpuyard/lib/python{product_image.python()}/site-packages"
+        modules = (path for path in self.python_path.rglob("*") if path.is_file())
+        files = {f"{inside}/{path.relative_to(self.python_path)}": path for path in modules}
+        # This whiteout hides all that the lower layers have in the folder.
+        files = {f"{inside}/gpuyard/.wh..wh..opq": Path("/dev/null")} | files
+        return images.overlay(product_image.archive(), f"{REPOSITORY}:{COMMIT}", files, (), self._folder)

@@ -1,0 +1,35 @@
+"""What a process and its children use."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from e2e.sandbox.processes import children
+
+
+def rss_mib(pid: int) -> float:
+    pages = sum(int(Path(f"/proc/{member}/statm").read_text().split()[1]) for member in process_tree(pid))
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def peak_mib(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def descriptors(pid: int) -> int:
+    return sum(1 for _ in Path(f"/proc/{pid}/fd").iterdir())
+
+
+def cpu_ms(pid: int) -> float:
+    """From each process's CPU clock, which also counts the threads that have ended."""
+    total = 0.0
+    for member in process_tree(pid):
+        with suppress(OSError):
+            total += time.clock_gettime(~member << 3 | 2) * 1e3
+    return total
+
+
+def process_tree(pid: int) -> list[int]:
+    return [pid, *(member for child in children(pid) for member in process_tree(child))]

@@ -1,0 +1,118 @@
+"""Every kind that the controller makes, under a webhook that changes it."""
+
+import base64
+import json
+import ssl
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import trustme
+
+from e2e.sandbox.kubeapi import POLICIES
+from e2e.sandbox.waiting import until, until_equal
+from gpuyard.controller.cache import managed_kinds
+from tests.support.policies import INTEL_POLICY_SPEC
+
+HOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+LABEL = "app.kubernetes.io/managed-by"
+
+
+class Relabeller(ThreadingHTTPServer):
+    """It puts its own name into one of our labels."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.calls, authority, tls = 0, trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert("127.0.0.1").configure_cert(tls)
+        self.socket = tls.wrap_socket(self.socket, server_side=True)
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"]}
+        self.hook = {
+            "name": "relabeller.example.com",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "objectSelector": {"matchLabels": {LABEL: "gpuyard"}},
+            "rules": [rule | {"resources": [kind.plural for kind in managed_kinds.MANAGED_KINDS]}],
+            "clientConfig": {
+                "url": f"https://127.0.0.1:{self.server_port}",
+                "caBundle": base64.b64encode(authority.cert_pem.bytes()).decode(),
+            },
+        }
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.calls += 1
+        patch = [{"op": "add", "path": f"/metadata/labels/{LABEL.replace('/', '~1')}", "value": "webhook"}]
+        review["response"] = {
+            "uid": review.pop("request")["uid"],
+            "allowed": True,
+            "patchType": "JSONPatch",
+            "patch": base64.b64encode(json.dumps(patch).encode()).decode(),
+        }
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(review).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_the_controller_does_not_fight_a_webhook_and_still_mends_and_removes_every_kind(fleet):
+    def labelled(value):
+        return [
+            (kind, item["metadata"])
+            for kind in managed_kinds.MANAGED_KINDS
+            for item in fleet.api.get(kind.path(), labelSelector=f"{LABEL}={value}")["items"]
+        ]
+
+    def is_called():
+        trial = {"metadata": {"name": "trial", "labels": {LABEL: "gpuyard"}}}
+        made = fleet.api.create("/api/v1/namespaces/default/configmaps", trial, dryRun="All")
+        return made["metadata"]["labels"][LABEL] == "webhook"
+
+    def passes():
+        lines = fleet.controller.get("/metrics").text.splitlines()
+        return next(
+            float(line.split()[1]) for line in lines if "controller_reconcile" in line and "_count " in line
+        )
+
+    def is_quiet():
+        calls, before = webhook.calls, passes()
+        until("three passes", lambda: passes() >= before + 3)
+        return webhook.calls == calls
+
+    fleet.install_crds("*.yaml")
+    fleet.add_node("node", INTEL_POLICY_SPEC["nodeSelector"])
+    fleet.add_slice("node", 2)
+    webhook = fleet.enter_context(Relabeller())
+    fleet.add(HOOKS, "relabeller", webhooks=[webhook.hook])
+    until("the webhook", is_called)
+    fleet.start("--resync-interval=0.5", "--namespace-labels=resource.kubernetes.io/admin-access=true")
+    switches = dict.fromkeys(("useNFDLabeling", "prometheusIntegration", "enableKueue"), True)
+    module = {"kernelModule": {"kernelMappings": [{"regexp": ".*", "containerImage": "xe:1"}]}}
+    fleet.create(
+        **INTEL_POLICY_SPEC | switches | module,
+        runtime={"configure": ["containerd"], "toolkitImage": "toolkit"},
+    )
+    until_equal(lambda: set(managed_kinds.MANAGED_KINDS) - {kind for kind, _ in labelled("webhook")}, set())
+    until("the writes to end", is_quiet)
+
+    fleet.api.delete(f"{HOOKS}/relabeller")
+    until("it to go", lambda: not is_called())
+    for kind, metadata in (made := labelled("webhook")):
+        path = kind.path(metadata.get("namespace"), metadata["name"])
+        fleet.api.patch(path, {"metadata": {"labels": {LABEL: "edited"}}})
+    until_equal(
+        lambda: {own["uid"] for _, own in labelled("gpuyard")} >= {own["uid"] for _, own in made}, True
+    )
+
+    fleet.api.delete(f"{POLICIES}/default")
+    fleet.api.delete("/api/v1/nodes/node")
+    until_equal(lambda: labelled("gpuyard"), [])

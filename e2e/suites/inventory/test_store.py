@@ -1,0 +1,226 @@
+"""Journals into the history, on SQLite and on PostgreSQL."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from sqlalchemy import inspect, text
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.domain.journal import HOUR, EntryKind
+from gpuyard.domain.telemetry import Measure, Sample
+from gpuyard.inventory.history import journal_page, queries, tables, usage
+from gpuyard.inventory.history.database import Database
+from gpuyard.inventory.history.outbox import Outbox
+from gpuyard.inventory.history.writer import HistoryWriter
+from gpuyard.kubeletplugin.journal.store import JournalStore
+from gpuyard.kubeletplugin.journal.utilization import UtilizationTracker
+
+CARD = {"slot": "0000:18:00.0", "uuid": "GPU-A1", "serial": "111"}
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def place(request, tmp_path):
+    if request.param == "sqlite":
+        return tmp_path / "history"
+    postgres = request.getfixturevalue("postgres")
+    return postgres.url(postgres.database)
+
+
+@pytest.fixture
+def scribe(place):
+    (scribe := HistoryWriter(Database(place), "uid-1", "east", ("log",))).register_cluster()
+    yield scribe
+    scribe.database.close()
+
+
+def record(journal, now, pod=None, card=CARD):
+    census = {"machine": "na", "serials": [["", card["serial"]]]}
+    holds = {pod: card | {"pod": pod}} if pod else {}
+    journal.record(
+        {EntryKind.PLACEMENT: {"": card}, EntryKind.HOLD: holds, EntryKind.CENSUS: {"": census}}, now, {}
+    )
+
+
+def pull(scribe, journal, now, node="n1"):
+    asked = scribe.cursor(node)
+    read = journal_page.parse(json.dumps(journal.read(*asked, now)).encode())
+    scribe.ingest(node, asked, read, now)
+    return asked, read
+
+
+def told(scribe, now, gpu="111", since=0):
+    """With times as seconds into the first minute of 1970."""
+    entries = queries.history(scribe.database, "gpu", gpu, since, now)["entries"]
+    return [
+        (e.get("pod", e["kind"]), int(e["start"][-3:-1]), e["end"] and int(e["end"][-3:-1])) for e in entries
+    ]
+
+
+def test_hours_and_idle_gpus_are_counted_alike_in_both_stores(scribe, tmp_path):
+    journal = JournalStore(tmp_path / "journal", "n1")
+    for hour, pod in ((1, None), (2, "vision/train"), (4, "vision/train")):
+        record(journal, hour * HOUR, pod)
+    tally = UtilizationTracker(5)
+    for moment in range(2 * HOUR, 4 * HOUR, 5):
+        samples = {CARD["slot"]: Sample(moment, {Measure.BUSY: 0.02})}
+        tally.add_samples({(CARD["slot"], "vision/train")}, samples, moment)
+    tally.flush(now := 4 * HOUR)
+    journal.upsert_ended(tally.take_entries(), now)
+    pull(scribe, journal, now)
+    rows = usage.gpu_hours(scribe.database, 0, now, ["namespace"], now)["rows"]
+    assert [(row["state"], row["namespace"], row["hours"], row.get("busyHours")) for row in rows] == [
+        ("allocated", "vision", 2, pytest.approx(0.04, abs=0.001)),
+        ("free", "", 1, None),
+    ]
+    (idle,) = usage.idle_gpus(scribe.database, HOUR, 0.05, now)["gpus"]
+    assert (idle["pod"], idle["verdict"]) == ("vision/train", "idle")
+
+
+def waiting(scribe, exporter="log"):
+    return [batch.time for batch in Outbox(scribe.database, scribe.cluster, exporter).oldest(100).values()]
+
+
+def test_a_page_that_comes_late_or_twice_changes_nothing(scribe, tmp_path):
+    journal = JournalStore(tmp_path / "journal", "n1")
+    record(journal, 1, "a/p")
+    stale = pull(scribe, journal, 2)
+    record(journal, 3)
+    pull(scribe, journal, 4)
+    scribe.ingest("n1", *stale, 5)
+    assert (told(scribe, 6), waiting(scribe)) == ([("placement", 1, None), ("a/p", 1, 3)], [1])
+
+
+def test_a_node_that_sends_anothers_journal_changes_nothing_of_that_nodes(scribe, tmp_path):
+    record(journal := JournalStore(tmp_path / "journal", "n1"), 10, "vision/train")
+    pull(scribe, journal, 10)
+    record(journal, 20)
+    pull(scribe, journal, 20, node="n2")
+    (hold,) = usage.current_allocations(scribe.database, "n1", 20)["holds"]
+    assert (hold["pod"], usage.current_allocations(scribe.database, "n2", 21)["holds"]) == (
+        "vision/train",
+        [],
+    )
+
+
+def test_an_overflow_a_lost_journal_and_silence_are_gaps(scribe, tmp_path):
+    journal = JournalStore(tmp_path / "journal", "n1", limit=1)
+    record(journal, 1, "a/lost-end")
+    pull(scribe, journal, 2)
+    for now, pod in ((3, "a/lost"), (4, "a/kept"), (5, None)):
+        record(journal, now, pod)
+    pull(scribe, journal, 6)
+    assert told(scribe, 7) == [("placement", 1, None), ("a/lost-end", 1, 2), ("gap", 2, 4), ("a/kept", 4, 5)]
+
+    (tmp_path / "journal").unlink()
+    record(journal, 10)
+    pull(scribe, journal, 11)
+    assert told(scribe, 12, since=6) == [("placement", 1, 6), ("gap", 6, 10), ("placement", 10, None)]
+    assert told(scribe, 500)[-1] == ("gap", 11, None)
+    (found,) = queries.find(scribe.database, "a1", 500)["gpus"]
+    assert (found["present"], found["lastSeen"]) == (False, "1970-01-01T00:00:11Z")
+
+
+def test_a_node_that_is_deleted_ends_its_spans_unless_it_returns_with_its_journal(scribe, tmp_path):
+    journal = JournalStore(tmp_path / "journal", "n1")
+    record(journal, 1)
+    pull(scribe, journal, 2)
+    scribe.retire_node("n1", 5)
+    assert (told(scribe, 500), scribe.nodes()) == ([("placement", 1, 2), ("gap", 2, 5)], set())
+    pull(scribe, journal, 6)
+    assert (told(scribe, 7), waiting(scribe)) == ([("placement", 1, None)], [1])
+
+
+def test_a_new_machine_under_an_old_name_is_no_replacement_and_was_not_missed(scribe, tmp_path):
+    old, new = (JournalStore(tmp_path / name, "n1") for name in ("old", "new"))
+    record(old, 1, card=CARD | {"machine": "i-1"})
+    pull(scribe, old, 2)
+    scribe.retire_node("n1", 5)
+    record(new, 20, card=CARD | {"machine": "i-2", "uuid": "GPU-B2", "serial": "222"})
+    pull(scribe, new, 21)
+    assert told(scribe, 22) == [("placement", 1, 2), ("gap", 2, 5)]
+    assert told(scribe, 22, "222") == [("placement", 20, None)]
+
+
+def test_a_card_that_went_to_another_node_and_back_while_the_first_was_off(scribe, tmp_path):
+    home, away = JournalStore(tmp_path / "home", "n1"), JournalStore(tmp_path / "away", "n2")
+    record(home, 1, card=CARD | {"run": 0})
+    record(away, 10)
+    away.record({EntryKind.PLACEMENT: {}}, 15)
+    left, run = home.resume(20, 1)
+    home.record({EntryKind.FAULT: {"": CARD | {"fault": "NoDriver"}}}, 20)
+    home.record({EntryKind.FAULT: {}}, 22)
+    home.record({EntryKind.PLACEMENT: {"": CARD | {"run": run}}}, 22, lambda *_: left)
+    pull(scribe, home, 23)
+    pull(scribe, away, 23, "n2")
+    (found,) = queries.find(scribe.database, "111", 24)["gpus"]
+    assert (found["node"], found["present"]) == ("n1", True)
+    assert told(scribe, 24)[-3:] == [("placement", 10, 15), ("fault", 20, 22), ("placement", 22, None)]
+
+
+def test_a_full_outbox_drops_its_oldest_batches_but_never_the_newest(scribe, tmp_path):
+    journal, box = JournalStore(tmp_path / "journal", "n1"), Outbox(scribe.database, scribe.cluster, "log")
+    for now in range(1, 6):
+        record(journal, now, card=CARD | {"serial": str(now)})
+    pull(scribe, journal, 6)
+    for limit, dropped, left in ((5, 0, [1, 2, 3, 4, 5]), (3, 2, [3, 4, 5]), (0, 2, [5])):
+        assert (box.trim(limit)[1], waiting(scribe)) == (dropped, left)
+
+
+def test_clusters_share_a_store_and_each_prunes_only_its_own_past(scribe, place, tmp_path):
+    (west := replace(scribe, cluster="uid-2", name="west")).register_cluster()
+    first, second = JournalStore(tmp_path / "first", "n1"), JournalStore(tmp_path / "second", "n1")
+    for each, journal, now in ((scribe, first, 1), (west, second, 10)):
+        record(journal, now, "a/p")
+        record(journal, now + 1)
+        pull(each, journal, now + 2)
+    entries = queries.history(scribe.database, "gpu", "111", 0, 20)["entries"]
+    assert [e["cluster"] for e in entries] == ["east", "east", "west", "west"]
+    scribe.prune(50)
+    assert told(scribe, 20) == [("placement", 1, 10), ("placement", 10, None), ("a/p", 10, 11)]
+    assert waiting(scribe) == [1]
+
+
+def test_a_node_is_exported_again_when_due_and_at_once_to_a_new_exporter(scribe, tmp_path):
+    journal = JournalStore(tmp_path / "journal", "n1")
+    record(journal, 1)
+    pull(scribe, journal, 2)
+    both = replace(scribe, exporters=("log", "new"))
+    for now, seconds in ((5, 10), (6, 10), (13, 10), (40, 0), (9000, 10)):
+        both.repeat(seconds, now)
+    assert (waiting(scribe), waiting(scribe, "new")) == ([1, 13], [5])
+
+
+def test_the_schema_is_migrated_once_and_a_later_releases_is_left_alone(place):
+    def version(database):
+        with database.transaction() as db:
+            return db.scalar(text("SELECT version_num FROM gpuyard_version"))
+
+    databases = [Database(place) for _ in range(3)]
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(version, databases[:2])) == ["1", "1"]
+    with databases[0].transaction() as db:
+        for table in (tables.clusters, tables.sources, tables.spans, tables.outbox, tables.exported):
+            assert {column["name"] for column in inspect(db).get_columns(table.name)} == set(table.c.keys())
+        db.execute(text("UPDATE gpuyard_version SET version_num = '99'"))
+    with pytest.raises(GpuyardError, match="from a later release, and is left as it is"):
+        version(databases[2])
+    assert version(databases[0]) == "99"
+    for database in databases:
+        database.close()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:hun@ter2@host/db",
+        "postgresql://me:hun/ter2@host/db",
+        "postgresql://me:%ter2@h",
+        "ter2",
+    ],
+)
+def test_a_url_that_is_misread_is_refused_without_its_password(url):
+    with pytest.raises(GpuyardError, match="percent-encoded") as caught:
+        Database(url)
+    assert "ter2" not in str(caught.value)

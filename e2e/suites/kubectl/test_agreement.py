@@ -1,0 +1,110 @@
+"""On seeded random fleets and claims, `explain` and the real scheduler agree on whether a claim fits."""
+
+import asyncio
+import random
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from e2e.sandbox.kubeapi import CORDONS
+from e2e.sandbox.names import INTEL, NEUTRAL, NVIDIA, SLOTS
+from e2e.sandbox.node_env import request
+from e2e.sandbox.waiting import until
+from e2e.suites.kubectl.pods import is_held, remove, submit, wait_placed
+from e2e.suites.partitions.workshop import MIG, profile
+from gpuyard.cli.kubectl.commands.explain.explainer import Explainer
+from gpuyard.cli.kubectl.shared.session import Session
+
+CLAIMS = 40
+MACHINES = ("h100:2", "h100:2,l4:2", "l4:3,flex170", "h100,flex170:2", "a100:2,l4", "gb200:4")
+SELECTORS = (
+    None,
+    None,
+    "device.attributes['gpuyard.dev'].model.lowerAscii().matches('h100|l4')",
+    "device.attributes['gpuyard.dev'].memoryMiB > 30000",
+    "device.capacity[device.driver].memory.compareTo(quantity('20Gi')) >= 0",
+    "cel.bind(own, device.attributes['resource.kubernetes.io'], own.numaNode == 0)",
+    f"has(device.attributes['{NVIDIA}'].driverVersion) && "
+    f"device.attributes['{NVIDIA}'].cudaComputeCapability.isGreaterThan(semver('8.9.0'))",
+    f"device.attributes['{INTEL}'].?family.orValue('none') != 'none'",
+)
+ATTRIBUTES = (
+    "resource.kubernetes.io/pcieRoot",
+    "gpuyard.dev/model",
+    "gpuyard.dev/linkGroup",
+    f"{NVIDIA}/parentUUID",
+)
+
+
+def a_request(chance, name):
+    count = chance.choice((1, 1, 1, 2, 2, 3))
+    match chance.choice(("whole", "whole", "whole", "mig", "mig", "all", "either")):
+        case "mig":
+            return profile(chance.choice(("1g.10gb", "2g.20gb", "3g.40gb", "4g.40gb")), name, count=count)
+        case "all":
+            return request(
+                chance.choice((NVIDIA, INTEL)), name, chance.choice(SELECTORS), allocationMode="All"
+            )
+        case "either":
+            forms = [
+                {"name": f"form-{n}", "deviceClassName": own, "count": count}
+                for n, own in enumerate((INTEL, MIG))
+            ]
+            return {"name": name, "firstAvailable": forms}
+    tolerations = [{"operator": "Exists"}] * (chance.random() < 0.15)
+    class_ = chance.choice((NVIDIA, NVIDIA, NEUTRAL, INTEL))
+    return request(class_, name, chance.choice(SELECTORS), count=count, tolerations=tolerations)
+
+
+def is_published(rig):
+    slots = {own["attributes"]["resource.kubernetes.io/pciBusID"]["string"] for own in rig.devices().values()}
+    return slots == {card.address for card in rig.host.machine.cards}
+
+
+def build(site, chance, on_demand):
+    groups = (
+        {"vendor": "intel", "sharing": {"memoryMiB": 4096}},
+        {"deviceIDs": ["0x27b8"], "sharing": {"shares": 2}},
+    )
+    site.layout(*groups[: chance.choice((1, 2))])
+    rigs = [site.bare(gpus, *["--mig-on-demand"] * on_demand) for gpus in chance.sample(MACHINES, 3)]
+    site.put(CORDONS, "GPUCordon", "one", {"node": rigs[0].node.name, "slot": SLOTS[1], "reason": "test"})
+    for rig in rigs:
+        site.wait_for_phases(rig, *["Ready"] * len(rig.host.machine.cards))
+        until("its slices", partial(is_published, rig))
+    until("the taint", rigs[0].taints)
+
+
+def predict(site, pod):
+    async def run():
+        async with Session(str(site.cluster.kubeconfig), None, 60) as session:
+            return await Explainer(await session.client()).explain_allocation(pod)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_explain_and_the_scheduler_agree(site, seed):
+    """Never constraints with counters, which the scheduler leaks on a mismatch (kubernetes#140431)."""
+    build(site, chance := random.Random(seed), on_demand := seed % 2)
+    running, verdicts = [], Counter()
+    for name in (f"pod-{number}" for number in range(CLAIMS)):
+        requests = [a_request(chance, f"request-{n}") for n in range(chance.choice((1, 1, 2)))]
+        constraints = [{"matchAttribute": chance.choice(ATTRIBUTES)}] * (
+            chance.random() < 0.4 and not on_demand
+        )
+        pod = submit(site, name, *requests, constraints=constraints, schedulingGates=[{"name": "test"}])
+        found = predict(site, pod)
+        site.api.patch(f"/api/v1/namespaces/default/pods/{name}", {"spec": {"schedulingGates": None}})
+        verdicts[found.fits] += 1
+        print(name, requests, constraints, found)
+        if found.fits:
+            wait_placed(site, name)
+            running.append(name)
+        else:
+            assert (found.fits, is_held(site, name)) == (False, True)
+            remove(site, name)
+        if running and chance.random() < 0.25:
+            remove(site, running.pop(chance.randrange(len(running))))
+    assert min(verdicts[True], verdicts[False]) >= CLAIMS // 5

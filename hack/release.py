@@ -1,0 +1,32 @@
+"""`make dist`: the wheel, and the chart with its image filled in."""
+
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from e2e.sandbox import chart, commands, programs
+from gpuyard.api.errors import GpuyardError
+
+DIST = programs.PROJECT / "build/dist"
+
+
+def dist(repository: str = "gpuyard", digest: str = "") -> None:
+    programs.install()
+    shutil.rmtree(DIST, ignore_errors=True)
+    pip = (sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation")
+    commands.run(*pip, f"--wheel-dir={DIST}", programs.PROJECT)
+    package_chart(DIST, repository, digest)
+    print(*sorted(path.name for path in DIST.iterdir()), sep="\n")
+
+
+def package_chart(folder: Path, repository: str, digest: str) -> Path:
+    if not re.fullmatch(r"[\w.:/-]+@(sha256:[0-9a-f]{64})?", f"{repository}@{digest}"):
+        raise GpuyardError(f"{repository}@{digest} is not a repository and a sha256 digest")
+    with tempfile.TemporaryDirectory() as scratch:
+        values = Path(shutil.copytree(chart.CHART, Path(scratch, "gpuyard")), "values.yaml")
+        text = values.read_text().replace("repository: gpuyard", f'repository: "{repository}"', 1)
+        values.write_text(text.replace('digest: ""', f'digest: "{digest}"', 1))
+        programs.run("helm", "package", values.parent, f"--destination={folder}")
+    return next(folder.glob("gpuyard-*.tgz"))

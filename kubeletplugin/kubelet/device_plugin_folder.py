@@ -1,0 +1,31 @@
+"""Finds the kubelet's folder for device plugins, which does not follow its --root-dir."""
+
+from pathlib import Path
+
+from gpuyard.api.kubelet.paths import DEVICE_PLUGIN_DIR
+from gpuyard.kubeletplugin.config import Settings
+from gpuyard.kubeletplugin.kubelet.sockets import is_abandoned, socket_identity
+
+KUBELET_SOCKET = "kubelet.sock"
+
+
+def device_plugin_dir(settings: Settings) -> Path:
+    """Ask each time: the answer can change, since the kubelet may start after the agent."""
+    return settings.device_plugin_dir or find(settings.kubelet_root)
+
+
+def find(kubelet_root: Path, fixed: Path = Path(DEVICE_PLUGIN_DIR)) -> Path:
+    """The kubelet always uses `fixed`, as it sees that path.
+
+    A link or a mount may make that the folder under its root, as on MicroK8s. If the kubelet has a mount
+    namespace of its own, only the path under its root leads us there.
+    """
+    under_root = kubelet_root / "device-plugins"
+    # Where no kubelet has run on our root, the one in `fixed` is not ours to register with.
+    if under_root == fixed or not (kubelet_root / "pod-resources").exists():
+        return under_root
+    if identity := socket_identity(socket := under_root / KUBELET_SOCKET):
+        is_only_socket = socket_identity(fixed / KUBELET_SOCKET) in (None, identity)
+        if is_only_socket or not is_abandoned(socket):
+            return under_root
+    return fixed if fixed.is_dir() else under_root

@@ -1,0 +1,160 @@
+"""Moves a card between its own driver and VFIO, and names the nodes of one that is on VFIO."""
+
+import os
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.domain.container_edits import DeviceNode
+from gpuyard.domain.device_config import VfioNodes
+from gpuyard.domain.gpu import Gpu
+from gpuyard.vendors.hardware import pci
+from gpuyard.vendors.hardware.host import Host, list_names, read_int, read_text
+
+GENERIC = "vfio-pci"
+
+_DRIVERS = "/sys/bus/pci/drivers"
+_NOT_LOADED = "the driver {0} is not loaded: run `modprobe {0}` on the node"
+_BRIDGE = 0x0604
+_POLL_SECONDS = 0.02
+# A process that has just been killed takes a moment to let go.
+_LINGER_SECONDS = 2
+
+
+def nodes(host: Host, gpu: Gpu, wanted: VfioNodes) -> tuple[DeviceNode, ...]:
+    places = _places(host, gpu)
+    if missing := [str(flag.name).lower() for flag in wanted if flag not in places]:
+        raise GpuyardError(f"the kernel has made no VFIO {missing[0]} node for {gpu.address}")
+    return tuple(pci.device_node(*places[flag]) for flag in wanted)
+
+
+def device_paths(host: Host, gpu: Gpu) -> list[str]:
+    return [
+        path for flag, (path, _) in _places(host, gpu).items() if flag & (VfioNodes.GROUP | VfioNodes.DEVICE)
+    ]
+
+
+def passthrough_blocker(host: Host, gpu: Gpu) -> str | None:
+    """To passing it through, as far as that is quick to tell."""
+    if not (pci.folder(host, gpu.address) / "iommu_group").exists():
+        return f"{gpu.address} is in no IOMMU group; turn the IOMMU on"
+    for other in pci.iommu_group_peers(host, gpu.address):
+        bound, class_code = pci.driver(host, other), read_int(pci.folder(host, other) / "class", 16) or 0
+        harmless = bound in (None, "pci-stub") or "vfio" in str(bound) or class_code >> 8 == _BRIDGE
+        if pci.is_display(host, other) or not harmless:
+            what = "is a GPU too" if pci.is_display(host, other) else f"is bound to {bound}"
+            return f"{other} shares the IOMMU group of {gpu.address}, and {what}"
+    loaded = any("vfio" in name for name in list_names(host.path(_DRIVERS)))
+    return None if loaded else _NOT_LOADED.format(GENERIC)
+
+
+def choose_driver(host: Host, gpu: Gpu, preferred: str | None = None) -> str:
+    """The driver to bind it to. Raises if it cannot be passed through, before anything is touched."""
+    if ((folder := pci.folder(host, gpu.address)) / "virtfn0").exists():
+        raise GpuyardError(f"{gpu.address} has virtual functions")
+    if reason := passthrough_blocker(host, gpu):
+        raise GpuyardError(reason)
+    loaded = {name.replace("-", "_"): name for name in list_names(host.path(_DRIVERS))}
+    names = (preferred, GENERIC) if preferred else (_variant(host, folder) or GENERIC,)
+    if found := [loaded[key] for name in names if (key := name.replace("-", "_")) in loaded]:
+        return found[0]
+    raise GpuyardError(_NOT_LOADED.format(names[-1]))
+
+
+def processes_using(host: Host, paths: Collection[str]) -> dict[int, str]:
+    """The names of the host's processes that have any of these nodes open, by PID."""
+
+    def links(pid: str) -> Iterator[str]:
+        for number in list_names(descriptors := host.path("/proc") / pid / "fd"):
+            with suppress(OSError):
+                yield os.readlink(f"{descriptors}/{number}").removesuffix(" (deleted)")  # noqa: PTH115
+
+    pids = [name for name in list_names(host.path("/proc")) if name.isdecimal()] if paths else []
+    # A driver container has the same nodes under its own root.
+    found = [pid for pid in pids if any(link.endswith(tuple(paths)) for link in links(pid))]
+    return {int(pid): read_text(host.path("/proc") / pid / "comm") or "" for pid in found}
+
+
+def rebind(host: Host, gpu: Gpu, drivers: Sequence[str]) -> None:
+    """To the first of `drivers` that takes it, or else back to the one that it had. It blocks."""
+    if (before := pci.driver(host, gpu.address)) in drivers:
+        return None
+    if not (loaded := [name for name in drivers if host.path(f"{_DRIVERS}/{name}").is_dir()]):
+        raise GpuyardError(f"the driver {' or '.join(drivers)} is not loaded")
+    _wait_until_closed(host, gpu)
+    if before:
+        _ask(host, gpu.address, before, "unbind")
+    for name in loaded:
+        try:
+            return _bind(host, gpu.address, name)
+        except GpuyardError as error:
+            failure = error
+    with suppress(GpuyardError):
+        if before:
+            _bind(host, gpu.address, before)
+    raise GpuyardError(f"{failure}; it is now bound to {pci.driver(host, gpu.address) or 'no driver'}")
+
+
+def _wait_until_closed(host: Host, gpu: Gpu) -> None:
+    """Unbinding a card that is open would wait in the kernel for ever."""
+    paths = {
+        *gpu.nodes,
+        *pci.drm_paths(host, gpu.address),
+        *(device_paths(host, gpu) if gpu.pci.on_vfio else ()),
+    }
+    deadline = time.monotonic() + min(_LINGER_SECONDS, host.driver_timeout)
+    while found := processes_using(host, paths):
+        if time.monotonic() > deadline:
+            names = ", ".join(f"{name!r} (PID {pid})" for pid, name in sorted(found.items())[:5])
+            raise GpuyardError(f"{gpu.address} is open in {names}")
+        time.sleep(_POLL_SECONDS * 5)
+
+
+def _bind(host: Host, address: str, driver: str) -> None:
+    _write(pci.folder(host, address) / "driver_override", driver if "vfio" in driver else "\n")
+    _ask(host, address, driver, "bind")
+
+
+def _ask(host: Host, address: str, driver: str, verb: str) -> None:
+    _write(host.path(f"{_DRIVERS}/{driver}/{verb}"), address)
+    deadline = time.monotonic() + host.driver_timeout
+    while pci.driver(host, address) != (driver if verb == "bind" else None):  # A probe may be asynchronous.
+        if time.monotonic() > deadline:
+            raise GpuyardError(f"{driver} did not {verb} {address}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text)
+    except OSError as error:
+        raise GpuyardError(f"cannot write to {path.parent.name}/{path.name}: {error.strerror}") from None
+
+
+def _variant(host: Host, folder: Path) -> str | None:
+    """The module that the kernel has for just this model, as for a Grace superchip."""
+    own, release = read_text(folder / "modalias"), read_text(host.path("/proc/sys/kernel/osrelease"))
+    with (
+        suppress(OSError),
+        host.path(f"/lib/modules/{release}/modules.alias").open(errors="replace") as table,
+    ):
+        for words in (line.split() for line in table if line.startswith("alias vfio_pci:v0")):
+            if len(words) == 3 and fnmatchcase(f"vfio_{own}", words[1]):
+                return words[2]
+    return None
+
+
+def _places(host: Host, gpu: Gpu) -> dict[VfioNodes, tuple[str, Path]]:
+    """Each node's path, and the sysfs folder that has its number."""
+    found = {
+        VfioNodes.CONTAINER: ("/dev/vfio/vfio", host.path("/sys/class/misc/vfio")),
+        VfioNodes.IOMMUFD: ("/dev/iommu", host.path("/sys/class/misc/iommu")),
+    }
+    if iommu := gpu.pci.iommu:
+        found[VfioNodes.GROUP] = f"/dev/vfio/{iommu.group}", host.path(f"/sys/class/vfio/{iommu.group}")
+    for name in list_names(folder := pci.folder(host, gpu.address) / "vfio-dev"):
+        found[VfioNodes.DEVICE] = f"/dev/vfio/devices/{name}", folder / name
+    return found

@@ -1,0 +1,46 @@
+"""The class, resources and NFD rules of Intel's operator."""
+
+from collections.abc import Iterator
+
+from gpuyard.domain.partitions.layouts import SRIOV
+from gpuyard.vendors.intel.profile.models import ACCELERATOR_IDS, MODELS, VENDOR_ID, Model
+from gpuyard.vendors.upstream import FeatureRule, PciMatch, UpstreamNames
+
+DRIVER = "gpu.intel.com"
+KERNEL_DRIVERS = ("i915", "xe")
+PCI_LABEL = "intel.feature.node.kubernetes.io/gpu-pci"
+DRIVER_LABEL = "intel.feature.node.kubernetes.io/gpu"
+
+_CARDS = (PciMatch(VENDOR_ID, (0x0300, 0x0380)), PciMatch(VENDOR_ID, (0x1200,), ACCELERATOR_IDS))
+
+
+def product_label(model: Model) -> str:
+    return model.product_name.removeprefix("Intel ").removeprefix("Data Center GPU ").replace(" ", "_")
+
+
+def _product_rules() -> Iterator[FeatureRule]:
+    for model in dict.fromkeys(MODELS.values()):
+        if model.family.architecture in ("Xe2", "Xe3"):
+            ids = [number for number, other in MODELS.items() if number and other == model]
+            product = product_label(model)
+            labels = {f"{DRIVER}/architecture": model.family.architecture, f"{DRIVER}/product": product}
+            yield FeatureRule(f"intel.{product}", labels, [PciMatch(VENDOR_ID, (0x0300,), ids)])
+
+
+UPSTREAM = UpstreamNames(
+    class_device_type=None,
+    class_resource="intel.com/gpu",
+    gpu_resources=[f"{DRIVER}/{name}" for name in KERNEL_DRIVERS],
+    plugin_resource_pattern=r"gpu\.intel\.com/(i915|xe)",
+    plugin_socket_pattern=r"gpu\.intel\.com-(i915|xe)\.sock",
+    partition_technology=SRIOV,
+    validation_stages=("device-query",),
+    vfio_class="gpu-vfio.intel.com",
+    pci_matches=_CARDS,
+    feature_rules=(
+        FeatureRule("intel.pci", {PCI_LABEL: "true"}, _CARDS),
+        FeatureRule("intel.driver", {DRIVER_LABEL: "true"}, _CARDS, KERNEL_DRIVERS),
+        *_product_rules(),
+    ),
+    driver_label_pattern=r"intel\.feature\.node\.kubernetes\.io/gpu",
+)

@@ -1,0 +1,157 @@
+"""The child process that loads NVML. It answers one JSON line with another.
+
+NVML can block for ever in C, and a loaded library keeps the kernel driver from unloading, so the
+agent never imports this module: see `worker`.
+"""
+
+import ctypes
+import json
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TextIO
+
+import pynvml
+
+from gpuyard.domain.gpu import MIB
+from gpuyard.domain.telemetry import Measure
+from gpuyard.vendors.hardware.host import read_text
+from gpuyard.vendors.nvidia.hardware.nvml.child import mig, progress
+from gpuyard.vendors.nvidia.hardware.nvml.child.queries import (
+    FATAL,
+    fabric_setback,
+    identify,
+    optional,
+    vital,
+)
+from gpuyard.vendors.nvidia.hardware.nvml.child.sensors import GpuSensors
+from gpuyard.vendors.nvidia.hardware.nvml.child.xid_listener import XidListener
+from gpuyard.vendors.nvidia.profile.readings import DriverReading, GpuReading, known
+
+_PR_SET_PDEATHSIG = 1
+# Links train and the fabric forms after the driver starts, so even identity is read again now and then.
+_IDENTITY_SECONDS = 60
+
+
+class Session:
+    """Two threads share it: one serves scans, and the other prepares."""
+
+    def __init__(self, library: str, proc: Path, listener: XidListener | None) -> None:
+        self._listener = listener
+        self._library = library
+        self._proc = proc
+        self._identities: dict[str, tuple[float, object, GpuReading]] = {}
+        self._instances: defaultdict[str, mig.InstanceCache] = defaultdict(mig.InstanceCache)
+        self._meters: defaultdict[str, GpuSensors] = defaultdict(GpuSensors)
+
+    def open(self) -> dict[str, object]:
+        # pynvml would ask the loader by name, and the driver's folder is not on the loader's path.
+        pynvml.nvmlLib = progress.Library(self._library)
+        pynvml.nvmlInit()
+        cuda = optional(pynvml.nvmlSystemGetCudaDriverVersion)
+        reading = DriverReading(
+            version=known(optional(pynvml.nvmlSystemGetDriverVersion)),
+            cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        )
+        return asdict(reading)
+
+    def read(
+        self, address: str, *, measuring: bool, walking: bool
+    ) -> tuple[GpuReading, Mapping[Measure, float]]:
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
+        watched = self._listener.watch(address, handle) if self._listener else None
+        card = self._identify(address, handle)
+        if card.mig_enabled:
+            card = replace(
+                card, instances=self._instances[address].get(handle, card.profiles, walking=walking)
+            )
+        if not measuring:
+            return card, {}
+        values = self._meters[address].measure(handle, card.links_answering or 0)
+        return card, values if watched is None else values | {Measure.XIDS_WATCHED: int(watched)}
+
+    def change(self, address: str, change: Mapping[str, Any]) -> None:
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
+        try:
+            mig.apply(handle, [profile.id for profile in self._identify(address, handle).profiles], change)
+        finally:
+            self._instances.pop(address, None)
+
+    def _identify(self, address: str, handle: object) -> GpuReading:
+        memory = vital(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        mode = vital(pynvml.nvmlDeviceGetMigMode, handle)
+        uuid = known(vital(pynvml.nvmlDeviceGetUUID, handle))
+        mib = memory.total // MIB or None if memory else None
+        signs = uuid, mib, mode, fabric_setback(handle)
+        expires, earlier, card = self._identities.get(address, (0.0, None, None))
+        if not card or time.monotonic() > expires or earlier != signs:
+            card = identify(handle, uuid, mib, mode)
+            card = replace(card, minor=self._minor_from_proc(address)) if card.minor is None else card
+            self._identities[address] = time.monotonic() + _IDENTITY_SECONDS, signs, card
+        return card
+
+    def forget(self, address: str) -> None:
+        """A card that has failed may have been reset by the time that it answers again."""
+        self._identities.pop(address, None)
+        self._instances.pop(address, None)
+
+    def _minor_from_proc(self, address: str) -> int | None:
+        information = read_text(self._proc / "driver/nvidia/gpus" / address / "information") or ""
+        match = re.search(r"^Device Minor:\s*([0-9]{1,3})$", information, re.MULTILINE)
+        return int(match[1]) if match else None
+
+
+def _serve(session: Session, questions: TextIO, answers: TextIO) -> None:
+    sent: dict[str, GpuReading] = {}
+
+    def read(address: str, **options: bool) -> dict[str, object]:
+        try:
+            card, values = session.read(address, **options)
+        except pynvml.NVMLError:
+            session.forget(address)
+            raise
+        is_new, sent[address] = sent.get(address) != card, card
+        return {"card": asdict(card) if is_new else None, "values": values}
+
+    methods: dict[str, Callable[..., object]] = {"open": session.open, "read": read, "change": session.change}
+    for line in questions:
+        method, arguments = json.loads(line)
+        answer: dict[str, object]
+        progress.report_to(answers)
+        try:
+            answer = {"reading": methods[method](**arguments)}
+        except pynvml.NVMLError as error:
+            answer = {"error": str(error), "lost": error.value in FATAL}
+        except (OSError, mig.MigError) as error:
+            answer = {"error": str(error), "lost": False}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+def main() -> None:
+    # Stuck in C, this process would not see its input close when the agent is killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The library may print; keep that out of the answers.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    library, proc, urgent, *xids = sys.argv[1:]
+    session = Session(library, Path(proc), XidListener(int(xids[0])) if xids else None)
+
+    def serve_prepares() -> None:
+        try:
+            _serve(session, os.fdopen(int(urgent)), os.fdopen(os.dup(int(urgent)), "w"))
+        finally:
+            os._exit(1)  # The agent would otherwise take a thread that has died for a card that hangs.
+
+    threading.Thread(target=serve_prepares, daemon=True).start()
+    _serve(session, sys.stdin, answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""Lists, makes and destroys MIG instances. It runs in the child process: see `nvml`."""
+
+import ctypes
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import pynvml
+
+from gpuyard.domain.partitioning import PartitionProfile
+from gpuyard.vendors.nvidia.hardware.nvml.child.queries import BROKEN, optional
+from gpuyard.vendors.nvidia.profile.readings import MigInstance
+
+_MAX_INSTANCES = 16
+_COMPUTE_PROFILES = 9
+# The IDs do not show a compute instance that was replaced by hand with one of another size.
+_WALK_SECONDS = 300
+
+
+class MigError(Exception):
+    pass
+
+
+class InstanceCache:
+    """Walking the MIG devices of a busy card can take 10 s, so a scan does it only when the IDs change."""
+
+    def __init__(self) -> None:
+        self._last: tuple[float, object, tuple[MigInstance, ...]] = 0.0, None, ()
+
+    def get(
+        self, handle: object, profiles: Sequence[PartitionProfile], *, walking: bool
+    ) -> tuple[MigInstance, ...]:
+        slices = {profile.id: profile.slices for profile in profiles}
+        ids = [
+            (info.id, info.profileId, info.placement.start, _compute_ids(instance, slices[info.profileId]))
+            for instance, info in _gpu_instances(handle, slices)
+        ]
+        expires, ids_before, found = self._last
+        if walking or ids != ids_before or time.monotonic() > expires:
+            found = instances(handle, slices) if ids else ()
+            self._last = time.monotonic() + _WALK_SECONDS, ids, found
+        return found
+
+
+def instances(handle: object, profile_ids: Collection[int]) -> tuple[MigInstance, ...]:
+    """By walking the GPU instances, since one with no compute instance has no MIG device."""
+    devices: dict[int, list[tuple[int | None, str | None, int]]] = {}
+    for index in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        if device := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index, errors=BROKEN):
+            attributes = optional(pynvml.nvmlDeviceGetAttributes, device)
+            slices = attributes.computeInstanceSliceCount if attributes else 0
+            own = pynvml.nvmlDeviceGetComputeInstanceId(device), pynvml.nvmlDeviceGetUUID(device), slices
+            devices.setdefault(pynvml.nvmlDeviceGetGpuInstanceId(device), []).append(own)
+    found = [
+        MigInstance(info.profileId, info.placement.start, info.id, *device)
+        for _, info in _gpu_instances(handle, profile_ids)
+        for device in devices.get(info.id) or [(None, None, 0)]
+    ]
+    return tuple(sorted(found, key=lambda instance: (instance.start, instance.compute_id or 0)))
+
+
+def apply(handle: object, profile_ids: Collection[int], change: Mapping[str, Any]) -> None:
+    """Each part may have been done before."""
+    found = instances(handle, profile_ids) if change["destroy"] else ()  # Under load that takes seconds.
+    for place in dict.fromkeys((profile_id, start) for profile_id, start, _ in change["destroy"]):
+        there = [own for own in found if (own.profile_id, own.start) == place]
+        _destroy(handle, place, there, {uuid for *_, uuid in change["destroy"]})
+    if (enabled := change["enabled"]) is not None:
+        activation = pynvml.nvmlDeviceSetMigMode(handle, int(enabled))
+        if bool(pynvml.nvmlDeviceGetMigMode(handle)[0]) != enabled:
+            why = pynvml.NVMLError(activation) if activation else "it is pending"
+            raise MigError(f"MIG mode did not turn {'on' if enabled else 'off'}: {why}")
+    for placement in change["create"]:
+        _create(handle, *placement)
+
+
+def _gpu_instances(handle: object, profile_ids: Collection[int]) -> Iterator[tuple[object, Any]]:
+    for profile_id in profile_ids:
+        handles, count = (pynvml.c_nvmlGpuInstance_t * _MAX_INSTANCES)(), ctypes.c_uint()
+        if (
+            optional(
+                pynvml.nvmlDeviceGetGpuInstances,
+                handle,
+                profile_id,
+                handles,
+                ctypes.byref(count),
+                errors=BROKEN,
+            )
+            is not None
+        ):
+            yield from ((own, pynvml.nvmlGpuInstanceGetInfo(own)) for own in handles[: count.value])
+
+
+def _compute_ids(instance: object, slices: int) -> list[int]:
+    """The driver gives out the lowest free ID, and each compute instance takes at least one slice."""
+    query = pynvml.nvmlGpuInstanceGetComputeInstanceById
+    return [number for number in range(slices) if optional(query, instance, number, errors=BROKEN)]
+
+
+def _at(handle: object, profile_id: int, start: int) -> object | None:
+    return next(
+        (own for own, info in _gpu_instances(handle, [profile_id]) if info.placement.start == start), None
+    )
+
+
+def _destroy(
+    handle: object, place: Sequence[int], there: Sequence[MigInstance], uuids: Collection[str | None]
+) -> None:
+    """IDs are used again, so it is found by its place, and must still be the device that was meant."""
+    if not (there and (instance := _at(handle, *place))):
+        return
+    for own in there:
+        if own.uuid and own.uuid in uuids:
+            pynvml.nvmlComputeInstanceDestroy(
+                pynvml.nvmlGpuInstanceGetComputeInstanceById(instance, own.compute_id)
+            )
+    if all(own.uuid in (None, *uuids) for own in there):
+        pynvml.nvmlGpuInstanceDestroy(instance)
+
+
+def _create(handle: object, profile_id: int, start: int, size: int, slices: int) -> None:
+    if instance := _at(handle, profile_id, start):
+        if any(own.start == start and own.uuid for own in instances(handle, [profile_id])):
+            return
+    else:
+        placement = pynvml.c_nvmlGpuInstancePlacement_t(start, size)
+        instance = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
+            handle, profile_id, ctypes.byref(placement)
+        )
+    asked = (pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, instance)
+    profiles = (optional(*asked, index, 0, 1) for index in range(_COMPUTE_PROFILES))
+    if not (filling := [own for own in profiles if own and own.sliceCount == slices]):
+        raise MigError(f"the driver has no compute instance that fills {slices} slices")
+    # With double memory, a later one of the same size has more multiprocessors.
+    largest = max(filling, key=lambda own: own.multiprocessorCount)
+    pynvml.nvmlGpuInstanceCreateComputeInstance(instance, largest.id)

@@ -1,0 +1,180 @@
+"""What NVML measures of a card. It runs in the child process: see `nvml`."""
+
+import struct
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pynvml
+
+from gpuyard.domain.telemetry import Measure
+from gpuyard.vendors.nvidia.hardware.nvml.child.queries import optional, small_field
+from gpuyard.vendors.nvidia.profile.temperatures import limits
+
+Reading = tuple[Measure, float | None]
+
+_EVERY_LINK = 2**32 - 1
+# A field's type, status and value. Through pynvml's attributes, reading them is a seventh of a check.
+_FIELD = struct.Struct("24xII8s")
+_VALUE_TYPES = "dILQqiH"
+# A reset of the GPU or its bus, now or once it is drained, or a reboot. The others concern the fabric.
+_RESETS = (1, 2, 4, 6, 7)
+_THROTTLE_BITS = {
+    Measure.POWER_THROTTLED: 0x84,
+    Measure.HEAT_THROTTLED: 0x60,
+    Measure.OTHERWISE_THROTTLED: 0x08,
+}
+_PCIE_DIRECTIONS = {
+    Measure.PCIE_SENDING: pynvml.NVML_PCIE_UTIL_TX_BYTES,
+    Measure.PCIE_RECEIVING: pynvml.NVML_PCIE_UTIL_RX_BYTES,
+}
+# NVML blocks for 20 ms for each direction, so they are sampled only as often as DCGM Exporter does it.
+_PCIE_SECONDS = 30
+
+# Each with its arguments, and the factor to the base unit.
+_QUERIES = (
+    (Measure.CORE_TEMPERATURE, "Temperature", (pynvml.NVML_TEMPERATURE_GPU,), 1),
+    (Measure.POWER, "PowerUsage", (), 1e-3),
+    (Measure.ENERGY, "TotalEnergyConsumption", (), 1e-3),
+    (Measure.CORE_CLOCK, "ClockInfo", (pynvml.NVML_CLOCK_SM,), 1e6),
+    (Measure.MEMORY_CLOCK, "ClockInfo", (pynvml.NVML_CLOCK_MEM,), 1e6),
+    (Measure.PCIE_REPLAYS, "PcieReplayCounter", (), 1),
+    # Corrected or not, then volatile or aggregate.
+    (Measure.ECC_CORRECTED, "TotalEccErrors", (0, 0), 1),
+    (Measure.ECC_UNCORRECTED, "TotalEccErrors", (1, 0), 1),
+    (Measure.ECC_CORRECTED_EVER, "TotalEccErrors", (0, 1), 1),
+    (Measure.ECC_UNCORRECTED_EVER, "TotalEccErrors", (1, 1), 1),
+)
+_FIELDS = {
+    Measure.MEMORY_TEMPERATURE: (pynvml.NVML_FI_DEV_MEMORY_TEMP, 0),
+    Measure.RESET_WANTED: (pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, 0),
+    Measure.PAGES_RETIRED_CORRECTED: (pynvml.NVML_FI_DEV_RETIRED_SBE, 0),
+    Measure.PAGES_RETIRED_UNCORRECTED: (pynvml.NVML_FI_DEV_RETIRED_DBE, 0),
+    Measure.RETIREMENT_PENDING: (pynvml.NVML_FI_DEV_RETIRED_PENDING, 0),
+}
+_LINK_FIELDS = {
+    Measure.LINK_SENT: (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _EVERY_LINK),
+    Measure.LINK_RECEIVED: (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _EVERY_LINK),
+    Measure.LINK_FLIT_ERRORS: (pynvml.NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL, 0),
+    Measure.LINK_DATA_ERRORS: (pynvml.NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL, 0),
+    Measure.LINK_REPLAYS: (pynvml.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL, 0),
+    Measure.LINK_RECOVERIES: (pynvml.NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL, 0),
+}
+# Newer cards have no totals. Hopper has the first three of these, and Blackwell the last.
+_FIELDS_OF_EACH_LINK = (
+    (Measure.LINK_FLIT_ERRORS, pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_CRC),
+    (Measure.LINK_REPLAYS, pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY),
+    (Measure.LINK_RECOVERIES, pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY),
+    (Measure.LINK_RECOVERIES, pynvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS),
+)
+
+
+class GpuSensors:
+    """Measures one card, and remembers what is too slow to read each time, or takes two readings."""
+
+    def __init__(self) -> None:
+        self._pcie: dict[Measure, float] = {}
+        self._pcie_expires = float("-inf")
+        self._link_total: tuple[float, float] | None = None
+
+    def measure(self, handle: object, links: int) -> dict[Measure, float]:
+        values = _measure(handle, links)
+        return values | self.link_throughput(values) | self._pcie_throughput(handle)
+
+    def link_throughput(self, values: Mapping[Measure, float]) -> dict[Measure, float]:
+        """It is unknown at the first reading, and after the counters were reset."""
+        if Measure.LINK_SENT not in values or Measure.LINK_RECEIVED not in values:
+            return {}
+        now, total = time.monotonic(), values[Measure.LINK_SENT] + values[Measure.LINK_RECEIVED]
+        (then, before), self._link_total = self._link_total or (now, total), (now, total)
+        if now == then or total < before:
+            return {}
+        return {Measure.LINK_THROUGHPUT: (total - before) / (now - then)}
+
+    def _pcie_throughput(self, handle: object) -> dict[Measure, float]:
+        if time.monotonic() > self._pcie_expires:
+            rates = {name: _get("PcieThroughput", handle, way) for name, way in _PCIE_DIRECTIONS.items()}
+            self._pcie = {name: rate * 1024 for name, rate in rates.items() if rate is not None}
+            self._pcie_expires = time.monotonic() + _PCIE_SECONDS
+        return self._pcie
+
+
+def _measure(handle: object, links: int) -> dict[Measure, float]:
+    readings = (*_scalars(handle), *_load(handle), *_memory(handle), *_throttling(handle))
+    values = {name: value for name, value in (*readings, *_field_values(handle, links)) if value is not None}
+    for name, field in _FIELDS_OF_EACH_LINK if links else ():
+        if name not in values:
+            counts = _fields(handle, [(field, link) for link in range(links)])
+            if known := [count for count in counts if count is not None]:
+                values[name] = sum(known)
+    return values | _temperature_limits(handle, values.get(Measure.CORE_TEMPERATURE))
+
+
+def _temperature_limits(handle: object, celsius: float | None) -> dict[Measure, float]:
+    margin, field = _get("MarginTemperature", handle), pynvml.NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT
+    return limits(
+        celsius=celsius,
+        margin=margin,
+        slowdown_margin=None if margin is None else small_field(handle, field),
+        slowdown=_get("TemperatureThreshold", handle, pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
+        memory_maximum=_get("TemperatureThreshold", handle, pynvml.NVML_TEMPERATURE_THRESHOLD_MEM_MAX),
+    )
+
+
+def _get(name: str, handle: object, *arguments: int) -> Any:
+    return optional(getattr(pynvml, f"nvmlDeviceGet{name}"), handle, *arguments)
+
+
+def _scalars(handle: object) -> Iterator[Reading]:
+    for name, query, arguments, factor in _QUERIES:
+        if (value := _get(query, handle, *arguments)) is not None:
+            yield name, round(value * factor, 3)
+
+
+def _load(handle: object) -> Iterator[Reading]:
+    if rates := _get("UtilizationRates", handle):
+        yield from ((Measure.BUSY, rates.gpu / 100), (Measure.MEMORY_BUSY, rates.memory / 100))
+    for name, engine in ((Measure.ENCODER_BUSY, "Encoder"), (Measure.DECODER_BUSY, "Decoder")):
+        if rate := _get(f"{engine}Utilization", handle):
+            yield name, rate[0] / 100
+
+
+def _memory(handle: object) -> Iterator[Reading]:
+    if memory := _get("MemoryInfo", handle, pynvml.nvmlMemory_v2) or _get("MemoryInfo", handle):
+        yield from ((Measure.MEMORY_USED, memory.used), (Measure.MEMORY_FREE, memory.free))
+        yield Measure.MEMORY_RESERVED, getattr(memory, "reserved", None)
+    if rows := _get("RemappedRows", handle):
+        counts = (Measure.ROWS_REMAPPED_CORRECTED, Measure.ROWS_REMAPPED_UNCORRECTED)
+        yield from zip((*counts, Measure.REMAP_PENDING, Measure.REMAP_FAILED), rows, strict=True)
+
+
+def _throttling(handle: object) -> Iterator[Reading]:
+    reasons = _get("CurrentClocksEventReasons", handle)
+    if reasons is not None or (reasons := _get("CurrentClocksThrottleReasons", handle)) is not None:
+        yield from ((name, int(bool(reasons & bits))) for name, bits in _THROTTLE_BITS.items())
+    for policy, name in enumerate((Measure.POWER_THROTTLED_FOR, Measure.HEAT_THROTTLED_FOR)):
+        if violation := _get("ViolationStatus", handle, policy):
+            yield name, violation.violationTime / 1e9
+
+
+def _field_values(handle: object, links: int) -> Iterator[Reading]:
+    asked = _FIELDS | _LINK_FIELDS if links else _FIELDS
+    for name, value in zip(asked, _fields(handle, list(asked.values())), strict=False):
+        if value is None:
+            continue
+        if name is Measure.RESET_WANTED:
+            yield from ((name, int(value in _RESETS)), (Measure.RECOVERY_WANTED, int(bool(value))))
+        elif name in (Measure.LINK_SENT, Measure.LINK_RECEIVED):
+            yield name, value * 1024
+        elif value or name is not Measure.MEMORY_TEMPERATURE:  # A card with no such sensor says 0.
+            yield name, value
+
+
+def _fields(handle: object, asked: Sequence[tuple[int, int]]) -> list[float | None]:
+    fields = optional(pynvml.nvmlDeviceGetFieldValues, handle, asked) or b""
+    return [
+        struct.unpack_from(_VALUE_TYPES[kind], value)[0]
+        if status == pynvml.NVML_SUCCESS and kind < len(_VALUE_TYPES)
+        else None
+        for kind, status, value in _FIELD.iter_unpack(fields)
+    ]

@@ -1,0 +1,117 @@
+"""The node labels of NVIDIA's GPU Feature Discovery."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from gpuyard.api.modes import MigStrategy
+from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.labels import Labels, common_value
+from gpuyard.domain.partitioning import Partition
+from gpuyard.domain.partitions.geometry import uniform_partitions
+
+_ENGINES = {
+    **{name: f"{name}-engines" for name in ("copy", "jpeg", "ofa")},
+    **{name: f"{name}s" for name in ("decoder", "encoder")},
+}
+_MODES = {0x0300: "graphics", 0x0302: "compute"}
+
+
+def feature_labels(gpus: Sequence[Gpu], machine: str | None, strategy: MigStrategy | None) -> Labels:
+    product = common_value(gpu.product_name for gpu in gpus)
+    architecture = common_value(gpu.architecture for gpu in gpus)
+    labels: dict[str, str | int | None] = {
+        "gpu.present": True,
+        "gpu.count": len(gpus),
+        "gpu.product": product and _words(product),
+        "gpu.memory": common_value(gpu.memory_mib for gpu in gpus),
+        "gpu.family": architecture and _words(architecture).lower(),
+        "gpu.machine": _words(machine or "") or "unknown",
+        "gpu.mode": _MODES.get(common_value(gpu.pci.class_code for gpu in gpus) or 0, "unknown"),
+        "gpu.clique": common_value(gpu.fabric_clique for gpu in gpus),
+        "gpu.replicas": 1,
+        "gpu.sharing-strategy": "none",
+        "mig.capable": any(gpu.partitioning for gpu in gpus),
+        "mps.capable": False,
+        "vgpu.present": any(gpu.virtual for gpu in gpus),
+    }
+    if capability := common_value(gpu.compute_capability for gpu in gpus):
+        labels |= _parts("gpu.compute", capability, "major", "minor")
+    if driver := common_value(gpu.driver_version for gpu in gpus):
+        labels |= {"cuda.driver-version": driver, "cuda.driver-version.full": driver}
+        labels |= _parts("cuda.driver-version", driver, "major", "minor", "revision")
+        labels |= _parts("cuda.driver", driver, "major", "minor", "rev")
+    if cuda := common_value(gpu.compute_api_version for gpu in gpus):
+        labels["cuda.runtime-version.full"] = cuda
+        labels |= _parts("cuda.runtime-version", cuda, "major", "minor")
+        labels |= _parts("cuda.runtime", cuda, "major", "minor")
+    if strategy not in (None, MigStrategy.NONE) and labels["mig.capable"]:
+        labels["mig.strategy"] = str(strategy)
+        labels |= _single(gpus, _words(product or "")) if strategy is MigStrategy.SINGLE else _mixed(gpus)
+    for name in [name for name in labels if name.endswith(".replicas")] if strategy else ():
+        labels |= _shared(name.removesuffix(".replicas"), labels, gpus)
+    return {f"nvidia.com/{name}": value for name, value in labels.items()}
+
+
+def partition_resource(partition: Partition) -> str:
+    return f"nvidia.com/mig-{partition.name.replace('+', '.')}"
+
+
+def _shared(
+    prefix: str, labels: Mapping[str, str | int | None], gpus: Sequence[Gpu]
+) -> dict[str, str | int | None]:
+    """The scheme has one number for a resource, so it is given only where all GPUs are shared alike."""
+    sharing, memory = common_value(gpu.sharing for gpu in gpus), labels.get(f"{prefix}.memory")
+    if not (sharing and isinstance(memory, int) and memory and all(gpu.sharing for gpu in gpus)):
+        return {}
+    return {
+        f"{prefix}.product": (product := labels[f"{prefix}.product"]) and f"{product}-SHARED",
+        f"{prefix}.replicas": sharing.replicas(memory),
+        f"{prefix}.sharing-strategy": "time-slicing",
+    }
+
+
+def _single(gpus: Sequence[Gpu], product: str) -> dict[str, str | int | None]:
+    if not any(gpu.partitioning and gpu.partitioning.enabled for gpu in gpus):
+        return {}
+    if not (partitions := uniform_partitions(gpus)):
+        return {"gpu.product": f"{product}-MIG-INVALID", "gpu.count": 0, "gpu.memory": 0}
+    return _of_partitions("gpu", product, partitions)
+
+
+def _mixed(gpus: Sequence[Gpu]) -> dict[str, str | int | None]:
+    groups: dict[str, list[Partition]] = {}
+    products = {}
+    for gpu in gpus:
+        for partition in (own for own in gpu.partitions if own.uuid):
+            groups.setdefault(prefix := partition_resource(partition).partition("/")[2], []).append(partition)
+            products[prefix] = _words(gpu.product_name or "")
+    return {
+        k: v
+        for prefix, own in groups.items()
+        for k, v in _of_partitions(prefix, products[prefix], own).items()
+    }
+
+
+def _of_partitions(prefix: str, product: str, partitions: Sequence[Partition]) -> dict[str, str | int | None]:
+    first, profile = partitions[0], partitions[0].profile
+    labels: dict[str, str | int | None] = {
+        "product": f"{product}-MIG-{first.name.replace('+', '.')}",
+        "count": len(partitions),
+        "replicas": 1,
+        "sharing-strategy": "none",
+        "memory": profile.memory_mib,
+        "multiprocessors": profile.resources.get("multiprocessors"),
+        "slices.gi": profile.slices,
+        "slices.ci": first.slices_used or profile.slices,
+        **{f"engines.{name}": profile.resources.get(key) for name, key in _ENGINES.items()},
+    }
+    return {f"{prefix}.{name}": value for name, value in labels.items()}
+
+
+def _parts(prefix: str, version: str, *names: str) -> dict[str, str]:
+    numbers = version.split(".") + [""] * len(names)
+    return {f"{prefix}.{name}": number for name, number in zip(names, numbers, strict=False)}
+
+
+def _words(text: str) -> str:
+    return "-".join(re.sub(r"[^A-Za-z0-9_. -]", "", text).split())

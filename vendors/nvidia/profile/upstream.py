@@ -1,0 +1,48 @@
+"""The class, resource and node labels of NVIDIA's DRA driver and GPU Operator."""
+
+from gpuyard.domain.device_config import DeviceKind
+from gpuyard.domain.partitions.layouts import MIG
+from gpuyard.domain.validation_stages import PEER_TO_PEER_STAGE, RDMA_STAGE
+from gpuyard.vendors.nvidia.profile.claim_config import API_VERSION, DEVICE_KINDS
+from gpuyard.vendors.nvidia.profile.readings import VENDOR_ID
+from gpuyard.vendors.nvidia.profile.xids import HARMLESS
+from gpuyard.vendors.upstream import FeatureRule, PciMatch, UpstreamNames
+
+DRIVER = "gpu.nvidia.com"
+RESOURCE = "nvidia.com/gpu"
+LAYOUT_LABEL = "nvidia.com/mig.config"
+MONITORING_RESOURCE = "gpuyard.dev/nvidia-monitoring"
+"""NVIDIA has none: its exporter asks its own runtime for every GPU."""
+
+_CARDS = (PciMatch(VENDOR_ID, (0x0300, 0x0302)),)
+
+UPSTREAM = UpstreamNames(
+    class_device_type="gpu",
+    harmless_xids=HARMLESS,
+    class_resource=RESOURCE,
+    gpu_resources=[RESOURCE],
+    plugin_resource_pattern=r"nvidia\.com/(gpu(\..+)?|mig-.+)",
+    plugin_socket_pattern=r"nvidia-(gpu(\..+)?|mig-.+)\.sock",
+    pci_matches=_CARDS,
+    feature_rules=(FeatureRule("nvidia.pci", {"nvidia.com/gpu.present": "true"}, _CARDS),),
+    driver_label_pattern=(
+        r"nvidia\.com/(cuda\..+|(mig|mps)\.capable"
+        r"|gpu\.(product|memory|count|family|machine|mode|clique|replicas|compute\..+))"
+    ),
+    passthrough_resources=["nvidia.com/pgpu"],
+    partition_technology=MIG,
+    partition_class=("mig.nvidia.com", "mig"),
+    partition_resource_prefix="nvidia.com/mig-",
+    layout_label=LAYOUT_LABEL,
+    validation_stages=("cuda", PEER_TO_PEER_STAGE, RDMA_STAGE),
+    driver_process_pattern=r"nvidia-(persiste|gridd|topology|imex|powerd).*|nv-fabricmanage",
+    upgrade_label_pattern=r"nvidia\.com/gpu-driver-upgrade-state=pod-restart-required",
+    pause_label_pattern=r"nvidia\.com/gpu\.deploy\..+=.*paused-for-.+",
+    vfio_class="vfio.gpu.nvidia.com",
+    vfio_device_type="vfio",
+    mps_configs={
+        form: {"apiVersion": API_VERSION, "kind": kind, "sharing": {"strategy": "MPS"}}
+        for kind, form in DEVICE_KINDS.items()
+        if form is not DeviceKind.VFIO
+    },
+)

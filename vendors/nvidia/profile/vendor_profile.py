@@ -1,0 +1,130 @@
+"""The names that NVIDIA's DRA driver and device plugin use."""
+
+import re
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+
+from gpuyard.api.errors import GpuyardError
+from gpuyard.api.modes import MigStrategy
+from gpuyard.domain.attributes import Attributes, Version, mebibytes, memory_capacity
+from gpuyard.domain.device_config import DeviceConfig, VfioNodes
+from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.labels import Labels
+from gpuyard.domain.partitions import names
+from gpuyard.domain.partitions.layouts import DesiredLayout
+from gpuyard.domain.pci import pci_id
+from gpuyard.domain.serials import serial_labels
+from gpuyard.domain.telemetry import GpuReport, Series
+from gpuyard.vendors.nvidia.profile import mig_parted
+from gpuyard.vendors.nvidia.profile.claim_config import read_config
+from gpuyard.vendors.nvidia.profile.metrics import series
+from gpuyard.vendors.nvidia.profile.node_labels import feature_labels, partition_resource
+from gpuyard.vendors.nvidia.profile.readings import VENDOR
+from gpuyard.vendors.nvidia.profile.upstream import DRIVER, MONITORING_RESOURCE, RESOURCE, UPSTREAM
+from gpuyard.vendors.profile import VendorProfile
+
+
+class NvidiaProfile:
+    vendor = VENDOR
+    driver = DRIVER
+    compute_api = "CUDA"
+    upstream = UPSTREAM
+
+    def device_name(self, gpu: Gpu) -> str:
+        card = "gpu-" + re.sub(r"[:.]", "-", gpu.address)
+        if gpu.passthrough:
+            return card + names.VFIO_SUFFIX
+        return names.replica_name(
+            names.device_name(card, gpu.partition) if gpu.partition else card, gpu.replica
+        )
+
+    def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
+        resource, id_ = (
+            (partition_resource(part), part.uuid) if (part := gpu.partition) else (RESOURCE, gpu.uuid)
+        )
+        return (resource, id_ if gpu.replica is None else f"{id_}::{gpu.replica}") if id_ else None
+
+    def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
+        return (MONITORING_RESOURCE,)
+
+    def attributes(self, gpu: Gpu, *, faulty: bool = False) -> Attributes:
+        if gpu.passthrough:
+            return _vfio_attributes(gpu)
+        identity = {"type": str(gpu.type), "uuid": gpu.uuid or ""}
+        if part := gpu.partition:
+            identity = {
+                "type": "mig",
+                "uuid": part.uuid or "",
+                "parentUUID": gpu.uuid or "",
+                "profile": part.name,
+            }
+        return {
+            **identity,
+            "productName": gpu.product_name or "",
+            "brand": gpu.details.get("brand", "Unknown"),
+            "architecture": gpu.architecture or "Unknown",
+            "cudaComputeCapability": Version(gpu.compute_capability),
+            "driverVersion": Version(gpu.driver_version),
+            "cudaDriverVersion": Version(gpu.compute_api_version),
+            "addressingMode": gpu.details.get("addressingMode"),
+        }
+
+    def exporter_metrics(self, report: GpuReport) -> Iterable[Series]:
+        return series(report)
+
+    def capacity(self, gpu: Gpu) -> Mapping[str, str]:
+        if gpu.passthrough:
+            size = gpu.pci.iommu and gpu.pci.iommu.addressable_mib
+            return {"addressableMemory": mebibytes(size)} if size else {}
+        resources = gpu.partition.profile.resources if gpu.partition else {}
+        return memory_capacity(gpu) | {
+            name.replace("-e", "E"): str(count) for name, count in resources.items()
+        }
+
+    def node_labels(
+        self, gpus: Sequence[Gpu], machine: str | None, strategy: MigStrategy | None = None
+    ) -> Labels:
+        serials = [(g.chassis_serial or "N/A", g.serial or "N/A") for g in gpus if g.identity == "card"]
+        return {**feature_labels(gpus, machine, strategy), **serial_labels(serials)}
+
+    def layouts_from_label(
+        self, name: str, file: str | GpuyardError | None, cards: Sequence[Gpu]
+    ) -> Mapping[str, DesiredLayout]:
+        return mig_parted.shapes(name, file, cards)
+
+    def parse_config(self, parameters: object) -> DeviceConfig | None:
+        return read_config(parameters)
+
+    def vfio_nodes(self, gpu: Gpu, config: DeviceConfig) -> VfioNodes:
+        modern = config.prefer_iommufd and gpu.pci.iommu and gpu.pci.iommu.has_iommufd
+        own, api = (VfioNodes.DEVICE, VfioNodes.IOMMUFD) if modern else (VfioNodes.GROUP, VfioNodes.CONTAINER)
+        return own | api if config.api_device else own
+
+    def gpus_allocated_as(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+        if resource == self.driver:
+            minor = re.fullmatch(r"gpu-([0-9]+)(-mig-.+)?", device)
+            named = [gpu for gpu in gpus if minor and f"/dev/nvidia{minor[1]}" in gpu.nodes]
+            return (
+                named or [gpu for gpu in gpus if self.device_name(gpu) == names.gpu_name_of(device)] or gpus
+            )
+        # A device plugin may rename its resource and number its replicas, but the ID keeps the UUID.
+        named = [gpu for gpu in gpus if (gpu.uuid and gpu.uuid in device) or gpu.address == device]
+        named += [gpu for gpu in gpus if any(part.uuid and part.uuid in device for part in gpu.partitions)]
+        if device.startswith("GPU-"):  # A UUID that no GPU has was that of one which has gone.
+            return named
+        # NVIDIA's network cards share the domain.
+        return named or (gpus if re.match(r"nvidia\.com/(p?gpu|mig-)", resource) else ())
+
+
+def _vfio_attributes(gpu: Gpu) -> Attributes:
+    return {
+        "type": "vfio",
+        "uuid": str(uuid.uuid5(uuid.NAMESPACE_DNS, gpu.address)),
+        "productName": gpu.product_name or "",
+        "vendorID": pci_id(gpu.pci.vendor_id),
+        "deviceID": pci_id(gpu.pci.device_id) or "",
+        "iommuFDEnabled": bool(gpu.pci.iommu and gpu.pci.iommu.has_iommufd),
+    }
+
+
+PROFILE: VendorProfile = NvidiaProfile()
