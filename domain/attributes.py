@@ -1,6 +1,6 @@
-"""Device attributes that every vendor shares, and values that the API server will accept.
+"""The ResourceSlice attributes that devices of every vendor have, and their encoding for the API server.
 
-One bad value gets a whole ResourceSlice rejected, so every value passes through here.
+One invalid value makes the API server reject a whole ResourceSlice, so every value goes through `encode`.
 """
 
 import re
@@ -16,23 +16,24 @@ MAX_VALUE_BYTES = 64
 
 @dataclass(frozen=True)
 class Version:
-    """A version as a driver spells it; published as SemVer."""
+    """A version as a driver spells it. It is published as a semantic version."""
 
     raw: str | None
 
 
 Attributes = Mapping[str, str | int | bool | Version | None]
-"""None, and a Version with no number in it, are left out."""
+"""A device's attributes by name. None, and a Version with no number in it, are not published."""
 
 
 def common_attributes(gpu: Gpu) -> Attributes:
-    # A missing attribute aborts a CEL selector, so the strings are always there, even if empty.
+    """Return the standard and the vendor-neutral attributes of a device."""
+    # A missing attribute aborts a CEL selector, so an unknown string is published as empty.
     return {
         f"{STANDARD_DOMAIN}/pciBusID": gpu.address,
         f"{STANDARD_DOMAIN}/pcieRoot": gpu.pci.root,
         f"{STANDARD_DOMAIN}/numaNode": gpu.pci.numa_node,
         f"{DOMAIN}/vendor": gpu.vendor,
-        f"{DOMAIN}/type": "vfio" if gpu.passthrough else "partition" if gpu.partition else gpu.type,
+        f"{DOMAIN}/type": _device_type(gpu),
         f"{DOMAIN}/model": gpu.product_name or "",
         f"{DOMAIN}/serial": gpu.serial or "",
         f"{DOMAIN}/chassisSerial": gpu.chassis_serial or "",
@@ -46,14 +47,24 @@ def common_attributes(gpu: Gpu) -> Attributes:
     }
 
 
+def _device_type(gpu: Gpu) -> str:
+    if gpu.passthrough:
+        return "vfio"
+    return "partition" if gpu.partition else gpu.type
+
+
 def link_group(gpu: Gpu) -> str:
-    """A GPU with no links is a group of its own, so `matchAttribute` never pairs two of those."""
+    """Return the value that linked GPUs share.
+
+    A GPU with no links gets a unique value, so that `matchAttribute` never pairs two unlinked GPUs.
+    """
     if gpu.partition:
         return f"alone-{gpu.address}-{gpu.partition.start}"
     return gpu.link_group or f"alone-{gpu.address}"
 
 
 def encode(attributes: Attributes) -> dict[str, dict[str, str | int | bool]]:
+    """Return the attributes in the form that a ResourceSlice has, with strings cut to the API's limit."""
     encoded: dict[str, dict[str, str | int | bool]] = {}
     for name, value in attributes.items():
         match value:
@@ -69,17 +80,21 @@ def encode(attributes: Attributes) -> dict[str, dict[str, str | int | bool]]:
 
 
 def semver(raw: str) -> str | None:
-    """`535.54.03` is `535.54.3`, `595.84` is `595.84.0`, and a fourth part is dropped."""
+    """Return the nearest semantic version, or None if the text has no number.
+
+    `535.54.03` becomes `535.54.3`, `595.84` becomes `595.84.0`, and a fourth part is dropped.
+    """
     match = re.match(r"v?([0-9]{1,18})(?:\.([0-9]{1,18}))?(?:\.([0-9]{1,18}))?", raw.strip())
     return ".".join(str(int(part)) for part in match.groups("0")) if match else None
 
 
 def memory_capacity(gpu: Gpu) -> dict[str, str]:
-    return {"memory": mebibytes(amount)} if (amount := gpu.device_memory_mib) else {}
+    amount = gpu.device_memory_mib
+    return {"memory": mebibytes(amount)} if amount else {}
 
 
 def mebibytes(amount: int) -> str:
-    """Spelt as the API server stores it, so that a slice read back equals the one we sent."""
+    """Format a quantity as the API server stores it, so that a slice reads back as we wrote it."""
     for unit in ("Mi", "Gi"):
         if amount % 1024:
             return f"{amount}{unit}"

@@ -1,11 +1,11 @@
-"""What a container needs in order to use a GPU."""
+"""What a container needs in order to use a GPU. The agent writes these into CDI specs."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class DeviceNode:
-    """A character device. The runtime makes it from these numbers, so the host need not have it."""
+    """A character device. The runtime creates it from these numbers, so the host need not have the node."""
 
     path: str
     major: int
@@ -15,7 +15,7 @@ class DeviceNode:
 @dataclass(frozen=True)
 class Mount:
     host_path: str
-    """As the container runtime sees it."""
+    """The source, as the container runtime sees it."""
     container_path: str
     writable: bool = False
 

@@ -1,28 +1,30 @@
-"""What a claim's opaque config asks for, in no vendor's words. It holds no path and no command."""
+"""What a claim's opaque config asks for, in vendor-neutral terms. It contains no path and no command."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntFlag, StrEnum
 
 MPS_FOLDER = "/dev/shm/gpuyard-mps"
+"""The host folder that the agent, each claim's MPS daemon and its clients share. It must be in memory."""
 MPS_POD_FOLDER = "/mps"
-"""An MPS pod sees its claim's part of `MPS_FOLDER` here."""
+"""Where an MPS pod sees its own claim's part of `MPS_FOLDER`."""
 MPS_DEVICE_PREFIX = "mps-"
-"""With the UID of a claim after it, this names the device that the claim's MPS pod is allocated."""
+"""Followed by a claim's UID, this names the device that is allocated to that claim's MPS pod."""
 MPS_NOT_ALLOWED = (
     "MPS is not allowed in this cluster; an administrator can set nvidia.allowMPS in the ClusterPolicy"
 )
-"""On the host, where the agent, each claim's MPS daemon and its containers meet. It has to be in memory."""
 
 
 class DeviceKind(StrEnum):
+    """The kind of device that a config applies to. The values are used in error messages."""
+
     WHOLE = "a GPU"
     PARTITION = "a partition"
     VFIO = "a VFIO device"
 
 
 class VfioNodes(IntFlag):
-    """Which a container gets. The numbers are in the checkpoint and in CDI names."""
+    """Which VFIO device nodes a container gets. The numbers are stored in the checkpoint and in CDI names."""
 
     NONE = 0
     GROUP = 1
@@ -33,20 +35,24 @@ class VfioNodes(IntFlag):
 
 @dataclass(frozen=True)
 class MpsConfig:
+    """The settings of NVIDIA's Multi-Process Service (MPS), with which a claim's containers share a GPU."""
+
     thread_percentage: int | None = None
     memory_mib: int | None = None
     device_memory_mib: Mapping[str, int] = field(default_factory=dict)
-    """By UUID, or by position among the devices."""
+    """Memory limits for single devices, by UUID or by position among the claim's devices."""
     multi_user: bool = False
 
 
 @dataclass(frozen=True)
 class DeviceConfig:
+    """One parsed opaque config."""
+
     kind: str = ""
-    """The vendor's word for it."""
+    """The config's `kind`, as the vendor spells it."""
     form: DeviceKind | None = None
     time_slice: int = 0
-    """0 is the driver's own."""
+    """The length of a time slice, as the driver numbers them. 0 is the driver's default."""
     mps: MpsConfig | None = None
     prefer_iommufd: bool = False
     api_device: bool = False
@@ -54,8 +60,8 @@ class DeviceConfig:
 
 @dataclass(frozen=True)
 class GpuSettings:
-    """Settings of a whole card. None leaves one as it is, and 0 and False are the driver's own."""
+    """Settings of a whole GPU. None leaves a setting unchanged; 0 and False are the driver's defaults."""
 
     time_slice: int | None = None
     exclusive: bool | None = None
-    """Whether only one process may compute on it."""
+    """Whether only one process at a time may compute on the GPU."""

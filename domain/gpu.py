@@ -1,4 +1,4 @@
-"""What we know about one GPU. An unknown value is None, never 0 or empty."""
+"""The vendor-neutral model of one GPU. An unknown value is None, and never 0 or an empty string."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class UnavailableReason(StrEnum):
     LOST = "Lost"
     HUNG = "Hung"
     DRIVER_HUNG = "DriverHung"
-    """The driver as a whole does not answer, which is no card's fault."""
+    """The driver as a whole does not answer, which is not the fault of any one GPU."""
     PARTITIONED = "Partitioned"
     RELEASED = "Released"
     FABRIC_NOT_READY = "FabricNotReady"
@@ -26,19 +26,19 @@ class UnavailableReason(StrEnum):
 
 @dataclass(frozen=True)
 class Unavailability:
-    """Why a GPU cannot be handed to a pod."""
+    """Why a GPU cannot be given to a pod."""
 
     kind: UnavailableReason
     message: str
 
 
 OFF_BUS = Unavailability(UnavailableReason.LOST, "it is no longer on the PCI bus")
-RELEASED = Unavailability(UnavailableReason.RELEASED, "the agent has let go of its driver, for maintenance")
+RELEASED = Unavailability(UnavailableReason.RELEASED, "the agent has released its driver, for maintenance")
 
 
 @dataclass(frozen=True)
 class PowerLimits:
-    """In watts."""
+    """A GPU's power limits, in watts."""
 
     least: int | None = None
     most: int | None = None
@@ -48,14 +48,14 @@ class PowerLimits:
 
 @dataclass(frozen=True)
 class Sharing:
-    """Among claims that know nothing of each other. One of the two is set."""
+    """How a device is shared among unrelated claims. Exactly one of the fields is set."""
 
     shares: int | None = None
     memory_mib: int | None = None
-    """What a claim gets that names no amount."""
+    """The memory that a claim gets if it asks for no amount."""
 
     def replicas(self, total_mib: int | None) -> int:
-        """0 if it goes by memory, and that is unknown."""
+        """Return how many claims can share the device. That is 0 if it depends on an unknown memory size."""
         if self.shares or not (total_mib and self.memory_mib):
             return self.shares or 0
         return min(max(total_mib // self.memory_mib, 1), MAX_SHARES)
@@ -63,62 +63,67 @@ class Sharing:
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU as a scan found it.
+
+    A copy with the last group of fields set describes one device that is advertised for the GPU.
+    """
+
     vendor: str
     pci: PciDevice
     type: Literal["gpu", "vf"] = "gpu"
     parent: str | None = None
-    """The address of a virtual function's card."""
+    """For a virtual function, the PCI address of its physical GPU."""
     uuid: str | None = None
     serial: str | None = None
-    """The board's: two GPUs may share one."""
+    """The serial number of the board, which two GPUs may share."""
     chassis_serial: str | None = None
     product_name: str | None = None
     architecture: str | None = None
     memory_mib: int | None = None
     memory_source: str | None = None
     integrated: bool | None = None
-    """Whether it is a part of the CPU, with no memory of its own. Only Intel's adapter tells."""
+    """Whether the GPU is part of the CPU, with no memory of its own. Only Intel's backend reports this."""
     driver_version: str | None = None
-    """As the driver spells it, which is rarely SemVer."""
+    """The version as the driver spells it, which is rarely a semantic version."""
     compute_capability: str | None = None
     compute_api_version: str | None = None
     link_group: str | None = None
     """Set only on GPUs that are linked to another."""
     fabric_clique: str | None = None
     fabric_obstacle: str | None = None
-    """Why its fabric is not up. None on a card that has no fabric."""
+    """Why the GPU's NVLink fabric is not up. None if it is up, or if the GPU has no fabric."""
     firmware: Mapping[str, str] = field(default_factory=dict)
-    """Versions, by the vendor's name for each part."""
+    """The firmware versions, by the vendor's name for each component."""
     power: PowerLimits = PowerLimits()
     partitioning: Partitioning | None = None
-    """None on a card that cannot be partitioned."""
+    """None if the GPU cannot be partitioned."""
     virtual: bool | None = None
-    """Whether it is a guest's share of a hypervisor's card."""
+    """Whether this is a virtual machine's share of a hypervisor's GPU (a vGPU)."""
     nodes: tuple[str, ...] = ()
-    """Its own device nodes, as paths in a container."""
+    """The GPU's own device nodes, as paths in a container."""
     details: Mapping[str, str | bool] = field(default_factory=dict)
-    """Facts that only this vendor's dialect reads."""
+    """Facts that only this vendor's profile reads."""
     vfio_obstacle: str | None = None
-    """Why it could not be rebound. Looked at only where that is allowed."""
+    """Why the GPU could not be bound to VFIO. It is checked only where rebinding is allowed."""
     host_driver: bool | None = None
-    """Whether the host itself has the user-space driver installed, and not a container."""
+    """Whether the user-space driver is installed on the host itself, and not in a driver container."""
     problem: Unavailability | None = None
 
-    # The rest is set where this stands for a device that a pod can have.
+    # The remaining fields are set only on a copy that stands for a device which a pod can be allocated.
     partition: Partition | None = None
     passthrough: bool = False
-    """Whether it is only for a virtual machine."""
+    """Whether the device is only for passthrough to a virtual machine."""
     sharing: Sharing | None = None
     replica: int | None = None
-    """Which share it is, where a share has to be a device of its own."""
+    """The number of the share, where each share has to be advertised as a device of its own."""
     counted: bool = False
-    """Whether it shares counters with the card's other forms."""
+    """Whether the device consumes counters that it shares with the GPU's other devices."""
     classes: str = ""
-    """The token of its GPUClasses."""
+    """The token that says which GPUClasses the device is in."""
 
     @property
     def consumable(self) -> bool:
-        """Whether several claims can have this one device."""
+        """Whether several claims can be allocated this one device."""
         return self.sharing is not None and self.replica is None
 
     @property
@@ -127,9 +132,11 @@ class Gpu:
 
     @property
     def device_memory_mib(self) -> int | None:
+        """The memory of the device: that of the GPU, the partition or the share."""
         total = self.partition.profile.memory_mib if self.partition else self.memory_mib
-        portion = self.sharing and self.replica is not None and self.sharing.memory_mib
-        return min(total, portion) if total and portion else total
+        if total and self.replica is not None and self.sharing and self.sharing.memory_mib:
+            return min(total, self.sharing.memory_mib)
+        return total
 
     @property
     def address(self) -> str:
@@ -137,16 +144,17 @@ class Gpu:
 
     @property
     def on_bus(self) -> bool:
-        """False for a card that is only remembered."""
+        """False for a GPU that has gone and is only remembered."""
         return self.problem != OFF_BUS
 
     @property
     def responsive(self) -> bool:
+        """Whether the driver answers for the GPU, which may be unavailable only because it is partitioned."""
         return not self.problem or self.problem.kind is UnavailableReason.PARTITIONED
 
     @property
     def identity(self) -> Literal["card", "slot"]:
-        """Whether we would notice a like-for-like swap."""
+        """`card` if we would notice a swap for another board of the same model, and otherwise `slot`."""
         return "card" if self.uuid or self.serial else "slot"
 
 

@@ -1,3 +1,5 @@
+"""PCI addresses, and what the PCI bus tells about a device."""
+
 import re
 from dataclasses import dataclass
 
@@ -5,13 +7,16 @@ _PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7]
 
 
 def pci_address(text: str) -> str | None:
-    """Spell an address as the kernel does: `00000000:3B:00.0` is `0000:3b:00.0`."""
+    """Normalize an address to the kernel's spelling, or return None if the text is not an address.
+
+    For example, `00000000:3B:00.0` becomes `0000:3b:00.0`.
+    """
     match = _PCI_ADDRESS.fullmatch(text.strip().lower())
     return f"{int(match[1] or '0', 16):04x}:{match[2]}" if match else None
 
 
 def pci_order(address: str) -> tuple[int, str]:
-    """Sort key for addresses; a domain may have more than four digits."""
+    """Return the sort key of an address. Plain string order fails when a domain has over four digits."""
     return len(address), address
 
 
@@ -21,10 +26,12 @@ def pci_id(number: int | None) -> str | None:
 
 @dataclass(frozen=True)
 class Iommu:
+    """The IOMMU group of a device, which passthrough needs."""
+
     group: int
     has_iommufd: bool
     addressable_mib: int | None = None
-    """What the device's memory windows take of a guest's address space."""
+    """How much of a guest's address space the device's memory windows (BARs) take."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +42,14 @@ class PciDevice:
     subsystem_vendor_id: int | None = None
     subsystem_device_id: int | None = None
     class_code: int | None = None
-    """Base class and subclass, such as 0x0302."""
+    """The base class and subclass, such as 0x0302."""
     root: str | None = None
     numa_node: int | None = None
     driver: str | None = None
     binding: int | None = None
-    """Changes when the driver is bound again, which may renumber the device nodes."""
+    """A number that changes whenever a driver is bound anew, which may renumber the device nodes."""
     iommu: Iommu | None = None
-    """None unless it is the only GPU in an IOMMU group."""
+    """None unless the device is the only GPU in an IOMMU group."""
 
     @property
     def on_vfio(self) -> bool:

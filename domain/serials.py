@@ -1,4 +1,7 @@
-"""Serial numbers: which of them identify nothing, and gpuid's labels for them."""
+"""Serial numbers: which values are only placeholders, and the node labels that gpuid makes from them.
+
+gpuid is a tool that labels nodes with their GPUs' serial numbers. gpuyard sets the same labels.
+"""
 
 import re
 from collections.abc import Collection
@@ -19,26 +22,31 @@ _STOCK_PHRASE = re.compile(
 
 
 def none_if_placeholder(text: str | None) -> str | None:
-    """None for what firmware, a hypervisor or a person writes in place of a serial, a UUID or a name."""
+    """Return None for what firmware, a hypervisor or a person writes in place of a serial, UUID or name."""
     plain = re.sub(r"[\W_]", "", (text or "").lower())
     return None if _BLANK.fullmatch(plain) or _STOCK_PHRASE.fullmatch(plain) else text
 
 
 def serial_labels(pairs: Collection[tuple[str, str]]) -> dict[str, str]:
-    """From each GPU's chassis serial and its own, as `nvidia-smi` writes them.
+    """Return gpuid's labels, given each GPU's chassis serial and its own as `nvidia-smi` writes them.
 
-    Serials are numbered in sorted order within their chassis, not by slot.
+    Serials are numbered in sorted order within their chassis, and not by PCI slot.
     """
-    groups, labels = sorted({chassis for chassis, _ in pairs}), {}
-    if count := sum(_value(chassis) != _NONE for chassis in groups):
+    all_chassis = sorted({chassis for chassis, _ in pairs})
+    labels = {}
+    if count := sum(_value(chassis) != _NONE for chassis in all_chassis):
         labels["chassis-count"] = str(count)
-    for i, chassis in enumerate(groups):
+    for chassis_number, chassis in enumerate(all_chassis):
         prefix = ""
-        if _value(chassis) != _NONE:
-            key, prefix = ("chassis", "") if len(groups) == 1 else (f"chassis-{i}", f"chassis-{i}-")
-            labels[key] = _value(chassis)
-        serials = sorted({serial for group, serial in pairs if group == chassis})
-        labels |= {f"{prefix}gpu-{j}": _value(serial) for j, serial in enumerate(serials) if serial}
+        if _value(chassis) != _NONE and len(all_chassis) == 1:
+            labels["chassis"] = _value(chassis)
+        elif _value(chassis) != _NONE:
+            labels[f"chassis-{chassis_number}"] = _value(chassis)
+            prefix = f"chassis-{chassis_number}-"
+        serials = sorted({serial for its_chassis, serial in pairs if its_chassis == chassis})
+        for number, serial in enumerate(serials):
+            if serial:
+                labels[f"{prefix}gpu-{number}"] = _value(serial)
     return {GPUID_LABEL_PREFIX + name: value for name, value in labels.items()}
 
 

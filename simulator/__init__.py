@@ -1,1 +1,3 @@
-"""Simulated GPU hosts, which the unmodified product runs on."""
+"""Builds simulated GPU hosts: folders with a `sys/`, `proc/`, `dev/` and a driver, on which gpuyard runs as
+is.
+"""

@@ -1,4 +1,4 @@
-"""Driver binding, IOMMU groups and VFIO: their files, and what the kernel does when those are written to."""
+"""Simulates driver binding, IOMMU groups and VFIO: their sysfs files, and the kernel's answer to a write."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,13 +11,15 @@ from gpuyard.simulator.tree import File, Link, Tree, link, text
 _DRIVERS = "sys/bus/pci/drivers"
 _MISC_MAJOR = 10
 # These are dynamic on a real host.
-_GROUP_MAJOR, _DEVICE_MAJOR, _IOMMUFD_MINOR = 506, 507, 121
+_GROUP_MAJOR = 506
+_DEVICE_MAJOR = 507
+_IOMMUFD_MINOR = 121
 _FIRST_PID = 4000
 
 
 def tree(machine: SimulatedMachine, folders: dict[str, str]) -> Tree:
-    """`folders` has those of the cards that are on the bus, by address."""
-    drivers = {*machine.vfio_drivers, *(own for card in machine.cards for own in card.takes[:1])}
+    """Return the files. `folders` has the sysfs folder of each device that is on the bus, by PCI address."""
+    drivers = {*machine.vfio_drivers, *(driver for card in machine.cards for driver in card.takes[:1])}
     files: Tree = {f"{_DRIVERS}/{name}/{verb}": File(b"") for name in drivers for verb in ("bind", "unbind")}
     files[f"{SETTINGS_FOLDER}/README"] = text("What the simulated driver has been told to change.")
     if machine.vfio_drivers:
@@ -25,14 +27,15 @@ def tree(machine: SimulatedMachine, folders: dict[str, str]) -> Tree:
         files["sys/class/misc/iommu/dev"] = text(f"{_MISC_MAJOR}:{_IOMMUFD_MINOR}")
     pid = _FIRST_PID
     for card in (card for card in machine.cards if card.address in folders and card.takes):
-        files |= _card(machine, card, folders[card.address])
-        for pid, name in enumerate(card.open_in, pid + 1):  # noqa: B020
+        files |= _device_files(machine, card, folders[card.address])
+        for name in card.open_in:
+            pid += 1
             files |= {f"proc/{pid}/comm": text(name), f"proc/{pid}/fd/3": Link(_node(card))}
     return files
 
 
 def requests(root: Path) -> Iterator[Path]:
-    """The files that have been written to."""
+    """Yield the `bind` and `unbind` files that have been written to."""
     for path in (root / _DRIVERS).glob("*/*bind"):
         with suppress(OSError):
             if path.stat().st_size:
@@ -40,22 +43,26 @@ def requests(root: Path) -> Iterator[Path]:
 
 
 def answer(root: Path, machine: SimulatedMachine, path: Path, folders: dict[str, str]) -> None:
-    said, driver = path.read_text().strip(), path.parent.name
+    """Bind or unbind the device whose address was written to `path`, as the kernel would."""
+    address = path.read_text().strip()
+    driver = path.parent.name
     path.write_text("")
     for card in machine.cards:
-        if card.address == said and path.name == "unbind":
+        if card.address == address and path.name == "unbind":
             if card.driver == driver and not card.open_in:
                 card.driver = None
                 persistence.forget_card(card)
-        elif card.address == said and not card.driver and driver in card.takes:
-            override = (root / folders[said] / "driver_override").read_text().strip()
+        elif card.address == address and not card.driver and driver in card.takes:
+            override = (root / folders[address] / "driver_override").read_text().strip()
             # VFIO has no table of IDs, so it takes only what is forced on it.
             if override == driver or (override in ("", "(null)") and "vfio" not in driver):
-                card.driver, card.bindings = driver, card.bindings + 1
+                card.driver = driver
+                card.bindings += 1
 
 
-def _card(machine: SimulatedMachine, card: SimulatedDevice, folder: str) -> Tree:
-    group, memory = _group(card), 1 << (int(card.nvml.get("memory", 2**34)) - 1).bit_length()
+def _device_files(machine: SimulatedMachine, card: SimulatedDevice, folder: str) -> Tree:
+    group = _group(card)
+    memory = 1 << (int(card.nvml.get("memory", 2**34)) - 1).bit_length()
     windows = ((0xF0 << 24, 2**24, 0x40200), (0x2 << 44, memory, 0x14220C))
     table = "\n".join(
         f"{start:#018x} {start + size - 1:#018x} {flags:#018x}" for start, size, flags in windows

@@ -23,7 +23,7 @@ VERSION = 1
 
 _DESCRIPTION = f"{STATE_FOLDER}/machine.json"
 _LOCK = f"{STATE_FOLDER}/lock"
-_ATTIC = f"{STATE_FOLDER}/old-links"
+_OLD_LINKS = f"{STATE_FOLDER}/old-links"
 _MAX_BYTES = 16 * 2**20
 _MAX_XIDS = 500
 # The driver asks for a reset after these, unless it has confined one to a MIG instance.
@@ -40,16 +40,18 @@ class SimulatedHost:
     def create(cls, root: Path, machine: SimulatedMachine) -> Self:
         if root.exists() and (not root.is_dir() or any(root.iterdir())):
             raise GpuyardError(f"{root} already exists and is not an empty folder")
-        tree.update(root, {}, _tree(machine), root / _ATTIC)
+        tree.update(root, {}, _tree(machine), root / _OLD_LINKS)
         return cls(root)
 
     @property
     def machine(self) -> SimulatedMachine:
         try:
-            if (path := self.root / _DESCRIPTION).stat().st_size > _MAX_BYTES:
+            path = self.root / _DESCRIPTION
+            if path.stat().st_size > _MAX_BYTES:
                 raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
             fields = load_json(path.read_bytes())
-            if (version := fields.pop("version")) != VERSION:
+            version = fields.pop("version")
+            if version != VERSION:
                 raise ValueError(f"it has version {version}")
             return SimulatedMachine(
                 **fields | {"cards": [SimulatedDevice(**card) for card in fields["cards"]]}
@@ -61,15 +63,16 @@ class SimulatedHost:
 
     @contextmanager
     def change(self) -> Iterator[SimulatedMachine]:
-        """Edit the machine; its files follow when the block ends."""
+        """Yield the machine's description for editing. The host's files are updated when the block ends."""
         with (self.root / _LOCK).open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             before = self.machine
-            yield (after := deepcopy(before))
-            tree.update(self.root, _tree(before), _tree(after), self.root / _ATTIC)
+            after = deepcopy(before)
+            yield after
+            tree.update(self.root, _tree(before), _tree(after), self.root / _OLD_LINKS)
 
     def react(self) -> None:
-        """Do what the kernel does when sysfs is written to."""
+        """Answer the pending writes to sysfs, as the kernel would, and the requests of stand-in programs."""
         if requests := maintenance.requests(self.root):
             with self.change() as machine:
                 answers = {path: maintenance.answer(self.root, machine, path) for path in requests}
@@ -88,7 +91,8 @@ class SimulatedHost:
             machine.cards = [card for card in machine.cards if not card.parent]
             for card in machine.cards:
                 partitions.reset_mig(self.root, card)
-                card.driver, card.open_in = next(iter(card.takes), card.driver), []
+                card.driver = next(iter(card.takes), card.driver)
+                card.open_in = []
                 for path in (self.root / SETTINGS_FOLDER).glob(f"{card.nvml.get('uuid')}.*"):
                     path.unlink()
                 card.faults = [fault for fault in card.faults if fault in ("overheat", "remap")]
@@ -97,6 +101,7 @@ class SimulatedHost:
                 persistence.start_daemon(machine, machine.persistence_daemon_root)
 
     def _asked_functions(self, machine: SimulatedMachine) -> Iterator[tuple[SimulatedDevice, int]]:
+        """Yield each GPU whose sriov_numvfs has been set to a count that the kernel would accept."""
         for card in (card for card in machine.cards if "sriov_totalvfs" in card.sysfs):
             with suppress(OSError, ValueError):
                 asked = int((self.root / kernel.device_folder(card) / "sriov_numvfs").read_text())
@@ -105,14 +110,15 @@ class SimulatedHost:
                     yield card, asked
 
     def setting(self, card: SimulatedDevice, name: str) -> str | None:
-        """What `nvidia-smi` last set: `mode` or `timeslice`."""
+        """Return the value that `nvidia-smi` last set for `mode` or `timeslice`."""
         return read_text(self.root / SETTINGS_FOLDER / f"{card.nvml['uuid']}.{name}")
 
     def has_hung(self, function: str) -> bool:
-        """Whether any call of this NVML function has been made to hang."""
+        """Return whether any call of this NVML function has begun to hang."""
         return (self.root / SETTINGS_FOLDER / f"{function}.hung").exists()
 
     def fault(self, address: str, fault: str) -> None:
+        """Inject a fault into a GPU, or heal it with `clear`."""
         with self.change() as machine:
             card = next((card for card in machine.cards if card.address == pci_address(address)), None)
             if not card:

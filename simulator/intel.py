@@ -1,4 +1,4 @@
-"""What Intel's kernel drivers, i915 and xe, show of a card."""
+"""The sysfs files and device nodes that Intel's kernel drivers, i915 and xe, have for a GPU."""
 
 from gpuyard.simulator.machine import SimulatedDevice
 from gpuyard.simulator.tree import CharacterDevice, Tree, text
@@ -8,7 +8,9 @@ INTEGRATED_ADDRESS = "0000:00:02.0"
 
 
 def tree(card: SimulatedDevice, folder: str) -> Tree:
-    is_xe, hot, hwmon = card.driver == "xe", "overheat" in card.faults, f"hwmon/hwmon{card.drm}"
+    is_xe = card.driver == "xe"
+    hot = "overheat" in card.faults
+    hwmon = f"hwmon/hwmon{card.drm}"
     clock = "tile0/gt0/freq0/{}_freq" if is_xe else f"drm/card{card.drm}/gt_{{}}_freq_mhz"
     reason = (
         "tile0/gt0/freq0/throttle/reason_{}" if is_xe else f"drm/card{card.drm}/gt/gt0/throttle_reason_{{}}"
@@ -42,7 +44,7 @@ def _i915_hwmon(hot: bool) -> dict[str, object]:
 
 
 def _xe_hwmon(hot: bool) -> dict[str, object]:
-    """As on real Battlemage cards, the card's energy counter stays at 0, and there is only a burst limit."""
+    """As on real Battlemage GPUs, the board's energy counter stays at 0, and there is only a burst limit."""
     return {
         "name": "xe",
         "temp2_label": "pkg",

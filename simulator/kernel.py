@@ -1,4 +1,4 @@
-"""What the kernel shows of a machine: `sys/`, `proc/` and `dev/`."""
+"""The files that the kernel shows for a machine: `sys/`, `proc/` and `dev/`."""
 
 import struct
 from collections.abc import Iterator
@@ -9,9 +9,11 @@ from gpuyard.simulator.machine import INTEL, NVIDIA, SWITCH_ADDRESS, SimulatedDe
 from gpuyard.simulator.nvidia import persistence
 from gpuyard.simulator.tree import CharacterDevice, File, Tree, link, text
 
-_DRM_MAJOR, _NVIDIA_MAJOR = 226, 195
+_DRM_MAJOR = 226
+_NVIDIA_MAJOR = 195
 # These are dynamic on a real host.
-_CAPS_MAJOR, _UVM_MAJOR = 508, 509
+_CAPS_MAJOR = 508
+_UVM_MAJOR = 509
 
 # Neighbours that every server has, and that discovery must not take for GPUs.
 _BOARD = (
@@ -27,7 +29,9 @@ def tree(machine: SimulatedMachine) -> Tree:
         "proc/sys/kernel/random/boot_id": text(machine.boot_id),
         "etc/os-release": text('ID=ubuntu\nVERSION_ID="24.04"'),
         "sys/module/firmware_class/parameters/path": text(""),
-        "proc/cpuinfo": text(f"processor\t: 0\nflags\t\t: fpu sse2{' hypervisor' * machine.virtual}"),
+        "proc/cpuinfo": text(
+            f"processor\t: 0\nflags\t\t: fpu sse2{' hypervisor' if machine.virtual else ''}"
+        ),
     }
     for number, name in enumerate(machine.nics):
         function = f"sys/devices/pci0000:00/0000:{number + 1:02x}:00.0"
@@ -55,7 +59,8 @@ def tree(machine: SimulatedMachine) -> Tree:
     majors = {"mem": 1, "drm": _DRM_MAJOR, "mei": intel.MEI_MAJOR}
     if any(card.driver == "nvidia" for card in machine.cards):
         majors |= {"nvidia": _NVIDIA_MAJOR, "nvidiactl": _NVIDIA_MAJOR, "nvidia-caps": _CAPS_MAJOR}
-        majors |= {"nvidia-uvm": _UVM_MAJOR} if machine.uvm_loaded else {}
+        if machine.uvm_loaded:
+            majors["nvidia-uvm"] = _UVM_MAJOR
         files |= _nvidia_module(machine)
     lines = [f"{major:3} {name}\n" for name, major in sorted(majors.items(), key=lambda item: item[1])]
     files["proc/devices"] = text(f"Character devices:\n{''.join(lines)}\nBlock devices:\n259 blkext")
@@ -63,7 +68,8 @@ def tree(machine: SimulatedMachine) -> Tree:
 
 
 def folders(machine: SimulatedMachine) -> dict[str, str]:
-    # NVIDIA's driver keeps a lost GPU's sysfs entry; Intel's card is simply gone.
+    """Return the sysfs folder of each GPU that is on the PCI bus, by address."""
+    # NVIDIA's driver keeps a lost GPU's sysfs entry; Intel's GPU is simply gone.
     present = (card for card in machine.cards if card.vendor_id != INTEL or "lost" not in card.faults)
     return {card.address: device_folder(card) for card in present}
 
@@ -111,7 +117,7 @@ def _function(card: SimulatedDevice) -> Tree:
     if card.driver:
         files |= link(f"{folder}/driver", f"sys/bus/pci/drivers/{card.driver}", card.bindings)
         files |= link(f"sys/bus/pci/drivers/{card.driver}/{card.address}", folder)
-    if card.driver in ("i915", "xe", "nvidia", "ast"):
+    if card.driver in ("i915", "xe", "nvidia", "ast") or _is_on_other_vendors_driver(card):
         files |= {
             f"{folder}/{name.format(card=f'drm/card{card.drm}')}": text(v) for name, v in card.sysfs.items()
         }
@@ -119,6 +125,11 @@ def _function(card: SimulatedDevice) -> Tree:
     if card.driver in ("i915", "xe") and not (card.parent or card.recorded):
         files = intel.tree(card, folder) | files
     return files
+
+
+def _is_on_other_vendors_driver(card: SimulatedDevice) -> bool:
+    """A GPU of any other vendor gets its `sysfs` files and DRM nodes while its usual driver is bound."""
+    return card.vendor_id not in (NVIDIA, INTEL) and card.driver in card.takes[:1]
 
 
 def _config_space(card: SimulatedDevice) -> bytes:

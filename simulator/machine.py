@@ -1,4 +1,7 @@
-"""The description of a simulated host. Every file of the host follows from it."""
+"""The description of a simulated host, from which all of its files are generated.
+
+It is stored in the host's folder, so its field names are fixed.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,12 +9,14 @@ NVIDIA = 0x10DE
 INTEL = 0x8086
 STATE_FOLDER = ".simulator"
 SETTINGS_FOLDER = "sys/kernel/simulated"
-"""For what a driver is told to change. An agent's pod can write only under sys."""
+"""Where the simulated driver stores what it is told to change. An agent's pod can write only under sys."""
 SWITCH_ADDRESS = "0000:00:03.0"
 
 
 @dataclass
 class SimulatedDevice:
+    """A PCI function: a GPU, a virtual function, or another device of the board."""
+
     address: str
     vendor_id: int
     device_id: int | None
@@ -21,27 +26,30 @@ class SimulatedDevice:
     root: str | None = None
     numa_node: int = -1
     bindings: int = 0
-    """Raise it to bind the driver anew."""
+    """How often a driver has been bound. Increase it to simulate a rebind."""
     minor: int | None = None
     """The N of /dev/nvidiaN."""
     drm: int | None = None
     """The N of /dev/dri/cardN."""
     device_serial: int | None = None
-    """The PCIe capability."""
+    """The PCIe Device Serial Number."""
     sysfs: dict[str, str] = field(default_factory=dict)
     """Further files in its sysfs folder; `{card}` stands for its DRM folder."""
     recorded: bool = False
-    """Whether `sysfs` holds a real card's files, to which the simulator adds none."""
+    """Whether `sysfs` holds a real GPU's files, to which the simulator adds none."""
     nvml: dict[str, str | int] = field(default_factory=dict)
-    """What NVML answers; see nvml.c for the keys. What is absent is not supported."""
+    """What NVML answers; nvml.c and the files that it includes list the keys.
+
+    An absent key is unsupported.
+    """
     parent: str | None = None
-    """The address of a virtual function's card."""
+    """For a virtual function, the PCI address of its physical GPU."""
     iommu_group: int | None = None
-    """None for one of its own."""
+    """The number of the IOMMU group. With None, the device has a group to itself."""
     takes: list[str] = field(default_factory=list)
-    """The drivers that would bind to it."""
+    """The drivers that can be bound to the device. The first one is bound at boot."""
     open_in: list[str] = field(default_factory=list)
-    """The names of the processes that have its nodes open."""
+    """The names of the processes that have the device's nodes open."""
     legacy_persistence: bool = False
     """Persistence mode as the kernel driver keeps it. The daemon's kind shows in `open_in`."""
     known_to_persistence_daemon: bool = False
@@ -55,13 +63,13 @@ class SimulatedMachine:
     nvml: dict[str, str | int] = field(default_factory=dict)
     """What NVML answers about the system."""
     driver_version: str = "570.86.15"
-    """The one in the libraries' file names."""
+    """The version in the libraries' file names."""
     driver_root: str | None = "/"
     """None if NVIDIA's user-space driver is not installed."""
     boot_id: str = "00000000-0000-4000-8000-000000000001"
     iommu: bool = True
     vfio_drivers: list[str] = field(default_factory=lambda: ["vfio-pci"])
-    """Those that are loaded."""
+    """The VFIO drivers that are loaded."""
     uvm_loaded: bool = True
     installed_modules: list[str] | None = None
     """The kernel modules that `modprobe` finds. None if the host has no `modprobe`."""

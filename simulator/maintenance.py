@@ -1,6 +1,6 @@
-"""What stand-ins for the vendors' images and tools can ask of a simulated host.
+"""Answers what the stand-ins for the vendors' images and tools ask of a simulated host.
 
-Each writes a line to `<name>.request`, and gets `ok` or a reason in `<name>.answer`.
+A stand-in writes a line to `<name>.request`, and gets `ok` or a reason in `<name>.answer`.
 """
 
 import fcntl
@@ -39,15 +39,19 @@ def answer(root: Path, machine: SimulatedMachine, path: Path) -> str:
             cards = [card for card in machine.cards if card.device_id == int(device_id, 16)]
             for card in cards:
                 mei = f"{card.driver}.mei-gscfi.{int(card.address[-7:-5], 16) << 8}/mei/mei{card.drm}"
-                card.sysfs[f"{mei}/fw_ver"], card.bindings = f"0:{version}", card.bindings + 1
+                card.sysfs[f"{mei}/fw_ver"] = f"0:{version}"
+                card.bindings += 1
             return "ok" if cards else "no such card"
     return "not understood"
 
 
 def _load(root: Path, machine: SimulatedMachine, version: str) -> str:
-    """A driver container's start. `none` only unloads."""
+    """Replace the kernel module, as a driver container does when it starts.
+
+    The version `none` only unloads.
+    """
     cards = [card for card in machine.cards if card.vendor_id == NVIDIA and card.driver in ("nvidia", None)]
-    if not cards and version != "none":  # The module refuses to load when other drivers have every card.
+    if not cards and version != "none":  # The module refuses to load when other drivers have every GPU.
         return "could not insert 'nvidia': No such device"
     # A driver container stops the persistence daemon before it unloads the module.
     if _has_sessions(root) or any(set(card.open_in) - {persistence.DAEMON} for card in cards):
@@ -56,7 +60,8 @@ def _load(root: Path, machine: SimulatedMachine, version: str) -> str:
     machine.driver_root = None if version == "none" else "/run/nvidia/driver"
     machine.driver_version = machine.nvml["driver_version"] = version
     for card in cards:
-        card.driver, card.bindings = "nvidia" if machine.driver_root else None, card.bindings + 1
+        card.driver = "nvidia" if machine.driver_root else None
+        card.bindings += 1
     if machine.driver_root:
         persistence.start_daemon(machine)
     return "ok"
@@ -75,12 +80,13 @@ def _modprobe(machine: SimulatedMachine, module: str) -> str:
     machine.modprobe_runs += 1
     if module not in (machine.installed_modules or ()):
         return f"modprobe: FATAL: Module {module} not found"
-    machine.uvm_loaded |= module == "nvidia-uvm"
+    if module == "nvidia-uvm":
+        machine.uvm_loaded = True
     return "ok"
 
 
 def _reset(root: Path, machine: SimulatedMachine, names: list[str]) -> str:
-    """It resets all of the cards or none. With the fault `stubborn`, it seems to work and does nothing."""
+    """Reset all of the GPUs or none. A GPU with the fault `stubborn` reports success and is not reset."""
     cards = [card for name in names if (card := _card(machine, name))]
     if len(cards) < len(names):
         return "no such card"
@@ -89,7 +95,8 @@ def _reset(root: Path, machine: SimulatedMachine, names: list[str]) -> str:
             return f"GPU {card.address}: In use by another client"
     for card in (card for card in cards if "stubborn" not in card.faults):
         card.faults = [fault for fault in card.faults if fault in _LASTING]
-        card.bindings += card.vendor_id != NVIDIA
+        if card.vendor_id != NVIDIA:
+            card.bindings += 1
         partitions.reset_mig(root, card)
     return "ok"
 
@@ -99,7 +106,7 @@ def _card(machine: SimulatedMachine, name: str) -> SimulatedDevice | None:
 
 
 def _has_sessions(root: Path) -> bool:
-    """NVML has a shared lock on this folder while it is open."""
+    """Return whether any process has NVML open. The library holds a shared lock on this folder."""
     with suppress(FileNotFoundError):
         descriptor = os.open(root / STATE_FOLDER / "nvml", os.O_RDONLY)
         try:

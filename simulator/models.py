@@ -13,7 +13,9 @@ from gpuyard.simulator.nvidia import mig_profiles
 MAX_GPUS = 128
 
 _MIB = 2**20
-_VGA, _3D, _DISPLAY = 0x0300, 0x0302, 0x0380
+_VGA = 0x0300
+_3D = 0x0302
+_DISPLAY = 0x0380
 _ROOT_BUSES = (0x17, 0x3A, 0x5D, 0x9A, 0xBA, 0xDB)
 
 
@@ -25,7 +27,7 @@ class Model:
     driver: str
     drm: bool = True
     gpus_per_serial: int = 0
-    """0 for a card with no serial."""
+    """How many GPUs share a board, and so a serial number. It is 0 for a model with no serial."""
     rack_scale: bool = False
     nvml: dict[str, str | int] = field(default_factory=dict)
     sysfs: dict[str, str] = field(default_factory=dict)
@@ -72,7 +74,16 @@ def _nvidia(
 
 def _data_center(device_id: int, nvml: dict[str, str | int], *, rack_scale: bool = False) -> Model:
     nvml = nvml | _ECC | (_SXM if "switch_links" in nvml else {})
-    return Model(NVIDIA, device_id, _3D, "nvidia", False, 2 if rack_scale else 1, rack_scale, nvml)
+    return Model(
+        NVIDIA,
+        device_id,
+        _3D,
+        "nvidia",
+        drm=False,
+        gpus_per_serial=2 if rack_scale else 1,
+        rack_scale=rack_scale,
+        nvml=nvml,
+    )
 
 
 def _i915(gib: int, tiles: int) -> dict[str, str]:
@@ -95,7 +106,7 @@ _H100: dict[str, str | int] = {
     "power_least": 200_000,
     **dict.fromkeys(("power_most", "power_current", "power_enforced"), 700_000),
 }
-# It shuts down at 92 °C and slows down at 89 °C, and its memory may reach 95 °C.
+# An A100 shuts down at 92 °C and slows down at 89 °C, and its memory may reach 95 °C.
 _A100_TEMPERATURES: dict[str, str | int] = {
     f"temperature_threshold.{which}": celsius for which, celsius in enumerate((92, 89, 95))
 }
@@ -133,11 +144,15 @@ MODELS = {
 
 
 def machine(gpus: str, seed: str) -> SimulatedMachine:
-    """A host with `gpus`, such as `h100:8,flex170:2`. The same seed gives the same serials and UUIDs."""
-    models, chance = _parse(gpus), random.Random(seed)
+    """Describe a host with `gpus`, such as `h100:8,flex170:2`.
+
+    The same seed gives the same serials and UUIDs.
+    """
+    models = _parse(gpus)
+    rng = random.Random(seed)
     rack: dict[str, str | int] = {
-        "chassis_serial": _serial(chance),
-        "cluster_uuid": chance.randbytes(16).hex(),
+        "chassis_serial": _serial(rng),
+        "cluster_uuid": rng.randbytes(16).hex(),
     }
     cards: list[SimulatedDevice] = []
     for position, model in enumerate(models):
@@ -147,11 +162,11 @@ def machine(gpus: str, seed: str) -> SimulatedMachine:
         card.drm = 1 + sum(other.drm is not None for other in cards) if model.drm else None  # 0 is the BMC's.
         if model.vendor_id == NVIDIA:
             card.minor = sum(other.minor is not None for other in cards)
-            card.nvml["uuid"] = f"GPU-{uuid.UUID(bytes=chance.randbytes(16))}"
+            card.nvml["uuid"] = f"GPU-{uuid.UUID(bytes=rng.randbytes(16))}"
         if model.gpus_per_serial:
             alike = [other for other in cards if other.device_id == model.device_id]
             shares_a_board = len(alike) % model.gpus_per_serial
-            card.nvml["serial"] = alike[-1].nvml["serial"] if shares_a_board else _serial(chance)
+            card.nvml["serial"] = alike[-1].nvml["serial"] if shares_a_board else _serial(rng)
         if model.rack_scale:
             card.nvml |= {**rack, "clique_id": 2}
         cards.append(card)
@@ -159,14 +174,20 @@ def machine(gpus: str, seed: str) -> SimulatedMachine:
     # Boards with switches come with a NIC under each PCIe root.
     linked = [card.address for card in cards[::2] if "switch_links" in card.nvml]
     nics = {f"mlx5_{number}": address for number, address in enumerate(linked)}
-    boot, product = (str(uuid.UUID(bytes=chance.randbytes(16), version=4)) for _ in range(2))
+    boot, product = (str(uuid.UUID(bytes=rng.randbytes(16), version=4)) for _ in range(2))
     return SimulatedMachine(
         cards, system, boot_id=boot, product_name="gpuyard simulator", product_uuid=product, nics=nics
     )
 
 
 def _card(model: Model, position: int, count: int) -> SimulatedDevice:
-    """Two cards to a PCIe root, and half of the roots on each NUMA node."""
+    """Describe the GPU at `position`.
+
+    Each PCIe root has two GPUs, and each NUMA node has half of the roots.
+    """
+    drivers = [model.driver, "vfio-pci"]
+    if model.driver == "xe":
+        drivers.append("xe-vfio-pci")
     domain, root = divmod(position // 2, len(_ROOT_BUSES))
     return SimulatedDevice(
         address=f"{domain:04x}:{_ROOT_BUSES[root] + 1 + position % 2:02x}:00.0",
@@ -174,7 +195,7 @@ def _card(model: Model, position: int, count: int) -> SimulatedDevice:
         device_id=model.device_id,
         class_code=model.class_code,
         driver=model.driver,
-        takes=[model.driver, "vfio-pci", *["xe-vfio-pci"] * (model.driver == "xe")],
+        takes=drivers,
         root=f"pci{domain:04x}:{_ROOT_BUSES[root]:02x}",
         numa_node=int(position // 2 * 4 >= count),
         sysfs=dict(model.sysfs),
@@ -186,7 +207,8 @@ def _parse(gpus: str) -> list[Model]:
     models: list[Model] = []
     for item in gpus.lower().split(","):
         match = re.fullmatch(r"\s*([a-z0-9]+)\s*(?::\s*([0-9]{1,9})\s*)?", item)
-        if not match or not (count := int(match[2] or 1)):
+        count = int(match[2] or 1) if match else 0
+        if not match or not count:
             raise GpuyardError(f"{item!r} in --gpus is not a model with a count of 1 or more, such as h100:8")
         if match[1] not in MODELS:
             raise GpuyardError(f"there is no model {match[1]!r}; the models are {', '.join(MODELS)}")
@@ -198,5 +220,5 @@ def _parse(gpus: str) -> list[Model]:
     return models
 
 
-def _serial(chance: random.Random) -> str:
-    return f"165{chance.randrange(10**10):010d}"
+def _serial(rng: random.Random) -> str:
+    return f"165{rng.randrange(10**10):010d}"

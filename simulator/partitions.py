@@ -11,14 +11,17 @@ _MAX_COMPUTE_INSTANCES = 8
 
 
 def read_mig(root: Path, address: str) -> dict[str, str]:
-    """See mig.c for the keys."""
+    """Return a GPU's MIG state. nvml_mig.c describes the keys."""
     path = _mig_file(root, address)
     lines = path.read_text().splitlines() if path.exists() else []
     return dict(line.split("=", 1) for line in lines if line)
 
 
 def write_mig(root: Path, address: str, instances: Sequence[tuple[int, int, Sequence[int]]]) -> None:
-    """As if by hand. Each has a profile ID, a start, and the slices of its compute instances."""
+    """Create MIG instances as an administrator would.
+
+    Each instance is a profile ID, a start, and the slices of each of its compute instances.
+    """
     values = {"mig": "1", "mig_pending": "1"}
     for number, (profile_id, start, computes) in enumerate(instances, 1):
         values[f"gi.{number}"] = f"{profile_id} {start}"
@@ -28,8 +31,12 @@ def write_mig(root: Path, address: str, instances: Sequence[tuple[int, int, Sequ
 
 
 def reset_mig(root: Path, card: SimulatedDevice) -> None:
-    """No instance outlives a reset. Before Hopper the mode does, and one that was pending takes effect."""
-    if (path := _mig_file(root, card.address)).exists():
+    """Apply a reset, which no instance survives.
+
+    Before Hopper the mode survives, and a pending one applies.
+    """
+    path = _mig_file(root, card.address)
+    if path.exists():
         mode = read_mig(root, card.address).get("mig_pending")
         kept = mode and int(card.nvml.get("architecture", 0)) < _HOPPER
         _write(path, {"mig": mode, "mig_pending": mode} if mode and kept else {})
@@ -40,9 +47,13 @@ def set_functions(machine: SimulatedMachine, card: SimulatedDevice, count: int) 
     first = max((other.drm or 0 for other in machine.cards), default=0) + 1
     for number in range(1, count + 1):
         function = deepcopy(card)
-        function.address, function.parent = f"{card.address[:-4]}{number // 8:02x}.{number % 8}", card.address
-        function.drm, function.sysfs, function.device_serial = first + number - 1, {}, None
-        function.open_in, function.iommu_group = [], None
+        function.address = f"{card.address[:-4]}{number // 8:02x}.{number % 8}"
+        function.parent = card.address
+        function.drm = first + number - 1
+        function.sysfs = {}
+        function.device_serial = None
+        function.open_in = []
+        function.iommu_group = None
         function.bindings = card.bindings + count
         machine.cards.append(function)
 
@@ -52,7 +63,6 @@ def _mig_file(root: Path, address: str) -> Path:
 
 
 def _write(path: Path, values: dict[str, str]) -> None:
-    (fresh := path.with_name(f".{path.name}.new")).write_text(
-        "".join(f"\n{k}={v}" for k, v in values.items()) + "\n"
-    )
+    fresh = path.with_name(f".{path.name}.new")
+    fresh.write_text("".join(f"\n{key}={value}" for key, value in values.items()) + "\n")
     fresh.replace(path)

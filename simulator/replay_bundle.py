@@ -1,7 +1,7 @@
-"""Turns a bundle of `gpuyard selftest` into a host.
+"""Builds a host from a bundle that `gpuyard selftest --save` wrote.
 
-A bundle comes from a stranger. Its paths have passed the format's patterns, its text goes only into files of
-data, and no device node takes its major number from it.
+A bundle may come from anyone. Its paths have matched the format's patterns, its text goes only into data
+files, and no device node takes its major number from it.
 """
 
 import json
@@ -51,8 +51,11 @@ def _machine(bundle: Bundle, driver_root: str) -> SimulatedMachine:
         if recorded.nvml:
             replay_nvml.set_reading(card, recorded.nvml, recorded.values)
             # The simulator would make a temperature up.
-            card.nvml |= {} if "temperature" in card.nvml else {"nvmlDeviceGetTemperature": _NOT_SUPPORTED}
-            card.faults += ["miscompute"] if f"a kernel on {card.address} got" in failures else []
+            if "temperature" not in card.nvml:
+                card.nvml["nvmlDeviceGetTemperature"] = _NOT_SUPPORTED
+            # A bundle keeps the result of the CUDA check only as this message.
+            if f"a kernel on {card.address} got" in failures:
+                card.faults.append("miscompute")
         elif recorded.nvml_problem and card.driver == "nvidia":
             replay_nvml.set_problem(machine, card, recorded.nvml_problem)
     replay_nvml.give_minors([card for card in machine.cards if card.driver == "nvidia"])
@@ -91,7 +94,8 @@ def _card(recorded: RecordedGpu) -> SimulatedDevice:
 def _further_files(bundle: Bundle) -> Tree:
     files: Tree = {}
     for card in bundle.cards:
-        files |= replay_nvml.mig_state(card.address, card.nvml) if card.nvml else {}
+        if card.nvml:
+            files |= replay_nvml.mig_state(card.address, card.nvml)
         for node in set(card.drm_nodes) & set(bundle.device_nodes):
             files[node.lstrip("/")] = CharacterDevice(_DRM_MAJOR, _drm_minor(node), 0o660)
     if kernel := bundle.machine.kernel:
@@ -109,13 +113,16 @@ def _further_files(bundle: Bundle) -> Tree:
 
 
 def _lacking_files(root: Path, bundle: Bundle) -> list[Path]:
-    """The files that the simulator has made, and that the real host did not have."""
+    """Return the files that the simulator has created, and that the real host did not have."""
     nodes = [path for path in root.glob("**/dev/nvidia*") if not path.is_dir()]
     lacking = [path for path in nodes if f"/dev/{path.name}" not in bundle.device_nodes]
     for name, pattern in (("libcuda.so.1", "**/libcuda.so*"), ("nvidia-smi", "**/bin/nvidia-smi")):
-        lacking += [] if name in bundle.nvidia.files else root.glob(pattern)
-    # An Intel driver of the kernel's own has the kernel's version, which must not be made up.
-    return lacking + ([] if bundle.machine.kernel else [root / "proc/sys/kernel/osrelease"])
+        if name not in bundle.nvidia.files:
+            lacking += root.glob(pattern)
+    # An in-tree Intel driver reports the kernel's version, so that version must not be made up.
+    if not bundle.machine.kernel:
+        lacking.append(root / "proc/sys/kernel/osrelease")
+    return lacking
 
 
 def _drm_minor(node: str) -> int:

@@ -1,4 +1,4 @@
-"""Turns a real `nvidia-smi -q -x` capture into a host. What the capture lacks, the host does not know."""
+"""Builds a host from a real `nvidia-smi -q -x` capture. What the capture lacks, the host does not report."""
 
 from pathlib import Path
 
@@ -11,10 +11,8 @@ from gpuyard.vendors.nvidia.hardware.capture.parser import read_capture
 
 def create(root: Path, path: Path, driver_root: str = "/") -> SimulatedHost:
     capture = read_capture(path)
-    machine, instances = (
-        SimulatedMachine([], driver_root=driver_root, capture=capture.document.xml),
-        tree.Tree(),
-    )
+    machine = SimulatedMachine([], driver_root=driver_root, capture=capture.document.xml)
+    instances = tree.Tree()
     replay_nvml.set_driver(machine, capture.driver)
     for device in capture.devices:
         card = SimulatedDevice(
@@ -22,7 +20,8 @@ def create(root: Path, path: Path, driver_root: str = "/") -> SimulatedHost:
         )
         if device.subsystem_vendor_id is not None and device.subsystem_device_id is not None:
             card.subsystem = device.subsystem_vendor_id, device.subsystem_device_id
-        if isinstance(reading := capture.cards[card.address], Unavailability):
+        reading = capture.cards[card.address]
+        if isinstance(reading, Unavailability):
             replay_nvml.set_problem(machine, card, reading)
         else:
             replay_nvml.set_reading(card, reading, capture.values[card.address])

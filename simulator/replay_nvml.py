@@ -1,4 +1,4 @@
-"""Turns what was read of a real NVIDIA card back into the simulated NVML's answers. nvml.c has the keys."""
+"""Turns the reading of a real NVIDIA GPU back into the answers of the simulated NVML."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +30,8 @@ _FABRIC_STATES = {
 _VGPU = 2
 _DRAIN_PEERS = 3
 _MAX_MINOR = 253
-_MAX_GPU_INSTANCES, _MAX_COMPUTE_INSTANCES = 15, 8
+_MAX_GPU_INSTANCES = 15
+_MAX_COMPUTE_INSTANCES = 8
 _FIRMWARE = ("vbios", "inforom", "gsp")
 _RESOURCES = ("multiprocessors", "copy-engines", "decoders", "encoders", "jpeg-engines", "ofa-engines")
 _UNKNOWN_ERROR = 999
@@ -44,7 +45,7 @@ _ERROR_CODES = {
     "blocked": 17,
     "version mismatch": 18,
 }
-# Each has its key, and how many of NVML's units make one of ours.
+# For each measure: its key, and how many of NVML's units make one of ours.
 _SENSORS: dict[str, tuple[str, float]] = {
     Measure.CORE_TEMPERATURE: ("temperature", 1),
     Measure.MEMORY_TEMPERATURE: ("field.82", 1),
@@ -111,11 +112,12 @@ def set_reading(card: SimulatedDevice, reading: GpuReading, values: Mapping[str,
     if any(key in card.nvml for key in _ROWS):
         card.nvml = {**dict.fromkeys(_ROWS, 0), **card.nvml}
     card.minor = reading.minor
-    # As a fault, it ends when the card is reset.
+    # A wanted reset is stored as a fault, so that it ends when the GPU is reset.
     card.faults = ["reset"] if values.get(Measure.RESET_WANTED) else []
 
 
 def set_problem(machine: SimulatedMachine, card: SimulatedDevice, problem: Unavailability) -> None:
+    """Make NVML fail as the real one did. A bundle keeps the failure only as a message, so that is parsed."""
     said = problem.message.lower()
     code = next((code for words, code in _ERROR_CODES.items() if words in said), _UNKNOWN_ERROR)
     if problem.kind is UnavailableReason.HUNG:
@@ -131,7 +133,7 @@ def set_problem(machine: SimulatedMachine, card: SimulatedDevice, problem: Unava
 
 
 def give_minors(cards: Sequence[SimulatedDevice]) -> None:
-    """A capture from Windows has none, and an edited one may repeat them."""
+    """Give each GPU a unique minor. A capture from Windows has none, and an edited one may repeat them."""
     taken: set[int | None] = set()
     for card in cards:
         if card.minor in taken or not 0 <= (card.minor or 0) <= _MAX_MINOR:
@@ -143,7 +145,7 @@ def give_minors(cards: Sequence[SimulatedDevice]) -> None:
 
 
 def mig_state(address: str, reading: GpuReading) -> Tree:
-    """The instances go where NVML keeps those that it makes, so that they can be destroyed. See mig.c."""
+    """Return the instances in the file where NVML keeps its own, so that it can destroy them."""
     lines = {}
     for instance in reading.instances:
         if 0 <= instance.id < _MAX_GPU_INSTANCES:
@@ -151,7 +153,8 @@ def mig_state(address: str, reading: GpuReading) -> Tree:
             if instance.compute_id is not None and 0 <= instance.compute_id < _MAX_COMPUTE_INSTANCES:
                 serial = instance.id * _MAX_COMPUTE_INSTANCES + instance.compute_id
                 lines[f"ci.{serial}"] = f"{instance.slices} {serial}"
-                lines |= {f"mig_uuid.{serial}": printable(instance.uuid)[:80]} if instance.uuid else {}
+                if instance.uuid:
+                    lines[f"mig_uuid.{serial}"] = printable(instance.uuid)[:80]
     state = "".join(f"\n{key}={value}" for key, value in lines.items())
     return {f"{SETTINGS_FOLDER}/{address}.mig": text(state)} if lines else {}
 
@@ -160,7 +163,7 @@ def _identity(reading: GpuReading) -> Iterator[_Answer]:
     major, _, minor = (reading.compute_capability or "").partition(".")
     answers: dict[str, str | int | None] = {
         "name": reading.name,
-        # The files of a card's settings are named after its UUID.
+        # The files of a GPU's settings are named after its UUID.
         "uuid": reading.uuid and re.sub("[^A-Za-z0-9-]", "-", reading.uuid)[:80],
         "serial": reading.serial,
         "chassis_serial": reading.chassis_serial,
@@ -197,11 +200,12 @@ def _links(reading: GpuReading) -> Iterator[_Answer]:
 
 
 def _profiles(profiles: Sequence[PartitionProfile]) -> Iterator[_Answer]:
-    """NVML is asked by an index, of which only the name's suffix tells."""
+    """Yield the MIG profiles. NVML is asked for one by an index, which only the name's suffix hints at."""
     free = dict(enumerate(PROFILE_SUFFIXES))
     for profile in profiles:
         suffix = profile.name.partition("gb")[2]
-        if (index := next((index for index, other in free.items() if other == suffix), None)) is None:
+        index = next((index for index, other in free.items() if other == suffix), None)
+        if index is None:
             continue
         del free[index]
         engines = (profile.resources.get(name, 0) for name in _RESOURCES)

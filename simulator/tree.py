@@ -1,4 +1,4 @@
-"""A file tree as data, and the steps from one such tree to the next."""
+"""Describes a file tree as data, and updates a folder from one such tree to the next."""
 
 import os
 import stat
@@ -30,7 +30,7 @@ class CharacterDevice:
 
 @dataclass(frozen=True)
 class Socket:
-    """Nothing listens on it."""
+    """A socket file on which nothing listens."""
 
 
 Entry = File | Link | CharacterDevice | Socket
@@ -42,18 +42,21 @@ def text(value: object) -> File:
 
 
 def link(path: str, target: str, generation: int = 0) -> Tree:
-    """Relative, as in sysfs, so that the host's folder can be anywhere."""
+    """Return a link that is relative, as in sysfs, so that the host's folder can be anywhere."""
     return {path: Link(os.path.relpath(f"/{target}", Path("/", path).parent), generation)}
 
 
-def update(root: Path, old: Tree, new: Tree, attic: Path) -> None:
-    """Links go first and come last, so that a reader who follows one finds the device whole."""
+def update(root: Path, old: Tree, new: Tree, old_links: Path) -> None:
+    """Change `root` from `old` to `new`.
+
+    Links are removed first and created last, so that a reader who follows one finds the whole device.
+    """
     for name in old:
         if isinstance(old[name], Link) and old[name] != new.get(name):
             # Sysfs never gives a new link an old one's inode number. Keeping the old one ensures that.
-            attic.mkdir(exist_ok=True)
+            old_links.mkdir(exist_ok=True)
             with suppress(OSError):
-                os.link(root / name, attic / str(time.time_ns()), follow_symlinks=False)
+                os.link(root / name, old_links / str(time.time_ns()), follow_symlinks=False)
     for name in sorted(old.keys() - new.keys(), key=lambda name: not isinstance(old[name], Link)):
         (root / name).unlink(missing_ok=True)
         with suppress(OSError):

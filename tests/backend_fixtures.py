@@ -1,3 +1,5 @@
+"""Fixtures that run a vendor's real `HardwareBackend` on a simulated host."""
+
 import asyncio
 from contextlib import ExitStack
 from threading import Event, Thread
@@ -10,7 +12,7 @@ from gpuyard.vendors.hardware.host import Host
 
 
 class Scanner:
-    """An adapter, driven from a test that is not async."""
+    """Drives a `HardwareBackend` from a test that is not async."""
 
     def __init__(self, runner, vendor, host):
         self.run = runner.run
@@ -49,7 +51,7 @@ def scanner():
 
 @pytest.fixture
 def running_kernel():
-    """Has a simulated host answer what it is asked, until the test ends."""
+    """Has a simulated host answer writes to its sysfs, as a kernel would, until the test ends."""
     with ExitStack() as stack:
 
         def start(host):
@@ -58,7 +60,8 @@ def running_kernel():
                     host.react()
 
             stop = Event()
-            (thread := Thread(target=react)).start()
+            thread = Thread(target=react)
+            thread.start()
             stack.callback(thread.join)
             stack.callback(stop.set)
             return host

@@ -1,1 +1,1 @@
-"""What differs between GPU makers, behind the protocols in `adapter` and `dialect`."""
+"""Everything that differs between GPU vendors, with one folder for each. Start at `registry`."""

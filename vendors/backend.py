@@ -1,9 +1,11 @@
-"""The half of a vendor that does I/O."""
+"""`HardwareBackend`: the half of a vendor that does I/O on a node. Only node-side programs create one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.container_edits import ContainerEdits
 from gpuyard.domain.device_config import GpuSettings, MpsConfig
 from gpuyard.domain.gpu import Gpu
@@ -16,65 +18,134 @@ EventReporter = Callable[[DriverEvent], None]
 
 
 @dataclass(frozen=True)
+class ScanOptions:
+    """Ways to make a scan ask less of the driver."""
+
+    measuring: bool = True
+    """Whether to read the sensors. Otherwise a GPU keeps its last sample, unless it is new or failing."""
+    observing: bool = False
+    """Whether another GPU stack manages the driver. The scan then loads no module and leaves nothing open."""
+
+
+FULL_SCAN = ScanOptions()
+
+
+@dataclass(frozen=True)
 class VendorMetadata:
-    """A vendor's part of `gpu_metadata.json`."""
+    """A vendor's part of `gpu_metadata.json`, the file from which NVSentinel learns a node's GPUs."""
 
     fields: Mapping[str, Any]
     failed: Sequence[str] = ()
-    """The commands that failed, for want of which it says less."""
+    """The commands that failed. What they would have told is missing from `fields`."""
 
 
 class MpsDaemons(Protocol):
-    """A claim's MPS daemons, one for each `group` of its devices. They run in a pod, apart from the agent."""
+    """Controls the Multi-Process Service daemons of claims, which run in a pod beside the agent.
+
+    A claim, given by its UID, has one daemon for each numbered group of its devices.
+    """
 
     async def start(self, claim: str, group: int, gpus: Sequence[Gpu], mps: MpsConfig) -> None:
-        """Returns once it serves."""
+        """Start the group's daemon, and return once it serves clients."""
 
     async def stop_all_except(self, claims: Collection[str]) -> None:
-        """Stop those of all other claims."""
+        """Stop the daemons of every claim that is not in `claims`."""
 
-    def edits(self, claim: str, group: int) -> ContainerEdits: ...
+    def edits(self, claim: str, group: int) -> ContainerEdits:
+        """Return what a client container needs to reach the group's daemon."""
+
+    def pod_edits(self, claim: str, groups: Mapping[int, Sequence[Gpu]]) -> ContainerEdits:
+        """Return the devices and folders that the daemons' own pod needs."""
+
+    async def wait_for_orders(self, claim: str) -> None:
+        """Return once `start` has been called for the claim, or raise GpuyardError."""
 
 
-class HardwareBackend(Protocol):
-    """One vendor's hardware on one host. The edit methods raise GpuyardError naming what is missing."""
+class HardwareBackend(ABC):
+    """One vendor's GPUs on one host.
 
-    mps_daemons: MpsDaemons | None
+    A vendor implements `scan`, `release_driver` and `device_edits`. Everything else has a default, which
+    suits GPUs that lack the feature. Methods raise GpuyardError, and every call into a driver has a deadline.
+    """
+
+    mps_daemons: MpsDaemons | None = None
+    """None if the vendor has no Multi-Process Service."""
+    can_reset: bool = False
+    """Whether `reset` is implemented."""
 
     def __init__(self, host: Host, report: EventReporter | None = None) -> None:
-        """`report` is called on the event loop. Without it, nothing is measured or listened for."""
+        """`report` is called on the event loop. Without it, no sensor is read and no event is watched for."""
+        self._host = host
+        self._report = report
 
-    async def scan(self) -> Sequence[Gpu]:
-        """Every card on the bus, in bounded time. A card that cannot be used comes with its `problem`."""
+    @abstractmethod
+    async def scan(self, options: ScanOptions = FULL_SCAN) -> Sequence[Gpu]:
+        """Return all of the vendor's GPUs on the PCI bus. One that cannot be used has its `problem` set."""
 
+    @abstractmethod
     async def release_driver(self) -> Sequence[Gpu]:
-        """The same from the bus alone, with the driver closed and not touched."""
+        """Close the driver so that it can be replaced, and list the GPUs from the PCI bus alone.
 
-    async def repartition(self, gpu: Gpu, change: PartitionChange) -> Sequence[Gpu]:
-        """Make what is not yet made of `change`, which may be empty, and return what `scan` now would."""
+        Each GPU has the problem `RELEASED`. The driver stays closed until the next scan.
+        """
 
-    async def apply_settings(self, gpu: Gpu, tuning: GpuSettings) -> None: ...
+    @abstractmethod
+    def device_edits(self, gpu: Gpu, *, admin: bool) -> ContainerEdits:
+        """Return what a container needs for this GPU, or raise what is missing. Never wait for a driver."""
 
-    async def bind_to_vfio(self, gpu: Gpu) -> Sequence[Gpu]:
-        """Bind it to VFIO, or leave it as it was and raise. Returns what `scan` now would."""
-
-    async def rebind_to_host(self, gpu: Gpu, driver: str | None) -> Sequence[Gpu]:
-        """The same the other way. With no `driver`, any of the vendor's will do."""
-
-    def samples(self) -> Mapping[str, Sample]:
-        """What the last scan measured, by PCI address."""
-
-    def handle_uevent(self, uevent: Mapping[str, str]) -> None:
-        """The kernel has announced something about a PCI or DRM device, of any vendor."""
+    async def scan_with(self, options: ScanOptions) -> Sequence[Gpu]:
+        return await self.scan(options)
 
     def shared_edits(self) -> ContainerEdits:
-        """What a container needs whichever GPUs it has. Never waits on a driver."""
+        """Return what a container needs whichever GPUs it has. Never wait for a driver.
 
-    def device_edits(self, gpu: Gpu, *, admin: bool) -> ContainerEdits:
-        """What a container needs for this GPU. Never waits on a driver."""
+        By default that is nothing, because the workload's image brings its own user-space driver.
+        """
+        return ContainerEdits()
+
+    def samples(self) -> Mapping[str, Sample]:
+        """Return what the last scan measured, by PCI address."""
+        return {}
+
+    def handle_uevent(self, uevent: Mapping[str, str]) -> None:  # noqa: B027 - overriding it is optional
+        """Look at a kernel event about a PCI or DRM device, which may be of another vendor."""
+
+    async def repartition(self, gpu: Gpu, change: PartitionChange) -> Sequence[Gpu]:
+        """Apply what is not yet applied of `change`, and return the GPUs as `scan` would now find them.
+
+        An empty change only reads the GPU again.
+        """
+        if change:
+            raise _unsupported(gpu, "be partitioned")
+        return await self.scan()
+
+    async def apply_settings(self, gpu: Gpu, settings: GpuSettings) -> None:
+        """Set the GPU's time slice and compute mode."""
+        raise _unsupported(gpu, "have a time slice or a compute mode set")
+
+    async def bind_to_vfio(self, gpu: Gpu) -> Sequence[Gpu]:
+        """Bind the GPU to VFIO, and return the GPUs as `scan` would. On failure, leave the GPU as it was."""
+        raise _unsupported(gpu, "be bound to VFIO")
+
+    async def rebind_to_host(self, gpu: Gpu, driver: str | None) -> Sequence[Gpu]:
+        """Undo `bind_to_vfio`. With no `driver`, bind any of the vendor's kernel drivers."""
+        raise _unsupported(gpu, "be unbound from VFIO")
+
+    async def reset(self, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+        """Reset these GPUs together, and return all GPUs as `scan` would now find them.
+
+        Some GPUs change their partitioning mode only at a reset. If a process has one of them open, raise
+        and leave that process running.
+        """
+        raise _unsupported(gpus[0], "be reset by the agent")
 
     async def collect_metadata(self, gpus: Sequence[Gpu]) -> VendorMetadata | None:
-        """In bounded time. None if the driver cannot be asked, or the schema is not for this vendor."""
+        """Return the vendor's part of `gpu_metadata.json`, or None if it has none or the driver is down."""
+        return None
 
-    async def close(self) -> None:
-        """Let go of the driver."""
+    async def close(self) -> None:  # noqa: B027 - overriding it is optional
+        """Close whatever is kept open between scans."""
+
+
+def _unsupported(gpu: Gpu, action: str) -> GpuyardError:
+    return GpuyardError(f"{gpu.address} cannot {action}: gpuyard does not support that for {gpu.vendor} GPUs")

@@ -1,4 +1,4 @@
-"""A vendor's own monitoring daemon, as a policy asks for it. Only the controller loads these."""
+"""A vendor's own metrics exporter, such as DCGM Exporter, which the controller deploys if the policy asks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,29 +9,31 @@ from gpuyard.api.json_types import Json
 
 @dataclass(frozen=True)
 class VendorExporter:
+    """The vendor-specific parts of the exporter's DaemonSet."""
+
     name: str
     settings: DcgmExporter | XpuManager
     container: Json
-    """Without its image, its GPUs and its configuration."""
+    """The container, without its image, its GPUs and its configuration, which the controller adds."""
     port: int
     resource: str
-    """What gives it every GPU in device plugin mode."""
+    """The extended resource that gives the exporter every GPU in device plugin mode."""
     config_folder: str
     config_key: str
     config: str | None
-    """None if the image has one that will do."""
+    """The text of the configuration file, or None if the one in the image will do."""
     config_annotation: str
     devices_annotation: str
     volumes: Sequence[Json] = ()
     node_selector: Mapping[str, str] = field(default_factory=dict)
     pushes_otlp: bool = False
-    """Whether it uses the OTLP settings."""
+    """Whether the exporter uses the policy's OTLP settings."""
     loopback_port: int | None = None
-    """A daemon whose metrics name pods listens only here, and our proxy serves them on `port`."""
+    """If the metrics name pods, the exporter listens only here, and our proxy serves them on `port`."""
 
 
 def exporter_security_context(*, read_only: bool) -> Json:
-    """Both vendors' performance counters need SYS_ADMIN."""
+    """Return an exporter's securityContext. GPU performance counters need SYS_ADMIN."""
     return {
         "runAsUser": 0,
         "allowPrivilegeEscalation": False,

@@ -1,4 +1,4 @@
-"""All of a node's labels, for the controller and `gpuyard discover` alike."""
+"""Computes all GPU labels of a node, for both the controller and `gpuyard discover`."""
 
 from collections.abc import Iterable
 
@@ -11,10 +11,10 @@ from gpuyard.vendors.registry import vendor_profiles
 def node_labels(
     gpus: Iterable[Gpu], machine: str | None, strategy: MigStrategy | None = None
 ) -> dict[str, str]:
-    """A card counts for as long as it is on the bus, whether or not it works."""
-    cards = [gpu for gpu in gpus if gpu.type == "gpu" and gpu.on_bus]
-    found = dict(common_labels(cards))
-    for vendor, dialect in vendor_profiles().items():
-        if own := [gpu for gpu in cards if gpu.vendor == vendor]:
-            found |= dialect.node_labels(own, machine, strategy)
-    return encode(found)
+    """Return the neutral labels and each vendor's. A GPU counts while it is on the bus, even if broken."""
+    physical = [gpu for gpu in gpus if gpu.type == "gpu" and gpu.on_bus]
+    labels = dict(common_labels(physical))
+    for vendor, profile in vendor_profiles().items():
+        if of_vendor := [gpu for gpu in physical if gpu.vendor == vendor]:
+            labels |= profile.node_labels(of_vendor, machine, strategy)
+    return encode(labels)

@@ -1,60 +1,101 @@
-"""The half of a vendor that does no I/O."""
+"""`VendorProfile`: the half of a vendor that does no I/O. The agent, controller and plugin all use it."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import MigStrategy
-from gpuyard.domain.attributes import Attributes
+from gpuyard.domain.attributes import Attributes, memory_capacity
 from gpuyard.domain.device_config import DeviceConfig, VfioNodes
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.labels import Labels
+from gpuyard.domain.partitions import names
 from gpuyard.domain.partitions.layouts import DesiredLayout
 from gpuyard.domain.telemetry import GpuReport, Series
 from gpuyard.vendors.upstream import UpstreamNames
 
 
-class VendorProfile(Protocol):
-    """The names that this vendor's own stack uses, so that workloads run unedited."""
+class VendorProfile:
+    """How a vendor's GPUs are named and described in Kubernetes.
+
+    A vendor sets the four attributes. Every method has a default; a vendor overrides those for which its own
+    DRA driver, device plugin or exporter has a convention, so that existing workloads run unedited.
+    """
 
     vendor: str
+    """The name of the vendor's folder, such as `nvidia`."""
     driver: str
+    """The name of the DRA driver, and of the vendor's DeviceClass, such as `gpu.nvidia.com`."""
     compute_api: str
+    """The name of the vendor's compute API, such as `CUDA`."""
     upstream: UpstreamNames
 
     def device_name(self, gpu: Gpu) -> str:
-        """A DNS label that follows the PCI address. `api.partitions.names` has those of a card's forms."""
+        """Return the device's name in a ResourceSlice: a DNS label that is derived from the PCI address."""
+        return names.replica_name("gpu-" + re.sub(r"[:.]", "-", gpu.address), gpu.replica)
+
+    def attributes(self, gpu: Gpu, *, faulty: bool = False) -> Attributes:
+        """Return the device's attributes in the driver's own domain. Those under gpuyard.dev are added."""
+        return {}
+
+    def capacity(self, gpu: Gpu) -> Mapping[str, str]:
+        """Return the device's capacities in a ResourceSlice, as quantities."""
+        return memory_capacity(gpu)
+
+    def parse_config(self, parameters: object) -> DeviceConfig | None:
+        """Parse the parameters of a claim's opaque config, or return None if the vendor ignores them.
+
+        Invalid parameters raise a GpuyardError that names the field.
+        """
+        return None
 
     def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
-        """Its resource and ID in device plugin mode; None if it cannot be named. The ID suits CDI."""
+        """Return the device's extended resource and ID in device plugin mode, or None if it has none.
+
+        The ID must be valid as the name of a CDI device.
+        """
+        resources = self.upstream.gpu_resources
+        return (resources[0], self.device_name(gpu)) if resources else None
 
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
-        """The resources that show this GPU to a pod without occupying it."""
+        """Return the extended resources that show this GPU to a pod without allocating it."""
+        return ()
 
-    def attributes(self, gpu: Gpu, *, faulty: bool = False) -> Attributes: ...
+    def gpus_allocated_as(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+        """Return which of `gpus` a pod has if the kubelet reports that it was allocated `device`.
 
-    def exporter_metrics(self, report: GpuReport) -> Iterable[Series]:
-        """Under the names of the vendor's own exporter."""
-
-    def capacity(self, gpu: Gpu) -> Mapping[str, str]: ...
+        `resource` is the name of any DRA driver or extended resource, ours or not. If the resource is this
+        vendor's and the device is not recognized, return all of `gpus`, so that none is allocated twice.
+        """
+        if resource != self.driver and resource not in self.upstream.gpu_resources:
+            return ()
+        return [gpu for gpu in gpus if self.device_name(gpu) == names.base_name(device)] or gpus
 
     def node_labels(
         self, gpus: Sequence[Gpu], machine: str | None, strategy: MigStrategy | None = None
     ) -> Labels:
-        """Node labels for this vendor's GPUs, of which there is one at least. `strategy` is dp mode's."""
+        """Return the vendor's own labels for a node that has `gpus`, of which there is at least one.
+
+        `machine` is the node's product name. `strategy` is given only in device plugin mode.
+        """
+        return {}
+
+    def exporter_metrics(self, report: GpuReport) -> Iterable[Series]:
+        """Return a GPU's metrics under the names that the vendor's own exporter uses."""
+        return ()
 
     def layouts_from_label(
-        self, name: str, file: str | GpuyardError | None, cards: Sequence[Gpu]
+        self, name: str, file: str | GpuyardError | None, gpus: Sequence[Gpu]
     ) -> Mapping[str, DesiredLayout]:
-        """What the stack's `layout_label` asks for, by PCI address. `file` may define more names."""
+        """Return the layout, by PCI address, that the value `name` of `upstream.layout_label` asks for.
 
-    def parse_config(self, parameters: object) -> DeviceConfig | None:
-        """A claim's opaque config; None if the vendor ignores it. Raises GpuyardError, naming the field."""
-
-    def vfio_nodes(self, gpu: Gpu, config: DeviceConfig) -> VfioNodes: ...
-
-    def gpus_allocated_as(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
-        """Which of `gpus` a pod holds that got `device` from another plugin: all, if it cannot be told.
-
-        `resource` is any DRA driver's name or any device plugin's resource name.
+        `file` is the text of a file that defines more names, or the error from reading that file.
         """
+        return {}
+
+    def vfio_nodes(self, gpu: Gpu, config: DeviceConfig) -> VfioNodes:
+        """Return which VFIO device nodes a container gets for a GPU that is passed through."""
+        nodes = VfioNodes.GROUP | VfioNodes.CONTAINER
+        if gpu.pci.iommu and gpu.pci.iommu.has_iommufd:
+            nodes |= VfioNodes.DEVICE
+        return nodes

@@ -1,46 +1,91 @@
-"""The vendors that we know.
+"""The only way from the rest of gpuyard to a vendor's package.
 
-Each has the modules `dialect`, `daemon`, `hardware.adapter`, `hardware.checks` and `hardware.inspector`.
+A vendor is a folder beside this file, whose name is listed in `api/vendors.py`. The folder has these modules:
+
+    profile/vendor_profile.py   `PROFILE`, a `VendorProfile`
+    hardware/backend.py         `BACKEND`, a subclass of `HardwareBackend`
+    hardware/checks.py          optional: `checks`, the stages that a validation pod runs
+    hardware/inspector.py       optional: `INSPECTOR`, a subclass of `Inspector` for `gpuyard selftest`
+    profile/exporter.py         optional: `exporter`, if the ClusterPolicy can deploy the vendor's exporter
+
+Each module is imported only when it is asked for. The controller and `kubectl gpu` therefore never load a
+vendor's hardware code, and the agent never loads the policy's pydantic models.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, get_args
 
-from gpuyard.domain.validation_stages import Check
-from gpuyard.vendors.backend import EventReporter, HardwareBackend
-from gpuyard.vendors.hardware.host import Host
+from gpuyard.api.vendors import Vendor
+from gpuyard.domain.validation_stages import INJECTION_STAGE, Check, StageSkipped
 from gpuyard.vendors.profile import VendorProfile
 
-if TYPE_CHECKING:  # They would cost the agent pydantic.
+if TYPE_CHECKING:
     from gpuyard.api.clusterpolicy.spec import PolicySpec
+    from gpuyard.vendors.backend import EventReporter, HardwareBackend
     from gpuyard.vendors.exporter import VendorExporter
+    from gpuyard.vendors.hardware.host import Host
+    from gpuyard.vendors.selftest.inspector import Inspector
 
-VENDORS = ("nvidia", "intel")
+VENDORS: tuple[str, ...] = get_args(Vendor)
+
+
+@cache
+def vendor_profile(vendor: str) -> VendorProfile:
+    profile: VendorProfile = _module(vendor, "profile.vendor_profile").PROFILE
+    return profile
 
 
 def vendor_profiles() -> dict[str, VendorProfile]:
-    return {name: import_module(f"gpuyard.vendors.{name}.profile.vendor_profile").PROFILE for name in VENDORS}
+    """Return every vendor's profile, by the vendor's name."""
+    return {vendor: vendor_profile(vendor) for vendor in VENDORS}
 
 
-def hardware_backend(vendor: str, host: Host, report: EventReporter | None = None) -> HardwareBackend:
-    made: HardwareBackend = import_module(f"gpuyard.vendors.{vendor}.hardware.backend").BACKEND(host, report)
-    return made
+def hardware_backend(vendor: str, host: "Host", report: "EventReporter | None" = None) -> "HardwareBackend":
+    """Create a backend for the vendor's GPUs on `host`. The caller closes it."""
+    backend: HardwareBackend = _module(vendor, "hardware.backend").BACKEND(host, report)
+    return backend
 
 
 def validation_checks(
     vendor: str, dev: Path, count: int, linked: Sequence[Sequence[str]]
 ) -> Mapping[str, Check]:
-    """For a container that should have `count` of the vendor's devices under `dev`."""
-    found: Mapping[str, Check] = import_module(f"gpuyard.vendors.{vendor}.hardware.checks").checks(
-        dev, count, linked
-    )
-    return found
+    """Return the checks, by stage, for a container that should have `count` of the vendor's devices.
+
+    `dev` is the container's /dev, and `linked` has the PCI addresses of each group of linked GPUs.
+    """
+
+    def skip() -> str:
+        raise StageSkipped(f"gpuyard has no checks for {vendor} GPUs")
+
+    module = _optional_module(vendor, "hardware.checks")
+    checks: Mapping[str, Check] = module.checks(dev, count, linked) if module else {INJECTION_STAGE: skip}
+    return checks
+
+
+def inspector(vendor: str, host: "Host", backend: "HardwareBackend") -> "Inspector":
+    """Create the vendor's part of `gpuyard selftest`, or a generic one if the vendor has none."""
+    from gpuyard.vendors.selftest.inspector import Inspector
+
+    module = _optional_module(vendor, "hardware.inspector")
+    inspector_class: type[Inspector] = module.INSPECTOR if module else Inspector
+    return inspector_class(host, backend)
 
 
 def vendor_exporters(spec: "PolicySpec", kubelet_root: str) -> dict[str, "VendorExporter"]:
+    """Return the vendors' metrics exporters that the policy asks for, by the vendor's name."""
     return {
-        name: import_module(f"gpuyard.vendors.{name}.profile.exporter").daemon(spec, kubelet_root)
-        for name in spec.daemons
+        vendor: _module(vendor, "profile.exporter").exporter(spec, kubelet_root) for vendor in spec.daemons
     }
+
+
+def _module(vendor: str, name: str) -> ModuleType:
+    return import_module(f"{__package__}.{vendor}.{name}")
+
+
+def _optional_module(vendor: str, name: str) -> ModuleType | None:
+    return _module(vendor, name) if find_spec(f"{__package__}.{vendor}.{name}") else None

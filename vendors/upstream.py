@@ -1,4 +1,7 @@
-"""What a vendor's own stack puts in a cluster, as far as ours has to match it or keep clear of it."""
+"""The names that a vendor's own Kubernetes components use: its DRA driver, device plugin and operator.
+
+gpuyard publishes the same names so that workloads run unedited, and recognizes those components by them.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,71 +12,130 @@ from gpuyard.domain.device_config import DeviceKind
 
 @dataclass(frozen=True)
 class PciMatch:
+    """Selects PCI devices by their IDs."""
+
     vendor_id: int
     classes: Sequence[int]
     device_ids: Sequence[int] = ()
-    """Empty for any."""
+    """An empty list matches every device ID."""
 
 
 @dataclass(frozen=True)
 class FeatureRule:
-    """Node labels for NFD to set where any of `cards` is, and any of `modules` if some are given."""
+    """A rule for Node Feature Discovery, which sets `labels` on the nodes with a matching PCI device."""
 
     name: str
     labels: Mapping[str, str]
     pci_matches: Sequence[PciMatch]
     modules: Sequence[str] = ()
+    """If any are given, one of these kernel modules must be loaded too."""
 
 
 @dataclass(frozen=True)
+class DriverInjection:
+    """How the vendor's container toolkit is asked to put the user-space driver into a container.
+
+    An agent that only observes, beside the vendor's own components, can reach the driver that way.
+    """
+
+    cdi_annotation_prefix: str
+    """The domain of the pod annotation that the toolkit's NRI plugin reads."""
+    cdi_device: str
+    """The CDI device that stands for every GPU."""
+    runtime_env: Mapping[str, str]
+    """The variables that ask the vendor's container runtime for every GPU."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class UpstreamNames:
-    class_device_type: str | None
-    """The `type` of the devices in the DeviceClass that has the driver's name; None for all."""
-    class_resource: str
-    """The extended resource that stands for that class."""
-    gpu_resources: Sequence[str]
-    """The device plugin's resources for whole GPUs."""
-    plugin_resource_pattern: str
-    """A regular expression for all that the vendor's own plugin may offer GPUs as."""
-    plugin_socket_pattern: str
-    """The same for the names of its sockets."""
+    """Only the first two fields are required. A `*_pattern` is a regular expression for a whole string."""
+
     pci_matches: Sequence[PciMatch]
-    feature_rules: Sequence[FeatureRule]
-    driver_label_pattern: str
-    """A regular expression for the node labels that exist only while a driver is loaded."""
-    passthrough_resources: Sequence[str] = ()
-    """The resources for whole GPUs that go to a virtual machine."""
+    """The PCI devices that are the vendor's GPUs."""
+    class_resource: str
+    """The extended resource that stands for the DeviceClass which is named after the driver."""
+    class_device_type: str | None = None
+    """The `type` attribute of that DeviceClass's devices. None selects every type."""
+
+    # The device plugin
+    gpu_resources: Sequence[str] = ()
+    """The extended resources for whole GPUs in device plugin mode."""
+    plugin_resource_pattern: str = ""
+    """Matches every extended resource under which the vendor's own plugin may advertise GPUs."""
+    plugin_socket_pattern: str = ""
+    """Matches the file names of that plugin's sockets."""
+
+    # Node labels and taints
+    feature_rules: Sequence[FeatureRule] = ()
+    driver_label_pattern: str = ""
+    """Matches the node labels that exist only while a driver is loaded."""
+    node_label_prefixes: Sequence[str] = ()
+    """The prefixes of all node labels that the vendor's components use."""
+    manual_label_prefixes: Sequence[str] = ()
+    """The prefixes of those among them that an administrator sets, and that do not describe the hardware."""
+    node_taint: str | None = None
+    """The key of the taint that the vendor's GPU nodes conventionally have."""
+
+    # Partitions and sharing
     partition_technology: str = ""
-    """The technology."""
+    """How the vendor's GPUs are partitioned, such as `MIG`. It is empty if they cannot be."""
+    partition_profile_pattern: str = ""
+    """Matches the names of the sizes of partition, such as `1g.10gb`."""
     partition_class: tuple[str, str] | None = None
-    """The name of the DeviceClass for partitions, and their `type`."""
+    """The name of the DeviceClass for partitions, and the `type` attribute of its devices."""
     partition_resource_prefix: str | None = None
-    """How the names of the device plugin's resources for them start."""
+    """The prefix of the extended resources for partitions."""
     layout_label: str | None = None
-    """The node label that asks for a layout. The one with `.state` after it answers."""
+    """The node label that asks for a layout. The label with `.state` appended reports the progress."""
+    unpartitioned_layout: str | None = None
+    """The value of `layout_label` that asks for whole GPUs."""
+    mps_configs: Mapping[DeviceKind, Mapping[str, object]] = field(default_factory=dict)
+    """The opaque parameters with which a claim asks for the Multi-Process Service."""
+
+    # Passthrough to virtual machines
+    passthrough_resources: Sequence[str] = ()
+    """The extended resources for GPUs that go to a virtual machine."""
     vfio_class: str | None = None
     """The name of the DeviceClass for passthrough."""
     vfio_device_type: str | None = None
-    """The `type` of its devices. None if it has the ordinary ones, and asking for the class is what tells."""
-    validation_stages: Sequence[str] = ()
-    """Of its validation, after the driver and injection."""
-    driver_process_pattern: str = ""
-    """A regular expression for the names of the driver's own daemons, which end with it."""
+    """The `type` attribute of that class's devices.
+
+    None means that the class has the ordinary devices, and that a claim asks for VFIO by naming the class.
+    """
+    vfio_drivers: Sequence[str] = ("vfio-pci",)
+    """The kernel drivers that a GPU may be bound to for passthrough."""
+
+    # Running beside the vendor's components, or taking over from them
+    component_name_pattern: str = ""
+    """Is found, by a search, in the names of the workloads of the vendor's DRA driver and device plugin."""
+    device_plugin_switch_label: str | None = None
+    """The node label that makes the vendor's operator take its device plugin off a node, when `false`."""
     upgrade_label_pattern: str = ""
-    """A regular expression for each node label, as `key=value`, that is set while it replaces the driver."""
+    """Matches each node label, as `key=value`, that the operator sets while it replaces the driver."""
     pause_label_pattern: str = ""
-    """The same for those by which it stops its own clients of the driver. They can outlast the stack."""
-    mps_configs: Mapping[DeviceKind, Mapping[str, object]] = field(default_factory=dict)
-    """The opaque parameters that ask for MPS."""
+    """Matches each node label, as `key=value`, by which the operator stops its own clients of the driver.
+
+    These labels can remain after the operator has been removed.
+    """
+    driver_injection: DriverInjection | None = None
+    oci_hook_file: str | None = None
+    """The name of the file with which the vendor's container toolkit installs its OCI hook."""
+
+    # The driver
+    driver_process_pattern: str = ""
+    """Matches the process names of the driver's own daemons, which stop with it."""
+    validation_stages: Sequence[str] = ()
+    """The stages that a validation runs after the stages `driver` and `injection`."""
     harmless_xids: frozenset[int] = frozenset()
-    """Those that the vendor does not blame on the card."""
+    """The driver's error numbers (Xids) that the vendor does not blame on the GPU."""
 
     def is_partition_resource(self, resource: str) -> bool:
         return bool(self.partition_resource_prefix and resource.startswith(self.partition_resource_prefix))
 
     def is_served_resource(self, resource: str) -> bool:
-        """Whether our own device plugin may."""
+        """Return whether gpuyard's device plugin may serve this extended resource."""
         return resource in self.gpu_resources or self.is_partition_resource(resource)
 
     def is_gpu_resource(self, resource: str) -> bool:
-        return re.fullmatch(self.plugin_resource_pattern, resource) is not None
+        """Return whether any device plugin, ours or the vendor's, may advertise GPUs as this resource."""
+        return resource in self.gpu_resources or bool(re.fullmatch(self.plugin_resource_pattern, resource))

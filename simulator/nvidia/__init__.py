@@ -1,0 +1,1 @@
+"""The simulated user-space driver of NVIDIA: its libraries, programs and daemons."""

@@ -1,4 +1,4 @@
-"""NVIDIA's user-space driver: real shared objects, and the files that they answer from."""
+"""Builds NVIDIA's simulated user-space driver: real shared objects, and the files that they answer from."""
 
 import os
 import platform
@@ -33,7 +33,7 @@ def tree(machine: SimulatedMachine) -> Tree:
     folder = str(Path(root, f"usr/lib/{platform.machine()}-linux-gnu"))
     files: Tree = {
         f"{STATE_FOLDER}/nvml/system": _answers(
-            {"cards": " ".join(c.address for c in cards), **machine.nvml}
+            {"cards": " ".join(card.address for card in cards), **machine.nvml}
         ),
         **smi.tree(machine, cards, str(Path(root, "usr/bin/nvidia-smi"))),
         str(Path(root, "usr/bin/nvidia-cuda-mps-control")): File(
@@ -45,7 +45,8 @@ def tree(machine: SimulatedMachine) -> Tree:
     for name, source in _LIBRARIES.items():
         hidden = (f"-D{symbol}=no_{symbol}" for symbol in machine.missing_symbols)
         library = _compile(source, "-shared", "-fPIC", f"-Wl,-soname,{name}.1", *hidden)
-        library += _card_lines(cards) if name == "libcuda.so" else b""
+        if name == "libcuda.so":
+            library += _card_lines(cards)
         files[f"{folder}/{name}.{machine.driver_version}"] = File(library, 0o755)
         files[f"{folder}/{name}.1"] = Link(f"{name}.{machine.driver_version}")
         if name != _JIT_COMPILER:
@@ -59,11 +60,11 @@ def tree(machine: SimulatedMachine) -> Tree:
 
 
 def _card_lines(cards: list[SimulatedDevice]) -> bytes:
-    """See cuda.c."""
+    """Return the list of GPUs that is appended to libcuda's file. cuda.c describes the format."""
     answering = (card for card in cards if "lost" not in card.faults)
     lines = (
-        f"\ncard {c.minor} {c.address} {'switch_links' in c.nvml:d} {'miscompute' in c.faults:d}"
-        for c in answering
+        f"\ncard {card.minor} {card.address} {'switch_links' in card.nvml:d} {'miscompute' in card.faults:d}"
+        for card in answering
     )
     return "".join(lines).encode()
 

@@ -1,4 +1,4 @@
-"""MIG profiles, from real listings. The fields are in the order of NVML's structure."""
+"""The MIG profiles of simulated GPUs, from real listings. The fields are in the order of NVML's structure."""
 
 # NVML's index, profile ID, slices, most instances, and the size and starts in memory slices.
 _GEOMETRY = (

@@ -55,7 +55,7 @@ exit 0
 
 
 def control(driver_version: str) -> str:
-    """Returns the script that stands in for this version's program."""
+    """Return the script that stands in for this version's program."""
     branch = driver_version.partition(".")[0]
     is_limited = branch.isdecimal() and int(branch) <= _LAST_LIMITED_BRANCH
     return _SCRIPT.format(recent="false" if is_limited else "true")

@@ -1,4 +1,4 @@
-"""Persistence mode: `nvidia-persistenced`, which keeps cards open, and the kernel driver's legacy setting."""
+"""Simulates persistence mode, as `nvidia-persistenced` keeps it and as the kernel driver does."""
 
 from pathlib import PurePosixPath
 
@@ -6,7 +6,7 @@ from gpuyard.simulator.machine import STATE_FOLDER, SimulatedDevice, SimulatedMa
 from gpuyard.simulator.tree import Socket, Tree, link, text
 
 DAEMON = "nvidia-persiste"
-"""The kernel keeps 15 characters of a process's name."""
+"""The daemon's process name, of which the kernel keeps 15 characters."""
 PRIVATE_ROOT = "/run/containerd/persistenced/rootfs"
 """The root of a container that runs only the daemon, and shares its socket with nobody."""
 
@@ -14,7 +14,7 @@ _PID = 900
 
 
 def start_daemon(machine: SimulatedMachine, root: str | None = None) -> None:
-    """The daemon opens every NVIDIA card. Its root is the driver's, unless another is given."""
+    """Start the daemon, which opens every NVIDIA GPU. Its root is the driver's, unless another is given."""
     machine.persistence_daemon_root = root or machine.driver_root
     for card in (card for card in machine.cards if card.driver == "nvidia"):
         card.known_to_persistence_daemon = True
@@ -24,11 +24,15 @@ def start_daemon(machine: SimulatedMachine, root: str | None = None) -> None:
 def stop_daemon(machine: SimulatedMachine) -> None:
     machine.persistence_daemon_root = None
     for card in machine.cards:
-        card.open_in, card.known_to_persistence_daemon = _other_processes(card), False
+        card.open_in = _other_processes(card)
+        card.known_to_persistence_daemon = False
 
 
 def set_mode(card: SimulatedDevice, *, enabled: bool, through_daemon: bool) -> str:
-    """Without the daemon's socket, NVML changes only the legacy setting, and still reports success."""
+    """Set the mode.
+
+    Without the daemon's socket, NVML changes only the legacy setting, and reports success.
+    """
     if not (through_daemon and enabled):
         card.legacy_persistence = enabled
     if through_daemon:
@@ -39,13 +43,14 @@ def set_mode(card: SimulatedDevice, *, enabled: bool, through_daemon: bool) -> s
 
 
 def forget_card(card: SimulatedDevice) -> None:
-    """The daemon has no hot-plug, so it cannot open a card that has been unbound since it started."""
+    """Note that the GPU was unbound. The daemon has no hot-plug support, so it cannot open the GPU again."""
     card.legacy_persistence = card.known_to_persistence_daemon = False
 
 
 def socket_path(machine: SimulatedMachine) -> str | None:
-    """The daemon's socket, relative to the host's root."""
-    if (root := machine.persistence_daemon_root) is None:
+    """Return the path of the daemon's socket, relative to the host's root."""
+    root = machine.persistence_daemon_root
+    if root is None:
         return None
     # A minimal image has no link from /var/run to /run.
     folder = "var/run" if root == PRIVATE_ROOT else "run"

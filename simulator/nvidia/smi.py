@@ -1,4 +1,4 @@
-"""`nvidia-smi`: a script, and what it prints."""
+"""The simulated `nvidia-smi`: a shell script, and the files that it prints."""
 
 import shlex
 from collections.abc import Mapping
@@ -76,7 +76,7 @@ esac
 
 def tree(machine: SimulatedMachine, cards: list[SimulatedDevice], program: str) -> Tree:
     files: Tree = {program: File(_script(machine, cards).encode(), 0o755)}
-    if not any("lost" in card.faults for card in cards):  # The real one gives up at such a card.
+    if not any("lost" in card.faults for card in cards):  # The real one gives up at such a GPU.
         files[f"{STATE_FOLDER}/topo.txt"] = text(_topology(cards, machine.nics))
         files[f"{STATE_FOLDER}/nvlink.txt"] = text(_links(cards))
     return files
@@ -97,7 +97,7 @@ def _script(machine: SimulatedMachine, cards: list[SimulatedDevice]) -> str:
 
 
 def _topology(cards: list[SimulatedDevice], nics: Mapping[str, str]) -> str:
-    """`nics` has the address of the GPU that each is beside."""
+    """Return the output of `topo -m`. `nics` has the PCI address of the GPU that each NIC is beside."""
 
     def level(card: SimulatedDevice, other: SimulatedDevice) -> str:
         return "PIX" if card.root == other.root else "NODE" if card.numa_node == other.numa_node else "SYS"
@@ -116,7 +116,8 @@ def _topology(cards: list[SimulatedDevice], nics: Mapping[str, str]) -> str:
 
 
 def _links(cards: list[SimulatedDevice]) -> str:
-    lines, switch = [], SWITCH_ADDRESS.zfill(16)
+    lines = []
+    switch = SWITCH_ADDRESS.zfill(16)
     for index, card in enumerate(cards):
         count = int(card.nvml.get("switch_links", 0))
         lines.append(f"GPU {index}: {card.nvml.get('name')} (UUID: {card.nvml.get('uuid')})")

@@ -1,4 +1,4 @@
-"""What the simulated `nvidia-smi -q -x` prints: the cards' state, in the schema of driver 570."""
+"""What the simulated `nvidia-smi -q -x` prints: the GPUs' state, in the schema of driver 570."""
 
 from collections.abc import Iterator, Mapping
 from uuid import UUID
@@ -9,7 +9,7 @@ from gpuyard.simulator.tree import Tree, text
 from gpuyard.vendors.nvidia.profile.nvml_enums import ADDRESSING_MODES, ARCHITECTURES
 
 Answers = Mapping[str, object]
-"""What the simulated NVML answers about one card."""
+"""What the simulated NVML answers about one GPU."""
 
 _MIB = 2**20
 _BRANDS = {1: "Quadro", 2: "Tesla", 5: "GeForce", 13: "NVIDIA RTX", 14: "NVIDIA"}
@@ -27,8 +27,8 @@ _CLOCK_REASONS = {
 }
 _GPU_IS_LOST = 15
 
-# NVML changes a card's MIG state while the host runs, so the script fills that in wherever the report has the
-# line "@mig ADDRESS". mig.c describes the keys. It runs no other program, as an image may have none.
+# NVML changes a GPU's MIG state while the host runs, so the script fills that in wherever the report has the
+# line "@mig ADDRESS". nvml_mig.c describes the keys. It runs no other program, as an image may have none.
 _SCRIPT = r"""state=$root/STATE_FOLDER
 value() {
     found=
@@ -83,7 +83,10 @@ _PRINT_CAPTURE = rf"""while IFS= read -r line; do printf '%s\n' "$line"; done \
 
 
 def tree(machine: SimulatedMachine, answers: Mapping[str, Answers]) -> Tree:
-    """The report, and the part of the nvidia-smi script that prints it. `answers` is by PCI address."""
+    """Return the report, and the part of the nvidia-smi script that prints it.
+
+    `answers` is by PCI address.
+    """
     if machine.capture:
         report, script = machine.capture, _PRINT_CAPTURE
     else:
@@ -98,7 +101,7 @@ def tree(machine: SimulatedMachine, answers: Mapping[str, Answers]) -> Tree:
 
 def _lines(machine: SimulatedMachine, answers: Mapping[str, Answers]) -> Iterator[str]:
     cuda = int(machine.nvml.get("cuda_version", 0))
-    # NVML may leave out a card that is on the bus, as it does in a container.
+    # NVML may leave out a GPU that is on the bus, as it does in a container.
     listed = str(machine.nvml.get("cards", " ".join(answers))).split()
     cards = [card for card in machine.cards if card.address in answers and card.address in listed]
     root = Element("nvidia_smi_log")
@@ -111,7 +114,8 @@ def _lines(machine: SimulatedMachine, answers: Mapping[str, Answers]) -> Iterato
         },
     )
     for index, card in enumerate(cards):
-        if "lost" in (known := answers[card.address]):
+        known = answers[card.address]
+        if "lost" in known:
             yield f"Unable to determine the device handle for GPU{index}: {card.address}: GPU is lost."
             continue
         gpu = SubElement(root, "gpu", id=card.address.upper().zfill(16))
@@ -128,7 +132,8 @@ def _margin(known: Answers) -> str | None:
 
 
 def _identity(card: SimulatedDevice, known: Answers) -> dict[str, object]:
-    cluster, subsystem = known.get("cluster_uuid"), card.subsystem or (0, 0)
+    cluster = known.get("cluster_uuid")
+    subsystem = card.subsystem or (0, 0)
     completed = _named(_FABRIC_STATES, known, "fabric_state") == "Completed"
     on_fabric = completed and not known.get("fabric_status")
     return {

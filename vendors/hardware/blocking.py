@@ -1,4 +1,4 @@
-"""Work that may never return from a kernel driver."""
+"""Waits, with a deadline, for threads whose work may never return from a kernel driver."""
 
 import asyncio
 import threading
@@ -28,18 +28,19 @@ def apart(work: Callable[[], T]) -> Future[T]:
 
 
 async def wait(futures: Collection[Future[Any]], seconds: float) -> None:
-    """Waits for the first of them to be done."""
+    """Wait until the first of the futures is done, or until the deadline has passed."""
     waited = list(map(asyncio.wrap_future, futures))
     try:
         await deadlines.wait(waited, seconds)
     finally:
         for future in waited:
             if not future.cancel():
-                future.exception()  # The caller takes it from the original.
+                # This marks the error as seen. The caller gets it from the original future.
+                future.exception()
 
 
 class SysfsWriter:
-    """Changes cards through sysfs. One that is stuck on a card is not joined by more."""
+    """Changes GPUs through sysfs. While a write to one GPU is stuck, no other is started for that GPU."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -47,7 +48,8 @@ class SysfsWriter:
 
     async def run(self, address: str, work: Callable[[], None]) -> None:
         if address not in self._last or self._last[address].done():
-            self._last[address] = future = apart(work)
+            future = apart(work)
+            self._last[address] = future
             await wait([future], self._seconds)
             if future.done():
                 return future.result()

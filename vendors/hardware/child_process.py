@@ -1,4 +1,4 @@
-"""Runs a program that may never return from a kernel driver."""
+"""Runs, with a deadline, a program that may never return from a kernel driver."""
 
 import asyncio
 import os
@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.domain.text import decode
 from gpuyard.vendors.hardware import deadlines
 
 
@@ -22,14 +21,14 @@ class FinishedProcess:
 
     @property
     def output_tail(self) -> str:
-        """The end of what it printed, on one line."""
-        return " ".join(decode(self.errors or self.output).split())[-300:]
+        """The end of what the program printed, on one line."""
+        return " ".join((self.errors or self.output).decode(errors="replace").split())[-300:]
 
 
 async def run(
     title: str, command: Sequence[str | Path], env: Mapping[str, str], seconds: float
 ) -> FinishedProcess:
-    """`title` names the program in errors. At the deadline it is killed, with any that it has started."""
+    """Run a program to its end. At the deadline, kill it and its children. `title` names it in errors."""
     process = await start(title, command, env)
     try:
         return await finish(process, seconds)
@@ -49,7 +48,10 @@ async def start(
 
 
 async def finish(process: Process, seconds: float) -> FinishedProcess:
-    """It raises TimeoutError at the deadline. The process's group is killed then, and on cancellation."""
+    """Wait for the process, or raise TimeoutError.
+
+    Its group is killed at the deadline and on cancellation.
+    """
     communication = asyncio.create_task(process.communicate())
     try:
         if not await deadlines.wait([communication], seconds):
@@ -59,7 +61,7 @@ async def finish(process: Process, seconds: float) -> FinishedProcess:
     finally:
         communication.cancel()
         if process.returncode is None:
-            # One that is asleep in the driver outlives the signal, so the wait is short.
+            # A process that is asleep in the driver survives the signal, so do not wait long for it.
             with suppress(ProcessLookupError, TimeoutError):
                 os.killpg(process.pid, signal.SIGKILL)
                 async with asyncio.timeout(1):

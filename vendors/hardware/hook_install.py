@@ -18,7 +18,7 @@ PROGRAMS = Path(__file__).parent.with_name("cdi_hooks") / "bin"
 
 
 def install_hook(host: Host, name: str) -> str:
-    """Returns the path of the hook that is built from `cdi_hooks/<name>`, or raises why it cannot run."""
+    """Install the hook that is built from `cdi_hooks/<name>`, and return its path or raise why not."""
     path = install_file(host, name, _program(name), 0o755)
     if os.statvfs(path).f_flag & os.ST_NOEXEC:
         raise GpuyardError(f"{host.hook_dir} is mounted with noexec")
@@ -26,6 +26,7 @@ def install_hook(host: Host, name: str) -> str:
 
 
 def install_file(host: Host, name: str, content: bytes, mode: int = 0o644) -> str:
+    """Write a file into the host's folder for hooks, unless it is already there, and return its path."""
     if not host.hook_dir:
         raise GpuyardError("no folder is set for CDI hooks")
     path = _path(host.hook_dir, name, content)
@@ -55,10 +56,11 @@ def _path(folder: Path, name: str, content: bytes) -> Path:
 def _write(path: Path, content: bytes, mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        with (fresh := Path(scratch, path.name)).open("wb") as file:
+        fresh = Path(scratch, path.name)
+        with fresh.open("wb") as file:
             file.write(content)
             file.flush()
             os.fchmod(file.fileno(), mode)
-            # A file that a power cut had left empty would never be written again.
+            # Without this, a power cut could leave an empty file, which would never be written again.
             os.fsync(file.fileno())
         fresh.replace(path)

@@ -1,4 +1,4 @@
-"""The host's file system, which the agent may see under another path than the runtime does."""
+"""Reads the host's file system, which the agent may see under a different path than the container runtime."""
 
 import errno
 import os
@@ -17,40 +17,48 @@ _MAX_ATTRIBUTE_BYTES = 65536
 
 @dataclass(frozen=True)
 class Host:
+    """Where a host's files are, and what a backend is allowed to do there."""
+
     root: Path = Path("/")
     """The host's `/`, as this process sees it."""
     runtime_root: Path | None = None
-    """The same folder as the container runtime sees it, if that differs."""
+    """The host's `/` as the container runtime sees it, if that differs from `root`."""
     driver_root: str | None = None
-    """Where on the host the user-space driver is installed; None to look in the usual places."""
+    """Where on the host the user-space driver is installed. With None, the usual places are searched."""
     driver_timeout: float = 10.0
-    """Seconds that one call into a driver may take."""
+    """The seconds that one call into a driver may take."""
     injected_driver: bool = False
-    """Whether to read the GPUs through a driver that another stack has put into this container."""
+    """Whether to read the GPUs through a driver that another GPU stack has put into this container."""
     hook_dir: Path | None = None
     """The folder to install CDI hooks in, which the runtime sees at the same path. None means no hooks."""
     may_load_modules: bool = False
-    """Whether an adapter may load a kernel module that containers need. Only the agent allows that."""
+    """Whether a backend may load a kernel module that containers need. Only the agent allows that."""
 
     def __post_init__(self) -> None:
         if not (self.root / "sys").is_dir():
             raise GpuyardError(f"{self.root} is not a host root: it has no sys folder")
 
     def path(self, name: str) -> Path:
+        """Return where this process sees the host's path `name`."""
         return _join(self.root, name)
 
     def runtime_path(self, path: Path) -> str:
+        """Return where the container runtime sees a path that `path` returned."""
         return str((self.runtime_root or self.root) / path.relative_to(self.root))
 
     def machine(self) -> MachineInfo:
         product = none_if_placeholder(read_text(self.path("/sys/class/dmi/id/product_name")))
+        kernel = read_text(self.path("/proc/sys/kernel/osrelease"))
+        return MachineInfo(product, self._is_bare_metal(product), self._os(), kernel)
+
+    def _is_bare_metal(self, product: str | None) -> bool | None:
         flags = re.search(r"^flags\s*:(.*)", read_text(self.path("/proc/cpuinfo")) or "", re.MULTILINE)
-        # Only x86 has that flag. Elsewhere a guest's name may give it away, but nothing proves bare metal.
-        guest = re.search("virtual|kvm|qemu", product or "", re.IGNORECASE)
-        bare_metal = "hypervisor" not in flags[1].split() if flags else False if guest else None
-        return MachineInfo(
-            product, bare_metal, self._os(), read_text(self.path("/proc/sys/kernel/osrelease"))
-        )
+        if flags:
+            return "hypervisor" not in flags[1].split()
+        # Only x86 has those flags. Elsewhere a name can reveal a guest, but nothing proves bare metal.
+        if re.search("virtual|kvm|qemu", product or "", re.IGNORECASE):
+            return False
+        return None
 
     def _os(self) -> str | None:
         path = resolve(self.root, "/etc/os-release") or resolve(self.root, "/usr/lib/os-release")
@@ -59,7 +67,7 @@ class Host:
 
 
 def read_text(path: Path) -> str | None:
-    """A sysfs or procfs value; None if it is absent, empty or unreadable."""
+    """Return a value from sysfs or procfs, or None if it is absent, empty or unreadable."""
     try:
         with path.open("rb") as file:
             return file.read(_MAX_ATTRIBUTE_BYTES).decode(errors="replace").strip() or None
@@ -76,6 +84,7 @@ def read_int(path: Path, base: int = 10) -> int | None:
 
 
 def list_names(folder: Path) -> list[str]:
+    """Return the sorted names in a folder, or none if it cannot be read."""
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -83,28 +92,34 @@ def list_names(folder: Path) -> list[str]:
 
 
 def resolve(root: Path, name: str) -> Path | None:
-    """Follow links as if `root` were `/`: an absolute link in a driver's root stays inside it."""
-    pending, done, links = name.split("/"), list[str](), 0
+    """Follow links as if `root` were `/`, so that they cannot lead out of it. Return None if it is absent."""
+    pending = name.split("/")
+    resolved: list[str] = []
+    links = 0
     while pending:
         part = pending.pop(0)
-        if part in ("", ".", ".."):
-            done = done[:-1] if part == ".." else done
+        if part in ("", "."):
+            continue
+        if part == "..":
+            resolved = resolved[:-1]
             continue
         try:
-            target = os.readlink("/".join((str(root), *done, part)))
+            target = os.readlink("/".join((str(root), *resolved, part)))
         except OSError as error:
-            if error.errno != errno.EINVAL:  # That one means: it is there, and is no link.
+            if error.errno != errno.EINVAL:  # EINVAL means that the file exists and is not a link.
                 return None
-            done.append(part)
+            resolved.append(part)
             continue
-        if (links := links + 1) > _MAX_LINKS:
+        links += 1
+        if links > _MAX_LINKS:
             return None
-        done = [] if target.startswith("/") else done
-        pending[:0] = target.split("/")
-    return root.joinpath(*done)
+        if target.startswith("/"):
+            resolved = []
+        pending = target.split("/") + pending
+    return root.joinpath(*resolved)
 
 
 @lru_cache(maxsize=4096)
 def _join(root: Path, name: str) -> Path:
-    """Building a Path takes longer than reading the file."""
+    """Join two paths. This is cached, because building a Path takes longer than reading a sysfs file."""
     return root / name.lstrip("/")

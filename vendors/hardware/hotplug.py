@@ -1,4 +1,4 @@
-"""Kernel events that say a GPU came, went, was bound to another driver or is wedged."""
+"""Listens for the kernel events that say a GPU came, went, was bound to another driver or is wedged."""
 
 import asyncio
 import logging
@@ -13,9 +13,9 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def watch_uevents(*listeners: Callable[[Mapping[str, str]], None]) -> Iterator[None]:
-    """Call `listeners` on the running loop at each event. A container may get none, so rescan as well."""
+    """Call `listeners` on the running loop for each event. A container may get none, so rescan too."""
     try:
-        # The kernel's events, not udevd's: those never reach a pod's network namespace.
+        # Listen to the kernel and not to udevd, whose events never reach a pod's network namespace.
         monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
         monitor.filter_by("pci")
         monitor.filter_by("drm")

@@ -1,4 +1,4 @@
-"""The PCI bus, from sysfs. Discovery starts here, so a card with no working driver is still seen."""
+"""Reads the PCI bus from sysfs. Discovery starts here, so that a GPU with no working driver is still seen."""
 
 import os
 import re
@@ -21,14 +21,15 @@ _SERIAL_CAPABILITY = 0x0003
 
 
 class Bus:
-    """One vendor's functions on the bus."""
+    """Finds one vendor's display and accelerator devices on the PCI bus."""
 
     def __init__(self, host: Host, vendor_id: int) -> None:
         self._host = host
         self._vendor_id = vendor_id
-        # A server has hundreds of functions, and rereading them all would be most of the agent's idle CPU.
-        # The entry of one that was removed and added again has another inode.
-        self._passed_over: set[tuple[str, int]] = set()
+        # A server has hundreds of PCI functions, and rereading them all would be most of the agent's idle
+        # CPU. So each is remembered by its address and inode. A function that is removed and added again gets
+        # a new inode.
+        self._ignored: set[tuple[str, int]] = set()
         self._found: dict[tuple[str, int], PciDevice] = {}
 
     def display_devices(self) -> list[PciDevice]:
@@ -37,20 +38,23 @@ class Bus:
                 entries = {(entry.name, entry.inode()) for entry in listing}
         except OSError:
             return []
-        self._passed_over &= entries
-        known, self._found = self._found, {}
-        for address, inode in entries - self._passed_over:
-            if (device := known.get((address, inode))) and device.binding == binding(self._host, address):
+        self._ignored &= entries
+        known = self._found
+        self._found = {}
+        for address, inode in entries - self._ignored:
+            device = known.get((address, inode))
+            if device and device.binding == binding(self._host, address):
                 self._found[address, inode] = device
                 continue
             path = folder(self._host, address)
-            vendor_id, class_code = read_int(path / "vendor", 16), _class_code(path)
+            vendor_id = read_int(path / "vendor", 16)
+            class_code = _class_code(path)
             if vendor_id is None or class_code is None or pci_address(address) != address:
                 continue
             if vendor_id == self._vendor_id and class_code >> 16 in _DISPLAY_CLASSES:
                 self._found[address, inode] = self._read(address, class_code >> 8)
             else:
-                self._passed_over.add((address, inode))
+                self._ignored.add((address, inode))
         return sorted(self._found.values(), key=lambda device: pci_order(device.address))
 
     def _read(self, address: str, class_code: int) -> PciDevice:
@@ -66,7 +70,7 @@ class Bus:
             class_code=class_code,
             root=root[1] if root else None,
             numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
-            # Read before the driver's name: a rebind in between then shows as one more change.
+            # Read the binding before the driver's name, so that a rebind in between shows as another change.
             binding=binding(self._host, address),
             driver=driver(self._host, address) or _from_uevent(path, r"DRIVER=([\w-]+)"),
             iommu=self._iommu(address),
@@ -74,16 +78,23 @@ class Bus:
 
     def _iommu(self, address: str) -> Iommu | None:
         group = _link(folder(self._host, address) / "iommu_group").rpartition("/")[2]
-        if not group.isdecimal() or any(
-            is_display(self._host, own) for own in iommu_group_peers(self._host, address)
-        ):
+        if not group.isdecimal():
             return None
+        if any(is_display(self._host, peer) for peer in iommu_group_peers(self._host, address)):
+            return None
+        has_iommufd = self._host.path("/sys/class/misc/iommu").exists()
+        return Iommu(int(group), has_iommufd, self._addressable_mib(address))
+
+    def _addressable_mib(self, address: str) -> int | None:
+        """Return the total size of the device's memory windows (BARs), rounded up to a power of two."""
+        size = 0
         # Each of the first six lines has a window's start, end and flags.
-        table = (read_text(folder(self._host, address) / "resource") or "").splitlines()[:6]
-        windows = [[int(number, 16) for number in re.findall("0x[0-9a-f]{16}", line)] for line in table]
-        size = sum(own[1] - own[0] + 1 for own in windows if len(own) == 3 and own[2] & _MEMORY_WINDOW) // MIB
-        rounded = 1 << (size - 1).bit_length() if size > 0 else None
-        return Iommu(int(group), self._host.path("/sys/class/misc/iommu").exists(), rounded)
+        for line in (read_text(folder(self._host, address) / "resource") or "").splitlines()[:6]:
+            match [int(number, 16) for number in re.findall("0x[0-9a-f]{16}", line)]:
+                case [start, end, flags] if flags & _MEMORY_WINDOW:
+                    size += end - start + 1
+        mib = size // MIB
+        return 1 << (mib - 1).bit_length() if mib > 0 else None
 
 
 def folder(host: Host, address: str) -> Path:
@@ -95,8 +106,8 @@ def driver(host: Host, address: str) -> str | None:
 
 
 def iommu_group_peers(host: Host, address: str) -> list[str]:
-    """The others in its IOMMU group."""
-    return [own for own in list_names(folder(host, address) / "iommu_group/devices") if own != address]
+    """Return the addresses of the other devices in the device's IOMMU group."""
+    return [peer for peer in list_names(folder(host, address) / "iommu_group/devices") if peer != address]
 
 
 def is_display(host: Host, address: str) -> bool:
@@ -104,7 +115,10 @@ def is_display(host: Host, address: str) -> bool:
 
 
 def binding(host: Host, address: str) -> int | None:
-    """The kernel makes a new `driver` link at each bind, and does not reuse its inode number."""
+    """Return a number that identifies the current binding of the device's driver.
+
+    The kernel creates a new `driver` link at each bind, and does not reuse its inode number.
+    """
     try:
         return host.path(f"{_DEVICES}/{address}/driver").lstat().st_ino
     except OSError:
@@ -112,6 +126,7 @@ def binding(host: Host, address: str) -> int | None:
 
 
 def driver_problem(device: PciDevice, *drivers: str) -> Unavailability | None:
+    """Return why the device is unavailable, unless one of `drivers` is bound to it."""
     if device.driver in drivers:
         return None
     bound = f"the {device.driver} driver is bound" if device.driver else "no kernel driver is bound"
@@ -119,7 +134,10 @@ def driver_problem(device: PciDevice, *drivers: str) -> Unavailability | None:
 
 
 def drm_paths(host: Host, address: str) -> tuple[str, ...]:
-    """The card and render nodes. Their numbers are unrelated, and change on a reboot or rebind."""
+    """Return the paths of the card and render nodes.
+
+    Their numbers are unrelated to each other, and change on a reboot or a rebind.
+    """
     names = list_names(host.path(f"{_DEVICES}/{address}/drm"))
     return tuple(f"/dev/dri/{name}" for name in names if re.fullmatch(r"(card|renderD)[0-9]+", name))
 
@@ -131,13 +149,14 @@ def drm_nodes(host: Host, address: str) -> tuple[DeviceNode, ...]:
         node = device_node(path, folder(host, address) / "drm" / name)
         by_path = f"{BY_PATH}/pci-{address}-{'card' if name.startswith('card') else 'render'}"
         nodes.append(node)
-        # CDI has no links. A second node, unlike a mount of the host's link, opens for any user.
+        # CDI cannot create links. A second node, unlike a mount of the host's link, opens for any user.
         if host.path(by_path).is_symlink():
             nodes.append(DeviceNode(by_path, node.major, node.minor))
     return tuple(nodes)
 
 
 def device_node(path: str, sysfs: Path) -> DeviceNode:
+    """Return the node at `path`, with the device number from the `dev` file in the folder `sysfs`."""
     match = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", read_text(sysfs / "dev") or "")
     if not match:
         raise GpuyardError(f"{path} is missing: {sysfs / 'dev'} gives no device number for it")
@@ -145,13 +164,14 @@ def device_node(path: str, sysfs: Path) -> DeviceNode:
 
 
 def device_serial(host: Host, address: str) -> str | None:
-    """The PCIe Device Serial Number. Reading config space wakes the card, and needs CAP_SYS_ADMIN."""
+    """Return the PCIe Device Serial Number. Reading it wakes the GPU, and needs CAP_SYS_ADMIN."""
     try:
         with (folder(host, address) / "config").open("rb") as file:
             config = file.read(4096)
     except OSError:
         return None
-    offset, seen = _EXTENDED_CAPABILITIES, set[int]()
+    offset = _EXTENDED_CAPABILITIES
+    seen: set[int] = set()
     while _EXTENDED_CAPABILITIES <= offset <= len(config) - 12 and offset not in seen:
         seen.add(offset)
         header, serial = struct.unpack_from("<IQ", config, offset)
@@ -162,7 +182,7 @@ def device_serial(host: Host, address: str) -> str | None:
 
 
 def is_placeholder(number: int) -> bool:
-    """Whether each half of a 64-bit identifier is all zeros or all ones, as an unprogrammed register is."""
+    """Return whether each half of a 64-bit ID is all zeros or all ones, like an unprogrammed register."""
     # A serial in the EUI-64 form has FF-FF or FF-FE in its middle, even around an empty MAC address.
     empty_eui = number in (0x000000FFFF000000, 0x000000FFFE000000)
     return empty_eui or set(divmod(number, 2**32)) <= {0, 2**32 - 1}
@@ -183,7 +203,7 @@ def _device_id(path: Path) -> int | None:
 
 
 def _from_uevent(path: Path, line: str) -> str | None:
-    """The uevent file repeats facts that a copy of sysfs often lacks, such as the driver's link."""
+    """Search the uevent file, which repeats facts that a copy of sysfs often lacks, such as the driver."""
     text = (read_text(path / "uevent") or "").removeprefix("\ufeff").lower()
     match = re.search(rf"^{line}\s*$", text, re.MULTILINE | re.IGNORECASE)
     return match[1] if match else None

@@ -1,4 +1,4 @@
-"""Platforms whose GPUs are not on the PCI bus, where discovery starts."""
+"""Recognizes the platforms that gpuyard cannot serve, because their GPUs are not on the PCI bus."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ _JETSON_FILES = ("/etc/nv_tegra_release", "/dev/nvgpu", "/dev/nvhost-gpu")
 
 
 def unsupported(host: Host) -> str | None:
-    """A sentence that names the platform, if it is one whose GPUs we cannot serve."""
+    """Return a sentence that names the platform, if it is one whose GPUs gpuyard cannot serve."""
     name = unsupported_name(host)
     return name and {"WSL": _WSL, "Jetson": _JETSON}[name]
 

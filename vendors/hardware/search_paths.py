@@ -1,4 +1,4 @@
-"""Where a system says that its libraries and programs are. Every folder is a path inside `root`."""
+"""Finds the folders in which a system keeps its libraries and programs. Each is a path inside `root`."""
 
 import os
 import re
@@ -32,7 +32,7 @@ _WITHOUT_BINARIES = re.compile(r"share|include|src|modules|firmware|node_modules
 
 
 def loader_folders(root: Path, library: re.Pattern[str]) -> list[str]:
-    """The folders where the loader's cache has such a library, and then those that it is told to search."""
+    """Return the folders where ld.so.cache has a matching library, then those that ld.so searches."""
     cached = []
     with suppress(OSError), (resolve(root, "/etc/ld.so.cache") or root).open("rb") as file:
         cached = os.fsdecode(file.read(_MAX_CACHE_BYTES)).split("\0")
@@ -45,18 +45,19 @@ def loader_folders(root: Path, library: re.Pattern[str]) -> list[str]:
 
 
 def program_folders(root: Path, services: str) -> list[str]:
-    """The folders on PATH, and those of the programs that the systemd units which match `services` run."""
+    """Return the folders on PATH, and those of the programs that matching systemd units run."""
     units = (text for folder in _UNIT_FOLDERS for text in _texts(root, f"{folder}/{services}"))
     commands = (path for text in units for path in re.findall(r"(?m)^\s*Exec\w+\s*=[\s\"@:+!-]*(/\S+)", text))
     return [*_variable(root, "PATH"), *(str(PurePosixPath(path).parent) for path in commands)]
 
 
 def matching(root: Path, pattern: str) -> list[str]:
-    """Only the last part of `pattern` may have wildcards."""
+    """Expand a glob pattern inside `root`. Only the last part of `pattern` may have wildcards."""
     folder, _, wanted = pattern.rpartition("/")
     if not re.search(r"[*?[]", wanted):
         return [pattern]
-    names = list_names(real) if (real := resolve(root, folder)) else []
+    real = resolve(root, folder)
+    names = list_names(real) if real else []
     return [f"{folder}/{name}" for name in names if fnmatchcase(name, wanted)]
 
 
@@ -66,7 +67,8 @@ def folders_with(root: Path, tops: Iterable[str], is_wanted: Callable[[str], boo
     The agent runs what is found, so it enters no folder that another user owns or that anyone may write to.
     """
     level = [str(real) for top in tops if (real := resolve(root, top))]
-    found, budget = [], _MAX_ENTRIES
+    found = []
+    budget = _MAX_ENTRIES
     for _ in range(_MAX_DEPTH):
         deeper = []
         for folder in level:
@@ -92,6 +94,7 @@ def _trusted_entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _configured_folders(root: Path) -> Iterator[str]:
+    """Yield the folders that /etc/ld.so.conf and the files which it includes name."""
     files = ["/etc/ld.so.conf"]
     for name in files:  # The list grows as files include others.
         for line in "".join(_texts(root, name)).splitlines():
@@ -105,8 +108,12 @@ def _configured_folders(root: Path) -> Iterator[str]:
 
 
 def _variable(root: Path, name: str) -> Iterator[str]:
-    """No shell is run, so only the absolute paths that an assignment spells out count."""
-    for text in (text for pattern in _ENVIRONMENT_FILES for text in _texts(root, pattern)):
+    """Yield the folders that the system assigns to a variable such as PATH.
+
+    No shell is run, so only the absolute paths that an assignment spells out count.
+    """
+    texts = (text for pattern in _ENVIRONMENT_FILES for text in _texts(root, pattern))
+    for text in texts:
         for value in re.findall(rf"(?m)^[^#\n]*?\b{name}=(.*)", text.replace("\0", "\n")):
             yield from _ABSOLUTE_PATH.findall(value.partition("#")[0])
 

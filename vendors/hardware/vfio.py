@@ -1,4 +1,4 @@
-"""Moves a card between its own driver and VFIO, and names the nodes of one that is on VFIO."""
+"""Moves a GPU between its vendor's kernel driver and VFIO, and lists the device nodes of a GPU on VFIO."""
 
 import os
 import time
@@ -20,55 +20,66 @@ _DRIVERS = "/sys/bus/pci/drivers"
 _NOT_LOADED = "the driver {0} is not loaded: run `modprobe {0}` on the node"
 _BRIDGE = 0x0604
 _POLL_SECONDS = 0.02
-# A process that has just been killed takes a moment to let go.
+# A process that has just been killed takes a moment to close its files.
 _LINGER_SECONDS = 2
 
 
 def nodes(host: Host, gpu: Gpu, wanted: VfioNodes) -> tuple[DeviceNode, ...]:
-    places = _places(host, gpu)
+    """Return the wanted VFIO device nodes of a GPU that is bound to VFIO."""
+    places = _node_locations(host, gpu)
     if missing := [str(flag.name).lower() for flag in wanted if flag not in places]:
         raise GpuyardError(f"the kernel has made no VFIO {missing[0]} node for {gpu.address}")
     return tuple(pci.device_node(*places[flag]) for flag in wanted)
 
 
 def device_paths(host: Host, gpu: Gpu) -> list[str]:
+    """Return the paths of the VFIO nodes that belong to this GPU alone."""
     return [
-        path for flag, (path, _) in _places(host, gpu).items() if flag & (VfioNodes.GROUP | VfioNodes.DEVICE)
+        path
+        for flag, (path, _) in _node_locations(host, gpu).items()
+        if flag & (VfioNodes.GROUP | VfioNodes.DEVICE)
     ]
 
 
 def passthrough_blocker(host: Host, gpu: Gpu) -> str | None:
-    """To passing it through, as far as that is quick to tell."""
+    """Return why the GPU cannot be passed through, as far as that is quick to tell."""
     if not (pci.folder(host, gpu.address) / "iommu_group").exists():
         return f"{gpu.address} is in no IOMMU group; turn the IOMMU on"
-    for other in pci.iommu_group_peers(host, gpu.address):
-        bound, class_code = pci.driver(host, other), read_int(pci.folder(host, other) / "class", 16) or 0
-        harmless = bound in (None, "pci-stub") or "vfio" in str(bound) or class_code >> 8 == _BRIDGE
-        if pci.is_display(host, other) or not harmless:
-            what = "is a GPU too" if pci.is_display(host, other) else f"is bound to {bound}"
-            return f"{other} shares the IOMMU group of {gpu.address}, and {what}"
+    for peer in pci.iommu_group_peers(host, gpu.address):
+        if pci.is_display(host, peer):
+            return f"{peer} shares the IOMMU group of {gpu.address}, and is a GPU too"
+        bound = pci.driver(host, peer)
+        is_bridge = (read_int(pci.folder(host, peer) / "class", 16) or 0) >> 8 == _BRIDGE
+        if bound and bound != "pci-stub" and "vfio" not in bound and not is_bridge:
+            return f"{peer} shares the IOMMU group of {gpu.address}, and is bound to {bound}"
     loaded = any("vfio" in name for name in list_names(host.path(_DRIVERS)))
     return None if loaded else _NOT_LOADED.format(GENERIC)
 
 
 def choose_driver(host: Host, gpu: Gpu, preferred: str | None = None) -> str:
-    """The driver to bind it to. Raises if it cannot be passed through, before anything is touched."""
-    if ((folder := pci.folder(host, gpu.address)) / "virtfn0").exists():
+    """Return the VFIO driver to bind the GPU to, or raise why it cannot be passed through.
+
+    This changes nothing on the host.
+    """
+    folder = pci.folder(host, gpu.address)
+    if (folder / "virtfn0").exists():
         raise GpuyardError(f"{gpu.address} has virtual functions")
     if reason := passthrough_blocker(host, gpu):
         raise GpuyardError(reason)
     loaded = {name.replace("-", "_"): name for name in list_names(host.path(_DRIVERS))}
-    names = (preferred, GENERIC) if preferred else (_variant(host, folder) or GENERIC,)
-    if found := [loaded[key] for name in names if (key := name.replace("-", "_")) in loaded]:
-        return found[0]
+    names = (preferred, GENERIC) if preferred else (_variant_driver(host, folder) or GENERIC,)
+    for name in names:
+        if driver := loaded.get(name.replace("-", "_")):
+            return driver
     raise GpuyardError(_NOT_LOADED.format(names[-1]))
 
 
 def processes_using(host: Host, paths: Collection[str]) -> dict[int, str]:
-    """The names of the host's processes that have any of these nodes open, by PID."""
+    """Return the names of the host's processes that have any of these device nodes open, by PID."""
 
     def links(pid: str) -> Iterator[str]:
-        for number in list_names(descriptors := host.path("/proc") / pid / "fd"):
+        descriptors = host.path("/proc") / pid / "fd"
+        for number in list_names(descriptors):
             with suppress(OSError):
                 yield os.readlink(f"{descriptors}/{number}").removesuffix(" (deleted)")  # noqa: PTH115
 
@@ -79,14 +90,16 @@ def processes_using(host: Host, paths: Collection[str]) -> dict[int, str]:
 
 
 def rebind(host: Host, gpu: Gpu, drivers: Sequence[str]) -> None:
-    """To the first of `drivers` that takes it, or else back to the one that it had. It blocks."""
-    if (before := pci.driver(host, gpu.address)) in drivers:
+    """Bind the GPU to the first of `drivers` that accepts it, or else back to its old driver. This blocks."""
+    before = pci.driver(host, gpu.address)
+    if before in drivers:
         return None
-    if not (loaded := [name for name in drivers if host.path(f"{_DRIVERS}/{name}").is_dir()]):
+    loaded = [name for name in drivers if host.path(f"{_DRIVERS}/{name}").is_dir()]
+    if not loaded:
         raise GpuyardError(f"the driver {' or '.join(drivers)} is not loaded")
     _wait_until_closed(host, gpu)
     if before:
-        _ask(host, gpu.address, before, "unbind")
+        _request(host, gpu.address, before, "unbind")
     for name in loaded:
         try:
             return _bind(host, gpu.address, name)
@@ -99,7 +112,7 @@ def rebind(host: Host, gpu: Gpu, drivers: Sequence[str]) -> None:
 
 
 def _wait_until_closed(host: Host, gpu: Gpu) -> None:
-    """Unbinding a card that is open would wait in the kernel for ever."""
+    """Raise unless the GPU is soon closed. Unbinding an open GPU would block in the kernel for ever."""
     paths = {
         *gpu.nodes,
         *pci.drm_paths(host, gpu.address),
@@ -115,10 +128,11 @@ def _wait_until_closed(host: Host, gpu: Gpu) -> None:
 
 def _bind(host: Host, address: str, driver: str) -> None:
     _write(pci.folder(host, address) / "driver_override", driver if "vfio" in driver else "\n")
-    _ask(host, address, driver, "bind")
+    _request(host, address, driver, "bind")
 
 
-def _ask(host: Host, address: str, driver: str, verb: str) -> None:
+def _request(host: Host, address: str, driver: str, verb: str) -> None:
+    """Ask a driver to bind or unbind the device, and wait until it has."""
     _write(host.path(f"{_DRIVERS}/{driver}/{verb}"), address)
     deadline = time.monotonic() + host.driver_timeout
     while pci.driver(host, address) != (driver if verb == "bind" else None):  # A probe may be asynchronous.
@@ -134,27 +148,29 @@ def _write(path: Path, text: str) -> None:
         raise GpuyardError(f"cannot write to {path.parent.name}/{path.name}: {error.strerror}") from None
 
 
-def _variant(host: Host, folder: Path) -> str | None:
-    """The module that the kernel has for just this model, as for a Grace superchip."""
-    own, release = read_text(folder / "modalias"), read_text(host.path("/proc/sys/kernel/osrelease"))
+def _variant_driver(host: Host, folder: Path) -> str | None:
+    """Return the VFIO module that the kernel has for this very model, as for a Grace superchip."""
+    modalias = read_text(folder / "modalias")
+    release = read_text(host.path("/proc/sys/kernel/osrelease"))
     with (
         suppress(OSError),
         host.path(f"/lib/modules/{release}/modules.alias").open(errors="replace") as table,
     ):
         for words in (line.split() for line in table if line.startswith("alias vfio_pci:v0")):
-            if len(words) == 3 and fnmatchcase(f"vfio_{own}", words[1]):
+            if len(words) == 3 and fnmatchcase(f"vfio_{modalias}", words[1]):
                 return words[2]
     return None
 
 
-def _places(host: Host, gpu: Gpu) -> dict[VfioNodes, tuple[str, Path]]:
-    """Each node's path, and the sysfs folder that has its number."""
+def _node_locations(host: Host, gpu: Gpu) -> dict[VfioNodes, tuple[str, Path]]:
+    """Return each VFIO node's path, and the sysfs folder that has its device number."""
     found = {
         VfioNodes.CONTAINER: ("/dev/vfio/vfio", host.path("/sys/class/misc/vfio")),
         VfioNodes.IOMMUFD: ("/dev/iommu", host.path("/sys/class/misc/iommu")),
     }
     if iommu := gpu.pci.iommu:
         found[VfioNodes.GROUP] = f"/dev/vfio/{iommu.group}", host.path(f"/sys/class/vfio/{iommu.group}")
-    for name in list_names(folder := pci.folder(host, gpu.address) / "vfio-dev"):
+    folder = pci.folder(host, gpu.address) / "vfio-dev"
+    for name in list_names(folder):
         found[VfioNodes.DEVICE] = f"/dev/vfio/devices/{name}", folder / name
     return found

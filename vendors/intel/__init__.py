@@ -1,1 +1,1 @@
-"""Intel GPUs."""
+"""Intel GPUs, on the kernel drivers i915 and xe."""

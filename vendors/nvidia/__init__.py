@@ -1,1 +1,1 @@
-"""NVIDIA GPUs."""
+"""NVIDIA GPUs, on NVIDIA's own kernel driver."""

@@ -1,4 +1,7 @@
-"""The file that `gpuyard selftest --save` writes. It is read as a stranger's, so every path has a pattern."""
+"""The file that `gpuyard selftest --save` writes, and from which the simulator can replay a host.
+
+A bundle may come from anyone, so every path in it must match a pattern, and every size has a limit.
+"""
 
 import json
 import math
@@ -42,7 +45,7 @@ CARD_FILES = (
     "tile*/gt*/gtidle/*",
     "*.mei-gsc*.*/mei/mei*/fw_ver",
 )
-"""The only files of a card's sysfs folder that a bundle may hold, as glob patterns."""
+"""The only files of a GPU's sysfs folder that a bundle may contain, as glob patterns."""
 CARD_FILE = "|".join(re.escape(glob).replace(r"\*", "[a-z0-9_]{0,40}") for glob in CARD_FILES)
 DRM_NODE = r"/dev/dri/(?:card|renderD)[0-9]{1,3}"
 DEVICE_NODE = rf"{DRM_NODE}|/dev/nvidia(?:[0-9]{{1,3}}|ctl|-uvm|-uvm-tools)"
@@ -76,7 +79,7 @@ class RecordedGpu(BaseModel):
     nvml_problem: Unavailability | None = None
     device_serial: Annotated[str, _matching("[0-9a-f]{2}(-[0-9a-f]{2}){7}")] | None = None
     queried_memory_mib: int | None = None
-    """What the DRM driver's ioctl gave."""
+    """The size of the memory as the DRM driver's ioctl reported it."""
 
 
 class RecordedNvidia(BaseModel):
@@ -138,14 +141,16 @@ def _parse(data: bytes) -> Bundle:
     _check_scalars(document)
     bundle = Bundle.model_validate(document)
     if len({card.address for card in bundle.cards}) < len(bundle.cards):
-        raise ValueError("two of its cards have the same PCI address")
+        raise ValueError("two of its GPUs have the same PCI address")
     return bundle
 
 
 def _check_scalars(value: object) -> None:
-    """JSON allows numbers that no driver gives, and escapes that are no characters."""
-    if isinstance(value, dict | list):
-        for inner in [*value, *value.values()] if isinstance(value, dict) else value:
+    """Reject numbers that no driver reports, and escapes that are not characters. JSON allows both."""
+    if isinstance(value, dict):
+        _check_scalars([*value, *value.values()])
+    elif isinstance(value, list):
+        for inner in value:
             _check_scalars(inner)
     elif isinstance(value, int | float) and not (abs(value) < 2**64 and math.isfinite(value)):
         raise ValueError("it has a number that does not fit in 64 bits")

@@ -1,21 +1,21 @@
-"""What `gpuyard selftest` needs to know of a vendor, beyond its adapter."""
+"""`Inspector`: what `gpuyard selftest` needs from a vendor in addition to its `HardwareBackend`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.validation_stages import StageSkipped
 from gpuyard.vendors.backend import HardwareBackend
-from gpuyard.vendors.hardware.host import Host
+from gpuyard.vendors.hardware.host import Host, resolve
 
-if TYPE_CHECKING:  # The bundle holds findings, so it imports this module.
+if TYPE_CHECKING:  # A bundle contains findings, so its module imports this one.
     from gpuyard.vendors.selftest.bundle import Bundle
 
 Facts = Mapping[str, object]
-"""What does not change from one moment to the next, by a name for people. An unknown one is None."""
+"""The properties of a GPU that do not change over time, by a name for people. An unknown one is None."""
 
 
 class Outcome(StrEnum):
@@ -27,57 +27,78 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check of the selftest."""
+
     vendor: str | None
     check: str
     gpu: str | None
-    """A PCI address, if it concerns one GPU."""
+    """The PCI address, if the check concerns one GPU."""
     result: Outcome
     message: str
 
 
 @dataclass(frozen=True)
 class ToolReading:
-    """What the vendor's tool says of one GPU."""
+    """What the vendor's command-line tool reports about one GPU."""
 
     facts: Facts = field(default_factory=dict)
     memory_mib: int | None = None
     values: Mapping[str, float] = field(default_factory=dict)
-    """By Measure."""
+    """The sensors' values, by Measure."""
     problem: str | None = None
-    """Why the tool could not read it."""
+    """Why the tool could not read the GPU."""
 
 
-class Inspector(Protocol):
-    """It is made from a Host and that vendor's adapter, and changes nothing on the host."""
+class Inspector:
+    """Lets the selftest compare gpuyard's view of the GPUs with that of the vendor's own tool.
 
-    tool: str
-    reads_same_interface: bool
-    """Whether the tool asks the interface that we ask, so that each must have all that the other has."""
-    memory_tolerance: float
-    """The share by which the tool's size of a card's memory may differ from ours."""
+    An inspector changes nothing on the host. This base class serves for a vendor that has no such tool.
+    """
+
+    tool: str = "the vendor's tool"
+    reads_same_interface: bool = False
+    """Whether the tool uses the driver interface that we use, so that a fact which we lack is a failure."""
+    memory_tolerance: float = 0.0
+    """The fraction by which the tool's figure for a GPU's memory may differ from ours."""
+
+    def __init__(self, host: Host, backend: HardwareBackend) -> None:
+        self._host = host
 
     async def query_tool(self) -> Mapping[str, ToolReading]:
-        """By PCI address, in bounded time. Raises Skip if the tool is optional, or GpuyardError."""
+        """Run the tool with a deadline, and return its readings by PCI address.
+
+        Raise StageSkipped if the tool is optional and absent, and GpuyardError if it fails.
+        """
+        raise StageSkipped("gpuyard knows no tool of this vendor to compare with")
 
     def facts(self, gpu: Gpu) -> Facts:
-        """Ours, under the names that the tool's have."""
+        """Return our facts about the GPU, under the names that `query_tool` uses."""
+        return {}
 
     def inaccessible_reason(self, gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
-        """The reason, if the GPU is on the bus but was not given to this container."""
+        """Return a reason if the GPU is on the PCI bus but was not given to the selftest's container."""
+        return None
 
     def find_node(self, path: str) -> Path | None:
-        """Where the host has the device node that a container gets as `path`."""
+        """Return where the host has the device node that a container gets as `path`."""
+        return resolve(self._host.root, path)
 
     def is_essential(self, path: str) -> bool:
-        """Whether a host on which the GPUs work must have this device node."""
+        """Return whether a host on which the GPUs work must have this device node."""
+        return False
 
     def validator_environment(self, devices: Sequence[Gpu], folder: Path) -> Mapping[str, str]:
-        """The variables that give the validator the host's driver, through `folder`. May raise Skip."""
+        """Return the variables that give the validator the host's driver, or raise StageSkipped.
+
+        `folder` is an empty folder, which may be filled with links to the driver's files.
+        """
+        return {}
 
     def record(self, bundle: "Bundle") -> None:
-        """Add what only this vendor knows. The bundle has its cards already."""
+        """Add this vendor's own data to a bundle, which already lists the GPUs."""
 
 
-def inspector_of(vendor: str, host: Host, adapter: HardwareBackend) -> Inspector:
-    made: Inspector = import_module(f"gpuyard.vendors.{vendor}.hardware.inspector").INSPECTOR(host, adapter)
-    return made
+def inspector_of(vendor: str, host: Host, backend: HardwareBackend) -> Inspector:
+    from gpuyard.vendors import registry
+
+    return registry.inspector(vendor, host, backend)

@@ -1,4 +1,4 @@
-"""Which card, if any, is blamed when a driver is slow or does not answer."""
+"""Which GPU, if any, is blamed when a driver is slow or does not answer."""
 
 import asyncio
 import os
@@ -125,7 +125,7 @@ def test_processes_that_two_cards_keep_from_dying_leave_the_others_readable(simu
 
 @pytest.fixture
 def blocked_reads(monkeypatch):
-    """Maps an Intel card's address to the number of its next sensor reads that block until the test ends."""
+    """Maps an Intel GPU's address to the number of its next sensor reads that block until the test ends."""
     counts, ended, read = {}, threading.Event(), Sensors.read
 
     def blocking_read(sensors):

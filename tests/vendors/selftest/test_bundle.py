@@ -183,7 +183,7 @@ def test_a_bundles_text_stays_text(tmp_path):
 
 def test_a_uuid_leads_to_no_file_outside_the_host(tmp_path):
     bundle = edited(tmp_path, {"cards.0.nvml.uuid": "../../../../bundle"})
-    replay_bundle.create(tmp_path / "host", bundle).reboot()  # It deletes the files of each card's settings.
+    replay_bundle.create(tmp_path / "host", bundle).reboot()  # It deletes the files of each GPU's settings.
     assert bundle.exists()
 
 

@@ -1,1 +1,1 @@
-"""Intel's hardware, through sysfs and the DRM query ioctl."""
+"""Reads and changes Intel's GPUs, through sysfs and the DRM query ioctl."""

@@ -12,7 +12,7 @@ from gpuyard.vendors.intel.profile.upstream import KERNEL_DRIVERS
 
 
 def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[str, Check]:
-    # Another vendor's card may have one too.
+    # Another vendor's GPU may have a render node too.
     nodes = [node for node in sorted(dev.glob("dri/renderD*")) if _driver(node) in (None, *KERNEL_DRIVERS)]
 
     def injection() -> str:
@@ -35,8 +35,12 @@ def _driver(node: Path) -> str | None:
 
 
 def _memory(node: Path) -> int:
-    """Where sysfs does not say which driver it is, the wrong one's query is just refused."""
-    for driver in [known] if (known := _driver(node)) else KERNEL_DRIVERS:
+    """Return the GPU's memory in bytes.
+
+    If sysfs does not name the driver, try each: a wrong query is refused.
+    """
+    known = _driver(node)
+    for driver in [known] if known else KERNEL_DRIVERS:
         try:
             return device_memory(node, driver).total
         except OSError as error:

@@ -1,4 +1,7 @@
-"""Asks i915 or xe what mainline kernels have no sysfs file for. Each query wakes the card, and may block."""
+"""Queries i915 or xe, by ioctl, for what mainline kernels have no sysfs file for.
+
+Each query wakes the GPU, and may block.
+"""
 
 import ctypes
 import errno
@@ -27,12 +30,12 @@ _MAX_REPLY_BYTES = 65536
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """The card's own memory, in bytes."""
+    """The GPU's own memory, in bytes."""
 
     total: int
-    """It is 0 on an integrated GPU."""
+    """The size, which is 0 on an integrated GPU."""
     used: int | None
-    """It is None where the kernel hides the figure."""
+    """The bytes in use, or None where the kernel hides that figure."""
 
 
 class Engine(NamedTuple):
@@ -42,24 +45,25 @@ class Engine(NamedTuple):
 
 
 def ask_any(nodes: Sequence[Path], ask: Callable[[Path], T]) -> T:
-    """Return the first answer from a card's nodes, or raise the last OSError."""
+    """Return the first answer from a GPU's nodes, or raise the last OSError."""
     failure = OSError("the card has no DRM node")
     # The render node comes first, because opening the card node can make us the display's master.
     for node in sorted(nodes, key=lambda node: node.name.startswith("card")):
         try:
             return ask(node)
         except OSError as error:
-            if error.errno == errno.ECANCELED:  # A wedged card refuses all of its nodes.
+            if error.errno == errno.ECANCELED:  # A wedged GPU refuses all of its nodes.
                 raise
             failure = error
     raise failure
 
 
 def device_memory(node: Path, driver: str) -> DeviceMemory:
-    """Raises OSError."""
+    """Query the size and use of the GPU's own memory, or raise OSError."""
     query = _XE_MEM_REGIONS if driver == "xe" else _I915_MEMORY_REGIONS
     regions = [region for region in _query(node, driver, query, _REGION) if region[0] == _DEVICE_MEMORY]
-    total, figure = sum(region[1] for region in regions), sum(region[2] for region in regions)
+    total = sum(size for _, size, _ in regions)
+    figure = sum(used_or_free for _, _, used_or_free in regions)
     used = figure if driver == "xe" else total - figure
     # Without CAP_PERFMON, both drivers say that nothing is in use. That is never true, as they keep their
     # own page tables and firmware there.
@@ -67,12 +71,12 @@ def device_memory(node: Path, driver: str) -> DeviceMemory:
 
 
 def xe_engines(node: Path) -> list[Engine]:
-    """Raises OSError."""
+    """List the engines of a GPU on xe, or raise OSError."""
     return [Engine(*fields) for fields in _query(node, "xe", _XE_ENGINES, _ENGINE)]
 
 
 def _query(node: Path, driver: str, query: int, entry: struct.Struct) -> list[tuple[int, ...]]:
-    """A reply is a header that starts with a count, and then that many entries."""
+    """Return the entries of the driver's reply, which follow a header that starts with their count."""
     call, header_bytes = (_call_xe, 8) if driver == "xe" else (_call_i915, 16)
     descriptor = os.open(node, os.O_RDWR | os.O_CLOEXEC)
     try:

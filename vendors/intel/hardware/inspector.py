@@ -1,4 +1,4 @@
-"""Intel's part of `gpuyard selftest`."""
+"""Intel's part of `gpuyard selftest`, which compares gpuyard's readings with those of `xpu-smi`."""
 
 import asyncio
 import os
@@ -18,22 +18,22 @@ from gpuyard.vendors.hardware import child_process
 from gpuyard.vendors.hardware.host import Host, read_text, resolve
 from gpuyard.vendors.intel.hardware import xpu_smi
 from gpuyard.vendors.selftest.bundle import Bundle
-from gpuyard.vendors.selftest.inspector import Facts, ToolReading
+from gpuyard.vendors.selftest.inspector import Facts, Inspector, ToolReading
 
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/local/bin", "/bin")
 _SMI_TIMEOUTS = 2
 _LIBRARY_MISSING = 127
 
 
-class IntelInspector:
+class IntelInspector(Inspector):
     tool = "xpu-smi"
-    # The tool also asks the card's firmware, and it leaves out the models that it does not support.
+    # The tool also asks the GPU's firmware, and it leaves out the models that it does not support.
     reads_same_interface = False
     # The kernel keeps a little of the memory for itself, which one side may count and the other not.
     memory_tolerance = 0.03
 
-    def __init__(self, host: Host, adapter: HardwareBackend) -> None:
-        self._host = host
+    def __init__(self, host: Host, backend: HardwareBackend) -> None:
+        super().__init__(host, backend)
         self._answers: dict[str, Any] = {}
 
     async def query_tool(self) -> Mapping[str, ToolReading]:
@@ -43,8 +43,8 @@ class IntelInspector:
             if (address := pci_address(str(device.get("pci_bdf_address"))))
             and re.fullmatch("[0-9]{1,3}", str(device.get("device_id")))
         }
-        cards = await asyncio.gather(*map(self._ask_about, devices.values()))
-        return dict(zip(devices, cards, strict=True))
+        readings = await asyncio.gather(*map(self._ask_about, devices.values()))
+        return dict(zip(devices, readings, strict=True))
 
     def facts(self, gpu: Gpu) -> Facts:
         return {
@@ -60,14 +60,11 @@ class IntelInspector:
             return "this container was given none of its device nodes"
         return None
 
-    def find_node(self, path: str) -> Path | None:
-        return resolve(self._host.root, path)
-
     def is_essential(self, path: str) -> bool:
         return path.startswith("/dev/dri/renderD")
 
     def validator_environment(self, devices: Sequence[Gpu], folder: Path) -> Mapping[str, str]:
-        # With another machine's root, its nodes' numbers would open nothing here, or some other card.
+        # If the host root is another machine's, its device numbers would open nothing here, or another GPU.
         for gpu in devices:
             for node in gpu.nodes:
                 if not Path("/sys/bus/pci/devices", gpu.address, "drm", Path(node).name).exists():
@@ -95,7 +92,8 @@ class IntelInspector:
         return xpu_smi.tool_reading({**device, **details}, stats)
 
     async def _ask(self, arguments: str) -> Mapping[str, Any]:
-        title, seconds = f"`xpu-smi {arguments}`", self._host.driver_timeout * _SMI_TIMEOUTS
+        title = f"`xpu-smi {arguments}`"
+        seconds = self._host.driver_timeout * _SMI_TIMEOUTS
         ended = await child_process.run(title, [self._program(), *arguments.split()], os.environ, seconds)
         if ended.status == _LIBRARY_MISSING:
             raise StageSkipped(f"xpu-smi does not start here: {ended.output_tail}")

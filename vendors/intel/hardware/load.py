@@ -1,7 +1,7 @@
-"""A card's load: the share of the time between two readings for which its busiest GT was not idle.
+"""Measures a GPU's load: the share of the time between two readings for which its busiest GT was not idle.
 
-A GT is a group of engines that powers down as one. A card has one for each tile, and newer cards have
-another for their media engines.
+A GT is Intel's name for a group of engines that powers down as one. A GPU has one for each tile, and newer
+GPUs have another for their media engines.
 """
 
 import time
@@ -15,7 +15,7 @@ from gpuyard.vendors.hardware.host import Host, read_int
 from gpuyard.vendors.intel.hardware import drm, pmu
 from gpuyard.vendors.intel.hardware.runtime_pm import RuntimePm
 
-# The counters move in steps, so a shorter span says little.
+# The counters move in steps, so a shorter interval would give a noisy figure.
 _MIN_SECONDS = 0.5
 _NEVER_IDLE = 0.98
 # A counter that restarts looks to the driver like one that wrapped, and so leaps far ahead of the clock.
@@ -41,10 +41,10 @@ class Load:
         self._load: float | None = None
 
     def find_counters(self) -> bool:
-        """Return whether the card has any. A virtual function has none."""
+        """Look for the GPU's idle counters, and return whether it has any. A virtual function has none."""
         xe = self._folder.glob("tile*/gt*/gtidle/idle_residency_ms")
         i915 = list(self._folder.glob("drm/card*/gt/gt*/rc6_residency_ms"))
-        # Before Linux 5.19, i915 had only one counter, in the card's own folder.
+        # Before Linux 5.19, i915 had only one counter, in the GPU's own folder.
         old_i915 = () if i915 else self._folder.glob("drm/card*/power/rc6_residency_ms")
         files = [(file.parent.parent.name, file) for file in xe]
         files += [(file.parent.name, file) for file in i915] + [("gt0", file) for file in old_i915]
@@ -56,14 +56,19 @@ class Load:
         return bool(self._counters)
 
     def measure(self, pm: RuntimePm) -> float | None:
-        """Return None on the first call, and whenever the counters do not tell."""
-        now, before = time.monotonic(), self._last
+        """Return the load from 0 to 1.
+
+        Return None on the first call, and whenever the counters are unusable.
+        """
+        now = time.monotonic()
+        before = self._last
         if before and now - before.time < _MIN_SECONDS:
             return self._load
-        # Reading a counter would wake a suspended card. A counter that is still at 0 does not work.
+        # Reading a counter would wake a suspended GPU. A counter that is still at 0 does not work.
         counters = {} if pm.suspended else self._counters
         idle_ms = {gt: count for gt, file in counters.items() if (count := read_int(file))}
-        self._last = after = _Reading(now, pm, idle_ms)
+        after = _Reading(now, pm, idle_ms)
+        self._last = after
         load = self._between(before, after) if before else None
         self._load = None if load is None else round(min(max(load, 0.0), 1.0), 3)
         return self._load
@@ -86,7 +91,7 @@ class Load:
 
     def _sample_engines(self, gts: Collection[int]) -> float | None:
         folder = pmu.find(self._host, self._address)
-        # The PMU counts each virtual function's work apart from the card's.
+        # The PMU counts each virtual function's work apart from the GPU's.
         if not folder or (self._folder / "virtfn0").exists():
             return None
         try:
@@ -97,7 +102,7 @@ class Load:
 
 
 def _around_a_suspend(before: RuntimePm, after: RuntimePm, span_ms: float) -> float | None:
-    """The idle counters may run on, stop or restart in a suspend, so the time awake stands in for them."""
+    """Estimate the load from the time awake, as idle counters may run, stop or restart in a suspend."""
     if before.active_ms is None or after.active_ms is None:
         return 0.0 if after.suspended else None
     return (after.active_ms - before.active_ms - (after.autosuspend_ms or 0)) / span_ms

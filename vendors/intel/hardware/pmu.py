@@ -1,6 +1,6 @@
 """Samples the activity of xe's engines through its performance monitoring unit.
 
-While an engine's event is open, the driver keeps the card awake and its GT out of the idle state. So events
+While an engine's event is open, the driver keeps the GPU awake and its GT out of the idle state. So events
 are opened only on a GT that is awake anyway, and only for a moment.
 """
 
@@ -27,14 +27,15 @@ _SAMPLE_SECONDS = 0.1
 
 
 def find(host: Host, address: str) -> Path | None:
-    """Return the folder of the card's PMU, if it counts the engines' activity."""
+    """Return the folder of the GPU's PMU, if it counts the engines' activity."""
     folder = host.path(f"/sys/bus/event_source/devices/xe_{address.replace(':', '_')}")
     return folder if (folder / "events" / _EVENTS[0]).exists() else None
 
 
 def busiest(pmu: Path, engines: Sequence[Engine]) -> float:
-    """Return the share of a moment for which the busiest of the engines ran. Raises OSError."""
-    unit, cpu = _number(pmu / "type", "([0-9]{1,9})"), _number(pmu / "cpumask", "([0-9]{1,9})")
+    """Sample the engines briefly, and return the share of time for which the busiest ran. Raise OSError."""
+    unit = _number(pmu / "type", "([0-9]{1,9})")
+    cpu = _number(pmu / "cpumask", "([0-9]{1,9})")
     events = [_number(pmu / "events" / name, "event=0x([0-9a-f]{1,3})", 16) for name in _EVENTS]
     shifts = {
         field: _number(pmu / "format" / field, "config:([0-9]{1,2})") for field in ("event", *Engine._fields)

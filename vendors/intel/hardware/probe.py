@@ -1,4 +1,4 @@
-"""The facts about a card that its driver has to answer, and so may take for ever to read."""
+"""Reads the facts about a GPU that its driver has to answer for. Any of these reads may block for ever."""
 
 import errno
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def probe(host: Host, device: PciDevice) -> Probe:
 
 
 def _firmware(folder: Path) -> dict[str, str]:
-    """The first line is the running code's, as `<platform>:<version>`."""
+    """Return the firmware's version. The file's first line has the running one, as `<platform>:<version>`."""
     lines = [
         line for file in sorted(folder.glob("*/mei/mei*/fw_ver")) for line in (read_text(file) or "").split()
     ]
@@ -50,7 +50,10 @@ def _firmware(folder: Path) -> dict[str, str]:
 
 
 def _ask_driver(host: Host, device: PciDevice) -> tuple[int | None, bool]:
-    """Its memory in MiB, and whether it is wedged. After the kernel's one event, this is the only sign."""
+    """Return the GPU's memory in MiB, and whether it is wedged.
+
+    The kernel announces a wedged GPU only once. After that, a refused query is the only sign.
+    """
     nodes = [host.path(node) for node in pci.drm_paths(host, device.address)]
     try:
         return drm.ask_any(nodes, partial(drm.device_memory, driver=device.driver or "")).total // MIB, False
@@ -59,9 +62,11 @@ def _ask_driver(host: Host, device: PciDevice) -> tuple[int | None, bool]:
 
 
 def _memory(host: Host, device: PciDevice) -> tuple[int, str]:
+    """Return the memory in MiB and the figure's source, for when the driver cannot be queried."""
     folder = pci.folder(host, device.address)
     files = [*folder.glob("drm/card*/lmem_total_bytes"), *folder.glob("tile*/physical_vram_size_bytes")]
-    if (mib := sum(read_int(file, 0) or 0 for file in files) // MIB) > 0:
+    mib = sum(read_int(file, 0) or 0 for file in files) // MIB
+    if mib > 0:
         return mib, "sysfs"
     # A virtual function has its parent's ID and only a part of its memory.
     model = None if (folder / "physfn").exists() else MODELS.get(device.device_id)

@@ -1,4 +1,4 @@
-"""Reads one card in threads of their own, since any read may block in the driver for ever."""
+"""Reads one GPU in separate threads, because any read may block in the driver for ever."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,11 +14,11 @@ from gpuyard.vendors.intel.hardware.sensors import Sensors
 
 T = TypeVar("T")
 
-_TRIES = 2
+_MAX_ATTEMPTS = 2
 
 
 class GpuReader:
-    """It serves for one binding of the driver."""
+    """Reads one GPU for as long as its driver stays bound."""
 
     def __init__(self, host: Host, device: PciDevice) -> None:
         self.facts: Probe | None = None
@@ -26,29 +26,32 @@ class GpuReader:
         self.sensors: Sensors | None = None
         self._host = host
         self._device = device
-        self._probes = _Tries[Probe](host.driver_timeout)
-        self._measurements = _Tries[Sample](host.driver_timeout)
+        self._probes = _Attempts[Probe](host.driver_timeout)
+        self._measurements = _Attempts[Sample](host.driver_timeout)
 
     async def identify(self) -> bool:
-        """Returns whether the card has answered. It is asked only until it does, since that wakes it."""
+        """Read the GPU's fixed facts, and return whether it has answered.
+
+        That wakes it, so it is done once.
+        """
         work = partial(probe, self._host, self._device)
         self.facts = self.facts or self._probes.result() or await self._probes.run(lambda _: work)
         return self.facts is not None
 
     async def measure(self) -> bool:
-        """Returns whether the card has answered."""
+        """Read the sensors, and return whether the GPU has answered."""
         self.sample = await self._measurements.run(self._sensor_read)
         return self.sample is not None
 
     def _sensor_read(self, is_retry: bool) -> Callable[[], Sample]:
-        # The first try may yet go on, and two threads must not share the counters' last readings.
+        # The first attempt may still be running, and two threads must not share the counters' last readings.
         if is_retry or not self.sensors:
             self.sensors = Sensors(self._host, self._device)
         return self.sensors.read
 
 
-class _Tries(Generic[T]):
-    """A read that is overdue gets a second try. While both are stuck, they are not joined by more."""
+class _Attempts(Generic[T]):
+    """Gives a read that is overdue a second attempt. While both are stuck, no third thread is started."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -59,7 +62,7 @@ class _Tries(Generic[T]):
 
     async def run(self, make_read: Callable[[bool], Callable[[], T]]) -> T | None:
         self._futures = [future for future in self._futures if not future.done()]
-        for attempt in range(_TRIES - len(self._futures)):
+        for attempt in range(_MAX_ATTEMPTS - len(self._futures)):
             self._futures.append(apart(make_read(attempt > 0)))
             await wait(self._futures, self._seconds)
             if (result := self.result()) is not None:

@@ -1,4 +1,4 @@
-"""A card's runtime power management. Unlike the driver's own files, these can be read without waking it."""
+"""Reads a GPU's runtime power management. Unlike the driver's own files, these do not wake the GPU."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +13,11 @@ class RuntimePm:
     active_ms: int | None = None
     suspended_ms: int | None = None
     autosuspend_ms: int | None = None
-    """How long after its last use the card suspends. It is None if the card never does."""
+    """How long after its last use the GPU suspends. It is None if the GPU never does."""
 
     @classmethod
-    def of(cls, card: Path) -> Self:
-        folder = card / "power"
+    def of(cls, device_folder: Path) -> Self:
+        folder = device_folder / "power"
         suspended = read_text(folder / "runtime_status") in ("suspended", "suspending")
         if read_text(folder / "control") != "auto":
             return cls(suspended)

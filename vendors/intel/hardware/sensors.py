@@ -1,4 +1,4 @@
-"""What i915 and xe measure of a card. Every file is optional, and a read may block."""
+"""Reads the sensors that i915 and xe provide for a GPU. Every file is optional, and any read may block."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _REASONS = {
     Measure.HEAT_THROTTLED: ("thermal", "ratl", "vr_thermalert"),
     Measure.OTHERWISE_THROTTLED: ("prochot",),
 }
-# An energy counter moves in steps, so a shorter span says little about power.
+# An energy counter moves in steps, so a shorter interval would give a noisy figure for power.
 _POWER_SECONDS = 0.5
 _MAX_SEARCH_INTERVAL_SECONDS = 60
 _IDLE_LOAD = 0.01
@@ -28,11 +28,11 @@ _SUSPEND_SECONDS = 1
 _MAX_AUTOSUSPEND_MS = 30_000
 
 _Source = tuple[Measure, Sequence[Path], float]
-"""The highest value in these files counts, times the factor."""
+"""A measure, its files and a factor. The measure's value is the files' highest value times the factor."""
 
 
 class Sensors:
-    """For one binding of the driver, which may number the files anew."""
+    """Reads one GPU's sensors for as long as its driver stays bound. A rebind may renumber the files."""
 
     def __init__(self, host: Host, device: PciDevice) -> None:
         self._folder = pci.folder(host, device.address)
@@ -47,12 +47,13 @@ class Sensors:
         self._power: float | None = None
         self._last = Sample(0, {})
         self.power_limit: float | None = None
-        """The watts that were last read. Unlike a sample, it outlasts a suspend."""
+        """The power limit that was last read, in watts. Unlike a sample, it is kept during a suspend."""
 
     def read(self) -> Sample:
-        began, pm = time.monotonic(), RuntimePm.of(self._folder)
+        began = time.monotonic()
+        pm = RuntimePm.of(self._folder)
         values: dict[Measure, float | None]
-        if pm.suspended:  # Any other reading would wake the card.
+        if pm.suspended:  # Any other reading would wake the GPU.
             self._energy = self._power = None
             values = {Measure.ASLEEP: 1, Measure.BUSY: self._load.measure(pm)}
         elif self._may_be_about_to_suspend(began, pm):
@@ -68,7 +69,10 @@ class Sensors:
         return self._last
 
     def _may_be_about_to_suspend(self, now: float, pm: RuntimePm) -> bool:
-        """Each reading restarts the autosuspend timer, and i915's is longer than the time between checks."""
+        """Return whether to leave an idle GPU alone so that it can suspend.
+
+        Each reading restarts the autosuspend timer, and i915's timer is longer than the time between checks.
+        """
         values = self._last.values
         if Measure.ASLEEP in values or values.get(Measure.BUSY, 1) >= _IDLE_LOAD:
             return False
@@ -77,10 +81,15 @@ class Sensors:
         return now - self._last.time < pm.autosuspend_ms / 1000 + _SUSPEND_SECONDS
 
     def _search(self, now: float) -> None:
-        """The driver makes its sensors after its DRM device, so missing ones are sought ever more rarely."""
+        """Look for the sensors' files.
+
+        The driver creates them after its DRM device, so missing ones are looked for again, less and less
+        often.
+        """
         if now < self._next_search:
             return
-        hwmon, has_counters = Hwmon.of(self._folder), self._load.find_counters()
+        hwmon = Hwmon.of(self._folder)
+        has_counters = self._load.find_counters()
         self._hwmon = hwmon or Hwmon()
         self._sources = list(self._find_sources())
         interval = min(now - self._created, _MAX_SEARCH_INTERVAL_SECONDS)
@@ -106,10 +115,12 @@ class Sensors:
         return values
 
     def _energy_and_power(self) -> dict[Measure, float | None]:
-        """No file gives the power, so it is the energy between two readings of the same counter."""
-        if not (energy := self._hwmon.energy()):
+        """Return the energy and the power. No file has the power, so it comes from two energy readings."""
+        energy = self._hwmon.energy()
+        if not energy:
             return {}
-        now, (counter, joules) = time.monotonic(), energy
+        now = time.monotonic()
+        counter, joules = energy
         then, counter_before, joules_before = self._energy or (float("-inf"), None, 0)
         if now - then >= _POWER_SECONDS:
             comparable = counter == counter_before and joules >= joules_before

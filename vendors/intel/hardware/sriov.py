@@ -1,4 +1,4 @@
-"""Sets how many virtual functions a card has. The driver shares its resources out among them."""
+"""Sets how many SR-IOV virtual functions a GPU has. The driver divides the GPU's resources among them."""
 
 import time
 from pathlib import Path
@@ -10,13 +10,16 @@ _POLL_SECONDS = 0.02
 
 
 def functions(folder: Path) -> tuple[str, ...]:
-    """Not from sriov_numvfs: reading that waits for the device's lock, which a wedged driver holds."""
+    """Return the addresses of the GPU's virtual functions.
+
+    This avoids sriov_numvfs, because reading that waits for the device's lock, which a wedged driver holds.
+    """
     links = (folder / name for name in list_names(folder) if name.startswith("virtfn"))
     return tuple(sorted(link.resolve().name for link in links))
 
 
 def provision(folder: Path, wanted: int, seconds: float) -> None:
-    """It blocks. The kernel changes a count only from or to 0."""
+    """Set the number of virtual functions, blocking until done. The kernel changes it only from or to 0."""
     for count in dict.fromkeys((0, wanted)):
         if len(functions(folder)) == count:
             continue

@@ -1,4 +1,4 @@
-"""Intel's XPU Manager, version 2, which is an OpenTelemetry collector."""
+"""The DaemonSet and configuration of Intel's XPU Manager, version 2, which is an OpenTelemetry collector."""
 
 import json
 import re
@@ -11,13 +11,17 @@ from gpuyard.vendors.exporter import VendorExporter, exporter_security_context
 from gpuyard.vendors.intel.profile.upstream import DRIVER
 
 _PORT = 8080
-_FOLDER, _KEY = "/etc/xpumd", "config.yaml"
+_FOLDER = "/etc/xpumd"
+_KEY = "config.yaml"
 _LOG_LEVELS = ("error", "warn", "info", "debug")
 
 
-def daemon(spec: PolicySpec, kubelet_root: str) -> VendorExporter:
+def exporter(spec: PolicySpec, kubelet_root: str) -> VendorExporter:
     transport = spec.effective_otlp.transport if spec.effective_otlp else None
     files = otlp_files.volumes(transport, optional=False)
+    mounts: list[Json] = [{"name": "run", "mountPath": "/run/xpumd"}]
+    if files:
+        mounts.append(otlp_files.MOUNT)
     container = {
         "args": [f"--config={_FOLDER}/{_KEY}"],
         "env": [
@@ -29,7 +33,7 @@ def daemon(spec: PolicySpec, kubelet_root: str) -> VendorExporter:
             "requests": {"cpu": "10m", "memory": "128Mi"},
             "limits": {"cpu": "100m", "memory": "512Mi"},
         },
-        "volumeMounts": [{"name": "run", "mountPath": "/run/xpumd"}, *[otlp_files.MOUNT] * len(files)],
+        "volumeMounts": mounts,
     }
     return VendorExporter(
         name="xpu-manager",
@@ -55,19 +59,20 @@ def _config(spec: PolicySpec) -> Json:
         "gpu": spec.health.core_temperature_threshold,
         "memory": spec.health.memory_temperature_threshold,
     }
-    gateway = _exporter(spec.effective_otlp) if spec.effective_otlp else {}
+    gateway = _otlp_exporter(spec.effective_otlp) if spec.effective_otlp else {}
     pipelines = {
         "metrics": {"receivers": [receiver], "processors": [processor], "exporters": ["prometheus", *gateway]}
     }
-    pipelines |= {"logs": {"receivers": [receiver], "exporters": list(gateway)}} if gateway else {}
-    # It refuses to collect less than two samples at a time.
+    if gateway:
+        pipelines["logs"] = {"receivers": [receiver], "exporters": list(gateway)}
+    # XPU Manager refuses a collection interval that has fewer than two samples.
     intervals = {
         "collection_interval": f"{max(spec.health.check_interval_seconds, 2)}s",
         "sampling_interval": "1s",
     }
     return {
         "receivers": {receiver: intervals},
-        "processors": {processor: {"rules": [_too_hot(*limit) for limit in limits.items()]}},
+        "processors": {processor: {"rules": [_temperature_rule(*limit) for limit in limits.items()]}},
         "exporters": {"prometheus": {"endpoint": f"0.0.0.0:{_PORT}"}, **gateway},
         "service": {
             "telemetry": {"logs": {"level": _LOG_LEVELS[spec.xpu.log_level]}},
@@ -76,7 +81,7 @@ def _config(spec: PolicySpec) -> Json:
     }
 
 
-def _too_hot(sensor: str, celsius: int) -> Json:
+def _temperature_rule(sensor: str, celsius: int) -> Json:
     return {
         "name": f"{sensor} temperature",
         "source_metric": "hw.temperature",
@@ -90,9 +95,10 @@ def _too_hot(sensor: str, celsius: int) -> Json:
     }
 
 
-def _exporter(gateway: Otlp) -> Json:
-    """The collector would expand a `$` in what the user wrote."""
-    transport, tls = gateway.transport, gateway.transport.tls or Tls()
+def _otlp_exporter(gateway: Otlp) -> Json:
+    """Return the collector's OTLP exporter. Each `$` of the user's is doubled, or it would be expanded."""
+    transport = gateway.transport
+    tls = gateway.transport.tls or Tls()
     settings = {
         "insecure": transport.endpoint.lower().startswith("http://"),
         "ca_file": tls.ca and otlp_files.CA_FILE,

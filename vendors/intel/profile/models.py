@@ -1,4 +1,4 @@
-"""Intel's GPUs by PCI device ID. The table is incomplete, and a card that is not in it still works."""
+"""Intel's GPUs by PCI device ID. The table is incomplete, and a GPU that is not in it still works."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Model:
     name: str
     family: ProductFamily
     memory_gib: int | None = None
-    """The nominal size, where every card with this ID has the same."""
+    """The nominal size of the memory, if every GPU with this device ID has the same."""
 
     @property
     def product_name(self) -> str:
@@ -68,17 +68,17 @@ MODELS: dict[int | None, Model] = {
 ACCELERATOR_IDS = range(0x674C, 0x6751)
 """GPUs whose PCI class is "processing accelerator", which Intel's NPUs have too."""
 
-# The IDs of one platform share their first byte. These are those from Skylake to Panther Lake.
+# The device IDs of one platform share their first byte. These run from Skylake to Panther Lake.
 _INTEGRATED_PLATFORMS = set(bytes.fromhex("19 31 3e 45 46 4c 4e 59 5a 7d 87 8a 9a 9b a7 b0"))
 _DISCRETE_PLATFORMS = set(bytes.fromhex("0b 49 56 67 e2"))
 _INTEGRATED_SLOT = "0000:00:02."
 
 
 def looks_integrated(device: PciDevice) -> bool:
-    """Judge by the bus alone, for when the driver cannot be asked.
+    """Guess from the PCI bus alone whether a GPU is integrated, for when the driver cannot be asked.
 
-    Every integrated GPU has the same slot, but a virtual machine may put any GPU anywhere. So a known ID
-    outranks the slot.
+    Every integrated GPU is in the same PCI slot, but a virtual machine may put any GPU anywhere. So a known
+    device ID counts for more than the slot.
     """
     platform = (device.device_id or 0) >> 8
     if platform in _INTEGRATED_PLATFORMS or platform in _DISCRETE_PLATFORMS:

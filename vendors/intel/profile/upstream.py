@@ -1,4 +1,4 @@
-"""The class, resources and NFD rules of Intel's operator."""
+"""The DeviceClasses, extended resources and NFD rules of Intel's own Kubernetes components."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ KERNEL_DRIVERS = ("i915", "xe")
 PCI_LABEL = "intel.feature.node.kubernetes.io/gpu-pci"
 DRIVER_LABEL = "intel.feature.node.kubernetes.io/gpu"
 
-_CARDS = (PciMatch(VENDOR_ID, (0x0300, 0x0380)), PciMatch(VENDOR_ID, (0x1200,), ACCELERATOR_IDS))
+_PCI_MATCHES = (PciMatch(VENDOR_ID, (0x0300, 0x0380)), PciMatch(VENDOR_ID, (0x1200,), ACCELERATOR_IDS))
 
 
 def product_label(model: Model) -> str:
@@ -28,18 +28,21 @@ def _product_rules() -> Iterator[FeatureRule]:
 
 
 UPSTREAM = UpstreamNames(
-    class_device_type=None,
     class_resource="intel.com/gpu",
     gpu_resources=[f"{DRIVER}/{name}" for name in KERNEL_DRIVERS],
     plugin_resource_pattern=r"gpu\.intel\.com/(i915|xe)",
     plugin_socket_pattern=r"gpu\.intel\.com-(i915|xe)\.sock",
     partition_technology=SRIOV,
     validation_stages=("device-query",),
+    partition_profile_pattern="vf",
+    node_label_prefixes=(f"{DRIVER}/", "intel.feature.node.kubernetes.io/"),
+    component_name_pattern="intel-gpu-(plugin|resource-driver)",
+    vfio_drivers=("vfio-pci", "xe-vfio-pci"),
     vfio_class="gpu-vfio.intel.com",
-    pci_matches=_CARDS,
+    pci_matches=_PCI_MATCHES,
     feature_rules=(
-        FeatureRule("intel.pci", {PCI_LABEL: "true"}, _CARDS),
-        FeatureRule("intel.driver", {DRIVER_LABEL: "true"}, _CARDS, KERNEL_DRIVERS),
+        FeatureRule("intel.pci", {PCI_LABEL: "true"}, _PCI_MATCHES),
+        FeatureRule("intel.driver", {DRIVER_LABEL: "true"}, _PCI_MATCHES, KERNEL_DRIVERS),
         *_product_rules(),
     ),
     driver_label_pattern=r"intel\.feature\.node\.kubernetes\.io/gpu",

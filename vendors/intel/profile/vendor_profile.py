@@ -1,16 +1,13 @@
-"""The names that Intel's DRA driver, device plugin and NFD rules use."""
+"""Intel's `VendorProfile`: the names that its DRA driver, device plugin and NFD rules use."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import MigStrategy
 from gpuyard.domain.attributes import Attributes, memory_capacity
-from gpuyard.domain.device_config import DeviceConfig, VfioNodes
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.labels import Labels, common_value
 from gpuyard.domain.partitions import names
-from gpuyard.domain.partitions.layouts import DesiredLayout
 from gpuyard.domain.pci import pci_id
 from gpuyard.domain.telemetry import GpuReport, Series
 from gpuyard.vendors.intel.profile.metrics import series
@@ -28,21 +25,24 @@ from gpuyard.vendors.profile import VendorProfile
 _FAMILY_LABELS = {ARC_A: "A_Series", FLEX: "Flex_Series", MAX: "Max_Series"}
 
 
-class IntelProfile:
+class IntelProfile(VendorProfile):
+    """Intel's DRA driver reads no opaque config, so a claim's config is ignored here too."""
+
     vendor = VENDOR
     driver = DRIVER
     compute_api = "oneAPI"
     upstream = UPSTREAM
 
     def device_name(self, gpu: Gpu) -> str:
-        card = re.sub(r"[:.]", "-", f"{gpu.address}-{pci_id(gpu.pci.device_id or 0)}")
-        return names.replica_name(card, gpu.replica)
+        name = re.sub(r"[:.]", "-", f"{gpu.address}-{pci_id(gpu.pci.device_id or 0)}")
+        return names.replica_name(name, gpu.replica)
 
     def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
         cards = [node.removeprefix("/dev/dri/") for node in gpu.nodes if node.startswith("/dev/dri/card")]
-        named = cards and gpu.pci.driver in KERNEL_DRIVERS
-        share = 0 if gpu.replica is None else gpu.replica + 1  # So that 0 always means the whole card.
-        return (f"{DRIVER}/{gpu.pci.driver}", f"{cards[0]}-{share}") if named else None
+        if not cards or gpu.pci.driver not in KERNEL_DRIVERS:
+            return None
+        share = 0 if gpu.replica is None else gpu.replica + 1  # 0 always means the whole GPU.
+        return f"{DRIVER}/{gpu.pci.driver}", f"{cards[0]}-{share}"
 
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         return f"{DRIVER}/monitoring", f"{DRIVER}/{gpu.pci.driver}_monitoring"
@@ -82,28 +82,15 @@ class IntelProfile:
             labels["gpu.intel.com/architecture"] = model.family.architecture
         return labels
 
-    def layouts_from_label(
-        self, name: str, file: str | GpuyardError | None, cards: Sequence[Gpu]
-    ) -> Mapping[str, DesiredLayout]:
-        return {}
-
-    def parse_config(self, parameters: object) -> DeviceConfig | None:
-        """Intel's driver reads no opaque config, so claims written for it may carry anything."""
-        return None
-
-    def vfio_nodes(self, gpu: Gpu, config: DeviceConfig) -> VfioNodes:
-        modern = gpu.pci.iommu and gpu.pci.iommu.has_iommufd
-        return VfioNodes.GROUP | VfioNodes.CONTAINER | (VfioNodes.DEVICE if modern else VfioNodes.NONE)
-
     def gpus_allocated_as(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
         if resource == self.driver:
             return [gpu for gpu in gpus if self.device_name(gpu) == names.base_name(device)] or gpus
         if resource in UPSTREAM.gpu_resources:
             card = f"/dev/dri/{device.partition('-')[0]}"
-            # A card number that no GPU has was that of one which has gone.
+            # If no GPU has this /dev/dri/card number, the device was a GPU that has since gone.
             unknown = () if re.fullmatch(r"card[0-9]+-[0-9]+", device) else gpus
             return [gpu for gpu in gpus if card in gpu.nodes] or unknown
         return ()
 
 
-PROFILE: VendorProfile = IntelProfile()
+PROFILE = IntelProfile()

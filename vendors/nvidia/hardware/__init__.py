@@ -1,1 +1,1 @@
-"""NVIDIA's hardware: the bus says which cards there are, and NVML what they are."""
+"""Reads and changes NVIDIA's GPUs. The PCI bus tells which GPUs there are, and NVML tells the rest."""

@@ -1,4 +1,4 @@
-"""The adapter for NVIDIA GPUs."""
+"""NVIDIA's `HardwareBackend`."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +11,13 @@ from gpuyard.domain.device_config import GpuSettings
 from gpuyard.domain.gpu import Gpu, Unavailability, UnavailableReason
 from gpuyard.domain.partitioning import PartitionChange
 from gpuyard.domain.telemetry import Measure, Sample
-from gpuyard.vendors.backend import EventReporter, HardwareBackend, MpsDaemons, VendorMetadata
+from gpuyard.vendors.backend import (
+    FULL_SCAN,
+    EventReporter,
+    HardwareBackend,
+    ScanOptions,
+    VendorMetadata,
+)
 from gpuyard.vendors.hardware import pci, vfio
 from gpuyard.vendors.hardware.blocking import SysfsWriter
 from gpuyard.vendors.hardware.host import Host
@@ -26,33 +32,31 @@ from gpuyard.vendors.nvidia.hardware.smi.persistence import Persistence, reset
 from gpuyard.vendors.nvidia.hardware.smi.settings import tune
 from gpuyard.vendors.nvidia.hardware.uvm import UvmLoader
 from gpuyard.vendors.nvidia.profile.readings import DriverReading, GpuReading, describe
-from gpuyard.vendors.scan_options import ScanOptions
 
 _RESET_TIMEOUTS = 10
 _EXIT_SECONDS = 3
 
 
-class NvidiaBackend:
+class NvidiaBackend(HardwareBackend):
+    can_reset = True
+
     def __init__(self, host: Host, report: EventReporter | None = None) -> None:
-        self._host = host
+        super().__init__(host, report)
         self._discovery = Discovery(host, self._driver_to_run, report)
         self._smi = Smi(host.driver_timeout * 2)
         self._persistence = Persistence(self._smi)
         self._uvm = UvmLoader(host)
         self._writer = SysfsWriter(host.driver_timeout * 3)
-        self.mps_daemons: MpsDaemons | None = MpsOrders(host)
+        self.mps_daemons = MpsOrders(host)
         self._samples: dict[str, Sample] = {}
         self._driver: Driver | None = None
         self._injected = injected_driver(host) if host.injected_driver else None
-        self._survey = MetadataCollector(host)
+        self._metadata = MetadataCollector(host)
         self._readings: dict[str, GpuReading] = {}
         self._gpus: list[Gpu] = []
-        self._gpus_follow_from: object = None
+        self._gpus_computed_from: object = None
 
-    async def scan(self) -> Sequence[Gpu]:
-        return await self.scan_with(ScanOptions())
-
-    async def scan_with(self, options: ScanOptions) -> Sequence[Gpu]:
+    async def scan(self, options: ScanOptions = FULL_SCAN) -> Sequence[Gpu]:
         await self._discovery.scan(options)
         return await self._current()
 
@@ -64,13 +68,13 @@ class NvidiaBackend:
         await self._discovery.repartition(gpu.address, change)
         return await self._current()
 
-    async def apply_settings(self, gpu: Gpu, tuning: GpuSettings) -> None:
-        await tune(self._smi, self._driver_to_run(), gpu, tuning)
+    async def apply_settings(self, gpu: Gpu, settings: GpuSettings) -> None:
+        await tune(self._smi, self._driver_to_run(), gpu, settings)
 
     async def bind_to_vfio(self, gpu: Gpu) -> Sequence[Gpu]:
         target = vfio.choose_driver(self._host, gpu)
         if gpu.pci.driver == MODULE:
-            with suppress(GpuyardError):  # A card can be passed through with no user-space driver.
+            with suppress(GpuyardError):  # A GPU can be passed through with no user-space driver.
                 await self._persistence.suspend(self._driver_to_run(), gpu.address)
         try:
             await self._rebind(gpu, target)
@@ -85,15 +89,15 @@ class NvidiaBackend:
         return await self._current()
 
     async def reset(self, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
-        """Resets idle GPUs together, and returns what `scan` now would."""
-        driver, addresses = self._driver_to_run(), [gpu.address for gpu in gpus]
+        driver = self._driver_to_run()
+        addresses = [gpu.address for gpu in gpus]
         async with self._discovery.closed(addresses):
             await reset(driver, addresses, self._host.driver_timeout * _RESET_TIMEOUTS)
         return await self._current()
 
     def readings(self) -> tuple[DriverReading, Mapping[str, GpuReading | Unavailability]]:
-        """What NVML said in the last scan, by PCI address."""
-        return self._discovery.findings.driver, self._discovery.findings.cards
+        """Return what NVML reported in the last scan: about the driver, and about each GPU by PCI address."""
+        return self._discovery.findings.driver, self._discovery.findings.readings
 
     async def _rebind(self, gpu: Gpu, driver: str) -> None:
         async with self._discovery.closed([gpu.address]):
@@ -101,7 +105,7 @@ class NvidiaBackend:
 
     async def _restore_persistence(self, gpu: Gpu) -> None:
         if pci.driver(self._host, gpu.address) == MODULE:
-            with suppress(GpuyardError):  # The card works without, and only starts more slowly.
+            with suppress(GpuyardError):  # The GPU works without it, and only starts more slowly.
                 await self._persistence.restore(self._driver_to_run(), gpu.address)
 
     def _serves_containers(self) -> bool:
@@ -111,21 +115,26 @@ class NvidiaBackend:
         return self._injected or self._installed_driver()
 
     async def _current(self) -> Sequence[Gpu]:
-        """The caller gets the newest findings, so a scan that ends late cannot undo what a prepare found."""
-        answering = any(isinstance(card, GpuReading) for card in self._discovery.findings.cards.values())
+        """Return the GPUs from the newest readings, so that a late scan cannot undo what a prepare found."""
+        answering = any(
+            isinstance(reading, GpuReading) for reading in self._discovery.findings.readings.values()
+        )
         if answering and self._host.may_load_modules and self._serves_containers():
-            with suppress(GpuyardError):  # A driver that has just gone is named below.
+            with suppress(GpuyardError):  # If the driver has just gone, `_described` reports that.
                 await self._uvm.ensure(self._installed_driver())
         return self._described(self._discovery.findings)
 
     def _described(self, findings: ScanResult) -> Sequence[Gpu]:
-        cards, on_host = findings.cards, bool(findings.devices) and self._is_on_host()
-        if self._gpus_follow_from != (findings, on_host):  # Most scans find nothing new.
-            described = describe(findings.devices, findings.driver, cards)
+        readings = findings.readings
+        on_host = bool(findings.devices) and self._is_on_host()
+        if self._gpus_computed_from != (findings, on_host):  # Most scans find nothing new.
+            described = describe(findings.devices, findings.driver, readings)
             self._gpus = [replace(gpu, host_driver=on_host) for gpu in described]
-            self._gpus_follow_from = findings, on_host
+            self._gpus_computed_from = findings, on_host
         gpus = [with_capability_nodes(self._host, gpu) for gpu in self._gpus]
-        self._readings |= {at: card for at, card in cards.items() if isinstance(card, GpuReading)}
+        self._readings |= {
+            address: reading for address, reading in readings.items() if isinstance(reading, GpuReading)
+        }
         self._samples = {gpu.address: self._sample(gpu) for gpu in gpus if gpu.address in self._readings}
         try:
             if self._serves_containers() and any(gpu.responsive for gpu in gpus):
@@ -138,9 +147,6 @@ class NvidiaBackend:
     def samples(self) -> Mapping[str, Sample]:
         return self._samples
 
-    def handle_uevent(self, uevent: Mapping[str, str]) -> None:
-        """NVIDIA's driver announces nothing that way."""
-
     def shared_edits(self) -> ContainerEdits:
         edits = driver_edits(self._installed_driver(), self._gpus)
         return replace(edits, nodes=shared_nodes(self._host))
@@ -151,7 +157,7 @@ class NvidiaBackend:
     async def collect_metadata(self, gpus: Sequence[Gpu]) -> VendorMetadata | None:
         if not any(gpu.driver_version for gpu in gpus):
             return None
-        return await self._survey.run(self._driver_to_run(), gpus, self._readings)
+        return await self._metadata.run(self._driver_to_run(), gpus, self._readings)
 
     async def close(self) -> None:
         await self._discovery.close()
@@ -159,12 +165,19 @@ class NvidiaBackend:
         await self._discovery.wait_for_killed(_EXIT_SECONDS)
 
     def _sample(self, gpu: Gpu) -> Sample:
-        """One that has stopped answering keeps its numbers, so that its last Xid stays the same series."""
-        card, measured = self._readings[gpu.address], self._discovery.samples.get(gpu.address)
-        details = {key: str(n) for key, n in (("index", card.index), ("minor", card.minor)) if n is not None}
+        """Return the GPU's sample.
+
+        A GPU that has stopped answering keeps its index and minor, so that its last Xid stays in the same
+        metric series.
+        """
+        reading = self._readings[gpu.address]
+        measured = self._discovery.samples.get(gpu.address)
+        details = {
+            key: str(n) for key, n in (("index", reading.index), ("minor", reading.minor)) if n is not None
+        }
         if not (measured and gpu.responsive):
             return Sample(0, {}, details)
-        limit = {Measure.POWER_LIMIT.value: card.power.enforced} if card.power.enforced else {}
+        limit = {Measure.POWER_LIMIT.value: reading.power.enforced} if reading.power.enforced else {}
         return Sample(measured.time, {**measured.values, **limit}, details)
 
     def _is_on_host(self) -> bool:
@@ -178,4 +191,4 @@ class NvidiaBackend:
         return self._driver
 
 
-BACKEND: type[HardwareBackend] = NvidiaBackend
+BACKEND = NvidiaBackend

@@ -20,15 +20,15 @@ from gpuyard.vendors.nvidia.hardware.cuda import WORDS, Cuda, Device
 
 
 def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[str, Check]:
-    nodes, devices = sorted(dev.glob("nvidia[0-9]*")), list[Device]()
+    nodes = sorted(dev.glob("nvidia[0-9]*"))
+    devices: list[Device] = []  # The stage `cuda` fills it for the later stages.
 
     def injection() -> str:
         if not (nodes and (dev / "nvidiactl").exists()):
             raise GpuyardError(f"the container has no NVIDIA device node; {MISSING_DEVICE_NODES_HINT}")
-        Cuda()
-        if (
-            done := subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace")
-        ).returncode:
+        Cuda()  # This raises if libcuda cannot be loaded.
+        done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace")
+        if done.returncode:
             raise GpuyardError(f"nvidia-smi failed: {' '.join((done.stdout + done.stderr).split())}")
         return f"it has {', '.join(node.name for node in nodes)}, libcuda and nvidia-smi"
 
@@ -38,7 +38,8 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
         if len(devices) < (1 if (dev / "nvidia-caps").exists() else len(nodes)):
             raise GpuyardError(f"CUDA sees {len(devices)} of {len(nodes)} GPUs")
         for device in devices:
-            device.write(words := _noise())
+            words = _random_words()
+            device.write(words)
             device.mix()
             wanted = array("I", ((word * 3 + index) % 2**32 for index, word in enumerate(words)))
             _compare(device.read(), wanted, f"a kernel on {device.address}")
@@ -52,8 +53,9 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
         if not pairs:
             raise StageSkipped("no two of its GPUs are linked")
         for source, target in pairs:
-            source.write(words := _noise())
-            source.read()  # So that the write has landed.
+            words = _random_words()
+            source.write(words)
+            source.read()  # Reading waits until the write has finished.
             target.copy_from(source)
             _compare(target.read(), words, f"a copy from {source.address} to {target.address}")
         return f"{len(pairs)} copies between linked GPUs arrived whole"
@@ -66,7 +68,7 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
     }
 
 
-def _noise() -> "array[int]":
+def _random_words() -> "array[int]":
     return array("I", random.randbytes(WORDS * 4))
 
 

@@ -1,4 +1,4 @@
-"""The little of CUDA's driver API that validation needs. It runs in a pod of its own."""
+"""The few calls of CUDA's driver API that validation needs. They run only in a validation pod."""
 
 import ctypes
 from array import array
@@ -7,7 +7,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.pci import pci_address
 
-# The driver compiles it for any card from Maxwell on. For each i: words[i] = words[i] * 3 + i.
+# The driver compiles it for any GPU from Maxwell on. For each i: words[i] = words[i] * 3 + i.
 PTX = b"""
 .version 4.1
 .target sm_50
@@ -49,22 +49,28 @@ class Cuda:
         except AttributeError:
             raise GpuyardError(f"this driver has no {name}") from None
         if code:
-            self._library.cuGetErrorName(code, byref(text := c_char_p()))
+            text = c_char_p()
+            self._library.cuGetErrorName(code, byref(text))
             raise GpuyardError(f"{name} failed: {(text.value or str(code).encode()).decode()}")
 
     def devices(self) -> list["Device"]:
         self.call("cuInit", 0)
-        self.call("cuDeviceGetCount", byref(count := c_int()))
+        count = c_int()
+        self.call("cuDeviceGetCount", byref(count))
         return [Device(self, ordinal) for ordinal in range(count.value)]
 
 
 class Device:
-    """With one buffer of WORDS."""
+    """A CUDA device, with one buffer of `WORDS` 32-bit words in its memory."""
 
     def __init__(self, cuda: Cuda, ordinal: int) -> None:
-        self._cuda, self._handle, self._context, self.buffer = cuda, c_int(), c_void_p(), c_uint64()
+        self._cuda = cuda
+        self._handle = c_int()
+        self._context = c_void_p()
+        self.buffer = c_uint64()
         cuda.call("cuDeviceGet", byref(self._handle), ordinal)
-        cuda.call("cuDeviceGetPCIBusId", bus_id := ctypes.create_string_buffer(32), len(bus_id), self._handle)
+        bus_id = ctypes.create_string_buffer(32)
+        cuda.call("cuDeviceGetPCIBusId", bus_id, len(bus_id), self._handle)
         self.address = pci_address(bus_id.value.decode()) or str(ordinal)
         cuda.call("cuDevicePrimaryCtxRetain", byref(self._context), self._handle)
         self._call("cuMemAlloc_v2", byref(self.buffer), c_size_t(BYTES))
@@ -74,27 +80,30 @@ class Device:
 
     def read(self) -> "array[int]":
         self._call("cuCtxSynchronize")
-        self._call(
-            "cuMemcpyDtoH_v2", copy := ctypes.create_string_buffer(BYTES), self.buffer, c_size_t(BYTES)
-        )
+        copy = ctypes.create_string_buffer(BYTES)
+        self._call("cuMemcpyDtoH_v2", copy, self.buffer, c_size_t(BYTES))
         return array("I", copy.raw)
 
     def mix(self) -> None:
-        self._call("cuModuleLoadData", byref(module := c_void_p()), PTX)
-        self._call("cuModuleGetFunction", byref(kernel := c_void_p()), module, b"mix")
+        """Run the kernel in `PTX` on the buffer."""
+        module = c_void_p()
+        kernel = c_void_p()
+        self._call("cuModuleLoadData", byref(module), PTX)
+        self._call("cuModuleGetFunction", byref(kernel), module, b"mix")
         parameters = (c_void_p * 1)(ctypes.addressof(self.buffer))
         self._call("cuLaunchKernel", kernel, BLOCKS, 1, 1, THREADS, 1, 1, 0, None, parameters, None)
 
     def copy_from(self, peer: "Device") -> None:
-        """Without peer access, CUDA would quietly copy through the host's memory."""
-        self._call("cuDeviceCanAccessPeer", byref(able := c_int()), self._handle, peer._handle)
+        """Copy the peer's buffer directly. Without peer access, CUDA would silently copy through the host."""
+        able = c_int()
+        self._call("cuDeviceCanAccessPeer", byref(able), self._handle, peer._handle)
         if not able.value:
             raise GpuyardError(f"{self.address} cannot reach {peer.address}, though they are linked")
         self._call("cuCtxEnablePeerAccess", peer._context, c_uint(0))
         self._call("cuMemcpyPeer", self.buffer, self._context, peer.buffer, peer._context, c_size_t(BYTES))
 
     def dma_buf(self) -> int:
-        """A descriptor for the buffer."""
+        """Return a dma-buf file descriptor for the buffer."""
         descriptor = c_int()
         self._call(
             "cuMemGetHandleForAddressRange",

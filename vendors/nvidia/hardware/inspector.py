@@ -1,4 +1,4 @@
-"""NVIDIA's part of `gpuyard selftest`."""
+"""NVIDIA's part of `gpuyard selftest`, which compares gpuyard's readings with those of `nvidia-smi`."""
 
 import os
 import re
@@ -9,7 +9,6 @@ from pathlib import Path
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.gpu import Gpu, Unavailability, UnavailableReason
 from gpuyard.domain.pci import pci_id
-from gpuyard.domain.text import decode
 from gpuyard.domain.validation_stages import StageSkipped
 from gpuyard.vendors.hardware import child_process
 from gpuyard.vendors.hardware.host import Host, list_names, read_text, resolve
@@ -19,20 +18,19 @@ from gpuyard.vendors.nvidia.hardware.driver.device_nodes import is_uvm_loaded
 from gpuyard.vendors.nvidia.hardware.driver.installation import find_driver
 from gpuyard.vendors.nvidia.hardware.smi.command import smi_invocation
 from gpuyard.vendors.selftest.bundle import Bundle, RecordedNvidia
-from gpuyard.vendors.selftest.inspector import Facts, ToolReading
+from gpuyard.vendors.selftest.inspector import Facts, Inspector, ToolReading
 
 _SMI_TIMEOUTS = 2
-_CARD_NODE = re.compile("nvidia[0-9]+")
+_GPU_NODE = re.compile("nvidia[0-9]+")
 
 
-class NvidiaInspector:
+class NvidiaInspector(Inspector):
     tool = "nvidia-smi"
     reads_same_interface = True
-    memory_tolerance = 0.0
 
-    def __init__(self, host: Host, adapter: NvidiaBackend) -> None:
-        self._host = host
-        self._adapter = adapter
+    def __init__(self, host: Host, backend: NvidiaBackend) -> None:
+        super().__init__(host, backend)
+        self._backend = backend
         self._shareable_output: str | None = None
         # A driver container makes the device nodes in its own root.
         self._roots = [host.root]
@@ -86,7 +84,10 @@ class NvidiaInspector:
         }
 
     def inaccessible_reason(self, gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
-        """On a host NVML also leaves out a card that failed to start, but that one has a device node."""
+        """Tell a GPU that this container was not given from one that failed to start.
+
+        NVML leaves both out, but the one that failed has a device node.
+        """
         if not (gpu.problem and gpu.problem.kind is UnavailableReason.DRIVER_UNUSABLE):
             return None
         if not (read := {Path(other.nodes[0]).name for other in gpus if other.nodes}):
@@ -100,14 +101,14 @@ class NvidiaInspector:
         if minor := re.search(r"Device Minor:\s*([0-9]+)", information or ""):
             has_node = f"nvidia{minor[1]}" in nodes
         else:
-            has_node = any(map(_CARD_NODE.fullmatch, nodes - read))
+            has_node = any(map(_GPU_NODE.fullmatch, nodes - read))
         return None if has_node else "it has no device node here, as in a container that was not given it"
 
     def find_node(self, path: str) -> Path | None:
         return next(filter(None, (resolve(root, path) for root in self._roots)), None)
 
     def is_essential(self, path: str) -> bool:
-        """The driver makes the others, for displays and MIG, only when a program first needs them."""
+        """The driver creates its other nodes, for displays and MIG, only when a program first needs them."""
         return bool(re.fullmatch(r"/dev/nvidia([0-9]+|ctl|-uvm|-uvm-tools)", path))
 
     def validator_environment(self, devices: Sequence[Gpu], folder: Path) -> Mapping[str, str]:
@@ -126,28 +127,34 @@ class NvidiaInspector:
         }
 
     def record(self, bundle: Bundle) -> None:
-        driver, readings = self._adapter.readings()
+        driver, readings = self._backend.readings()
         bundle.nvidia = RecordedNvidia(
             driver=driver, uvm_loaded=is_uvm_loaded(self._host), smi=self._shareable_output
         )
         with suppress(GpuyardError):
             bundle.nvidia.files = sorted(find_driver(self._host).by_file_name())
-        for card in bundle.cards:
-            if isinstance(reading := readings.get(card.address), Unavailability):
-                card.nvml_problem = reading
+        for recorded in bundle.cards:
+            reading = readings.get(recorded.address)
+            if isinstance(reading, Unavailability):
+                recorded.nvml_problem = reading
             else:
-                card.nvml = reading
+                recorded.nvml = reading
 
     async def _capture(self) -> Capture:
-        """nvidia-smi exits with an error if one card is lost, and may still report on the others."""
+        """Run `nvidia-smi -q -x`.
+
+        It exits with an error if one GPU is lost, and may still report the others.
+        """
         program, environment = smi_invocation(find_driver(self._host))
         seconds = self._host.driver_timeout * _SMI_TIMEOUTS
         ended = await child_process.run("nvidia-smi", [program, "-q", "-x"], environment, seconds)
         try:
             capture = parse_capture(ended.errors + ended.output)
         except GpuyardError as error:
-            # Its XML may name a tenant's process, so only what it wrote apart from that is quoted.
-            said = " ".join(decode(ended.errors + ended.output).partition("<")[0].split())[:300]
+            # The XML may name a workload's process, so only the text before it is quoted.
+            said = " ".join((ended.errors + ended.output).decode(errors="replace").partition("<")[0].split())[
+                :300
+            ]
             reason = said if said and ended.status else f"its output cannot be read: {error}"
             raise GpuyardError(f"`nvidia-smi -q -x` failed: {reason}") from None
         if ended.status and all(gpu.responsive for gpu in capture.gpus()):

@@ -1,4 +1,4 @@
-"""Has each RDMA NIC map a GPU's memory, which is the step that GPUDirect adds. No data is sent."""
+"""Checks GPUDirect RDMA by having each RDMA NIC map each GPU's memory. No data is sent."""
 
 import ctypes
 import os
@@ -22,7 +22,7 @@ def register(dev: Path, gpus: Sequence[Device]) -> str:
         raise StageSkipped(
             "the pod has none of the node's NICs; set validation.rdmaResource"
             if nics
-            else "no RDMA NIC is there"
+            else "the node has no RDMA NIC"
         )
     try:
         verbs = ctypes.CDLL("libibverbs.so.1", use_errno=True)
@@ -31,11 +31,13 @@ def register(dev: Path, gpus: Sequence[Device]) -> str:
     for name in ("ibv_open_device", "ibv_alloc_pd", "ibv_reg_mr", "ibv_reg_dmabuf_mr"):
         with suppress(AttributeError):
             getattr(verbs, name).restype = c_void_p
-    if not (domains := dict(_domains(verbs))):
+    domains = dict(_domains(verbs))
+    if not domains:
         raise GpuyardError("libibverbs can open no NIC")
     for name, domain in domains.items():
         for gpu in gpus:
-            if not (region := _region(verbs, domain, gpu)):
+            region = _region(verbs, domain, gpu)
+            if not region:
                 why = os.strerror(ctypes.get_errno())
                 raise GpuyardError(
                     f"{name} cannot map the memory of {gpu.address} ({why}); is nvidia-peermem loaded?"
@@ -45,15 +47,18 @@ def register(dev: Path, gpus: Sequence[Device]) -> str:
 
 
 def _domains(verbs: ctypes.CDLL) -> Iterator[tuple[str, c_void_p]]:
-    verbs.ibv_get_device_list.restype, verbs.ibv_get_device_name.restype = POINTER(c_void_p), c_char_p
-    found = verbs.ibv_get_device_list(byref(count := c_int()))
+    """Yield the name and a protection domain of each NIC that can be opened."""
+    verbs.ibv_get_device_list.restype = POINTER(c_void_p)
+    verbs.ibv_get_device_name.restype = c_char_p
+    count = c_int()
+    found = verbs.ibv_get_device_list(byref(count))
     for nic in map(c_void_p, found[: count.value] if found else ()):
         if (context := verbs.ibv_open_device(nic)) and (domain := verbs.ibv_alloc_pd(c_void_p(context))):
             yield verbs.ibv_get_device_name(nic).decode(), c_void_p(domain)
 
 
 def _region(verbs: ctypes.CDLL, domain: c_void_p, gpu: Device) -> int | None:
-    """Through nvidia-peermem, or else through dma-buf."""
+    """Register the GPU's buffer with a NIC, through nvidia-peermem or else through dma-buf."""
     gpu.select()
     region: int | None = verbs.ibv_reg_mr(domain, gpu.buffer, c_size_t(BYTES), _ACCESS)
     with suppress(GpuyardError, AttributeError):

@@ -1,4 +1,4 @@
-"""Loads the kernel module nvidia-uvm. On a host the first CUDA program does that, but in a pod none can."""
+"""Loads the kernel module nvidia-uvm. On a host the first CUDA program does that, but a pod cannot."""
 
 import asyncio
 import logging
@@ -24,15 +24,18 @@ class UvmLoader:
         """Why the module is still missing after the last attempt."""
         self._host = host
         self._modprobe = Program("modprobe", host.driver_timeout * _MODPROBE_TIMEOUTS)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._tried_at = float("-inf")
 
     async def ensure(self, driver: Driver) -> None:
-        """Call it only while the driver answers, since modprobe would load the rest of the driver too."""
+        """Load the module if it is missing.
+
+        Call this only while the driver answers, because modprobe would load the rest of the driver too.
+        """
         if is_uvm_loaded(self._host):
             self.failure = None
             return
-        async with self._turn:
+        async with self._lock:
             if time.monotonic() - self._tried_at < _RETRY_SECONDS:
                 return
             try:
@@ -48,8 +51,9 @@ class UvmLoader:
         root = driver.root if driver.is_containerized else self._host.root
         kernels_choice = read_text(self._host.path("/proc/sys/kernel/modprobe"))
         places = (kernels_choice, *(f"{folder}/modprobe" for folder in _PROGRAM_FOLDERS))
-        # It is run by its own name and not by the link's target, since kmod acts on that name.
-        if not (program := next((place for place in places if place and resolve(root, place)), None)):
+        # modprobe is run by that name and not by its link's target, because kmod acts on the name.
+        program = next((place for place in places if place and resolve(root, place)), None)
+        if not program:
             raise GpuyardError(f"the node has no modprobe; load {UVM} when it boots")
         environment = {"PATH": ":".join(_PROGRAM_FOLDERS)}
         await self._modprobe.run(Path(program), [UVM], environment, root=root)

@@ -1,4 +1,4 @@
-"""NVIDIA's opaque claim configuration. What we do not know is refused, never ignored."""
+"""Parses NVIDIA's opaque claim configuration. A field that we do not know is refused, and never ignored."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -18,7 +18,8 @@ DEVICE_KINDS = {
 
 _INTERVALS = ("Default", "Short", "Medium", "Long")
 _THREADS = "defaultActiveThreadPercentage"
-_LIMIT, _LIMITS = "defaultPinnedDeviceMemoryLimit", "defaultPerDevicePinnedMemoryLimit"
+_LIMIT = "defaultPinnedDeviceMemoryLimit"
+_LIMITS = "defaultPerDevicePinnedMemoryLimit"
 _UNITS = {
     "": 1,
     **{unit: 1000**power for power, unit in enumerate("kMGT", 1)},
@@ -29,7 +30,8 @@ _UNITS = {
 def read_config(parameters: object) -> DeviceConfig:
     given = _section(parameters, "parameters", "apiVersion", "kind", "sharing", "iommu")
     _choice(given.get("apiVersion"), "apiVersion", [API_VERSION])
-    config = DeviceConfig(kind := _choice(given.get("kind"), "kind", DEVICE_KINDS), DEVICE_KINDS[kind])
+    kind = _choice(given.get("kind"), "kind", DEVICE_KINDS)
+    config = DeviceConfig(kind, DEVICE_KINDS[kind])
     if config.form is DeviceKind.VFIO:
         _section(given, "parameters", "apiVersion", "kind", "iommu")
         return _with_iommu(config, given.get("iommu", {}))
@@ -41,7 +43,7 @@ def _with_iommu(config: DeviceConfig, given: object) -> DeviceConfig:
     iommu = _section(given, "iommu", "backendPolicy", "enableAPIDevice")
     policies = "LegacyOnly", "PreferIommuFD"
     policy = _choice(iommu.get("backendPolicy") or policies[0], "iommu.backendPolicy", policies)
-    api_device = _switch(iommu.get("enableAPIDevice", False), "iommu.enableAPIDevice")
+    api_device = _boolean(iommu.get("enableAPIDevice", False), "iommu.enableAPIDevice")
     return replace(config, prefer_iommufd=policy == policies[1], api_device=api_device)
 
 
@@ -50,8 +52,8 @@ def _with_sharing(config: DeviceConfig, given: object) -> DeviceConfig:
     if _choice(sharing.get("strategy"), "sharing.strategy", ("TimeSlicing", "MPS")) == "MPS":
         _section(sharing, "sharing, with MPS,", "strategy", "mpsConfig")
         return replace(config, mps=_mps(sharing.get("mpsConfig", {}), "sharing.mpsConfig"))
-    own = ["timeSlicingConfig"] if config.form is DeviceKind.WHOLE else []  # A partition has no interval.
-    _section(sharing, f"sharing, with TimeSlicing in a {config.kind},", "strategy", *own)
+    allowed = ["timeSlicingConfig"] if config.form is DeviceKind.WHOLE else []  # A partition has no interval.
+    _section(sharing, f"sharing, with TimeSlicing in a {config.kind},", "strategy", *allowed)
     path = "sharing.timeSlicingConfig"
     interval = _section(sharing.get("timeSlicingConfig", {}), path, "interval").get("interval", "Default")
     return replace(config, time_slice=_INTERVALS.index(_choice(interval, f"{path}.interval", _INTERVALS)))
@@ -67,12 +69,12 @@ def _mps(given: object, path: str) -> MpsConfig:
         threads,
         _mebibytes(mps[_LIMIT], f"{path}.{_LIMIT}") if _LIMIT in mps else None,
         {key: _mebibytes(limit, f"{path}.{_LIMITS}[{key!r:.80}]") for key, limit in limits.items()},
-        _switch(mps.get("multiUser", False), f"{path}.multiUser"),
+        _boolean(mps.get("multiUser", False), f"{path}.multiUser"),
     )
 
 
 def _section(value: object, path: str, *fields: str) -> Mapping[str, object]:
-    """A null is as good as absent."""
+    """Return an object without its null fields. If `fields` are given, refuse any other field."""
     if not isinstance(value, Mapping):
         raise GpuyardError(f"{path} must be an object")
     if fields and (unknown := sorted(value.keys() - set(fields))):
@@ -86,7 +88,7 @@ def _choice(value: object, path: str, choices: Collection[str]) -> str:
     return value
 
 
-def _switch(value: object, path: str) -> bool:
+def _boolean(value: object, path: str) -> bool:
     if not isinstance(value, bool):
         raise GpuyardError(f"{path} is {value!r:.80}, and must be true or false")
     return value

@@ -1,19 +1,23 @@
-"""NVIDIA's DCGM Exporter."""
+"""The DaemonSet of NVIDIA's DCGM Exporter."""
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.names import DOMAIN
 from gpuyard.vendors.exporter import VendorExporter, exporter_security_context
 from gpuyard.vendors.nvidia.profile.upstream import MONITORING_RESOURCE
 
-_PORT, _LOOPBACK_PORT = 9400, 9401
-_FOLDER, _KEY = "/etc/dcgm-metrics", "metrics.csv"
+_PORT = 9400
+_LOOPBACK_PORT = 9401
+_FOLDER = "/etc/dcgm-metrics"
+_KEY = "metrics.csv"
 
 
-def daemon(spec: PolicySpec, kubelet_root: str) -> VendorExporter:
+def exporter(spec: PolicySpec, kubelet_root: str) -> VendorExporter:
     settings = spec.dcgm_exporter
-    # Not KUBERNETES_ENABLE_DRA: with it the exporter waits for an API version that 1.34 does not serve.
+    # KUBERNETES_ENABLE_DRA is left unset. With it, the exporter waits for an API version that Kubernetes 1.34
+    # does not serve.
     variables = {"DCGM_EXPORTER_LISTEN": f"127.0.0.1:{_LOOPBACK_PORT}", "DCGM_EXPORTER_KUBERNETES": "true"}
-    variables |= {"DCGM_EXPORTER_COLLECTORS": f"{_FOLDER}/{_KEY}"} if settings.config_map_override else {}
+    if settings.config_map_override:
+        variables["DCGM_EXPORTER_COLLECTORS"] = f"{_FOLDER}/{_KEY}"
     container = {
         "env": [
             {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},

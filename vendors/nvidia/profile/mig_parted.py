@@ -1,4 +1,7 @@
-"""The label `nvidia.com/mig.config`: mig-parted's stock names, and its file format."""
+"""Turns the node label `nvidia.com/mig.config` into layouts, as NVIDIA's tool mig-parted would.
+
+The label's value is one of mig-parted's stock names, or a name from a file in its format.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,35 +17,43 @@ from gpuyard.domain.partitions.layouts import MIG, DesiredLayout
 from gpuyard.vendors.nvidia.profile.upstream import LAYOUT_LABEL
 
 _SOURCE = "the MIG configuration"
-# How many of the smallest profile with 1, 2 and 3 slices, by the card's slices.
+# For `all-balanced`: how many instances of 1, 2 and 3 compute slices to create, by the GPU's slices.
 _BALANCED = {7: (2, 1, 1), 4: (2, 1)}
 
 Entry = Mapping[str, Any]
 
 
-def shapes(name: str, file: str | GpuyardError | None, cards: Sequence[Gpu]) -> dict[str, DesiredLayout]:
-    """The file's names come before the stock ones. While it cannot be read, nothing is changed."""
+def shapes(
+    name: str, file: str | GpuyardError | None, gpus: Sequence[Gpu]
+) -> dict[str, DesiredLayout]:
+    """Return each GPU's layout by PCI address.
+
+    A name in the file takes precedence over a stock name. While the file cannot be read, every layout has an
+    error, so nothing is changed.
+    """
     blank = DesiredLayout(f"{LAYOUT_LABEL}={name}")
     configs = _configs(file) if isinstance(file, str) else file or {}
 
-    def shape(index: int, gpu: Gpu) -> DesiredLayout:
+    def layout_of(index: int, gpu: Gpu) -> DesiredLayout:
         if isinstance(configs, GpuyardError):
             return replace(
                 blank, error=str(configs), source_pending=configs is file and name != "all-disabled"
             )
         if name not in configs:
             return _stock(blank, name, gpu)
-        if not (entry := next((e for e in reversed(configs[name]) if _selects(e, index, gpu)), None)):
+        entry = next((entry for entry in reversed(configs[name]) if _selects(entry, index, gpu)), None)
+        if not entry:
             return replace(blank, keeps_partitions=True)
         counts = entry.get("mig-devices") or {}
         return replace(blank, technology=MIG, profiles=counts) if entry["mig-enabled"] else blank
 
-    return {gpu.address: shape(index, gpu) for index, gpu in enumerate(cards) if gpu.partitioning}
+    return {gpu.address: layout_of(index, gpu) for index, gpu in enumerate(gpus) if gpu.partitioning}
 
 
 def _stock(blank: DesiredLayout, name: str, gpu: Gpu) -> DesiredLayout:
     assert gpu.partitioning
-    profiles, enabled = gpu.partitioning.profiles, replace(blank, technology=MIG)
+    profiles = gpu.partitioning.profiles
+    enabled = replace(blank, technology=MIG)
     if name == "all-disabled":
         return blank
     if not re.fullmatch(r"all-(enabled|balanced|[0-9]+g\.[0-9]+gb[a-z.-]*)", name):
@@ -63,19 +74,17 @@ def _stock(blank: DesiredLayout, name: str, gpu: Gpu) -> DesiredLayout:
 
 
 def _selects(entry: Entry, index: int, gpu: Gpu) -> bool:
-    own, filters = (gpu.pci.device_id or 0) << 16 | gpu.pci.vendor_id, _filters(entry)
-    return (isinstance(entry["devices"], str) or index in entry["devices"]) and (
-        not filters or own in filters
-    )
+    has_index = isinstance(entry["devices"], str) or index in entry["devices"]  # The string is `all`.
+    filters = _filters(entry)
+    pci_ids = (gpu.pci.device_id or 0) << 16 | gpu.pci.vendor_id
+    return has_index and (not filters or pci_ids in filters)
 
 
 def _filters(entry: Entry) -> list[int]:
-    """YAML reads one that is not quoted as a number."""
+    """Return the entry's device filters. YAML has already turned an unquoted one into a number."""
     given = entry.get("device-filter") or []
-    return [
-        own if isinstance(own, int) else int(own, 16)
-        for own in (given if isinstance(given, list) else [given])
-    ]
+    values = given if isinstance(given, list) else [given]
+    return [value if isinstance(value, int) else int(value, 16) for value in values]
 
 
 @lru_cache(maxsize=1)
@@ -118,6 +127,6 @@ def _mapping(value: object, where: str, *keys: str) -> Mapping[str, Any]:
     return value
 
 
-def _expect(holds: object, what: object, should: str) -> None:
-    if not holds:
+def _expect(condition: object, what: object, should: str) -> None:
+    if not condition:
         raise GpuyardError(f"in {_SOURCE}, {what!s:.100} must be {should}")

@@ -1,4 +1,4 @@
-"""The node labels of NVIDIA's GPU Feature Discovery."""
+"""Computes the node labels that NVIDIA's GPU Feature Discovery would set."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -22,10 +22,10 @@ def feature_labels(gpus: Sequence[Gpu], machine: str | None, strategy: MigStrate
     labels: dict[str, str | int | None] = {
         "gpu.present": True,
         "gpu.count": len(gpus),
-        "gpu.product": product and _words(product),
+        "gpu.product": product and _hyphenated(product),
         "gpu.memory": common_value(gpu.memory_mib for gpu in gpus),
-        "gpu.family": architecture and _words(architecture).lower(),
-        "gpu.machine": _words(machine or "") or "unknown",
+        "gpu.family": architecture and _hyphenated(architecture).lower(),
+        "gpu.machine": _hyphenated(machine or "") or "unknown",
         "gpu.mode": _MODES.get(common_value(gpu.pci.class_code for gpu in gpus) or 0, "unknown"),
         "gpu.clique": common_value(gpu.fabric_clique for gpu in gpus),
         "gpu.replicas": 1,
@@ -35,20 +35,25 @@ def feature_labels(gpus: Sequence[Gpu], machine: str | None, strategy: MigStrate
         "vgpu.present": any(gpu.virtual for gpu in gpus),
     }
     if capability := common_value(gpu.compute_capability for gpu in gpus):
-        labels |= _parts("gpu.compute", capability, "major", "minor")
+        labels |= _version_parts("gpu.compute", capability, "major", "minor")
     if driver := common_value(gpu.driver_version for gpu in gpus):
         labels |= {"cuda.driver-version": driver, "cuda.driver-version.full": driver}
-        labels |= _parts("cuda.driver-version", driver, "major", "minor", "revision")
-        labels |= _parts("cuda.driver", driver, "major", "minor", "rev")
+        labels |= _version_parts("cuda.driver-version", driver, "major", "minor", "revision")
+        labels |= _version_parts("cuda.driver", driver, "major", "minor", "rev")
     if cuda := common_value(gpu.compute_api_version for gpu in gpus):
         labels["cuda.runtime-version.full"] = cuda
-        labels |= _parts("cuda.runtime-version", cuda, "major", "minor")
-        labels |= _parts("cuda.runtime", cuda, "major", "minor")
+        labels |= _version_parts("cuda.runtime-version", cuda, "major", "minor")
+        labels |= _version_parts("cuda.runtime", cuda, "major", "minor")
     if strategy not in (None, MigStrategy.NONE) and labels["mig.capable"]:
         labels["mig.strategy"] = str(strategy)
-        labels |= _single(gpus, _words(product or "")) if strategy is MigStrategy.SINGLE else _mixed(gpus)
-    for name in [name for name in labels if name.endswith(".replicas")] if strategy else ():
-        labels |= _shared(name.removesuffix(".replicas"), labels, gpus)
+        labels |= (
+            _single_strategy_labels(gpus, _hyphenated(product or ""))
+            if strategy is MigStrategy.SINGLE
+            else _mixed_strategy_labels(gpus)
+        )
+    if strategy:
+        for name in [name for name in labels if name.endswith(".replicas")]:
+            labels |= _sharing_labels(name.removesuffix(".replicas"), labels, gpus)
     return {f"nvidia.com/{name}": value for name, value in labels.items()}
 
 
@@ -56,44 +61,50 @@ def partition_resource(partition: Partition) -> str:
     return f"nvidia.com/mig-{partition.name.replace('+', '.')}"
 
 
-def _shared(
+def _sharing_labels(
     prefix: str, labels: Mapping[str, str | int | None], gpus: Sequence[Gpu]
 ) -> dict[str, str | int | None]:
-    """The scheme has one number for a resource, so it is given only where all GPUs are shared alike."""
-    sharing, memory = common_value(gpu.sharing for gpu in gpus), labels.get(f"{prefix}.memory")
+    """Return a shared resource's labels. They have room for one number, so all GPUs must be shared alike."""
+    sharing = common_value(gpu.sharing for gpu in gpus)
+    memory = labels.get(f"{prefix}.memory")
     if not (sharing and isinstance(memory, int) and memory and all(gpu.sharing for gpu in gpus)):
         return {}
+    product = labels[f"{prefix}.product"]
     return {
-        f"{prefix}.product": (product := labels[f"{prefix}.product"]) and f"{product}-SHARED",
+        f"{prefix}.product": product and f"{product}-SHARED",
         f"{prefix}.replicas": sharing.replicas(memory),
         f"{prefix}.sharing-strategy": "time-slicing",
     }
 
 
-def _single(gpus: Sequence[Gpu], product: str) -> dict[str, str | int | None]:
+def _single_strategy_labels(gpus: Sequence[Gpu], product: str) -> dict[str, str | int | None]:
     if not any(gpu.partitioning and gpu.partitioning.enabled for gpu in gpus):
         return {}
     if not (partitions := uniform_partitions(gpus)):
         return {"gpu.product": f"{product}-MIG-INVALID", "gpu.count": 0, "gpu.memory": 0}
-    return _of_partitions("gpu", product, partitions)
+    return _partition_labels("gpu", product, partitions)
 
 
-def _mixed(gpus: Sequence[Gpu]) -> dict[str, str | int | None]:
+def _mixed_strategy_labels(gpus: Sequence[Gpu]) -> dict[str, str | int | None]:
     groups: dict[str, list[Partition]] = {}
     products = {}
     for gpu in gpus:
-        for partition in (own for own in gpu.partitions if own.uuid):
-            groups.setdefault(prefix := partition_resource(partition).partition("/")[2], []).append(partition)
-            products[prefix] = _words(gpu.product_name or "")
-    return {
-        k: v
-        for prefix, own in groups.items()
-        for k, v in _of_partitions(prefix, products[prefix], own).items()
-    }
+        for partition in gpu.partitions:
+            if partition.uuid:
+                prefix = partition_resource(partition).partition("/")[2]
+                groups.setdefault(prefix, []).append(partition)
+                products[prefix] = _hyphenated(gpu.product_name or "")
+    labels: dict[str, str | int | None] = {}
+    for prefix, partitions in groups.items():
+        labels |= _partition_labels(prefix, products[prefix], partitions)
+    return labels
 
 
-def _of_partitions(prefix: str, product: str, partitions: Sequence[Partition]) -> dict[str, str | int | None]:
-    first, profile = partitions[0], partitions[0].profile
+def _partition_labels(
+    prefix: str, product: str, partitions: Sequence[Partition]
+) -> dict[str, str | int | None]:
+    first = partitions[0]
+    profile = first.profile
     labels: dict[str, str | int | None] = {
         "product": f"{product}-MIG-{first.name.replace('+', '.')}",
         "count": len(partitions),
@@ -108,10 +119,10 @@ def _of_partitions(prefix: str, product: str, partitions: Sequence[Partition]) -
     return {f"{prefix}.{name}": value for name, value in labels.items()}
 
 
-def _parts(prefix: str, version: str, *names: str) -> dict[str, str]:
+def _version_parts(prefix: str, version: str, *names: str) -> dict[str, str]:
     numbers = version.split(".") + [""] * len(names)
     return {f"{prefix}.{name}": number for name, number in zip(names, numbers, strict=False)}
 
 
-def _words(text: str) -> str:
+def _hyphenated(text: str) -> str:
     return "-".join(re.sub(r"[^A-Za-z0-9_. -]", "", text).split())

@@ -1,5 +1,7 @@
 """NVML's enumerations and MIG profiles, spelt as NVIDIA's DRA driver publishes them."""
 
+import math
+
 ARCHITECTURES = {
     2: "Kepler",
     3: "Maxwell",
@@ -34,16 +36,20 @@ BRANDS = {
 
 ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
 
-# By the index that NVML is asked with, which is not the profile's ID.
+# The suffix of each MIG profile's name, by the index with which NVML is asked. That is not the profile's ID.
 PROFILE_SUFFIXES = (
-    *("",) * 7,
+    *("", "", "", "", "", "", ""),
     *("+me", "+me", ""),
-    *("+gfx",) * 3,
+    *("+gfx", "+gfx", "+gfx"),
     *("-me", "-me", "+me.all", "+me.all", "+gfx"),
 )
 
 
-def profile_name(index: int, slices: int, mib: int, card_mib: int) -> str:
-    """The gigabytes are the card's, times the profile's share in whole eighths, rounded half up."""
-    eighths, card_gib = -(-mib * 8 // card_mib), -(-card_mib // 1024)
-    return f"{slices}g.{(eighths * card_gib + 4) // 8}gb{PROFILE_SUFFIXES[index]}"
+def profile_name(index: int, slices: int, mib: int, gpu_mib: int) -> str:
+    """Return a MIG profile's name, such as `1g.10gb`.
+
+    The gigabytes are the whole GPU's, times the profile's share in whole eighths, rounded half up.
+    """
+    eighths = math.ceil(mib * 8 / gpu_mib)
+    gpu_gib = math.ceil(gpu_mib / 1024)
+    return f"{slices}g.{(eighths * gpu_gib + 4) // 8}gb{PROFILE_SUFFIXES[index]}"

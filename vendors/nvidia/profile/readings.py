@@ -1,4 +1,7 @@
-"""What NVIDIA's driver says, whether through NVML or in a capture, and the GPUs that follow from it."""
+"""What NVIDIA's driver reports, through NVML or in a capture, and its conversion to the neutral `Gpu`.
+
+The readings are sent between processes and stored in selftest bundles, so their field names are fixed.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +28,7 @@ _NO_VALUE = (
 
 
 class FabricRegistration(StrEnum):
-    """How a card that has a fabric stands with its registration, unless that has succeeded."""
+    """The state of a GPU's registration with its NVSwitch fabric, unless that has succeeded."""
 
     NOT_STARTED = "has not started"
     IN_PROGRESS = "is in progress"
@@ -45,12 +48,12 @@ class NvLink:
     number: int
     to_switch: bool
     address: str | None
-    """Of its far end."""
+    """The PCI address of the link's far end."""
 
 
 @dataclass(frozen=True)
 class MigInstance:
-    """A MIG device, or a GPU instance that has none."""
+    """A MIG device, or a GPU instance that has no compute instance and so no MIG device."""
 
     profile_id: int
     start: int
@@ -58,7 +61,7 @@ class MigInstance:
     compute_id: int | None
     uuid: str | None
     slices: int
-    """The compute instance's; 0 if that is not known."""
+    """The compute instance's slices, or 0 if they are not known."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class GpuReading:
     addressing_mode: str | None = None
     memory_mib: int | None = None
     mig_enabled: bool | None = None
-    """None on a card that has no MIG."""
+    """None if the GPU does not support MIG."""
     mig_pending: bool | None = None
     profiles: Sequence[PartitionProfile] = ()
     instances: Sequence[MigInstance] = ()
@@ -83,16 +86,16 @@ class GpuReading:
     firmware: Mapping[str, str] = field(default_factory=dict)
     power: PowerLimits = field(default_factory=PowerLimits)
     slowdown_margin: int | None = None
-    """In °C."""
+    """The margin to the GPU's T.Limit temperature at which it slows down, in °C."""
     fabric_clique: str | None = None
     fabric_setback: FabricRegistration | None = None
     links: Sequence[NvLink] = ()
     links_answering: int | None = None
-    """Up or down."""
+    """How many NVLinks reported a state, whether up or down."""
     links_present: int | None = None
 
     def __post_init__(self) -> None:
-        # Every card of a cloud may have the same all-zero serial, and they must not be taken for one card.
+        # Every GPU of a cloud may have the same all-zero serial, and they must not be taken for one GPU.
         for name in ("uuid", "serial", "chassis_serial"):
             object.__setattr__(self, name, none_if_placeholder(getattr(self, name)))
         if not none_if_placeholder((self.fabric_clique or "").partition(".")[0]):
@@ -100,93 +103,108 @@ class GpuReading:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        registration = fields["fabric_setback"]
         nested: dict[str, Any] = {
             "profiles": tuple(
-                PartitionProfile(**own | {"starts": tuple(own["starts"])}) for own in fields["profiles"]
+                PartitionProfile(**profile | {"starts": tuple(profile["starts"])})
+                for profile in fields["profiles"]
             ),
             "instances": tuple(MigInstance(**instance) for instance in fields["instances"]),
             "power": PowerLimits(**fields["power"]),
-            "fabric_setback": (setback := fields["fabric_setback"]) and FabricRegistration(setback),
+            "fabric_setback": registration and FabricRegistration(registration),
             "links": tuple(NvLink(**link) for link in fields["links"]),
         }
         return cls(**{**fields, **nested})
 
 
 def known(text: str | None) -> str | None:
-    """None for the ways in which the driver says that it has no value."""
+    """Return the text, or None if it is one of the driver's ways of saying that it has no value."""
     text = " ".join((text or "").split())
     return None if text.strip("[]").lower() in _NO_VALUE else text
 
 
 def describe(
-    devices: Sequence[PciDevice], driver: DriverReading, cards: Mapping[str, GpuReading | Unavailability]
+    devices: Sequence[PciDevice], driver: DriverReading, readings: Mapping[str, GpuReading | Unavailability]
 ) -> list[Gpu]:
-    groups = _link_groups({at: card for at, card in cards.items() if isinstance(card, GpuReading)})
-    return [_gpu(pci, driver, cards[pci.address], groups.get(pci.address)) for pci in devices]
+    """Return a `Gpu` for each PCI device, given the reading or the problem of each by PCI address."""
+    groups = _link_groups(
+        {address: reading for address, reading in readings.items() if isinstance(reading, GpuReading)}
+    )
+    return [_gpu(pci, driver, readings[pci.address], groups.get(pci.address)) for pci in devices]
 
 
-def _gpu(pci: PciDevice, driver: DriverReading, card: GpuReading | Unavailability, group: str | None) -> Gpu:
-    if isinstance(card, Unavailability):
-        return Gpu(VENDOR, pci, problem=card)
-    details = {"brand": card.brand, "addressingMode": card.addressing_mode}
+def _gpu(
+    pci: PciDevice, driver: DriverReading, reading: GpuReading | Unavailability, group: str | None
+) -> Gpu:
+    if isinstance(reading, Unavailability):
+        return Gpu(VENDOR, pci, problem=reading)
+    details = {"brand": reading.brand, "addressingMode": reading.addressing_mode}
     partitioned = Unavailability(
-        UnavailableReason.PARTITIONED, "MIG mode is on, so its instances are offered in its place"
+        UnavailableReason.PARTITIONED, "MIG mode is on, so its instances are advertised in its place"
     )
     return Gpu(
         VENDOR,
         pci,
-        uuid=card.uuid,
-        serial=card.serial,
-        chassis_serial=card.chassis_serial,
-        product_name=card.name,
-        architecture=card.architecture,
-        memory_mib=card.memory_mib,
-        memory_source="driver" if card.memory_mib else None,
+        uuid=reading.uuid,
+        serial=reading.serial,
+        chassis_serial=reading.chassis_serial,
+        product_name=reading.name,
+        architecture=reading.architecture,
+        memory_mib=reading.memory_mib,
+        memory_source="driver" if reading.memory_mib else None,
         driver_version=driver.version,
-        compute_capability=card.compute_capability,
+        compute_capability=reading.compute_capability,
         compute_api_version=driver.cuda_version,
         link_group=group,
-        fabric_clique=card.fabric_clique,
-        fabric_obstacle=card.fabric_setback and f"its registration {card.fabric_setback}",
-        firmware=card.firmware,
-        power=card.power,
-        partitioning=_partitioning(card),
-        virtual=card.virtual,
-        nodes=() if card.minor is None else (f"/dev/nvidia{card.minor}",),
+        fabric_clique=reading.fabric_clique,
+        fabric_obstacle=reading.fabric_setback and f"its registration {reading.fabric_setback}",
+        firmware=reading.firmware,
+        power=reading.power,
+        partitioning=_partitioning(reading),
+        virtual=reading.virtual,
+        nodes=() if reading.minor is None else (f"/dev/nvidia{reading.minor}",),
         details={name: value for name, value in details.items() if value is not None},
-        problem=partitioned if card.mig_enabled else None,
+        problem=partitioned if reading.mig_enabled else None,
     )
 
 
-def _partitioning(card: GpuReading) -> Partitioning | None:
-    if card.mig_enabled is None:
+def _partitioning(reading: GpuReading) -> Partitioning | None:
+    if reading.mig_enabled is None:
         return None
-    total = max((profile.slices for profile in card.profiles), default=None)
-    changing = card.mig_pending not in (None, card.mig_enabled)
-    profiles = {profile.id: profile for profile in card.profiles}
-    partitions = tuple(
-        Partition(
-            profile := profiles[own.profile_id],
-            own.start,
-            own.uuid,
-            (own.id,) if own.compute_id is None else (own.id, own.compute_id),
-            own.slices if 0 < own.slices < profile.slices else None,
-        )
-        for own in card.instances
-        if own.profile_id in profiles
+    profiles = {profile.id: profile for profile in reading.profiles}
+    return Partitioning(
+        MIG,
+        enabled=reading.mig_enabled,
+        changing=reading.mig_pending not in (None, reading.mig_enabled),
+        total_slices=max((profile.slices for profile in reading.profiles), default=None),
+        profiles=reading.profiles,
+        partitions=tuple(
+            _partition(instance, profiles[instance.profile_id])
+            for instance in reading.instances
+            if instance.profile_id in profiles
+        ),
+        switchable=float(reading.compute_capability or 0) >= _HOPPER and not reading.virtual,
     )
-    switchable = float(card.compute_capability or 0) >= _HOPPER and not card.virtual
-    return Partitioning(MIG, card.mig_enabled, changing, total, card.profiles, partitions, switchable)
 
 
-def _link_groups(cards: Mapping[str, GpuReading]) -> dict[str, str]:
-    """Name each set of GPUs that NVLink connects after its first member."""
+def _partition(instance: MigInstance, profile: PartitionProfile) -> Partition:
+    return Partition(
+        profile,
+        instance.start,
+        instance.uuid,
+        ids=(instance.id,) if instance.compute_id is None else (instance.id, instance.compute_id),
+        slices_used=instance.slices if 0 < instance.slices < profile.slices else None,
+    )
+
+
+def _link_groups(readings: Mapping[str, GpuReading]) -> dict[str, str]:
+    """Return the name of each linked GPU's NVLink group, by address. A group is named for its first GPU."""
     connected: list[set[str]] = []
-    for address, card in cards.items():
+    for address, reading in readings.items():
         # A guest sees no address for a switch, so all switches of one clique count as one.
-        switch = f"switch {card.fabric_clique}"
-        ends = {switch if link.to_switch else link.address or address for link in card.links} | {address}
+        switch = f"switch {reading.fabric_clique}"
+        ends = {switch if link.to_switch else link.address or address for link in reading.links} | {address}
         touching = [group for group in connected if group & ends]
         connected = [group for group in connected if group not in touching] + [ends.union(*touching)]
-    members = [sorted(group & cards.keys(), key=pci_order) for group in connected]
+    members = [sorted(group & readings.keys(), key=pci_order) for group in connected]
     return {address: f"nvlink-{group[0]}" for group in members if len(group) > 1 for address in group}

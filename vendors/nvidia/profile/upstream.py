@@ -1,4 +1,4 @@
-"""The class, resource and node labels of NVIDIA's DRA driver and GPU Operator."""
+"""The DeviceClasses, extended resources and node labels of NVIDIA's own DRA driver and GPU Operator."""
 
 from gpuyard.domain.device_config import DeviceKind
 from gpuyard.domain.partitions.layouts import MIG
@@ -6,15 +6,15 @@ from gpuyard.domain.validation_stages import PEER_TO_PEER_STAGE, RDMA_STAGE
 from gpuyard.vendors.nvidia.profile.claim_config import API_VERSION, DEVICE_KINDS
 from gpuyard.vendors.nvidia.profile.readings import VENDOR_ID
 from gpuyard.vendors.nvidia.profile.xids import HARMLESS
-from gpuyard.vendors.upstream import FeatureRule, PciMatch, UpstreamNames
+from gpuyard.vendors.upstream import DriverInjection, FeatureRule, PciMatch, UpstreamNames
 
 DRIVER = "gpu.nvidia.com"
 RESOURCE = "nvidia.com/gpu"
 LAYOUT_LABEL = "nvidia.com/mig.config"
 MONITORING_RESOURCE = "gpuyard.dev/nvidia-monitoring"
-"""NVIDIA has none: its exporter asks its own runtime for every GPU."""
+"""This name is ours. NVIDIA has none, as its exporter asks NVIDIA's runtime for every GPU."""
 
-_CARDS = (PciMatch(VENDOR_ID, (0x0300, 0x0302)),)
+_PCI_MATCHES = (PciMatch(VENDOR_ID, (0x0300, 0x0302)),)
 
 UPSTREAM = UpstreamNames(
     class_device_type="gpu",
@@ -23,8 +23,8 @@ UPSTREAM = UpstreamNames(
     gpu_resources=[RESOURCE],
     plugin_resource_pattern=r"nvidia\.com/(gpu(\..+)?|mig-.+)",
     plugin_socket_pattern=r"nvidia-(gpu(\..+)?|mig-.+)\.sock",
-    pci_matches=_CARDS,
-    feature_rules=(FeatureRule("nvidia.pci", {"nvidia.com/gpu.present": "true"}, _CARDS),),
+    pci_matches=_PCI_MATCHES,
+    feature_rules=(FeatureRule("nvidia.pci", {"nvidia.com/gpu.present": "true"}, _PCI_MATCHES),),
     driver_label_pattern=(
         r"nvidia\.com/(cuda\..+|(mig|mps)\.capable"
         r"|gpu\.(product|memory|count|family|machine|mode|clique|replicas|compute\..+))"
@@ -38,6 +38,19 @@ UPSTREAM = UpstreamNames(
     driver_process_pattern=r"nvidia-(persiste|gridd|topology|imex|powerd).*|nv-fabricmanage",
     upgrade_label_pattern=r"nvidia\.com/gpu-driver-upgrade-state=pod-restart-required",
     pause_label_pattern=r"nvidia\.com/gpu\.deploy\..+=.*paused-for-.+",
+    unpartitioned_layout="all-disabled",
+    partition_profile_pattern=r"[0-9]{1,2}g\.[0-9]{1,4}gb([+-][a-z]{1,3}(\.[a-z]{1,3})?)?",
+    node_label_prefixes=("nvidia.com/",),
+    manual_label_prefixes=("nvidia.com/gpu.deploy.", LAYOUT_LABEL),
+    node_taint=RESOURCE,
+    component_name_pattern="nvidia.*(device-plugin|dra-driver)|(k8s-)?dra-driver-(nvidia-)?gpu",
+    device_plugin_switch_label="nvidia.com/gpu.deploy.device-plugin",
+    driver_injection=DriverInjection(
+        cdi_annotation_prefix="nvidia.cdi.k8s.io",
+        cdi_device="management.nvidia.com/gpu=all",
+        runtime_env={"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "utility"},
+    ),
+    oci_hook_file="oci-nvidia-hook.json",
     vfio_class="vfio.gpu.nvidia.com",
     vfio_device_type="vfio",
     mps_configs={

@@ -1,4 +1,4 @@
-"""The names that NVIDIA's DRA driver and device plugin use."""
+"""NVIDIA's `VendorProfile`: the names that its DRA driver and device plugin use."""
 
 import re
 import uuid
@@ -24,25 +24,26 @@ from gpuyard.vendors.nvidia.profile.upstream import DRIVER, MONITORING_RESOURCE,
 from gpuyard.vendors.profile import VendorProfile
 
 
-class NvidiaProfile:
+class NvidiaProfile(VendorProfile):
     vendor = VENDOR
     driver = DRIVER
     compute_api = "CUDA"
     upstream = UPSTREAM
 
     def device_name(self, gpu: Gpu) -> str:
-        card = "gpu-" + re.sub(r"[:.]", "-", gpu.address)
+        name = "gpu-" + re.sub(r"[:.]", "-", gpu.address)
         if gpu.passthrough:
-            return card + names.VFIO_SUFFIX
-        return names.replica_name(
-            names.device_name(card, gpu.partition) if gpu.partition else card, gpu.replica
-        )
+            return name + names.VFIO_SUFFIX
+        if gpu.partition:
+            name = names.device_name(name, gpu.partition)
+        return names.replica_name(name, gpu.replica)
 
     def plugin_device(self, gpu: Gpu) -> tuple[str, str] | None:
-        resource, id_ = (
-            (partition_resource(part), part.uuid) if (part := gpu.partition) else (RESOURCE, gpu.uuid)
-        )
-        return (resource, id_ if gpu.replica is None else f"{id_}::{gpu.replica}") if id_ else None
+        resource = partition_resource(gpu.partition) if gpu.partition else RESOURCE
+        device_id = gpu.partition.uuid if gpu.partition else gpu.uuid
+        if not device_id:
+            return None
+        return resource, device_id if gpu.replica is None else f"{device_id}::{gpu.replica}"
 
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         return (MONITORING_RESOURCE,)
@@ -51,12 +52,12 @@ class NvidiaProfile:
         if gpu.passthrough:
             return _vfio_attributes(gpu)
         identity = {"type": str(gpu.type), "uuid": gpu.uuid or ""}
-        if part := gpu.partition:
+        if partition := gpu.partition:
             identity = {
                 "type": "mig",
-                "uuid": part.uuid or "",
+                "uuid": partition.uuid or "",
                 "parentUUID": gpu.uuid or "",
-                "profile": part.name,
+                "profile": partition.name,
             }
         return {
             **identity,
@@ -84,21 +85,23 @@ class NvidiaProfile:
     def node_labels(
         self, gpus: Sequence[Gpu], machine: str | None, strategy: MigStrategy | None = None
     ) -> Labels:
-        serials = [(g.chassis_serial or "N/A", g.serial or "N/A") for g in gpus if g.identity == "card"]
+        serials = [
+            (gpu.chassis_serial or "N/A", gpu.serial or "N/A") for gpu in gpus if gpu.identity == "card"
+        ]
         return {**feature_labels(gpus, machine, strategy), **serial_labels(serials)}
 
     def layouts_from_label(
-        self, name: str, file: str | GpuyardError | None, cards: Sequence[Gpu]
+        self, name: str, file: str | GpuyardError | None, gpus: Sequence[Gpu]
     ) -> Mapping[str, DesiredLayout]:
-        return mig_parted.shapes(name, file, cards)
+        return mig_parted.shapes(name, file, gpus)
 
     def parse_config(self, parameters: object) -> DeviceConfig | None:
         return read_config(parameters)
 
     def vfio_nodes(self, gpu: Gpu, config: DeviceConfig) -> VfioNodes:
-        modern = config.prefer_iommufd and gpu.pci.iommu and gpu.pci.iommu.has_iommufd
-        own, api = (VfioNodes.DEVICE, VfioNodes.IOMMUFD) if modern else (VfioNodes.GROUP, VfioNodes.CONTAINER)
-        return own | api if config.api_device else own
+        if config.prefer_iommufd and gpu.pci.iommu and gpu.pci.iommu.has_iommufd:
+            return VfioNodes.DEVICE | VfioNodes.IOMMUFD if config.api_device else VfioNodes.DEVICE
+        return VfioNodes.GROUP | VfioNodes.CONTAINER if config.api_device else VfioNodes.GROUP
 
     def gpus_allocated_as(self, resource: str, device: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
         if resource == self.driver:
@@ -110,9 +113,9 @@ class NvidiaProfile:
         # A device plugin may rename its resource and number its replicas, but the ID keeps the UUID.
         named = [gpu for gpu in gpus if (gpu.uuid and gpu.uuid in device) or gpu.address == device]
         named += [gpu for gpu in gpus if any(part.uuid and part.uuid in device for part in gpu.partitions)]
-        if device.startswith("GPU-"):  # A UUID that no GPU has was that of one which has gone.
+        if device.startswith("GPU-"):  # If no GPU has this UUID, it was a GPU that has since gone.
             return named
-        # NVIDIA's network cards share the domain.
+        # NVIDIA's network adapters have resources under nvidia.com too, so only some names count.
         return named or (gpus if re.match(r"nvidia\.com/(p?gpu|mig-)", resource) else ())
 
 
@@ -127,4 +130,4 @@ def _vfio_attributes(gpu: Gpu) -> Attributes:
     }
 
 
-PROFILE: VendorProfile = NvidiaProfile()
+PROFILE = NvidiaProfile()

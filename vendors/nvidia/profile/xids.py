@@ -1,6 +1,7 @@
-"""What each Xid means, and whose fault it is unless the policy says otherwise.
+"""What each Xid (an error number of NVIDIA's driver) means, and how it is classed by default.
 
-The blame follows the first action that NVIDIA's Xid catalogue gives for the number.
+The class follows the first action that NVIDIA's Xid catalogue gives for the number. The policy can override
+it.
 """
 
 from gpuyard.api.health import FaultKind, XidClass
@@ -62,7 +63,7 @@ _IGNORED = {
     157: "a part of the GPU could not be retired",
     **dict.fromkeys((160, 161), "a notice about the retirement of a memory channel"),
 }
-# The number does not tell whether the card is at fault, and NVML's event has no more than the number.
+# The number does not tell whether the GPU is at fault, and NVML's event has no more than the number.
 _UNDECIDED = {
     78: "a vGPU could not start",
     **dict.fromkeys(range(144, 151), "an NVLink error, whose severity only the kernel's log has"),
@@ -70,8 +71,8 @@ _UNDECIDED = {
 }
 
 XIDS: dict[int, tuple[XidClass | None, str]] = {
-    xid: (blame, text)
-    for blame, texts in (
+    xid: (xid_class, text)
+    for xid_class, texts in (
         (XidClass.HARDWARE, _HARDWARE),
         (XidClass.APPLICATION, _APPLICATION),
         (XidClass.IGNORED, _IGNORED),
@@ -87,5 +88,5 @@ def meaning(xid: int) -> str:
 
 
 def incident(address: str, xid: int, *partition_ids: int) -> DriverEvent:
-    blame = XIDS[xid][0] if xid in XIDS else None
-    return DriverEvent(address, FaultKind.XID, f"Xid {xid}: {meaning(xid)}", xid, blame, partition_ids)
+    xid_class = XIDS[xid][0] if xid in XIDS else None
+    return DriverEvent(address, FaultKind.XID, f"Xid {xid}: {meaning(xid)}", xid, xid_class, partition_ids)

@@ -31,7 +31,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def card(simulate, scanner, clock):
-    """Make a card with only these sensors. Calling it lets time pass, writes files, and measures."""
+    """Make a GPU with only these sensors. Calling it lets time pass, writes files, and measures."""
 
     def make(model, files):
         host = simulate(model)

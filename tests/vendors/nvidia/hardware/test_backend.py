@@ -24,7 +24,7 @@ def test_a_call_that_blocks_in_c_marks_one_gpu_and_leaves_no_pile_of_workers(sim
     nvidia = scanner("nvidia", host, driver_timeout=1)
     assert nvidia.problems() == [None] * 3
     host.fault(SLOTS[1], "hang")
-    while len(workers) < 4:  # Each recheck of the hung card is a new process.
+    while len(workers) < 4:  # Each recheck of the hung GPU is a new process.
         assert nvidia.problems() == [None, "Hung", None]
         workers |= (alive := set(children(os.getpid())) - before)
         assert len(alive) <= 2

@@ -1,4 +1,4 @@
-"""A card's own temperature limits and its fabric, as the drivers give them."""
+"""A GPU's own temperature limits and its fabric, as the drivers give them."""
 
 from dataclasses import replace
 

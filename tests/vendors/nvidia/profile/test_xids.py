@@ -1,4 +1,4 @@
-"""Which Xids take a card out of service, and how much of it."""
+"""Which Xids take a GPU out of service, and how much of it."""
 
 from dataclasses import replace
 

@@ -1,6 +1,7 @@
 """Parses the XML of `nvidia-smi -q -x`, and reads single values from it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder, indent, tostring
 
@@ -9,7 +10,7 @@ from defusedxml.ElementTree import DefusedXMLParser
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.pci import pci_address
-from gpuyard.domain.text import decode, printable
+from gpuyard.domain.text import printable
 from gpuyard.vendors.nvidia.profile.readings import known
 
 MAX_BYTES = 16 * 2**20
@@ -47,18 +48,19 @@ _SHAREABLE_OF_GPU = (
 @dataclass(frozen=True)
 class Document:
     root: Element
-    """The names of its elements and attributes are in lower case."""
+    """The root element. The names of all elements and attributes are in lower case."""
     xml: str
-    """The text without what surrounded it, and without its lists of processes."""
+    """The document's text, without what surrounded it and without its lists of processes."""
     unreachable: dict[str, str]
     """The tool's reason for each GPU that it has left out, by PCI address."""
 
     def shareable_text(self) -> str:
-        """A capture with only the elements that are known to name no tenant."""
+        """Return a capture with only the elements that are known to say nothing about the workloads."""
         root = Element(self.root.tag)
         root.extend(element for element in self.root if element.tag in _SHAREABLE_AT_TOP)
         for gpu in self.root.iterfind("gpu"):
-            root.append(copy := Element("gpu", id=gpu.get("id", "")))
+            copy = Element("gpu", id=gpu.get("id", ""))
+            root.append(copy)
             copy.extend(element for element in gpu if element.tag in _SHAREABLE_OF_GPU)
         indent(root, "\t")
         return _complaints(self.unreachable) + tostring(root, "unicode")
@@ -68,30 +70,31 @@ def parse_document(data: bytes) -> Document:
     if len(data) > MAX_BYTES:
         raise GpuyardError(f"a capture may be {MAX_BYTES // 2**20} MiB at most")
     # Blank lines take a section's place, so that an error has the right line number.
-    text = _UNREAD_SECTION.sub(lambda section: "\n" * section[0].count("\n"), decode(data))
+    text = _UNREAD_SECTION.sub(lambda section: "\n" * section[0].count("\n"), _as_text(data))
     xml, root = _parse(text)
     unreachable = {
         address: match[2].strip() or "Unknown Error"
         for match in _NO_HANDLE.finditer(text)
         if (address := pci_address(match[1]))
     }
-    if (count := len(root.findall("gpu")) + len(unreachable)) > MAX_GPUS:
+    count = len(root.findall("gpu")) + len(unreachable)
+    if count > MAX_GPUS:
         raise GpuyardError(f"it lists {count} GPUs; the limit is {MAX_GPUS}")
     return Document(root, _complaints(unreachable) + xml, unreachable)
 
 
 def text_at(element: Element, *paths: str) -> str | None:
-    """The first value that is known. Several paths stand for the schemas of several drivers."""
+    """Return the first known value at any of `paths`. Several paths stand for several drivers' schemas."""
     return next(filter(None, (known(element.findtext(path)) for path in paths)), None)
 
 
 def word_at(element: Element, *paths: str) -> str:
-    """The same in lower case, and empty if it is unknown."""
+    """Return `text_at` in lower case, or an empty string if the value is unknown."""
     return (text_at(element, *paths) or "").lower()
 
 
 def number_at(element: Element, *paths: str) -> float | None:
-    """The same as a number, without its unit."""
+    """Return `text_at` as a number, without its unit."""
     match = re.fullmatch(r"(-?[0-9][0-9,]{0,17}(?:\.[0-9]{1,6})?) ?[a-z%/]*", word_at(element, *paths))
     return float(match[1].replace(",", "")) if match else None
 
@@ -107,13 +110,14 @@ def mib_at(element: Element, path: str) -> int | None:
 
 
 def says(element: Element, error: str) -> bool:
-    """Whether the driver has written this error, given in lower case, in place of any value."""
+    """Return whether the driver has written `error`, which is given in lower case, in place of any value."""
     return any(error in text.lower() for leaf in element.iter() if (text := leaf.text) and not len(leaf))
 
 
 def _complaints(unreachable: dict[str, str]) -> str:
     lines = (
-        f"Unable to determine the device handle for GPU {at}: {why}\n" for at, why in unreachable.items()
+        f"Unable to determine the device handle for GPU {address}: {reason}\n"
+        for address, reason in unreachable.items()
     )
     return "".join(lines)
 
@@ -124,7 +128,8 @@ class _BoundedTree(TreeBuilder):
     depth = elements = 0
 
     def start(self, tag: str, attrs: dict[str, str], /) -> Element:
-        self.depth, self.elements = self.depth + 1, self.elements + 1
+        self.depth += 1
+        self.elements += 1
         if self.depth > MAX_DEPTH:
             raise GpuyardError(f"its elements nest more than {MAX_DEPTH} deep")
         if self.elements > MAX_ELEMENTS:
@@ -134,6 +139,17 @@ class _BoundedTree(TreeBuilder):
     def end(self, tag: str, /) -> Element:
         self.depth -= 1
         return super().end(tag.lower())
+
+
+def _as_text(data: bytes) -> str:
+    text = data.decode("utf-8-sig", errors="replace")
+    if not re.search("<nvidia_smi_log", text, re.IGNORECASE):
+        # PowerShell's `>` writes UTF-16, which the XML parser recognizes by itself.
+        parser = DefusedXMLParser(target=_BoundedTree())
+        with suppress(ParseError, DefusedXmlException, LookupError, ValueError):
+            parser.feed(data)
+            return tostring(parser.close(), "unicode")
+    return text
 
 
 def _parse(text: str) -> tuple[str, Element]:
@@ -151,7 +167,7 @@ def _parse(text: str) -> tuple[str, Element]:
     xml = text[root.start() : end.end() if end else None]
     parser = DefusedXMLParser(target=_BoundedTree())
     try:
-        parser.feed("\n" * text.count("\n", 0, root.start()) + xml)  # Keeps the line numbers true.
+        parser.feed("\n" * text.count("\n", 0, root.start()) + xml)  # The padding keeps line numbers right.
         return xml, parser.close()
     except (ParseError, DefusedXmlException) as error:
         if not end and (complaint := _COMPLAINT.search(xml)):

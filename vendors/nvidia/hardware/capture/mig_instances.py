@@ -1,4 +1,7 @@
-"""Works out a capture's MIG instances. It gives their memory and engines, but no profile, place or UUID."""
+"""Infers a capture's MIG instances.
+
+A capture gives their memory and engines, but no profile, start or UUID.
+"""
 
 import re
 from collections.abc import Sequence
@@ -38,18 +41,21 @@ _MEDIA_PROFILE_INDEX = 7
 
 
 def instances(
-    gpu: Element, card_mib: int | None
+    gpu: Element, gpu_mib: int | None
 ) -> tuple[tuple[PartitionProfile, ...], tuple[MigInstance, ...]]:
-    """The profiles in use, and the instances in an arrangement that the card allows."""
-    if len(devices := gpu.findall("mig_devices/mig_device")) > MAX_DEVICES:
+    """Return the profiles in use, and the instances in an arrangement that the GPU allows."""
+    devices = gpu.findall("mig_devices/mig_device")
+    if len(devices) > MAX_DEVICES:
         raise GpuyardError(f"a GPU has {len(devices)} MIG devices; the limit is {MAX_DEVICES}")
     groups: dict[int, list[Element]] = {}
     for position, device in enumerate(devices, 1):
         instance_id = count_at(device, "gpu_instance_id")
         groups.setdefault(position if instance_id is None else instance_id, []).append(device)
-    profiles = {instance_id: _profile(gpu, group, card_mib) for instance_id, group in groups.items()}
-    found, start = list[MigInstance](), 0
-    # Each size divides the larger ones, so the largest first leaves no gap. Only a 3g has the upper half.
+    profiles = {instance_id: _profile(gpu, group, gpu_mib) for instance_id, group in groups.items()}
+    found: list[MigInstance] = []
+    start = 0
+    # Each size divides the larger ones, so placing the largest first leaves no gap. A 4g goes before a 3g of
+    # the same size, because only the 3g can have the upper half.
     for instance_id, profile in sorted(profiles.items(), key=lambda item: (-item[1].size, -item[1].slices)):
         group = groups[instance_id]
         shares = [_resource(device, "multiprocessors") or 1 for device in group]
@@ -62,29 +68,31 @@ def instances(
     return tuple({profile.id: profile for profile in profiles.values()}.values()), tuple(found)
 
 
-def _profile(gpu: Element, devices: Sequence[Element], card_mib: int | None) -> PartitionProfile:
+def _profile(gpu: Element, devices: Sequence[Element], gpu_mib: int | None) -> PartitionProfile:
     name = text_at(gpu, "product_name") or ""
     total = 4 if _HAS_FOUR_SLICES.search(name) else 8
     resources = {key: _resource(devices[0], key) for key in _RESOURCES}
     resources["multiprocessors"] = sum(_resource(device, "multiprocessors") for device in devices)
     mib = mib_at(devices[0], "fb_memory_usage/total") or 0
-    # A container that was given an instance may not see the size of the card.
-    if not card_mib and (in_name := re.search(r"\b([1-9][0-9]{1,2}) ?GB", name)):
-        card_mib = int(in_name[1]) * 1024
-    share = mib * total / card_mib if mib and card_mib else resources["copy-engines"]
+    # A container that was given an instance may not see the size of the GPU.
+    if not gpu_mib and (in_name := re.search(r"\b([1-9][0-9]{1,2}) ?GB", name)):
+        gpu_mib = int(in_name[1]) * 1024
+    share = mib * total / gpu_mib if mib and gpu_mib else resources["copy-engines"]
     size = next((size for size in (1, 2, 4) if share <= size), total)
     slices = size if total == 4 or size == 1 else _compute_slices(gpu, size, resources)
     ids = _OF_FOUR_SLICES if total == 4 else _OF_EIGHT_SLICES
     media = bool(resources["ofa-engines"]) and (slices, size, True) in ids
-    card_mib = card_mib or mib * total // size or 1
-    starts = tuple(range(0, total, size))[: 1 if (slices, total) == (4, 8) else 7 // slices]
-    title = profile_name(_MEDIA_PROFILE_INDEX if media else 0, slices, mib, card_mib)
+    gpu_mib = gpu_mib or mib * total // size or 1
+    # A GPU has seven compute slices, and a 4g on a GPU with eight memory slices fits only at the start.
+    placements = 1 if (slices, total) == (4, 8) else 7 // slices
+    starts = tuple(range(0, total, size))[:placements]
+    title = profile_name(_MEDIA_PROFILE_INDEX if media else 0, slices, mib, gpu_mib)
     most = 1 if media else len(starts)
     return PartitionProfile(title, ids[slices, size, media], mib, slices, most, resources, starts, size)
 
 
 def _compute_slices(gpu: Element, size: int, resources: dict[str, int]) -> int:
-    """For a card with eight memory slices, and an instance that has `size` of them."""
+    """Return the compute slices of an instance that has `size` of a GPU's eight memory slices."""
     if size == 8:
         return 7
     # Before Blackwell, an instance has a copy engine for each compute slice.

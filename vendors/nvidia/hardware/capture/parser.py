@@ -1,4 +1,4 @@
-"""Reads the output of `nvidia-smi -q -x`. Any element may be missing, empty or `N/A`."""
+"""Turns a capture into the readings that NVML would give. Any element may be missing, empty or `N/A`."""
 
 import re
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ from gpuyard.vendors.nvidia.profile.readings import (
     describe,
 )
 
-# A capture has no compute capability. These architectures have only one in PCI cards.
+# A capture has no compute capability. All PCI GPUs of each of these architectures have the same one.
 _COMPUTE_CAPABILITIES = {"Volta": "7.0", "Turing": "7.5", "Ada Lovelace": "8.9", "Hopper": "9.0"}
 # nvidia-smi spells out the brands of a vGPU guest.
 _GUEST_BRANDS = {
@@ -60,11 +60,11 @@ class Capture:
     devices: tuple[PciDevice, ...]
     cards: Mapping[str, GpuReading | Unavailability]
     values: Mapping[str, Mapping[str, float]]
-    """Each card's measures, by PCI address."""
+    """Each GPU's measures, by PCI address."""
 
     @property
     def unsupported(self) -> str | None:
-        """A sentence that names the platform, if it is one whose GPUs we cannot serve."""
+        """A sentence that names the platform, if it is one whose GPUs gpuyard cannot serve."""
         models = {word_at(gpu, "driver_model/current_dm") for gpu in self.document.root.iterfind("gpu")}
         return _WINDOWS if models & {"wddm", "tcc", "mcdm"} else None
 
@@ -84,18 +84,21 @@ def read_capture(path: Path) -> Capture:
 
 def parse_capture(data: bytes) -> Capture:
     document = parse_document(data)
-    devices, cards, values = dict[str, PciDevice](), dict[str, GpuReading | Unavailability](), {}
+    devices: dict[str, PciDevice] = {}
+    readings: dict[str, GpuReading | Unavailability] = {}
+    values = {}
     for position, element in enumerate(_gpu_elements(document), 1):
         device = _device(element, position)
         if device.address in devices:
             raise GpuyardError(f"two GPUs have the PCI address {device.address}")
-        devices[device.address], cards[device.address] = device, _card(element)
-        if isinstance(cards[device.address], GpuReading):
+        devices[device.address] = device
+        readings[device.address] = _reading(element)
+        if isinstance(readings[device.address], GpuReading):
             values[device.address] = sensors.measures(element)
     for address, reason in document.unreachable.items():
         devices.setdefault(address, PciDevice(address, VENDOR_ID, driver="nvidia"))
         is_lost = reason.lower() in ("gpu is lost", "gpu requires reset")
-        cards[address] = Unavailability(
+        readings[address] = Unavailability(
             UnavailableReason.LOST if is_lost else UnavailableReason.DRIVER_UNUSABLE,
             f"the driver says: {reason}",
         )
@@ -103,12 +106,16 @@ def parse_capture(data: bytes) -> Capture:
         text_at(document.root, "kmd_version", "driver_version"), _cuda_version(document.root)
     )
     return Capture(
-        document, driver, tuple(devices[at] for at in sorted(devices, key=pci_order)), cards, values
+        document,
+        driver,
+        tuple(devices[address] for address in sorted(devices, key=pci_order)),
+        readings,
+        values,
     )
 
 
 def raw_serials(data: bytes) -> list[tuple[str, str]]:
-    """Each GPU's chassis serial and its own, with `N/A` for any placeholder. Nothing else need be there."""
+    """Return each GPU's chassis serial and its own, with `N/A` for a placeholder. Nothing else is read."""
 
     def serial(gpu: Element, path: str) -> str:
         written = gpu.findtext(path, "").strip()
@@ -129,7 +136,8 @@ def _device(gpu: Element, position: int) -> PciDevice:
     address = next(filter(None, (pci_address(text or "") for text in spellings)), None)
     if not address:
         raise GpuyardError(f"GPU number {position} has no PCI address, in pci_bus_id or in its id")
-    ids, subsystem = _hex(gpu, "pci/pci_device_id", 8), _hex(gpu, "pci/pci_sub_system_id", 8)
+    ids = _hex(gpu, "pci/pci_device_id", 8)
+    subsystem = _hex(gpu, "pci/pci_sub_system_id", 8)
     subclass = _hex(gpu, "pci/pci_sub_class", 2)
     return PciDevice(
         address=address,
@@ -142,7 +150,7 @@ def _device(gpu: Element, position: int) -> PciDevice:
     )
 
 
-def _card(gpu: Element) -> GpuReading | Unavailability:
+def _reading(gpu: Element) -> GpuReading | Unavailability:
     if says(gpu, "gpu is lost"):
         return Unavailability(UnavailableReason.LOST, "the driver says: GPU is lost")
     architecture = _one_of(ARCHITECTURES, text_at(gpu, "product_architecture"))
@@ -185,7 +193,8 @@ def _power(gpu: Element) -> PowerLimits:
         text = word_at(gpu, f"gpu_power_readings/{name}") or word_at(
             gpu, f"power_readings/{before_535 or name}"
         )
-        return int(match[0]) or None if (match := re.match("[0-9]{1,6}", text)) else None
+        match = re.match("[0-9]{1,6}", text)
+        return (int(match[0]) or None) if match else None
 
     return PowerLimits(
         least=watts("min_power_limit"),
@@ -196,7 +205,8 @@ def _power(gpu: Element) -> PowerLimits:
 
 
 def _clique(gpu: Element) -> str | None:
-    cluster, clique = word_at(gpu, "fabric/clusteruuid"), word_at(gpu, "fabric/cliqueid")
+    cluster = word_at(gpu, "fabric/clusteruuid")
+    clique = word_at(gpu, "fabric/cliqueid")
     valid = re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12} [0-9]{1,10}", f"{cluster} {clique}")
     return f"{cluster}.{int(clique)}" if valid else None
 
@@ -207,6 +217,7 @@ def _cuda_version(root: Element) -> str | None:
 
 
 def _one_of(names: Mapping[int, str], text: str | None) -> str | None:
+    """Return NVML's spelling of `text`, ignoring case and spaces."""
     wanted = (text or "").replace(" ", "").lower()
     return next((name for name in names.values() if name.replace(" ", "").lower() == wanted), None)
 

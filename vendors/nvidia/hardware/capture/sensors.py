@@ -1,4 +1,4 @@
-"""What a capture shows of a card's sensors and error counts, as the measures that NVML would give."""
+"""Reads a GPU's sensors and error counts from a capture, as the measures that NVML would give."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _POWER = [
     for section in ("gpu_power_readings", "power_readings")
     for name in ("power_draw", "average_power_draw", "instant_power_draw")
 ]
-# Each has the factor to the base unit, and then its paths.
+# For each measure: the factor to its base unit, and then the paths at which drivers write it.
 _NUMBERS: dict[Measure, tuple[float, *tuple[str, ...]]] = {
     Measure.CORE_TEMPERATURE: (1, "temperature/gpu_temp"),
     Measure.MEMORY_TEMPERATURE: (1, "temperature/memory_temp"),
@@ -53,7 +53,7 @@ def measures(gpu: Element) -> dict[str, float]:
 def _numbers(gpu: Element) -> Iterator[_Reading]:
     for name, (factor, *paths) in _NUMBERS.items():
         number = number_at(gpu, *paths)
-        # A card with no sensor in its memory may say 0.
+        # A GPU with no sensor in its memory may say 0.
         if number is not None and (number or name is not Measure.MEMORY_TEMPERATURE):
             yield name, round(number * factor, 3)
     for name, flags in _FLAGS.items():
@@ -77,7 +77,7 @@ def _ecc(gpu: Element) -> Iterator[_Reading]:
         (Measure.ECC_CORRECTED_EVER, "aggregate", "single_bit", "correctable"),
         (Measure.ECC_UNCORRECTED_EVER, "aggregate", "double_bit", "uncorrectable"),
     ):
-        # Before Turing there is a count for each unit and a total. Later cards count SRAM and DRAM apart.
+        # Before Turing there is a count for each unit and a total. Later GPUs count SRAM and DRAM apart.
         section = f"ecc_errors/{lifetime}"
         parts = gpu.findall(f"{section}/{old_name}/*") or [
             part for part in gpu.iterfind(f"{section}/*") if re.match(f"[sd]ram_{kind}", part.tag)
@@ -87,7 +87,8 @@ def _ecc(gpu: Element) -> Iterator[_Reading]:
 
 
 def _recovery(gpu: Element) -> Iterator[_Reading]:
-    action, flags = word_at(gpu, "gpu_recovery_action"), [word_at(gpu, path) for path in _RESET_FLAGS]
+    action = word_at(gpu, "gpu_recovery_action")
+    flags = [word_at(gpu, path) for path in _RESET_FLAGS]
     reset = bool(re.search("reset|reboot", action)) or "yes" in flags or says(gpu, "gpu requires reset")
     if reset or action:
         yield Measure.RESET_WANTED, int(reset)

@@ -1,4 +1,4 @@
-"""NVIDIA's device nodes. A fresh host may have none in /dev, so they are built from their numbers."""
+"""NVIDIA's device nodes. A fresh host may have none in /dev, so they are described by their numbers."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,9 @@ def is_uvm_loaded(host: Host) -> bool:
 
 
 def shared_nodes(host: Host) -> tuple[DeviceNode, ...]:
-    if (uvm := _major(host, UVM)) is None:
+    """Return the nodes that a container needs whichever GPUs it has."""
+    uvm = _major(host, UVM)
+    if uvm is None:
         raise GpuyardError(
             "/dev/nvidia-uvm is missing, and CUDA needs it: run `modprobe nvidia-uvm` on the node"
         )
@@ -39,21 +41,23 @@ def shared_nodes(host: Host) -> tuple[DeviceNode, ...]:
 
 
 def gpu_nodes(host: Host, gpu: Gpu) -> tuple[DeviceNode, ...]:
+    """Return the nodes of one GPU or MIG device."""
     if not gpu.nodes:
         raise GpuyardError(f"/dev/nvidia<minor> is missing: the driver gives no minor for {gpu.address}")
     path = gpu.nodes[0]
-    own = DeviceNode(path, _MAJOR, int(path.removeprefix("/dev/nvidia")))
+    gpu_node = DeviceNode(path, _MAJOR, int(path.removeprefix("/dev/nvidia")))
     if not gpu.partition:
-        return own, *pci.drm_nodes(host, gpu.address)
-    if (major := _major(host, "nvidia-caps")) is None or len(gpu.partition.nodes) != 2:
+        return gpu_node, *pci.drm_nodes(host, gpu.address)
+    major = _major(host, "nvidia-caps")
+    if major is None or len(gpu.partition.nodes) != 2:
         raise GpuyardError(f"{_CAPABILITY}<minor> is missing: {_MIG_MINORS} has none for {gpu.partition}")
-    return own, *(
+    return gpu_node, *(
         DeviceNode(node, major, int(node.removeprefix(_CAPABILITY))) for node in gpu.partition.nodes
     )
 
 
 def with_capability_nodes(host: Host, gpu: Gpu) -> Gpu:
-    """A MIG device opens with the nodes of its GPU instance and its compute instance."""
+    """Fill in each partition's nodes: those of its GPU instance and of its compute instance."""
     if not (gpu.partitioning and gpu.partitions and gpu.nodes):
         return gpu
     try:

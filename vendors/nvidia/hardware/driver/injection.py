@@ -23,7 +23,7 @@ _HOOK_SECONDS = 20
 _MOUNT_FOLDER = "/usr/lib/gpuyard/nvidia"
 # Loaders of Debian's and of RHEL's kind search the first two. CUDA images have the third on LD_LIBRARY_PATH.
 _LINK_FOLDERS = (MULTIARCH, "/usr/lib64", "/usr/local/nvidia/lib64")
-# CUDA images say `all`, on which NVIDIA's runtime, if the node has it, would add every GPU.
+# CUDA images set this to `all`, for which NVIDIA's runtime, if the node has it, would add every GPU.
 _ENV = ("NVIDIA_VISIBLE_DEVICES=void",)
 _JIT_COMPILER = "libnvidia-ptxjitcompiler.so"
 # NVIDIA's forward-compatibility packages list every other brand. On these, CUDA would give error 804.
@@ -32,7 +32,7 @@ _BRANDS_WITHOUT_COMPAT = (None, "NVS", "Grid", "GeForce", "Titan", "GeForceRTX",
 
 @dataclass(frozen=True)
 class _Files:
-    """What follows from the driver alone, which is worked out once since every prepare needs it."""
+    """The edits that depend only on the driver. They are cached, because every prepare needs them."""
 
     mounts: tuple[Mount, ...]
     to_write: Mapping[str, bytes]
@@ -43,8 +43,10 @@ class _Files:
 
 
 def driver_edits(driver: Driver, gpus: Sequence[Gpu]) -> ContainerEdits:
+    """Return the mounts, variables and hook that give a container the driver."""
     files = _files(driver)
-    mounts, missing = files.mounts + driver.sockets(), files.missing
+    mounts = files.mounts + driver.sockets()
+    missing = files.missing
     for path, content in files.to_write.items():
         try:
             mounts += (
@@ -57,7 +59,7 @@ def driver_edits(driver: Driver, gpus: Sequence[Gpu]) -> ContainerEdits:
     except GpuyardError as error:
         missing += (f"the CDI hook cannot run, so an image's stale driver may be loaded: {error}",)
         return ContainerEdits(mounts=files.mounts_without_hook + mounts, env=_ENV, missing=missing)
-    # The hook's own limit comes first, since it can say what happened.
+    # The hook's own timeout is shorter than the runtime's, because the hook can say what happened.
     hook = Hook(program, (*files.hook_arguments, *_compat_arguments(gpus)), _HOOK_SECONDS + 5)
     return ContainerEdits(mounts=files.mounts_with_hook + mounts, env=_ENV, hooks=(hook,), missing=missing)
 
@@ -108,9 +110,12 @@ def _compat_arguments(gpus: Sequence[Gpu]) -> Iterator[str]:
 
 
 def _firmware(driver: Driver) -> Iterator[tuple[str, Path]]:
-    """The kernel looks in the same folders, and the one that it was told of comes first."""
-    told = read_text(driver.host.path("/sys/module/firmware_class/parameters/path"))
-    roots = [(driver.host.root, told)] if told else []
+    """Yield the GSP firmware files, from the folders that the kernel searches.
+
+    A later file replaces an earlier one, so the folder that the kernel was configured with comes last.
+    """
+    configured = read_text(driver.host.path("/sys/module/firmware_class/parameters/path"))
+    roots = [(driver.host.root, configured)] if configured else []
     roots += [(driver.root, folder) for folder in ("/lib/firmware/updates", "/lib/firmware", "/firmware")]
     for root, folder in reversed(roots):
         for name in search_paths.matching(root, f"{folder}/nvidia/{driver.version}/gsp*.bin"):

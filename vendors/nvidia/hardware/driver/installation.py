@@ -19,7 +19,7 @@ from gpuyard.vendors.nvidia.hardware.driver.libraries import NVML, Library, elf_
 MULTIARCH = f"/usr/lib/{platform.machine()}-linux-gnu"
 SMI = "nvidia-smi"
 
-# They are a driver container's root, the host's own, and the folder that GKE's installer fills.
+# These are a driver container's root, the host's own root, and the folder that GKE's installer fills.
 _ROOTS = ("/run/nvidia/driver", "/", "/home/kubernetes/bin/nvidia")
 # Loaders and shells search these without being told to.
 _DEFAULT_LIBRARY_FOLDERS = (
@@ -33,7 +33,7 @@ _DEFAULT_LIBRARY_FOLDERS = (
 _DEFAULT_PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/bin", "/sbin")
 # NVIDIA's own DRA driver looks here too.
 _MORE_PROGRAM_FOLDERS = ("/opt/bin", "/usr/local/nvidia/bin")
-# Only these are searched through. Elsewhere a tenant's volume or image could hold a file of the same name.
+# Only these trees are searched. Elsewhere, a pod's volume or image could have a file of the same name.
 _SYSTEM_TREES = ("/usr", "/opt/*nvidia*")
 _SEARCH_AGAIN_SECONDS = 300
 
@@ -45,15 +45,18 @@ _SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket
 
 @dataclass(frozen=True, eq=False)
 class Driver:
+    """One installed version of NVIDIA's user-space driver."""
+
     host: Host
     root: Path
     folders: tuple[str, ...]
     """The folders under `root` that may have its libraries, best first."""
     nvml: Path
     stamp: tuple[object, ...]
-    """It differs after an upgrade, and after a package of the driver is added or removed."""
+    """A value that changes after an upgrade, and after one of the driver's packages is added or removed."""
 
     def is_installed(self) -> bool:
+        """Return whether the driver's files are still as they were when it was found."""
         return self.stamp == _stamp(self.root, self.nvml)
 
     @property
@@ -85,11 +88,14 @@ class Driver:
         return self.programs.get(SMI)
 
     def by_file_name(self) -> dict[str, Path]:
-        """The driver's programs and libraries, under every name that they are run or loaded by."""
+        """Return the driver's programs and libraries, under every name by which they are run or loaded."""
         return self.programs | {name: library.path for library in self.libraries for name in library.names}
 
     def sockets(self) -> tuple[Mount, ...]:
-        """They are looked up each time, because a mount whose source is gone fails the container."""
+        """Return mounts for the daemons' sockets.
+
+        This is not cached: a mount with no source fails the container.
+        """
         paths = {name: resolve(self.root, name) for name in _SOCKETS}
         return tuple(Mount(self.host.runtime_path(path), name, True) for name, path in paths.items() if path)
 
@@ -99,6 +105,7 @@ class Driver:
 
 
 def find_driver(host: Host) -> Driver:
+    """Find the driver that matches the loaded kernel module, or raise GpuyardError."""
     loaded = read_text(host.path("/sys/module/nvidia/version"))
     places = (host.driver_root,) if host.driver_root else _ROOTS
     roots = [root for place in places if (root := resolve(host.root, place))]
@@ -113,20 +120,29 @@ def find_driver(host: Host) -> Driver:
 
 
 def injected_driver(host: Host) -> Driver | None:
-    """One in this process's own root. It serves for reading, but its files have no path on the host."""
+    """Find a driver in this process's own root.
+
+    It serves for reading GPUs, but not for containers, because its files have no path on the host.
+    """
     root = Path("/")
     named = [str(Path(name).absolute()) for name in os.environ.get(LIBRARY_PATH, "").split(":") if name]
     for folder in (*named, *_library_folders(root)):
-        if elf_class(nvml := Path(folder, f"{NVML}.1").resolve()) == 64:
+        nvml = Path(folder, f"{NVML}.1").resolve()
+        if elf_class(nvml) == 64:
             return Driver(host, root, (folder,), nvml, _stamp(root, nvml))
     return None
 
 
 def _candidates(roots: list[Path], loaded: str | None) -> Iterator[tuple[Path, str, str]]:
-    """Two versions can be installed at once. The loaded kernel module's comes first, as only it works."""
+    """Yield the root, folder and name of each possible NVML.
+
+    Two versions can be installed at once. That of the loaded kernel module comes first, because only it
+    works.
+    """
     declared = [(root, folder) for root in roots for folder in _library_folders(root)]
     if loaded:
-        name, period = f"{NVML}.{loaded}", time.monotonic() // _SEARCH_AGAIN_SECONDS
+        name = f"{NVML}.{loaded}"
+        period = time.monotonic() // _SEARCH_AGAIN_SECONDS
         yield from ((root, folder, name) for root, folder in declared)
         yield from ((root, folder, name) for root in roots for folder in _search(root, name, period))
     yield from ((root, folder, f"{NVML}.1") for root, folder in declared)
@@ -134,7 +150,10 @@ def _candidates(roots: list[Path], loaded: str | None) -> Iterator[tuple[Path, s
 
 @lru_cache(maxsize=8)
 def _search(root: Path, name: str, _period: float) -> list[str]:
-    """While a host has no driver every scan asks for it, and this search is too slow to repeat that often."""
+    """Search the system's trees for a file, once in each `_period`.
+
+    While a host has no driver, every scan asks for it, and the search is too slow to repeat that often.
+    """
     return search_paths.folders_with(root, _system_trees(root), name.__eq__)
 
 

@@ -1,4 +1,4 @@
-"""Which files are the libraries of one version of NVIDIA's driver, and by which names they are loaded."""
+"""Finds the libraries of one version of NVIDIA's driver, and the names by which they are loaded."""
 
 import re
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _ELF_CLASSES = {b"\x7fELF\x01": 32, b"\x7fELF\x02": 64}
 @dataclass(frozen=True)
 class Library:
     stem: str
-    """Its name with no version, such as libcuda.so."""
+    """The library's name with no version, such as libcuda.so."""
     path: Path
     names: tuple[str, ...]
 
@@ -41,7 +41,7 @@ class Library:
 
 
 def find_libraries(root: Path, folders: Sequence[str], version: str) -> tuple[Library, ...]:
-    """There is no fixed list: a library is the driver's if it carries the driver's version."""
+    """Find the driver's libraries. There is no fixed list: any library with the driver's version counts."""
     # The compiler had a version of its own before it took the driver's.
     pattern = re.compile(
         rf"(lib[\w.+-]+\.so)\.{re.escape(version)}|({_VERSIONED_APART})\.[0-9.]+|(libnvidia-nvvm\.so)\.4\.0\.0"
@@ -55,12 +55,18 @@ def find_libraries(root: Path, folders: Sequence[str], version: str) -> tuple[Li
     files: dict[str, Path] = {}
     names: dict[str, set[str]] = {}
     for location, name in listed:
-        if (match := pattern.fullmatch(name)) and (stem := match[1] or match[2] or match[3]) not in files:
+        match = pattern.fullmatch(name)
+        if not match:
+            continue
+        stem = match[1] or match[2] or match[3]
+        if stem not in files:
             path = resolve(root, location)
             if path and path.is_file() and elf_class(path) != 32:
-                files[stem], names[stem] = path, {name, *_MORE_NAMES.get(stem, ())}
+                files[stem] = path
+                names[stem] = {name, *_MORE_NAMES.get(stem, ())}
                 if match[2] and path.name.startswith(stem):
-                    # Its soname has the first of its version's numbers.
+                    # This library has a version of its own, and its soname ends in that version's first
+                    # number.
                     names[stem] |= {path.name, f"{stem}.{name.removeprefix(stem).split('.')[1]}"}
     for _, name in listed:
         # A link counts by its name, because it may already point to a newer driver that is not loaded yet.

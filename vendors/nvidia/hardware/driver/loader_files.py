@@ -12,27 +12,28 @@ from gpuyard.vendors.nvidia.hardware.driver.installation import MULTIARCH, Drive
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _LoaderFile:
     container_path: str
     library: str
     default: str | None
-    """What the file says if the host has the library without it. None means that it is optional."""
+    """The content to write if the host has the library but not this file. None means that it is optional."""
     other_names: tuple[str, ...] = ()
 
 
-def _icd(container_path: str, library: str, *other_names: str, **fields: str) -> _Kind:
+def _icd(container_path: str, library: str, *other_names: str, **fields: str) -> _LoaderFile:
     content = {"file_format_version": "1.0.0", "ICD": {"library_path": library, **fields}}
-    return _Kind(container_path, library, json.dumps(content), other_names)
+    return _LoaderFile(container_path, library, json.dumps(content), other_names)
 
 
-def _egl_platform(priority: str, name: str) -> _Kind:
+def _egl_platform(priority: str, name: str) -> _LoaderFile:
     path = f"/usr/share/egl/egl_external_platform.d/{priority}_nvidia_{name}.json"
     return _icd(path, f"libnvidia-egl-{name}.so.1")
 
 
-_OPENCL, _GLX = "libnvidia-opencl.so.1", "libGLX_nvidia.so.0"
-_KINDS = (
-    _Kind("/etc/OpenCL/vendors/nvidia.icd", _OPENCL, _OPENCL),
+_OPENCL = "libnvidia-opencl.so.1"
+_GLX = "libGLX_nvidia.so.0"
+_LOADER_FILES = (
+    _LoaderFile("/etc/OpenCL/vendors/nvidia.icd", _OPENCL, _OPENCL),
     _icd("/usr/share/glvnd/egl_vendor.d/10_nvidia.json", "libEGL_nvidia.so.0"),
     _egl_platform("09", "wayland2"),
     _egl_platform("10", "wayland"),
@@ -45,7 +46,7 @@ _KINDS = (
         f"vulkan/icd.d/nvidia_icd.{platform.machine()}.json",
         api_version="1.2.0",
     ),
-    _Kind(
+    _LoaderFile(
         "/etc/vulkan/implicit_layer.d/nvidia_layers.json", _GLX, None, ("vulkan/icd.d/nvidia_layers.json",)
     ),
 )
@@ -53,21 +54,21 @@ _FOLDER_OF_LIBRARY = re.compile(r"/[^\s\"]*/(?=lib[^\s\"/]*\.so)")
 
 
 def loader_files(driver: Driver) -> Iterator[tuple[str, Path | bytes]]:
-    """Each path in the container, with the host's file or, where none fits, with the content to write."""
+    """Yield each file's path in the container, with the host's file or else the content to write."""
     libraries = driver.by_file_name()
     # GKE keeps them directly in the driver's folder.
     beside = [f"{prefix}/{name}" for prefix in driver.prefixes for name in ("etc", "share", "")]
     folders = ["/etc", *beside, "/usr/local/share", "/usr/share"]
-    for kind in (kind for kind in _KINDS if kind.library in libraries):
-        names = re.sub("^/(etc|usr/share)/", "", kind.container_path), *kind.other_names
+    for file in (file for file in _LOADER_FILES if file.library in libraries):
+        names = re.sub("^/(etc|usr/share)/", "", file.container_path), *file.other_names
         path = next(filter(None, (driver.first_file(folders, name) for name in names)), None)
         text = (path and read_text(path)) or ""
         # The library is not in the same folder in a container, where its name alone finds it.
-        portable = _FOLDER_OF_LIBRARY.sub("", text) or kind.default
+        portable = _FOLDER_OF_LIBRARY.sub("", text) or file.default
         if path and portable == text:
-            yield kind.container_path, path
+            yield file.container_path, path
         elif portable:
-            yield kind.container_path, f"{portable}\n".encode()
+            yield file.container_path, f"{portable}\n".encode()
     if optix := driver.first_file(
         [*(f"{folder}/nvidia" for folder in folders), *driver.folders], "nvoptix.bin"
     ):

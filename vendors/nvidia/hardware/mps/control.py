@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.domain.text import decode
 from gpuyard.vendors.nvidia.hardware.mps import orders
 
 _PROGRAM = "nvidia-cuda-mps-control"
-_THREADS, _MEMORY = "default_active_thread_percentage", "default_device_pinned_mem_limit"
+_THREADS = "default_active_thread_percentage"
+_MEMORY = "default_device_pinned_mem_limit"
 # NVIDIA's DRA driver passes the first flag, and NVIDIA's manual gives the second.
 _MULTI_USER_FLAGS = ("-M", "-multiuser-server")
 _NO_DAEMON = "Cannot find MPS control daemon process"
@@ -59,7 +59,7 @@ class ControlProgram:
         )
 
     def apply(self, commands: Sequence[str]) -> None:
-        """Gives the daemon an order's commands, and raises unless every setting then reads back."""
+        """Give the daemon an order's commands, and raise unless every setting then reads back."""
         limits = {}
         for command in commands:
             match command.split():
@@ -69,8 +69,8 @@ class ControlProgram:
                     limits[uuid] = int(limit.removesuffix("M"))
                 case _:
                     raise GpuyardError(f"this pod does not know the command {command!r:.100}; delete the pod")
-        # Drivers 535 and 550 take only a position among CUDA_VISIBLE_DEVICES. They read a UUID as a wish to
-        # remove the first device's limit, so no UUID may follow a position.
+        # Drivers 535 and 550 accept only a position among CUDA_VISIBLE_DEVICES. Given a UUID, they remove the
+        # first device's limit. So UUIDs are tried first, and none may follow a position.
         by_position = {str(self._devices.index(uuid)): mib for uuid, mib in limits.items()}
         if self._set_memory_limits(limits) and (refused := self._set_memory_limits(by_position)):
             raise UnsupportedByDaemon(
@@ -79,7 +79,7 @@ class ControlProgram:
             )
 
     def check(self) -> None:
-        """Raises if the daemon does not answer."""
+        """Raise if the daemon does not answer."""
         self._run(command=f"get_{_THREADS}")
 
     def quit(self) -> None:
@@ -95,18 +95,18 @@ class ControlProgram:
             )
 
     def _set_memory_limits(self, limits: Mapping[str, int]) -> list[str]:
-        """Sets each device's limit in MiB, and returns the devices whose limits then do not read back."""
+        """Set each device's limit in MiB, and return the devices whose limits then do not read back."""
         for device, mib in limits.items():
             self._run(command=f"set_{_MEMORY} {device} {mib}M")
         return [device for device, mib in limits.items() if not self._has_memory_limit(device, mib)]
 
     def _has_memory_limit(self, device: str, mib: int) -> bool:
-        """From 1 GiB on, the daemon reports whole GiB, and rounds down."""
+        """Return whether the limit reads back. From 1 GiB on, the daemon rounds down to whole GiB."""
         amount = re.fullmatch(r"([0-9]+)([MG])", self._run(command=f"get_{_MEMORY} {device}"))
         return amount is not None and int(amount[1]) == mib // _MIB_IN_UNIT[amount[2]]
 
     def _run(self, *flags: str, command: str = "") -> str:
-        """Returns what the program printed, as one line."""
+        """Run the program, and return what it printed as one line."""
         failure = None
         with tempfile.TemporaryFile() as output:  # The daemon would keep a pipe open.
             try:
@@ -122,7 +122,7 @@ class ControlProgram:
             except (OSError, subprocess.SubprocessError) as error:
                 failure = error
             output.seek(0)
-            said = " ".join(decode(output.read(_MAX_OUTPUT_BYTES)).split())
+            said = " ".join(output.read(_MAX_OUTPUT_BYTES).decode(errors="replace").split())
         if failure:
             raise GpuyardError(f"{_PROGRAM} failed: {said or failure}")
         return said

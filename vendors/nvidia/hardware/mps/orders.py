@@ -1,15 +1,15 @@
-"""The agent's side of MPS. It leaves orders for each claim's pod to carry out: see `supervisor`.
+"""The agent's side of MPS. It writes order files, which `supervisor` carries out in each claim's MPS pod.
 
-    <claim UID>/shm                 everybody's /dev/shm
-    <claim UID>/attended            locked while the pod runs
-    <claim UID>/<group>/order.json  locked while a daemon serves as it says
-    <claim UID>/<group>/error       why none does
-    <claim UID>/<group>/refusal     what this driver's daemon cannot do, so that waiting is of no use
-    <claim UID>/<group>/pipe        where clients find it
+    <claim UID>/shm                 the /dev/shm of the daemons and their clients
+    <claim UID>/attended            locked while the MPS pod runs
+    <claim UID>/<group>/order.json  the daemon's settings; locked while a daemon serves with them
+    <claim UID>/<group>/error       why no daemon serves
+    <claim UID>/<group>/refusal     a setting that this driver's daemon refuses, so that waiting is useless
+    <claim UID>/<group>/pipe        where clients find the daemon
 
-A lock, unlike a file that says "ready", goes with its process.
+Locks are used because a lock, unlike a file that says "ready", disappears with its process.
 
-Tenants talk to the daemons, so the pod is not trusted. Each folder that it can write to is a mount point,
+Workloads talk to the daemons, so the pod is untrusted. Each folder that it can write to is a mount point,
 which it cannot replace, and the agent follows no link in them.
 """
 
@@ -34,7 +34,11 @@ from gpuyard.vendors.hardware.host import Host, list_names
 from gpuyard.vendors.nvidia.hardware.driver.device_nodes import gpu_nodes, shared_nodes
 
 VERSION = 1
-ORDER, ATTENDED, ERROR, PIPE, SHM = "order.json", "attended", "error", "pipe", "shm"
+ORDER = "order.json"
+ATTENDED = "attended"
+ERROR = "error"
+PIPE = "pipe"
+SHM = "shm"
 REFUSAL = "refusal"
 NODES = "nodes"
 """The key in an order that lists the device nodes which its daemon needs."""
@@ -42,26 +46,30 @@ PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 
 _IN_CONTAINER = "/tmp/nvidia-mps"
 _VOLTA = 7.0
-# In units of the driver's timeout, and inside the kubelet's 45 s.
+# The wait for a daemon, as a multiple of the driver's timeout. It fits within the kubelet's 45 s.
 _START_TIMEOUTS = 3
 _POLL_SECONDS = 0.05
 _MAX_FILE_BYTES = 65536
-# For an earlier release's pod, the kubelet makes the claim's folder a moment before that runs.
+# For an earlier release's MPS pod, the kubelet creates the claim's folder a moment before the pod runs.
 _UNATTENDED_SECONDS = 60
 
 
 class MpsOrders:
+    """NVIDIA's implementation of `MpsDaemons`."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._folder = host.path(MPS_FOLDER)
 
     async def start(self, claim: str, group: int, gpus: Sequence[Gpu], mps: MpsConfig) -> None:
-        order, folder = _order(gpus, mps), self._folder / claim / str(group)
+        order = _order(gpus, mps)
+        folder = self._folder / claim / str(group)
         self._make_folders(claim, group)
         if _stored_order(folder) != order:
             for name in (ERROR, REFUSAL, f".{ORDER}"):
                 (folder / name).unlink(missing_ok=True)
-            with (fresh := folder / f".{ORDER}").open("x") as file:
+            fresh = folder / f".{ORDER}"
+            with fresh.open("x") as file:
                 json.dump(order | {NODES: list(map(asdict, self._nodes(gpus)))}, file)
             fresh.replace(folder / ORDER)
         with _open(folder / ORDER) as stored:
@@ -82,7 +90,7 @@ class MpsOrders:
             raise GpuyardError(f"no pod has asked for the MPS daemon of the claim with UID {claim} yet")
 
     def pod_edits(self, claim: str, groups: Mapping[int, Sequence[Gpu]]) -> ContainerEdits:
-        """It also makes what is mounted, since the pod's container may restart before the next prepare."""
+        """Also create the folders to mount, as the pod's container may restart before the next prepare."""
         for group in groups:
             self._make_folders(claim, group)
         folder = self._folder / claim
@@ -110,7 +118,7 @@ class MpsOrders:
 
     def _nodes(self, gpus: Sequence[Gpu]) -> tuple[DeviceNode, ...]:
         nodes = [*shared_nodes(self._host), *(node for gpu in gpus for node in gpu_nodes(self._host, gpu))]
-        # An MPS server only computes, so it has no use for the cards' DRM nodes.
+        # An MPS server only computes, so it has no use for the GPUs' DRM nodes.
         return tuple(node for node in dict.fromkeys(nodes) if node.path.startswith("/dev/nvidia"))
 
     async def stop_all_except(self, claims: Collection[str]) -> None:
@@ -139,7 +147,7 @@ def _order(gpus: Sequence[Gpu], mps: MpsConfig) -> dict[str, object]:
 
 
 def _stored_order(folder: Path) -> dict[str, object] | None:
-    """Returns the order without its nodes, which an earlier release did not write.
+    """Return the stored order without its nodes, which an earlier release did not write.
 
     To replace an order restarts its daemon and ends the clients' work, which an upgrade must not do.
     """
@@ -150,7 +158,7 @@ def _stored_order(folder: Path) -> dict[str, object] | None:
 
 
 def _commands(uuids: Sequence[str], mps: MpsConfig) -> Iterator[str]:
-    """Of the claim's own text, only numbers reach them."""
+    """Yield the daemon's commands. Of what the claim wrote, only numbers get into them."""
     named = {key: uuid for position, uuid in enumerate(uuids) for key in (str(position), uuid)}
     if unknown := mps.device_memory_mib.keys() - named.keys():
         raise GpuyardError(
@@ -159,8 +167,11 @@ def _commands(uuids: Sequence[str], mps: MpsConfig) -> Iterator[str]:
         )
     if mps.thread_percentage is not None:
         yield f"set_default_active_thread_percentage {mps.thread_percentage}"
-    limits = dict.fromkeys(uuids, mps.memory_mib) | {named[k]: n for k, n in mps.device_memory_mib.items()}
-    yield from (f"set_default_device_pinned_mem_limit {uuid} {n}M" for uuid, n in limits.items() if n)
+    limits = dict.fromkeys(uuids, mps.memory_mib)
+    limits |= {named[key]: mib for key, mib in mps.device_memory_mib.items()}
+    for uuid, mib in limits.items():
+        if mib:
+            yield f"set_default_device_pinned_mem_limit {uuid} {mib}M"
 
 
 def _orders(folder: Path) -> list[Path]:
@@ -168,7 +179,7 @@ def _orders(folder: Path) -> list[Path]:
 
 
 def _open(path: Path) -> IO[bytes]:
-    """Opens a regular file, and neither follows a link to the agent's own files nor waits on a FIFO."""
+    """Open a regular file, without following a link to the agent's own files or waiting on a FIFO."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -200,7 +211,7 @@ def _is_locked(file: IO[bytes]) -> bool:
 
 
 async def _wait_for(condition: Callable[[], object], seconds: float) -> bool:
-    """Returns once the condition holds or the time is up, and says which."""
+    """Wait until the condition holds or the time is up, and return whether it holds."""
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110 - another process changes it
         await asyncio.sleep(_POLL_SECONDS)

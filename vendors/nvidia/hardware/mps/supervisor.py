@@ -1,4 +1,7 @@
-"""Keeps one claim's MPS control daemons running as the agent has ordered. It is a pod of its own."""
+"""Keeps one claim's MPS control daemons running as the agent has ordered.
+
+This runs in the claim's MPS pod.
+"""
 
 import fcntl
 import json
@@ -24,16 +27,17 @@ _MAX_LOG_BYTES = 2**20
 
 
 def supervise(host: Host, folder: Path, dev: Path | None = None) -> None:
-    """Runs until it is ended. If the folder is taken away it raises, as its /dev/shm has gone with that.
+    """Run until killed. Raise if `folder` is removed, because the pod's /dev/shm has gone with it.
 
-    With `dev`, it also raises if that folder lacks a device node of an order. A container has only the
-    devices that it started with, and the claim may have been prepared anew, with another partition, since.
+    If `dev` is given, also raise when it lacks a device node that an order needs. A container has only the
+    devices that it started with, and the claim may since have been prepared again with another partition.
     """
     daemons: dict[Path, _Daemon] = {}
     with ExitStack() as stack:
         folder.mkdir(parents=True, exist_ok=True)
-        fcntl.flock(attended := stack.enter_context((folder / orders.ATTENDED).open("a")), fcntl.LOCK_EX)
-        driver = _gather(host, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        attended = stack.enter_context((folder / orders.ATTENDED).open("a"))
+        fcntl.flock(attended, fcntl.LOCK_EX)
+        driver = _link_driver_files(host, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(_stop, daemons.values())
         while os.fstat(attended.fileno()).st_nlink:
             for group in [group for group, daemon in daemons.items() if daemon.is_outdated()]:
@@ -42,7 +46,7 @@ def supervise(host: Host, folder: Path, dev: Path | None = None) -> None:
                 with suppress(FileNotFoundError):
                     daemons[group] = _Daemon(group, driver, host.driver_timeout, dev)
             for daemon in daemons.values():
-                daemon.tend()
+                daemon.start_or_check()
             time.sleep(_POLL_SECONDS)
     raise GpuyardError(f"{folder} has been removed")
 
@@ -52,8 +56,8 @@ def _stop(daemons: Iterable["_Daemon"]) -> None:
         daemon.stop()
 
 
-def _gather(host: Host, folder: Path) -> Path:
-    """Links to the driver's programs and libraries alone: a driver container has its own glibc too."""
+def _link_driver_files(host: Host, folder: Path) -> Path:
+    """Fill `folder` with links to the driver's files alone: a driver container has its own glibc too."""
     for name, path in find_driver(host).by_file_name().items():
         (folder / name).symlink_to(path)
     folder.chmod(0o755)  # A server runs as its client's user.
@@ -61,6 +65,8 @@ def _gather(host: Host, folder: Path) -> Path:
 
 
 class _Daemon:
+    """The control daemon of one group of devices, which carries out one order."""
+
     def __init__(self, folder: Path, driver: Path, timeout: float, dev: Path | None = None) -> None:
         self._folder = folder
         self._file = (folder / orders.ORDER).open()
@@ -74,9 +80,10 @@ class _Daemon:
         self._due = 0.0
 
     def is_outdated(self) -> bool:
+        """Return whether the agent has replaced or removed the order."""
         return not os.fstat(self._file.fileno()).st_nlink
 
-    def tend(self) -> None:
+    def start_or_check(self) -> None:
         if time.monotonic() < self._due:
             return
         try:
@@ -87,7 +94,7 @@ class _Daemon:
         except GpuyardError as error:
             log.warning("%s", error)
             self._quit()
-            self._explain(error)
+            self._report_error(error)
         self._trim_logs()
         self._due = time.monotonic() + _CHECK_SECONDS
 
@@ -107,14 +114,14 @@ class _Daemon:
         log.info("serving", extra={"devices": self._order["devices"]})
 
     def _trim_logs(self) -> None:
-        """Empties a log that has grown large. The daemon logs each of our checks, in the node's memory."""
+        """Empty a log that has grown large. The daemon logs each of our checks, in the node's memory."""
         for name in ("control.log", "server.log"):
             with suppress(OSError):
                 if (self._folder / name).stat().st_size > _MAX_LOG_BYTES:
                     os.truncate(self._folder / name, 0)
 
-    def _explain(self, error: GpuyardError) -> None:
-        """Tells the agent why no daemon serves, unless the agent has replaced the order meanwhile."""
+    def _report_error(self, error: GpuyardError) -> None:
+        """Tell the agent why no daemon serves, unless the agent has replaced the order meanwhile."""
         if not self.is_outdated():
             (
                 self._folder / (orders.REFUSAL if isinstance(error, UnsupportedByDaemon) else orders.ERROR)

@@ -1,4 +1,4 @@
-"""Reads every card through NVML, so that one bad card neither hides nor slows the others."""
+"""Reads every GPU through NVML, in such a way that one bad GPU neither hides nor slows the others."""
 
 import asyncio
 import os
@@ -30,18 +30,20 @@ from gpuyard.vendors.nvidia.profile.readings import DriverReading, GpuReading
 
 T = TypeVar("T")
 
-_NO_CARD_ANSWERS = Unavailability(
+_NO_GPU_ANSWERS = Unavailability(
     UnavailableReason.DRIVER_HUNG, "NVML did not answer for any of the node's GPUs"
 )
 
 
 class _OpenFailure(NvmlFailure):
-    """NVML did not start, which is no card's fault."""
+    """NVML did not start, which is not the fault of any one GPU."""
 
 
 class Reader:
-    """A card that fails is retried by a spare process, which sees the driver as it is now. Until that
-    succeeds, the main one does not touch a card that hung or crashed it.
+    """Reads GPUs with a main NVML process, and retries failing GPUs with a spare one.
+
+    The spare process is started for each retry, so it sees the driver as it is now. Until a retry succeeds,
+    the main process does not touch a GPU that hung or crashed it.
     """
 
     def __init__(
@@ -54,13 +56,14 @@ class Reader:
         *,
         observing: bool = False,
     ) -> None:
-        """An observer hears no Xids, since listening would keep the driver open."""
+        """With `observing`, no Xids are listened for, because listening would keep the driver open."""
         self._pause = host.driver_timeout
         self._observing = observing
         self._measures = report is not None
         self._xids = XidPipe(report) if report and not observing else None
         self._main = Worker(host, library, killed, samples, self._xids.outlet if self._xids else None)
-        # It listens as well, as that may be what hangs. Its Xids would be told twice.
+        # The spare process listens for Xids too, since that may be what hangs. Its Xids are discarded, or
+        # they would be reported twice.
         self._nowhere = os.open(os.devnull, os.O_WRONLY)
         self._spare = Worker(host, library, killed, {}, self._nowhere if self._xids else None)
         self._failing: dict[str, NvmlFailure] = {}
@@ -71,62 +74,65 @@ class Reader:
     async def read(
         self, addresses: Sequence[str], *, urgent: bool = False, measuring: bool = True
     ) -> tuple[DriverReading, dict[str, GpuReading | Unavailability]]:
-        """An `urgent` call may run beside a scan."""
+        """Read the GPUs at `addresses`. An `urgent` call, which is a prepare's, may run beside a scan."""
         if not urgent:
             await self._readmit()
         try:
-            driver, cards = await self._read_all(addresses, urgent=urgent, measuring=measuring)
+            driver, readings = await self._read_all(addresses, urgent=urgent, measuring=measuring)
         except _OpenFailure as failure:
-            driver, cards = DriverReading(), dict.fromkeys(addresses, failure.problem)
-        return driver, cards | self._left_out()
+            driver, readings = DriverReading(), dict.fromkeys(addresses, failure.problem)
+        return driver, readings | self._excluded()
 
     async def release(self) -> None:
-        """Closes the driver until the next read. It remembers which cards fail."""
+        """Close the driver until the next read, but remember which GPUs are failing."""
         await self._stop_recheck()
         await self._main.stop()
 
     async def _read_all(
         self, addresses: Sequence[str], *, urgent: bool, measuring: bool
     ) -> tuple[DriverReading, dict[str, GpuReading | Unavailability]]:
-        """Goes round the cards until none hangs, so the process that is left hears all the others' Xids.
+        """Read the GPUs in rounds until none hangs, so that the last process listens for all others' Xids.
 
-        A card is blamed for its second hang, if the driver has worked in between: NVML has started again and,
-        on a node with enough cards to tell by, another card has answered.
+        A GPU is blamed for its second hang, if the driver has worked in between: NVML has started again and,
+        on a node with enough GPUs to tell by, another GPU has answered.
         """
-        driver, cards = DriverReading(), dict[str, GpuReading | Unavailability]()
+        driver = DriverReading()
+        readings: dict[str, GpuReading | Unavailability] = {}
         driver_worked_since_hang: dict[str, bool] = {}
-        while asked := [address for address in addresses if address not in self._left_out()]:
-            hangs, has_enough_cards = 0, len(asked) >= MIN_GPUS_TO_BLAME_DRIVER
+        while asked := [address for address in addresses if address not in self._excluded()]:
+            hangs = 0
+            has_enough_gpus = len(asked) >= MIN_GPUS_TO_BLAME_DRIVER
             for address in asked:
                 driver = await self._open()
                 try:
-                    cards[address] = await self._read(address, urgent=urgent, measuring=measuring)
+                    readings[address] = await self._read(address, urgent=urgent, measuring=measuring)
                 except _OpenFailure:
                     raise
                 except NvmlHang as hang:
                     hangs += 1
                     if driver_worked_since_hang.get(address):
                         self._failing[address] = hang
-                    driver_worked_since_hang[address] = not has_enough_cards
-                    # The retry of a hung card may be holding a lock that this card's call waited for.
+                    driver_worked_since_hang[address] = not has_enough_gpus
+                    # The retry of a hung GPU may be holding a lock that this GPU's call waited for.
                     await self._stop_recheck()
                     continue
                 except NvmlFailure as failure:
-                    cards[address] = failure.problem
+                    readings[address] = failure.problem
                 driver_worked_since_hang = dict.fromkeys(driver_worked_since_hang, True)
-            if has_enough_cards and hangs == len(asked):
-                return driver, dict.fromkeys(addresses, _NO_CARD_ANSWERS)
+            if has_enough_gpus and hangs == len(asked):
+                return driver, dict.fromkeys(addresses, _NO_GPU_ANSWERS)
             if not hangs:
                 break
-        return driver, cards
+        return driver, readings
 
-    def _left_out(self) -> dict[str, Unavailability]:
+    def _excluded(self) -> dict[str, Unavailability]:
+        """Return the problems of the GPUs that the main process must not touch."""
         return {address: failure.problem for address, failure in self._failing.items() if failure.fatal}
 
     async def repartition(
         self, address: str, change: PartitionChange
     ) -> tuple[DriverReading, dict[str, GpuReading]]:
-        """It may run beside a scan."""
+        """Apply the change and read the GPU again. This may run beside a scan."""
         if (failure := self._failing.get(address)) and failure.fatal:
             raise GpuyardError(failure.problem.message)
         try:
@@ -154,12 +160,12 @@ class Reader:
             raise _OpenFailure(failure.problem.kind, failure.problem.message) from None
 
     async def _read(self, address: str, *, urgent: bool, measuring: bool) -> GpuReading:
-        # A card that has been failing is always measured, since that may have shown only in a sensor.
+        # A GPU that has been failing is always measured, since that may have shown only in a sensor.
         is_due = measuring or address in self._failing or not (urgent or address in self._measured)
         measuring = self._measures and is_due
         read = partial(self._main.read, address, urgent=urgent, measuring=measuring, walking=urgent)
         try:
-            card = await self._with_second_try(read)
+            reading = await self._with_second_try(read)
         except NvmlFailure as failure:
             self._measured.discard(address)
             if not isinstance(failure, NvmlHang | _OpenFailure):  # Only `_read_all` can confirm a hang.
@@ -168,10 +174,13 @@ class Reader:
         self._failing.pop(address, None)
         if measuring:
             self._measured.add(address)
-        return card
+        return reading
 
     async def _with_second_try(self, call: Callable[[], Awaitable[T]]) -> T:
-        """The process may have been killed from outside. Any part of a change can be repeated."""
+        """Repeat a call once if the process dies, as it may have been killed from outside.
+
+        Any part of a change can safely be repeated.
+        """
         has_crashed = False
         while True:
             try:
@@ -185,11 +194,12 @@ class Reader:
             await self._open()
 
     async def _readmit(self) -> None:
+        """Take the last retry's result, and start the next retry of the failing GPUs if one is due."""
         await self._take_recheck()
         if self._failing and not self._recheck and time.monotonic() >= self._recheck_at:
             self._recheck_at = time.monotonic() + self._pause
-            self._recheck = asyncio.create_task(self._changed(dict(self._failing)))
-            if self._observing:  # Its retry must be over when the scan is.
+            self._recheck = asyncio.create_task(self._recovered(dict(self._failing)))
+            if self._observing:  # An observer's retry must end before its scan does.
                 await asyncio.wait([self._recheck])
                 await self._take_recheck()
 
@@ -200,15 +210,15 @@ class Reader:
             for address in recovered:
                 del self._failing[address]
             if recovered:
-                await self._main.stop()  # NVML lists the cards only when it starts.
+                await self._main.stop()  # NVML lists the GPUs only when it starts.
 
     async def _stop_recheck(self) -> None:
         if self._recheck and self._recheck.cancel():
             await asyncio.wait([self._recheck])
         await self._spare.stop()
 
-    async def _changed(self, failing: Mapping[str, NvmlFailure]) -> set[str]:
-        """The cards that can be read now, or that now fail without harm."""
+    async def _recovered(self, failing: Mapping[str, NvmlFailure]) -> set[str]:
+        """Retry the failing GPUs. Return those that can now be read, or that no longer hang or crash NVML."""
         changed = set()
         for address, before in failing.items():
             try:
@@ -223,7 +233,7 @@ class Reader:
 
 
 async def _uninterrupted(change: Awaitable[None]) -> None:
-    """A caller that gives up still waits, so that the card is not left half changed."""
+    """Wait for the change even if the caller is cancelled, so that the GPU is not left half changed."""
     work = asyncio.ensure_future(change)
     try:
         await asyncio.shield(work)

@@ -1,4 +1,4 @@
-"""The agent's handle on one NVML child process. Every call has a deadline."""
+"""Starts one NVML child process and sends it requests, each with a deadline."""
 
 import asyncio
 import json
@@ -20,9 +20,9 @@ from gpuyard.vendors.nvidia.profile.readings import DriverReading, GpuReading
 
 # Without persistence mode, starting NVML brings up every GPU in turn.
 _OPEN_TIMEOUTS = 6
-# Walking the instances of a busy card can take 10 s.
+# Walking the instances of a busy GPU can take 10 s.
 _MIG_TIMEOUTS = 3
-# A process asleep in the kernel driver outlives SIGKILL. More would only pile up behind it.
+# A process that is asleep in the kernel driver survives SIGKILL. More would only pile up behind it.
 _MAX_UNKILLABLE_FOR_ONE_CAUSE = 2
 _MAX_UNKILLABLE = 8
 _DOING = {"open": "start", "read": "read it", "change": "partition it"}
@@ -35,43 +35,43 @@ class NvmlFailure(Exception):
 
     @property
     def fatal(self) -> bool:
-        """Whether it cost the process."""
+        """Whether the failure ended the process."""
         return isinstance(self, NvmlHang | NvmlCrash)
 
 
 class NvmlHang(NvmlFailure):
-    pass
+    """A call did not return in time, and the process was killed."""
 
 
 class NvmlCrash(NvmlFailure):
-    pass
+    """The process died during a call."""
 
 
 class NvmlInterruption(NvmlCrash):
-    """The agent ended the process because of another call, so this says nothing about the card."""
+    """The agent ended the process because of another call, so this says nothing about the GPU."""
 
 
 class KilledProcess(NamedTuple):
     time: float
-    hung_card: str | None
-    """The address that the process was asked about, if it did not answer."""
+    hung_gpu: str | None
+    """The address of the GPU that the process was asked about, if it was killed for not answering."""
 
 
 @dataclass
 class _Channel:
-    """It carries one question at a time to one thread of the process."""
+    """Carries one request at a time to one thread of the process."""
 
     process: Process
     questions: asyncio.StreamWriter
     answers: asyncio.StreamReader
     cards: dict[str, GpuReading] = field(default_factory=dict)
-    """The process sends a card's reading only when it has changed."""
+    """The last reading of each GPU. The process sends a reading only when it has changed."""
 
 
 class Worker:
-    """Starts its process when first needed, and again after `stop`, a hang or a crash.
+    """Starts its process when that is first needed, and again after `stop`, a hang or a crash.
 
-    One scan's call and one urgent call, which is a prepare's, may be under way together. They go to two
+    A scan's call and an urgent call, which is a prepare's, may be under way together. They go to two
     threads and not to two processes, because the driver may refuse a change while another client is attached.
     """
 
@@ -83,7 +83,7 @@ class Worker:
         samples: dict[str, Sample],
         xids: int | None = None,
     ) -> None:
-        """It measures into `samples`, and listens for Xids if `xids` is a pipe to write them to."""
+        """Samples are stored in `samples`. If `xids` is a pipe, the process writes Xids to it."""
         self._samples = samples
         self._pipes = () if xids is None else (xids,)
         self._host = host
@@ -95,7 +95,7 @@ class Worker:
         self._driver: DriverReading | None = None
         self._partitioned: set[str] = set()
         self._changed_at = float("-inf")
-        """When the last change ended. It is infinite during one."""
+        """When the last change of partitions ended. It is infinite while one is under way."""
 
     async def open(self) -> DriverReading:
         async with self._opening:
@@ -103,7 +103,7 @@ class Worker:
                 await self.stop()
                 channel = await self._start()
                 try:
-                    answer = await self._ask(channel, "open", self._host.driver_timeout * _OPEN_TIMEOUTS)
+                    answer = await self._request(channel, "open", self._host.driver_timeout * _OPEN_TIMEOUTS)
                 except NvmlFailure:
                     await self.stop()
                     raise
@@ -113,17 +113,22 @@ class Worker:
     async def read(
         self, address: str, *, urgent: bool = False, measuring: bool = True, walking: bool = False
     ) -> GpuReading:
-        """With `walking`, every MIG device is looked at, even if the card's instances seem unchanged."""
-        if sum(kill.hung_card == address for kill in self._still_alive()) >= _MAX_UNKILLABLE_FOR_ONE_CAUSE:
+        """Read one GPU. With `walking`, look at every MIG device even if the instances seem unchanged."""
+        if sum(kill.hung_gpu == address for kill in self._still_alive()) >= _MAX_UNKILLABLE_FOR_ONE_CAUSE:
             raise NvmlHang(UnavailableReason.HUNG, "NVML's calls for it are stuck in the kernel driver")
-        began, channel = time.monotonic(), self._channel(urgent=urgent)
+        began = time.monotonic()
+        channel = self._channel(urgent=urgent)
         seconds = self._host.driver_timeout * (_MIG_TIMEOUTS if address in self._partitioned else 1)
-        answer = await self._ask(
+        answer = await self._request(
             channel, "read", seconds, address=address, measuring=measuring, walking=walking
         )
         if answer["card"]:
-            channel.cards[address] = card = GpuReading.from_json(answer["card"])
-            (self._partitioned.add if card.mig_enabled else self._partitioned.discard)(address)
+            reading = GpuReading.from_json(answer["card"])
+            channel.cards[address] = reading
+            if reading.mig_enabled:
+                self._partitioned.add(address)
+            else:
+                self._partitioned.discard(address)
         if measuring:
             sample = Sample(began, answer["values"])
             self._samples[address] = _with_link_throughput(sample, self._samples.get(address))
@@ -133,12 +138,13 @@ class Worker:
         steps = {
             "destroy": [(*partition.key, partition.uuid) for partition in change.destroy],
             "enabled": change.enabled,
-            "create": [(*p.key, p.profile.size, p.profile.slices) for p in change.create],
+            "create": [(*part.key, part.profile.size, part.profile.slices) for part in change.create],
         }
-        channel, seconds = self._channel(urgent=True), self._host.driver_timeout * _MIG_TIMEOUTS
+        channel = self._channel(urgent=True)
+        seconds = self._host.driver_timeout * _MIG_TIMEOUTS
         self._changed_at = float("inf")
         try:
-            await self._ask(channel, "change", seconds, address=address, change=steps)
+            await self._request(channel, "change", seconds, address=address, change=steps)
         finally:
             self._changed_at = time.monotonic()
 
@@ -153,8 +159,8 @@ class Worker:
 
     async def _start(self) -> _Channel:
         long_ago = time.monotonic() - self._host.driver_timeout  # Even a normal exit may take seconds.
-        stuck = [kill.hung_card for kill in self._still_alive() if kill.time < long_ago]
-        # Those that are stuck on one card must not keep the other cards from being read.
+        stuck = [kill.hung_gpu for kill in self._still_alive() if kill.time < long_ago]
+        # Processes that are stuck on one GPU must not keep the other GPUs from being read.
         if stuck.count(None) >= _MAX_UNKILLABLE_FOR_ONE_CAUSE or len(stuck) >= _MAX_UNKILLABLE:
             raise NvmlHang(
                 UnavailableReason.DRIVER_HUNG, "NVML is stuck in the kernel driver; the node needs a reboot"
@@ -186,28 +192,28 @@ class Worker:
         return self._scans
 
     def _channel(self, *, urgent: bool) -> _Channel:
-        """A hang on the other channel may have ended the process since `open`."""
+        """Return a channel, or raise if a hang on the other channel has ended the process since `open`."""
         if self._driver and (channel := self._urgent if urgent else self._scans):
             return channel
         raise NvmlInterruption(UnavailableReason.DRIVER_UNUSABLE, _DIED)
 
-    def _kill(self, process: Process, hung_card: str | None = None) -> None:
-        """The other channel's caller may already have started the next process."""
+    def _kill(self, process: Process, hung_gpu: str | None = None) -> None:
+        """Kill this process. The other channel's caller may already have started the next one."""
         if self._urgent and self._urgent.process is process:
             self._urgent.questions.close()
             self._scans = self._urgent = self._driver = None
         if process.returncode is None:
-            self._killed.setdefault(process, KilledProcess(time.monotonic(), hung_card))
+            self._killed.setdefault(process, KilledProcess(time.monotonic(), hung_gpu))
             with suppress(ProcessLookupError):
                 process.kill()
 
-    async def _end(self, process: Process, hung_card: str | None = None) -> None:
-        self._kill(process, hung_card)
+    async def _end(self, process: Process, hung_gpu: str | None = None) -> None:
+        self._kill(process, hung_gpu)
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
                 await process.wait()
 
-    async def _ask(self, channel: _Channel, method: str, seconds: float, **arguments: Any) -> Any:
+    async def _request(self, channel: _Channel, method: str, seconds: float, **arguments: Any) -> Any:
         began = time.monotonic()
         channel.questions.write(json.dumps([method, arguments]).encode() + b"\n")
         try:
@@ -219,13 +225,15 @@ class Worker:
             self._kill(channel.process)  # Its answer would be taken for that of the next question.
             raise
         if line is None:
-            await self._end(channel.process, address := arguments.get("address"))
+            address = arguments.get("address")
+            await self._end(channel.process, address)
             kind = UnavailableReason.HUNG if address else UnavailableReason.DRIVER_HUNG
             raise NvmlHang(kind, f"NVML did not {'answer' if address else 'start'} within {seconds:g} s")
         if not line.endswith(b"\n"):
             is_current = channel is self._scans or channel is self._urgent
             await self._end(channel.process)
-            raise (NvmlCrash if is_current else NvmlInterruption)(UnavailableReason.DRIVER_UNUSABLE, _DIED)
+            failure = NvmlCrash if is_current else NvmlInterruption
+            raise failure(UnavailableReason.DRIVER_UNUSABLE, _DIED)
         answer = json.loads(line)
         if "error" in answer:
             kind = UnavailableReason.LOST if answer["lost"] else UnavailableReason.DRIVER_UNUSABLE
@@ -234,7 +242,10 @@ class Worker:
 
 
 def _with_link_throughput(sample: Sample, before: Sample | None) -> Sample:
-    """A new process has no earlier reading to give this rate by, and an observer's is new at each check."""
+    """Add NVLink's throughput if the process could not compute it.
+
+    A new process has no earlier reading, and an observer starts a new process for each check.
+    """
     counters = Measure.LINK_SENT, Measure.LINK_RECEIVED
     if not before or not all(name in sample.values and name in before.values for name in counters):
         return sample
@@ -246,7 +257,7 @@ def _with_link_throughput(sample: Sample, before: Sample | None) -> Sample:
 
 
 async def _next_line(channel: _Channel, seconds: float) -> bytes | None:
-    """None if one call into NVML takes longer than that, and empty if the process has died."""
+    """Return the answer: None if one call into NVML exceeds `seconds`, and empty if the process has died."""
     line: bytes | None = b"\n"
     while line == b"\n":  # An empty line says that the calls are returning: see `progress`.
         line = await _read_line(channel, seconds)

@@ -1,4 +1,4 @@
-"""The agent's end of the pipe on which NVML processes tell of Xids."""
+"""The agent's end of the pipe on which NVML processes report Xids."""
 
 import asyncio
 import json
@@ -10,7 +10,7 @@ from gpuyard.vendors.nvidia.profile.xids import incident
 
 
 class XidPipe:
-    """It outlives each process, so what one wrote before it hung is still read."""
+    """The pipe outlives each process, so what a process wrote before it hung is still read."""
 
     def __init__(self, report: EventReporter) -> None:
         self._report = report

@@ -1,0 +1,1 @@
+"""Runs the host's `nvidia-smi`, for resets, settings and topology, which NVML does not give us."""

@@ -1,4 +1,4 @@
-"""Runs the host's programs: above all `nvidia-smi`, for what NVML does not offer."""
+"""Runs the host's programs with a deadline, above all `nvidia-smi`."""
 
 import asyncio
 import os
@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.domain.text import decode
 from gpuyard.vendors.hardware import child_process
 from gpuyard.vendors.nvidia.hardware.driver.installation import Driver
 from gpuyard.vendors.nvidia.hardware.smi import launcher
@@ -33,8 +32,8 @@ class Program:
         root: Path | None = None,
         run_folders: Mapping[str, Path | None] | None = None,
     ) -> str:
-        """Returns its output. See `launcher.command` for `root` and `run_folders`."""
-        # One that is asleep in the kernel driver outlives SIGKILL, and is not joined by more.
+        """Run the program and return its output. See `launcher.command` for `root` and `run_folders`."""
+        # A process that is asleep in the kernel driver survives SIGKILL. Do not start another beside it.
         if self._process and self._process.returncode is None:
             raise GpuyardError(f"an earlier {self._name} has not ended")
         command = [str(path), *arguments]
@@ -47,15 +46,18 @@ class Program:
         except TimeoutError:
             raise GpuyardError(f"{self._name} did not answer within {self._seconds:g} s") from None
         if ended.status:
-            raise self.failure(arguments, decode(ended.output))
-        return decode(ended.output)
+            raise self.failure(arguments, ended.output.decode(errors="replace"))
+        return ended.output.decode(errors="replace")
 
     def failure(self, arguments: Sequence[str], output: str) -> GpuyardError:
         return GpuyardError(f"`{self._name} {' '.join(arguments)}` failed: {' '.join(output.split()):.300}")
 
 
 class Smi:
-    """For one caller at a time. `sockets` has the folders of the daemons that it is to reach, or not to."""
+    """Runs nvidia-smi, for one caller at a time.
+
+    `sockets` gives the folder of each NVIDIA daemon that nvidia-smi is to reach, or None to hide that daemon.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._program = Program("nvidia-smi", seconds)
@@ -64,13 +66,15 @@ class Smi:
         self, driver: Driver, *arguments: str, sockets: Mapping[str, Path | None] | None = None
     ) -> str:
         path, environment = smi_invocation(driver)
-        elsewhere = {name: at for name, at in (sockets or {}).items() if not _is_in_place(name, at)}
+        elsewhere = {
+            name: folder for name, folder in (sockets or {}).items() if not _is_in_place(name, folder)
+        }
         return await self._program.run(path, arguments, environment, run_folders=elsewhere)
 
     async def change(
         self, driver: Driver, *arguments: str, sockets: Mapping[str, Path | None] | None = None
     ) -> str:
-        """As `run`, for a change: nvidia-smi exits with 0 when the card does not support one."""
+        """Run a command that changes a GPU. Its output is checked, as a refusal also exits with 0."""
         output = await self.run(driver, *arguments, sockets=sockets)
         if _REFUSAL.search(output):
             raise self._program.failure(arguments, output)
@@ -85,8 +89,9 @@ class Smi:
 
 
 def smi_invocation(driver: Driver) -> tuple[Path, dict[str, str]]:
-    """Returns the driver's nvidia-smi, and the environment in which it finds that driver's NVML."""
-    if not (path := driver.smi()):
+    """Return the driver's nvidia-smi, and the environment in which it finds that driver's NVML."""
+    path = driver.smi()
+    if not path:
         raise GpuyardError("nvidia-smi is not installed with the driver")
     # LD_LIBRARY_PATH would not do, since a driver container's folder has its own glibc too.
     return path, {"PATH": os.defpath, "LD_PRELOAD": str(driver.nvml)}

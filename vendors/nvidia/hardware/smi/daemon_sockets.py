@@ -9,7 +9,7 @@ from gpuyard.vendors.hardware.host import list_names, read_text, resolve
 from gpuyard.vendors.nvidia.hardware.driver.installation import Driver
 
 PERSISTENCE_DAEMON = "nvidia-persistenced"
-# An A100 behind NVSwitches can be reset only with its help.
+# An A100 behind NVSwitches can be reset only with the fabric manager's help.
 FABRIC_MANAGER = "nvidia-fabricmanager"
 
 _NAME_LENGTH = 15  # The kernel keeps no more of a process's name.
@@ -18,7 +18,7 @@ _ALL_USERS = ["0", "0", "4294967295"]
 
 
 def socket_folders(driver: Driver) -> dict[str, Path]:
-    """The folder with the socket of each daemon that has one, as this process sees it. It blocks."""
+    """Return the folder of each running daemon's socket, as this process sees it. This blocks."""
     roots = driver.root, driver.host.root
     found = {
         PERSISTENCE_DAEMON: _folder(
@@ -35,14 +35,17 @@ def _folder(daemon: str, roots: Iterable[Path]) -> Path | None:
 
 
 def _daemon_roots(proc: Path) -> Iterator[Path]:
-    """On GKE the persistence daemon runs in a pod, and its socket may be only in that pod's root."""
+    """Yield the root of each persistence daemon. On GKE it runs in a pod, which may alone have its socket."""
     for process in (proc / name for name in list_names(proc) if name.isdecimal()):
         if read_text(process / "comm") == PERSISTENCE_DAEMON[:_NAME_LENGTH] and _is_privileged(process):
             yield process / "root"
 
 
 def _is_privileged(process: Path) -> bool:
-    """Any tenant can give a process the daemon's name, and nvidia-smi must not talk to that one."""
+    """Return whether a process is privileged on the host.
+
+    Any pod can give a process the daemon's name, and nvidia-smi must not talk to such a process.
+    """
     effective = re.search(r"^CapEff:\s*([0-9a-f]+)$", read_text(process / "status") or "", re.MULTILINE)
     has_all_users = (read_text(process / "uid_map") or "").split() == _ALL_USERS
     return bool(effective and int(effective[1], 16) & _CAP_SYS_ADMIN) and has_all_users

@@ -1,4 +1,4 @@
-"""Gives one of the host's programs the view of the file system that it needs, and then becomes it.
+"""Gives one of the host's programs the view of the file system that it needs, and then executes it.
 
 It runs as a script in a process of its own, since `chroot` and `unshare` are not safe between the `fork`
 and the `exec` of a process with threads. It imports only the standard library, to start quickly.
@@ -24,14 +24,19 @@ def command(
     root: Path | None = None,
     run_folders: Mapping[str, Path | None] | None = None,
 ) -> list[str]:
-    """`run_folders` says which folder each of those names in /var/run is to be. None hides the name."""
-    order = {"arguments": arguments, "environment": environment, "root": root, "run_folders": run_folders}
-    return [sys.executable, "-I", "-S", __file__, json.dumps(order, default=str)]
+    """Return the command line that runs `arguments` through this script.
+
+    `root` is a folder to chroot into. `run_folders` maps names in /var/run to the folders that are to appear
+    there; None hides the name.
+    """
+    request = {"arguments": arguments, "environment": environment, "root": root, "run_folders": run_folders}
+    return [sys.executable, "-I", "-S", __file__, json.dumps(request, default=str)]
 
 
 def _replace_run_folders(folders: Mapping[str, str | None]) -> None:
-    """The container's own /run is read-only, so it is covered, for this process alone."""
-    libc, run = ctypes.CDLL(None, use_errno=True), RUN.resolve()
+    """Cover /run with a tmpfs, for this process alone, because the container's own is read-only."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    run = RUN.resolve()
 
     def check(result: int, call: str) -> None:
         if result:
@@ -58,15 +63,15 @@ def _replace_run_folders(folders: Mapping[str, str | None]) -> None:
 
 
 def main() -> None:
-    order = json.loads(sys.argv[1])
-    program = order["arguments"][0]
+    request = json.loads(sys.argv[1])
+    program = request["arguments"][0]
     try:
-        if order["run_folders"]:
-            _replace_run_folders(order["run_folders"])
-        if order["root"]:
-            os.chroot(order["root"])
+        if request["run_folders"]:
+            _replace_run_folders(request["run_folders"])
+        if request["root"]:
+            os.chroot(request["root"])
             os.chdir("/")
-        os.execve(program, order["arguments"], order["environment"])
+        os.execve(program, request["arguments"], request["environment"])
     except OSError as error:
         sys.exit(f"cannot run {program}: {error.strerror or error}")
 

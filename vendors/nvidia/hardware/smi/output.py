@@ -9,18 +9,19 @@ _LEVEL = re.compile(r"X|PIX|PXB|PHB|NODE|SYS|SOC|NV[0-9]+")
 
 @dataclass(frozen=True)
 class Topology:
-    """Each list has one entry for each GPU, in the driver's order."""
+    """The PCIe topology. Each list has one entry for each GPU, in the driver's order."""
 
     numa_nodes: Sequence[int | None]
     nics: Mapping[str, Sequence[str]]
 
 
 def topology(text: str) -> Topology | None:
-    """None if there is no whole matrix in it."""
+    """Parse `nvidia-smi topo -m`. Return None if the text has no complete matrix."""
     text = re.sub(r"\x1b?\[[0-9;]*m", "", text)
-    header, *rows = [
-        line.split() for line in text.splitlines() if re.match(r"\s*GPU[0-9]+\s", line + " ")
-    ] or [[]]
+    table = [line.split() for line in text.splitlines() if re.match(r"\s*GPU[0-9]+\s", line + " ")]
+    if not table:
+        return None
+    header, *rows = table
     columns = header[: header.index("CPU")] if "CPU" in header else header
     levels = [row[1 : len(columns) + 1] for row in rows]
     if not rows or any(len(row) < len(columns) or not all(map(_LEVEL.fullmatch, row)) for row in levels):
@@ -32,14 +33,16 @@ def topology(text: str) -> Topology | None:
         for position, column in enumerate(columns)
         if not re.fullmatch("GPU[0-9]+", column)
     }
-    # After the CPUs. A Grace node lists several, of which the first has those CPUs.
+    # The NUMA column follows that of the CPUs. A Grace node lists several NUMA nodes, of which the first has
+    # those CPUs.
     numa = (re.match("[0-9]{1,4}", " ".join(row[len(columns) + 2 :])) for row in rows)
     return Topology([int(match[0]) if match else None for match in numa], nics)
 
 
 def remote_links(text: str) -> dict[tuple[int, int], int]:
-    """The far end's link number, by a GPU's index and its own link number."""
-    found, gpu = {}, None
+    """Parse `nvidia-smi nvlink -R`. Return the far end's link number, by GPU index and link number."""
+    found = {}
+    gpu = None
     for line in text.splitlines():
         if match := re.match(r"\s*GPU ([0-9]{1,4}):", line):
             gpu = int(match[1])

@@ -1,6 +1,6 @@
 """Turns persistence mode off for a reset or a rebind, which it would block, and on again afterwards.
 
-The mode is kept either by `nvidia-persistenced`, which holds the card open, or by the kernel driver, which
+The mode is kept either by `nvidia-persistenced`, which holds the GPU open, or by the kernel driver, which
 NVIDIA calls the legacy mode. nvidia-smi changes the first if it reaches the daemon, and else the second.
 """
 
@@ -23,25 +23,32 @@ class Persistence:
         self._was_enabled: dict[str, bool] = {}
 
     async def suspend(self, driver: Driver, address: str) -> None:
-        """A failure is only logged: the reset or the rebind then says whether it mattered."""
+        """Turn persistence mode off.
+
+        A failure is only logged: the reset or rebind will show if it mattered.
+        """
         sockets = await asyncio.to_thread(socket_folders, driver)
         try:
             enabled = await self._smi.query(driver, address, "persistence_mode", sockets) != "Disabled"
-        except GpuyardError:  # A card that needs a reset may answer no query.
+        except GpuyardError:  # A GPU that needs a reset may answer no query.
             enabled = PERSISTENCE_DAEMON in sockets
         self._was_enabled[address] = enabled or self._was_enabled.get(address, False)
         if enabled:
             await self._set(driver, address, enabled=False)
 
     async def restore(self, driver: Driver, address: str) -> None:
-        """If an earlier process suspended it, the mode is turned on where the daemon runs."""
-        if (enabled := self._was_enabled.pop(address, None)) is None:
+        """Turn the mode on again if it was on.
+
+        If an earlier agent suspended it, turn it on if the daemon runs.
+        """
+        enabled = self._was_enabled.pop(address, None)
+        if enabled is None:
             enabled = PERSISTENCE_DAEMON in await asyncio.to_thread(socket_folders, driver)
         if enabled:
             await self._set(driver, address, enabled=True)
 
     async def _set(self, driver: Driver, address: str, *, enabled: bool) -> None:
-        """The daemon cannot open a card that was rebound, so the legacy mode is the second choice."""
+        """Set the mode through the daemon, or else in the legacy way, which works for a rebound GPU."""
         sockets = await asyncio.to_thread(socket_folders, driver)
         ways: list[Mapping[str, Path | None]] = [sockets]
         if PERSISTENCE_DAEMON in sockets:
@@ -50,7 +57,8 @@ class Persistence:
         for way in ways:
             try:
                 await self._smi.change(driver, "-i", address, "-pm", str(int(enabled)), sockets=way)
-                if (mode := await self._smi.query(driver, address, "persistence_mode", way)) == wanted:
+                mode = await self._smi.query(driver, address, "persistence_mode", way)
+                if mode == wanted:
                     return
                 reason = f"nvidia-smi still says {mode!r:.40}"
             except GpuyardError as error:
@@ -59,9 +67,10 @@ class Persistence:
 
 
 async def reset(driver: Driver, addresses: Sequence[str], seconds: float) -> str:
-    """Resets idle GPUs in one command, since NVLink peers may have to go together. Returns its output."""
+    """Reset idle GPUs in one command, since NVLink peers may have to be reset together. Return its output."""
     smi = Smi(seconds)
-    persistence, suspended = Persistence(smi), []
+    persistence = Persistence(smi)
+    suspended = []
     try:
         for address in addresses:
             suspended.append(address)

@@ -1,4 +1,4 @@
-"""Captures of cards that are sick, lost or unusual."""
+"""Captures of GPUs that are sick, lost or unusual."""
 
 import pytest
 

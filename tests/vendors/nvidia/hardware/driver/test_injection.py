@@ -44,9 +44,9 @@ def test_a_library_is_mounted_once_and_the_hook_links_each_of_its_names(simulate
 
 
 def test_a_hook_that_was_deleted_is_installed_again(simulate, scanner, tmp_path):
-    adapter = scanner("nvidia", simulate("l4"), hook_dir=tmp_path / "hooks").backend
-    (program := Path(adapter.shared_edits().hooks[0].host_path)).unlink()
-    adapter.shared_edits()
+    backend = scanner("nvidia", simulate("l4"), hook_dir=tmp_path / "hooks").backend
+    (program := Path(backend.shared_edits().hooks[0].host_path)).unlink()
+    backend.shared_edits()
     assert program.stat().st_mode & 0o777 == 0o755
 
 
@@ -124,12 +124,12 @@ def test_firmware_and_sockets_come_along_only_while_they_exist(simulate, scanner
     host, socket = simulate("l4"), "run/nvidia-fabricmanager/socket"
     put(host, f"lib/firmware/nvidia/{VERSION}/gsp_ga10x.bin")
     put(host, socket)
-    adapter = scanner("nvidia", host).backend
-    writable = {mount.container_path: mount.writable for mount in adapter.shared_edits().mounts}
+    backend = scanner("nvidia", host).backend
+    writable = {mount.container_path: mount.writable for mount in backend.shared_edits().mounts}
     assert f"/lib/firmware/nvidia/{VERSION}/gsp_ga10x.bin" in writable
     assert [name for name in writable if writable[name]] == [f"/{socket}"]
     (host.root / socket).unlink()
-    assert not any(mount.writable for mount in adapter.shared_edits().mounts)
+    assert not any(mount.writable for mount in backend.shared_edits().mounts)
 
 
 def test_a_driver_without_libcuda_fails_by_name(simulate, edits_of):
@@ -143,11 +143,11 @@ def test_a_driver_without_libcuda_fails_by_name(simulate, edits_of):
 def test_a_missing_part_is_named_until_it_is_installed(simulate, scanner, tmp_path, name):
     host = simulate("l4")
     (host.root / name).rename(tmp_path / "aside")
-    adapter = scanner("nvidia", host, hook_dir=tmp_path / "hooks").backend
-    (missing,) = adapter.shared_edits().missing
+    backend = scanner("nvidia", host, hook_dir=tmp_path / "hooks").backend
+    (missing,) = backend.shared_edits().missing
     assert missing.startswith(f"{Path(name).name} is missing")
     (tmp_path / "aside").rename(host.root / name)
-    assert adapter.shared_edits().missing == ()
+    assert backend.shared_edits().missing == ()
 
 
 def test_a_gpu_gets_its_own_nodes_and_hides_the_rest_from_nvidias_runtime(simulate, scanner):

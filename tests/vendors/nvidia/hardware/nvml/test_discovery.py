@@ -39,7 +39,7 @@ async def hang_of(host, function):
 
 
 class BlockedScan:
-    """A scan that has read the first card, and is stuck in a sensor of the second."""
+    """A scan that has read the first GPU, and is stuck in a sensor of the second."""
 
     def __init__(self, host, nvidia):
         self.host, self.nvidia = host, nvidia
@@ -150,7 +150,7 @@ def test_a_scan_repeats_neither_the_pcie_sampling_nor_the_walk_of_the_mig_device
     write_mig(host.root, SLOTS[0], [(9, 0, [3]), (19, 4, [1])])
     before = nvidia.scan()
     for slow in ("nvmlDeviceGetPcieThroughput", "nvmlDeviceGetMigDeviceHandleByIndex"):
-        set_answer(host, 0, slow, GPU_IS_LOST)  # A scan that made the call would lose the card.
+        set_answer(host, 0, slow, GPU_IS_LOST)  # A scan that made the call would lose the GPU.
     assert (nvidia.scan(), len(before[0].partitions)) == (before, 2)
     assert nvidia.measure()[0].items() >= {"pcie_sending": 600 * 1024, "pcie_receiving": 500 * 1024}.items()
 

@@ -1,4 +1,4 @@
-"""Resets and passthrough beside nvidia-persistenced, which has every card open."""
+"""Resets and passthrough beside nvidia-persistenced, which has every GPU open."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""nvidia-smi exits with 0 when a card lacks a setting, so its exit code proves nothing."""
+"""nvidia-smi exits with 0 when a GPU lacks a setting, so its exit code proves nothing."""
 
 import pytest
 

@@ -1,7 +1,7 @@
-"""The child process that loads NVML. It answers one JSON line with another.
+"""The entry point of the NVML process. It answers each line of JSON with another.
 
-NVML can block for ever in C, and a loaded library keeps the kernel driver from unloading, so the
-agent never imports this module: see `worker`.
+NVML can block for ever in C, and a loaded library keeps the kernel driver from unloading. So the agent does
+not load NVML itself, and runs this process through `worker`.
 """
 
 import ctypes
@@ -41,7 +41,7 @@ _IDENTITY_SECONDS = 60
 
 
 class Session:
-    """Two threads share it: one serves scans, and the other prepares."""
+    """The open NVML library. Two threads share it: one serves scans, and the other serves prepares."""
 
     def __init__(self, library: str, proc: Path, listener: XidListener | None) -> None:
         self._listener = listener
@@ -49,7 +49,7 @@ class Session:
         self._proc = proc
         self._identities: dict[str, tuple[float, object, GpuReading]] = {}
         self._instances: defaultdict[str, mig.InstanceCache] = defaultdict(mig.InstanceCache)
-        self._meters: defaultdict[str, GpuSensors] = defaultdict(GpuSensors)
+        self._sensors: defaultdict[str, GpuSensors] = defaultdict(GpuSensors)
 
     def open(self) -> dict[str, object]:
         # pynvml would ask the loader by name, and the driver's folder is not on the loader's path.
@@ -67,15 +67,15 @@ class Session:
     ) -> tuple[GpuReading, Mapping[Measure, float]]:
         handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
         watched = self._listener.watch(address, handle) if self._listener else None
-        card = self._identify(address, handle)
-        if card.mig_enabled:
-            card = replace(
-                card, instances=self._instances[address].get(handle, card.profiles, walking=walking)
+        reading = self._identify(address, handle)
+        if reading.mig_enabled:
+            reading = replace(
+                reading, instances=self._instances[address].get(handle, reading.profiles, walking=walking)
             )
         if not measuring:
-            return card, {}
-        values = self._meters[address].measure(handle, card.links_answering or 0)
-        return card, values if watched is None else values | {Measure.XIDS_WATCHED: int(watched)}
+            return reading, {}
+        values = self._sensors[address].measure(handle, reading.links_answering or 0)
+        return reading, values if watched is None else values | {Measure.XIDS_WATCHED: int(watched)}
 
     def change(self, address: str, change: Mapping[str, Any]) -> None:
         handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
@@ -88,17 +88,21 @@ class Session:
         memory = vital(pynvml.nvmlDeviceGetMemoryInfo, handle)
         mode = vital(pynvml.nvmlDeviceGetMigMode, handle)
         uuid = known(vital(pynvml.nvmlDeviceGetUUID, handle))
-        mib = memory.total // MIB or None if memory else None
-        signs = uuid, mib, mode, fabric_setback(handle)
-        expires, earlier, card = self._identities.get(address, (0.0, None, None))
-        if not card or time.monotonic() > expires or earlier != signs:
-            card = identify(handle, uuid, mib, mode)
-            card = replace(card, minor=self._minor_from_proc(address)) if card.minor is None else card
-            self._identities[address] = time.monotonic() + _IDENTITY_SECONDS, signs, card
-        return card
+        mib = (memory.total // MIB or None) if memory else None
+        fingerprint = uuid, mib, mode, fabric_setback(handle)
+        expires, earlier, reading = self._identities.get(address, (0.0, None, None))
+        if not reading or time.monotonic() > expires or earlier != fingerprint:
+            reading = identify(handle, uuid, mib, mode)
+            if reading.minor is None:
+                reading = replace(reading, minor=self._minor_from_proc(address))
+            self._identities[address] = time.monotonic() + _IDENTITY_SECONDS, fingerprint, reading
+        return reading
 
     def forget(self, address: str) -> None:
-        """A card that has failed may have been reset by the time that it answers again."""
+        """Drop what is cached about a GPU that failed.
+
+        It may have been reset by the time that it answers again.
+        """
         self._identities.pop(address, None)
         self._instances.pop(address, None)
 
@@ -113,12 +117,13 @@ def _serve(session: Session, questions: TextIO, answers: TextIO) -> None:
 
     def read(address: str, **options: bool) -> dict[str, object]:
         try:
-            card, values = session.read(address, **options)
+            reading, values = session.read(address, **options)
         except pynvml.NVMLError:
             session.forget(address)
             raise
-        is_new, sent[address] = sent.get(address) != card, card
-        return {"card": asdict(card) if is_new else None, "values": values}
+        is_new = sent.get(address) != reading
+        sent[address] = reading
+        return {"card": asdict(reading) if is_new else None, "values": values}
 
     methods: dict[str, Callable[..., object]] = {"open": session.open, "read": read, "change": session.change}
     for line in questions:
@@ -135,7 +140,7 @@ def _serve(session: Session, questions: TextIO, answers: TextIO) -> None:
 
 
 def main() -> None:
-    # Stuck in C, this process would not see its input close when the agent is killed.
+    # If it were stuck in C, this process would not see its input close when the agent is killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # The library may print; keep that out of the answers.
     answers = os.fdopen(os.dup(1), "w")
@@ -147,7 +152,7 @@ def main() -> None:
         try:
             _serve(session, os.fdopen(int(urgent)), os.fdopen(os.dup(int(urgent)), "w"))
         finally:
-            os._exit(1)  # The agent would otherwise take a thread that has died for a card that hangs.
+            os._exit(1)  # The agent would otherwise take a thread that has died for a GPU that hangs.
 
     threading.Thread(target=serve_prepares, daemon=True).start()
     _serve(session, sys.stdin, answers)

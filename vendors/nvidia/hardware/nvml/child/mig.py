@@ -1,4 +1,4 @@
-"""Lists, makes and destroys MIG instances. It runs in the child process: see `nvml`."""
+"""Lists, creates and destroys MIG instances through NVML."""
 
 import ctypes
 import time
@@ -18,11 +18,11 @@ _WALK_SECONDS = 300
 
 
 class MigError(Exception):
-    pass
+    """The driver did not make a change, although none of its calls failed."""
 
 
 class InstanceCache:
-    """Walking the MIG devices of a busy card can take 10 s, so a scan does it only when the IDs change."""
+    """Walking the MIG devices of a busy GPU can take 10 s, so a scan does it only when the IDs change."""
 
     def __init__(self) -> None:
         self._last: tuple[float, object, tuple[MigInstance, ...]] = 0.0, None, ()
@@ -43,14 +43,14 @@ class InstanceCache:
 
 
 def instances(handle: object, profile_ids: Collection[int]) -> tuple[MigInstance, ...]:
-    """By walking the GPU instances, since one with no compute instance has no MIG device."""
+    """List the instances by walking the GPU instances, as one with no compute instance has no MIG device."""
     devices: dict[int, list[tuple[int | None, str | None, int]]] = {}
     for index in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
         if device := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index, errors=BROKEN):
             attributes = optional(pynvml.nvmlDeviceGetAttributes, device)
             slices = attributes.computeInstanceSliceCount if attributes else 0
-            own = pynvml.nvmlDeviceGetComputeInstanceId(device), pynvml.nvmlDeviceGetUUID(device), slices
-            devices.setdefault(pynvml.nvmlDeviceGetGpuInstanceId(device), []).append(own)
+            entry = pynvml.nvmlDeviceGetComputeInstanceId(device), pynvml.nvmlDeviceGetUUID(device), slices
+            devices.setdefault(pynvml.nvmlDeviceGetGpuInstanceId(device), []).append(entry)
     found = [
         MigInstance(info.profileId, info.placement.start, info.id, *device)
         for _, info in _gpu_instances(handle, profile_ids)
@@ -60,11 +60,11 @@ def instances(handle: object, profile_ids: Collection[int]) -> tuple[MigInstance
 
 
 def apply(handle: object, profile_ids: Collection[int], change: Mapping[str, Any]) -> None:
-    """Each part may have been done before."""
+    """Apply a change. Each step may already have been done by an earlier attempt."""
     found = instances(handle, profile_ids) if change["destroy"] else ()  # Under load that takes seconds.
     for place in dict.fromkeys((profile_id, start) for profile_id, start, _ in change["destroy"]):
-        there = [own for own in found if (own.profile_id, own.start) == place]
-        _destroy(handle, place, there, {uuid for *_, uuid in change["destroy"]})
+        present = [instance for instance in found if (instance.profile_id, instance.start) == place]
+        _destroy(handle, place, present, {uuid for *_, uuid in change["destroy"]})
     if (enabled := change["enabled"]) is not None:
         activation = pynvml.nvmlDeviceSetMigMode(handle, int(enabled))
         if bool(pynvml.nvmlDeviceGetMigMode(handle)[0]) != enabled:
@@ -75,52 +75,56 @@ def apply(handle: object, profile_ids: Collection[int], change: Mapping[str, Any
 
 
 def _gpu_instances(handle: object, profile_ids: Collection[int]) -> Iterator[tuple[object, Any]]:
+    query = pynvml.nvmlDeviceGetGpuInstances
     for profile_id in profile_ids:
-        handles, count = (pynvml.c_nvmlGpuInstance_t * _MAX_INSTANCES)(), ctypes.c_uint()
-        if (
-            optional(
-                pynvml.nvmlDeviceGetGpuInstances,
-                handle,
-                profile_id,
-                handles,
-                ctypes.byref(count),
-                errors=BROKEN,
-            )
-            is not None
-        ):
-            yield from ((own, pynvml.nvmlGpuInstanceGetInfo(own)) for own in handles[: count.value])
+        handles = (pynvml.c_nvmlGpuInstance_t * _MAX_INSTANCES)()
+        count = ctypes.c_uint()
+        if optional(query, handle, profile_id, handles, ctypes.byref(count), errors=BROKEN) is not None:
+            for instance in handles[: count.value]:
+                yield instance, pynvml.nvmlGpuInstanceGetInfo(instance)
 
 
 def _compute_ids(instance: object, slices: int) -> list[int]:
-    """The driver gives out the lowest free ID, and each compute instance takes at least one slice."""
+    """Return the IDs of a GPU instance's compute instances.
+
+    All are below `slices`: the driver assigns the lowest free ID, and each takes at least one slice.
+    """
     query = pynvml.nvmlGpuInstanceGetComputeInstanceById
     return [number for number in range(slices) if optional(query, instance, number, errors=BROKEN)]
 
 
-def _at(handle: object, profile_id: int, start: int) -> object | None:
+def _gpu_instance_at(handle: object, profile_id: int, start: int) -> object | None:
     return next(
-        (own for own, info in _gpu_instances(handle, [profile_id]) if info.placement.start == start), None
+        (
+            instance
+            for instance, info in _gpu_instances(handle, [profile_id])
+            if info.placement.start == start
+        ),
+        None,
     )
 
 
 def _destroy(
-    handle: object, place: Sequence[int], there: Sequence[MigInstance], uuids: Collection[str | None]
+    handle: object, place: Sequence[int], present: Sequence[MigInstance], uuids: Collection[str | None]
 ) -> None:
-    """IDs are used again, so it is found by its place, and must still be the device that was meant."""
-    if not (there and (instance := _at(handle, *place))):
+    """Destroy the MIG devices with these UUIDs, and their GPU instance if no other device is left in it.
+
+    The driver reuses IDs, so the GPU instance is found by its profile and start.
+    """
+    if not (present and (instance := _gpu_instance_at(handle, *place))):
         return
-    for own in there:
-        if own.uuid and own.uuid in uuids:
+    for device in present:
+        if device.uuid and device.uuid in uuids:
             pynvml.nvmlComputeInstanceDestroy(
-                pynvml.nvmlGpuInstanceGetComputeInstanceById(instance, own.compute_id)
+                pynvml.nvmlGpuInstanceGetComputeInstanceById(instance, device.compute_id)
             )
-    if all(own.uuid in (None, *uuids) for own in there):
+    if all(device.uuid in (None, *uuids) for device in present):
         pynvml.nvmlGpuInstanceDestroy(instance)
 
 
 def _create(handle: object, profile_id: int, start: int, size: int, slices: int) -> None:
-    if instance := _at(handle, profile_id, start):
-        if any(own.start == start and own.uuid for own in instances(handle, [profile_id])):
+    if instance := _gpu_instance_at(handle, profile_id, start):
+        if any(device.start == start and device.uuid for device in instances(handle, [profile_id])):
             return
     else:
         placement = pynvml.c_nvmlGpuInstancePlacement_t(start, size)
@@ -129,8 +133,9 @@ def _create(handle: object, profile_id: int, start: int, size: int, slices: int)
         )
     asked = (pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, instance)
     profiles = (optional(*asked, index, 0, 1) for index in range(_COMPUTE_PROFILES))
-    if not (filling := [own for own in profiles if own and own.sliceCount == slices]):
+    filling = [profile for profile in profiles if profile and profile.sliceCount == slices]
+    if not filling:
         raise MigError(f"the driver has no compute instance that fills {slices} slices")
-    # With double memory, a later one of the same size has more multiprocessors.
-    largest = max(filling, key=lambda own: own.multiprocessorCount)
+    # In an instance with double memory, a later profile of the same size has more multiprocessors.
+    largest = max(filling, key=lambda profile: profile.multiprocessorCount)
     pynvml.nvmlGpuInstanceCreateComputeInstance(instance, largest.id)

@@ -1,6 +1,7 @@
-"""Tells the agent that NVML's calls are returning. It runs in the child process: see `nvml`.
+"""Tells the agent that NVML's calls are still returning.
 
-Reading a card takes about a hundred calls, and the deadline is for each of them: a slow driver is not hung.
+Reading a GPU takes about a hundred calls, and the deadline is for each of them, so that a slow driver is not
+taken for a hung one.
 """
 
 import ctypes
@@ -20,11 +21,14 @@ _progress = _Progress()
 
 
 def report_to(answers: TextIO) -> None:
-    """From now on, this thread writes empty lines there for as long as its calls return."""
-    _progress.answers, _progress.reported_at = answers, time.monotonic()
+    """From now on, have this thread write empty lines to `answers` for as long as its calls return."""
+    _progress.answers = answers
+    _progress.reported_at = time.monotonic()
 
 
 class Library(ctypes.CDLL):
+    """A shared library that reports progress after each call."""
+
     def __getitem__(self, name: str) -> Any:
         function = super().__getitem__(name)
         function.errcheck = _after_call
@@ -32,7 +36,8 @@ class Library(ctypes.CDLL):
 
 
 def _after_call(result: Any, *_: object) -> Any:
-    if _progress.answers and (now := time.monotonic()) - _progress.reported_at > _INTERVAL_SECONDS:
+    now = time.monotonic()
+    if _progress.answers and now - _progress.reported_at > _INTERVAL_SECONDS:
         _progress.reported_at = now
         print(file=_progress.answers, flush=True)
     return result

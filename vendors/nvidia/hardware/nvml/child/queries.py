@@ -1,4 +1,4 @@
-"""What NVML is asked about a card. It runs in the child process: see `nvml`."""
+"""Asks NVML for a GPU's identity and other facts that rarely change."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
@@ -32,10 +32,10 @@ _UNFINISHED = {
 
 
 def optional(query: Callable[..., Any], *arguments: object, errors: tuple[int, ...] = FATAL) -> Any:
-    """None if this card or driver has no answer. Only a dead GPU is an error."""
+    """Run a query, and return None if this GPU or driver has no answer. Only `errors` are raised."""
     try:
         answer = query(*arguments)
-        return answer.decode() if isinstance(answer, bytes) else answer  # pynvml decodes only most.
+        return answer.decode() if isinstance(answer, bytes) else answer  # pynvml misses a few strings.
     except pynvml.NVMLError as error:
         if error.value in errors:
             raise
@@ -45,7 +45,7 @@ def optional(query: Callable[..., Any], *arguments: object, errors: tuple[int, .
 
 
 def vital(query: Callable[..., Any], handle: object) -> Any:
-    """A card need not support this query, but one that fails it is broken."""
+    """Run a query that a GPU need not support, but that only a broken GPU fails."""
     return optional(query, handle, errors=BROKEN)
 
 
@@ -90,7 +90,7 @@ def _chassis_serial(handle: object) -> str:
     return str(info.chassisSerialNumber)
 
 
-def _profiles(handle: object, card_mib: int) -> Iterator[PartitionProfile]:
+def _profiles(handle: object, gpu_mib: int) -> Iterator[PartitionProfile]:
     for index in range(len(PROFILE_SUFFIXES)):
         if info := optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, index, 1):
             resources = {
@@ -101,17 +101,18 @@ def _profiles(handle: object, card_mib: int) -> Iterator[PartitionProfile]:
                 "jpeg-engines": info.jpegCount,
                 "ofa-engines": info.ofaCount,
             }
-            name = profile_name(index, info.sliceCount, info.memorySizeMB, card_mib)
+            name = profile_name(index, info.sliceCount, info.memorySizeMB, gpu_mib)
             sizes = info.memorySizeMB, info.sliceCount, info.instanceCount
             yield PartitionProfile(name, info.id, *sizes, resources, *_placements(handle, info.id))
 
 
 def _placements(handle: object, profile_id: int) -> tuple[tuple[int, ...], int]:
-    found, count = (pynvml.c_nvmlGpuInstancePlacement_t * _MAX_PLACEMENTS)(), ctypes.c_uint(_MAX_PLACEMENTS)
+    found = (pynvml.c_nvmlGpuInstancePlacement_t * _MAX_PLACEMENTS)()
+    count = ctypes.c_uint(_MAX_PLACEMENTS)
     query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
     if optional(query, handle, profile_id, found, ctypes.byref(count)) is None:
         return (), 0
-    return tuple(own.start for own in found[: count.value]), found[0].size
+    return tuple(placement.start for placement in found[: count.value]), found[0].size
 
 
 def _firmware(handle: object) -> dict[str, str]:
@@ -133,14 +134,18 @@ def _power(handle: object) -> PowerLimits:
 
 
 def small_field(handle: object, number: int) -> int | None:
-    """One that is 32 bits wide and small, so that its sign reads right whatever type it is given."""
+    """Read a field with a small 32-bit value, whose sign comes out right whatever type NVML gives it."""
     values = optional(pynvml.nvmlDeviceGetFieldValues, handle, [number])
     return int(values[0].value.siVal) if values and values[0].nvmlReturn == pynvml.NVML_SUCCESS else None
 
 
 def fabric_setback(handle: object) -> FabricRegistration | None:
-    """A card with no fabric refuses the query, or answers with the state "not supported"."""
-    if not (info := _fabric_info(handle)):
+    """Return the state of the GPU's fabric registration, or None if it succeeded or there is no fabric.
+
+    A GPU with no fabric refuses the query, or answers with the state "not supported".
+    """
+    info = _fabric_info(handle)
+    if not info:
         return None
     if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:  # The status means nothing before that.
         return None if info.status == pynvml.NVML_SUCCESS else FabricRegistration.FAILED
@@ -148,7 +153,8 @@ def fabric_setback(handle: object) -> FabricRegistration | None:
 
 
 def _fabric_clique(handle: object) -> str | None:
-    if not (info := _fabric_info(handle)):
+    info = _fabric_info(handle)
+    if not info:
         return None
     formed = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status == 0
     cluster = UUID(bytes=bytes(info.clusterUuid))
@@ -175,7 +181,7 @@ def _link(handle: object, number: int) -> NvLink:
 
 
 def _no_links(handle: object) -> int | None:
-    """0 only if the card says that it has none. After any other failure the count is unknown."""
+    """Return 0 if the GPU says that it has no NVLinks. After any other failure the count is unknown."""
     try:
         pynvml.nvmlDeviceGetNvLinkState(handle, 0)
     except pynvml.NVMLError as error:

@@ -1,4 +1,4 @@
-"""What NVML measures of a card. It runs in the child process: see `nvml`."""
+"""Reads a GPU's sensors and error counters through NVML."""
 
 import struct
 import time
@@ -14,10 +14,11 @@ from gpuyard.vendors.nvidia.profile.temperatures import limits
 Reading = tuple[Measure, float | None]
 
 _EVERY_LINK = 2**32 - 1
-# A field's type, status and value. Through pynvml's attributes, reading them is a seventh of a check.
+# A field's type, status and value. Reading them through pynvml's attributes would be a seventh of a check.
 _FIELD = struct.Struct("24xII8s")
 _VALUE_TYPES = "dILQqiH"
-# A reset of the GPU or its bus, now or once it is drained, or a reboot. The others concern the fabric.
+# The recovery actions that mean a reset of the GPU or its bus, now or once it is drained, or a reboot. The
+# other actions concern the fabric.
 _RESETS = (1, 2, 4, 6, 7)
 _THROTTLE_BITS = {
     Measure.POWER_THROTTLED: 0x84,
@@ -31,7 +32,7 @@ _PCIE_DIRECTIONS = {
 # NVML blocks for 20 ms for each direction, so they are sampled only as often as DCGM Exporter does it.
 _PCIE_SECONDS = 30
 
-# Each with its arguments, and the factor to the base unit.
+# For each measure: NVML's function, its arguments, and the factor to the base unit.
 _QUERIES = (
     (Measure.CORE_TEMPERATURE, "Temperature", (pynvml.NVML_TEMPERATURE_GPU,), 1),
     (Measure.POWER, "PowerUsage", (), 1e-3),
@@ -39,7 +40,7 @@ _QUERIES = (
     (Measure.CORE_CLOCK, "ClockInfo", (pynvml.NVML_CLOCK_SM,), 1e6),
     (Measure.MEMORY_CLOCK, "ClockInfo", (pynvml.NVML_CLOCK_MEM,), 1e6),
     (Measure.PCIE_REPLAYS, "PcieReplayCounter", (), 1),
-    # Corrected or not, then volatile or aggregate.
+    # The arguments choose corrected (0) or uncorrected (1) errors, then volatile (0) or aggregate (1) counts.
     (Measure.ECC_CORRECTED, "TotalEccErrors", (0, 0), 1),
     (Measure.ECC_UNCORRECTED, "TotalEccErrors", (1, 0), 1),
     (Measure.ECC_CORRECTED_EVER, "TotalEccErrors", (0, 1), 1),
@@ -60,7 +61,7 @@ _LINK_FIELDS = {
     Measure.LINK_REPLAYS: (pynvml.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL, 0),
     Measure.LINK_RECOVERIES: (pynvml.NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL, 0),
 }
-# Newer cards have no totals. Hopper has the first three of these, and Blackwell the last.
+# Newer GPUs have no totals. Hopper has the first three of these, and Blackwell the last.
 _FIELDS_OF_EACH_LINK = (
     (Measure.LINK_FLIT_ERRORS, pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_CRC),
     (Measure.LINK_REPLAYS, pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY),
@@ -70,7 +71,7 @@ _FIELDS_OF_EACH_LINK = (
 
 
 class GpuSensors:
-    """Measures one card, and remembers what is too slow to read each time, or takes two readings."""
+    """Measures one GPU. It remembers the values that are slow to read or that need two readings."""
 
     def __init__(self) -> None:
         self._pcie: dict[Measure, float] = {}
@@ -82,11 +83,16 @@ class GpuSensors:
         return values | self.link_throughput(values) | self._pcie_throughput(handle)
 
     def link_throughput(self, values: Mapping[Measure, float]) -> dict[Measure, float]:
-        """It is unknown at the first reading, and after the counters were reset."""
+        """Return NVLink's throughput.
+
+        It is unknown at the first reading, and after a reset of the counters.
+        """
         if Measure.LINK_SENT not in values or Measure.LINK_RECEIVED not in values:
             return {}
-        now, total = time.monotonic(), values[Measure.LINK_SENT] + values[Measure.LINK_RECEIVED]
-        (then, before), self._link_total = self._link_total or (now, total), (now, total)
+        now = time.monotonic()
+        total = values[Measure.LINK_SENT] + values[Measure.LINK_RECEIVED]
+        then, before = self._link_total or (now, total)
+        self._link_total = now, total
         if now == then or total < before:
             return {}
         return {Measure.LINK_THROUGHPUT: (total - before) / (now - then)}
@@ -102,8 +108,8 @@ class GpuSensors:
 def _measure(handle: object, links: int) -> dict[Measure, float]:
     readings = (*_scalars(handle), *_load(handle), *_memory(handle), *_throttling(handle))
     values = {name: value for name, value in (*readings, *_field_values(handle, links)) if value is not None}
-    for name, field in _FIELDS_OF_EACH_LINK if links else ():
-        if name not in values:
+    for name, field in _FIELDS_OF_EACH_LINK:
+        if links and name not in values:
             counts = _fields(handle, [(field, link) for link in range(links)])
             if known := [count for count in counts if count is not None]:
                 values[name] = sum(known)
@@ -111,7 +117,8 @@ def _measure(handle: object, links: int) -> dict[Measure, float]:
 
 
 def _temperature_limits(handle: object, celsius: float | None) -> dict[Measure, float]:
-    margin, field = _get("MarginTemperature", handle), pynvml.NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT
+    margin = _get("MarginTemperature", handle)
+    field = pynvml.NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT
     return limits(
         celsius=celsius,
         margin=margin,
@@ -150,7 +157,9 @@ def _memory(handle: object) -> Iterator[Reading]:
 
 def _throttling(handle: object) -> Iterator[Reading]:
     reasons = _get("CurrentClocksEventReasons", handle)
-    if reasons is not None or (reasons := _get("CurrentClocksThrottleReasons", handle)) is not None:
+    if reasons is None:  # Older drivers have another name for the function.
+        reasons = _get("CurrentClocksThrottleReasons", handle)
+    if reasons is not None:
         yield from ((name, int(bool(reasons & bits))) for name, bits in _THROTTLE_BITS.items())
     for policy, name in enumerate((Measure.POWER_THROTTLED_FOR, Measure.HEAT_THROTTLED_FOR)):
         if violation := _get("ViolationStatus", handle, policy):
@@ -166,7 +175,7 @@ def _field_values(handle: object, links: int) -> Iterator[Reading]:
             yield from ((name, int(value in _RESETS)), (Measure.RECOVERY_WANTED, int(bool(value))))
         elif name in (Measure.LINK_SENT, Measure.LINK_RECEIVED):
             yield name, value * 1024
-        elif value or name is not Measure.MEMORY_TEMPERATURE:  # A card with no such sensor says 0.
+        elif value or name is not Measure.MEMORY_TEMPERATURE:  # A GPU with no such sensor says 0.
             yield name, value
 
 

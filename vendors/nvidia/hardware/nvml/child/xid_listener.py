@@ -1,4 +1,4 @@
-"""Waits for each card's Xids. It runs in the child process: see `nvml`."""
+"""Waits for each GPU's Xids, which are the driver's error events, and writes them to the agent's pipe."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _NO_INSTANCE = 2**32 - 1
 
 
 class XidListener:
-    """A set and a thread for each card, so that one that fails does not hide the others' events."""
+    """Has an event set and a thread for each GPU, so that a failing GPU does not hide the others' events."""
 
     def __init__(self, pipe: int) -> None:
         self._pipe = pipe
@@ -22,12 +22,15 @@ class XidListener:
         self._retry_at: dict[str, float] = {}
 
     def watch(self, address: str, handle: object) -> bool:
-        """Whether the card's Xids are heard."""
+        """Start listening to the GPU unless that is already so, and return whether its Xids are being
+        received.
+        """
         if address in self._threads and self._threads[address].is_alive():
             return True
         if time.monotonic() < self._retry_at.get(address, 0):
             return False
-        self._retry_at[address], events = time.monotonic() + _RETRY_SECONDS, None
+        self._retry_at[address] = time.monotonic() + _RETRY_SECONDS
+        events = None
         try:
             events = pynvml.nvmlEventSetCreate()
             pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
@@ -49,5 +52,7 @@ class XidListener:
                 pynvml.nvmlEventSetFree(events)
                 return
             if event.eventType == pynvml.nvmlEventTypeXidCriticalError:
-                ids = takewhile(_NO_INSTANCE.__ne__, (event.gpuInstanceId, event.computeInstanceId))
+                ids = takewhile(
+                    lambda number: number != _NO_INSTANCE, (event.gpuInstanceId, event.computeInstanceId)
+                )
                 os.write(self._pipe, json.dumps([address, event.eventData, *ids]).encode() + b"\n")

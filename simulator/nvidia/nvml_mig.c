@@ -1,11 +1,11 @@
-/* MIG, as part of nvml.c. What the calls change is in the card's own file, SETTINGS/<PCI address>.mig:
+/* NVML's MIG calls. What they change is stored in a file for each GPU, SETTINGS/<PCI address>.mig:
  *
  *   mig=1, mig_pending=1           the mode
  *   gi.N=<profile ID> <start>      GPU instance N
  *   ci.M=<slices> <serial>         compute instance M % 8 of GPU instance M / 8
  *
- * Among the card's answers, "starts.N" has the size and then the starts of the profile with ID N,
- * "busy.N" says that a process is on the instance that starts at N, and "busy" on the whole card.
+ * Among the GPU's answers, "starts.N" has the size and then the starts of the profile with ID N,
+ * "busy.N" says that a process is on the instance that starts at N, and "busy" on the whole GPU.
  * "mig_uuid.S", if it is there, is the UUID of the compute instance whose serial is S.
  */
 
@@ -15,7 +15,8 @@ typedef struct { unsigned start, size; } Placement;
 typedef struct { Card *card; unsigned id, profile; Placement placement; } InstanceInfo;
 typedef struct { unsigned engines[6], gi_slices, ci_slices; unsigned long long mib; } Attributes;
 
-/* Each stands for a GPU instance (its first), a compute instance and a MIG device. */
+/* The handles. Each stands for a compute instance and its MIG device; the first of a GPU instance stands for
+ * that too. */
 static Card parts[MAX_CARDS][MAX_GI][MAX_CI];
 
 static Card *part(Card *card, unsigned gi, unsigned ci) {
@@ -54,8 +55,8 @@ static int store(const Card *card, const char *key, unsigned number, const char 
     snprintf(fresh, sizeof fresh, "%s.new", path);
     FILE *file = fopen(fresh, "we");
     if (!file) return NO_PERMISSION;
-    for (char *rest = old.text, *own; (own = strtok_r(rest, "\n", &rest));)
-        if (strncmp(own, line, length)) fprintf(file, "\n%s", own);
+    for (char *rest = old.text, *entry; (entry = strtok_r(rest, "\n", &rest));)
+        if (strncmp(entry, line, length)) fprintf(file, "\n%s", entry);
     if (value) fprintf(file, "\n%s%s", line, value);
     fputs("\n", file), fclose(file);
     return rename(fresh, path) ? NO_PERMISSION : SUCCESS;
@@ -71,7 +72,7 @@ static int lock(void) {
 
 static void unlock(int *descriptor) { close(*descriptor); }
 
-/* The first ASK may hang, which it must not do with the lock. */
+/* Locks the state for a change. ASK may hang, so it comes before the lock, and the answers are read again. */
 #define CHANGE(card) ASK(card); __attribute__((cleanup(unlock))) int locked = lock(); load(card->address, &answers)
 
 int nvmlDeviceSetMigMode(Card *card, unsigned mode, unsigned *activation) {
@@ -105,9 +106,9 @@ int nvmlDeviceGetGpuInstances(Card *card, unsigned id, Card **out, unsigned *cou
 
 int nvmlGpuInstanceGetInfo(Card *instance, InstanceInfo *info) {
     ASK(instance);
-    const char *own = find_nth(&answers, "gi", instance->gi);
-    if (!own) return INVALID_ARGUMENT;
-    *info = (InstanceInfo){instance->parent, instance->gi, word(own, 0), placement(&answers, own)};
+    const char *entry = find_nth(&answers, "gi", instance->gi);
+    if (!entry) return INVALID_ARGUMENT;
+    *info = (InstanceInfo){instance->parent, instance->gi, word(entry, 0), placement(&answers, entry)};
     return SUCCESS;
 }
 
@@ -189,7 +190,7 @@ int nvmlDeviceGetMaxMigDeviceCount(Card *card, unsigned *count) {
     return *count = find(&answers, "mig") ? 7 : 0, SUCCESS;
 }
 
-/* From the last index down, so that a caller who stops at the first gap finds none. */
+/* Fills the indexes from the last one down, so that a caller who stops at the first gap finds no device. */
 int nvmlDeviceGetMigDeviceHandleByIndex(Card *card, unsigned index, Card **out) {
     ASK(card);
     unsigned left = 7;
