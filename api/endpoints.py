@@ -1,10 +1,13 @@
+"""Validates the URL of an endpoint, for the ClusterPolicy and for the agent's flags."""
+
 from urllib.parse import urlsplit
 
 
 def endpoint_error(endpoint: str) -> str | None:
-    """It does not quote the URL, which may hold a password."""
+    """Return what is wrong with the URL, without quoting it, since it may hold a password."""
     try:
-        if (url := urlsplit(endpoint)).scheme in ("http", "https") and url.hostname and url.port != 0:
+        url = urlsplit(endpoint)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
             return "must not hold a user name or password" if "@" in url.netloc else None
     except ValueError:
         pass

@@ -1,4 +1,7 @@
-"""YAML and JSON that others wrote."""
+"""Parses YAML and JSON that others wrote, within limits on size and nesting.
+
+Callers pass a file's bytes, and the parsers work out UTF-8 and UTF-16 by their own specifications.
+"""
 
 import json
 from typing import Any
@@ -16,9 +19,10 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def load_json(data: bytes) -> Any:
-    """Raises ValueError."""
+    """Return the document, or raise ValueError."""
     try:
-        if not is_too_deep(document := json.loads(data)):
+        document = json.loads(data)
+        if not is_too_deep(document):
             return document
     except RecursionError:
         pass
@@ -28,9 +32,12 @@ def load_json(data: bytes) -> Any:
 def is_too_deep(document: object) -> bool:
     level = [document]
     for _ in range(MAX_DEPTH + 1):
-        if not (holders := [own for own in level if isinstance(own, dict | list)]):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        if not containers:
             return False
-        level = [inner for own in holders for inner in (own.values() if isinstance(own, dict) else own)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     return True
 
 
@@ -51,7 +58,7 @@ def load_yaml(text: str | bytes, source: str, *, last_key_wins: bool = False) ->
         if "nesting depth" in str(getattr(error, "problem", "")):
             raise GpuyardError(f"{source} {_TOO_DEEP}") from None
         mark = getattr(error, "problem_mark", None)
-        # It puts the end of the text on a line that is not there.
+        # The parser puts the end of the text on a line that does not exist.
         line = f" at line {min(mark.line + 1, len(text.splitlines()))}" if mark else ""
         raise GpuyardError(f"{source} is not valid YAML{line}") from None
 
@@ -74,24 +81,34 @@ def _check_keys(node: yaml.Node, source: str) -> None:
 
 def _check_size(text: str | bytes, source: str) -> None:
     """An alias counts as all that it stands for, since a few lines of them can stand for billions."""
-    count, anchors = 0, dict[str | None, tuple[int, int]]()
-    open_: list[tuple[str | None, int]] = []
-    heights = [0]
+    count = 0
+    # For each anchor, these hold the number of values that it stands for, and how deep they nest.
+    anchor_sizes: dict[str | None, int] = {}
+    anchor_depths: dict[str | None, int] = {}
+    # Each collection that has not ended yet has its anchor here, with the count at its start.
+    open_collections: list[tuple[str | None, int]] = []
+    depths = [0]
     for event in yaml.parse(text, _LOADER):
+        size = 1
+        depth = 0
         if isinstance(event, yaml.CollectionStartEvent):
-            anchors[event.anchor] = MAX_VALUES, 0  # For one that is inside itself.
-            open_.append((event.anchor, count))
-            heights.append(0)
-            size, height = 1, 0
+            # An alias inside the collection that it names would stand for endlessly many values.
+            anchor_sizes[event.anchor] = MAX_VALUES
+            anchor_depths[event.anchor] = 0
+            open_collections.append((event.anchor, count))
+            depths.append(0)
         elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), size, height = open_.pop(), 0, heights.pop() + 1
-            anchors[anchor] = count - before, height
+            anchor, count_at_start = open_collections.pop()
+            size = 0
+            depth = depths.pop() + 1
+            anchor_sizes[anchor] = count - count_at_start
+            anchor_depths[anchor] = depth
         elif isinstance(event, yaml.AliasEvent):
-            size, height = anchors.get(event.anchor, (1, 0))
-        else:
-            size, height = 1, 0
-        count, heights[-1] = count + size, max(heights[-1], height)
-        if len(open_) + height > MAX_DEPTH:
+            size = anchor_sizes.get(event.anchor, 1)
+            depth = anchor_depths.get(event.anchor, 0)
+        count += size
+        depths[-1] = max(depths[-1], depth)
+        if len(open_collections) + depth > MAX_DEPTH:
             raise GpuyardError(f"{source} {_TOO_DEEP}")
         if count > MAX_VALUES:
             raise GpuyardError(f"{source} has more than {MAX_VALUES:,} values")

@@ -1,4 +1,4 @@
-"""Text that others wrote."""
+"""Makes text that others wrote safe for a terminal, a spreadsheet or a URL."""
 
 import codecs
 from collections.abc import Sequence
@@ -18,18 +18,23 @@ def decode(data: bytes) -> str:
 
 
 def printable(text: str) -> str:
-    """With no terminal escape in it: the text may come from anyone."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+    """Replace control characters, so that the text cannot hold a terminal escape."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def join_truncated(names: Sequence[str], most: int, between: str = ", ") -> str:
-    return between.join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    """Join the first `most` names, and count the rest: "a, b and 3 more"."""
+    joined = between.join(names[:most])
+    return f"{joined} and {len(names) - most} more" if len(names) > most else joined
 
 
 def escape_csv_formula(text: str) -> str:
-    """What a spreadsheet would take for one gets an apostrophe."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if text[:1] in ("\t", "\r") or text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def url_host(host: str) -> str:
+    """Put an IPv6 address in the brackets that a URL needs."""
     return f"[{host}]" if ":" in host else host

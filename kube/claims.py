@@ -1,31 +1,36 @@
-"""Finds the pods of a ResourceClaim, which it does not list if it is reserved for a PodGroup."""
+"""Finds the pods that use a ResourceClaim. A claim that is reserved for a PodGroup does not list them."""
 
 from collections.abc import Iterable
 
-from gpuyard.api.json_types import Json
 from gpuyard.domain.device_config import MPS_DEVICE_PREFIX
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import POD
+from gpuyard.kube.objects import (
+    DeviceRequestAllocationResult,
+    Pod,
+    ResourceClaim,
+    ResourceClaimConsumerReference,
+)
 from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR
 
 
-def occupies_device(result: Json) -> bool:
-    """Neither admin access nor the device of an MPS pod keeps a GPU from anybody."""
+def occupies_device(result: DeviceRequestAllocationResult) -> bool:
+    """Return whether the result keeps others off its device. Admin access and an MPS pod's result do not."""
     return not (result.get("adminAccess") or result["device"].startswith(MPS_DEVICE_PREFIX))
 
 
-def reserved_pods(claim: Json) -> list[Json]:
-    """The entries of `reservedFor` that are pods."""
+def reserved_pods(claim: ResourceClaim) -> list[ResourceClaimConsumerReference]:
+    """Return the entries of `reservedFor` that are pods."""
     return [consumer for consumer in _consumers(claim) if _is_pod(consumer)]
 
 
-def reserved_groups(claim: Json) -> list[Json]:
-    """The entries of `reservedFor` that are not pods, such as PodGroups."""
+def reserved_groups(claim: ResourceClaim) -> list[ResourceClaimConsumerReference]:
+    """Return the entries of `reservedFor` that are not pods, such as PodGroups."""
     return [consumer for consumer in _consumers(claim) if not _is_pod(consumer)]
 
 
-def claim_names(pod: Json) -> set[str]:
-    """The claims that a pod refers to, by name or through a template."""
+def claim_names(pod: Pod) -> set[str]:
+    """Return the claims that a pod refers to, by name or through a template."""
     entries = (
         *pod["spec"].get("resourceClaims", ()),
         *pod.get("status", {}).get("resourceClaimStatuses", ()),
@@ -34,7 +39,7 @@ def claim_names(pod: Json) -> set[str]:
 
 
 class ClaimPodResolver:
-    """It lists a namespace's pods at most once, and only for a claim that is reserved for a group."""
+    """Lists a namespace's pods at most once, and only for a claim that is reserved for a group."""
 
     def __init__(self, client: Client, node: str | None = None) -> None:
         """With a `node`, a group's pods count only once they are bound to that node."""
@@ -44,7 +49,7 @@ class ClaimPodResolver:
         )
         self._by_namespace: dict[str, dict[str, list[str]]] = {}
 
-    async def pod_names(self, claim: Json) -> list[str]:
+    async def pod_names(self, claim: ResourceClaim) -> list[str]:
         names = [consumer["name"] for consumer in reserved_pods(claim)]
         if reserved_groups(claim):
             namespace = claim["metadata"]["namespace"]
@@ -55,7 +60,7 @@ class ClaimPodResolver:
         return list(dict.fromkeys(names))
 
 
-def _names_by_claim(pods: Iterable[Json]) -> dict[str, list[str]]:
+def _names_by_claim(pods: Iterable[Pod]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for pod in pods:
         for name in claim_names(pod):
@@ -63,9 +68,9 @@ def _names_by_claim(pods: Iterable[Json]) -> dict[str, list[str]]:
     return found
 
 
-def _consumers(claim: Json) -> list[Json]:
+def _consumers(claim: ResourceClaim) -> list[ResourceClaimConsumerReference]:
     return list(claim.get("status", {}).get("reservedFor", ()))
 
 
-def _is_pod(consumer: Json) -> bool:
+def _is_pod(consumer: ResourceClaimConsumerReference) -> bool:
     return consumer["resource"] == "pods" and not consumer.get("apiGroup")

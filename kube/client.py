@@ -235,12 +235,17 @@ class Client:
             async for line in response.content:
                 yield _parse(line, "object", parse_json)
 
-    def session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
+    def session(
+        self,
+        *middlewares: aiohttp.ClientMiddlewareType,
+        trace_configs: list[aiohttp.TraceConfig] | None = None,
+    ) -> aiohttp.ClientSession:
         """Return a session with our credentials, proxy and retries, for WebSockets and for kopf."""
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=self._transport.ssl_context),
             middlewares=(*middlewares, self._authenticated),
             headers={"User-Agent": _NAME},
+            trace_configs=trace_configs,
             proxy=self._transport.proxy,
             **self._session_settings,
         )
@@ -266,7 +271,7 @@ class Client:
         headers: Mapping[str, str],
         seconds: float,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Wait for a turn and send the request, both within `seconds`. Watches last too long to take turns."""
+        """Wait for a turn and send the request, both within `seconds`. Watches take no turns."""
         with translate_errors(self.describe(method, path), seconds, self._peer):
             async with (
                 asyncio.timeout(seconds),

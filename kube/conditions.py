@@ -1,19 +1,22 @@
-"""The conditions in an object's status."""
+"""Reads and builds the conditions in the status of an object of any kind."""
 
-from gpuyard.api.json_types import Json
+from collections.abc import Mapping
+from typing import Any
+
 from gpuyard.kube.client import timestamp
+from gpuyard.kube.objects import Condition
 
 
-def conditions_by_type(item: Json) -> dict[str, Json]:
+def conditions_by_type(item: Mapping[str, Any]) -> dict[str, Condition]:
     return {condition["type"]: condition for condition in item.get("status", {}).get("conditions") or ()}
 
 
-def is_condition_true(item: Json, name: str) -> bool:
+def is_condition_true(item: Mapping[str, Any], name: str) -> bool:
     return conditions_by_type(item).get(name, {}).get("status") == "True"
 
 
-def make_condition(item: Json, name: str, status: str, reason: str, message: str) -> Json:
-    """For `item`, whose time of transition stays if the status does."""
+def make_condition(item: Mapping[str, Any], name: str, status: str, reason: str, message: str) -> Condition:
+    """Return a condition for `item`. It keeps its `lastTransitionTime` if its status has not changed."""
     before = conditions_by_type(item).get(name, {})
     return {
         "type": name,

@@ -13,45 +13,45 @@ from kubernetes.aio.config import ConfigException, kube_config, load_incluster_c
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.text import url_host
 from gpuyard.kube import exec_plugin
-from gpuyard.kube import kubeconfig as files
+from gpuyard.kube import kubeconfig as kubeconfig_files
 from gpuyard.kube.kubeconfig import Context, Entry
 
 _KUBELET_PORT = 10250
-_USUAL = "~/.kube/config"
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_HOME_KUBECONFIG = "~/.kube/config"
+_POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class ClientConfig(Configuration):  # type: ignore[misc]
-    """The Kubernetes client's settings, which by themselves have no place for impersonation."""
+    """Adds impersonation to the `kubernetes` package's settings, which have no place for it."""
 
     impersonation: Sequence[tuple[str, str]] = ()
-    """The headers by which every request acts as another user."""
+    """Every request carries these headers, to act as another user."""
 
 
 async def load(kubeconfig: str | None, context: str | None = None) -> ClientConfig:
-    """From `kubeconfig` (paths joined by colons), else the pod's service account, else ~/.kube/config."""
+    """Load `kubeconfig` (paths joined by colons), else the pod's service account, else ~/.kube/config."""
     if not (kubeconfig or context) and in_pod():
         return await service_account()
-    return await _from_files(kubeconfig or _USUAL, context, strict=False)
+    return await _from_files(kubeconfig or _HOME_KUBECONFIG, context, strict=False)
 
 
 async def load_strictly(kubeconfig: str) -> ClientConfig:
-    """For a daemon on a host: only verified TLS, and only with a credential."""
+    """Load a kubeconfig for a daemon on a host, which needs verified TLS and a credential."""
     return await _from_files(kubeconfig, None, strict=True)
 
 
 def home_kubeconfig() -> str | None:
-    """kubectl prefers this file to a pod's service account, where a daemon does not."""
-    return _USUAL if files.existing(_USUAL) else None
+    """Return ~/.kube/config if it exists. kubectl prefers it to a pod's service account, unlike a daemon."""
+    return _HOME_KUBECONFIG if kubeconfig_files.existing(_HOME_KUBECONFIG) else None
 
 
 def namespace(kubeconfig: str | None, context: str | None) -> str:
-    """The one that kubectl would take."""
-    names = kubeconfig or _USUAL
-    with suppress(GpuyardError), _explained(names):
+    """Return the namespace that kubectl would use."""
+    names = kubeconfig or _HOME_KUBECONFIG
+    with suppress(GpuyardError), _translate_errors(names):
         if not (kubeconfig or context) and in_pod():
-            return _OWN_NAMESPACE.read_text().strip()
-        return files.read(files.existing(names), context).namespace
+            return _POD_NAMESPACE_FILE.read_text().strip()
+        return kubeconfig_files.read(kubeconfig_files.existing(names), context).namespace
     return "default"
 
 
@@ -61,43 +61,45 @@ def in_pod() -> bool:
 
 async def service_account() -> ClientConfig:
     try:
-        load_incluster_config(access := ClientConfig())
+        config = ClientConfig()
+        load_incluster_config(config)
     except (ConfigException, OSError) as error:
         raise GpuyardError(f"cannot use the pod's service account: {error}") from None
-    return access
+    return config
 
 
 async def local_kubelet(host: str) -> ClientConfig:
-    """From a pod. A kubelet's certificate is mostly self-signed, so it cannot be verified."""
-    access = await service_account()
-    access.host = f"https://{url_host(host)}:{_KUBELET_PORT}"
-    access.verify_ssl, access.refresh_api_key_hook = False, None
-    return access
+    """Return settings for the kubelet of the pod's node. Its certificate is mostly self-signed."""
+    config = await service_account()
+    config.host = f"https://{url_host(host)}:{_KUBELET_PORT}"
+    config.verify_ssl, config.refresh_api_key_hook = False, None
+    return config
 
 
 async def _from_files(names: str, context_name: str | None, *, strict: bool) -> ClientConfig:
-    if not (paths := files.existing(names)):
+    paths = kubeconfig_files.existing(names)
+    if not paths:
         advice = "" if strict else "; set KUBECONFIG, or run in a cluster"
         raise GpuyardError(f"there is no kubeconfig at {names}{advice}")
-    with _explained(names):
-        context = files.read(paths, context_name)
-        flaw = (_flaw_on_a_host(context) if strict else None) or _flaw(context)
-    if flaw:
-        raise GpuyardError(f"the kubeconfig {names} is refused: {flaw}")
-    with _explained(names):
-        access = ClientConfig()
-        access.impersonation = _impersonation(context.user)
+    with _translate_errors(names):
+        context = kubeconfig_files.read(paths, context_name)
+        problem = (_daemon_context_error(context) if strict else None) or _context_error(context)
+    if problem:
+        raise GpuyardError(f"the kubeconfig {names} is refused: {problem}")
+    with _translate_errors(names):
+        config = ClientConfig()
+        config.impersonation = _impersonation(context.user)
         chosen = {
             "contexts": [{"name": "", "context": {"cluster": "", "user": "user"}}],
             "clusters": [{"name": "", "cluster": context.cluster}],
             "users": [{"name": "user", "user": await _credential(context)}],
         }
-        await kube_config.KubeConfigLoader(chosen, "").load_and_set(access)
-    return access
+        await kube_config.KubeConfigLoader(chosen, "").load_and_set(config)
+    return config
 
 
 @contextmanager
-def _explained(names: str) -> Iterator[None]:
+def _translate_errors(names: str) -> Iterator[None]:
     try:
         yield
     except (GpuyardError, ConfigException, OSError, aiohttp.ClientError) as error:
@@ -107,13 +109,14 @@ def _explained(names: str) -> Iterator[None]:
 
 
 async def _credential(context: Context) -> Entry:
-    """Where a user has several, kubectl and the Kubernetes client would choose differently."""
+    """Pick the credential that kubectl would. The `kubernetes` package chooses differently among several."""
     if urlsplit(context.cluster["server"]).scheme != "https":  # kubectl sends none in the clear.
         return {}
     user = dict(context.user)
     if "tokenFile" in user:
         user.pop("token", None)
-    if (plugin := user.pop("exec", None)) and not (_has_static_credential(user) or "username" in user):
+    plugin = user.pop("exec", None)
+    if plugin and not (_has_static_credential(user) or "username" in user):
         return await exec_plugin.credentials(plugin, context.cluster)
     if user.keys() & {"token", "tokenFile"}:
         user.pop("auth-provider", None)
@@ -143,7 +146,7 @@ def _impersonation(user: Entry) -> list[tuple[str, str]]:
     return headers
 
 
-def _flaw(context: Context) -> str | None:
+def _context_error(context: Context) -> str | None:
     cluster, provider = context.cluster, context.user.get("auth-provider")
     if not cluster.get("server", "").startswith(("https://", "http://")):
         return "its server is not an https:// or http:// URL"
@@ -155,9 +158,10 @@ def _flaw(context: Context) -> str | None:
     return None
 
 
-def _flaw_on_a_host(context: Context) -> str | None:
-    """It quotes nothing, since a URL may hold a password."""
-    url = urlsplit(server := context.cluster.get("server", ""))
+def _daemon_context_error(context: Context) -> str | None:
+    """Return why a daemon must not use the context. Nothing is quoted, since a URL may hold a password."""
+    server = context.cluster.get("server", "")
+    url = urlsplit(server)
     if url.scheme != "https" or not url.hostname:
         return "its server is not an https:// URL"
     if "@" in url.netloc or "?" in server or "#" in server:

@@ -32,6 +32,7 @@ class ApiError(GpuyardError):
         reason: str = "",
         causes: Sequence[StatusCause] = (),
         server_message: str = "",
+        unreachable: bool = False,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -41,7 +42,12 @@ class ApiError(GpuyardError):
         self.causes = causes
         """The `details.causes` of the server's Status object."""
         self.server_message = server_message
-        """The server's own words, without our description of the request."""
+        """The server's own words, without our description of the request.
+
+        If the server is unreachable, these are the operating system's words.
+        """
+        self.unreachable = unreachable
+        """Whether no connection to the server could be made."""
 
     @property
     def retryable(self) -> bool:
@@ -64,6 +70,9 @@ def translate_errors(request: str, seconds: float, peer: str = API_SERVER) -> It
     except aiohttp.ClientResponseError as error:
         # The error's full text would show the request's headers, and so our token.
         raise ApiError(None, f"{request} failed: {error.message}") from None
+    except aiohttp.ClientConnectorError as error:
+        cause = str(error.os_error.strerror or error.os_error)
+        raise ApiError(None, f"{request} failed: {error}", server_message=cause, unreachable=True) from None
     except (aiohttp.ClientError, OSError, ValueError, ConfigException) as error:
         raise ApiError(None, f"{request} failed: {error}") from None
 

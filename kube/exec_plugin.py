@@ -22,7 +22,7 @@ _PAIR = {"client-certificate-data": "clientCertificateData", "client-key-data": 
 
 
 async def credentials(plugin: Entry, cluster: Entry) -> Entry:
-    """The result is in the form of a kubeconfig's user."""
+    """Run the plugin, and return its credential in the form of a kubeconfig's user."""
     if not plugin.keys() >= {"command", "apiVersion"}:
         raise GpuyardError("its exec plugin needs a command and an apiVersion")
     subject, mode = f"its exec plugin {plugin['command']}", plugin.get("interactiveMode")
@@ -52,7 +52,8 @@ async def credentials(plugin: Entry, cluster: Entry) -> Entry:
             process.kill()
     if process.returncode:
         raise GpuyardError(f"{subject} failed with exit code {process.returncode}")
-    if not (user := _user(output, head)):
+    user = _user(output, head)
+    if not user:
         raise GpuyardError(f"{subject} printed no {head['apiVersion']} ExecCredential with a credential")
     return user
 

@@ -26,7 +26,7 @@ _TYPE_NAMES = {bool: "true or false, without quotes", list: "a list", dict: "a m
 
 @dataclass(frozen=True, repr=False)
 class Context:
-    """Its entries have only the fields that are set, and their paths are absolute."""
+    """The entries have only the fields that are set, and their paths are absolute."""
 
     cluster: Entry
     user: Entry
@@ -34,8 +34,9 @@ class Context:
 
 
 def existing(names: str) -> list[Path]:
-    """Of the paths in `names`, which are joined as in KUBECONFIG, this returns those that exist."""
-    return [path for name in names.split(os.pathsep) if name and (path := Path(name).expanduser()).exists()]
+    """Return the paths in `names` that exist. They are joined as in KUBECONFIG."""
+    paths = [Path(name).expanduser() for name in names.split(os.pathsep) if name]
+    return [path for path in paths if path.exists()]
 
 
 def read(paths: list[Path], context_name: str | None) -> Context:

@@ -1,4 +1,8 @@
-"""Leader election: the Kubernetes client's, on our own transport and with a deadline."""
+"""Leader election on a Lease, which any client-go candidate can share.
+
+The `kubernetes` package has its own, but that needs the generated API classes, has no deadline on its calls,
+and judges expiry by the wall clock, so a step of the clock could make two leaders.
+"""
 
 import asyncio
 import logging
@@ -10,10 +14,6 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Self
 
-from kubernetes.aio.leaderelection.electionconfig import Config
-from kubernetes.aio.leaderelection.leaderelection import LeaderElection
-from kubernetes.aio.leaderelection.leaderelectionrecord import LeaderElectionRecord
-
 from gpuyard.api.json_types import Json
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError
@@ -21,18 +21,21 @@ from gpuyard.kube.kinds import LEASE
 
 log = logging.getLogger(__name__)
 
+Work = Callable[[], Coroutine[None, None, None]]
+
 
 @dataclass(frozen=True)
 class LeaseTiming:
-    """In seconds."""
+    """All three times are in seconds."""
 
     duration: float
     renew_deadline: float
-    """The work ends then, well before another candidate may take the lease for expired."""
+    """The leader stops work this long after its last renewal, well before another may take the lease."""
     retry_period: float
 
     @classmethod
     def from_duration(cls, duration: float) -> Self:
+        """Keep the proportions of Kubernetes' defaults, which are 15, 10 and 2 seconds."""
         return cls(duration, duration * 2 / 3, max(1, duration * 2 / 15))
 
 
@@ -40,92 +43,95 @@ class LeaderElector:
     def __init__(self, client: Client, namespace: str, name: str, identity: str, timing: LeaseTiming) -> None:
         self.is_leader = False
         self.problem: str | None = None
-        self._lock = _Lock(client, namespace, name, identity)
-        self._patience, self._pause = timing.renew_deadline, timing.retry_period
-        # Only its single attempts are used, and those read nothing but the duration.
-        config = Config(self._lock, 15, 10, 2, NotImplemented, None)
-        config.lease_duration = math.ceil(timing.duration)
-        self._election = LeaderElection(config)
+        self._client = client
+        self._namespace = namespace
+        self._name = name
+        self._path = LEASE.path(namespace, name)
+        self._identity = identity
+        self._timing = timing
+        self._observed_spec: Json | None = None
+        self._observed_at = 0.0
 
-    async def lead(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
-        """Run `work` whenever we hold the lease, until cancelled."""
+    async def lead(self, work: Work) -> None:
+        """Run `work` whenever this process holds the lease, until cancelled."""
         while True:
             await self.lead_once(work)
             log.warning("lost the lease; standing by")
-            await asyncio.sleep(self._pause)
+            await asyncio.sleep(self._timing.retry_period)
 
-    async def lead_once(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
-        """Wait for the lease, and run `work` until it is lost."""
-        while not (deadline := await self._try()):  # noqa: ASYNC110 - only asking tells
-            await asyncio.sleep(self._pause)
+    async def lead_once(self, work: Work) -> None:
+        """Wait for the lease, and run `work` until the lease is lost."""
+        deadline = await self._attempt()
+        while deadline is None:
+            await asyncio.sleep(self._timing.retry_period)
+            deadline = await self._attempt()
         log.info("leading")
         with suppress(TimeoutError):
-            await self._hold(deadline, work)
+            await self._work_while_renewing(deadline, work)
 
     async def release(self) -> None:
-        """After `lead` has ended. It spares the next leader the wait."""
+        """Give the lease up after `lead` has ended, so that the next leader need not wait for its expiry."""
         with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(self._pause):
-                await self._lock.release()
+            async with asyncio.timeout(self._timing.retry_period):
+                lease = await self._client.get(self._path)
+                if lease.get("spec", {}).get("holderIdentity") == self._identity:
+                    lease["spec"]["holderIdentity"] = None
+                    await self._client.replace(self._path, lease)
 
-    async def _hold(self, first: float, work: Callable[[], Coroutine[None, None, None]]) -> None:
+    async def _work_while_renewing(self, first_deadline: float, work: Work) -> None:
         self.is_leader = True
         try:
-            async with asyncio.timeout_at(first) as limit, asyncio.TaskGroup() as group:
+            async with asyncio.timeout_at(first_deadline) as timeout, asyncio.TaskGroup() as group:
                 group.create_task(work())
                 while True:
-                    await asyncio.sleep(self._pause)
-                    if deadline := await self._try():
-                        limit.reschedule(deadline)
+                    await asyncio.sleep(self._timing.retry_period)
+                    if deadline := await self._attempt():
+                        timeout.reschedule(deadline)
         finally:
             self.is_leader = False
 
-    async def _try(self) -> float | None:
-        """The time until which the lease is surely ours."""
-        began, won, problem = asyncio.get_running_loop().time(), False, None
+    async def _attempt(self) -> float | None:
+        """Return the event loop's time until which the lease is surely ours, or None if it is not."""
+        started = asyncio.get_running_loop().time()
+        acquired = False
+        problem = None
         try:
-            won = await self._election.try_acquire_or_renew()
+            acquired = await self._acquire_or_renew()
         except ApiError as error:
-            problem = None if error.status == HTTPStatus.CONFLICT else str(error)
+            if error.status != HTTPStatus.CONFLICT:  # A conflict only means that another candidate was first.
+                problem = str(error)
         if problem and problem != self.problem:
             log.warning("%s", problem)
         self.problem = problem
-        return began + self._patience if won else None
+        return started + self._timing.renew_deadline if acquired else None
 
-
-class _Lock:
-    """The client's own LeaseLock needs its generated classes, and has no deadline on its calls."""
-
-    def __init__(self, client: Client, namespace: str, name: str, identity: str) -> None:
-        self.name, self.namespace, self.identity = name, namespace, identity
-        self._client = client
-        self._stored: Json = {}
-
-    async def get(self, name: str, namespace: str) -> tuple[bool, object]:
-        self._stored = await self._client.get_or_none(LEASE.path(namespace, name)) or {}
-        spec = self._stored.get("spec", {})
-        keys = ("holderIdentity", "leaseDurationSeconds", "acquireTime", "renewTime")
-        return True, LeaderElectionRecord(*(spec.get(key) or None for key in keys))
-
-    async def update(self, name: str, namespace: str, record: LeaderElectionRecord) -> bool:
-        now, before = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"), self._stored.get("spec", {})
-        spec = before | {"leaseDurationSeconds": int(record.lease_duration), "renewTime": now}
-        if before.get("holderIdentity") != self.identity:
-            transitions = before.get("leaseTransitions", -1) + 1
-            spec |= {"holderIdentity": self.identity, "acquireTime": now, "leaseTransitions": transitions}
-        if self._stored:
-            await self._replace(spec)
-        else:
-            self._stored = await self._client.create(
-                LEASE.path(namespace), LEASE.manifest(name, namespace, spec)
-            )
+    async def _acquire_or_renew(self) -> bool:
+        lease = await self._client.get_or_none(self._path)
+        if lease is None:
+            manifest = LEASE.manifest(self._name, self._namespace, self._renewed({}))
+            await self._client.create(LEASE.path(self._namespace), manifest)
+            return True
+        spec = lease.get("spec", {})
+        if self._is_held_by_another(spec):
+            return False
+        await self._client.replace(self._path, {**lease, "spec": self._renewed(spec)})
         return True
 
-    async def release(self) -> None:
-        await self.get(self.name, self.namespace)
-        if (spec := self._stored.get("spec", {})).get("holderIdentity") == self.identity:
-            await self._replace(spec | {"holderIdentity": None})
+    def _is_held_by_another(self, spec: Json) -> bool:
+        """A lease expires once we have seen it unchanged for its duration, so no two clocks are compared."""
+        now = asyncio.get_running_loop().time()
+        if spec != self._observed_spec:
+            self._observed_spec = spec
+            self._observed_at = now
+        if spec.get("holderIdentity") in (None, "", self._identity):
+            return False
+        duration: float = spec.get("leaseDurationSeconds") or self._timing.duration
+        return now < self._observed_at + duration
 
-    async def _replace(self, spec: Json) -> None:
-        path = LEASE.path(self.namespace, self.name)
-        self._stored = await self._client.replace(path, self._stored | {"spec": spec})
+    def _renewed(self, spec: Json) -> Json:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        renewed = spec | {"leaseDurationSeconds": math.ceil(self._timing.duration), "renewTime": now}
+        if spec.get("holderIdentity") != self._identity:
+            transitions = spec.get("leaseTransitions", -1) + 1
+            renewed |= {"holderIdentity": self._identity, "acquireTime": now, "leaseTransitions": transitions}
+        return renewed

@@ -11,14 +11,17 @@ from gpuyard.kube.kinds import NODE
 async def set_taint(
     client: Client, name: str, key: str, *, wanted: bool, metadata: Json | None = None
 ) -> None:
-    """`metadata` goes in the same patch. The list is replaced whole, so another writer means a new look."""
-    while node := await client.get_or_none(path := NODE.path(name=name)):
-        taints = [own for own in node["spec"].get("taints", ()) if own["key"] != key]
-        taints += [{"key": key, "effect": "NoSchedule"}] * wanted
-        seen = {"resourceVersion": node["metadata"]["resourceVersion"]}
+    """Add or remove the taint, and merge `metadata` into the Node in the same patch."""
+    path = NODE.path(name=name)
+    # A patch replaces the whole list of taints, so it is built again if another writer came first.
+    while node := await client.get_or_none(path):
+        taints = [taint for taint in node["spec"].get("taints", ()) if taint["key"] != key]
+        if wanted:
+            taints.append({"key": key, "effect": "NoSchedule"})
+        precondition = {"resourceVersion": node["metadata"]["resourceVersion"]}
         try:
             await client.patch(
-                path, {"metadata": (metadata or {}) | seen, "spec": {"taints": taints or None}}
+                path, {"metadata": (metadata or {}) | precondition, "spec": {"taints": taints or None}}
             )
             return
         except ApiError as error:

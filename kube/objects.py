@@ -177,6 +177,7 @@ class ContainerStatus(TypedDict, total=False):
     image: str
     imageID: str
     ready: bool
+    started: bool
     restartCount: int
     state: ContainerState
     lastState: ContainerState

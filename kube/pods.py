@@ -1,8 +1,9 @@
-"""What a Pod says of itself."""
+"""Answers questions about a Pod, and has the parts of a pod spec that several of our pods share."""
 
 from collections import Counter
 
 from gpuyard.api.json_types import Json
+from gpuyard.kube.objects import Container, ContainerStateTerminated, KubeObject, Pod, PodSpec
 from gpuyard.kube.quantities import parse_amount
 
 RESTRICTED_SECURITY_CONTEXT = {
@@ -11,39 +12,48 @@ RESTRICTED_SECURITY_CONTEXT = {
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
 }
-"""A container's security context that meets the strictest Pod Security level."""
+"""This security context makes a container meet the strictest Pod Security level."""
 UNFINISHED_PODS_SELECTOR = "status.phase!=Succeeded,status.phase!=Failed"
-"""A field selector."""
-FORCE, DELETE_EMPTY_DIR = "force", "deleteEmptyDir"
+"""This field selector leaves out pods that have ended."""
+FORCE = "force"
+DELETE_EMPTY_DIR = "deleteEmptyDir"
 EVICTION_RISKS = {FORCE: "no controller would replace", DELETE_EMPTY_DIR: "would lose an emptyDir on disk"}
-"""Each describes the pods that are evicted only with that setting."""
+"""Each phrase describes the pods that are evicted only with that setting."""
+
+_MAX_QUOTED_CHARACTERS = 300
 
 
-def extended_resources(spec: Json) -> dict[str, int]:
-    """Init containers run one at a time before the others, unless they stay."""
-    total, peak = Counter[str](), Counter[str]()
-    for part in ("initContainers", "containers"):
-        for container in spec.get(part, ()):
-            limits = container.get("resources", {}).get("limits", {})
-            own = Counter(
-                {name: int(parse_amount(str(count))) for name, count in limits.items() if "/" in name}
-            )
-            peak |= total + own
-            total += own if part == "containers" or container.get("restartPolicy") == "Always" else Counter()
-    return dict(peak)
+def extended_resources(spec: PodSpec) -> dict[str, int]:
+    """Return how much of each extended resource the pod needs at its peak, as the scheduler counts it."""
+    running = Counter[str]()
+    peak = Counter[str]()
+    # Init containers run one at a time, beside the sidecars that have started before them.
+    for container in spec.get("initContainers", ()):
+        limits = _extended_limits(container)
+        peak |= running + limits
+        if container.get("restartPolicy") == "Always":
+            running += limits
+    for container in spec.get("containers", ()):
+        running += _extended_limits(container)
+    return dict(peak | running)
 
 
-def namespaced_name(pod: Json) -> str:
-    return "{namespace}/{name}".format(**pod["metadata"])
+def _extended_limits(container: Container) -> Counter[str]:
+    limits = container.get("resources", {}).get("limits", {})
+    return Counter({name: int(parse_amount(str(count))) for name, count in limits.items() if "/" in name})
 
 
-def controller_kinds(pod: Json) -> list[str]:
-    """Their kinds."""
-    return [own["kind"] for own in pod["metadata"].get("ownerReferences", ()) if own.get("controller")]
+def namespaced_name(item: KubeObject) -> str:
+    return f"{item['metadata']['namespace']}/{item['metadata']['name']}"
 
 
-def missing_eviction_settings(pod: Json, *, force: bool, delete_empty_dir: bool) -> list[str]:
-    """Returns the settings that are off, and that an eviction of the pod needs."""
+def controller_kinds(pod: Pod) -> list[str]:
+    """Return the kinds of the objects that control the pod, such as ReplicaSet."""
+    return [owner["kind"] for owner in pod["metadata"].get("ownerReferences", ()) if owner.get("controller")]
+
+
+def missing_eviction_settings(pod: Pod, *, force: bool, delete_empty_dir: bool) -> list[str]:
+    """Return the settings that are off, and that an eviction of the pod needs."""
     # Most GPU pods have an emptyDir in memory as /dev/shm, and that holds nothing that was meant to last.
     on_disk = any(
         "emptyDir" in volume and not volume["emptyDir"].get("medium")
@@ -53,8 +63,8 @@ def missing_eviction_settings(pod: Json, *, force: bool, delete_empty_dir: bool)
     return [setting for setting, is_needed in needed.items() if is_needed]
 
 
-def eviction_blocker(pod: Json, *, force: bool, delete_empty_dir: bool, section: str = "") -> str | None:
-    """Returns why the pod must not be evicted. `section` is the path under which the settings are."""
+def eviction_blocker(pod: Pod, *, force: bool, delete_empty_dir: bool, section: str = "") -> str | None:
+    """Return why the pod must not be evicted. `section` is the path under which the settings are."""
     if "kubernetes.io/config.mirror" in pod["metadata"].get("annotations", {}):
         return "it is a static pod, which only its node's configuration removes"
     losses = {
@@ -66,34 +76,38 @@ def eviction_blocker(pod: Json, *, force: bool, delete_empty_dir: bool, section:
     return "; ".join(f"{losses[setting]}, and {prefix}{setting} is off" for setting in missing) or None
 
 
-def terminated_state(pod: Json) -> Json | None:
-    """The terminated state of its first container."""
-    return next(
-        (own["state"].get("terminated") for own in pod.get("status", {}).get("containerStatuses", ())), None
-    )
+def terminated_state(pod: Pod) -> ContainerStateTerminated | None:
+    """Return how the pod's first container ended, if it has."""
+    containers = pod.get("status", {}).get("containerStatuses")
+    return containers[0]["state"].get("terminated") if containers else None
 
 
 def affinity_for_node(node: str) -> Json:
-    """An affinity, which unlike a node's name lets the scheduler allocate claims."""
+    """Return an affinity for one node. `nodeName` would bypass the scheduler, which allocates the claims."""
     term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
 
 
-def describe_pod_problem(pod: Json) -> str | None:
-    """Why it does not run, or how it ended badly."""
+def describe_pod_problem(pod: Pod) -> str | None:
+    """Return why the pod is not running, or how it failed."""
     status = pod.get("status", {})
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        waiting, ended = (container["state"].get(key, {}) for key in ("waiting", "terminated"))
+        waiting = container["state"].get("waiting", {})
+        terminated = container["state"].get("terminated", {})
         if waiting.get("reason") == "CrashLoopBackOff":
-            ended = container.get("lastState", {}).get("terminated", {})
-        if ended.get("exitCode"):
-            said = " ".join(ended.get("message", "").split())[-300:]
-            return f"{container['name']} exited with {ended['exitCode']}" + f": {said}" * bool(said)
+            terminated = container.get("lastState", {}).get("terminated", {})
+        if terminated.get("exitCode"):
+            problem = f"{container['name']} exited with {terminated['exitCode']}"
+            last_output = " ".join(terminated.get("message", "").split())[-_MAX_QUOTED_CHARACTERS:]
+            return f"{problem}: {last_output}" if last_output else problem
         if waiting.get("reason") not in (None, "PodInitializing", "ContainerCreating"):
-            return f"{container['name']}: {waiting['reason']}: {waiting.get('message', ''):.300}".rstrip(": ")
-    unplaced = (
-        c.get("message")
-        for c in status.get("conditions", ())
-        if (c["type"], c["status"]) == ("PodScheduled", "False")
-    )
-    return next(unplaced, None) or status.get("message") or None
+            message = waiting.get("message", "")[:_MAX_QUOTED_CHARACTERS]
+            return f"{container['name']}: {waiting['reason']}: {message}".rstrip(": ")
+    for condition in status.get("conditions", ()):
+        if (
+            condition["type"] == "PodScheduled"
+            and condition["status"] == "False"
+            and condition.get("message")
+        ):
+            return condition["message"]
+    return status.get("message") or None

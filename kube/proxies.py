@@ -15,7 +15,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 @dataclass(frozen=True)
 class Proxy:
     url: str = field(repr=False)
-    """It may hold a password."""
+    """The URL may hold a password, so messages use `name`."""
     name: str
     """The URL without its user and password, for messages."""
 
@@ -42,7 +42,7 @@ class Proxy:
 
 
 def from_environment(url: str) -> Proxy | None:
-    """The proxy that HTTPS_PROXY or HTTP_PROXY names for `url`, unless NO_PROXY exempts its host."""
+    """Return the proxy that HTTPS_PROXY or HTTP_PROXY names for `url`, unless NO_PROXY exempts its host."""
     try:
         target = urlsplit(url)
         host, port = target.hostname or "", target.port or _DEFAULT_PORTS[target.scheme]
@@ -54,7 +54,7 @@ def from_environment(url: str) -> Proxy | None:
 
 
 def describe_proxy(proxy: Proxy | None) -> str:
-    """The words that name the proxy in an error, if there is one."""
+    """Return the words that name the proxy in an error, if there is a proxy."""
     return f" through the proxy {proxy.name}" if proxy else ""
 
 

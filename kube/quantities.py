@@ -1,4 +1,4 @@
-"""Kubernetes' quantities, such as `500m` and `16Gi`."""
+"""Parses Kubernetes' quantities, such as `500m` and `16Gi`."""
 
 from decimal import Decimal
 

@@ -100,8 +100,10 @@ class Store(Generic[ObjectT, ViewT]):
 
     def apply_event(self, item: ObjectT, *, deleted: bool) -> None:
         key = _key(item)
-        self._last_seen_version = _version(item)
-        if self._last_seen_version < self._unseen_writes.get(key, 0):
+        version = _version(item)
+        # kopf keeps the order of one object's events, but not the order between objects.
+        self._last_seen_version = max(self._last_seen_version, version)
+        if version < self._unseen_writes.get(key, 0):
             return
         self._unseen_writes.pop(key, None)
         self._update(key, None if deleted else self._make_view(item))

@@ -1,30 +1,30 @@
-"""DeviceTaintRules, which the scheduler obeys although no slice shows their taints."""
+"""Reads DeviceTaintRules, which the scheduler obeys although no ResourceSlice shows their taints."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from gpuyard.api.json_types import Json
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import TAINT_RULE_VERSIONS, Kind
+from gpuyard.kube.objects import GenericObject, Taint
 from gpuyard.kube.scheduling import tolerates
 
 
 @dataclass(frozen=True)
 class TaintRule:
     name: str
-    taint: Json
+    taint: Taint
     driver: str | None = None
     pool: str | None = None
     device: str | None = None
     device_class: str | None = None
     """Only Kubernetes 1.34 has this field and the next."""
     expressions: Sequence[str] = ()
-    """CEL selectors, all of which a device must pass."""
+    """A device must pass all of these CEL selectors."""
 
     @classmethod
-    def from_object(cls, body: Json) -> "TaintRule":
+    def from_object(cls, body: GenericObject) -> "TaintRule":
         # The API's reference says that a rule without a selector matches nothing, but the scheduler
         # applies it to every device.
         selector = body["spec"].get("deviceSelector") or {}
@@ -50,15 +50,14 @@ class TaintRule:
 
 @dataclass(frozen=True)
 class TaintRuleListing:
-    kind: Kind | None = None
-    """The version that the server has, if it has any."""
+    kind: Kind[GenericObject] | None = None
+    """The version of the kind that the cluster serves, if it serves any."""
     rules: Sequence[TaintRule] = ()
-    """Those that keep pods off their devices."""
+    """The rules whose taints keep pods off their devices."""
     forbidden: bool = False
 
 
-async def list_taint_rules(client: Client, likely: Kind | None = None) -> TaintRuleListing:
-    """The version `likely` is tried first."""
+async def list_taint_rules(client: Client, likely: Kind[GenericObject] | None = None) -> TaintRuleListing:
     for kind in sorted(TAINT_RULE_VERSIONS, key=lambda version: version != likely):
         try:
             items = await client.list_or_none(kind.path())

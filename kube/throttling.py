@@ -16,7 +16,7 @@ MAX_RETRIES = 10
 async def with_retries(
     send: Callable[[], Awaitable[aiohttp.ClientResponse]], seconds: float
 ) -> aiohttp.ClientResponse:
-    """The first answer that is final. A refusal is final if its wait would not end within `seconds`."""
+    """Return the first final response. A refusal is final if its `Retry-After` goes past `seconds`."""
     deadline = time.monotonic() + seconds
     for _ in range(MAX_RETRIES):
         response = await send()
@@ -33,7 +33,8 @@ async def _requested_pause(response: aiohttp.ClientResponse) -> int | None:
     # A write that timed out may have been made, and a watch that gets a 504 has to list again.
     if not busy or response.status == HTTPStatus.GATEWAY_TIMEOUT:
         return None
-    if not re.fullmatch("[0-9]{1,9}", seconds := response.headers.get("Retry-After", "").strip()):
+    seconds = response.headers.get("Retry-After", "").strip()
+    if not re.fullmatch("[0-9]{1,9}", seconds):
         return None
     # A PodDisruptionBudget refuses an eviction with a 429 too. That is an answer, which the caller shows.
     error = await error_from_response("", response)

@@ -1,12 +1,12 @@
-"""Version numbers, and the faults of Kubernetes that only a version reveals."""
+"""Reads version numbers, for the bugs of Kubernetes that no probe can reveal."""
 
 import json
 import re
 
 from gpuyard.kube.client import Client
 
-# Before it, the allocator checks a device's capacity against another device of the slice (kubernetes#133705).
-# The fix was not taken into any patch release of 1.34.
+# An older scheduler checks a device's capacity against another device of the slice (kubernetes#133705).
+# No patch release of 1.34 has the fix.
 _CAPACITY_FIXED_IN = (1, 35)
 
 
@@ -19,5 +19,5 @@ async def server_version(client: Client) -> str:
 
 
 def miscounts_capacity(server: str) -> bool:
-    """Whether the scheduler that goes with this API server mishandles `DRAConsumableCapacity`."""
+    """Return whether the scheduler that goes with this API server mishandles `DRAConsumableCapacity`."""
     return parse_version(server) < _CAPACITY_FIXED_IN

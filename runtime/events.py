@@ -1,4 +1,4 @@
-"""Says things to the operator twice: in the log, and as an Event."""
+"""Records Kubernetes Events, and logs each of them too."""
 
 import asyncio
 import logging
@@ -14,8 +14,10 @@ from gpuyard.kube.kinds import EVENT
 log = logging.getLogger(__name__)
 
 _MAX_PENDING = 100
-_MAX_MESSAGE_BYTES, _MAX_INSTANCE = 1024, 128
-# Some Events name tenants' pods, and `default` may be a tenant's. Kubernetes allows no third namespace.
+_MAX_MESSAGE_BYTES = 1024
+_MAX_INSTANCE_LENGTH = 128
+# An Event about a cluster-scoped object must be in `default` or `kube-system`. Some of ours name users'
+# pods, and `default` may be readable by other users.
 _NAMESPACE = "kube-system"
 
 
@@ -25,7 +27,7 @@ def node_reference(name: str) -> Json:
 
 
 class EventRecorder:
-    """`note` and `warn` never wait, and may be called from any thread. Subjects are cluster-scoped."""
+    """`normal` and `warning` never block, and any thread may call them. Subjects are cluster-scoped."""
 
     def __init__(self, client: Client, source: Json, subject: Json | None = None) -> None:
         self._source = source
@@ -43,7 +45,7 @@ class EventRecorder:
         log.warning("%s", message, extra={"reason": reason})
         self._queue("Warning", reason, message, subject or self._subject)
 
-    def _queue(self, kind: str, reason: str, message: str, subject: Json | None) -> None:
+    def _queue(self, event_type: str, reason: str, message: str, subject: Json | None) -> None:
         assert subject
         now = timestamp()
         self._pending.append(
@@ -51,7 +53,7 @@ class EventRecorder:
                 "metadata": {"name": f"{subject['name'][:200].rstrip('-.')}.{time.time_ns():x}"},
                 "involvedObject": subject,
                 "source": self._source,
-                "type": kind,
+                "type": event_type,
                 "reason": reason,
                 "message": message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore"),
                 "firstTimestamp": now,
@@ -61,7 +63,9 @@ class EventRecorder:
                 "eventTime": now.replace("Z", ".000000Z"),
                 "action": reason,
                 "reportingComponent": self._source["component"],
-                "reportingInstance": (self._source.get("host") or self._source["component"])[:_MAX_INSTANCE],
+                "reportingInstance": (self._source.get("host") or self._source["component"])[
+                    :_MAX_INSTANCE_LENGTH
+                ],
             }
         )
         if not self._event_loop.is_closed():
@@ -77,5 +81,5 @@ class EventRecorder:
             if error.retryable:
                 self._pending.appendleft(event)
                 raise
-            log.warning("dropped an Event: %s", error)
+            log.warning("an Event was dropped, because the API server refused it: %s", error)
         self.loop.trigger()

@@ -1,4 +1,4 @@
-"""The fields of a log line."""
+"""Reads the structured fields of a log record."""
 
 import logging
 
@@ -6,5 +6,5 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message"}
 
 
 def extra_fields(record: logging.LogRecord) -> dict[str, object]:
-    """Those that were given as `extra`."""
+    """Return the fields that the logging call gave as `extra`."""
     return {name: value for name, value in vars(record).items() if name not in _STANDARD}

@@ -1,4 +1,7 @@
-"""Blocking calls that may hang."""
+"""Runs calls that may never return, such as a read from a hung kernel driver, in daemon threads.
+
+An executor's thread would hold up other calls, and the process would wait for it at exit.
+"""
 
 import asyncio
 import threading
@@ -9,8 +12,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def call_in_daemon_thread(call: Callable[..., T], *arguments: Any) -> T:
-    """In a thread of its own. An executor's would hold up other calls, and the process's exit."""
+def start_daemon_thread(call: Callable[..., T], *arguments: Any) -> Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -21,4 +23,8 @@ async def call_in_daemon_thread(call: Callable[..., T], *arguments: Any) -> T:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
+
+
+async def call_in_daemon_thread(call: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.wrap_future(start_daemon_thread(call, *arguments))

@@ -7,27 +7,27 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.kube.control_loop import ControlLoop, cancel_and_wait
 
 
-def running(chore, script):
+def running(loop, script):
     async def run():
         async with asyncio.TaskGroup() as group:
-            task = group.create_task(chore.run())
+            task = group.create_task(loop.run())
             await script()
             task.cancel()
 
     asyncio.run(run())
 
 
-def test_a_failing_step_is_reported_and_retried_unasked():
+def test_a_failing_step_is_retried_until_its_problem_clears():
     seen, succeeded = [], asyncio.Event()
 
     async def step():
-        seen.append(chore.problem)
+        seen.append(loop.problem)
         if len(seen) < 3:
             raise GpuyardError("no answer")
         succeeded.set()
 
-    running(chore := ControlLoop("test", step, None), succeeded.wait)
-    assert (seen, chore.problem) == (["starting", "no answer", "no answer"], None)
+    running(loop := ControlLoop("test", step, None), succeeded.wait)
+    assert (seen, loop.problem) == (["starting", "no answer", "no answer"], None)
 
 
 def test_a_bug_in_a_step_is_not_swallowed():
@@ -39,7 +39,7 @@ def test_a_bug_in_a_step_is_not_swallowed():
     assert caught.group_contains(KeyError)
 
 
-def test_a_chore_stops_even_if_its_step_swallows_the_cancellation():
+def test_a_loop_stops_even_if_its_step_swallows_the_cancellation():
     steps = []
 
     async def step():
@@ -51,7 +51,7 @@ def test_a_chore_stops_even_if_its_step_swallows_the_cancellation():
     assert len(steps) == 1
 
 
-def test_fresh_is_not_satisfied_by_a_step_that_was_already_running():
+def test_run_and_wait_ignores_a_step_that_was_already_running():
     steps, release = [], asyncio.Event()
 
     async def step():
@@ -60,16 +60,16 @@ def test_fresh_is_not_satisfied_by_a_step_that_was_already_running():
 
     async def script():
         await asyncio.sleep(0)
-        assert chore.stall_problem(patience=0)
+        assert loop.stall_problem(stall_timeout=0)
         asyncio.get_running_loop().call_soon(release.set)
-        await chore.run_and_wait()
-        assert (len(steps), chore.stall_problem(patience=0)) == (2, None)
+        await loop.run_and_wait()
+        assert (len(steps), loop.stall_problem(stall_timeout=0)) == (2, None)
 
-    running(chore := ControlLoop("test", step, None), script)
+    running(loop := ControlLoop("test", step, None), script)
 
 
 def test_a_task_that_swallows_a_cancellation_is_still_ended(monkeypatch):
-    monkeypatch.setattr("gpuyard.kube.control_loop._ENDING_SECONDS", 0.01)
+    monkeypatch.setattr("gpuyard.kube.control_loop._SECONDS_BETWEEN_CANCELLATIONS", 0.01)
 
     async def stubborn(began):
         began.set()
