@@ -13,4 +13,4 @@ class CapabilityWarnings:
         others = {key: text for key, text in self._node.state.capability_warnings.items() if key != reason}
         if message and message != self._node.state.capability_warnings.get(reason):
             self._events.warning(reason, message)
-        self._node.update(notices=others | ({reason: message} if message else {}))
+        self._node.update(capability_warnings=others | ({reason: message} if message else {}))

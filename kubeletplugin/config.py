@@ -1,25 +1,33 @@
-"""What the agent is told at start, and the paths that follow from it."""
+"""Everything that the agent is started with: the policy's settings, and the node's paths and credentials."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuyard.domain.agent_config import AgentConfig, HealthSettings
+from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.vendors.hardware.host import Host
+from gpuyard.vendors.registry import VENDORS
 
 KUBELET_CHECKPOINT = "dra_manager_state"
+"""The kubelet's own checkpoint of prepared claims, in its root folder."""
 STATE_FOLDER = "plugins/gpuyard.dev"
+"""The agent's state folder, in the kubelet's root folder."""
+
+_LONGEST_RECHECK_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class InventorySettings:
+    """Where the agent finds the node's pods, and where it writes NVSentinel's metadata file."""
+
     metadata_path: Path | None
     pod_annotation: bool
-    pod_interval: float
     max_failures: int
+    pod_interval: float
     kubelet_kubeconfig: str | None
     kubelet_host: str | None
     agent_pod: str | None
+    """The `namespace/name` of the agent's own pod, if it runs in one."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class OtlpSettings:
     endpoint: str
     grpc: bool
     headers: Mapping[str, Path]
-    """Each with the file that has its value."""
+    """The file that has each header's value, by the header's name."""
     ca_file: Path | None
     certificate: Path | None
     key: Path | None
@@ -40,39 +48,47 @@ class OtlpSettings:
 class Settings:
     node_name: str
     config: AgentConfig
+    """The settings that come from the ClusterPolicy, or from the flags that override them."""
     host: Host
     kubelet_root: Path
-    """The same path here as on the host, because the kubelet dials the socket paths that we give it."""
+    """It must have the same path as on the host, because the kubelet dials our sockets by their paths."""
     device_plugin_dir: Path | None
-    """None means that it is looked for."""
+    """If this is None, the folder is detected."""
     cdi_dir: Path
     inventory: InventorySettings
-    health: HealthSettings
-    vendor_metrics: Collection[str]
-    """The vendors whose own exporters' names are served too."""
-    observer_metrics: Collection[str]
-    """Those of them that are served in the mode `none` as well, where another stack usually serves them."""
     otlp: OtlpSettings | None
     mig_config_file: Path | None
     runtime_socket: Path | None
     kubeconfig: str | None
     strict_kubeconfig: bool
+    """Whether the kubeconfig must have verified TLS and a credential."""
     metrics_address: str | None
     metrics_port: int
-    rescan_interval: float
     api_timeout: float
     stall_timeout: float
 
     @property
     def recheck_interval(self) -> float:
-        """For all but the GPUs. Pods wait on these checks, and a five-second job must be seen."""
-        return min(self.rescan_interval, 5)
+        """How often everything but the GPUs is checked. Pods wait on this, and short jobs must be seen."""
+        return min(self.config.rescan_interval_seconds, _LONGEST_RECHECK_SECONDS)
 
     @property
     def scan_interval(self) -> float:
-        """A check is a scan that also measures."""
-        return min(self.rescan_interval, self.health.check_interval_seconds)
+        """How often the GPUs are scanned. A health check is a scan that also takes measurements."""
+        return min(self.config.rescan_interval_seconds, self.config.check_interval_seconds)
 
     @property
     def state_dir(self) -> Path:
         return self.kubelet_root / STATE_FOLDER
+
+    @property
+    def health(self) -> AgentConfig:
+        return self.config
+
+    @property
+    def vendor_metrics(self) -> Collection[str]:
+        return set(VENDORS) - set(self.config.no_vendor_metrics)
+
+    @property
+    def observer_metrics(self) -> Collection[str]:
+        return self.config.vendor_metrics

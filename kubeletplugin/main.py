@@ -117,7 +117,7 @@ def _assemble(
     ledger = ClaimStore(settings.state_dir, settings.cdi_dir, lambda: pods.prepared_claims, events.warning)
     preparer = ClaimPreparer(node, client, ledger, pods, hardware, settings)
     publisher = SlicePublisher(
-        node, client, dialects, FeatureProbe(node, client, notices, use_taints=settings.health.device_taints)
+        node, client, dialects, FeatureProbe(node, client, notices, use_taints=settings.config.device_taints)
     )
     cordons = Follower("cordons", client, GPU_CORDON, Cordon.of, lambda found: node.update(cordons=found))
     layouts = Follower(
@@ -211,7 +211,7 @@ async def _lead(settings: Settings, node: StateStore, monitor: HealthMonitor, he
     log.info("publishing for this node")
     monitor.take_over()
     held.push_async_callback(monitor.close)
-    node.update(leading=True)
+    node.update(is_leader=True)
 
 
 async def _deregister(servers: Sequence[Registration | DevicePlugin]) -> None:

@@ -79,5 +79,10 @@ class NodeWatch:
             body.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion"),
         )
         self._node.update(
-            mode=mode, advertised=advertised, uid=uid, machine=machine, labels=labels, runtime=runtime
+            mode=mode,
+            allocatable_resources=advertised,
+            uid=uid,
+            machine=machine,
+            labels=labels,
+            runtime=runtime,
         )

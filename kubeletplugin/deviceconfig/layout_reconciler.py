@@ -59,7 +59,7 @@ class LayoutReconciler:
 
     def _read_file(self) -> None:
         if self._file and str(text := _read(self._file)) != str(self._node.state.mig_config):
-            self._node.update(layout_file=text)
+            self._node.update(mig_config=text)
 
     async def _reconcile(self) -> None:
         self._read_file()
@@ -76,7 +76,9 @@ class LayoutReconciler:
             address: self._not_before[address] for _, address in due if address in self._not_before
         }
         self._node.update(
-            shaping={at: why for at, why in state.partition_failures.items() if at in self._not_before}
+            partition_failures={
+                at: why for at, why in state.partition_failures.items() if at in self._not_before
+            }
         )
         for hardware, address in due:
             if self._is_due(hardware, address):
@@ -127,7 +129,9 @@ class LayoutReconciler:
             self.loop.trigger_after(self._retry_seconds)
             if str(error) != self._node.state.partition_failures.get(address):
                 log.warning("cannot partition: %s", error, extra={"gpu": address})
-                self._node.update(shaping={**self._node.state.partition_failures, address: str(error)})
+                self._node.update(
+                    partition_failures={**self._node.state.partition_failures, address: str(error)}
+                )
             return
         # If the card does not show the change, it is not made again at once.
         self._not_before[address] = self._not_before[address][0], time.monotonic() + self._retry_seconds

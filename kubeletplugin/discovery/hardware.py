@@ -63,7 +63,7 @@ class VendorHardware:
         self.loop = ControlLoop(f"{dialect.vendor} scan", self._scan, settings.scan_interval, waits)
         self._released = MarkerFiles(settings.state_dir / "released")
         self._nodes_seen: set[str] = set()
-        self._check_interval = settings.health.check_interval_seconds
+        self._check_interval = settings.config.check_interval_seconds
         self._scan_interval = settings.scan_interval
         self._checked_at = float("-inf")
         node.subscribe(self.loop.trigger, lambda state: (self._is_release_requested(state), state.observing))
@@ -284,7 +284,7 @@ class VendorHardware:
         self._by_name = {self.profile.device_name(gpu): gpu for gpu in self._gpus}
         state, vendor = self._node.state, self.profile.vendor
         made = frozenset(own.device for own in self.undo_log.all() if own.kind is MutationKind.MADE)
-        self._node.update(gpus=by_vendor, made={**state.on_demand_partitions, vendor: made})
+        self._node.update(gpus=by_vendor, on_demand_partitions={**state.on_demand_partitions, vendor: made})
 
     def _with_other_vendors(self, gpus: Sequence[Gpu]) -> dict[str, list[Gpu]]:
         """A card that has left the bus is forgotten once its slot has a card of any vendor."""

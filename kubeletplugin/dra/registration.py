@@ -171,8 +171,8 @@ class Registration(RegistrationServicer):
 
         state = self._node.state
         self._node.update(
-            uncontested=marked(state.uncontested_drivers, uncontested),
-            serving=marked(state.served_drivers, serving),
+            uncontested_drivers=marked(state.uncontested_drivers, uncontested),
+            served_drivers=marked(state.served_drivers, serving),
         )
 
     async def _let_the_kubelet_notice(self) -> None:

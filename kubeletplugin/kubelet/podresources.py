@@ -74,7 +74,7 @@ class PodResources:
         if not (kubelet or self._kubelet or self._pods_folder.exists()):
             # No kubelet has run here. If the root is wrong, registration says so, but an observer has none.
             observing = (self._node.state.mode or self._node.state.config.mode) is Mode.NONE
-            self._node.update(foreign=(), usage=None if observing else KubeletUsage())
+            self._node.update(external_allocations=(), usage=None if observing else KubeletUsage())
             return
         try:
             pods = await self._list()
@@ -104,7 +104,7 @@ class PodResources:
             self._uses, frozenset(hold.key for hold in self.prepared_claims), frozenset(uids), containers
         )
         known = self._node.state.pods if usage == self._node.state.usage else {}
-        self._node.update(foreign=tuple(sorted(foreign, key=str)), usage=usage, pods=known)
+        self._node.update(external_allocations=tuple(sorted(foreign, key=str)), usage=usage, pods=known)
 
     def _is_use(self, hold: ExternalAllocation) -> bool:
         """Of a GPU, by a pod whose name is known."""

@@ -80,7 +80,7 @@ class SlicePublisher:
         if not (self._node.state.is_leader and self._node.state.mode):
             return
         listing, failures = await self._list(), []
-        self._node.update(sliced={item["spec"]["driver"] for item in listing})
+        self._node.update(drivers_with_slices={item["spec"]["driver"] for item in listing})
         withdrawn = False
         for dialect in self._dialects:
             if (gpus := _devices_to_publish(self._node.state, dialect)) is None:
@@ -90,7 +90,9 @@ class SlicePublisher:
             if mode is Mode.NONE:
                 stored = [i for i in stored if MANAGED_BY.items() <= i["metadata"].get("labels", {}).items()]
             if gpus:  # Before they exist, or a change of mode meanwhile could miss them.
-                self._node.update(sliced={*(self._node.state.drivers_with_slices or ()), dialect.driver})
+                self._node.update(
+                    drivers_with_slices={*(self._node.state.drivers_with_slices or ()), dialect.driver}
+                )
             withdrawn |= mode is Mode.DP and bool(stored)
             try:
                 wanted, offers = await self._composer.supported_slices(dialect, gpus)
