@@ -1,3 +1,5 @@
+"""The simulated host: what real libraries and programs see of it, and what it refuses."""
+
 import os
 import re
 import subprocess
@@ -11,6 +13,7 @@ from gpuyard.simulator import models
 from gpuyard.simulator.host import SimulatedHost
 from gpuyard.vendors.nvidia.hardware.capture.parser import parse_capture
 
+LARGEST = "H100:100, l4:28"
 WATCH = """
 import sys
 from pynvml import *
@@ -35,7 +38,7 @@ def test_unmodified_pynvml_sees_faults_that_another_process_injects(simulate, gp
         assert watcher.stdout.readline() == "79 105\n"
 
 
-def test_intel_faults_show_in_sysfs_and_heal(simulate):
+def test_sysfs_follows_an_intel_gpus_faults(simulate):
     host = simulate("b60")
     card = host.root / "sys/bus/pci/devices" / SLOTS[0]
     host.fault(SLOTS[0], "overheat")
@@ -46,7 +49,7 @@ def test_intel_faults_show_in_sysfs_and_heal(simulate):
     assert (card / "hwmon/hwmon1/temp2_input").read_text() == "40000\n"
 
 
-def test_nvidia_smi_lists_the_cards_and_treats_their_names_as_text(simulate):
+def test_nvidia_smi_prints_a_name_with_shell_or_xml_syntax_as_text(simulate):
     host, name = simulate("l4:2"), "L4 '$(echo no)' <&>"
     with host.change() as machine:
         machine.cards[1].nvml["name"] = name
@@ -58,10 +61,16 @@ def test_nvidia_smi_lists_the_cards_and_treats_their_names_as_text(simulate):
     assert [(g.address, g.product_name) for g in parse_capture(report).gpus()][1] == (SLOTS[1], name)
 
 
-def test_the_largest_host_has_distinct_addresses_and_each_seed_its_own_cards():
-    one, again, other = (models.machine("H100:100, l4:28", seed) for seed in ("a", "a", "b"))
-    assert len({card.address for card in one.cards}) == 128
-    assert one == again
+def test_the_largest_host_has_distinct_addresses():
+    assert len({card.address for card in models.machine(LARGEST, "a").cards}) == 128
+
+
+def test_the_same_seed_gives_the_same_host():
+    assert models.machine(LARGEST, "a") == models.machine(LARGEST, "a")
+
+
+def test_another_seed_gives_other_serials():
+    one, other = (models.machine(LARGEST, seed) for seed in ("a", "b"))
     assert not {card.nvml["serial"] for card in one.cards} & {card.nvml["serial"] for card in other.cards}
 
 
@@ -100,7 +109,7 @@ def test_a_folder_with_files_in_it_is_never_overwritten(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["precious"]
 
 
-def test_without_a_compiler_the_error_says_so_and_nothing_is_left(gpuyard, tmp_path):
+def test_a_missing_compiler_is_reported_before_anything_is_written(gpuyard, tmp_path):
     done = gpuyard(
         "simulate", "create", tmp_path / "host", "--gpus", "l4", env=os.environ | {"CC": "no-such-cc"}
     )

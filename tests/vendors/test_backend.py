@@ -1,4 +1,4 @@
-"""What the adapters measure."""
+"""What the backends measure."""
 
 import os
 
@@ -10,8 +10,8 @@ from e2e.sandbox.waiting import until
 from gpuyard.vendors.nvidia.hardware.nvml.child.sensors import _fields
 
 
-def test_nvml_is_read_in_base_units_and_what_a_card_lacks_is_absent(simulate, scanner):
-    host = simulate("h100,geforce")
+def test_nvml_is_read_in_base_units(simulate, scanner):
+    host = simulate("h100")
     with host.change() as machine:
         machine.cards[0].nvml |= {
             "utilization": 60,
@@ -20,8 +20,7 @@ def test_nvml_is_read_in_base_units_and_what_a_card_lacks_is_absent(simulate, sc
             "field.138": 3,
         }
         machine.cards[0].nvml |= {"field.161": 2, "violation.1": 2 * 10**9, "memory_used": 2**30}
-        machine.cards[1].nvml = {"uuid": "GPU-1", "field.82": 0, "nvmlDeviceRegisterEvents": 3}
-    full, bare = scanner("nvidia", host).measure()
+    (full,) = scanner("nvidia", host).measure()
     wanted = {
         "busy": 0.6,
         "energy": 5e9,
@@ -34,17 +33,25 @@ def test_nvml_is_read_in_base_units_and_what_a_card_lacks_is_absent(simulate, sc
     assert (
         full.items() >= (wanted | {"link_replays": 2 * 18, "memory_used": 2**30, "xids_watched": 1}).items()
     )
+
+
+def test_what_a_gpu_does_not_measure_is_absent(simulate, scanner):
+    host = simulate("geforce")
+    with host.change() as machine:
+        machine.cards[0].nvml = {"uuid": "GPU-1", "field.82": 0, "nvmlDeviceRegisterEvents": 3}
+    (bare,) = scanner("nvidia", host).measure()
     assert bare == {"core_temperature": 35, "xids_watched": 0}
 
 
 def test_an_older_library_gives_what_it_has(simulate, scanner):
     missing = ["nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetFieldValues", "nvmlEventSetCreate"]
     (values,) = scanner("nvidia", simulate("h100", missing_symbols=missing)).measure()
-    assert (values["memory_used"], values["xids_watched"]) == (468 * 2**20, 0)
+    assert values["memory_used"] == 468 * 2**20
+    assert values["xids_watched"] == 0
     assert not values.keys() & {"memory_reserved", "memory_temperature", "reset_wanted"}
 
 
-def test_a_card_that_is_lost_only_to_a_sensor_is_lost_and_is_known_again_afterwards(simulate, scanner):
+def test_a_gpu_is_lost_for_as_long_as_a_sensor_says_so(simulate, scanner):
     nvidia = scanner("nvidia", host := simulate("l4:2"))
     with host.change() as machine:
         machine.cards[0].nvml["nvmlDeviceGetPowerUsage"] = 15
@@ -54,33 +61,35 @@ def test_a_card_that_is_lost_only_to_a_sensor_is_lost_and_is_known_again_afterwa
     assert [gpu.product_name for gpu in nvidia.scan()] == ["NVIDIA L4"] * 2
 
 
-def test_intels_labels_count_before_its_channel_numbers_and_a_sleeping_card_is_left_asleep(simulate, scanner):
-    host = simulate("flex170,b60:2")
+def test_i915s_first_sample_has_only_what_its_files_give(simulate, scanner):
+    (values,) = scanner("intel", simulate("flex170")).measure()
+    assert values["core_temperature"] == 40
+    assert values["core_clock"] == 4e8
+    assert values["power_limit"] == 150
+    assert values["energy"] == 1000
+    assert not values.keys() & {"power", "busy", "memory_temperature"}
+
+
+def test_hwmon_labels_count_before_channel_numbers(simulate, scanner):
+    host = simulate("b60")
+    labelled = {"temp2_label": "vram", "temp3_label": "pcie", "temp5_label": "pkg", "temp5_input": "61500"}
     with host.change() as machine:
-        labelled = {
-            "temp2_label": "vram",
-            "temp3_label": "pcie",
-            "temp5_label": "pkg",
-            "temp5_input": "61500",
-        }
-        machine.cards[1].sysfs |= {f"hwmon/hwmon2/{name}": value for name, value in labelled.items()}
-        machine.cards[2].sysfs["power/runtime_status"] = "suspended"
-    i915, xe, asleep = scanner("intel", host).measure()
-    assert (i915["core_temperature"], i915["core_clock"], i915["power_limit"], i915["energy"]) == (
-        40,
-        4e8,
-        150,
-        1000,
-    )
-    assert (xe["core_temperature"], xe["memory_temperature"], xe["heat_throttled"]) == (61.5, 40, 0)
-    assert (asleep, i915.keys() & {"power", "busy", "memory_temperature"}) == (
-        {"survivability": 0, "asleep": 1},
-        set(),
-    )
+        machine.cards[0].sysfs |= {f"hwmon/hwmon1/{name}": value for name, value in labelled.items()}
+    (values,) = scanner("intel", host).measure()
+    assert values["core_temperature"] == 61.5
+    assert values["memory_temperature"] == 40
+    assert values["heat_throttled"] == 0
+
+
+def test_a_suspended_intel_gpu_is_not_woken(simulate, scanner):
+    host = simulate("b60")
+    with host.change() as machine:
+        machine.cards[0].sysfs["power/runtime_status"] = "suspended"
+    assert scanner("intel", host).measure() == [{"survivability": 0, "asleep": 1}]
 
 
 @pytest.mark.timeout(60)
-def test_an_intel_sensor_that_blocks_is_a_hang_of_that_card_only(simulate, scanner):
+def test_an_intel_sensor_that_blocks_is_a_hang_of_that_gpu_only(simulate, scanner):
     host = simulate("b60:2")
     (file,) = host.root.glob(f"sys/bus/pci/devices/{SLOTS[0]}/hwmon/*/temp2_input")
     file.unlink()

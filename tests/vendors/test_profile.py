@@ -1,3 +1,5 @@
+"""The names by which the vendors' profiles know their GPUs."""
+
 import pytest
 
 from e2e.sandbox.names import FLEX, GPU, SLOTS
@@ -5,7 +7,7 @@ from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.pci import PciDevice
 from gpuyard.vendors import registry
 
-DIALECTS = registry.vendor_profiles()
+PROFILES = registry.vendor_profiles()
 GPUS = {
     "nvidia": [
         Gpu("nvidia", PciDevice(SLOTS[n], 0x10DE), uuid=f"GPU-{n}abc", nodes=(f"/dev/nvidia{minor}",))
@@ -44,13 +46,13 @@ GPUS = {
 )
 def test_another_plugins_name_leads_to_its_gpu_or_to_all_when_in_doubt(vendor, resource, device, held):
     gpus = GPUS[vendor]
-    assert list(DIALECTS[vendor].gpus_allocated_as(resource, device, gpus)) == [gpus[n] for n in held]
+    assert list(PROFILES[vendor].gpus_allocated_as(resource, device, gpus)) == [gpus[n] for n in held]
 
 
 def test_serial_labels_are_numbered_by_chassis_when_there_are_several():
     cards = [("c2", "s3"), ("c1", "s2"), ("c1", "s1"), ("c1", "s1")]
     gpus = [Gpu("nvidia", PciDevice(SLOTS[0], 0x10DE), chassis_serial=c, serial=s) for c, s in cards]
-    labels = DIALECTS["nvidia"].node_labels(gpus, None)
+    labels = PROFILES["nvidia"].node_labels(gpus, None)
     assert {name.partition("/")[2]: value for name, value in labels.items() if name.startswith("gpuid.")} == {
         "chassis-count": "2",
         "chassis-0": "c1",

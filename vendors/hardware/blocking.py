@@ -1,30 +1,13 @@
 """Waits, with a deadline, for threads whose work may never return from a kernel driver."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.runtime.threads import start_daemon_thread
 from gpuyard.vendors.hardware import deadlines
-
-T = TypeVar("T")
-
-
-def apart(work: Callable[[], T]) -> Future[T]:
-    """Not in an executor: at exit, that would wait for a thread that is stuck in the driver."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 async def wait(futures: Collection[Future[Any]], seconds: float) -> None:
@@ -48,7 +31,7 @@ class SysfsWriter:
 
     async def run(self, address: str, work: Callable[[], None]) -> None:
         if address not in self._last or self._last[address].done():
-            future = apart(work)
+            future = start_daemon_thread(work)
             self._last[address] = future
             await wait([future], self._seconds)
             if future.done():

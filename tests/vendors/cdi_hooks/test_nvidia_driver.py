@@ -31,6 +31,7 @@ SONAMES = {
     "libEGL_nvidia.so": "libEGL_nvidia.so.0",
 }
 CUDA_SET = list(SONAMES)[:3]
+PIPES = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 COMPAT = "usr/local/cuda-13.0/compat"
 PROFILE = "etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 
@@ -108,7 +109,7 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize("cache_format", ["old", "compat", "new"])
-def test_the_cache_gains_the_driver_and_keeps_the_rest_in_the_loaders_order(container, library, cache_format):
+def test_the_driver_is_merged_into_the_cache_in_the_loaders_order(container, library, cache_format):
     names = (
         "libc.so.6",
         "libcuda9.so",
@@ -176,7 +177,7 @@ def test_a_32_bit_driver_in_the_image_is_left_alone(container):
     assert not (container.root / "lib32/libcuda.so.1").is_symlink()
 
 
-def test_a_newer_set_replaces_all_of_the_hosts_cuda_and_nothing_else(container):
+def test_a_newer_set_replaces_exactly_the_hosts_cuda_libraries(container):
     container.add_driver(COMPAT, "580.65.06", [*CUDA_SET, "libnvidia-ml.so"])
     container.add_driver("usr/local/cuda-12.8/compat", "570.86.15")
     container.path(f"{COMPAT}/libnvidia-gpucomp.so.580.65.06").write_text("The compilers load it.")
@@ -206,7 +207,7 @@ def test_a_newer_set_replaces_all_of_the_hosts_cuda_and_nothing_else(container):
         ("590.44.01", CUDA_SET, [535, 570, 590], [0], False),
     ],
 )
-def test_a_set_is_used_if_it_is_whole_newer_and_made_for_this_branch_and_card(
+def test_only_a_complete_newer_set_that_suits_the_host_is_used(
     container, version, stems, branches, minors, is_used
 ):
     container.add_driver(COMPAT, version, stems)
@@ -265,7 +266,7 @@ def test_no_link_of_the_image_is_followed_onto_the_host(container, outside, way,
     assert not any(b"libsecret" in path.read_bytes() for path in written if not path.is_symlink())
 
 
-def test_nothing_of_the_image_is_run_and_its_environment_has_no_effect(container, tmp_path):
+def test_no_code_of_the_image_is_run(container, tmp_path):
     canary = tmp_path / "canary"
     trap = f'#include <fcntl.h>\n__attribute__((constructor)) void f() {{ creat("{canary}", 0600); }}\n'
     run("cc", "-shared", "-fPIC", "-o", container.path("trap.so"), "-x", "c", "-", input=trap)
@@ -332,12 +333,14 @@ def test_a_damaged_cache_or_library_never_stops_a_container(container, library):
         assert b"/usr/lib/native/libcuda.so.1\0" in cache.read_bytes()
 
 
-def test_the_hook_is_limited_in_memory_and_ends_itself_in_time(container):
-    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(container.command(), **pipes) as hook:
+def test_the_hook_limits_its_memory(container):
+    with subprocess.Popen(container.command(), **PIPES) as hook:
         limits = Path(f"/proc/{hook.pid}/limits")
         until("the limit", lambda: re.search(rf"Max address space +{256 * 2**20} ", limits.read_text()))
-    with subprocess.Popen(container.command("--timeout=1"), **pipes) as hook:
+
+
+def test_the_hook_ends_itself_at_its_timeout(container):
+    with subprocess.Popen(container.command("--timeout=1"), **PIPES) as hook:
         assert hook.wait() == 1
         assert "time limit" in hook.stderr.read()
 

@@ -35,7 +35,7 @@ def pause(seconds):
     time.sleep(seconds)
 
 
-def test_two_hung_gpus_of_eight_are_the_only_ones_blamed_and_the_rest_are_still_heard(simulate, scanner):
+def test_two_hung_gpus_of_eight_do_not_silence_the_others(simulate, scanner):
     host = simulate("l4:8")
     nvidia = scanner("nvidia", host, driver_timeout=1)
     nvidia.scan()
@@ -47,7 +47,7 @@ def test_two_hung_gpus_of_eight_are_the_only_ones_blamed_and_the_rest_are_still_
     assert [(incident.address, incident.xid) for incident in nvidia.incidents] == [(SLOTS[0], 79)]
 
 
-def test_a_hang_that_the_second_try_does_not_repeat_blames_no_card(simulate, scanner):
+def test_a_hang_that_the_second_try_does_not_repeat_blames_no_gpu(simulate, scanner):
     host, others = simulate("l4"), set(children(os.getpid()))
     nvidia = scanner("nvidia", host, driver_timeout=1)
     nvidia.scan()
@@ -57,7 +57,7 @@ def test_a_hang_that_the_second_try_does_not_repeat_blames_no_card(simulate, sca
     assert worker not in children(os.getpid())
 
 
-def test_a_pause_of_the_agent_and_its_child_costs_neither_a_card_nor_the_process(simulate, scanner):
+def test_a_pause_of_the_agent_with_its_nvml_process_is_not_a_hang(simulate, scanner):
     host, others = simulate("l4"), set(children(os.getpid()))
     nvidia = scanner("nvidia", host, driver_timeout=1)
     nvidia.scan()
@@ -90,7 +90,7 @@ def test_a_pause_does_not_end_a_program_such_as_a_reset(tmp_path):
     assert asyncio.run(paused_run()).output == b"done"
 
 
-def test_a_slow_driver_is_not_hung_though_reading_a_card_takes_several_timeouts(simulate, scanner):
+def test_a_slow_driver_is_not_hung_though_reading_a_gpu_takes_several_timeouts(simulate, scanner):
     host = simulate("l4")
     set_answers(host, [0], milliseconds_a_call=100)
     began = time.monotonic()
@@ -98,7 +98,7 @@ def test_a_slow_driver_is_not_hung_though_reading_a_card_takes_several_timeouts(
     assert time.monotonic() - began > 3
 
 
-def test_a_driver_that_hangs_for_every_card_or_at_its_restart_is_no_cards_fault(simulate, scanner):
+def test_a_hang_for_every_gpu_is_the_drivers_fault(simulate, scanner):
     host = simulate("l4:3")
     nvidia = scanner("nvidia", host, driver_timeout=0.5)
     nvidia.wait_for([None] * 3)
@@ -107,12 +107,18 @@ def test_a_driver_that_hangs_for_every_card_or_at_its_restart_is_no_cards_fault(
     set_answers(host, range(3), **{SENSOR: 0})
     nvidia.wait_for([None] * 3)
 
+
+def test_a_hang_at_the_restart_of_nvml_is_the_drivers_fault(simulate, scanner):
+    host = simulate("l4:3")
+    nvidia = scanner("nvidia", host, driver_timeout=0.5)
+    nvidia.wait_for([None] * 3)
     with host.change() as machine:
-        machine.nvml["hang"], machine.cards[2].nvml[SENSOR] = 1, "hang"
+        machine.nvml["hang"] = 1
+        machine.cards[2].nvml[SENSOR] = "hang"
     assert nvidia.problems() == ["DriverHung"] * 3
 
 
-def test_processes_that_two_cards_keep_from_dying_leave_the_others_readable(simulate, scanner):
+def test_processes_that_two_gpus_keep_from_dying_leave_the_others_readable(simulate, scanner):
     class Unkillable:
         returncode = None
 
@@ -147,7 +153,7 @@ def blocked_reads(monkeypatch):
         ((2, 2, 2), ["DriverHung"] * 3),
     ],
 )
-def test_an_intel_card_is_blamed_only_for_two_reads_of_its_own(
+def test_an_intel_gpu_is_blamed_only_for_two_reads_of_its_own(
     simulate, scanner, blocked_reads, counts, problems
 ):
     intel = scanner("intel", simulate("b60:3"), driver_timeout=0.5)
@@ -155,16 +161,18 @@ def test_an_intel_card_is_blamed_only_for_two_reads_of_its_own(
     assert [intel.problems(), intel.problems()] == [problems] * 2
 
 
-def test_a_pause_blames_no_intel_card(simulate, scanner, monkeypatch):
-    intel, resumed, read, reads = (
-        scanner("intel", simulate("b60"), driver_timeout=0.5),
-        threading.Event(),
-        Sensors.read,
-        [],
-    )
-    monkeypatch.setattr(
-        Sensors, "read", lambda sensors: reads.append(1) or (resumed.wait() and read(sensors))
-    )
+def test_a_pause_blames_no_intel_gpu(simulate, scanner, monkeypatch):
+    intel = scanner("intel", simulate("b60"), driver_timeout=0.5)
+    resumed = threading.Event()
+    read = Sensors.read
+    reads = []
+
+    def read_once_resumed(sensors):
+        reads.append(1)
+        resumed.wait()
+        return read(sensors)
+
+    monkeypatch.setattr(Sensors, "read", read_once_resumed)
 
     async def paused_scan():
         scan = asyncio.create_task(intel.backend.scan())
@@ -173,4 +181,5 @@ def test_a_pause_blames_no_intel_card(simulate, scanner, monkeypatch):
         asyncio.get_running_loop().call_later(0.05, resumed.set)
         return await scan
 
-    assert ([gpu.problem for gpu in intel.run(paused_scan())], reads) == ([None], [1])
+    assert [gpu.problem for gpu in intel.run(paused_scan())] == [None]
+    assert reads == [1]

@@ -10,6 +10,8 @@ from gpuyard.vendors.hardware.host import Host
 from tests.support.intel_sysfs import write
 from tests.vendors.nvidia.captures import capture, card, element
 
+JETSON = "This host is an NVIDIA Jetson (Tegra), which is not supported"
+
 
 @pytest.fixture
 def root(tmp_path):
@@ -38,13 +40,17 @@ def test_a_tegra_board_with_a_gpu_on_the_bus_is_supported(simulate):
     assert platforms.unsupported(Host(root)) is None
 
 
-def test_discover_and_selftest_name_the_platform(root, discover, gpuyard):
+def test_discover_names_the_platform(root, discover):
     write(root, {"etc/nv_tegra_release": "# R35 (release)"})
-    sentence = "This host is an NVIDIA Jetson (Tegra), which is not supported"
-    assert discover("--host-root", root, output="table").startswith(sentence)
-    assert discover("--host-root", root)["unsupported"].startswith(sentence)
+    assert discover("--host-root", root, output="table").startswith(JETSON)
+    assert discover("--host-root", root)["unsupported"].startswith(JETSON)
+
+
+def test_the_selftest_fails_naming_the_platform(root, gpuyard):
+    write(root, {"etc/nv_tegra_release": "# R35 (release)"})
     done = gpuyard("selftest", "--host-root", root)
-    assert (done.returncode, sentence in done.stdout) == (1, True)
+    assert done.returncode == 1
+    assert JETSON in done.stdout
 
 
 def test_the_agent_logs_the_platform_before_it_needs_a_cluster(root):

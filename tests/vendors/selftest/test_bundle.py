@@ -24,9 +24,7 @@ from tests.support.intel_sysfs import write
 STORED = Path(__file__).parents[2] / "stored/v1/selftest/bundle.json"
 
 
-def test_a_bundle_replays_the_host_and_its_differences_and_names_no_tenant(
-    simulate, gpuyard, discover, tmp_path
-):
+def test_a_bundle_replays_a_faulty_host_without_naming_its_workloads(simulate, gpuyard, discover, tmp_path):
     host, bundle, copy = (
         simulate("gb200:2,a100,geforce,b60,flex170"),
         tmp_path / "bundle.json",
@@ -69,7 +67,8 @@ def test_a_host_on_which_nvml_fails_replays_too(simulate, gpuyard, scanner, tmp_
     if trouble == "container":
         as_in_a_container(host, given=1)
     with host.change() as machine:
-        machine.nvml |= {"nvmlInitWithFlags": 18} if trouble == "mismatch" else {}
+        if trouble == "mismatch":
+            machine.nvml["nvmlInitWithFlags"] = 18
         if trouble == "lost and unbound":
             machine.cards[0].faults, machine.cards[1].driver = ["lost"], "nouveau"
     report = selftest(gpuyard, host.root, "--save", tmp_path / "bundle.json")
@@ -112,10 +111,10 @@ def edited(tmp_path, changes):
     document = json.loads(STORED.read_text())
     for path, value in changes.items():
         *parents, last = (int(part) if part.isdecimal() else part for part in path.split("."))
-        holder = document
+        parent = document
         for part in parents:
-            holder = holder[part]
-        holder[last] = value
+            parent = parent[part]
+        parent[last] = value
     (file := tmp_path / "bundle.json").write_text(json.dumps(document))
     return file
 

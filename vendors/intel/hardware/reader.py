@@ -7,7 +7,8 @@ from typing import Generic, TypeVar
 
 from gpuyard.domain.pci import PciDevice
 from gpuyard.domain.telemetry import Sample
-from gpuyard.vendors.hardware.blocking import apart, wait
+from gpuyard.runtime.threads import start_daemon_thread
+from gpuyard.vendors.hardware.blocking import wait
 from gpuyard.vendors.hardware.host import Host
 from gpuyard.vendors.intel.hardware.probe import Probe, probe
 from gpuyard.vendors.intel.hardware.sensors import Sensors
@@ -63,7 +64,7 @@ class _Attempts(Generic[T]):
     async def run(self, make_read: Callable[[bool], Callable[[], T]]) -> T | None:
         self._futures = [future for future in self._futures if not future.done()]
         for attempt in range(_MAX_ATTEMPTS - len(self._futures)):
-            self._futures.append(apart(make_read(attempt > 0)))
+            self._futures.append(start_daemon_thread(make_read(attempt > 0)))
             await wait(self._futures, self._seconds)
             if (result := self.result()) is not None:
                 return result

@@ -1,3 +1,5 @@
+"""What Intel's backend finds on a host."""
+
 import os
 import threading
 
@@ -36,7 +38,8 @@ def test_a_pcie_serial_number_is_read_unless_it_is_a_placeholder(simulate, scann
     with host.change() as machine:
         machine.cards[0].device_serial = number
     (gpu,) = scanner("intel", host).scan()
-    assert (gpu.serial, gpu.identity) == (serial, "card" if serial else "slot")
+    assert gpu.serial == serial
+    assert gpu.identity == ("card" if serial else "slot")
 
 
 @pytest.mark.parametrize(
@@ -59,14 +62,16 @@ def test_a_device_uid_is_the_serial_even_if_its_file_comes_late(simulate, scanne
     assert not any(map(identity_cache.is_replacement, before, after))
 
 
-def test_a_copy_of_sysfs_with_no_links_and_few_files_is_read_from_its_uevent(tmp_path, discover):
+def test_a_partial_copy_of_sysfs_is_read_from_its_uevent_files(tmp_path, discover):
     uevent = "DRIVER=xe\nPCI_CLASS=30000\nPCI_ID=8086:9A49"
     write(
         tmp_path / "sys/bus/pci/devices/0000:00:02.0",
         {"vendor": "0x8086", "uevent": uevent, "drm/card0/dev": "226:0"},
     )
     (gpu,) = discover("--host-root", tmp_path)["gpus"]
-    assert (gpu["pciDeviceID"], gpu["kernelDriver"], gpu["usable"]) == ("0x9a49", "xe", True)
+    assert gpu["pciDeviceID"] == "0x9a49"
+    assert gpu["kernelDriver"] == "xe"
+    assert gpu["usable"] is True
 
 
 def test_a_capability_list_that_loops_gives_no_serial(simulate, scanner):
@@ -76,7 +81,7 @@ def test_a_capability_list_that_loops_gives_no_serial(simulate, scanner):
     assert scanner("intel", host).scan()[0].serial is None
 
 
-def test_a_card_that_blocks_is_hung_costs_one_thread_and_returns_when_it_answers(simulate, scanner):
+def test_a_gpu_that_blocks_is_hung_until_it_answers_without_piling_up_threads(simulate, scanner):
     host = simulate("b60:2")
     config = host.root / "sys/bus/pci/devices" / SLOTS[0] / "config"
     config.unlink()
@@ -90,7 +95,7 @@ def test_a_card_that_blocks_is_hung_costs_one_thread_and_returns_when_it_answers
     intel.wait_for([None, None])
 
 
-def test_cards_that_cannot_be_used_are_seen_with_the_reason(simulate, scanner):
+def test_gpus_that_cannot_be_used_are_seen_with_the_reason(simulate, scanner):
     host = simulate("b60:3")
     host.fault(SLOTS[0], "hang")
     with host.change() as machine:
@@ -104,18 +109,27 @@ def test_cards_that_cannot_be_used_are_seen_with_the_reason(simulate, scanner):
     ]
 
 
-def test_virtual_functions_stand_in_for_their_card_and_do_not_claim_its_memory(simulate, scanner):
-    host = simulate("b60:2")
+def test_a_gpu_with_virtual_functions_is_partitioned(simulate, scanner):
+    host = simulate("b60")
     with host.change() as machine:
         machine.cards[0].sysfs |= {
             "sriov_totalvfs": "7",
             "virtfn0/vendor": "0x8086",
             "sriov_drivers_autoprobe": "1",
         }
-        machine.cards[1].sysfs = {"physfn/vendor": "0x8086"}
-    card, function = scanner("intel", host).scan()
-    assert (card.problem.kind, card.details["sriov"]) == ("Partitioned", True)
-    assert (function.type, function.problem, function.memory_mib) == ("vf", None, None)
+    (gpu,) = scanner("intel", host).scan()
+    assert gpu.problem.kind == "Partitioned"
+    assert gpu.details["sriov"] is True
+
+
+def test_a_virtual_function_does_not_report_the_memory_of_its_model(simulate, scanner):
+    host = simulate("b60")
+    with host.change() as machine:
+        machine.cards[0].sysfs = {"physfn/vendor": "0x8086"}
+    (function,) = scanner("intel", host).scan()
+    assert function.type == "vf"
+    assert function.problem is None
+    assert function.memory_mib is None
 
 
 def test_an_npu_is_not_taken_for_a_gpu(simulate, scanner):
@@ -129,7 +143,9 @@ def test_an_npu_is_not_taken_for_a_gpu(simulate, scanner):
 def test_only_an_administrator_gets_the_firmware_interface(simulate, scanner):
     intel = scanner("intel", simulate("flex170:2"))
     gpu = intel.scan()[1]
-    tenant, admin = ({n.path for n in intel.backend.device_edits(gpu, admin=a).nodes} for a in (False, True))
+    ordinary, admin = (
+        {n.path for n in intel.backend.device_edits(gpu, admin=a).nodes} for a in (False, True)
+    )
     by_path = {f"/dev/dri/by-path/pci-{SLOTS[1]}-{kind}" for kind in ("card", "render")}
-    assert tenant == {"/dev/dri/card2", "/dev/dri/renderD129", *by_path}
-    assert admin - tenant == {"/dev/mei2"}
+    assert ordinary == {"/dev/dri/card2", "/dev/dri/renderD129", *by_path}
+    assert admin - ordinary == {"/dev/mei2"}

@@ -18,6 +18,7 @@ from tests.support.intel_sysfs import XE_IDLE, write
 REAL_TREES = Path(__file__).parents[5] / "shared/data/intel-sysfs"
 MEGA = 10**6
 I915_IDLE = "drm/card1/gt/gt{}/rc6_residency_ms"
+OLD_I915_IDLE = "drm/card1/power/rc6_residency_ms"
 FIGURES = ("core_temperature", "memory_temperature", "energy", "power_limit")
 
 
@@ -106,9 +107,10 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_each_shape_of_hwmon_gives_the_same_figures_to_metrics_and_inventory(card, shape):
+def test_each_layout_of_hwmon_gives_its_figures(card, shape):
     files, wanted = SHAPES[shape]
-    values = (measure := card("flex170" if "i915" in shape else "b60", files))()
+    measure = card("flex170" if "i915" in shape else "b60", files)
+    values = measure()
     assert tuple(map(values.get, FIGURES)) == wanted
     assert inventory_limit(measure.intel) == wanted[-1]
 
@@ -122,7 +124,7 @@ def test_each_shape_of_hwmon_gives_the_same_figures_to_metrics_and_inventory(car
         ("tigerlake", "0000:00:02.0", ("0x9a49", None), (None,) * 4),
     ],
 )
-def test_the_trees_of_real_cards(tmp_path, scanner, discover, name, address, facts, wanted):
+def test_the_trees_of_real_gpus(tmp_path, scanner, discover, name, address, facts, wanted):
     if not REAL_TREES.is_dir():
         pytest.skip("the real Intel sysfs trees in ../shared are absent")
     with tarfile.open(REAL_TREES / f"{name}.tar.gz") as archive:
@@ -133,13 +135,16 @@ def test_the_trees_of_real_cards(tmp_path, scanner, discover, name, address, fac
     shutil.move(drm, folder / "drm" / drm.name)
     (shown,) = discover("--host-root", tmp_path / "host")["gpus"]
     assert (shown["pciDeviceID"], shown["memoryMiB"]) == facts
-    assert (shown["kernelDriver"], shown["usable"], shown["identity"]) == ("xe", True, "slot")
+    assert shown["kernelDriver"] == "xe"
+    assert shown["usable"] is True
+    assert shown["identity"] == "slot"
     intel = scanner("intel", SimpleNamespace(root=tmp_path / "host"))
     assert tuple(map(intel.measure()[0].get, FIGURES)) == wanted
-    assert (inventory_limit(intel), intel.scan()[0].integrated) == (wanted[-1], name == "tigerlake")
+    assert inventory_limit(intel) == wanted[-1]
+    assert intel.scan()[0].integrated == (name == "tigerlake")
 
 
-def test_the_inventory_follows_a_new_limit_and_keeps_it_through_a_suspend(card):
+def test_the_inventory_keeps_the_latest_power_limit_through_a_suspend(card):
     measure = card("b60", hwmon(power1_cap=190 * MEGA))
     measure()
     measure(hwmon(power1_cap=120 * MEGA))
@@ -178,16 +183,23 @@ def test_load_is_the_time_for_which_the_busiest_gt_was_not_idle(card, model, cou
     assert found == list(steps.values())
 
 
-def test_an_old_i915_has_one_counter_and_a_quick_second_check_repeats_the_load(card):
-    measure, counter = card("flex170", {}), "drm/card1/power/rc6_residency_ms"
-    measure({counter: 1000})
-    assert measure({counter: 3500})["busy"] == measure(seconds=0.01)["busy"] == 0.5
+def test_an_old_i915_gives_the_load_from_its_one_counter(card):
+    measure = card("flex170", {})
+    measure({OLD_I915_IDLE: 1000})
+    assert measure({OLD_I915_IDLE: 3500})["busy"] == 0.5
+
+
+def test_a_quick_second_check_repeats_the_load(card):
+    measure = card("flex170", {})
+    measure({OLD_I915_IDLE: 1000})
+    measure({OLD_I915_IDLE: 3500})
+    assert measure(seconds=0.01)["busy"] == 0.5
 
 
 @pytest.mark.parametrize(
     "files", [{}, {I915_IDLE.format(0): 0}, {I915_IDLE.format(0): 9, "drm/card1/gt/gt0/rc6_enable": 0}]
 )
-def test_a_card_whose_counter_does_not_work_is_not_called_busy(card, files):
+def test_a_gpu_whose_counter_does_not_work_is_not_called_busy(card, files):
     measure = card("flex170", files)
     assert ["busy" in measure() for _ in range(3)] == [False] * 3
 
@@ -208,7 +220,7 @@ def test_time_in_a_suspend_is_idle_although_the_counter_stood_still(card):
     assert measure(runtime_pm("active", 11500, 13500))["busy"] == 1
 
 
-def test_an_idle_card_is_left_alone_for_long_enough_to_suspend_and_a_busy_one_is_not(card):
+def test_only_an_idle_gpu_is_left_alone_for_long_enough_to_suspend(card):
     measure = card("flex170", runtime_pm("active", 0, 0, delay=10_000))
     idle_ms = (1000, 6000, 11000, 16000, 20000, 21000, 22000)
     seen = [
@@ -218,7 +230,7 @@ def test_an_idle_card_is_left_alone_for_long_enough_to_suspend_and_a_busy_one_is
     assert seen == [0, 1, 1, 1, 4, 5, 6]
 
 
-def test_load_and_memory_have_xpu_managers_names(simulate, scanner):
+def test_readings_have_xpu_managers_names(simulate, scanner):
     (gpu,) = scanner("intel", simulate("b60")).scan()
     sample = Sample(1, {"busy": 0.25, "memory_used": 2**30, "memory_free": 3 * 2**30})
     found = {
@@ -226,4 +238,5 @@ def test_load_and_memory_have_xpu_managers_names(simulate, scanner):
     }
     names = ("hw_gpu_utilization_ratio", "hw_memory_usage_bytes", "hw_memory_utilization_ratio")
     assert [found[name][1] for name in names] == [0.25, 2**30, 0.25]
-    assert (found[names[0]][0]["hw_gpu_task"], found["hw_gpu_info"][0]["hw_gpu_type"]) == ("all", "discrete")
+    assert found[names[0]][0]["hw_gpu_task"] == "all"
+    assert found["hw_gpu_info"][0]["hw_gpu_type"] == "discrete"

@@ -1,4 +1,4 @@
-"""How an integrated GPU is told, and which classes and quotas have it."""
+"""How an integrated GPU is recognized, and which DeviceClasses and GPUClasses select it."""
 
 from dataclasses import replace
 
@@ -33,17 +33,25 @@ def devices(*gpus):
         (IN_THE_CPU, 0xFEFE, True, False),
     ],
 )
-def test_a_gpu_whose_driver_cannot_be_asked_is_judged_by_memory_id_and_slot(
+def test_an_integrated_gpu_is_recognized_without_asking_its_driver(
     simulate, scanner, address, device_id, memory, integrated
 ):
     host = simulate("b60")
     with host.change() as machine:
         card = machine.cards[0]
-        card.address, card.device_id, card.sysfs = address, device_id, card.sysfs if memory else {}
+        card.address = address
+        card.device_id = device_id
+        if not memory:
+            card.sysfs = {}
     assert [gpu.integrated for gpu in scanner("intel", host).scan()] == [integrated]
 
 
-def test_it_comes_last_and_only_intels_class_counts_it():
+def test_an_integrated_gpu_is_listed_last():
+    listed = [device["attributes"]["gpuyard.dev/integrated"] for device in devices(INTEGRATED, CARD)]
+    assert listed == [{"bool": False}, {"bool": True}]
+
+
+def test_only_intels_device_class_selects_an_integrated_gpu():
     card, integrated = devices(INTEGRATED, CARD)
     released = {name: value for name, value in card["attributes"].items() if "integrated" not in name}
 
@@ -67,7 +75,7 @@ def test_every_intel_device_has_a_memory_capacity_even_when_shared():
     ("selector", "selected"),
     [({}, False), ({"matchLabels": {}}, False), ({"matchLabels": {"gpuyard.dev/vendor": "intel"}}, True)],
 )
-def test_a_gpu_class_has_it_unless_it_asks_for_any_gpu(selector, selected):
+def test_a_gpu_class_selects_an_integrated_gpu_only_by_a_label(selector, selected):
     gpu_class, labels = GpuClass("pool", {"selector": selector}), {"gpuyard.dev/vendor": "intel"}
     assert gpu_class.selects(labels)
     assert gpu_class.selects(labels | {"gpuyard.dev/integrated": "true"}) is selected

@@ -1,3 +1,5 @@
+"""What NVIDIA's backend finds on a host, also when GPUs or the driver fail."""
+
 import os
 import signal
 
@@ -10,7 +12,7 @@ from gpuyard.domain.attributes import link_group
 NOT_SUPPORTED, DRIVER_NOT_LOADED, UNKNOWN = 3, 9, 999
 
 
-def test_one_lost_gpu_leaves_the_other_seven_usable_and_comes_back_when_healed(simulate, scanner):
+def test_only_a_lost_gpu_is_unusable_until_it_is_healed(simulate, scanner):
     host = simulate("h100:8")
     host.fault(SLOTS[3], "lost")
     nvidia = scanner("nvidia", host, driver_timeout=2)
@@ -19,7 +21,7 @@ def test_one_lost_gpu_leaves_the_other_seven_usable_and_comes_back_when_healed(s
     nvidia.wait_for([None] * 8)
 
 
-def test_a_call_that_blocks_in_c_marks_one_gpu_and_leaves_no_pile_of_workers(simulate, scanner):
+def test_a_call_that_blocks_in_c_costs_one_gpu_without_piling_up_processes(simulate, scanner):
     host, before, workers = simulate("l4:3"), set(children(os.getpid())), set()
     nvidia = scanner("nvidia", host, driver_timeout=1)
     assert nvidia.problems() == [None] * 3
@@ -73,7 +75,8 @@ def test_an_unsupported_query_leaves_only_its_own_value_unknown(simulate, scanne
     gpu = scanner("nvidia", host).scan()[0]
     fields = {*OPTIONAL.values(), "fabric_clique"} - {None}
     assert {name for name in fields if getattr(gpu, name) is None} == {field} - {None}
-    assert (gpu.problem, gpu.nodes) == (None, ("/dev/nvidia0",))
+    assert gpu.problem is None
+    assert gpu.nodes == ("/dev/nvidia0",)
 
 
 @pytest.mark.parametrize(
@@ -84,14 +87,14 @@ def test_an_unsupported_query_leaves_only_its_own_value_unknown(simulate, scanne
         ("nvmlDeviceGetSerial", None),
     ],
 )
-def test_an_unknown_error_takes_a_card_out_only_if_the_query_is_vital(simulate, scanner, function, problem):
+def test_an_unknown_error_takes_a_gpu_out_only_if_the_query_is_vital(simulate, scanner, function, problem):
     host = simulate("h100:2")
     with host.change() as machine:
         machine.cards[0].nvml[function] = UNKNOWN
     assert scanner("nvidia", host).problems() == [problem, None]
 
 
-def test_a_card_that_no_pod_could_use_keeps_its_identity_and_says_why(simulate, scanner):
+def test_a_gpu_that_lacks_nvidia_uvm_is_unusable_but_identified(simulate, scanner):
     (gpu,) = scanner("nvidia", simulate("h100", uvm_loaded=False)).scan()
     assert gpu.serial
     assert "modprobe nvidia-uvm" in gpu.problem.message
@@ -109,14 +112,17 @@ def test_a_new_time_on_the_driver_link_is_not_a_rebind(simulate, scanner):
 def test_a_library_that_lacks_newer_symbols_still_gives_a_gpu(simulate, scanner):
     missing = ["nvmlDeviceGetPlatformInfo", "nvmlDeviceGetGpuFabricInfoV", "nvmlDeviceGetGpuFabricInfo"]
     (gpu,) = scanner("nvidia", simulate("gb200", missing_symbols=missing)).scan()
-    assert (gpu.problem, gpu.chassis_serial, gpu.fabric_clique, gpu.memory_mib) == (None, None, None, 189471)
+    assert gpu.problem is None
+    assert gpu.chassis_serial is None
+    assert gpu.fabric_clique is None
+    assert gpu.memory_mib == 189471
 
 
 @pytest.mark.parametrize(
     ("answers", "reason"),
     [({"nvmlInitWithFlags": DRIVER_NOT_LOADED}, "Driver Not Loaded"), ({"cards": ""}, "Not Found")],
 )
-def test_cards_are_seen_with_the_reason_until_the_driver_works(simulate, scanner, answers, reason):
+def test_gpus_are_seen_with_the_reason_until_the_driver_works(simulate, scanner, answers, reason):
     host = simulate("l4:2", nvml=answers)
     nvidia = scanner("nvidia", host, driver_timeout=1)
     assert [reason in gpu.problem.message for gpu in nvidia.scan()] == [True, True]
@@ -125,7 +131,7 @@ def test_cards_are_seen_with_the_reason_until_the_driver_works(simulate, scanner
     nvidia.wait_for([None, None])
 
 
-def test_a_card_on_another_driver_or_none_is_seen_with_the_reason(simulate, scanner):
+def test_a_gpu_on_another_driver_or_none_is_seen_with_the_reason(simulate, scanner):
     host = simulate("l4:3")
     with host.change() as machine:
         machine.cards[0].driver, machine.cards[1].driver = "vfio-pci", None

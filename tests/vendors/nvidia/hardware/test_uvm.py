@@ -16,17 +16,23 @@ def unloaded(simulate, running_kernel):
 
 
 @pytest.mark.parametrize("driver_root", ["/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia"])
-def test_the_agent_loads_it_once_and_discover_never_does(unloaded, scanner, discover, driver_root):
+def test_the_agent_loads_it_once(unloaded, scanner, driver_root):
     host = unloaded(installed_modules=["nvidia-uvm"], driver_root=driver_root)
-    assert (
-        "modprobe nvidia-uvm"
-        in discover("--host-root", host.root, output="json")["gpus"][0]["problem"]["message"]
-    )
     nvidia = scanner("nvidia", host, may_load_modules=True)
-    assert (nvidia.problems(), nvidia.problems(), host.machine.modprobe_runs) == ([None], [None], 1)
+    assert nvidia.problems() == [None]
+    assert nvidia.problems() == [None]
+    assert host.machine.modprobe_runs == 1
 
 
-def test_a_failure_is_the_gpus_problem_and_is_tried_again_only_after_a_pause(unloaded, scanner, monkeypatch):
+@pytest.mark.parametrize("driver_root", ["/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia"])
+def test_discover_never_loads_it(unloaded, discover, driver_root):
+    host = unloaded(installed_modules=["nvidia-uvm"], driver_root=driver_root)
+    (gpu,) = discover("--host-root", host.root)["gpus"]
+    assert "modprobe nvidia-uvm" in gpu["problem"]["message"]
+    assert host.machine.modprobe_runs == 0
+
+
+def test_a_failure_is_the_gpus_problem_until_a_retry_after_a_pause(unloaded, scanner, monkeypatch):
     host = unloaded(installed_modules=[])
     nvidia = scanner("nvidia", host, may_load_modules=True)
     (gpu,) = nvidia.scan()
@@ -39,15 +45,19 @@ def test_a_failure_is_the_gpus_problem_and_is_tried_again_only_after_a_pause(unl
     assert nvidia.problems() == [None]
 
 
-def test_a_modprobe_that_is_missing_or_never_ends_is_named(unloaded, simulate, scanner):
+def test_a_missing_modprobe_is_reported(unloaded, scanner):
     (gpu,) = scanner("nvidia", unloaded(), may_load_modules=True).scan()
     assert "the node has no modprobe" in gpu.problem.message
+
+
+@pytest.mark.usefixtures("unloaded")
+def test_a_modprobe_that_never_ends_is_reported(simulate, scanner):
     silent = simulate("l4", uvm_loaded=False, installed_modules=["nvidia-uvm"])  # Its kernel never answers.
     (gpu,) = scanner("nvidia", silent, may_load_modules=True, driver_timeout=1).scan()
     assert "modprobe did not answer within 2 s" in gpu.problem.message
 
 
-def test_nothing_is_loaded_while_the_driver_does_not_answer_or_is_let_go(unloaded, scanner):
+def test_nothing_is_loaded_while_the_driver_is_down_or_released(unloaded, scanner):
     """It would pull in nvidia.ko again, from under an upgrade."""
     host = unloaded(installed_modules=["nvidia-uvm"], nvml={"nvmlInitWithFlags": 9})
     nvidia = scanner("nvidia", host, may_load_modules=True)

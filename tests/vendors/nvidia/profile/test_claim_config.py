@@ -1,3 +1,5 @@
+"""Parsing the opaque configs that claims for NVIDIA's DRA driver have."""
+
 import pytest
 
 from gpuyard.api.errors import GpuyardError
@@ -8,14 +10,16 @@ from tests.support.claim_configs import mps, nvidia_config, time_slicing
 LIMIT, LIMITS = "defaultPinnedDeviceMemoryLimit", "defaultPerDevicePinnedMemoryLimit"
 
 
-def test_every_field_of_nvidias_configs_is_read():
+def test_a_config_with_no_sharing_has_the_defaults():
     assert read_config(nvidia_config(sharing=None)) == DeviceConfig("GpuConfig", DeviceKind.WHOLE)
-    assert [read_config(time_slicing(n)).time_slice for n in ("Default", "Short", "Medium", "Long")] == [
-        0,
-        1,
-        2,
-        3,
-    ]
+
+
+@pytest.mark.parametrize(("number", "interval"), list(enumerate(("Default", "Short", "Medium", "Long"))))
+def test_each_time_slicing_interval_has_the_drivers_number(number, interval):
+    assert read_config(time_slicing(interval)).time_slice == number
+
+
+def test_every_mps_field_is_read():
     fields = {
         "defaultActiveThreadPercentage": 50,
         LIMIT: "1.5Gi",
@@ -23,9 +27,14 @@ def test_every_field_of_nvidias_configs_is_read():
         "multiUser": True,
     }
     assert read_config(mps("MigDeviceConfig", **fields)).mps == MpsConfig(50, 1536, {"0": 953, "1": 2}, True)
+
+
+def test_every_iommu_field_is_read():
     iommu = {"backendPolicy": "PreferIommuFD", "enableAPIDevice": True}
-    passed = read_config(nvidia_config("VfioDeviceConfig", iommu=iommu))
-    assert (passed.form, passed.prefer_iommufd, passed.api_device) == (DeviceKind.VFIO, True, True)
+    config = read_config(nvidia_config("VfioDeviceConfig", iommu=iommu))
+    assert config.form is DeviceKind.VFIO
+    assert config.prefer_iommufd is True
+    assert config.api_device is True
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,21 @@ from tests.domain.partitions.test_planner import card as mig_card
 NOT_UP = "its NVLink fabric is not up: its registration {}; if that lasts, check the fabric manager"
 
 
-def test_discover_holds_each_card_to_its_own_limits_and_waits_for_a_fabric_only_where_there_is_one(
-    simulate, discover
-):
+def messages(discover, host):
+    gpus = discover("--host-root", host.root)["gpus"]
+    return [gpu["problem"] and gpu["problem"]["message"] for gpu in gpus]
+
+
+def host_with(simulate, cases):
+    """Return a host with one GPU for each case, which is a model, NVML's answers and a message."""
+    host = simulate(",".join(model for model, _, _ in cases))
+    with host.change() as machine:
+        for card, (_, answers, _) in zip(machine.cards, cases, strict=True):
+            card.nvml |= answers
+    return host
+
+
+def test_discover_holds_each_nvidia_gpu_to_its_own_limits(simulate, discover):
     cases = [
         ("a100", {"temperature": 88, "field.82": 95}, None),
         ("a100", {"temperature": 90}, "its core reached 90 °C, and the card's own limit is 89 °C"),
@@ -23,33 +35,37 @@ def test_discover_holds_each_card_to_its_own_limits_and_waits_for_a_fabric_only_
         ("h100", {"temperature": 89}, "its core reached 89 °C, and the card's own limit is 89 °C"),
         ("l4", {"temperature": 99, "temperature_threshold.1": 2**32 - 2}, None),
         ("l4", {"temperature": 101}, "its core reached 101 °C, and the threshold is 100 °C"),
+    ]
+    assert messages(discover, host_with(simulate, cases)) == [message for _, _, message in cases]
+
+
+def test_discover_holds_an_intel_gpu_to_its_critical_temperature(simulate, discover):
+    host = simulate("b60:2")
+    with host.change() as machine:
+        for card, celsius in zip(machine.cards, (70, 96), strict=True):
+            files = {"temp2_input": celsius, "temp2_max": 60, "temp2_crit": 95}
+            card.sysfs |= {f"hwmon/hwmon{card.drm}/{name}": str(n * 1000) for name, n in files.items()}
+    assert messages(discover, host) == [None, "its core reached 96 °C, and the card's own limit is 95 °C"]
+
+
+def test_discover_waits_for_a_fabric_only_where_there_is_one(simulate, discover):
+    cases = [
         ("h100", {"fabric_state": 0}, None),
         ("h100", {"fabric_state": 1}, NOT_UP.format("has not started")),
         ("h100", {"fabric_state": 2}, NOT_UP.format("is in progress")),
         ("gb200", {"fabric_status": 23}, NOT_UP.format("has failed")),
     ]
-    host = simulate(",".join(model for model, _, _ in cases) + ",b60:2")
-    with host.change() as machine:
-        for card, (_, answers, _) in zip(machine.cards, cases, strict=False):
-            card.nvml |= answers
-        for card, celsius in zip(machine.cards[-2:], (70, 96), strict=True):
-            files = {"temp2_input": celsius, "temp2_max": 60, "temp2_crit": 95}
-            card.sysfs |= {f"hwmon/hwmon{card.drm}/{name}": str(n * 1000) for name, n in files.items()}
-    intel = [None, "its core reached 96 °C, and the card's own limit is 95 °C"]
-    found = [
-        gpu["problem"] and gpu["problem"]["message"] for gpu in discover("--host-root", host.root)["gpus"]
-    ]
-    assert found == [message for _, _, message in cases] + intel
+    assert messages(discover, host_with(simulate, cases)) == [message for _, _, message in cases]
 
 
-def test_a_card_in_mig_mode_does_not_wait_for_a_fabric_that_it_never_joins():
+def test_a_gpu_in_mig_mode_does_not_wait_for_a_fabric_that_it_never_joins():
     gpu = replace(mig_card(EVERY[:1]), fabric_obstacle="its registration is in progress")
     assert fabric.with_fabric_problem(gpu) == gpu
     whole = replace(gpu, partitioning=None, problem=None)
     assert fabric.with_fabric_problem(whole).problem.kind == "FabricNotReady"
 
 
-def test_the_lower_of_the_two_limits_counts_until_the_card_is_five_degrees_below_it():
+def test_the_lower_of_the_two_limits_counts_until_the_gpu_is_five_degrees_below_it():
     def hot(readings, threshold):
         record, settings, found = rules.GpuHealth(), HealthSettings(core_temperature_threshold=threshold), []
         for celsius in readings:

@@ -56,24 +56,30 @@ def heard(xid, device=None, record=None, settings=DEFAULTS):
     )
 
 
-def test_only_the_xids_that_call_for_a_reset_a_reboot_or_a_repair_take_a_card_out():
+def test_only_the_xids_that_call_for_a_reset_a_reboot_or_a_repair_take_a_gpu_out():
     assert {n for n in range(1, 1000) if heard(n).faults} == RESET | {48, 54, 74, 79, 142, 151}
+
+
+def test_the_xids_that_call_for_a_restart_of_the_program_are_the_applications():
     programs = {
         n for n in range(1, 1000) if rules.classify(incident("slot", n), DEFAULTS) is XidClass.APPLICATION
     }
     assert programs == RESTART_THE_PROGRAM | {43, 45}
+
+
+def test_the_harmless_xids_are_those_that_call_for_no_action_on_the_gpu():
     assert RESTART_THE_PROGRAM | NOTHING | {45, 154} == HARMLESS
 
 
 @pytest.mark.parametrize("xid", [32, 63, 149, 777])
-def test_a_card_still_leaves_service_if_its_driver_asks_for_a_reset_after_any_other(xid):
+def test_a_gpu_still_leaves_service_if_its_driver_asks_for_a_reset_after_any_other(xid):
     checked = rules.after_check(
         heard(xid), CARD, {"reset_wanted": 1, "recovery_wanted": 1}, {}, DEFAULTS, NOW
     )
     assert [fault.kind for fault in checked.faults] == ["ResetRequired"]
 
 
-def test_a_stored_fault_ends_only_if_its_xid_is_known_to_be_harmless_and_the_driver_is_content():
+def test_a_stored_fault_for_a_harmless_xid_ends_unless_the_driver_wants_a_recovery():
     stored = GpuHealth(
         faults=tuple(HealthFault(str(n), FaultKind.XID, "", 1, "boot", n) for n in (32, 63, 79, 777))
     )
@@ -91,7 +97,7 @@ def test_a_stored_fault_ends_only_if_its_xid_is_known_to_be_harmless_and_the_dri
     ("device", "left"),
     [(NAMES[0], NAMES[1:]), (NAMES[3], NAMES[:3]), (NAMES[2].removesuffix("-c0"), NAMES[:2]), (None, [])],
 )
-def test_the_instances_that_an_xid_does_not_concern_stay_on_offer(mode, device, left):
+def test_the_instances_that_an_xid_does_not_affect_stay_advertised(mode, device, left):
     known = {"cordons": (), "layouts": (), "classes": (), "entries": {}, "foreign": (), "sliced": ()}
     faults, nvidia = {SLOTS[0]: heard(109, device).faults}, vendor_profiles()["nvidia"]
     state = NodeState(AgentConfig(["nvidia"]), mode, {"nvidia": [CARD]}, faults, **known)
@@ -115,18 +121,24 @@ def test_an_instances_fault_concerns_whatever_is_made_in_its_place():
     )
 
 
-def test_instances_faults_hide_neither_a_wanted_reset_nor_a_fault_of_the_card():
+def test_an_instances_fault_does_not_hide_a_wanted_reset():
     wish = {"reset_wanted": 1, "recovery_wanted": 1}
     checked = rules.after_check(heard(95, NAMES[0]), CARD, wish, {}, DEFAULTS, NOW)
     assert [(fault.kind, fault.device) for fault in checked.faults] == [
         ("Xid", NAMES[0]),
         ("ResetRequired", None),
     ]
+
+
+def test_too_many_faults_of_instances_become_a_fault_of_the_gpu():
     record = GpuHealth()
     for xid, device in [(xid, device) for xid in RESET for device in NAMES]:
         record = heard(xid, device, record)
     assert len(record.faults) <= MAX_FAULTS
     assert None in {fault.device for fault in record.faults}
+
+
+def test_merging_keeps_the_faults_of_two_instances_apart():
     assert len(rules.merged(heard(109, NAMES[0]), heard(109, NAMES[1])).faults) == 2
 
 

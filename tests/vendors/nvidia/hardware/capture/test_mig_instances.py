@@ -12,18 +12,31 @@ from gpuyard.vendors.nvidia.hardware.capture.parser import parse_capture
 from tests.vendors.nvidia.captures import capture, card, gpus_of, mig
 
 
-def test_a_capture_lists_its_instances_and_so_does_its_replay(tmp_path, discover):
+@pytest.fixture
+def path(tmp_path):
+    """A capture of a GPU with two instances."""
     instances = mig((2, 0, 40192, {"multiprocessor": 42}), (3, 0, 19968, {"multiprocessor": 28}))
-    (path := tmp_path / "mig.xml").write_text(capture(card(instances)))
+    path = tmp_path / "mig.xml"
+    path.write_text(capture(card(instances)))
+    return path
+
+
+def test_the_table_lists_a_captures_instances(path, discover):
     table = discover("--nvidia-smi-xml", path, output="table").splitlines()
     assert [row.split()[:3] for row in table[2:4]] == [
         ["MIG", "3g.40gb", "40192"],
         ["MIG", "2g.20gb", "19968"],
     ]
+
+
+def test_the_json_lists_a_captures_instances(path, discover):
     assert discover("--nvidia-smi-xml", path)["gpus"][0]["partitions"] == [
         {"profile": "3g.40gb", "memoryMiB": 40192, "start": None, "uuid": None},
         {"profile": "2g.20gb", "memoryMiB": 19968, "start": None, "uuid": None},
     ]
+
+
+def test_a_replay_has_the_same_devices_as_its_capture(path, tmp_path, discover):
     for source in (
         ["--nvidia-smi-xml", path],
         ["--host-root", replay_capture.create(tmp_path / "host", path).root],
@@ -44,7 +57,7 @@ def test_a_capture_lists_its_instances_and_so_does_its_replay(tmp_path, discover
     ],
     ids=["a100", "h100"],
 )
-def test_each_profile_is_told_from_its_memory_and_engines(card_mib, sizes, names, with_copy_engines):
+def test_each_profile_is_recognized_by_its_resources(card_mib, sizes, names, with_copy_engines):
     found = []
     for size in sizes:
         multiprocessors, copy_engines, *_, flow_engines, mib = map(int, size.split())
@@ -61,12 +74,13 @@ def test_an_a30_has_four_slices():
     assert [(p.name, p.profile.id, p.start) for p in gpu.partitions] == [("2g.12gb", 5, 0), ("1g.6gb", 14, 2)]
 
 
-def test_a_container_that_may_not_see_the_cards_memory_still_has_its_instance():
+def test_a_container_that_may_not_see_the_gpus_memory_still_has_its_instance():
     (gpu,) = gpus_of(card(mig((9, 0, 9728, {"multiprocessor": 14})), memory="Insufficient Permissions"))
-    assert (gpu.memory_mib, [partition.name for partition in gpu.partitions]) == (None, ["1g.10gb"])
+    assert gpu.memory_mib is None
+    assert [partition.name for partition in gpu.partitions] == ["1g.10gb"]
 
 
-def test_more_devices_than_a_card_can_have_are_refused():
+def test_more_devices_than_a_gpu_can_have_are_refused():
     with pytest.raises(GpuyardError, match="9 MIG devices; the limit is 8"):
         gpus_of(card(mig(*((n, 0, 1, {}) for n in range(9)))))
 

@@ -1,3 +1,5 @@
+"""Reading a capture of `nvidia-smi -q -x`, however it was saved and whatever it lacks."""
+
 import codecs
 import re
 from dataclasses import replace
@@ -57,11 +59,16 @@ def edited(values):
     return text
 
 
-def test_a_capture_gives_the_cards_identity():
+def test_a_capture_gives_the_gpus_identity():
     (gpu,) = gpus(SAMPLE)
-    assert (gpu.address, gpu.pci.device_id, gpu.pci.subsystem_device_id) == ("0001:3b:00.0", 0x2335, 0x18BE)
-    assert (gpu.serial, gpu.chassis_serial, gpu.memory_mib) == ("0012345678901", "1820000000001", 143771)
-    assert (gpu.driver_version, gpu.details["brand"]) == ("535.54.03", "NvidiaRTX")
+    assert gpu.address == "0001:3b:00.0"
+    assert gpu.pci.device_id == 0x2335
+    assert gpu.pci.subsystem_device_id == 0x18BE
+    assert gpu.serial == "0012345678901"
+    assert gpu.chassis_serial == "1820000000001"
+    assert gpu.memory_mib == 143771
+    assert gpu.driver_version == "535.54.03"
+    assert gpu.details["brand"] == "NvidiaRTX"
     assert gpu.fabric_clique == "0a1b2c3d-0000-4000-8000-00000000000f.7"
 
 
@@ -86,7 +93,8 @@ def test_a_capture_as_people_save_it_reads_like_a_clean_one(saved):
 @given(st.dictionaries(st.sampled_from(LEAVES), st.sampled_from([None, "", "N/A", "[N/A]", "Unknown Error"])))
 def test_any_element_may_be_missing_empty_or_not_available(values):
     (whole,), (gpu,) = gpus(SAMPLE), gpus(edited(values))
-    assert (gpu.address, gpu.problem) == (whole.address, None)
+    assert gpu.address == whole.address
+    assert gpu.problem is None
     fields = {"serial": "serial", "uuid": "uuid", "product_name": "product_name", "total": "memory_mib"}
     for element, field in fields.items():
         assert getattr(gpu, field) == (None if element in values else getattr(whole, field))
@@ -97,7 +105,10 @@ def test_a_capture_with_nothing_but_an_address_replays_as_a_usable_host(tmp_path
     (path := tmp_path / "capture.xml").write_text(edited(dict.fromkeys(LEAVES, absent)))
     driver = scanner("nvidia", replay_capture.create(tmp_path / "host", path))
     (gpu,) = driver.scan()
-    assert (gpu.address, gpu.problem, gpu.memory_mib, gpu.pci.device_id) == ("0001:3b:00.0", None, None, None)
+    assert gpu.address == "0001:3b:00.0"
+    assert gpu.problem is None
+    assert gpu.memory_mib is None
+    assert gpu.pci.device_id is None
     assert [node.path for node in driver.backend.device_edits(gpu, admin=False).nodes] == ["/dev/nvidia0"]
     assert driver.backend.shared_edits().mounts
 
@@ -111,7 +122,7 @@ def test_a_replayed_host_reads_through_nvml_as_its_capture_does(tmp_path, scanne
 @pytest.mark.parametrize(
     ("values", "kind"), [({"current_mig": "Enabled"}, "Partitioned"), ({"uuid": "GPU is lost"}, "Lost")]
 )
-def test_a_card_that_was_not_whole_when_captured_is_not_usable(values, kind):
+def test_a_gpu_that_was_not_whole_when_captured_is_not_usable(values, kind):
     assert gpus(edited(values))[0].problem.kind == kind
 
 
@@ -148,5 +159,6 @@ def test_real_captures_replay_as_hosts(
     found = discover("--host-root", tmp_path / "host")["gpus"]
     assert found == discover("--nvidia-smi-xml", path)["gpus"]
     assert [gpu["uuid"] for gpu in found] == [e.text for e in ElementTree.parse(path).iterfind("gpu/uuid")]
-    assert (len(found), len({gpu["serial"] for gpu in found})) == (count, serials)
+    assert len(found) == count
+    assert len({gpu["serial"] for gpu in found}) == serials
     assert {(gpu["chassisSerial"], gpu["linkGroup"]) for gpu in found} == {(chassis, found[0]["linkGroup"])}

@@ -35,7 +35,7 @@ from tests.vendors.nvidia.captures import capture, card, element, gpus_of
         ("temperature/gpu_temp", "Unknown Error", []),
     ],
 )
-def test_a_captured_card_has_the_faults_that_the_agent_would_raise(path, text, kinds):
+def test_a_captured_gpu_has_the_faults_that_the_agent_would_raise(path, text, kinds):
     captured = parse_capture(capture(card(element(path, text))).encode())
     (gpu,) = captured.gpus()
     assert [fault.kind for fault in current_faults(gpu, captured.values[gpu.address])] == kinds
@@ -61,7 +61,7 @@ def test_a_captured_card_has_the_faults_that_the_agent_would_raise(path, text, k
         ),
     ],
 )
-def test_a_captured_card_is_held_to_its_own_temperature_limits(readings, kinds):
+def test_a_captured_gpu_is_held_to_its_own_temperature_limits(readings, kinds):
     sensors = "".join(f"<{name}>{celsius} C</{name}>" for name, celsius in readings.items())
     captured = parse_capture(capture(card(element("temperature", sensors))).encode())
     (gpu,) = captured.gpus()
@@ -84,8 +84,10 @@ def test_a_capture_says_why_its_fabric_is_not_up(state, status, obstacle):
     assert parse_capture(capture(card(fabric)).encode()).gpus()[0].fabric_obstacle == obstacle
 
 
-def test_discover_names_the_faults_of_a_capture_and_of_its_replay(tmp_path, discover):
-    (path := tmp_path / "sick.xml").write_text(
+@pytest.fixture
+def faulty_capture(tmp_path):
+    path = tmp_path / "faulty.xml"
+    path.write_text(
         capture(
             card(bus=1),
             card(element("ecc_errors/volatile/dram_uncorrectable", 5), bus=2),
@@ -94,13 +96,20 @@ def test_discover_names_the_faults_of_a_capture_and_of_its_replay(tmp_path, disc
             card(element("fan_speed", "GPU is lost"), bus=5),
         )
     )
-    table = discover("--nvidia-smi-xml", path, output="table")
+    return path
+
+
+def test_discover_explains_the_faults_of_a_capture(faulty_capture, discover):
+    table = discover("--nvidia-smi-xml", faulty_capture, output="table")
     assert "5 on the bus, 1 usable" in table
     assert "0000:02:00.0: it has had uncorrectable ECC errors" in table
     assert "0000:03:00.0: its driver asks for a reset" in table
+
+
+def test_a_replay_has_the_same_faults_as_its_capture(faulty_capture, tmp_path, discover):
     for source in (
-        ["--nvidia-smi-xml", path],
-        ["--host-root", replay_capture.create(tmp_path / "host", path).root],
+        ["--nvidia-smi-xml", faulty_capture],
+        ["--host-root", replay_capture.create(tmp_path / "host", faulty_capture).root],
     ):
         gpus = discover(*source)["gpus"]
         assert [gpu["usable"] for gpu in gpus] == [True, False, False, False, False]
@@ -109,12 +118,21 @@ def test_discover_names_the_faults_of_a_capture_and_of_its_replay(tmp_path, disc
         assert [gpus[n]["problem"]["kind"] for n in (1, 4)] == ["DoubleBitECC", "Lost"]
 
 
-def test_discover_names_a_live_hosts_faults_and_leaves_those_cards_out_of_the_slices(simulate, discover):
+@pytest.fixture
+def host(simulate):
+    """A host with three GPUs, of which only the second is healthy."""
     host = simulate("l4:2,b60")
     host.fault(SLOTS[0], "ecc")
     host.fault(SLOTS[2], "overheat")
+    return host
+
+
+def test_discover_names_a_live_hosts_faults(host, discover):
     rows = discover("--host-root", host.root, output="table").splitlines()[1:4]
     assert [row.split()[-1] for row in rows] == ["DoubleBitECC", "Usable", "CoreTemperature"]
+
+
+def test_discover_leaves_faulty_gpus_out_of_the_slices(host, discover):
     (only,) = discover("--host-root", host.root, output="slices")["items"]
     assert len(only["spec"]["devices"]) == 1
 
@@ -127,11 +145,13 @@ def test_discover_names_a_live_hosts_faults_and_leaves_those_cards_out_of_the_sl
         ("GPU0000:0B:00.0: Unknown Error", "DriverUnusable"),
     ],
 )
-def test_a_card_that_nvidia_smi_only_complains_of_is_listed(line, kind):
+def test_a_gpu_that_nvidia_smi_only_complains_of_is_listed(line, kind):
     complaint = f"Unable to determine the device handle for {line}\n"
     for text in (complaint + capture(card()), capture(card(), complaint)):
         missing, present = parse_capture(text.encode()).gpus()
-        assert (missing.address, missing.problem.kind, present.problem) == ("0000:0b:00.0", kind, None)
+        assert missing.address == "0000:0b:00.0"
+        assert missing.problem.kind == kind
+        assert present.problem is None
 
 
 def test_an_error_in_place_of_the_report_is_quoted():
@@ -155,15 +175,26 @@ def test_a_process_name_changes_nothing(name):
     assert gpus_of(card(element("processes/process_info/process_name", name))) == gpus_of(card())
 
 
-def test_the_newest_schema_is_read_and_its_neural_processor_is_no_gpu():
+def test_the_newest_schemas_versions_are_read():
     versions = "<!-- note --><kmd_version>615.10</kmd_version><cuda_umd_version>13.4</cuda_umd_version>"
+    (gpu,) = gpus_of(versions, card())
+    assert gpu.driver_version == "615.10"
+    assert gpu.compute_api_version == "13.4"
+
+
+def test_a_neural_processor_is_not_a_gpu():
     npu = '<gpu id="N/A"><product_name>NVIDIA NPU</product_name><uuid>DLA-1234</uuid></gpu>'
-    (gpu,) = gpus_of(versions, card(name="NVIDIA GB10", memory="Not Supported"), npu)
-    assert (gpu.driver_version, gpu.compute_api_version) == ("615.10", "13.4")
-    assert (gpu.memory_mib, gpu.problem) == (None, None)
+    assert gpus_of(card(), npu) == gpus_of(card())
+
+
+def test_a_gpu_with_no_memory_of_its_own_is_usable():
+    (gpu,) = gpus_of(card(name="NVIDIA GB10", memory="Not Supported"))
+    assert gpu.memory_mib is None
+    assert gpu.problem is None
 
 
 def test_a_vgpu_guest_has_its_brand():
     brand = element("product_brand", "NVIDIA Virtual Compute Server")
     (gpu,) = gpus_of(card(brand, element("gpu_virtualization_mode/virtualization_mode", "VGPU")))
-    assert (gpu.virtual, gpu.details["brand"]) == (True, "NvidiaVCS")
+    assert gpu.virtual is True
+    assert gpu.details["brand"] == "NvidiaVCS"

@@ -1,3 +1,5 @@
+"""The mounts, hook and device nodes that bring NVIDIA's driver into a container."""
+
 import json
 import platform
 from pathlib import Path
@@ -31,7 +33,7 @@ def sources(edits):
     return {mount.container_path: mount.host_path for mount in edits.mounts}
 
 
-def test_a_library_is_mounted_once_and_the_hook_links_each_of_its_names(simulate, edits_of):
+def test_the_hook_links_each_name_of_a_library_to_its_one_mount(simulate, edits_of):
     host = simulate("l4")
     edits = edits_of(host)
     real = str(host.root / LIB / f"libcuda.so.{VERSION}")
@@ -50,9 +52,7 @@ def test_a_hook_that_was_deleted_is_installed_again(simulate, scanner, tmp_path)
     assert program.stat().st_mode & 0o777 == 0o755
 
 
-def test_without_the_hook_each_name_is_mounted_and_the_cause_is_named(
-    simulate, edits_of, monkeypatch, tmp_path
-):
+def test_without_the_hook_a_library_is_mounted_under_each_name(simulate, edits_of, monkeypatch, tmp_path):
     monkeypatch.setattr(hook_install, "PROGRAMS", tmp_path / "absent")
     hook_install._program.cache_clear()
     edits = edits_of(simulate("l4"))
@@ -62,7 +62,7 @@ def test_without_the_hook_each_name_is_mounted_and_the_cause_is_named(
     assert "built with no C compiler" in edits.missing[0]
 
 
-def test_forward_compatibility_is_off_for_the_cards_that_do_not_allow_it(simulate, edits_of):
+def test_forward_compatibility_is_off_for_the_gpus_that_do_not_allow_it(simulate, edits_of):
     (hook,) = edits_of(simulate("l4,geforce,h100")).hooks
     assert [argument for argument in hook.arguments if "compat" in argument] == ["--no-compat-minor=1"]
 
@@ -120,14 +120,21 @@ def test_libraries_with_a_version_of_their_own_come_along(simulate, edits_of):
     assert other not in mounted
 
 
-def test_firmware_and_sockets_come_along_only_while_they_exist(simulate, scanner):
-    host, socket = simulate("l4"), "run/nvidia-fabricmanager/socket"
+def test_the_gsp_firmware_is_mounted(simulate, edits_of):
+    host = simulate("l4")
     put(host, f"lib/firmware/nvidia/{VERSION}/gsp_ga10x.bin")
+    mounts = {mount.container_path: mount for mount in edits_of(host).mounts}
+    assert not mounts[f"/lib/firmware/nvidia/{VERSION}/gsp_ga10x.bin"].writable
+
+
+def test_a_daemons_socket_is_mounted_writable_only_while_it_exists(simulate, scanner):
+    host = simulate("l4")
+    socket = "run/nvidia-fabricmanager/socket"
     put(host, socket)
     backend = scanner("nvidia", host).backend
-    writable = {mount.container_path: mount.writable for mount in backend.shared_edits().mounts}
-    assert f"/lib/firmware/nvidia/{VERSION}/gsp_ga10x.bin" in writable
-    assert [name for name in writable if writable[name]] == [f"/{socket}"]
+    assert [mount.container_path for mount in backend.shared_edits().mounts if mount.writable] == [
+        f"/{socket}"
+    ]
     (host.root / socket).unlink()
     assert not any(mount.writable for mount in backend.shared_edits().mounts)
 
@@ -150,7 +157,7 @@ def test_a_missing_part_is_named_until_it_is_installed(simulate, scanner, tmp_pa
     assert backend.shared_edits().missing == ()
 
 
-def test_a_gpu_gets_its_own_nodes_and_hides_the_rest_from_nvidias_runtime(simulate, scanner):
+def test_a_gpu_gets_its_own_device_nodes(simulate, scanner):
     nvidia = scanner("nvidia", simulate("l4,geforce"))
     nodes = nvidia.backend.device_edits(nvidia.scan()[1], admin=False).nodes
     assert [(node.path, node.major, node.minor) for node in nodes if "by-path" not in node.path] == [
@@ -158,4 +165,7 @@ def test_a_gpu_gets_its_own_nodes_and_hides_the_rest_from_nvidias_runtime(simula
         ("/dev/dri/card1", 226, 1),
         ("/dev/dri/renderD128", 226, 128),
     ]
-    assert nvidia.backend.shared_edits().env == ("NVIDIA_VISIBLE_DEVICES=void",)
+
+
+def test_nvidias_runtime_is_told_to_add_no_gpu(simulate, edits_of):
+    assert edits_of(simulate("l4")).env == ("NVIDIA_VISIBLE_DEVICES=void",)

@@ -1,3 +1,5 @@
+"""Where NVIDIA's user-space driver is looked for on a host, and where it is not."""
+
 import platform
 import shutil
 from pathlib import Path
@@ -89,16 +91,14 @@ def test_a_driver_under_the_systems_own_folders_is_found_by_the_modules_version(
     move(host, LIB, f"{prefix}/lib")
     move(host, "usr/bin/nvidia-smi", f"{prefix}/bin/nvidia-smi")
     files = found(host)
-    assert (files["libcuda.so.1"], files["nvidia-smi"]) == (
-        f"{prefix}/lib/{CUDA}",
-        f"{prefix}/bin/nvidia-smi",
-    )
+    assert files["libcuda.so.1"] == f"{prefix}/lib/{CUDA}"
+    assert files["nvidia-smi"] == f"{prefix}/bin/nvidia-smi"
 
 
 @pytest.mark.parametrize(
     "folder", ["var/lib/containerd/1/fs/usr/lib", "opt/volumes/pvc", "usr/local/scratch"]
 )
-def test_no_driver_is_taken_from_where_a_tenant_can_write(simulate, folder):
+def test_no_driver_is_taken_from_where_a_pod_can_write(simulate, folder):
     host = simulate("l4")
     move(host, LIB, folder)
     (host.root / folder).chmod(0o777 if folder.startswith("usr") else 0o755)
@@ -114,7 +114,15 @@ def test_libraries_in_separate_folders_are_gathered_without_the_32_bit_ones(simu
     assert found(host)["libcuda.so.1"] == f"store/cuda/{CUDA}"
 
 
-def test_libraries_are_chosen_by_the_loaded_drivers_version_and_links_stay_in_its_root(simulate):
+def test_an_absolute_link_stays_inside_the_drivers_root(simulate):
+    host = simulate("l4", driver_root="/run/nvidia/driver")
+    folder = host.root / "run/nvidia/driver" / LIB
+    (folder / "../nvvm").touch()
+    (folder / "libnvidia-nvvm.so.570.86.15").symlink_to("/usr/lib/nvvm")
+    assert found(host)["libnvidia-nvvm.so.4"] == "run/nvidia/driver/usr/lib/nvvm"
+
+
+def test_libraries_are_chosen_by_the_loaded_drivers_version(simulate):
     host, inside = simulate("l4", driver_root="/run/nvidia/driver"), f"run/nvidia/driver/{LIB}"
     folder = host.root / inside
     for name in ("libnvidia-nvvm.so.550.1", "libc.so.6", "../nvvm"):
@@ -125,6 +133,5 @@ def test_libraries_are_chosen_by_the_loaded_drivers_version_and_links_stay_in_it
     (folder / "libnvidia-ml.so.1").unlink()
     (folder / "libnvidia-ml.so.1").symlink_to("libnvidia-ml.so.580.1")
     files = found(host)
-    assert files["libnvidia-nvvm.so.4"] == "run/nvidia/driver/usr/lib/nvvm"
     assert files["libnvidia-ml.so.1"] == f"{inside}/libnvidia-ml.so.570.86.15"
     assert not [name for name in files if name.endswith(("550.1", "580.1", "libc.so.6"))]

@@ -66,8 +66,8 @@ class Claim:
         self._stack.callback(pod.send_signal, ending)
 
     def prepare(self, mps, devices=None, group=0):
-        multiplexer = self._agent.backend.mps_daemons
-        self._agent.run(multiplexer.start("claim", group, devices or self._agent.scan(), mps))
+        daemons = self._agent.backend.mps_daemons
+        self._agent.run(daemons.start("claim", group, devices or self._agent.scan(), mps))
 
     def ask(self, command):
         """Returns what the first group's daemon tells a client."""
@@ -84,28 +84,27 @@ def plan(*, allowed, running=()):
     return mps_component.plan(snapshot(policy, made, nodes=node("node"), mps_claims=claims))
 
 
-def test_by_default_a_claim_gets_no_pod_and_one_that_has_a_pod_keeps_it():
+def test_by_default_a_claim_gets_no_pod():
     refused = plan(allowed=False)
-    assert (refused.objects, refused.condition.reason, refused.condition.is_error) == (
-        [],
-        "NotAllowed",
-        False,
-    )
+    assert refused.objects == []
+    assert refused.condition.reason == "NotAllowed"
+    assert refused.condition.is_error is False
     assert "nvidia.allowMPS" in refused.condition.message
+
+
+def test_a_claim_that_has_a_pod_keeps_it_when_mps_is_not_allowed():
     template, daemon_set = plan(allowed=False, running=["old"]).objects
     assert [template, daemon_set] == plan(allowed=True).objects[2:]
     # An earlier release's DaemonSet has the same name and selector, so its pod is not replaced.
-    assert (daemon_set["metadata"]["name"], daemon_set["spec"]["updateStrategy"]) == (
-        "gpuyard-mps-old",
-        {"type": "OnDelete"},
-    )
+    assert daemon_set["metadata"]["name"] == "gpuyard-mps-old"
+    assert daemon_set["spec"]["updateStrategy"] == {"type": "OnDelete"}
     assert daemon_set["spec"]["selector"]["matchLabels"] == {
         "app.kubernetes.io/name": "gpuyard-mps",
         "app.kubernetes.io/instance": "old",
     }
 
 
-def test_a_tenants_copy_of_an_mps_pods_claim_is_not_allocated():
+def test_a_users_copy_of_an_mps_pods_claim_is_not_allocated():
     metadata = plan(allowed=True).objects[0]["spec"]["metadata"] | {"name": "gpus", "resourceVersion": "1"}
     found = [
         mps_allocator.Unallocated.of("gpuyard", {"metadata": metadata | {"namespace": namespace}})
@@ -140,13 +139,19 @@ def claim_on(simulate, scanner):
 
 
 @pytest.mark.parametrize("program", ["stand-in 550", *REAL])
-def test_an_older_driver_gets_its_limits_and_what_it_refuses_fails_the_prepare(claim_on, program):
+def test_an_older_driver_gets_its_limits(claim_on, program):
     claim = claim_on(program)
     claim.start_pod()
     claim.prepare(MpsConfig(25, 1500, {"1": 512}))
     assert claim.ask("get_default_active_thread_percentage") == "25.0"
     assert [claim.ask(f"get_default_device_pinned_mem_limit {device}") for device in (0, 1)] == ["1G", "512M"]
 
+
+@pytest.mark.parametrize("program", ["stand-in 550", *REAL])
+def test_a_setting_that_an_older_driver_refuses_fails_the_prepare(claim_on, program):
+    claim = claim_on(program)
+    claim.start_pod()
+    claim.prepare(MpsConfig(25))
     with pytest.raises(GpuyardError, match=r"has no multi-user mode; .*sharing\.mpsConfig\.multiUser"):
         claim.prepare(MpsConfig(multi_user=True), group=1)
     with pytest.raises(GpuyardError, match=r"refused 0 for .*ThreadPercentage, and still reports '100\.0'"):
@@ -157,7 +162,7 @@ def test_an_older_driver_gets_its_limits_and_what_it_refuses_fails_the_prepare(c
     assert claim.ask("get_default_active_thread_percentage") == "100.0"
 
 
-def test_the_real_daemon_finds_its_server_and_comes_back_with_its_limits_when_it_has_ended(claim_on):
+def test_the_real_daemon_finds_its_server(claim_on):
     claim = claim_on("real 550")
     # The real server is not run: as root, its libcuda would make device nodes on this machine.
     (server := claim.host.root / SERVER).parent.mkdir(exist_ok=True)
@@ -167,6 +172,12 @@ def test_the_real_daemon_finds_its_server_and_comes_back_with_its_limits_when_it
     claim.prepare(MpsConfig(40))
     claim.ask(f"start_server -uid {os.getuid()}")
     until("the server to run", lambda: "libcuda.so.1" in (claim.folder / "0/libraries").read_text())
+
+
+def test_a_real_daemon_that_has_ended_comes_back_with_its_limits(claim_on):
+    claim = claim_on("real 550")
+    claim.start_pod()
+    claim.prepare(MpsConfig(40))
     claim.ask("quit")
     until("the daemon to be back", lambda: claim.ask("get_default_active_thread_percentage") == "40.0")
 
@@ -184,27 +195,32 @@ def test_an_earlier_releases_order_is_left_in_place(claim_on):
     until("the large log to be emptied", lambda: log.stat().st_size == 0)
 
 
-def test_the_pod_gets_the_device_nodes_of_its_clients_and_ends_if_it_lacks_one(claim_on, scanner, tmp_path):
+def test_the_pod_gets_the_device_nodes_of_its_clients(claim_on, scanner):
     claim = claim_on("stand-in 570")
     write_mig(claim.host.root, SLOTS[1], [(9, 4, [3])])
     agent = scanner("nvidia", claim.host, driver_timeout=0.5)
     (partition,) = variants.existing_devices(claim.scan()[1])
     edits = agent.backend.mps_daemons.pod_edits("claim", {2: [partition]})
     clients = claim.backend.shared_edits().nodes + claim.backend.device_edits(partition, admin=False).nodes
-    assert (edits.nodes, sum("nvidia-cap" in node.path for node in edits.nodes)) == (clients, 2)
+    assert edits.nodes == clients
+    assert sum("nvidia-cap" in node.path for node in edits.nodes) == 2
     assert {mount.container_path: mount.writable for mount in edits.mounts} == {
         "/mps": False,
         **dict.fromkeys(("/mps/attended", "/mps/2", "/mps/2/pipe", "/dev/shm"), True),
     }
     assert all(Path(mount.host_path).exists() for mount in edits.mounts)
 
+
+def test_the_pod_ends_if_it_lacks_a_device_node_of_its_order(claim_on, scanner, tmp_path):
+    claim = claim_on("stand-in 570")
+    agent = scanner("nvidia", claim.host, driver_timeout=0.01)
     with pytest.raises(GpuyardError, match="does not run yet"):
-        agent.run(agent.backend.mps_daemons.start("claim", 2, [partition], MpsConfig()))
+        agent.run(agent.backend.mps_daemons.start("claim", 2, claim.scan(), MpsConfig()))
     with pytest.raises(GpuyardError, match="this container has no /dev/nvidiactl"):
         supervise(Host(claim.host.root), claim.folder, tmp_path)
 
 
-def test_the_agent_follows_no_link_and_waits_on_no_fifo_that_the_pod_leaves(claim_on, scanner, tmp_path):
+def test_the_agent_opens_only_regular_files_in_the_pods_folders(claim_on, scanner, tmp_path):
     claim = claim_on("stand-in 570")
     (token := tmp_path / "token").write_text("the agent's token")
     (group := claim.folder / "0").mkdir()
@@ -222,9 +238,7 @@ def test_the_agent_follows_no_link_and_waits_on_no_fifo_that_the_pod_leaves(clai
 
 @pytest.mark.skipif(bool(why_no_namespaces()), reason="confining a process needs root")
 @pytest.mark.parametrize("program", REAL)
-def test_the_real_daemon_serves_another_user_and_process_namespace_with_the_pods_two_capabilities(
-    claim_on, program
-):
+def test_the_pods_capabilities_let_the_real_daemon_serve_another_user(claim_on, program):
     claim = claim_on(program)
     (server := claim.host.root / SERVER).parent.mkdir(exist_ok=True)
     server.write_text('#!/bin/sh\nid -u >"$CUDA_MPS_LOG_DIRECTORY/../shm/user"\n')

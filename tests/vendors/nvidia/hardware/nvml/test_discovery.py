@@ -76,7 +76,7 @@ def one_partition(gpu):
 
 
 @pytest.mark.parametrize("index", [0, 1])
-def test_a_card_is_partitioned_and_tuned_during_a_scan_which_then_shows_no_older_state(host, nvidia, index):
+def test_a_scan_does_not_undo_a_change_that_was_made_during_it(host, nvidia, index):
     scan = BlockedScan(host, nvidia)
     gpu = scan.gpus[index]
     nvidia.run(nvidia.backend.apply_settings(gpu, GpuSettings(time_slice=1)))
@@ -85,19 +85,23 @@ def test_a_card_is_partitioned_and_tuned_during_a_scan_which_then_shows_no_older
     assert scan.finish()[index].partitions == nvidia.scan()[index].partitions == (made,)
 
 
-def test_a_card_is_rebound_and_reset_during_a_scan_and_its_neighbour_stays_as_it_was(host, nvidia):
+def test_closing_nvml_for_one_gpu_during_a_scan_leaves_its_neighbour_as_it_was(host, nvidia):
     scan = BlockedScan(host, nvidia)
     measured = nvidia.backend.samples()[SLOTS[1]]
     gpu, neighbour = nvidia.run(nvidia.backend.bind_to_vfio(scan.gpus[0]))
-    assert (gpu.pci.on_vfio, neighbour.problem, neighbour.uuid) == (True, None, scan.gpus[1].uuid)
+    assert gpu.pci.on_vfio is True
+    assert neighbour.problem is None
+    assert neighbour.uuid == scan.gpus[1].uuid
     gpu, neighbour = nvidia.run(nvidia.backend.rebind_to_host(gpu, "nvidia"))
-    assert (gpu.problem, gpu.uuid, neighbour) == (None, scan.gpus[0].uuid, scan.gpus[1])
+    assert gpu.problem is None
+    assert gpu.uuid == scan.gpus[0].uuid
+    assert neighbour == scan.gpus[1]
     assert nvidia.run(nvidia.backend.reset([gpu])) == [gpu, neighbour]
     assert nvidia.backend.samples()[SLOTS[1]] == measured
     assert scan.finish() == [gpu, neighbour]
 
 
-def test_a_prepare_finds_a_card_that_was_rebound_without_waiting_for_the_scan(host, nvidia, tmp_path):
+def test_a_prepare_finds_a_gpu_that_was_rebound_without_waiting_for_the_scan(host, nvidia, tmp_path):
     node = StateStore("node", AgentConfig(["nvidia"]))
     node.update(mode=Mode.DRA)
     settings = SimpleNamespace(
@@ -116,7 +120,7 @@ def test_a_prepare_finds_a_card_that_was_rebound_without_waiting_for_the_scan(ho
     assert scan.finish()[0].nodes == gpu.nodes
 
 
-def test_a_change_and_a_scan_both_outlive_the_process_that_they_share(host, nvidia):
+def test_a_change_during_a_scan_survives_the_death_of_their_process(host, nvidia):
     create, others = "nvmlGpuInstanceCreateComputeInstance", set(children(os.getpid()))
     set_answer(host, 0, create, "hang")
     scan = BlockedScan(host, nvidia)
@@ -132,14 +136,19 @@ def test_a_change_and_a_scan_both_outlive_the_process_that_they_share(host, nvid
     (made,) = nvidia.run(partition())[0].partitions
     assert made.uuid
     gpu, neighbour = scan.finish()
-    assert (gpu.partitions, neighbour.problem) == ((made,), None)
+    assert gpu.partitions == (made,)
+    assert neighbour.problem is None
 
 
-def test_a_prepare_neither_clears_a_lost_card_nor_opens_a_driver_that_was_let_go(host, nvidia):
+def test_a_prepare_does_not_clear_a_lost_gpu(host, nvidia):
     set_answer(host, 0, SENSOR, GPU_IS_LOST)
-    lost, gpu = nvidia.scan()
+    lost, _ = nvidia.scan()
     with pytest.raises(GpuyardError, match="GPU is lost"):
         nvidia.run(nvidia.backend.repartition(lost, PartitionChange()))
+
+
+def test_a_prepare_does_not_open_a_driver_that_was_released(nvidia):
+    _, gpu = nvidia.scan()
     released = nvidia.run(nvidia.backend.release_driver())
     assert nvidia.run(nvidia.backend.repartition(gpu, PartitionChange())) == released
     with pytest.raises(GpuyardError, match=released[1].problem.message):
@@ -151,7 +160,8 @@ def test_a_scan_repeats_neither_the_pcie_sampling_nor_the_walk_of_the_mig_device
     before = nvidia.scan()
     for slow in ("nvmlDeviceGetPcieThroughput", "nvmlDeviceGetMigDeviceHandleByIndex"):
         set_answer(host, 0, slow, GPU_IS_LOST)  # A scan that made the call would lose the GPU.
-    assert (nvidia.scan(), len(before[0].partitions)) == (before, 2)
+    assert nvidia.scan() == before
+    assert len(before[0].partitions) == 2
     assert nvidia.measure()[0].items() >= {"pcie_sending": 600 * 1024, "pcie_receiving": 500 * 1024}.items()
 
 

@@ -48,11 +48,13 @@ def modes(host):
 
 
 @everywhere
-def test_a_reset_gets_past_the_daemon_and_gives_the_card_back_to_it(host, gpuyard):
+def test_a_reset_suspends_persistence_for_its_duration(host, gpuyard):
     host.fault(SLOTS[0], "xid=79")
     done = gpuyard("reset", "--host-root", host.root, SLOTS[0])
-    assert (done.returncode, done.stderr) == (0, "")
-    assert (host.machine.cards[0].faults, modes(host)) == ([], ["daemon", "daemon"])
+    assert done.returncode == 0
+    assert done.stderr == ""
+    assert host.machine.cards[0].faults == []
+    assert modes(host) == ["daemon", "daemon"]
 
 
 def test_a_reset_reaches_a_host_that_is_mounted_under_run(host):
@@ -61,40 +63,47 @@ def test_a_reset_reaches_a_host_that_is_mounted_under_run(host):
     script = 'mount -t tmpfs none /run && mkdir /run/host && mount --rbind "$1" /run/host && shift && "$@"'
     command = [Path(sys.executable).with_name("gpuyard"), "reset", "--host-root=/run/host", SLOTS[0]]
     subprocess.run(["unshare", "--mount", "sh", "-c", script, "sh", host.root, *command], check=True)
-    assert (host.machine.cards[0].faults, modes(host)) == ([], ["daemon", "daemon"])
+    assert host.machine.cards[0].faults == []
+    assert modes(host) == ["daemon", "daemon"]
 
 
-def test_a_refused_reset_resets_no_card_and_leaves_persistence_as_it_was(host, gpuyard):
+def test_a_refused_reset_changes_nothing(host, gpuyard):
     host.fault(SLOTS[0], "xid=79")
     with host.change() as machine:
         machine.cards[1].open_in = ["python3"]
     done = gpuyard("reset", "--host-root", host.root, *SLOTS[:2])
-    assert (done.returncode, "In use by another client" in done.stderr) == (1, True)
-    assert (host.machine.cards[0].faults, modes(host)) == (["reset"], ["daemon", None])
+    assert done.returncode == 1
+    assert "In use by another client" in done.stderr
+    assert host.machine.cards[0].faults == ["reset"]
+    assert modes(host) == ["daemon", None]
 
 
-def test_the_agent_resets_several_cards_in_legacy_persistence_mode(host, scanner):
+def test_the_agent_resets_several_gpus_in_legacy_persistence_mode(host, scanner):
     with host.change() as machine:
         persistence.stop_daemon(machine)
         machine.cards[0].legacy_persistence = True
     host.fault(SLOTS[1], "xid=79")
     nvidia = scanner("nvidia", host)
     assert [gpu.problem for gpu in nvidia.run(nvidia.backend.reset(nvidia.scan()))] == [None, None]
-    assert (host.machine.cards[1].faults, modes(host)) == ([], ["legacy", None])
+    assert host.machine.cards[1].faults == []
+    assert modes(host) == ["legacy", None]
 
 
 @everywhere
-def test_a_card_goes_to_vfio_and_returns_in_legacy_mode_since_the_daemon_cannot_take_it(host, scanner):
+def test_a_gpu_returns_from_vfio_in_legacy_persistence_mode(host, scanner):
     nvidia = scanner("nvidia", host)
     gpu, neighbour = nvidia.run(nvidia.backend.bind_to_vfio(nvidia.scan()[0]))
-    assert (gpu.pci.on_vfio, neighbour.problem, modes(host)) == (True, None, [None, "daemon"])
+    assert gpu.pci.on_vfio is True
+    assert neighbour.problem is None
+    assert modes(host) == [None, "daemon"]
     nvidia.run(nvidia.backend.close())
     restarted = scanner("nvidia", host)
     gpu, _ = restarted.run(restarted.backend.rebind_to_host(restarted.scan()[0], "nvidia"))
-    assert (gpu.problem, modes(host)) == (None, ["legacy", "daemon"])
+    assert gpu.problem is None
+    assert modes(host) == ["legacy", "daemon"]
 
 
-def test_passthrough_leaves_each_card_with_the_persistence_that_it_had(host, scanner):
+def test_passthrough_leaves_each_gpu_with_the_persistence_that_it_had(host, scanner):
     with host.change() as machine:
         machine.cards[0].open_in, machine.cards[1].open_in = [], ["python3", persistence.DAEMON]
     nvidia = scanner("nvidia", host, driver_timeout=2)

@@ -19,13 +19,13 @@ def tune(host, scanner):
 
 
 @pytest.mark.parametrize("settings", [{"exclusive": True}, {"time_slice": 2}])
-def test_a_setting_that_the_card_lacks_is_an_error(host, tune, settings):
+def test_a_setting_that_the_gpu_lacks_is_an_error(host, tune, settings):
     (host.root / ".simulator/unsupported-settings").touch()
     with pytest.raises(GpuyardError, match="not supported"):
         tune(**settings)
 
 
-def test_a_card_that_lacks_a_setting_has_its_default_unless_it_says_otherwise(host, tune):
+def test_a_gpu_that_lacks_a_setting_has_its_default_unless_it_says_otherwise(host, tune):
     (unsupported := host.root / ".simulator/unsupported-settings").touch()
     tune(exclusive=False, time_slice=0)
     unsupported.unlink()
