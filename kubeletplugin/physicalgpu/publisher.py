@@ -108,7 +108,7 @@ class PhysicalGpuPublisher:
         """Apart from the writing, which may fail without costing any pod its GPU."""
         if self._node.state.is_leader:
             listing = await self._client.list_or_none(PHYSICAL_GPU.path(), self._query)
-            self._node.update(entries=dict(map(_entry, listing or ())))
+            self._node.update(physical_gpus=dict(map(_entry, listing or ())))
 
     async def _publish(self) -> None:
         state = self._node.state

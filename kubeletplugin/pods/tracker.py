@@ -109,7 +109,7 @@ class PodTracker:
             await self._kubelet.run_and_wait()
         if not self._node.state.usage:
             raise GpuyardError(self._kubelet.problem or _NO_KUBELET)
-        self._node.update(unlisted=await self._unlisted(self._node.state))
+        self._node.update(unlisted_devices=await self._unlisted(self._node.state))
         state = self._node.state
         if not (attribution.pod_devices(state) or self._may_be_annotated):
             return

@@ -219,7 +219,7 @@ def test_the_agents_probe_does_not_name_the_pod_that_it_cannot_annotate(monkeypa
     async def probe():
         node = StateStore("node", AgentConfig(["nvidia"]))
         uses = KubeletUsage(frozenset({PodDevice("vision/train", "nvidia.com/gpu", "0")}))
-        node.update(leading=True, gpus={"nvidia": [object()], "intel": []}, usage=uses)
+        node.update(is_leader=True, gpus={"nvidia": [object()], "intel": []}, usage=uses)
         inventory = SimpleNamespace(pod_annotation=True, pod_interval=1, max_failures=1)
         tenants = PodTracker(
             SimpleNamespace(inventory=inventory, node_name="node"),

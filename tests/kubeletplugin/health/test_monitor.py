@@ -47,7 +47,7 @@ class Run:
         self.monitor = HealthMonitor(SimpleNamespace(health=HealthSettings(), **paths), self.node)
         self.monitor.warn = lambda reason, _: self.events.append(reason)
         self.monitor.take_over()
-        self.node.update(leading=True)
+        self.node.update(is_leader=True)
 
     def check(self, gpu=CARD, **values):
         self.monitor.process_scan([gpu], {SLOTS[0]: Sample(float("inf"), values)})

@@ -64,7 +64,7 @@ class Machines:
 
     async def run(self, seconds, *pods):
         uses = frozenset(PodDevice(pod, NVIDIA_GPU, GPU.uuid) for pod in pods)
-        self.node.update(leading=True, usage=KubeletUsage(uses), gpus={"nvidia": [GPU], "intel": []})
+        self.node.update(is_leader=True, usage=KubeletUsage(uses), gpus={"nvidia": [GPU], "intel": []})
         await self.recorder.loop.run_and_wait()
         assert self.recorder.loop.problem is None
         self.true_time += seconds

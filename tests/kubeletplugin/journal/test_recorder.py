@@ -64,7 +64,7 @@ def test_a_card_that_was_swapped_while_the_node_was_off_left_then_and_not_when_t
         recorder = JournalRecorder(journal, node, kubelet, attribution(), "host/node", UtilizationTracker(5))
         running = asyncio.create_task(recorder.loop.run())
         for gpu in gpus:
-            node.update(leading=True, usage=KubeletUsage(), gpus={"nvidia": [gpu], "intel": []})
+            node.update(is_leader=True, usage=KubeletUsage(), gpus={"nvidia": [gpu], "intel": []})
             await recorder.loop.run_and_wait()
         running.cancel()
 
@@ -176,7 +176,7 @@ def faults_after(tmp_path, gpus, uses, incidents):
         kubelet.problem = None
         recorder = JournalRecorder(journal, node, kubelet, attribution(), "host/node", UtilizationTracker(5))
         running = asyncio.create_task(recorder.loop.run())
-        node.update(leading=True, usage=KubeletUsage(frozenset(uses)), gpus={"nvidia": gpus, "intel": []})
+        node.update(is_leader=True, usage=KubeletUsage(frozenset(uses)), gpus={"nvidia": gpus, "intel": []})
         for incident in incidents:
             recorder.record_application_fault(incident)
             await recorder.loop.run_and_wait()

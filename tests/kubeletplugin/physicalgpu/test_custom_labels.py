@@ -29,7 +29,7 @@ def test_labels_go_with_an_emptied_slot_but_not_with_a_vendor_that_is_left_out(t
     def run_agent(vendors, cards, entries):
         node = StateStore("node", AgentConfig(vendors))
         labels = custom_labels.CustomLabelStore(path, node, ())
-        node.update(gpus={"nvidia": cards, "intel": []}, entries=entries)
+        node.update(gpus={"nvidia": cards, "intel": []}, physical_gpus=entries)
         asyncio.run(labels._save())
 
     run_agent(VENDORS, [CARD], {SLOT: PhysicalGpuLabels(EXCLUDED)})
