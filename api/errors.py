@@ -2,4 +2,4 @@
 
 
 class GpuyardError(Exception):
-    """Says what happened, to what, and what to do about it. It is shown without a traceback."""
+    """The message says what happened, to what, and what to do about it. It is shown without a traceback."""

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 STARTING = "starting"
 """The `problem` of a loop whose first step has not ended yet."""
 
+# The runbook tells users to filter their logs by this field, so its name is part of the public surface.
+_LOG_FIELD = "chore"
 _FIRST_RETRY_SECONDS = 0.1
 _MAX_RETRY_SECONDS = 2.0
 _SECONDS_BETWEEN_CANCELLATIONS = 3
@@ -121,7 +123,7 @@ class ControlLoop:
     def report_success(self) -> None:
         """A long step, such as a watch, calls this to end an earlier failure before the step itself ends."""
         if self.problem not in (None, STARTING):
-            log.info("recovered", extra={"task": self.name})
+            log.info("recovered", extra={_LOG_FIELD: self.name})
         self.problem = None
 
     def stall_problem(self, stall_timeout: float) -> str | None:
@@ -173,6 +175,6 @@ class ControlLoop:
 
     def _report_failure(self, problem: str) -> None:
         if problem != self.problem:
-            log.warning("%s", problem, extra={"task": self.name})
+            log.warning("%s", problem, extra={_LOG_FIELD: self.name})
         self.problem = problem
         self.failures += 1

@@ -1,1 +1,1 @@
-"""What the agent and the controller are both built from."""
+"""The probes, metrics, Events and threads that the agent and the controller both use."""

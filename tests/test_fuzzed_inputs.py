@@ -1,4 +1,4 @@
-"""Whatever a parser of ours is given, it reads it or refuses it in its own words."""
+"""Each parser either reads its input or refuses it with a clear error. It never crashes."""
 
 import json
 import random
@@ -31,7 +31,7 @@ from tests.vendors.nvidia.hardware.capture.test_parser import SAMPLE
 MIG_CONFIG = """
 version: v1
 mig-configs:
-  own:
+  custom:
     - &first {devices: all, mig-enabled: false}
     - devices: [0, 1]
       device-filter: ["0x233010DE", 0x20B010DE]
@@ -67,35 +67,36 @@ def publish(gpus):
     json.dumps([statuses, names, node_labels(gpus, None)], allow_nan=False)
 
 
-def test_captures():
+def test_a_damaged_capture_is_read_or_refused():
     try_all(lambda text: publish(parse_capture(as_bytes(text)).gpus()), damaged_texts(SAMPLE, 1500))
 
 
 @pytest.mark.parametrize(("vendor", "gpus"), [("intel", "b60,flex170"), ("nvidia", "h100")])
-def test_sysfs_values(simulate, scanner, vendor, gpus):
+def test_a_scan_survives_damaged_sysfs_values(simulate, scanner, vendor, gpus):
     host, chance = simulate(gpus), random.Random(0)
     files = {path: path.read_bytes() for path in sorted(host.root.glob("sys/**/*")) if path.is_file()}
     outcomes = Counter()
     for _ in range(60 if vendor == "intel" else 4):
         for path in (spoilt := chance.sample(list(files), 4 if vendor == "intel" else 8)):
             path.write_bytes(as_bytes(chance.choice(WORDS)))
-        own = scanner(vendor, host)
-        publish(found := own.scan())
-        json.dumps([sample.values for sample in own.backend.samples().values()], allow_nan=False)
+        hardware = scanner(vendor, host)
+        found = hardware.scan()
+        publish(found)
+        json.dumps([sample.values for sample in hardware.backend.samples().values()], allow_nan=False)
         outcomes.update(gpu.address for gpu in found)
         for path in spoilt:
             path.write_bytes(files[path])
     assert SLOTS[0] in outcomes
 
 
-def test_opaque_configs():
+def test_a_damaged_opaque_config_is_read_or_refused():
     limits = {"defaultPinnedDeviceMemoryLimit": "1Gi", "defaultPerDevicePinnedMemoryLimit": {"0": "2G"}}
     iommu = {"backendPolicy": "PreferIommuFD", "enableAPIDevice": True}
 
     def read(parameters):
         if found := read_config(parameters).mps:  # They go into the daemon's commands.
             numbers = found.thread_percentage, found.memory_mib, *found.device_memory_mib.values()
-            assert {type(own) for own in numbers} <= {int, type(None)}
+            assert {type(number) for number in numbers} <= {int, type(None)}
 
     for sample in (
         mps(defaultActiveThreadPercentage=50, multiUser=True, **limits),
@@ -105,12 +106,12 @@ def test_opaque_configs():
         try_all(read, damaged_documents(sample))
 
 
-def test_mig_parted_files(simulate, scanner):
+def test_a_damaged_mig_parted_file_is_read_or_refused(simulate, scanner):
     gpus = scanner("nvidia", simulate("h100")).scan()
 
     def read(text):
-        if flaw := mig_parted.shapes("own", text, gpus)[SLOTS[0]].error:
-            raise GpuyardError(flaw)
+        if error := mig_parted.shapes("custom", text, gpus)[SLOTS[0]].error:
+            raise GpuyardError(error)
 
     try_all(read, damaged_texts(MIG_CONFIG, 1500))
     try_all(read, map(json.dumps, damaged_documents(load_yaml(MIG_CONFIG, ""))))
@@ -123,7 +124,7 @@ def test_mig_parted_files(simulate, scanner):
         (
             "cards.json",
             lambda path: identity_cache.load(path, "node-0"),
-            lambda path, own: identity_cache.save(path, "node-0", own),
+            lambda path, gpus: identity_cache.save(path, "node-0", gpus),
         ),
         (
             "health.json",
@@ -132,7 +133,7 @@ def test_mig_parted_files(simulate, scanner):
         ),
     ],
 )
-def test_the_state_files(tmp_path, monkeypatch, name, load, save):
+def test_a_damaged_state_file_is_read_or_set_aside(tmp_path, monkeypatch, name, load, save):
     """What is read can be written and read again. What is not is never overwritten."""
     monkeypatch.setattr(versioned_json, "replace_durably", lambda _, data: path.write_bytes(data))
     path, sample = tmp_path / name, (SAMPLES / "agent" / name).read_text()
@@ -150,7 +151,7 @@ def test_the_state_files(tmp_path, monkeypatch, name, load, save):
     )
 
 
-def test_durations():
+def test_a_damaged_time_is_read_or_refused():
     def environment(text):
         assert 0 < settings.read({"CLUSTER_NAME": "east", "TIMEOUT": text}).timeout <= 600
 

@@ -144,7 +144,7 @@ def trusted():
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-def test_an_intermediate_authority_is_trusted_alone_and_chains_and_names_are_still_checked(connect, client):
+def test_an_intermediate_authority_alone_is_trusted_for_exactly_what_it_issued(connect, client):
     root = trustme.CA()
     intermediate, sibling = root.create_child_ca(), root.create_child_ca()
     connect(client, ADDRESS, intermediate.issue_cert(ADDRESS), intermediate.cert_pem.bytes())

@@ -31,7 +31,7 @@ from gpuyard.vendors.nvidia.hardware.mps import supervisor
 from tests.kubeletplugin.health.test_rules import health_file
 from tests.samples import SAMPLES
 
-NODE, SERIAL, THEN = "node-0", "0012345678901", 1_790_000_000
+NODE, SERIAL, SAMPLE_TIME = "node-0", "0012345678901", 1_790_000_000
 
 
 @pytest.fixture
@@ -53,86 +53,112 @@ def restored(dump, path):
         ("health.json", lambda path: health_file(path, NODE).write(health_file(path, NODE).read())),
     ],
 )
-def test_a_state_file_loses_nothing_when_it_is_read_and_written(state, name, rewrite):
+def test_a_state_file_loses_nothing_when_it_is_rewritten(state, name, rewrite):
     rewrite(state / name)
     assert json.loads((state / name).read_text()) == json.loads((SAMPLES / "agent" / name).read_text())
 
 
-def test_custom_labels_are_read_on_their_machine_under_any_name_and_not_on_another(state):
+def test_custom_labels_are_read_on_their_machine_under_any_name(state):
     path, machine = state / custom_labels.FILE_NAME, ["6f1c2a52-0b7e-4c1d-9a55-3e2f8d7b1c04"]
     wanted = {SLOTS[0]: {"gpuyard.dev/exclude": "true", "tier": "gold"}}
     assert custom_labels.load(path, NODE, []) == custom_labels.load(path, "renamed", machine) == wanted
-    assert custom_labels.load(path, "clone", ["another"]) == {}
+
+
+def test_custom_labels_are_not_read_on_another_machine(state):
+    assert custom_labels.load(state / custom_labels.FILE_NAME, "clone", ["another"]) == {}
 
 
 def test_the_list_of_backups_names_each_place():
-    async def find(_):
+    async def get_config_map(_):
         return {"data": {"backups.json": (SAMPLES / "controller/backups.json").read_text()}}
 
-    backups = BackupList(SimpleNamespace(find=find), "gpuyard")
+    backups = BackupList(SimpleNamespace(get_or_none=get_config_map), "gpuyard")
     asyncio.run(backups.read())
     assert list(map(str, backups.locations)) == ["the node node-0", "the claim gpuyard-history-backup"]
 
 
-def test_the_alterations_and_a_cdi_file_still_say_who_has_what(state):
-    assert [(own.kind, own.detail) for own in UndoLog(state, NVIDIA).all()] == [
-        *(("tuned", "mode"), ("made", ""), ("rebound", "nvidia"))
-    ]
+def test_the_undo_log_has_each_kind_of_change(state):
+    changes = [(change.kind, change.detail) for change in UndoLog(state, NVIDIA).all()]
+    assert changes == [("tuned", "mode"), ("made", ""), ("rebound", "nvidia")]
+
+
+def test_a_lost_checkpoint_is_rebuilt_from_a_cdi_file(state):
     (state / "checkpoint.json").unlink()
-    (hold,) = ClaimStore(state, state / "cdi", list, lambda *_: None).claims().values()
-    assert (hold.uid, [(own.name, own.vfio) for own in hold.devices]) == ("uid-2", [(f"{GPU[2]}-vfio", 1)])
+    (claim,) = ClaimStore(state, state / "cdi", list, lambda *_: None).claims().values()
+    assert claim.uid == "uid-2"
+    assert [(device.name, device.vfio) for device in claim.devices] == [(f"{GPU[2]}-vfio", 1)]
 
 
 def test_the_journal_has_every_kind_of_span(state):
-    page = JournalStore(restored(state / "journal.sql", state / "journal.db"), NODE).read("", 0, THEN)
+    page = JournalStore(restored(state / "journal.sql", state / "journal.db"), NODE).read("", 0, SAMPLE_TIME)
     assert sorted(span["kind"] for span in page["spans"]) == [
         *("busy", "census", "cordon", "fault", "gap", "hold", "placement", "wear")
     ]
 
 
-def test_the_history_has_its_cursor_timeline_hours_and_outbox(tmp_path):
-    restored(SAMPLES / "controller/history.sql", tmp_path / "history.db")
-    with closing(Database(tmp_path)) as database:
-        now = THEN + 7200
+class TestHistory:
+    NOW = SAMPLE_TIME + 7200
+
+    @pytest.fixture
+    def database(self, tmp_path):
+        restored(SAMPLES / "controller/history.sql", tmp_path / "history.db")
+        with closing(Database(tmp_path)) as database:
+            yield database
+
+    def test_it_has_its_cursor(self, database):
         assert HistoryWriter(database, "cluster-1", "east").cursor(NODE)[1] == 9
-        entries = queries.history(database, "gpu", SERIAL, 0, now)["entries"]
+
+    def test_it_has_its_timeline(self, database):
+        entries = queries.history(database, "gpu", SERIAL, 0, self.NOW)["entries"]
         assert {entry["kind"] for entry in entries} == {"placement", "hold", "fault", "cordon", "gap"}
-        used = usage.gpu_hours(database, 0, now, ["workload"], now)["rows"][0]
-        assert (used["workload"], used["hours"], used["busyHours"]) == ("Job/train", 0.5, 0.25)
+
+    def test_it_has_its_hours(self, database):
+        used = usage.gpu_hours(database, 0, self.NOW, ["workload"], self.NOW)["rows"][0]
+        assert used["workload"] == "Job/train"
+        assert used["hours"] == 0.5
+        assert used["busyHours"] == 0.25
+
+    def test_it_has_its_outbox(self, database):
         (batch,) = Outbox(database, "cluster-1", "log").oldest(9).values()
-        assert [(own["machine"], own["gpu"]) for own in batch.records()] == [("i-0abc", SERIAL)]
+        assert [(record["machine"], record["gpu"]) for record in batch.records()] == [("i-0abc", SERIAL)]
 
 
 def test_the_annotations_lose_nothing():
-    notes = json.loads((SAMPLES / "controller/annotations.json").read_text())
-    holder = {"metadata": {"annotations": notes, "labels": {"a": "b"}, "resourceVersion": "1"}}
+    annotations = json.loads((SAMPLES / "controller/annotations.json").read_text())
+    node = {"metadata": {"annotations": annotations, "labels": {"a": "b"}, "resourceVersion": "1"}}
     written = {
         MAINTENANCE_ANNOTATION: node_annotations.to_annotation(
-            node_annotations.parse_maintenance_state(notes[MAINTENANCE_ANNOTATION])
+            node_annotations.parse_maintenance_state(annotations[MAINTENANCE_ANNOTATION])
         ),
         VALIDATION_ANNOTATION: node_annotations.to_annotation(
-            node_annotations.parse_validation(notes[VALIDATION_ANNOTATION])
+            node_annotations.parse_validation(annotations[VALIDATION_ANNOTATION])
         ),
-        **saved_state.annotation_patch(saved_state.SavedState.of(holder)),
+        **saved_state.annotation_patch(saved_state.SavedState.of(node)),
     }
     assert {key: json.loads(text) for key, text in written.items()} == {
-        key: json.loads(notes[key]) for key in written
+        key: json.loads(annotations[key]) for key in written
     }
-    assert label_patch(holder, {})["metadata"]["labels"] == {"a": None}
+    assert label_patch(node, {})["metadata"]["labels"] == {"a": None}
 
 
-def test_a_simulated_host_is_built_again_and_an_mps_order_is_carried_out(tmp_path):
+@pytest.fixture
+def host(tmp_path):
     (folder := tmp_path / "old/.simulator").mkdir(parents=True)
     shutil.copy(SAMPLES / "node/machine.json", folder)
-    host = SimulatedHost.create(tmp_path / "new", SimulatedHost(folder.parent).machine)
+    return SimulatedHost.create(tmp_path / "new", SimulatedHost(folder.parent).machine)
+
+
+def test_a_simulated_host_is_built_again(host):
     assert [(card.address, card.driver) for card in host.machine.cards] == [
         (SLOTS[0], "nvidia"),
         (SLOTS[1], "i915"),
     ]
 
+
+def test_an_mps_order_is_carried_out(host, tmp_path):
     (pipe := tmp_path / "group/pipe").mkdir(parents=True)
     shutil.copy(SAMPLES / "node/order.json", pipe.parent)
     daemon = supervisor._Daemon(pipe.parent, Path(host.root, "usr/bin"), 60)
-    daemon.tend()
+    daemon.reconcile()
     assert "set_default_active_thread_percentage 50" in (pipe / "control").read_text()
     daemon.stop()

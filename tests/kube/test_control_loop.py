@@ -27,7 +27,8 @@ def test_a_failing_step_is_retried_until_its_problem_clears():
         succeeded.set()
 
     running(loop := ControlLoop("test", step, None), succeeded.wait)
-    assert (seen, loop.problem) == (["starting", "no answer", "no answer"], None)
+    assert seen == ["starting", "no answer", "no answer"]
+    assert loop.problem is None
 
 
 def test_a_bug_in_a_step_is_not_swallowed():
@@ -63,7 +64,8 @@ def test_run_and_wait_ignores_a_step_that_was_already_running():
         assert loop.stall_problem(stall_timeout=0)
         asyncio.get_running_loop().call_soon(release.set)
         await loop.run_and_wait()
-        assert (len(steps), loop.stall_problem(stall_timeout=0)) == (2, None)
+        assert len(steps) == 2
+        assert loop.stall_problem(stall_timeout=0) is None
 
     running(loop := ControlLoop("test", step, None), script)
 

@@ -40,7 +40,8 @@ def load(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_kubeconfig_as_windows_saves_it_is_read(load, tmp_path, encoding):
     loaded = load(KUBECONFIG.replace("\n", "\r\n").encode(encoding))
-    assert (loaded.api_key["BearerToken"], loaded.ssl_ca_cert) == ("Bearer hunter2", str(tmp_path / "ca.pem"))
+    assert loaded.api_key["BearerToken"] == "Bearer hunter2"
+    assert loaded.ssl_ca_cert == str(tmp_path / "ca.pem")
 
 
 def test_among_several_kubeconfigs_the_first_wins_as_with_kubectl(load):
@@ -162,7 +163,8 @@ def test_an_exec_plugin_can_prompt_and_is_told_of_the_cluster(load, plugin, tmp_
     script = f'echo "Enter $CODE" >&2; echo "$KUBERNETES_EXEC_INFO" > "$1"; {prints(token="fresh")}'
     fields = {"args": [str(tmp_path / "info")], "env": [{"name": "CODE", "value": "WXYZ"}]}
     loaded = load(plugin(script, provideClusterInfo=True, interactiveMode="Never", **fields))
-    assert (loaded.api_key["BearerToken"], capfd.readouterr().err) == ("Bearer fresh", "Enter WXYZ\n")
+    assert loaded.api_key["BearerToken"] == "Bearer fresh"
+    assert capfd.readouterr().err == "Enter WXYZ\n"
     assert json.loads((tmp_path / "info").read_text())["spec"] == {
         "interactive": False,
         "cluster": {"server": "https://127.0.0.1:6443", "certificate-authority-data": "Q0E=", "config": None},
@@ -191,4 +193,5 @@ def test_an_exec_plugin_can_give_a_certificate(load, plugin):
 def test_a_failing_exec_plugin_stops_the_command(load, plugin, capfd, script, fields, message, shown):
     with pytest.raises(GpuyardError, match=message) as caught:
         load(plugin(script, **fields))
-    assert ("hunter2" in str(caught.value), capfd.readouterr().err) == (False, shown)
+    assert "hunter2" not in str(caught.value)
+    assert capfd.readouterr().err == shown

@@ -70,23 +70,29 @@ def test_a_request_is_sent_again_after_the_time_that_the_server_asks_for(call, r
 
 def test_an_exec_is_sent_again_too(call):
     error, pauses, _ = call(execute, busy(3), (404, {}, b"no such pod"))
-    assert (error.status, pauses) == (404, [3])
+    assert error.status == 404
+    assert pauses == [3]
 
 
 @pytest.mark.parametrize(("seconds", "waited"), [(12, [12, 12]), (30, []), (0, [0] * 10)])
 def test_retries_end_at_the_deadline_or_after_ten_and_the_refusal_is_shown(call, seconds, waited):
     error, pauses, _ = call(create, *[busy(seconds)] * 11)
-    assert (error.status, "Too many requests" in str(error), pauses) == (429, True, waited)
+    assert error.status == 429
+    assert "Too many requests" in str(error)
+    assert pauses == waited
 
 
 @pytest.mark.parametrize("answer", [busy(None), busy("soon"), busy(-1), busy(1, 403), busy(1, 504)])
 def test_other_refusals_are_final(call, answer):
     error, pauses, bodies = call(create, answer)
-    assert (error.status, pauses, len(bodies)) == (answer[0], [], 1)
+    assert error.status == answer[0]
+    assert pauses == []
+    assert len(bodies) == 1
 
 
 def test_an_eviction_that_a_budget_refuses_is_an_answer_and_one_that_is_throttled_is_not(call):
     cause = {"reason": "DisruptionBudget", "message": "The disruption budget keep is still being processed."}
     refused = json.dumps({"message": "Cannot evict pod.", "details": {"causes": [cause]}}).encode()
     error, pauses, _ = call(create, busy(1), busy(10, body=refused))
-    assert (str(error).endswith(cause["message"]), pauses) == (True, [1])
+    assert str(error).endswith(cause["message"])
+    assert pauses == [1]
