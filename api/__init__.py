@@ -1,1 +1,1 @@
-"""Models and names that every other package shares. Nothing here does I/O."""
+"""The custom resources' models, the names that users see, and the kubelet's gRPC stubs. It does no I/O."""

@@ -1,4 +1,4 @@
-"""Every CustomResourceDefinition of ours."""
+"""Lists gpuyard's CustomResourceDefinitions."""
 
 from gpuyard.api.clusterpolicy import crd as policy
 from gpuyard.api.gpuclass import crd as gpuclass
@@ -12,6 +12,7 @@ from gpuyard.api.physicalgpu import crd as physical
 
 
 def definitions() -> dict[str, Json]:
+    """Return every CRD by its name, such as `clusterpolicies.gpuyard.dev`."""
     crds = (
         module.definition()
         for module in (policy, physical, cordon, layout, gpuclass, crd, firmware, recovery)

@@ -1,43 +1,61 @@
-"""What the resources' models are made of. Every string and list has a bound, which CEL's cost limit needs."""
+"""Field types and CEL rules that the custom resources' models share.
 
+Every string and list has a maximum size, because the API server needs one to bound the cost of a CEL rule.
+"""
+
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
+# Matches the numbers that are no port: 0, and those above 65535.
 _NO_PORT = "0+|[0-9]{6,}|[7-9][0-9]{4}|6[6-9][0-9]{3}|65[6-9][0-9]{2}|655[4-9][0-9]|6553[6-9]"
 
 
 class Model(BaseModel):
-    """Fields that only a later release knows are kept, so that status can name them."""
+    """The base of every resource model.
+
+    It keeps fields that only a later release knows, so that a status can report them as ignored.
+    """
 
     model_config = ConfigDict(
         alias_generator=to_camel, extra="allow", frozen=True, use_attribute_docstrings=True
     )
 
     def stored(self) -> dict[str, Any]:
+        """Return the fields that were set, in the JSON form that the API server stores."""
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 
 def cel_unchanged(name: str) -> str:
-    """Of a field of the spec. The API server takes a comparison of optionals to cost without bound."""
+    """Return a CEL expression that is true if an update leaves the spec's field `name` unchanged.
+
+    It avoids comparing optionals, because the API server estimates the cost of that as unbounded.
+    """
     new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
     return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
 
 
 def cel_rule(condition: str, message: str, field: str | None = None) -> dict[str, str]:
-    """The API server refuses a value for which the CEL `condition` is false."""
+    """Return a validation rule. The API server rejects a value for which the CEL `condition` is false."""
     return {"rule": condition, "message": message} | ({"fieldPath": f".{field}"} if field else {})
 
 
 def schema_extensions(*rules: dict[str, str], keys: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Schema extensions. With `keys`, no two items of a list may agree in all of those."""
+    """Return the `x-kubernetes-*` keys for these validation rules.
+
+    With `keys`, the schema is that of a list in which no two items may agree in all of those fields.
+    """
     unique = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)} if keys else {}
     return {**unique, **({"x-kubernetes-validations": list(rules)} if rules else {})}
 
 
 def endpoint_rules(credentials: str) -> tuple[dict[str, str], ...]:
-    """For an object with an `endpoint`. A rule on the string itself would echo a URL's password."""
+    """Return the rules for an object that has an `endpoint` URL.
+
+    The rules are on the object, because the error of a rule on the string would echo a URL's password.
+    """
     return (
         cel_rule(
             "!has(self.endpoint) || self.endpoint.matches('^(?i)https?://[^/?#:]') && isURL(self.endpoint)",
@@ -62,7 +80,10 @@ def _text(max_length: int, pattern: str) -> Any:
 
 
 def image_pattern(variable: str = "", *, pinned: bool = False) -> str:
-    """An image reference. `variable` may stand for any letter, and `pinned` requires a tag or digest."""
+    """Return a regular expression for an image reference.
+
+    The pattern `variable` may stand in for any character. With `pinned`, a tag or a digest is required.
+    """
 
     def one_of(characters: str) -> str:
         return f"([{characters}]|{variable})" if variable else f"[{characters}]"
@@ -110,32 +131,42 @@ PullPolicy = Literal["Always", "IfNotPresent", "Never"]
 SHORT_NAME_RULE = cel_rule(
     "self.metadata.name.matches('^[a-z0-9-]{1,32}$')", "the name may have 32 characters at most, and no dot"
 )
-"""For a resource whose name goes into labels and other names."""
+"""The rule for a resource whose name becomes part of label values and of other objects' names."""
 Opaque = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
 
 
 def resolve_count(share: int | str, total: int) -> int:
-    """Rounded up."""
-    return share if isinstance(share, int) else -(-int(share.removesuffix("%")) * total // 100)
+    """Return the number that a count or a percentage of `total` stands for, rounded up."""
+    if isinstance(share, int):
+        return share
+    return math.ceil(int(share.removesuffix("%")) * total / 100)
 
 
 class Reference(Model):
     name: Name
-    """In the controller's namespace."""
+    """The name of the object, which must be in the controller's namespace."""
 
 
 class KeyReference(Reference):
     key: DataKey
-    """The key in its data."""
+    """The key in the object's data that holds the value."""
 
 
 class Condition(Model):
+    """A meta/v1 Condition."""
+
     type: Annotated[str, _text(316, f"({_SUBDOMAIN}/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]")]
+    """The aspect of the resource that this condition reports on."""
     status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds: `True`, `False` or `Unknown`."""
     reason: Annotated[str, _text(1024, "[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?")]
+    """The cause of the status, as one CamelCase word that programs can rely on."""
     message: str = Field(max_length=32768)
+    """The cause of the status, for a person to read."""
     observed_generation: int | None = Field(None, ge=0)
+    """The `metadata.generation` for which the condition was computed."""
     last_transition_time: str = Field(max_length=64, json_schema_extra={"format": "date-time"})
+    """When the status last changed."""
 
 
 Conditions = Annotated[

@@ -1,7 +1,8 @@
-"""Node labels that every vendor shares, and values that the API server will accept."""
+"""The labels that gpuyard puts on the objects that it creates."""
 
 MANAGED_BY = {"app.kubernetes.io/managed-by": "gpuyard"}
-"""On every object that the agent or the controller makes."""
+"""This label is on every object that the agent or the controller creates."""
 
 
 PART_LABEL = "gpuyard.dev/part"
+"""Tells apart objects of one kind that different parts of the controller manage."""

@@ -1,4 +1,4 @@
-"""How a node offers its GPUs."""
+"""The ways in which a node can advertise its GPUs."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -6,16 +6,19 @@ from enum import StrEnum
 from gpuyard.api.names import DOMAIN
 
 MODE_LABEL = f"{DOMAIN}/mode"
+"""A node label that overrides the policy's `resourceRegistration` for that node."""
 
 
 class Mode(StrEnum):
+    """Whether a node advertises its GPUs through DRA, through device plugins, or not at all."""
+
     DRA = "dra"
     DP = "dp"
     NONE = "none"
 
 
 class ByPath(StrEnum):
-    """Which of /dev/dri/by-path a container gets from the device plugin."""
+    """Which entries of /dev/dri/by-path a container gets from the device plugin."""
 
     SINGLE = "single"
     ALL = "all"
@@ -23,15 +26,15 @@ class ByPath(StrEnum):
 
 
 def labelled_mode(labels: Mapping[str, str]) -> Mode | None:
-    """None if the node has no such label, or one that names no mode."""
+    """Return the mode that a node's label asks for, or None if the label is absent or names no mode."""
     return Mode.__members__.get(labels[MODE_LABEL].upper()) if MODE_LABEL in labels else None
 
 
 class MigStrategy(StrEnum):
-    """What partitions are offered as in device plugin mode."""
+    """The extended resources under which MIG instances are advertised in device plugin mode."""
 
     NONE = "none"
     SINGLE = "single"
-    """Whole GPUs, if the node has no other kind of device."""
+    """Instances are advertised as whole GPUs, if the node has no other kind of device."""
     MIXED = "mixed"
-    """A resource for each profile."""
+    """Each MIG profile has its own extended resource."""

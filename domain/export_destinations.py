@@ -1,8 +1,8 @@
-"""The settings of each kind of exporter, with their secrets filled in. The defaults are gpuid's."""
+"""The settings of each kind of export destination, with their secrets filled in."""
 
 from dataclasses import dataclass, field
 
-from gpuyard.api.export_settings import SslMode
+from gpuyard.api import export_settings
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Stdout:
 @dataclass(frozen=True)
 class Http:
     endpoint: str = field(repr=False)
-    timeout: float = 30
+    timeout: float = export_settings.DEFAULT_HTTP_TIMEOUT_SECONDS
     token: str | None = field(default=None, repr=False)
 
 
@@ -23,23 +23,23 @@ class Postgres:
     user: str
     password: str = field(repr=False)
     database: str
-    port: int = 5432
-    ssl_mode: SslMode = "require"
-    table: str = "gpu"
+    port: int = export_settings.DEFAULT_POSTGRES_PORT
+    ssl_mode: export_settings.SslMode = export_settings.DEFAULT_SSL_MODE
+    table: str = export_settings.DEFAULT_TABLE
     auto_migrate: bool = False
     authority: str | None = None
-    """In PEM."""
+    """The server's certificate authority, in PEM."""
 
 
 @dataclass(frozen=True)
 class S3:
     bucket: str
     prefix: str = ""
-    region: str = "us-east-1"
-    partition_pattern: str = "year=%Y/month=%m/day=%d/hour=%H"
+    region: str = export_settings.DEFAULT_S3_REGION
+    partition_pattern: str = export_settings.DEFAULT_S3_PARTITION_PATTERN
     endpoint: str | None = None
     keys: tuple[str, str, str | None] | None = field(default=None, repr=False)
-    """Access key, secret key and session token. None leaves it to the SDK to find some."""
+    """The access key, the secret key and the session token. With None, the AWS SDK looks for credentials."""
 
 
 Destination = Stdout | Http | Postgres | S3

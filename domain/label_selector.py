@@ -1,9 +1,11 @@
+"""Evaluates Kubernetes label selectors."""
+
 from collections.abc import Mapping
 from typing import Any
 
 
 def matches_requirement(requirement: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
-    """One of the `matchExpressions` of a label selector or a node selector."""
+    """Return whether labels meet one of the `matchExpressions` of a label selector or node selector."""
     value, values = labels.get(requirement["key"]), requirement.get("values", [])
     operator: str = requirement["operator"]
     if operator in ("In", "NotIn"):
@@ -18,7 +20,7 @@ def matches_requirement(requirement: Mapping[str, Any], labels: Mapping[str, str
 
 
 def matches_selector(selector: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
-    """An empty one selects everything."""
+    """Return whether labels match a label selector. An empty selector matches everything."""
     named = selector.get("matchLabels", {}).items() <= labels.items()
     return named and all(
         matches_requirement(requirement, labels) for requirement in selector.get("matchExpressions", ())

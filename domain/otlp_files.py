@@ -1,24 +1,26 @@
-"""How a pod gets what the OTLP settings refer to."""
+"""Mounts the Secrets and ConfigMaps that a policy's OTLP settings name into a pod, as files."""
 
 from typing import Any
 
 from gpuyard.api.clusterpolicy.otlp import Tls, Transport
 
 FOLDER = "/etc/otlp"
-CA_FILE, CLIENT_CERT_FILE, CLIENT_KEY_FILE = (
-    f"{FOLDER}/{name}" for name in ("ca/ca.crt", "client/tls.crt", "client/tls.key")
-)
+CA_FILE = f"{FOLDER}/ca/ca.crt"
+CLIENT_CERT_FILE = f"{FOLDER}/client/tls.crt"
+CLIENT_KEY_FILE = f"{FOLDER}/client/tls.key"
 MOUNT = {"name": "otlp", "mountPath": FOLDER, "readOnly": True}
 
 Source = tuple[str, str, str]
-"""`secret` or `configMap`, its name, and a key in it."""
+"""Where a file comes from: `secret` or `configMap`, the object's name, and a key in it."""
 
 
 def header_file(index: int) -> str:
+    """Return the path of the file that holds the value of the header at that index."""
     return f"{FOLDER}/headers/{index}"
 
 
 def files(transport: Transport) -> dict[str, Source]:
+    """Return the source of each file that these settings need, by the file's path in the pod."""
     tls = transport.tls or Tls()
     found = {
         header_file(index): ("secret", header.value_from.name, header.value_from.key)
@@ -26,20 +28,22 @@ def files(transport: Transport) -> dict[str, Source]:
     }
     if tls.ca:
         found[CA_FILE] = "configMap", tls.ca.name, tls.ca.key
-    if client := tls.client_cert_secret:
-        found |= {
-            CLIENT_CERT_FILE: ("secret", client.name, "tls.crt"),
-            CLIENT_KEY_FILE: ("secret", client.name, "tls.key"),
-        }
+    if tls.client_cert_secret:
+        found[CLIENT_CERT_FILE] = "secret", tls.client_cert_secret.name, "tls.crt"
+        found[CLIENT_KEY_FILE] = "secret", tls.client_cert_secret.name, "tls.key"
     return found
 
 
 def volumes(transport: Transport | None, *, optional: bool) -> list[dict[str, Any]]:
-    """One or none. The kubelet keeps its files current."""
-    sources = [
-        {kind: {"name": name, "optional": optional, "items": [{"key": key, "path": path[len(FOLDER) + 1 :]}]}}
-        for path, (kind, name, key) in (files(transport) if transport else {}).items()
-    ]
-    return (
-        [{"name": MOUNT["name"], "projected": {"defaultMode": 0o400, "sources": sources}}] if sources else []
-    )
+    """Return a list with the one projected volume, or an empty list if no file is needed.
+
+    The kubelet keeps the volume's files up to date, so credentials can be rotated without a restart.
+    """
+    needed = files(transport) if transport else {}
+    if not needed:
+        return []
+    sources = []
+    for path, (kind, name, key) in needed.items():
+        item = {"key": key, "path": path.removeprefix(f"{FOLDER}/")}
+        sources.append({kind: {"name": name, "optional": optional, "items": [item]}})
+    return [{"name": MOUNT["name"], "projected": {"defaultMode": 0o400, "sources": sources}}]

@@ -1,23 +1,24 @@
-"""A GPU as a PhysicalGPU's status, and back."""
+"""Converts between the GPU model and the status of a PhysicalGPU."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from gpuyard.api.json_types import Json
-from gpuyard.api.physicalgpu.names import BindingMode, ConditionType
+from gpuyard.api.physicalgpu.names import MAX_PROFILES, BindingMode, ConditionType
 from gpuyard.domain.gpu import OFF_BUS, Gpu, PowerLimits, Sharing, UnavailableReason
 from gpuyard.domain.partitioning import Partition, Partitioning, PartitionProfile
 from gpuyard.domain.pci import PciDevice
 
 MAX_TEXT = 253
-MAX_PROFILES = 64
 
 _UNPARTITIONED = "None"
-_PCI_IDS = ("vendor", "device", "subsystemVendor", "subsystemDevice")
 
 
 def to_status(gpu: Gpu, compute_api: str) -> Json:
-    pci, parts, sharing = gpu.pci, gpu.partitioning, gpu.sharing
+    """Return the parts of a PhysicalGPU's status that describe the hardware."""
+    pci = gpu.pci
+    partitioning = gpu.partitioning
+    sharing = gpu.sharing
     status = {
         "identity": {"of": gpu.identity.title(), "serial": gpu.serial, "chassisSerial": gpu.chassis_serial},
         "pciInfo": {
@@ -40,11 +41,12 @@ def to_status(gpu: Gpu, compute_api: str) -> Json:
             "powerLimitMinW": gpu.power.least,
             "powerLimitMaxW": gpu.power.most,
             "partitionSupport": {
-                "supported": parts is not None,
-                "technology": parts and parts.technology,
-                "totalSlices": parts and parts.total_slices,
-                "switchable": (parts and parts.switchable) or None,
-                "profiles": parts and [_profile(profile) for profile in parts.profiles[:MAX_PROFILES]],
+                "supported": partitioning is not None,
+                "technology": partitioning and partitioning.technology,
+                "totalSlices": partitioning and partitioning.total_slices,
+                "switchable": (partitioning and partitioning.switchable) or None,
+                "profiles": partitioning
+                and [_profile(profile) for profile in partitioning.profiles[:MAX_PROFILES]],
             },
         },
         "currentState": {
@@ -54,9 +56,10 @@ def to_status(gpu: Gpu, compute_api: str) -> Json:
             "powerLimitCurrentW": gpu.power.current,
             "powerLimitEnforcedW": gpu.power.enforced,
             "partition": {
-                "mode": parts and (parts.technology if parts.enabled else _UNPARTITIONED),
+                "mode": partitioning
+                and (partitioning.technology if partitioning.enabled else _UNPARTITIONED),
                 "instances": [_instance(partition) for partition in gpu.partitions[:MAX_PROFILES]],
-                "virtualFunctions": list(parts.functions) if parts else None,
+                "virtualFunctions": list(partitioning.functions) if partitioning else None,
             },
             "sharing": sharing and {"shares": sharing.shares, "memoryMiB": sharing.memory_mib},
             "passthroughOnly": gpu.passthrough or None,
@@ -72,24 +75,31 @@ def to_status(gpu: Gpu, compute_api: str) -> Json:
 
 
 def from_status(status: Json) -> Gpu | None:
-    """None until the agent has filled it in. Of its problems, it has only that of being gone."""
-    pci, able, state = (status.get(key, {}) for key in ("pciInfo", "capabilities", "currentState"))
-    if not (pci.get("address") and able.get("vendor")):
+    """Return the GPU that a status describes, or None if the agent has not filled the status in yet.
+
+    The only problem that is restored is that the GPU is gone.
+    """
+    pci = status.get("pciInfo", {})
+    capabilities = status.get("capabilities", {})
+    state = status.get("currentState", {})
+    if not (pci.get("address") and capabilities.get("vendor")):
         return None
-    vendor_id, device_id, subsystem_vendor_id, subsystem_device_id, class_code = (
-        int(text, 16) if (text := pci.get(part, {}).get(key)) else None
-        for part, key in (*((part, "id") for part in _PCI_IDS), ("class", "code"))
-    )
+
+    def pci_number(section: str, key: str = "id") -> int | None:
+        text = pci.get(section, {}).get(key)
+        return int(text, 16) if text else None
+
+    sharing = state.get("sharing")
     conditions = {condition["type"]: condition["status"] for condition in status.get("conditions", [])}
     return Gpu(
-        able["vendor"],
+        capabilities["vendor"],
         PciDevice(
             pci["address"],
-            vendor_id or 0,
-            device_id,
-            subsystem_vendor_id=subsystem_vendor_id,
-            subsystem_device_id=subsystem_device_id,
-            class_code=class_code,
+            pci_number("vendor") or 0,
+            pci_number("device"),
+            subsystem_vendor_id=pci_number("subsystemVendor"),
+            subsystem_device_id=pci_number("subsystemDevice"),
+            class_code=pci_number("class", "code"),
             root=pci.get("root"),
             numa_node=pci.get("numaNode"),
             driver=status.get("driverBinding", {}).get("driver") or None,
@@ -97,24 +107,26 @@ def from_status(status: Json) -> Gpu | None:
         uuid=state.get("gpuUUID"),
         serial=status.get("identity", {}).get("serial"),
         chassis_serial=status.get("identity", {}).get("chassisSerial"),
-        product_name=able.get("productName"),
-        architecture=able.get("architecture"),
-        memory_mib=able.get("memoryMiB"),
+        product_name=capabilities.get("productName"),
+        architecture=capabilities.get("architecture"),
+        memory_mib=capabilities.get("memoryMiB"),
         driver_version=state.get("driverVersion"),
-        compute_capability=able.get("computeCapability"),
+        compute_capability=capabilities.get("computeCapability"),
         compute_api_version=state.get("computeAPIVersion"),
         host_driver=state.get("hostDriver"),
         link_group=state.get("linkGroup"),
         fabric_clique=state.get("fabricClique"),
         firmware=state.get("firmware", {}),
         power=PowerLimits(
-            *(able.get(f"powerLimit{end}W") for end in ("Min", "Max")),
-            *(state.get(f"powerLimit{limit}W") for limit in ("Current", "Enforced")),
+            least=capabilities.get("powerLimitMinW"),
+            most=capabilities.get("powerLimitMaxW"),
+            current=state.get("powerLimitCurrentW"),
+            enforced=state.get("powerLimitEnforcedW"),
         ),
-        partitioning=_partitioning(able.get("partitionSupport", {}), state.get("partition", {})),
+        partitioning=_partitioning(capabilities.get("partitionSupport", {}), state.get("partition", {})),
         virtual=state.get("virtual"),
         passthrough=state.get("passthroughOnly", False),
-        sharing=Sharing(own.get("shares"), own.get("memoryMiB")) if (own := state.get("sharing")) else None,
+        sharing=Sharing(sharing.get("shares"), sharing.get("memoryMiB")) if sharing else None,
         problem=OFF_BUS if conditions.get(ConditionType.PRESENT) == "False" else None,
     )
 
@@ -124,24 +136,23 @@ def binding_mode(gpu: Gpu) -> BindingMode:
         return BindingMode.UNBOUND
     if "vfio" in gpu.pci.driver:
         return BindingMode.PASSTHROUGH
-    return (
-        BindingMode.UNKNOWN
-        if gpu.problem and gpu.problem.kind is UnavailableReason.NO_DRIVER
-        else BindingMode.COMPUTE
-    )
+    if gpu.problem and gpu.problem.kind is UnavailableReason.NO_DRIVER:
+        return BindingMode.UNKNOWN
+    return BindingMode.COMPUTE
 
 
 def without_unknowns(fields: Mapping[str, Any]) -> Json:
-    """Without what is unknown, and with no text too long for the schema."""
-    inner = {
-        key: without_unknowns(value)
-        if isinstance(value, Mapping)
-        else value[:MAX_TEXT]
-        if isinstance(value, str)
-        else value
-        for key, value in fields.items()
-    }
-    return {key: value for key, value in inner.items() if value not in (None, {}, [])}
+    """Drop the fields whose value is unknown or empty, and cut texts to the length that the schema allows."""
+    known = {}
+    for key, value in fields.items():
+        kept = value
+        if isinstance(value, Mapping):
+            kept = without_unknowns(value)
+        elif isinstance(value, str):
+            kept = value[:MAX_TEXT]
+        if kept not in (None, {}, []):
+            known[key] = kept
+    return known
 
 
 def _hex(number: int | None) -> str | None:
@@ -170,16 +181,16 @@ def _partitioning(support: Json, partition: Json) -> Partitioning | None:
         return None
     profiles = tuple(
         PartitionProfile(
-            name=p.get("name", ""),
-            id=p.get("profileID", 0),
-            memory_mib=p.get("memoryMiB", 0),
-            slices=p.get("sliceCount", 0),
-            max_instances=p.get("maxInstances", 0),
-            resources=p.get("resources", {}),
-            starts=tuple(p.get("starts", ())),
-            size=p.get("size", 0),
+            name=item.get("name", ""),
+            id=item.get("profileID", 0),
+            memory_mib=item.get("memoryMiB", 0),
+            slices=item.get("sliceCount", 0),
+            max_instances=item.get("maxInstances", 0),
+            resources=item.get("resources", {}),
+            starts=tuple(item.get("starts", ())),
+            size=item.get("size", 0),
         )
-        for p in support.get("profiles", ())
+        for item in support.get("profiles", ())
     )
     named = {profile.name: profile for profile in profiles}
     return Partitioning(
@@ -188,9 +199,11 @@ def _partitioning(support: Json, partition: Json) -> Partitioning | None:
         total_slices=support.get("totalSlices"),
         profiles=profiles,
         partitions=tuple(
-            Partition(named[own["profile"]], own["start"], own.get("uuid"), (0,), own.get("computeSlices"))
-            for own in partition.get("instances", ())
-            if own["profile"] in named
+            Partition(
+                named[item["profile"]], item["start"], item.get("uuid"), (0,), item.get("computeSlices")
+            )
+            for item in partition.get("instances", ())
+            if item["profile"] in named
         ),
         switchable=support.get("switchable", False),
         functions=tuple(partition.get("virtualFunctions", ())),

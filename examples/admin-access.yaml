@@ -1,4 +1,4 @@
-# Every GPU of a node but an integrated one, for monitoring. It takes none away from other pods.
+# Gives a monitoring pod every GPU of a node except integrated ones. Other pods can still claim those GPUs.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -1,4 +1,4 @@
-# An NVIDIA GPU for inference and an Intel GPU for video, under one PCIe root, in one claim.
+# Claims an NVIDIA GPU for inference and an Intel GPU for video, both under one PCIe root.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

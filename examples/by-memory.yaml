@@ -1,4 +1,5 @@
-# A GPU of any make with 20 to 40 GiB. Where the size is unknown the attribute is absent, hence has().
+# Claims a GPU of any vendor with 20 to 40 GiB of memory.
+# The selector uses has(), because a GPU whose memory size is unknown lacks the attribute.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

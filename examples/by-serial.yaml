@@ -1,4 +1,4 @@
-# One particular card, say to test it after a repair. The serial is one from `make demo`.
+# Claims one GPU by its serial number, for example to test it after a repair. This serial is from `make demo`.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

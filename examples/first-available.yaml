@@ -1,4 +1,4 @@
-# A Blackwell GPU if one is free, and otherwise any Intel GPU.
+# Claims a Blackwell GPU if one is free, and otherwise any Intel GPU.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

@@ -1,4 +1,4 @@
-# One Intel GPU. This is the claim that one writes for Intel's own DRA driver.
+# Claims one Intel GPU. The same claim works with Intel's own DRA driver.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

@@ -1,4 +1,4 @@
-# Two GPUs that NVLink connects.
+# Claims two GPUs that NVLink connects.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

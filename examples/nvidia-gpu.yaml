@@ -1,4 +1,4 @@
-# One NVIDIA GPU. This is the claim that one writes for NVIDIA's own DRA driver.
+# Claims one NVIDIA GPU. The same claim works with NVIDIA's own DRA driver.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

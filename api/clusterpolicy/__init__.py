@@ -1,1 +1,1 @@
-"""The ClusterPolicy resource."""
+"""ClusterPolicy: the one resource that configures gpuyard for a cluster."""

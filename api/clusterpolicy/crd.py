@@ -1,4 +1,4 @@
-"""The CustomResourceDefinition, from the models."""
+"""The CustomResourceDefinition of a ClusterPolicy."""
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.clusterpolicy.status import PolicyStatus
@@ -23,12 +23,12 @@ _COLUMNS = (
 
 def definition() -> Json:
     schema = {
-        "description": "How the cluster's GPUs are run. Only the oldest one counts.",
+        "description": "Configures how gpuyard runs the cluster's GPUs. Only the oldest policy is in force.",
         "type": "object",
         "required": ["spec"],
         "properties": {
             "spec": openapi(PolicySpec),
-            # Tools that wait for a resource take one with no status for finished.
+            # Tools that wait for a resource would treat one that has no status as finished.
             "status": openapi(PolicyStatus) | {"default": {"observedGeneration": 0}},
         },
     }

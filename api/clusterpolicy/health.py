@@ -11,7 +11,7 @@ _Celsius = Annotated[int, Field(ge=1, le=130)]
 _Xids = Annotated[list[Annotated[int, Field(ge=1, le=999)]], Field(max_length=64)]
 
 
-def _apart(one: str, other: str) -> dict[str, str]:
+def _disjoint(one: str, other: str) -> dict[str, str]:
     return cel_rule(
         f"!has(self.{one}) || !has(self.{other}) || self.{one}.all(xid, !(xid in self.{other}))",
         f"may have no Xid that {other} has",
@@ -22,33 +22,48 @@ def _apart(one: str, other: str) -> dict[str, str]:
 class Xids(Model):
     model_config = ConfigDict(
         json_schema_extra=schema_extensions(
-            _apart("application", "hardware"), _apart("ignored", "hardware"), _apart("ignored", "application")
+            _disjoint("application", "hardware"),
+            _disjoint("ignored", "hardware"),
+            _disjoint("ignored", "application"),
         )
     )
 
     hardware: _Xids = Field([])
-    """These take a GPU out of service."""
+    """Xid errors that take the GPU out of service."""
     application: _Xids = Field([])
-    """These are recorded against its pods."""
+    """Xid errors that are recorded against the GPU's pods, and leave the GPU in service."""
     ignored: _Xids = Field([])
-    """These are only counted."""
+    """Xid errors that are only counted in the metrics."""
     # A default in the schema would be stored in every policy, and outlast a change of that default.
     unknown: XidClass | None = None
-    """What an Xid is that neither these lists nor the built-in table decides. If unset, it only warns."""
+    """How to treat an Xid error that is neither in these lists nor decided by the built-in table. If this is
+    unset, such an error only causes a warning.
+    """
 
 
 class Health(Model):
     core_temperature_threshold: _Celsius = 100
-    """In °C. A GPU is unhealthy above it, or at its own limit if that is lower, until it is 5 °C below."""
+    """The core temperature, in °C, above which a GPU is unhealthy. The GPU's own limit applies if that is
+    lower. The GPU recovers once it is 5 °C below the limit.
+    """
     memory_temperature_threshold: _Celsius = 100
-    """The same for its memory."""
+    """The memory temperature, in °C, above which a GPU is unhealthy. The GPU's own limit applies if that is
+    lower. The GPU recovers once its memory is 5 °C below the limit.
+    """
     check_interval_seconds: int = Field(5, ge=1, le=3600)
-    """How often the GPUs are measured. Xids do not wait for it."""
+    """How often the agent checks the health of its GPUs. Xid errors are noticed at once, whatever this
+    interval is.
+    """
     xids: Xids = Xids()
-    """Changes to the built-in table."""
+    """Overrides for the built-in table that says how each NVIDIA Xid error is treated."""
     wait_for_fabric: bool = True
-    """Withhold a GPU until it has joined its NVLink fabric. Turn it off for shared NVSwitch mode."""
+    """Do not advertise a GPU until it has joined its NVLink fabric. Turn this off for the shared NVSwitch
+    mode.
+    """
     device_taints: bool = True
-    """Turn it off if the API server has the gate `DRADeviceTaints` and the scheduler has not."""
+    """Keep an unhealthy or cordoned GPU in its ResourceSlice with a taint, where the cluster supports that,
+    and do not remove it. Turn this off if the API server has the feature gate `DRADeviceTaints` and the
+    scheduler does not.
+    """
     evict_pods: bool = False
-    """Evict the pods of an unhealthy GPU, as far as `disruption` allows."""
+    """Evict the pods that use an unhealthy GPU, as far as the budget in `spec.disruption` allows."""

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from gpuyard.api import nvsentinel
+from gpuyard.api import export_settings, nvsentinel
 from gpuyard.api.export_settings import BUCKET_NAME, TABLE_NAME, SslMode
 from gpuyard.api.fields import (
     KeyReference,
@@ -15,7 +15,6 @@ from gpuyard.api.fields import (
     endpoint_rules,
     schema_extensions,
 )
-from gpuyard.domain import export_destinations
 
 _Url = Annotated[str, Field(max_length=2048)]
 
@@ -24,47 +23,53 @@ class Http(Model):
     model_config = ConfigDict(json_schema_extra=schema_extensions(*endpoint_rules("token")))
 
     endpoint: _Url
-    """Where each batch is posted."""
-    timeout_seconds: int = Field(int(export_destinations.Http.timeout), ge=1, le=600)
-    """For one request."""
+    """The URL to which each batch of records is posted."""
+    timeout_seconds: int = Field(export_settings.DEFAULT_HTTP_TIMEOUT_SECONDS, ge=1, le=600)
+    """How long one request may take."""
     token: KeyReference | None = None
-    """The Secret that holds a bearer token."""
+    """The key of a Secret that holds a bearer token for the endpoint."""
 
 
 class Postgres(Model):
     credentials: Reference
-    """A Secret with `username` and `password`. It may also have `host`, and the server's `ca.crt`."""
+    """A Secret with the keys `username` and `password`. It may also have `host`, and the server's CA
+    certificate as `ca.crt`.
+    """
     host: str | None = Field(None, max_length=253, pattern="^[A-Za-z0-9.:_-]+$")
-    """If it is not in the Secret."""
-    port: int = Field(export_destinations.Postgres.port, ge=1, le=65535)
-    """The server's."""
+    """The host name of the PostgreSQL server, if the Secret does not have the key `host`."""
+    port: int = Field(export_settings.DEFAULT_POSTGRES_PORT, ge=1, le=65535)
+    """The port of the PostgreSQL server."""
     database: str = Field(min_length=1, max_length=63)
-    """Its name."""
-    ssl_mode: SslMode = export_destinations.Postgres.ssl_mode
-    """As in libpq."""
-    table: str = Field(export_destinations.Postgres.table, max_length=63, pattern=f"^{TABLE_NAME}$")
-    """Its name, in any case."""
+    """The name of the database."""
+    ssl_mode: SslMode = export_settings.DEFAULT_SSL_MODE
+    """Whether the connection uses TLS and verifies the server. The values are those of libpq's `sslmode`."""
+    table: str = Field(export_settings.DEFAULT_TABLE, max_length=63, pattern=f"^{TABLE_NAME}$")
+    """The name of the table that receives the records. It is not case-sensitive."""
     auto_migrate: bool = False
-    """Make the table and its indexes if they are absent."""
+    """Create the table and its indexes if they do not exist."""
 
 
 class S3(Model):
     model_config = ConfigDict(json_schema_extra=schema_extensions(*endpoint_rules("credentials")))
 
     bucket: str = Field(max_length=255, pattern=f"^{BUCKET_NAME}$")
-    """It is not made for you."""
+    """The name of the bucket, which must already exist."""
     prefix: str = Field("", max_length=512)
-    """The start of each key."""
+    """The text with which each object's key starts."""
     region: str = Field(
-        export_destinations.S3.region, max_length=63, pattern="^[a-z0-9]([a-z0-9-]*[a-z0-9])?$"
+        export_settings.DEFAULT_S3_REGION, max_length=63, pattern="^[a-z0-9]([a-z0-9-]*[a-z0-9])?$"
     )
-    """The bucket's."""
-    partition_pattern: str = Field(export_destinations.S3.partition_pattern, max_length=256)
-    """The middle of each key. `%Y`, `%m`, `%d` and `%H` are filled in."""
+    """The region of the bucket."""
+    partition_pattern: str = Field(export_settings.DEFAULT_S3_PARTITION_PATTERN, max_length=256)
+    """The part of each object's key that follows the prefix. `%Y`, `%m`, `%d` and `%H` are replaced by the
+    year, month, day and hour.
+    """
     endpoint: _Url | None = None
-    """For a store other than Amazon's."""
+    """The URL of an S3-compatible store. Leave it unset for Amazon S3."""
     credentials: Reference | None = None
-    """A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Unset uses the pod's cloud identity."""
+    """A Secret with the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. If this is unset, the cloud
+    identity of the controller's pod is used.
+    """
 
 
 class Exporter(Model):
@@ -78,49 +83,56 @@ class Exporter(Model):
     )
 
     name: NamespaceName
-    """Its backlog is kept under this name."""
+    """The name of the exporter. Its backlog of undelivered records is kept under this name."""
     type: Literal["stdout", "http", "postgres", "s3"]
-    """Each but `stdout` needs the section of that name."""
+    """The kind of destination. Every type except `stdout` needs the section of the same name."""
     http: Http | None = None
-    """An HTTP endpoint."""
+    """The HTTP endpoint that receives the records, for the type `http`."""
     postgres: Postgres | None = None
-    """A PostgreSQL table."""
+    """The PostgreSQL table that receives the records, for the type `postgres`."""
     s3: S3 | None = None
-    """An S3 bucket."""
+    """The S3 bucket that receives the records, for the type `s3`."""
 
 
 class PodAnnotation(Model):
     enabled: bool = True
-    """Keep `dgxc.nvidia.com/devices` on the pods that have GPUs."""
+    """Keep the annotation `dgxc.nvidia.com/devices`, which lists a pod's GPUs, on every pod that has GPUs."""
     max_consecutive_failures: int = Field(10, ge=1, le=100_000)
-    """For how many half-minutes in a row that may fail."""
+    """The number of consecutive 30-second periods in which annotating pods may fail before the agent counts
+    as failed.
+    """
 
 
 class MetadataFile(Model):
     enabled: bool = False
-    """Write `gpu_metadata.json` on each node that has NVIDIA's GPUs."""
+    """Write the file `gpu_metadata.json` on each node that has NVIDIA GPUs."""
     path: str = Field(
         nvsentinel.METADATA_PATH, max_length=512, pattern="^(/[A-Za-z0-9_-][A-Za-z0-9_.-]*){2,}$"
     )
-    """On the node."""
+    """The path of the metadata file on the node."""
 
 
 class Inventory(Model):
     cluster_name: str | None = Field(None, max_length=253, pattern="^[^\\x00-\\x20][^\\x00-\\x1f]*$")
-    """In records and in the history. Unset means the UID of the namespace kube-system."""
+    """The name of this cluster in exported records and in the history. If this is unset, the UID of the
+    namespace kube-system is used.
+    """
     node_labels: bool = True
-    """Label each node with its GPUs."""
+    """Label each node with the number and the models of its GPUs."""
     rescan_interval_seconds: int = Field(5, ge=1, le=3600)
-    """How often an agent looks at its GPUs when the kernel has told it of no change."""
+    """How often the agent rescans its GPUs when the kernel has reported no change."""
     pod_annotation: PodAnnotation = PodAnnotation()
-    """For NVSentinel and the like."""
+    """The pod annotation from which tools such as NVIDIA's NVSentinel learn which GPUs a pod has."""
     metadata_file: MetadataFile = MetadataFile()
-    """The same."""
+    """The file on each node from which tools such as NVIDIA's NVSentinel learn about the node's GPUs."""
     retention_days: int = Field(400, ge=1, le=36500)
-    """How long the history keeps what has ended."""
+    """The number of days for which the history keeps a record after it has ended."""
     exporters: list[Exporter] = Field([], max_length=8, json_schema_extra=schema_extensions(keys=("name",)))
-    """Where records go."""
+    """The destinations to which records of the GPUs' serial numbers are exported."""
     repeat_hours: int = Field(12, ge=0, le=8760)
-    """After how long a node that has not changed is exported again. 0 is never."""
+    """The number of hours after which a node is exported again although nothing has changed. 0 means never.
+    """
     max_backlog: int = Field(1_000_000, ge=1, le=10_000_000)
-    """How many records may wait for one exporter. Beyond that the oldest are dropped, and counted."""
+    """The number of records that may wait for one exporter. Beyond that, the oldest records are dropped and
+    counted.
+    """

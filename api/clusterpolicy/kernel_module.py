@@ -1,4 +1,4 @@
-"""An out-of-tree Intel driver, for Kernel Module Management to load."""
+"""A ClusterPolicy's `kernelModule` section: an out-of-tree driver that Kernel Module Management loads."""
 
 from typing import Annotated
 
@@ -26,23 +26,25 @@ _KernelImage = Annotated[
 
 class RegistryTls(Model):
     insecure: bool | None = None
-    """Use plain HTTP."""
+    """Connect to the registry over plain HTTP."""
     insecure_skip_tls_verify: bool | None = Field(None, alias="insecureSkipTLSVerify")
-    """Trust any certificate."""
+    """Do not verify the registry's certificate."""
 
 
 class BuildArgument(Model):
     name: Text
+    """The name of an `ARG` in the Dockerfile."""
     value: str = Field(max_length=4096)
+    """The value of the build argument."""
 
 
 class Build(Model):
     dockerfile_config_map: Reference
-    """With the key `dockerfile`."""
+    """A ConfigMap that has the Dockerfile under the key `dockerfile`."""
     build_args: list[BuildArgument] = Field([], max_length=64)
-    """For the Dockerfile."""
+    """The build arguments that are passed to the Dockerfile."""
     secrets: list[Reference] = Field([], max_length=16)
-    """For the build, not for the registry."""
+    """Secrets that are available during the build. They are not used to log in to the registry."""
 
 
 class KernelMapping(Model):
@@ -63,15 +65,17 @@ class KernelMapping(Model):
             cel_rule("''.matches(self) in [true, false]", "must be an RE2 expression")
         ),
     )
-    """The kernel versions that this is for."""
+    """An RE2 regular expression for the kernel versions that this mapping applies to."""
     container_image: _KernelImage | None = None
-    """With a tag or digest. It may hold `$VARIABLE` or `${VARIABLE}`."""
+    """The image that holds the module, with a tag or a digest. It may contain variables of Kernel Module
+    Management, as `$VARIABLE` or `${VARIABLE}`.
+    """
     build: Build | None = None
-    """How to build the image in the cluster."""
+    """How Kernel Module Management builds the module's image in the cluster."""
     in_tree_modules_to_remove: list[Text] = Field([], max_length=32)
-    """Unloaded first."""
+    """In-tree kernel modules that are unloaded before the module is loaded."""
     registry_tls: RegistryTls | None = Field(None, alias="registryTLS")
-    """For this mapping's registry."""
+    """The TLS settings for the registry of this mapping's image."""
 
 
 class KernelModule(Model):
@@ -87,18 +91,22 @@ class KernelModule(Model):
     )
 
     module_name: Text = "xe"
-    """The module to load."""
+    """The name of the kernel module to load."""
     kernel_mappings: list[KernelMapping] = Field(min_length=1, max_length=64)
-    """Which image serves which kernels."""
+    """Which image provides the module for which kernel versions."""
     modules_loading_order: list[Text] = Field(
         [], max_length=32, json_schema_extra={"x-kubernetes-list-type": "set"}
     )
-    """The module, then those that it needs."""
+    """The module in `moduleName`, followed by the modules that it depends on."""
     firmware_path: Annotated[str, Field(max_length=1024)] | None = None
-    """A folder in the image."""
+    """The directory in the image that holds the module's firmware."""
     registry_tls: RegistryTls | None = Field(None, alias="registryTLS")
-    """For every mapping's registry."""
+    """The TLS settings for the registries of all kernel mappings."""
     version: LabelValue | None = None
-    """With it, a node changes its driver only once it has this as `gpuyard.dev/kernel-module-version`."""
+    """If this is set, a node changes its driver only once its label `gpuyard.dev/kernel-module-version` has
+    this value.
+    """
     timeout_seconds: Annotated[Seconds, Field(ge=1)] = 1800
-    """For KMM to unload a node's old driver, and to build and load the new one. Then the node fails."""
+    """How long Kernel Module Management may take to unload a node's old driver, and to build and load the new
+    one. After that, the node's maintenance fails.
+    """

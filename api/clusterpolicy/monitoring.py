@@ -1,4 +1,4 @@
-"""A ClusterPolicy's sections for metrics, and for the vendors' own monitoring daemons."""
+"""A ClusterPolicy's sections for Prometheus, for the agent's metrics, and for the vendors' exporters."""
 
 from typing import Literal
 
@@ -13,46 +13,57 @@ Restart = Literal["OnRecoveredDevice", "Always", "Disabled"]
 
 class Prometheus(Model):
     labels: Labels = Field({})
-    """For the objects, such as the `release` that kube-prometheus-stack selects."""
+    """Extra labels for the Services, the ServiceMonitors and the PrometheusRule, such as the `release` label
+    by which kube-prometheus-stack selects them.
+    """
     interval: str = Field("30s", max_length=16, pattern="^[1-9][0-9]*[smh]$")
-    """Between scrapes."""
+    """The time between two scrapes, such as `30s`."""
     alerts: bool = True
-    """Make a PrometheusRule too."""
+    """Also create a PrometheusRule with gpuyard's alerts."""
     runbook_url: str = Field(
         "docs/tasks/respond-to-alerts.md", max_length=512, pattern="^[^{}# ]+$", alias="runbookURL"
     )
-    """Where your copy of the runbook is. Each alert links to a section of it."""
+    """The URL of your copy of the runbook. Each alert links to its own section of that page."""
 
 
 class Metrics(Model):
     dcgm_names: bool | None = None
-    """Serve `DCGM_FI_*` from the agent. Unset is on, unless the policy deploys DCGM Exporter or the node's
-    mode is `none`."""
+    """Also serve NVIDIA GPUs' metrics from the agent under DCGM Exporter's names, `DCGM_FI_*`. If this is
+    unset they are served, unless the policy deploys DCGM Exporter or the node's mode is `none`.
+    """
     xpu_names: bool | None = None
-    """The same for `hw_*` and XPU Manager."""
+    """Also serve Intel GPUs' metrics from the agent under XPU Manager's names, `hw_*`. If this is unset they
+    are served, unless the policy deploys XPU Manager or the node's mode is `none`.
+    """
 
 
 class VendorDaemon(Model):
     image: Image | None = None
-    """It is deployed if this is set and `resourceMonitoring` is on."""
+    """The exporter's image. The exporter is deployed if this is set and `resourceMonitoring` is on."""
     restart_on_device_recovery: Restart = "OnRecoveredDevice"
-    """In `dra` mode, restart its pod for a usable GPU that it was started without. `Always` also does for
-    one that it has, and that went and came back."""
+    """When to restart the exporter's pod in `dra` mode. `OnRecoveredDevice` restarts it when a GPU that it
+    was started without becomes usable. `Always` also restarts it when a GPU that it already has goes away and
+    comes back.
+    """
     affinity: Affinity | None = None
-    """A core/v1 Affinity for its pods, which run only where the agent does."""
+    """A core/v1 Affinity for the exporter's pods. They run only on nodes that have an agent."""
+    config_map_override: NameOrEmpty | None = None
+    """A ConfigMap that replaces the exporter's configuration."""
 
 
 class DcgmExporter(VendorDaemon):
     config_map_override: NameOrEmpty | None = None
-    """A ConfigMap whose `metrics.csv` lists the fields to collect."""
+    """A ConfigMap whose key `metrics.csv` lists the fields that DCGM Exporter collects."""
 
 
 class XpuManager(VendorDaemon):
     log_level: int = Field(2, ge=0, le=3)
-    """From errors only to debug."""
+    """XPU Manager's log level: 0 is errors, 1 warnings, 2 info and 3 debug."""
     monitoring_resource: Literal["monitoring", "i915_monitoring", "xe_monitoring"] = "monitoring"
-    """What its pod requests in `dp` mode."""
+    """The extended resource through which XPU Manager's pod gets the GPUs in `dp` mode."""
     config_map_override: NameOrEmpty | None = None
-    """A ConfigMap with its `config.yaml`."""
+    """A ConfigMap whose key `config.yaml` replaces XPU Manager's generated configuration."""
     otlp: Otlp | None = None
-    """As `spec.otlp`, but only with `resourceMonitoring`. It needs no `image`."""
+    """Where telemetry is pushed, for policies that were written for Intel's operator. It has the fields and
+    the effect of `spec.otlp`, but only while `resourceMonitoring` is on. It needs no `image`.
+    """

@@ -1,4 +1,4 @@
-"""Where telemetry is pushed."""
+"""A ClusterPolicy's `otlp` section, which says where the agents push metrics and logs."""
 
 from typing import Self
 
@@ -29,9 +29,9 @@ _TRANSPORT_RULES = (
 
 class Header(Model):
     name: str = Field(max_length=256, pattern="^[!#$%&'*+.^_`|~0-9A-Za-z-]+$")
-    """An HTTP token."""
+    """The name of the header, which must be a valid HTTP token."""
     value_from: KeyReference
-    """The Secret that holds the whole value."""
+    """The key of a Secret that holds the header's whole value."""
 
 
 class Tls(Model):
@@ -46,24 +46,24 @@ class Tls(Model):
     )
 
     ca: KeyReference | None = None
-    """A ConfigMap with the authorities to trust."""
+    """The key of a ConfigMap that holds the certificate authorities to trust, in PEM."""
     client_cert_secret: Reference | None = None
-    """A Secret of type `kubernetes.io/tls`."""
+    """A Secret of type `kubernetes.io/tls` that holds the client certificate and its key."""
     server_name: NameOrEmpty | None = None
-    """Checked in place of the endpoint's host."""
+    """The name that the server's certificate must have, in place of the endpoint's host."""
     insecure_skip_verify: bool | None = None
-    """Encrypt, but trust any server. Not for gRPC."""
+    """Encrypt the connection, but do not verify the server's certificate. This is not available for gRPC."""
 
 
 class Transport(Model):
     model_config = ConfigDict(json_schema_extra=schema_extensions(*_TRANSPORT_RULES))
 
     endpoint: str = Field(max_length=2048)
-    """The scheme decides whether TLS is used."""
+    """The URL of the OTLP receiver. TLS is used if its scheme is `https`."""
     headers: list[Header] = Field([], max_length=16)
-    """Sent with every request."""
+    """Headers that are sent with every request, such as one for authorization."""
     tls: Tls | None = None
-    """For an `https://` endpoint."""
+    """The TLS settings for an `https://` endpoint."""
 
 
 class GrpcTransport(Transport):
@@ -93,9 +93,9 @@ class Otlp(Model):
     )
 
     http: Transport | None = None
-    """OTLP over HTTP."""
+    """Push with OTLP over HTTP. Set either this or `grpc`."""
     grpc: GrpcTransport | None = None
-    """OTLP over gRPC, with the same fields."""
+    """Push with OTLP over gRPC. It has the same fields as `http`. Set either this or `http`."""
 
     @property
     def protocol(self) -> str:
@@ -109,7 +109,7 @@ class Otlp(Model):
 
     @model_validator(mode="after")
     def _agents_could_start(self) -> Self:
-        """Another release's CRD may let in what the agent's flags refuse."""
+        """Reject settings that would keep the agents from starting. Another release's CRD may admit them."""
         if not (transport := self.grpc or self.http):
             raise ValueError("set exactly one of http and grpc")
         if flaw := endpoint_error(transport.endpoint):

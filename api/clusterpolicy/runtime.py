@@ -1,4 +1,4 @@
-"""A ClusterPolicy's `validation` and `runtime` sections."""
+"""A ClusterPolicy's `runtime` section."""
 
 from typing import Annotated, Literal
 
@@ -9,9 +9,9 @@ from gpuyard.api.fields import HostPath, Image, Labels, Model, cel_rule, schema_
 
 class RuntimePaths(Model):
     config: HostPath | None = None
-    """The file that is edited, if it is not the usual one."""
+    """The path on the node of the runtime's configuration file, if it is not the usual one."""
     socket: HostPath | None = None
-    """The same for its socket."""
+    """The path on the node of the runtime's socket, if it is not the usual one."""
 
 
 class Runtime(Model):
@@ -28,18 +28,24 @@ class Runtime(Model):
         list[Literal["containerd", "crio", "docker"]],
         Field(max_length=3, json_schema_extra={"x-kubernetes-list-type": "set"}),
     ] = Field([])
-    """Turn CDI on in those of these that run on a GPU node. Unset only checks it."""
+    """The container runtimes in which gpuyard turns CDI on, on the GPU nodes that run them. If this is unset,
+    gpuyard only checks that CDI is on.
+    """
     node_selector: Labels = Field({})
-    """Only on these nodes."""
+    """Configure the container runtimes only on the nodes that have these labels."""
     toolkit_image: Image | None = None
-    """NVIDIA's container toolkit. With it, the runtimes get the handlers and RuntimeClasses `nvidia`,
-    `nvidia-cdi` and `nvidia-legacy`."""
+    """The image of NVIDIA's container toolkit. If this is set, the runtimes get the handlers and
+    RuntimeClasses `nvidia`, `nvidia-cdi` and `nvidia-legacy`.
+    """
     toolkit_dir: HostPath = "/usr/local/nvidia"
-    """It is installed in `toolkit` under this."""
+    """The directory on the node in whose subdirectory `toolkit` the container toolkit is installed."""
     set_as_default: bool = False
-    """Make `nvidia` the default handler."""
+    """Make `nvidia` the container runtime's default handler. This needs `toolkitImage`."""
     legacy_hook: bool = False
-    """Give CRI-O the toolkit's prestart hook."""
+    """Install the container toolkit's prestart hook for CRI-O. This needs `toolkitImage`."""
     containerd: RuntimePaths = RuntimePaths()
+    """Where containerd's configuration file and socket are on the nodes."""
     crio: RuntimePaths = RuntimePaths()
+    """Where CRI-O's configuration file and socket are on the nodes."""
     docker: RuntimePaths = RuntimePaths()
+    """Where Docker's configuration file and socket are on the nodes."""

@@ -1,6 +1,6 @@
-"""A ClusterPolicy's spec. It has every field of Intel's policy, under the same names."""
+"""A ClusterPolicy's spec. It accepts every field of the policy of Intel's operator, under the same name."""
 
-from typing import Annotated, Literal
+from typing import Annotated, get_args
 
 from pydantic import ConfigDict, Field
 
@@ -26,8 +26,10 @@ from gpuyard.api.fields import (
     schema_extensions,
 )
 from gpuyard.api.modes import ByPath, MigStrategy, Mode
+from gpuyard.api.vendors import Vendor
 
-Vendor = Literal["nvidia", "intel"]
+UNUSED_FIELDS = ("dp.plugin", "dp.levelzero", "dra.image")
+"""These fields are accepted only so that a policy of Intel's operator applies. They never have an effect."""
 
 _LogLevel = Annotated[int, Field(ge=0, le=4)]
 
@@ -44,69 +46,85 @@ class IdFilter(Model):
     )
 
     allow_ids: list[DeviceId] = Field([], max_length=128, alias="allowIDs")
-    """Of this vendor's GPUs, offer only those with these PCI device IDs, such as `0x56c0`. In every mode."""
+    """Advertise only those of this vendor's GPUs that have one of these PCI device IDs, such as `0x56c0`.
+    This applies in every mode.
+    """
     deny_ids: list[DeviceId] = Field([], max_length=128, alias="denyIDs")
-    """Offer none with these IDs. Not together with `allowIDs`."""
+    """Do not advertise this vendor's GPUs that have one of these PCI device IDs. This cannot be combined with
+    `allowIDs`.
+    """
 
 
 class Nvidia(IdFilter):
     allow_mps: bool = Field(False, alias="allowMPS")
-    """Let claims ask for MPS, for which the controller runs a pod beside each. Turning it off ends no
-    daemon that runs."""
+    """Let claims request NVIDIA's Multi-Process Service (MPS). The controller runs an MPS daemon pod for each
+    such claim. Turning this off stops no daemon that is already running.
+    """
     mig_on_demand: bool = False
-    """In `dra` mode, offer every MIG placement of the GPUs that no layout has, and make each when it is
-    claimed. It needs the gate `DRAPartitionableDevices`."""
+    """In `dra` mode, advertise every possible MIG instance of the GPUs that no layout selects, and create an
+    instance when it is claimed. This needs the feature gate `DRAPartitionableDevices`.
+    """
     mig_strategy: MigStrategy = MigStrategy.SINGLE
-    """What MIG instances are offered as in `dp` mode."""
+    """How MIG instances are advertised in `dp` mode: `single` as `nvidia.com/gpu`, `mixed` as one resource
+    for each profile, or `none`.
+    """
     reset_for_mig_mode: bool = False
-    """When the agent cannot reset an idle GPU for a change of MIG mode, try again as a maintenance of its
-    node, which cordons the node and may evict that GPU's pods."""
+    """If the agent cannot reset an idle GPU to change its MIG mode, try again as a node maintenance, which
+    cordons the node and may evict that GPU's pods.
+    """
     mig_config_map: NameOrEmpty | None = None
-    """A ConfigMap whose `config.yaml`, in mig-parted's format, has more names for `nvidia.com/mig.config`."""
+    """A ConfigMap whose key `config.yaml` defines more values for the node label `nvidia.com/mig.config`, in
+    the format of NVIDIA's mig-parted.
+    """
 
 
 class DevicePlugin(IdFilter):
     by_path_mode: ByPath = ByPath.SINGLE
-    """What a container gets of `/dev/dri/by-path` in `dp` mode: its GPUs' entries, the folder, or none."""
+    """What a container with Intel GPUs gets of `/dev/dri/by-path` in `dp` mode: the entries of its own GPUs
+    (`single`), the whole directory (`all`), or nothing (`none`).
+    """
     log_level: _LogLevel = 1
-    """See `spec.logLevel`."""
+    """Raises the agent's log level above `spec.logLevel`, if it is set higher than its default."""
     affinity: Affinity | None = None
-    """A core/v1 Affinity for the agent, when `resourceRegistration` is `dp`."""
+    """A core/v1 Affinity for the agent's pods. It applies when `resourceRegistration` is `dp`."""
     plugin: Image | None = None
-    """The image of Intel's device plugin."""
+    """The image of Intel's device plugin. It is ignored, because gpuyard's agent replaces that plugin."""
     levelzero: Image | None = None
-    """An image that Intel no longer uses."""
+    """The image of a sidecar that Intel no longer uses. It is ignored."""
 
 
 class Dra(Model):
     log_level: _LogLevel = 0
-    """See `spec.logLevel`."""
+    """Raises the agent's log level above `spec.logLevel`, if it is set higher than its default."""
     pod_health_check: bool = True
-    """Restart an agent that is stuck, in any mode."""
+    """Give the agent's pods a liveness probe, so that a stuck agent is restarted. This applies in every mode.
+    """
     affinity: Affinity | None = None
-    """A core/v1 Affinity for the agent, when `resourceRegistration` is `dra`."""
+    """A core/v1 Affinity for the agent's pods. It applies when `resourceRegistration` is `dra`."""
     manage_binding: bool = False
-    """Bind a GPU to VFIO for a claim, and back afterwards. Also take back one that is `Orphaned`."""
+    """Let the agent bind a GPU to VFIO for a claim, and back to its host driver afterwards. The agent then
+    also rebinds a GPU that is `Orphaned`.
+    """
     orphan_after_seconds: int = Field(600, ge=1, le=30 * 86400)
-    """How long a GPU may be bound to VFIO, with no claim, before it counts as `Orphaned`."""
+    """How long a GPU may stay bound to VFIO with no claim before it counts as `Orphaned`."""
     image: Image | None = None
-    """The image of Intel's DRA driver."""
+    """The image of Intel's DRA driver. It is ignored, because gpuyard's agent replaces that driver."""
 
 
 class LocalQueue(Model):
     name: Name
-    """What a workload gives as `kueue.x-k8s.io/queue-name`."""
+    """The name of the LocalQueue, which a workload gives in its label `kueue.x-k8s.io/queue-name`."""
     namespace: NamespaceName
-    """It is not made for you."""
+    """The namespace of the LocalQueue, which must already exist."""
 
 
 class ClusterQueue(Model):
     name: Name
-    """The ClusterQueue's name."""
+    """The name of the ClusterQueue."""
     local_queues: list[LocalQueue] = Field(
         max_length=64, json_schema_extra=schema_extensions(keys=("namespace", "name"))
     )
-    """The LocalQueues that lead to it."""
+    """The LocalQueues that submit workloads to this ClusterQueue."""
 
 
 class Kueue(Model):
@@ -121,10 +139,14 @@ class Kueue(Model):
             keys=("name",),
         ),
     )
-    """ClusterQueues that share the GPUs equally. Earlier ones get the remainder."""
+    """The ClusterQueues that get equal shares of the cluster's GPUs. If the GPUs do not divide evenly, the
+    earlier queues get the remainder.
+    """
 
 
 class PolicySpec(Model):
+    """How gpuyard runs the cluster's GPUs."""
+
     model_config = ConfigDict(
         json_schema_extra=schema_extensions(
             cel_rule(
@@ -136,61 +158,83 @@ class PolicySpec(Model):
     )
 
     resource_registration: Mode
-    """How GPUs are offered: through DRA, through device plugins, or not at all, beside another stack.
-    The node label `gpuyard.dev/mode` overrides it."""
+    """How nodes advertise their GPUs: through DRA (`dra`), through device plugins (`dp`), or not at all
+    (`none`), which is for running beside a vendor's own stack. The node label `gpuyard.dev/mode` overrides
+    this for one node.
+    """
     vendors: list[Vendor] = Field(
-        ["nvidia", "intel"], min_length=1, max_length=16, json_schema_extra={"x-kubernetes-list-type": "set"}
+        list(get_args(Vendor)),
+        min_length=1,
+        max_length=16,
+        json_schema_extra={"x-kubernetes-list-type": "set"},
     )
-    """Whose GPUs are managed. Unset means all. The others' are left to their own stack."""
+    """The vendors whose GPUs gpuyard manages. If this is unset, it manages all. Other vendors' GPUs are left
+    to their own stack.
+    """
     node_selector: Labels = Field({})
-    """Where the agent runs. Labels that depend on a loaded driver are left out."""
+    """The labels that a node must have to run the agent. Labels that exist only while a GPU driver is loaded
+    are ignored.
+    """
     tolerations: list[Toleration] = Field([], max_length=64)
-    """A list of core/v1 Toleration for the agent. Unset tolerates every taint. `NoExecute` is always
-    tolerated, since evicted pods need the agent to end."""
+    """A list of core/v1 Tolerations for the agent's pods. If this is unset, they tolerate every taint. They
+    always tolerate `NoExecute`, because evicted pods need the agent in order to terminate.
+    """
     pull_secret: Reference | None = None
-    """For the agent's image, after the installation's own."""
+    """An image pull Secret for the agent and the other pods that the controller creates, in addition to the
+    chart's `imagePullSecrets`.
+    """
     log_level: _LogLevel = 2
-    """0 is warnings, 1 and 2 info, 3 and 4 debug. `dp.logLevel` and `dra.logLevel` raise it where they are
-    above their defaults."""
+    """The agent's log level: 0 is warnings, 1 and 2 are info, and 3 and 4 are debug. `dp.logLevel` and
+    `dra.logLevel` raise it if they are set higher than their defaults.
+    """
     use_nfd_labeling: bool = Field(False, alias="useNFDLabeling")
-    """Make a NodeFeatureRule, and run the agent only where NFD finds a GPU on the bus."""
+    """Create a NodeFeatureRule, and run the agent only on the nodes where Node Feature Discovery finds a GPU
+    on the PCI bus.
+    """
     resource_monitoring: bool = False
-    """In `dp` mode, offer the monitoring resources. It is also needed for `prometheusIntegration`, `xpu`
-    and `dcgmExporter`."""
+    """In `dp` mode, advertise the extended resources that give a monitoring pod every GPU.
+    `prometheusIntegration`, `xpu` and `dcgmExporter` also need this to be on.
+    """
     prometheus_integration: bool = False
-    """Make ServiceMonitors and alerts for the Prometheus Operator."""
+    """Create ServiceMonitors and alerts for the Prometheus Operator. This needs `resourceMonitoring`."""
     prometheus: Prometheus = Prometheus()
-    """Settings for `prometheusIntegration`."""
+    """Settings for the objects that `prometheusIntegration` creates."""
     enable_kueue: bool = False
-    """Make the queues in `kueue`."""
+    """Create the Kueue queues that `spec.kueue` lists."""
     kueue: Kueue = Kueue()
-    """Settings for `enableKueue`."""
+    """The Kueue queues that `enableKueue` creates."""
     inventory: Inventory = Inventory()
-    """Labels, annotations, history and export."""
+    """Settings for node labels, pod annotations, the history of the GPUs, and the export of their serial
+    numbers.
+    """
     nvidia: Nvidia = Nvidia()
-    """For NVIDIA's GPUs."""
+    """Settings that apply only to NVIDIA GPUs."""
     dp: DevicePlugin = DevicePlugin()
-    """The filters and `byPathMode` are for Intel's GPUs only."""
+    """Settings under the names that Intel's operator uses for its device plugin. The device ID filters and
+    `byPathMode` apply only to Intel GPUs.
+    """
     dra: Dra = Dra()
-    """The fields of Intel's DRA section."""
+    """Settings under the names that Intel's operator uses for its DRA driver. They apply to every vendor's
+    GPUs.
+    """
     health: Health = Health()
-    """When a GPU is unhealthy, and what follows."""
+    """When a GPU counts as unhealthy, and what happens then."""
     disruption: Disruption = Disruption()
-    """The one budget for maintenance, and for evictions that nobody has asked for by name."""
+    """The one disruption budget that node maintenance and automatic evictions share."""
     validation: Validation = Validation()
-    """Tests of each node's GPUs from a pod."""
+    """Settings for the pod that tests each node's GPUs."""
     runtime: Runtime = Runtime()
-    """The nodes' container runtimes."""
+    """Whether and how gpuyard configures the nodes' container runtimes."""
     metrics: Metrics = Metrics()
-    """The agent's."""
+    """Which vendors' metric names the agent serves in addition to its own."""
     otlp: Otlp | None = None
-    """Where the agents push metrics and logs."""
+    """The OpenTelemetry (OTLP) receiver to which the agents push metrics and logs."""
     dcgm_exporter: DcgmExporter = DcgmExporter()
-    """NVIDIA's DCGM Exporter."""
+    """Settings for deploying NVIDIA's DCGM Exporter."""
     xpu: XpuManager = XpuManager()
-    """Intel's XPU Manager."""
+    """Settings for deploying Intel's XPU Manager."""
     kernel_module: KernelModule | None = None
-    """An out-of-tree Intel driver."""
+    """An out-of-tree Intel GPU driver, which Kernel Module Management (KMM) loads on the nodes."""
 
     @property
     def id_filters(self) -> dict[Vendor, IdFilter]:
@@ -198,9 +242,15 @@ class PolicySpec(Model):
 
     @property
     def agent_log_level(self) -> int:
-        """The API server stores a default as if it had been set, so a default must raise nothing."""
-        raised = (part.log_level for part in (self.dp, self.dra) if part.log_level > type(part)().log_level)
-        return max([self.log_level, *raised])
+        """The agent's log level, from the three fields that can set it.
+
+        The API server stores a default as if the user had set it, so a default must not raise the level.
+        """
+        level = self.log_level
+        for section, defaults in ((self.dp, DevicePlugin()), (self.dra, Dra())):
+            if section.log_level > defaults.log_level:
+                level = max(level, section.log_level)
+        return level
 
     @property
     def by_path_modes(self) -> dict[Vendor, ByPath]:
@@ -208,6 +258,7 @@ class PolicySpec(Model):
 
     @property
     def effective_otlp(self) -> Otlp | None:
+        """The OTLP settings that apply, from either of the two fields that can hold them."""
         return self.otlp or (self.xpu.otlp if self.resource_monitoring else None)
 
     @property
@@ -233,5 +284,5 @@ class PolicySpec(Model):
 
     @property
     def affinity(self) -> Affinity | None:
-        """One DaemonSet serves both modes, so only one of the two can hold."""
+        """The agent's affinity. One DaemonSet serves both modes, so only the policy's own mode decides."""
         return {Mode.DP: self.dp.affinity, Mode.DRA: self.dra.affinity}.get(self.resource_registration)

@@ -1,4 +1,4 @@
-"""A ClusterPolicy's status."""
+"""The models of a ClusterPolicy's status."""
 
 from typing import Annotated
 
@@ -14,40 +14,50 @@ _Message = Annotated[str, Field(max_length=MAX_MESSAGE)]
 
 class Agents(Model):
     desired: int
-    """Nodes that should have an agent."""
+    """The number of nodes that should run an agent."""
     ready: int
-    """Nodes with a ready one."""
+    """The number of nodes whose agent is ready."""
     updated: int
-    """Nodes with one that has the current settings."""
+    """The number of nodes whose agent has the current settings."""
 
 
 class IgnoredField(Model):
     field: Annotated[str, Field(max_length=1024)]
-    """Its path."""
+    """The path of the field, such as `spec.dp.plugin`."""
     reason: _Message
-    """Why it does nothing."""
+    """Why the field has no effect."""
 
 
 class PolicyStatus(Model):
+    """What the controller has done for this policy, and what needs attention."""
+
     observed_generation: int = 0
-    """The generation of the spec that the rest describes."""
+    """The `metadata.generation` that this status describes."""
     conditions: Conditions = Field([])
-    """A list of meta/v1 Condition."""
+    """A list of meta/v1 Conditions. `Ready` says whether pods can get GPUs, and each other condition reports
+    on one feature.
+    """
     namespace: Text | None = None
-    """The controller's, where `kubectl gpu` finds it."""
+    """The namespace of the controller, from which `kubectl gpu` learns where to find it."""
     image: Annotated[str, Field(max_length=1024)] | None = None
-    """That of a validation pod."""
+    """The image that validation pods run."""
     agents: Agents | None = None
-    """The DaemonSet's counts."""
+    """The pod counts of the agent's DaemonSet."""
     dra_status: Text | None = None
-    """Ready and existing agents in `dra` mode, as `3/4`, or `N/A`."""
+    """The number of ready agents and of all agents on nodes in `dra` mode, such as `3/4`. It is `N/A` if that
+    mode is not in use.
+    """
     device_plugin_status: Text | None = None
-    """The same for `dp` mode."""
+    """The number of ready agents and of all agents on nodes in `dp` mode, such as `3/4`. It is `N/A` if that
+    mode is not in use.
+    """
     kmm_status: Text | None = None
-    """Nodes with and wanting `kernelModule`, as `3/4`, or `N/A` or `Removing`."""
+    """The number of nodes that have loaded `spec.kernelModule` and of those that should, such as `3/4`. It
+    can also be `N/A` or `Removing`.
+    """
     gpus: int | None = None
-    """How many are on offer, free or not."""
+    """The number of GPUs that the nodes advertise, whether they are free or in use."""
     ignored_fields: list[IgnoredField] = Field([], max_length=MAX_ITEMS)
-    """The fields that are set and have no effect."""
+    """The fields of the spec that are set but have no effect."""
     errors: list[_Message] = Field([], max_length=MAX_ITEMS)
     """The message of each condition that needs attention."""

@@ -36,43 +36,55 @@ class Requirement(Model):
     )
 
     key: LabelKey
-    """A label of the PhysicalGPU."""
+    """The key of a PhysicalGPU label."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
-    """As in any label selector."""
+    """How the label is compared with `values`, as in any Kubernetes label selector."""
     values: Annotated[list[LabelValue], Field(max_length=1024)] | None = None
-    """For `In` and `NotIn`."""
+    """The label values to compare with. `In` and `NotIn` need them, and the other operators take none."""
 
 
 class Selector(Model):
     match_labels: Labels | None = None
-    """Each acts as `In` with one value."""
+    """Labels that a PhysicalGPU must have, each with exactly this value."""
     match_expressions: Annotated[list[Requirement], Field(max_length=32)] | None = None
-    """All of them must hold, and `matchLabels` too."""
+    """Requirements that a PhysicalGPU's labels must all meet, in addition to `matchLabels`."""
 
 
 class Filter(Model):
     allow: _Names | None = None
-    """Only these. Empty or unset is all."""
+    """The only names that get a DeviceClass. An empty or unset list allows every name."""
     deny: _Names | None = None
-    """Not these, even if they are allowed."""
+    """The names that get no DeviceClass, even if `allow` lists them."""
 
 
 class ClassSpec(Model):
+    """Which GPUs are in the class, and which of their partitions and sharing modes get a DeviceClass."""
+
     selector: Selector | None = None
-    """Picks PhysicalGPUs by their labels. Empty or unset is all but the integrated ones."""
+    """Selects PhysicalGPUs by their labels. An empty or unset selector selects every GPU except the
+    integrated ones.
+    """
     partition_filter: Filter | None = None
-    """The profiles that get a DeviceClass, named as in a PhysicalGPU's `partitionSupport.profiles`."""
+    """Limits which partition profiles get a DeviceClass. Profiles are named as in a PhysicalGPU's
+    `partitionSupport.profiles`.
+    """
     sharing_filter: Filter | None = None
-    """The same for the modes in its `gpuyard.dev/sharing.*` labels: `time-slicing` and `mps`."""
+    """Limits which sharing modes get a DeviceClass. The modes are `time-slicing` and `mps`, as in a
+    PhysicalGPU's `gpuyard.dev/sharing.*` labels.
+    """
 
 
 class ClassStatus(Model):
+    """How many GPUs are in the class, and which DeviceClasses were generated for it."""
+
     matching_count: int | None = Field(None, alias="matchingPhysicalGPUCount")
-    """How many the selector matches, in whatever state."""
+    """The number of PhysicalGPUs that the selector matches, whatever their state."""
     device_class_names: Annotated[list[Text], Field(max_length=MAX_DEVICE_CLASSES)] | None = None
-    """All that were generated for it."""
+    """The names of the DeviceClasses that were generated for this GPUClass."""
     conditions: Conditions = Field([])
-    """`Ready`, with the reason `Reconciled` or `Failed`. It says nothing of any GPU."""
+    """The condition `Ready` says whether the DeviceClasses are up to date, with the reason `Reconciled` or
+    `Failed`. It says nothing about the health of any GPU.
+    """
 
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
@@ -86,7 +98,7 @@ _COLUMNS = (
 
 def definition() -> Json:
     schema = {
-        "description": "A pool of PhysicalGPUs, for which DeviceClasses are generated.",
+        "description": "A pool of PhysicalGPUs, selected by label, for which DeviceClasses are generated.",
         "type": "object",
         **schema_extensions(SHORT_NAME_RULE),
         "properties": {"spec": openapi(ClassSpec), "status": openapi(ClassStatus)},

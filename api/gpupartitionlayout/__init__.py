@@ -1,0 +1,1 @@
+"""GPUPartitionLayout: how the GPUs of some nodes are partitioned and shared."""

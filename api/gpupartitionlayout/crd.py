@@ -4,7 +4,6 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from gpuyard.api.clusterpolicy.spec import Vendor
 from gpuyard.api.fields import (
     Conditions,
     DeviceId,
@@ -19,6 +18,7 @@ from gpuyard.api.gpupartitionlayout.names import KIND, PLURAL
 from gpuyard.api.json_types import Json
 from gpuyard.api.limits import MAX_SHARES
 from gpuyard.api.schema import cluster_resource, resource_schema
+from gpuyard.api.vendors import Vendor
 
 MAX_LISTED = 256
 
@@ -48,9 +48,11 @@ class Sharing(Model):
     )
 
     shares: Annotated[int, Field(ge=2, le=MAX_SHARES)] | None = None
-    """How many claims can have each device at once."""
+    """Share by count: the number of claims that can use each device at the same time."""
     memory_mib: Annotated[int, Field(ge=1, le=2**24)] | None = Field(None, alias="memoryMiB")
-    """Share by memory. A claim that names no amount gets this much, and a replica always does."""
+    """Share by memory: the MiB that a claim gets if it requests no amount. Where a shared device is
+    advertised as replicas, each replica always gets this amount.
+    """
 
 
 class GpuGroup(Model):
@@ -73,55 +75,70 @@ class GpuGroup(Model):
     )
 
     vendor: Vendor | None = None
-    """Only this vendor's cards."""
+    """Select only this vendor's GPUs."""
     indexes: Annotated[list[Annotated[int, Field(ge=0, le=127)]], Field(max_length=128)] | None = None
-    """Only the cards at these places among their vendor's, in PCI order from 0."""
+    """Select only the GPUs with these indexes. Each vendor's GPUs on a node are numbered from 0, in PCI
+    order.
+    """
     slots: Annotated[list[PciAddress], Field(max_length=128)] | None = None
-    """Only those at these PCI addresses."""
+    """Select only the GPUs at these PCI addresses."""
     device_ids: Annotated[list[DeviceId], Field(max_length=128)] | None = Field(None, alias="deviceIDs")
-    """Only those with these PCI device IDs, such as `0x2330`."""
+    """Select only the GPUs with these PCI device IDs, such as `0x2330`."""
     mig_profiles: _Profiles | None = None
-    """For NVIDIA's cards: how many of each. Empty turns MIG on, with no instance."""
+    """The number of MIG instances of each profile to create on each selected NVIDIA GPU. An empty map turns
+    MIG on and creates no instance.
+    """
     virtual_functions: Annotated[int, Field(ge=1, le=255)] | None = None
-    """For Intel's cards: how many."""
+    """The number of SR-IOV virtual functions to create on each selected Intel GPU."""
     whole: bool | None = None
-    """MIG off, and no virtual function."""
+    """Keep each selected GPU unpartitioned, with MIG off and no virtual functions."""
     sharing: Sharing | None = None
-    """Of the card, or of each of its partitions. By itself, it leaves the partitions as they are."""
+    """Let several claims use each selected GPU, or each of its partitions. A group that sets only `sharing`
+    leaves the existing partitions as they are.
+    """
     passthrough: bool | None = None
-    """Offer the card, or its virtual functions, only through VFIO. It needs `dra.manageBinding`."""
+    """Advertise each selected GPU, or its virtual functions, only for passthrough with VFIO. This needs
+    `dra.manageBinding` in the ClusterPolicy.
+    """
 
 
 class LayoutSpec(Model):
+    """Which GPUs the layout applies to, and how they are to be partitioned and shared."""
+
     node_selector: Labels
-    """The labels that a node must have. Empty selects every node."""
+    """The labels that a node must have for this layout to apply. An empty map selects every node."""
     gpus: list[GpuGroup] = Field(min_length=1, max_length=16)
-    """A card follows the first group that selects it. One that none selects is left alone."""
+    """Groups of GPUs, each with the partitions that its GPUs should have. A GPU follows the first group that
+    selects it, and a GPU that no group selects is left alone.
+    """
 
 
 class GpuStep(Model):
     node: Text
-    """Where it is."""
+    """The name of the GPU's node."""
     slot: Text
-    """Its PCI address."""
+    """The GPU's PCI address."""
     step: Text
-    """`Settled`, `Partitioning`, `Resetting`, `Blocked`, `ModeChangePending`, `Impossible`, `Failing` or
-    `Waiting`."""
+    """How far the GPU is in following the layout: `Settled`, `Partitioning`, `Resetting`, `Blocked`,
+    `ModeChangePending`, `Impossible`, `Failing` or `Waiting`.
+    """
     message: Annotated[str, Field(max_length=1024)] | None = None
-    """What blocks it."""
+    """What keeps the GPU from following the layout."""
 
 
 class LayoutStatus(Model):
+    """How far the selected GPUs are in following the layout."""
+
     observed_generation: int = 0
-    """The generation of the spec that the rest describes."""
+    """The `metadata.generation` that this status describes."""
     conditions: Conditions = Field([])
-    """`Ready`."""
+    """The condition `Ready` is true once every selected GPU is partitioned as the layout asks."""
     selected: int | None = None
-    """How many cards follow this layout."""
+    """The number of GPUs that this layout applies to."""
     settled: int | None = None
-    """How many of those have its shape."""
+    """The number of selected GPUs that are partitioned as the layout asks."""
     gpus: list[GpuStep] = Field([], max_length=MAX_LISTED)
-    """Those that are not settled come first."""
+    """The progress of each selected GPU, for 256 GPUs at most. GPUs that are not settled come first."""
 
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
@@ -135,7 +152,7 @@ _COLUMNS = (
 
 
 def definition() -> Json:
-    about = "How some nodes' GPUs are partitioned and shared. Its partitions outlive it."
+    about = "Says how the GPUs of some nodes are partitioned and shared. Deleting it keeps the partitions."
     schema = resource_schema(about, LayoutSpec, LayoutStatus)
     names = {"kind": KIND, "plural": PLURAL, "shortNames": ["gpulayout"]}
     return cluster_resource(names, schema, _COLUMNS, [("Message", "string", f"{_READY}.message")])

@@ -1,1 +1,1 @@
-"""The PhysicalGPU resource. The agent imports only `names` and `facts`, which need no pydantic."""
+"""PhysicalGPU: one PCI slot of one node. The agent imports only `names`, which needs no pydantic."""

@@ -1,4 +1,4 @@
-"""The CustomResourceDefinition, from the models."""
+"""The CustomResourceDefinition of a PhysicalGPU."""
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import KIND, PLURAL
@@ -35,7 +35,7 @@ _SELECTABLE = (
 
 def definition() -> Json:
     schema = {
-        "description": "One PCI slot of one node, and the GPU in it. It names no pod or claim.",
+        "description": "One PCI slot of one node, and the GPU in it. A PhysicalGPU names no pod or claim.",
         "type": "object",
         "properties": {"spec": {"type": "object"}, "status": openapi(PhysicalGpuStatus)},
     }

@@ -1,4 +1,4 @@
-"""What a PhysicalGPU is called, and the words in its status."""
+"""The names, labels and status values of a PhysicalGPU."""
 
 import hashlib
 import re
@@ -10,13 +10,16 @@ KIND, PLURAL = "PhysicalGPU", "physicalgpus"
 AGENT_FIELD_MANAGER, CONTROLLER_FIELD_MANAGER = "gpu-node-agent", "gpu-controller"
 
 NODE_KEY = f"{DOMAIN}/node"
-"""An annotation that never changes, and a label too where the name fits one."""
+"""The annotation that names the GPU's node and never changes. It is also a label, if the name fits one."""
 PORT_ANNOTATION = f"{DOMAIN}/journal-port"
-"""Set by an agent that runs on the host, and so has no pod to be found by."""
+"""The port of an agent that runs directly on its host, and so has no pod through which to find it."""
 EXCLUDE_LABEL = f"{DOMAIN}/exclude"
-"""With `true`, an administrator takes the card out of our hands."""
+"""An administrator sets this label to `true` to stop gpuyard from managing the GPU."""
 
-_MAX_NODE = 230
+MAX_PROFILES = 64
+"""The most partition profiles, and the most instances, that a status lists."""
+
+_MAX_NODE_NAME = 230
 
 
 class Phase(StrEnum):
@@ -53,10 +56,11 @@ class ConditionType(StrEnum):
     IN_USE = "InUse"
     CORDONED = "Cordoned"
     MANAGED = "Managed"
-    """The controller's. The others are the agent's."""
+    """The controller writes this condition. The agent writes all the others."""
 
 
 def object_name(node: str, address: str) -> str:
-    if len(node) > _MAX_NODE:
+    """Return the name of the PhysicalGPU at a PCI address. A very long node name is cut and hashed."""
+    if len(node) > _MAX_NODE_NAME:
         node = f"{node[:200].rstrip('-.')}-{hashlib.sha256(node.encode()).hexdigest()[:10]}"
     return f"{node}-{re.sub('[:.]', '-', address)}"

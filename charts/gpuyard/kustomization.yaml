@@ -1,4 +1,4 @@
-# Only the CRDs, for deploy/: Kustomize reads no file outside a base.
+# This base gives the CRDs to deploy/, because Kustomize reads no file outside a base.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,6 @@
-# values.schema.json says what each of these means, and so does docs/reference/chart-values.md.
+# values.schema.json describes every value, and so does docs/reference/chart-values.md.
+
+# The one image that the controller, the agents and the Helm hooks run.
 image:
   repository: gpuyard
   tag: ""
@@ -6,12 +8,14 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# The ClusterPolicy that the chart creates. `kubectl explain gpupolicy.spec` describes its fields.
 policy:
   create: true
   name: default
   spec:
     resourceRegistration: dra
 
+# Facts about the GPU nodes. They apply under any ClusterPolicy.
 agent:
   kubeletRoot: /var/lib/kubelet
   devicePluginDir: ""
@@ -23,6 +27,7 @@ agent:
   resources:
     requests: {cpu: 10m, memory: 128Mi}
 
+# The controller's Deployment. The Helm hooks are scheduled in the same way.
 controller:
   replicas: 1
   logLevel: info
@@ -34,6 +39,7 @@ controller:
   resources:
     requests: {cpu: 10m, memory: 192Mi}
 
+# Where the history of the GPUs and their pods is stored: SQLite with a backup, SQLite on a volume, or PostgreSQL.
 history:
   backup:
     enabled: true
@@ -46,6 +52,7 @@ history:
     secret: ""
     key: uri
 
+# How the agent reaches the driver when it only observes beside NVIDIA's own stack, in the mode `none`.
 driverAccess:
   runtimeClassName: ""
   gpuDraEnabled: false
@@ -56,22 +63,27 @@ driverAccess:
   additionalVolumeMounts: []
   extraEnv: []
 
+# Grafana dashboards, in a ConfigMap for Grafana's sidecar.
 dashboards:
   enabled: false
   namespace: ""
   labels:
     grafana_dashboard: "1"
 
+# The labels that the controller puts on the release's namespace.
 namespaceLabels:
   adminAccess: true
   podSecurity: true
 
+# GKE admits pods of a system priority class only into a namespace that has a ResourceQuota for that class.
 priorityQuota: true
 
+# On OpenShift, the agent and the vendors' exporters need a SecurityContextConstraints.
 openshift:
   enabled: false
   scc: privileged
 
+# This chart installs neither Node Feature Discovery nor Kueue. `install: true` fails, and prints the command that does.
 nfd:
   install: false
 kueue:

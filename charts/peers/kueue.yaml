@@ -3,7 +3,7 @@ managerConfig:
   controllerManagerConfigYaml: |-
     apiVersion: config.kueue.x-k8s.io/v1beta2
     kind: Configuration
-    # The ports that the chart's pod and Services expect.
+    # These are the ports that the chart's pod and Services expect.
     health: {healthProbeBindAddress: ":8081"}
     metrics: {bindAddress: ":8443"}
     webhook: {port: 9443}
@@ -11,6 +11,6 @@ managerConfig:
       frameworks: [batch/job, pod, deployment, statefulset]
     resources:
       deviceClassMappings:
-      # A GPU is in its vendor's class and in gpu.gpuyard.dev, and can count under only one name.
+      # A GPU is in its vendor's class and in gpu.gpuyard.dev, but may count under only one name.
       - name: gpuyard.dev/gpu
         deviceClassNames: [gpu.gpuyard.dev, gpu.intel.com, gpu.nvidia.com]

@@ -1,5 +1,5 @@
 # Values for Node Feature Discovery's own chart.
 worker:
-  # GPU nodes are often tainted, and one that NFD does not label gets no agent.
+  # GPU nodes are often tainted, and a node that NFD does not label gets no agent.
   tolerations:
     - operator: Exists

@@ -1,4 +1,5 @@
-# Two MIG instances on one card. It needs nvidia.migOnDemand, or a layout that has them.
+# Claims two MIG instances on one GPU.
+# The ClusterPolicy needs `nvidia.migOnDemand: true`, or a GPUPartitionLayout must have created the instances.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaim
 metadata:

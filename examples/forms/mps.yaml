@@ -1,4 +1,4 @@
-# A GPU behind an MPS daemon that gives each of the pod's processes half of its threads and 10 GiB.
+# Claims a GPU behind an MPS daemon that gives each of the pod's processes half of its threads and 10 GiB.
 # The ClusterPolicy needs `nvidia.allowMPS: true`.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaim

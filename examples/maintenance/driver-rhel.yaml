@@ -1,5 +1,5 @@
-# NVIDIA's driver for RHEL nodes that reach only a mirror, with module parameters and the host's OFED.
-# First make its three ConfigMaps in the controller's namespace:
+# Installs NVIDIA's driver on RHEL nodes that reach only a mirror, with module parameters and the host's OFED.
+# First create its three ConfigMaps in the controller's namespace:
 #   kubectl -n gpuyard create configmap rhel-mirror --from-file=mirror.repo
 #   kubectl -n gpuyard create configmap mirror-ca --from-file=mirror.pem
 #   kubectl -n gpuyard create configmap nvidia-parameters --from-literal=nvidia.conf=NVreg_RestrictProfilingToAdminUsers=0

@@ -1,4 +1,4 @@
-# NVIDIA's driver for the nodes labelled pool=h100. Change `version` to upgrade, and back to roll back.
+# Installs NVIDIA's driver on the nodes labelled pool=h100. Change `version` to upgrade or to roll back.
 apiVersion: gpuyard.dev/v1alpha1
 kind: GPUDriver
 metadata:

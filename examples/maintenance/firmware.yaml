@@ -1,4 +1,4 @@
-# Flash every Flex 170: one node, and the rest once holdAfterCanary is set to false.
+# Updates the firmware of every Flex 170. One node goes first, and the rest follow once holdAfterCanary is false.
 apiVersion: gpuyard.dev/v1alpha1
 kind: GPUFirmwareUpdate
 metadata:

@@ -1,4 +1,4 @@
-# List the H100s that need a reset. None gets one before `kubectl gpu recovery approve`.
+# Lists the H100s that need a reset. No GPU is reset until you run `kubectl gpu recovery approve`.
 apiVersion: gpuyard.dev/v1alpha1
 kind: GPURecoveryPlan
 metadata:

@@ -1,4 +1,5 @@
-# Extended resources such as nvidia.com/gpu, on one pool of nodes, without their integrated GPUs.
+# Advertises the GPUs of one pool of nodes as extended resources, such as nvidia.com/gpu.
+# The nodes' integrated GPUs are left out.
 apiVersion: gpuyard.dev/v1alpha1
 kind: ClusterPolicy
 metadata:

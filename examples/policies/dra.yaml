@@ -1,4 +1,4 @@
-# Both vendors' GPUs, through DRA, on every Linux node.
+# Advertises every vendor's GPUs through DRA, on every Linux node.
 apiVersion: gpuyard.dev/v1alpha1
 kind: ClusterPolicy
 metadata:

@@ -1,4 +1,4 @@
-# Pods leave unhealthy GPUs, on few nodes at a time, and telemetry goes to a gateway.
+# Evicts pods from unhealthy GPUs, on a few nodes at a time, and pushes telemetry to an OTLP receiver.
 apiVersion: gpuyard.dev/v1alpha1
 kind: ClusterPolicy
 metadata:

@@ -1,4 +1,4 @@
-# Serials go to four places at once. The Secrets are in the controller's namespace.
+# Exports the GPUs' serial numbers to four destinations. The Secrets must be in the controller's namespace.
 apiVersion: gpuyard.dev/v1alpha1
 kind: ClusterPolicy
 metadata:

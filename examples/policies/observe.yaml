@@ -1,4 +1,5 @@
-# Beside a vendor's own stack. Label a node gpuyard.dev/mode=dra to move it over.
+# Only observes the GPUs, while a vendor's own stack gives them to pods.
+# To move a node over to gpuyard, label it gpuyard.dev/mode=dra.
 apiVersion: gpuyard.dev/v1alpha1
 kind: ClusterPolicy
 metadata:

@@ -1,4 +1,4 @@
-{{/* A ServiceAccount and its ClusterRole. It takes name, namespace, rules and, for a hook, annotations. */}}
+{{/* Renders a ServiceAccount with its ClusterRole. The arguments are name, namespace, rules and, for a hook, annotations. */}}
 {{- define "gpuyard.account" -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -25,7 +25,7 @@ subjects:
   - {kind: ServiceAccount, name: {{ .name }}, namespace: {{ .namespace | quote }}}
 {{- end }}
 
-{{/* A Role in one namespace for some of our accounts. It takes name, in, namespace, accounts, rules and, for a hook, annotations. */}}
+{{/* Renders a Role in the namespace `in`, bound to `accounts` of `namespace`. It also takes name, rules and, for a hook, annotations. */}}
 {{- define "gpuyard.role" -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -2,9 +2,9 @@
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
-{{/* What the controller's pod and the hooks' have in common. They meet the restricted Pod Security level. */}}
+{{/* The fields that the pods of the controller and of the hooks share. These pods meet the restricted Pod Security level. */}}
 {{- define "gpuyard.pod" -}}
-# No user ID: the image has one, and OpenShift assigns its own.
+# No user ID is set, because the image has one and OpenShift assigns its own.
 securityContext:
   runAsNonRoot: true
   seccompProfile: {type: RuntimeDefault}
@@ -20,7 +20,7 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}
 {{- if not .Values.controller.affinity }}
-# Whoever takes over a node has the tokens of its pods, and tenants' code runs on the GPU nodes.
+# Prefer nodes without GPUs. Tenants' code runs on GPU nodes, and whoever takes over a node gets its pods' tokens.
 affinity:
   nodeAffinity:
     preferredDuringSchedulingIgnoredDuringExecution:

@@ -1,10 +1,10 @@
 {{/*
-The policy that an install or upgrade applies, as JSON. An upgrade must not undo a `kubectl patch`, which may have
-paused all maintenance or changed the fleet's mode. So a field whose chart value is the same as last time stays as it
-is in the cluster.
+Renders, as JSON, the policy that an install or upgrade applies.
+An upgrade must not undo a `kubectl patch`, which may have paused all maintenance or changed the fleet's mode.
+So a field whose chart value is the same as last time stays as it is in the cluster.
 
   spec     is what to apply.
-  kept     lists the fields in which that differs from the values.
+  kept     lists the fields in which that spec differs from the values.
   changed  lists the fields that the cluster has and this upgrade changes, each as a list of keys.
 */}}
 {{- define "gpuyard.policy" }}
@@ -50,7 +50,7 @@ is in the cluster.
 {{- else if ne (toJson $wanted) (toJson $live) }}
   {{- $keep := eq (toJson $wanted) (toJson $before) }}
   {{- if not $.recorded }}
-    {{- /* The chart once kept no record. Then a field was patched if it is not Helm's and is no default. */}}
+    {{- /* An older chart recorded no values. A field then counts as patched if Helm does not manage it and it is not the default. */}}
     {{- $keep = and (hasKey $.live $key) (not (hasKey $helmFields $field)) (ne (toJson $live) (toJson $schema.default)) }}
   {{- end }}
   {{- if not $keep }}
@@ -71,7 +71,7 @@ is in the cluster.
 {{- end }}
 {{- end }}
 
-{{/* Is empty if the second value is the first with at most further keys, such as the API server's defaults. */}}
+{{/* Renders nothing if the second value equals the first, apart from extra keys such as the API server's defaults. */}}
 {{- define "gpuyard.differences" }}
 {{- $wanted := index . 0 }}
 {{- $live := index . 1 }}
@@ -85,11 +85,11 @@ is in the cluster.
 {{- end }}
 {{- end }}
 
-{{/* For NOTES.txt. */}}
+{{/* Renders the paragraph of NOTES.txt that lists the patched fields which an upgrade kept. */}}
 {{- define "gpuyard.keptPatches" }}
 {{- with (include "gpuyard.policy" . | fromJson).kept }}
 
-These fields of the policy were changed in the cluster, and stay so until their chart values change:
+These fields of the policy were changed in the cluster. They keep that value until you change their chart value:
 {{ range . }}
   policy.spec.{{ . }}
 {{- end }}

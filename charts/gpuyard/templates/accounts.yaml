@@ -20,7 +20,7 @@
 - apiGroups: [gpuyard.dev]
   resources: [gpuclasses, gpucordons, gpupartitionlayouts]
   verbs: [list, watch]
-# To check who asks for its journal.
+# The agent checks who is asking for its journal.
 - apiGroups: [authentication.k8s.io]
   resources: [tokenreviews]
   verbs: [create]
@@ -79,7 +79,7 @@
   resources: [configmaps]
   resourceNames: [{{ base .Values.kueue.configMap | quote }}]
   verbs: [list, watch]
-# To tell whether the history can have a volume.
+# The controller checks whether the history's backup can have a volume.
 - apiGroups: [storage.k8s.io]
   resources: [storageclasses]
   verbs: [list]
@@ -107,15 +107,15 @@
   verbs: [get]
 - apiGroups: [""]
   resources: [configmaps]
-  verbs: [list]
+  verbs: [list, watch]
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get, create]
-# Only a DaemonSet's Events say why its pods are refused.
+# Only a DaemonSet's Events say why its pods are rejected.
 - apiGroups: [""]
   resources: [events]
   verbs: [list]
-# To validate a node, and to replace a driver's pod or a vendor's daemon.
+# The controller runs validation pods, and replaces the pods of drivers and of vendors' exporters.
 - apiGroups: [""]
   resources: [pods]
   verbs: [create, patch, delete]
@@ -129,7 +129,7 @@
   resources: [deployments]
   resourceNames: [gpuyard-controller]
   verbs: [get]
-# For a token that is good for one agent's journal and nothing else.
+# The controller requests tokens that are valid for one agent's journal and for nothing else.
 - apiGroups: [""]
   resources: [serviceaccounts/token]
   resourceNames: [gpuyard-controller]
@@ -167,14 +167,14 @@
 ---
 {{ include "gpuyard.role" (dict "name" "gpuyard-controller" "in" $home "namespace" $home "accounts" (list "gpuyard-controller") "rules" (include "gpuyard.controllerRulesAtHome" .)) }}
 ---
-# For the other pods that the controller makes, which need no right to the API.
+# The pods that the controller creates run as this account if they need no access to the API server.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: gpuyard-monitor
   namespace: {{ quote $home }}
 ---
-# For `kubectl gpu explain` and `free`. It shows no pod or claim, so any tenant may have it.
+# This role allows `kubectl gpu explain` and `free`. It shows no pod or claim, so any tenant may have it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -182,7 +182,7 @@ metadata:
 rules:
   {{- include "gpuyard.tenantRules" . | trim | nindent 2 }}
 ---
-# For all that only looks, and for `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
+# This role allows every command that only reads, and `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -201,7 +201,8 @@ rules:
     verbs: [get, list]
   {{- end }}
 ---
-# With that one, for `kubectl gpu upgrade`, `recovery`, `migrate` and `smoke`. Who has it can run any image as root on a GPU node.
+# Together with gpuyard-on-call, this role allows `kubectl gpu upgrade`, `recovery`, `migrate` and `smoke`.
+# Whoever has it can run any image as root on a GPU node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -214,10 +215,10 @@ rules:
     resources: [nodes, nodes/status]
     verbs: [patch]
 ---
-# Events about a Node or a policy may only be in `default`, which tenants often have, or in kube-system.
+# Events about a Node or a policy must be in `default` or in kube-system, and tenants can often read `default`.
 {{ include "gpuyard.role" (dict "name" "gpuyard-events" "in" "kube-system" "namespace" $home "accounts" (list "gpuyard-agent" "gpuyard-controller") "rules" (include "gpuyard.eventRules" .)) }}
 ---
-# Bind it to those who may run `kubectl gpu find`, `history`, `usage`, `idle`, `report` and `top`, and so see every tenant's pods.
+# This role allows `kubectl gpu find`, `history`, `usage`, `idle`, `report` and `top`, which show every tenant's pods.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -1,4 +1,5 @@
-# RBAC cannot say "only on your own node". A token that is bound to a pod or a Node carries the node's name.
+# Lets an agent write only the objects of its own node, which RBAC cannot express.
+# A token that is bound to a pod or a Node carries the node's name.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -25,7 +26,7 @@ spec:
         resources: [pods]
   matchConditions:
     - name: is-the-agent
-      # In any namespace: with a wrong one, the policy would match nothing and say nothing.
+      # This matches any namespace. If it named a wrong one, the policy would silently match nothing.
       expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:gpuyard-agent$')
   variables:
     - name: node
@@ -43,7 +44,7 @@ spec:
         variables.resource != 'resourceslices' || (
           variables.target.spec.?nodeName.orValue('') == variables.node &&
           (request.operation == 'DELETE' || variables.target.spec.pool.name == variables.node) &&
-          variables.target.spec.driver in ['gpu.nvidia.com', 'gpu.intel.com'])
+          variables.target.spec.driver in {{ (.Files.Get "vendors.yaml" | fromYaml).drivers | toJson }})
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only the GPU slices of that node'"
     - expression: >-
@@ -52,7 +53,7 @@ spec:
           variables.target.involvedObject.?name.orValue('') == variables.node)
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only Events about that node'"
-    # A long node's name is cut in an object's.
+    # A very long node name is cut short in the name of a PhysicalGPU.
     - expression: >-
         variables.resource != 'physicalgpus' || [object, oldObject].all(gpu, gpu == null || (
           gpu.metadata.?annotations[?'gpuyard.dev/node'].orValue('') == variables.node &&

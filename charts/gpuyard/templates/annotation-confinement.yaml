@@ -1,10 +1,11 @@
-# NVSentinel chooses by this annotation which pods to drain from a faulty GPU, so a pod's owner may not edit it.
+# NVIDIA's NVSentinel reads this annotation to choose which pods to drain from a faulty GPU,
+# so a pod's owner may not edit it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpuyard-devices-annotation
 spec:
-  # No fault of this policy may hold up the updates of every pod in the cluster.
+  # An error in this policy must not block the updates of every pod in the cluster.
   failurePolicy: Ignore
   matchConstraints:
     resourceRules:
@@ -18,7 +19,8 @@ spec:
         object.metadata.?annotations[?'dgxc.nvidia.com/devices'].orValue('') !=
         oldObject.metadata.?annotations[?'dgxc.nvidia.com/devices'].orValue('')
   validations:
-    # A tenant makes pods, in some namespaces only. An agent or NVSentinel's own collector makes none.
+    # This rejects tenants, who may create pods but cannot patch them cluster-wide.
+    # The agent and NVSentinel's own collector may create no pod.
     - expression: >-
         authorizer.group('').resource('pods').check('patch').allowed() ||
         !authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()

@@ -5,7 +5,7 @@
 {{- if .Values.namespaceLabels.podSecurity }}
 {{- $labels = append $labels "pod-security.kubernetes.io/enforce=privileged" }}
 {{- end }}
-{{- /* Anybody may be using that namespace. */}}
+{{- /* The default namespace is never labelled, because anybody may be using it. */}}
 {{- if eq .Release.Namespace "default" }}
 {{- $labels = list }}
 {{- end }}
@@ -19,14 +19,14 @@
 {{- end }}
 {{- $injects := or $access.runtimeClassName $access.gpuDraEnabled $access.nriPlugin.enabled $access.additionalVolumeMounts }}
 {{- if and $injects .Values.policy.create (ne .Values.policy.spec.resourceRegistration "none") }}
-{{- fail "driverAccess is for running beside NVIDIA's stack; set policy.spec.resourceRegistration=none, or turn it off" }}
+{{- fail "driverAccess is only for running beside NVIDIA's own stack; set policy.spec.resourceRegistration=none, or unset the driverAccess values" }}
 {{- end }}
 {{- $postgres := .Values.history.postgres.secret }}
 {{- $volume := and (not $postgres) .Values.history.persistence.enabled }}
 {{- /* With --reuse-values, an upgrade from 0.1.0 has no such value. */}}
 {{- $backup := and (not $postgres) (dig "backup" "enabled" true .Values.history) }}
 {{- if and (gt (int .Values.controller.replicas) 1) (not $postgres) }}
-{{- fail "controller.replicas: each replica would keep part of the history in its own SQLite file; set history.postgres.secret, or run one" }}
+{{- fail "controller.replicas: each replica would keep part of the history in its own SQLite file; set history.postgres.secret, or run one replica" }}
 {{- end }}
 {{- $flags := dict
   "agent-priority-class" (.Values.agent.priorityClassName | default "")
@@ -58,7 +58,7 @@ metadata:
 spec:
   replicas: {{ .Values.controller.replicas }}
   {{- if $volume }}
-  # The volume may attach to only one node. Recreate would do, but an upgrade cannot switch to it.
+  # The volume may attach to only one node. The strategy Recreate would suit, but an upgrade cannot switch to it.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   {{- end }}
   selector:
@@ -140,7 +140,7 @@ spec:
 {{- end }}
 {{- end }}
 ---
-# The controller would make it, but then no uninstall would remove it.
+# The controller could create its Lease itself, but an uninstall would then leave it behind.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata:

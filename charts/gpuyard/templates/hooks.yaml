@@ -1,6 +1,7 @@
 {{- /*
-kubectl would run a hook at once, so a plain `helm template` prints none. It knows the API's groups but not their
-kinds, whereas Helm and Flux ask the cluster for those, and Argo CD passes them as --api-versions.
+A plain `helm template` prints no hook, because `kubectl apply` would run it at once. That command is recognized
+by knowing the API's groups but not their kinds. Helm and Flux ask the cluster for the kinds, and Argo CD passes
+them as --api-versions.
 */}}
 {{- define "gpuyard.rendersHooks" }}
 {{- if .Capabilities.APIVersions.Has "batch/v1/Job" }}true{{ end }}
@@ -10,8 +11,8 @@ kinds, whereas Helm and Flux ask the cluster for those, and Argo CD passes them 
 - apiGroups: [apiextensions.k8s.io]
   resources: [customresourcedefinitions]
   resourceNames:
-  {{- range list "clusterpolicies" "gpuclasses" "gpucordons" "gpudrivers" "gpufirmwareupdates" "gpupartitionlayouts" "gpurecoveryplans" "physicalgpus" }}
-    - {{ . }}.gpuyard.dev
+  {{- range $path, $_ := .Files.Glob "crds/*.yaml" }}
+    - {{ base $path | trimSuffix ".yaml" }}.gpuyard.dev
   {{- end }}
   verbs: [create, patch]
 - apiGroups: [gpuyard.dev]
@@ -41,7 +42,7 @@ kinds, whereas Helm and Flux ask the cluster for those, and Argo CD passes them 
 - apiGroups: [""]
   resources: [pods]
   verbs: [list]
-# These two show who made the Job, and who made the release.
+# The field managers of these two objects show which tool created the Job, and which the release.
 - apiGroups: [batch]
   resources: [jobs]
   resourceNames: [gpuyard-teardown]
@@ -60,7 +61,8 @@ kinds, whereas Helm and Flux ask the cluster for those, and Argo CD passes them 
 {{- $upgrade = concat $upgrade (list (print "--policy=" .Values.policy.name) (print "--changed-fields=" (toJson $changed))) }}
 {{- end }}
 {{- $teardown := list "teardown" (printf "--job=%s/gpuyard-teardown" $home) }}
-{{- /* Helm never upgrades what is in crds/, and fails on patched fields. And it would remove the controller from under the policy. */}}
+{{- /* The first hook exists because Helm never upgrades what is in crds/, and fails on patched fields.
+The second deletes the policy, because Helm would otherwise remove the controller before the policy is torn down. */}}
 {{- range list
   (dict "when" "pre-upgrade" "name" "gpuyard-crds" "args" $upgrade "rules" "gpuyard.upgradeRules" "rulesAtHome" "gpuyard.upgradeRulesAtHome")
   (dict "when" "pre-delete" "name" "gpuyard-teardown" "args" $teardown "rules" "gpuyard.teardownRules")

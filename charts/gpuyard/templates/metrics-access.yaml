@@ -26,7 +26,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuyard-
 subjects:
   - {kind: ServiceAccount, name: gpuyard-metrics-reader, namespace: {{ quote $home }}}
 ---
-# Kubernetes puts the token in, and revokes it when this Secret is deleted.
+# Kubernetes puts a token into this Secret, and revokes it when the Secret is deleted.
 apiVersion: v1
 kind: Secret
 type: kubernetes.io/service-account-token
@@ -36,7 +36,7 @@ metadata:
   annotations:
     kubernetes.io/service-account.name: gpuyard-metrics-reader
 ---
-# The proxy before DCGM Exporter checks its callers with this account. The exporter itself gets no token.
+# The proxy in front of DCGM Exporter checks its callers with this account. The exporter itself gets no token.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -19,7 +19,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuyard-mps-all
 subjects:
   - {kind: ServiceAccount, name: gpuyard-controller, namespace: {{ quote $home }}}
 ---
-# From 1.36, Kubernetes also asks for this right, and only cluster-wide. By itself it allows no request.
+# From 1.36, Kubernetes also requires this permission, and checks it only cluster-wide. By itself it allows nothing.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,4 +1,4 @@
-# A CRD's own rules can only refuse.
+# Warns about doubtful settings in a ClusterPolicy. A CRD's own validation rules can only reject.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -45,7 +45,7 @@ spec:
   policyName: gpuyard-policy-warnings
   validationActions: [Warn]
 ---
-# Nor do they know our namespace.
+# Rejects a policy for a limit that depends on the release's namespace, which a CRD's rules do not know.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

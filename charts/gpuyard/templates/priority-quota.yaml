@@ -1,7 +1,7 @@
 {{- /*
 GKE admits a pod of a system priority class only into a namespace that has a quota for that class.
 A quota with no `hard` meets that rule from the moment it exists: it needs no status, and no fleet outgrows it.
-It takes name, namespace, classes and, for a hook, annotations.
+The arguments are name, namespace, classes and, for a hook, annotations.
 */}}
 {{- define "gpuyard.priorityQuota" }}
 {{- with .classes | compact | uniq }}
@@ -19,7 +19,7 @@ spec:
 {{- end }}
 {{- end }}
 
-{{- /* The value is absent after `helm upgrade --reuse-values`. Anybody may be using the default namespace. */}}
+{{- /* The value is absent after `helm upgrade --reuse-values`. The default namespace gets no quota, because anybody may be using it. */}}
 {{- if and (ne (toString .Values.priorityQuota) "false") (ne .Release.Namespace "default") }}
 {{- $home := .Release.Namespace }}
 {{- $controller := .Values.controller.priorityClassName }}

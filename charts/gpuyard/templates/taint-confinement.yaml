@@ -1,4 +1,6 @@
-# A claim that tolerates our taints gets a GPU that is out of service, and a drain spares its pods.
+# Limits who may tolerate gpuyard's device taints. Such a claim gets GPUs that are out of service,
+# and a drain does not evict its pods.
+{{- $classes := prepend (.Files.Get "vendors.yaml" | fromYaml).deviceClasses "gpuyard.dev" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -20,15 +22,15 @@ spec:
       expression: >-
         (request.resource.resource == 'resourceclaims' ? dyn(object).?spec : dyn(object).?spec.?spec)
         .?devices.?requests.orValue([])
-    # A toleration with no key covers every taint, which is our business only for a class of GPUs.
+    # A toleration with no key covers every taint, which matters here only for a class of GPUs.
     - name: tolerates
       expression: >-
         variables.requests.exists(r, (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(form,
           form.?tolerations.orValue([]).exists(t, t.?effect.orValue('') != 'NoExecute' && (
             t.?key.orValue('').startsWith('gpuyard.dev/') || (t.?key.orValue('') == '' &&
-              form.deviceClassName.matches('(^|[.])(gpuyard[.]dev|(gpu|mig)[.]nvidia[.]com|gpu(-vfio)?[.]intel[.]com)$'))))))
+              form.deviceClassName.matches('(^|[.])({{ $classes | join "|" | replace "." "[.]" }})$'))))))
   validations:
-    # Whoever may write a claim's status can allocate it anything. Kubernetes makes claims from templates so.
+    # Whoever may write a claim's status can allocate it anything. That is how Kubernetes creates claims from templates.
     # A third check would exceed the cost that one expression may have.
     - expression: >-
         !variables.tolerates ||

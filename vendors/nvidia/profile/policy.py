@@ -1,0 +1,39 @@
+"""Reads the parts of a ClusterPolicy that apply only to NVIDIA GPUs."""
+
+from collections.abc import Collection
+
+from gpuyard.api.clusterpolicy.spec import PolicySpec
+from gpuyard.api.modes import Mode
+from gpuyard.vendors.policy import (
+    NO_DP_NODE,
+    NO_DRA_NODE,
+    VendorSettings,
+    deployed_exporter,
+    exporter_requirements,
+)
+
+_VENDOR = "nvidia"
+
+
+def settings(spec: PolicySpec) -> VendorSettings:
+    return VendorSettings(
+        allow_ids=spec.nvidia.allow_ids,
+        deny_ids=spec.nvidia.deny_ids,
+        allow_mps=spec.nvidia.allow_mps,
+        layout_config_map=spec.nvidia.mig_config_map,
+        exporter=deployed_exporter(spec, _VENDOR, spec.dcgm_exporter),
+        exporter_metric_names=spec.metrics.dcgm_names,
+    )
+
+
+def ignored_fields(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
+    reasons = {}
+    if not settings(spec).exporter:
+        reasons["dcgmExporter"] = exporter_requirements(_VENDOR)
+    if Mode.DP not in modes:
+        reasons["nvidia.migStrategy"] = NO_DP_NODE
+    if Mode.DRA not in modes:
+        reasons["nvidia.migOnDemand"] = NO_DRA_NODE
+    if _VENDOR not in spec.vendors:
+        reasons["nvidia"] = f"{_VENDOR} is not in vendors"
+    return reasons
