@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from gpuyard.api import export_settings, nvsentinel
+from gpuyard.api.clusterpolicy.for_agent import ForAgent
 from gpuyard.api.export_settings import BUCKET_NAME, TABLE_NAME, SslMode
 from gpuyard.api.fields import (
     KeyReference,
@@ -95,9 +96,11 @@ class Exporter(Model):
 
 
 class PodAnnotation(Model):
-    enabled: bool = True
+    enabled: Annotated[bool, ForAgent("pod_annotation")] = True
     """Keep the annotation `dgxc.nvidia.com/devices`, which lists a pod's GPUs, on every pod that has GPUs."""
-    max_consecutive_failures: int = Field(10, ge=1, le=100_000)
+    max_consecutive_failures: Annotated[int, ForAgent("max_annotation_failures")] = Field(
+        10, ge=1, le=100_000
+    )
     """The number of consecutive 30-second periods in which annotating pods may fail before the agent counts
     as failed.
     """
@@ -119,7 +122,7 @@ class Inventory(Model):
     """
     node_labels: bool = True
     """Label each node with the number and the models of its GPUs."""
-    rescan_interval_seconds: int = Field(5, ge=1, le=3600)
+    rescan_interval_seconds: Annotated[int, ForAgent()] = Field(5, ge=1, le=3600)
     """How often the agent rescans its GPUs when the kernel has reported no change."""
     pod_annotation: PodAnnotation = PodAnnotation()
     """The pod annotation from which tools such as NVIDIA's NVSentinel learn which GPUs a pod has."""

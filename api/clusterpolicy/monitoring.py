@@ -20,9 +20,7 @@ class Prometheus(Model):
     """The time between two scrapes, such as `30s`."""
     alerts: bool = True
     """Also create a PrometheusRule with gpuyard's alerts."""
-    runbook_url: str = Field(
-        "docs/tasks/respond-to-alerts.md", max_length=512, pattern="^[^{}# ]+$", alias="runbookURL"
-    )
+    runbook_url: str = Field("docs/runbook.md", max_length=512, pattern="^[^{}# ]+$", alias="runbookURL")
     """The URL of your copy of the runbook. Each alert links to its own section of that page."""
 
 

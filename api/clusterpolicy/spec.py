@@ -5,6 +5,7 @@ from typing import Annotated, get_args
 from pydantic import ConfigDict, Field
 
 from gpuyard.api.clusterpolicy.disruption import Disruption
+from gpuyard.api.clusterpolicy.for_agent import ForAgent
 from gpuyard.api.clusterpolicy.health import Health
 from gpuyard.api.clusterpolicy.inventory import Inventory
 from gpuyard.api.clusterpolicy.kernel_module import KernelModule
@@ -56,15 +57,15 @@ class IdFilter(Model):
 
 
 class Nvidia(IdFilter):
-    allow_mps: bool = Field(False, alias="allowMPS")
+    allow_mps: Annotated[bool, ForAgent()] = Field(False, alias="allowMPS")
     """Let claims request NVIDIA's Multi-Process Service (MPS). The controller runs an MPS daemon pod for each
     such claim. Turning this off stops no daemon that is already running.
     """
-    mig_on_demand: bool = False
+    mig_on_demand: Annotated[bool, ForAgent()] = False
     """In `dra` mode, advertise every possible MIG instance of the GPUs that no layout selects, and create an
     instance when it is claimed. This needs the feature gate `DRAPartitionableDevices`.
     """
-    mig_strategy: MigStrategy = MigStrategy.SINGLE
+    mig_strategy: Annotated[MigStrategy, ForAgent()] = MigStrategy.SINGLE
     """How MIG instances are advertised in `dp` mode: `single` as `nvidia.com/gpu`, `mixed` as one resource
     for each profile, or `none`.
     """
@@ -101,7 +102,7 @@ class Dra(Model):
     """
     affinity: Affinity | None = None
     """A core/v1 Affinity for the agent's pods. It applies when `resourceRegistration` is `dra`."""
-    manage_binding: bool = False
+    manage_binding: Annotated[bool, ForAgent()] = False
     """Let the agent bind a GPU to VFIO for a claim, and back to its host driver afterwards. The agent then
     also rebinds a GPU that is `Orphaned`.
     """
@@ -157,7 +158,7 @@ class PolicySpec(Model):
         )
     )
 
-    resource_registration: Mode
+    resource_registration: Annotated[Mode, ForAgent("mode")]
     """How nodes advertise their GPUs: through DRA (`dra`), through device plugins (`dp`), or not at all
     (`none`), which is for running beside a vendor's own stack. The node label `gpuyard.dev/mode` overrides
     this for one node.
@@ -191,7 +192,7 @@ class PolicySpec(Model):
     """Create a NodeFeatureRule, and run the agent only on the nodes where Node Feature Discovery finds a GPU
     on the PCI bus.
     """
-    resource_monitoring: bool = False
+    resource_monitoring: Annotated[bool, ForAgent()] = False
     """In `dp` mode, advertise the extended resources that give a monitoring pod every GPU.
     `prometheusIntegration`, `xpu` and `dcgmExporter` also need this to be on.
     """
