@@ -6,10 +6,10 @@ HOOKS := vendors/cdi_hooks/bin
 READY := $(VENV) $(HOOKS)
 INSTALL := GPUYARD_REQUIRE_HOOKS=$(filter Linux,$(shell uname)) $(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
 
-# Without byte code the agent takes twice as long to start, which no installed copy does.
+# An installed copy has byte code. Without it, the agent under test would take twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test test-unit programs check lint format soak roles bench week dist generate stubs lock clean
+.PHONY: demo down test test-unit test-unit-untraced coverage programs check lint format soak roles bench week dist generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -17,23 +17,36 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-SUITES := $(addprefix test-,cluster week forms lifecycle chart inventory operator soak health kubectl)
+SUITES := $(addprefix test-,agent week partitions maintenance chart inventory controller soak health kubectl)
 .PHONY: $(SUITES)
 
-# Four suites keep two cores busy, and each further cluster costs CPU just by being up. The longest go first.
-# The demo's test watches the whole machine, so it runs alone.
+# Four suites keep two cores busy, and each further cluster costs CPU just by being up. The longest suites
+# start first. The demo's test checks that nothing on the machine changes, so it runs alone.
 test: $(READY) ## Lint, types and every test
 	@echo "Running the suites side by side; each prints when it has ended"
 	@$(MAKE) --no-print-directory --jobs=4 --output-sync --keep-going BEFORE_SUITES=programs \
 		programs lint test-unit $(SUITES)
-	$(BIN)/pytest tests/demo
+	$(BIN)/pytest e2e/suites/demo
 
 test-unit: $(READY)
-	$(BIN)/coverage run -m pytest tests/unit
+	$(BIN)/coverage run -m pytest tests
 	$(BIN)/coverage report --format=total
 
+# Tracing every daemon makes the suites slower, so `make test` measures only the unit tests' own process.
+COVERED ?= test-unit-untraced $(SUITES)
+COVERAGE_FOLDER := $(CURDIR)/build/coverage-all
+coverage: programs ## The coverage of all tests, with the daemons' processes; COVERED picks the targets
+	@rm -rf $(COVERAGE_FOLDER) && mkdir -p $(COVERAGE_FOLDER)
+	@COVERAGE_FOLDER=$(COVERAGE_FOLDER) PYTHONPATH=$(CURDIR)/e2e/sandbox/coverage_startup:$(CURDIR) \
+		$(MAKE) --no-print-directory --jobs=3 --output-sync --keep-going $(COVERED)
+	$(BIN)/coverage combine --quiet --data-file=$(COVERAGE_FOLDER)/coverage $(COVERAGE_FOLDER)
+	$(BIN)/coverage report --data-file=$(COVERAGE_FOLDER)/coverage --skip-covered --fail-under=0
+
+test-unit-untraced: $(READY)
+	$(BIN)/pytest tests
+
 $(SUITES): test-%: $(READY) $(BEFORE_SUITES)
-	$(BIN)/pytest tests/$*
+	$(BIN)/pytest e2e/suites/$*
 
 programs: $(READY)
 	@$(BIN)/python -m e2e install --image
@@ -41,15 +54,15 @@ programs: $(READY)
 check: lint test-unit ## Lint, types and the tests that need no cluster
 
 soak: $(READY) ## Every fault under traffic, for MINUTES, in the order that SEED gives
-	SOAK_MINUTES=$(or $(MINUTES),15) SOAK_SEED=$(SEED) $(BIN)/pytest --capture=no tests/soak
+	SOAK_MINUTES=$(or $(MINUTES),15) SOAK_SEED=$(SEED) $(BIN)/pytest --capture=no e2e/suites/soak
 
 roles: $(READY) ## Run the tests, and name the verbs of the chart's roles that they did not use
 	@rm -rf build/audit && mkdir -p build/audit
 	@AUDIT_DIR=$(CURDIR)/build/audit $(MAKE) --no-print-directory test
-	@$(BIN)/python -m e2e roles build/audit
+	@$(BIN)/python -m hack.rbac_audit build/audit
 
 dist: $(READY) ## The wheel and the chart, into build/dist; REPOSITORY and DIGEST name the chart's image
-	@$(BIN)/python -m e2e dist $(if $(REPOSITORY),--repository "$(REPOSITORY)") $(if $(DIGEST),--digest "$(DIGEST)")
+	@$(BIN)/python -m hack.release $(if $(REPOSITORY),--repository "$(REPOSITORY)") $(if $(DIGEST),--digest "$(DIGEST)")
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -62,13 +75,13 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 bench: $(READY) ## Measure the agent and the controller; writes build/bench.json. PARTS picks some
-	@$(BIN)/python -m e2e bench $(PARTS) $(if $(PEER),--peer "$(PEER)")
+	@$(BIN)/python -m e2e.benchmarks $(PARTS) $(if $(PEER),--peer "$(PEER)")
 
-week: $(READY) ## Write docs/getting-started/on-call-week.md and its picture from a run of tests/week
-	WEEK_PAGE=docs/getting-started/on-call-week.md $(BIN)/pytest tests/week
+week: $(READY) ## Write the page "A week on call" and its picture from a run of e2e/suites/week
+	WEEK_PAGE=docs/getting-started/on-call-week.md $(BIN)/pytest e2e/suites/week
 
 generate: $(READY) ## Write the CRDs, the Kustomize base, the dashboards, the alerts and the reference pages
-	@$(BIN)/python -m e2e generate
+	@$(BIN)/python -m hack.generate
 
 STUBS ?= .venv/src
 stubs: $(READY) ## Generate the gRPC stubs from the .proto files

@@ -10,6 +10,7 @@ import yaml
 
 from e2e.sandbox import programs
 from e2e.sandbox.chart import CHART, render
+from e2e.sandbox.commands import run_main
 from e2e.sandbox.programs import PROJECT
 from gpuyard.api.clusterpolicy import crd
 from gpuyard.api.clusterpolicy.spec import PolicySpec
@@ -55,15 +56,17 @@ def generated_files() -> Iterator[tuple[Path, str]]:
     groups = alerts.groups(PolicySpec.model_validate({"resourceRegistration": "dra"}))
     rules = yaml.safe_dump({"groups": groups}, sort_keys=False, width=110)
     yield PROJECT / "deploy/prometheus/rules.yaml", f"# {_NOTICE}\n{rules}"
-    for name, module, page in (
-        ("gpucordon", cordon, "[Taking GPUs out of service](cordons.md)"),
-        ("gpuclass", gpuclass, "[GPU classes](classes.md)"),
-        ("gpudriver", driver, "[Drivers](drivers.md)"),
-        ("firmware", firmware, "[Firmware and recovery](recovery.md)"),
-        ("recovery", recovery, "[Firmware and recovery](recovery.md)"),
-        ("layout", layout, "[Partitions](partitions.md)"),
+    for module, page in (
+        (cordon, "[Cordon a GPU](../tasks/cordon-a-gpu.md)"),
+        (gpuclass, "[Pool GPUs with a GPUClass](../tasks/pool-gpus-with-a-gpuclass.md)"),
+        (driver, "[Upgrade a driver](../tasks/upgrade-a-driver.md)"),
+        (firmware, "[Maintenance](../concepts/maintenance.md)"),
+        (recovery, "[Recover a GPU](../tasks/recover-a-gpu.md)"),
+        (layout, "[Partition a GPU](../tasks/partition-a-gpu.md)"),
     ):
-        yield PROJECT / f"docs/{name}-reference.md", "\n".join(_reference(module.definition(), page))
+        definition = module.definition()
+        name = definition["spec"]["names"]["kind"].lower()
+        yield PROJECT / f"docs/reference/{name}.md", "\n".join(_reference(definition, page))
     yield PROJECT / "docs/reference/metric-list.md", "\n".join(_metrics_reference())
     yield PROJECT / "docs/reference/clusterpolicy.md", "\n".join(_policy_reference())
     yield PROJECT / "docs/reference/physicalgpu.md", "\n".join(_physical_reference())
@@ -72,7 +75,7 @@ def generated_files() -> Iterator[tuple[Path, str]]:
 
 def _policy_reference() -> Iterator[str]:
     yield f"<!-- {_NOTICE} -->\n# ClusterPolicy reference\n"
-    yield "`gpuyard.dev/v1alpha1`, cluster-scoped, short name `gpupolicy`. See [The policy](policy.md).\n"
+    yield "`gpuyard.dev/v1alpha1`, cluster-scoped, short name `gpupolicy`. See [The policy](../concepts/cluster-policy.md).\n"
     schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     fields = {part: dict(fields_of(schema[part])) for part in ("spec", "status")}
     idle = {
@@ -90,7 +93,7 @@ def _policy_reference() -> Iterator[str]:
 
 def _physical_reference() -> Iterator[str]:
     yield f"<!-- {_NOTICE} -->\n# PhysicalGPU reference\n"
-    yield "`gpuyard.dev/v1alpha1`, cluster-scoped, short name `pgpu`. See [Inventory](inventory.md).\n"
+    yield "`gpuyard.dev/v1alpha1`, cluster-scoped, short name `pgpu`. See [Inventory](../concepts/inventory.md).\n"
     status = physical.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]
     yield from _table("Status", status, {path: f for path, f in fields_of(status) if "description" in f})
 
@@ -135,7 +138,7 @@ def _table(title: str, root: Json, fields: dict[str, Json], *lead: str) -> Itera
 
 def _chart_reference() -> Iterator[str]:
     yield f"<!-- {_NOTICE} -->\n# Chart values\n"
-    yield f"For `charts/gpuyard`. See [Installing](install.md).\n\n{_HEAD}"
+    yield f"For `charts/gpuyard`. See [Installing](../getting-started/install.md).\n\n{_HEAD}"
     values = yaml.safe_load((CHART / "values.yaml").read_text())
     for path, field in fields_of(json.loads((CHART / "values.schema.json").read_text())):
         if "description" in field:
@@ -160,3 +163,7 @@ def _type(field: Json) -> str:
 
 def _code(value: Any) -> str:
     return f"`{value if value and isinstance(value, str) else json.dumps(value)}`"
+
+
+if __name__ == "__main__":
+    run_main(generate)

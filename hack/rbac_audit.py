@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
+import typer
 import yaml
 
 from e2e.sandbox import chart
+from e2e.sandbox.commands import run_main
 from gpuyard.api.errors import GpuyardError
 
 # Only an access review or the kubelet asks about these, so no request names them.
@@ -29,3 +31,7 @@ def unused(folder: Path) -> None:
     if spare := sorted(granted - used):
         raise GpuyardError("no test used:\n" + "\n".join(map(" ".join, spare)))
     print(f"The tests used all {len(granted)} pairs of a verb and a resource")
+
+
+if __name__ == "__main__":
+    run_main(lambda: typer.run(unused))

@@ -6,7 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import typer
+
 from e2e.sandbox import chart, commands, programs
+from e2e.sandbox.commands import run_main
 from gpuyard.api.errors import GpuyardError
 
 DIST = programs.PROJECT / "build/dist"
@@ -30,3 +33,7 @@ def package_chart(folder: Path, repository: str, digest: str) -> Path:
         values.write_text(text.replace('digest: ""', f'digest: "{digest}"', 1))
         programs.run("helm", "package", values.parent, f"--destination={folder}")
     return next(folder.glob("gpuyard-*.tgz"))
+
+
+if __name__ == "__main__":
+    run_main(lambda: typer.run(dist))

@@ -1,7 +1,9 @@
 """Runs a command to its end. A failure is an error that shows what the command said."""
 
+import signal
 import subprocess
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
@@ -18,3 +20,12 @@ def run(
     if done.returncode:
         raise GpuyardError(f"`{' '.join(map(str, command))}` failed: {(done.stdout + done.stderr).strip()}")
     return done.stdout
+
+
+def run_main(main: Callable[[], object]) -> None:
+    """Run a script's main function. An expected error becomes one line, and exit code 1."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then removes a running cluster too.
+    try:
+        main()
+    except (GpuyardError, TimeoutError) as error:
+        sys.exit(f"error: {error}")

@@ -8,7 +8,13 @@ import signal
 import sys
 from pathlib import Path
 
-_WATCHED = tuple(f"kubeletplugin/{name}.py" for name in ("ledger", "checkpoint", "stored", "files", "cdi"))
+_WATCHED = (
+    "kubeletplugin/checkpoint/claim_store.py",
+    "kubeletplugin/checkpoint/file.py",
+    "kubeletplugin/storage/versioned_json.py",
+    "kubeletplugin/storage/atomic.py",
+    "kubeletplugin/cdi/specs.py",
+)
 
 
 def crash_after_lines(lines):

@@ -14,7 +14,7 @@ from e2e.sandbox.nvidia_packages import LIBRARIES, NEWER, OLDER, Unavailable
 from e2e.sandbox.workload_images import PYTHON, WITH_COMPAT
 from e2e.suites.agent.test_containers import RESTRICTED, in_slot
 from e2e.suites.agent.test_packaging import (
-    install,  # noqa: F401
+    install,
     source,  # noqa: F401
     venv,  # noqa: F401
 )
@@ -22,7 +22,7 @@ from gpuyard.api.errors import GpuyardError
 
 CUDA_VERSIONS = {OLDER: 12020, NEWER: 12040}
 CUDA_SET = {"libcuda.so": ".1", "libnvidia-nvvm.so": ".4", "libnvidia-ptxjitcompiler.so": ".1"}
-LOADED = Path(__file__).with_name("loaded.py").read_text()
+LOADED = Path(__file__).with_name("report_loaded_libraries.py").read_text()
 
 
 def or_skip(fetch):

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each case has series that must fire beside some that must not.
-rule_files: [../../deploy/prometheus/rules.yaml]
+rule_files: [../../../deploy/prometheus/rules.yaml]
 tests:
   - name: one alert for a GPU, one for a whole node, and none for what is cordoned or brief
     input_series:

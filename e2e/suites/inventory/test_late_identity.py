@@ -4,9 +4,9 @@ import pytest
 
 from e2e.suites.inventory.test_store import (
     place,  # noqa: F401
-    pull,  # noqa: F401
+    pull,
     scribe,  # noqa: F401
-    told,  # noqa: F401
+    told,
 )
 from gpuyard.domain.journal import EntryKind
 from gpuyard.inventory.history import queries
