@@ -27,7 +27,7 @@ metadata:
   namespace: "gpuyard"
 ---
 # Source: gpuyard/templates/accounts.yaml
-# For the other pods that the controller makes, which need no right to the API.
+# The pods that the controller creates run as this account if they need no access to the API server.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -44,7 +44,7 @@ metadata:
 automountServiceAccountToken: false
 ---
 # Source: gpuyard/templates/metrics-access.yaml
-# The proxy before DCGM Exporter checks its callers with this account. The exporter itself gets no token.
+# The proxy in front of DCGM Exporter checks its callers with this account. The exporter itself gets no token.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -53,7 +53,7 @@ metadata:
 automountServiceAccountToken: false
 ---
 # Source: gpuyard/templates/metrics-access.yaml
-# Kubernetes puts the token in, and revokes it when this Secret is deleted.
+# Kubernetes puts a token into this Secret, and revokes it when the Secret is deleted.
 apiVersion: v1
 kind: Secret
 type: kubernetes.io/service-account-token
@@ -90,7 +90,7 @@ rules:
   - apiGroups: [gpuyard.dev]
     resources: [gpuclasses, gpucordons, gpupartitionlayouts]
     verbs: [list, watch]
-  # To check who asks for its journal.
+  # The agent checks who is asking for its journal.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
@@ -148,7 +148,7 @@ rules:
     resources: [configmaps]
     resourceNames: ["kueue-manager-config"]
     verbs: [list, watch]
-  # To tell whether the history can have a volume.
+  # The controller checks whether the history's backup can have a volume.
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list]
@@ -182,7 +182,7 @@ rules:
     verbs: [get, list, watch, create, update, patch, delete]
 ---
 # Source: gpuyard/templates/accounts.yaml
-# For `kubectl gpu explain` and `free`. It shows no pod or claim, so any tenant may have it.
+# This role allows `kubectl gpu explain` and `free`. It shows no pod or claim, so any tenant may have it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -199,7 +199,7 @@ rules:
     verbs: [get, list]
 ---
 # Source: gpuyard/templates/accounts.yaml
-# For all that only looks, and for `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
+# This role allows every command that only reads, and `kubectl gpu cordon`, `drain`, `uncordon` and `clear-faults`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -243,7 +243,8 @@ rules:
     verbs: [get, list]
 ---
 # Source: gpuyard/templates/accounts.yaml
-# With that one, for `kubectl gpu upgrade`, `recovery`, `migrate` and `smoke`. Who has it can run any image as root on a GPU node.
+# Together with gpuyard-on-call, this role allows `kubectl gpu upgrade`, `recovery`, `migrate` and `smoke`.
+# Whoever has it can run any image as root on a GPU node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -282,7 +283,7 @@ rules:
     verbs: [create]
 ---
 # Source: gpuyard/templates/mps-access.yaml
-# From 1.36, Kubernetes also asks for this right, and only cluster-wide. By itself it allows no request.
+# From 1.36, Kubernetes also requires this permission, and checks it only cluster-wide. By itself it allows nothing.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -366,15 +367,15 @@ rules:
     verbs: [get]
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [list]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get, create]
-  # Only a DaemonSet's Events say why its pods are refused.
+  # Only a DaemonSet's Events say why its pods are rejected.
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
-  # To validate a node, and to replace a driver's pod or a vendor's daemon.
+  # The controller runs validation pods, and replaces the pods of drivers and of vendors' exporters.
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, patch, delete]
@@ -388,7 +389,7 @@ rules:
     resources: [deployments]
     resourceNames: [gpuyard-controller]
     verbs: [get]
-  # For a token that is good for one agent's journal and nothing else.
+  # The controller requests tokens that are valid for one agent's journal and for nothing else.
   - apiGroups: [""]
     resources: [serviceaccounts/token]
     resourceNames: [gpuyard-controller]
@@ -398,7 +399,7 @@ rules:
     verbs: [get, create, update]
 ---
 # Source: gpuyard/templates/accounts.yaml
-# Events about a Node or a policy may only be in `default`, which tenants often have, or in kube-system.
+# Events about a Node or a policy must be in `default` or in kube-system, and tenants can often read `default`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -410,7 +411,7 @@ rules:
     verbs: [create]
 ---
 # Source: gpuyard/templates/accounts.yaml
-# Bind it to those who may run `kubectl gpu find`, `history`, `usage`, `idle`, `report` and `top`, and so see every tenant's pods.
+# This role allows `kubectl gpu find`, `history`, `usage`, `idle`, `report` and `top`, which show every tenant's pods.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -485,12 +486,12 @@ spec:
       labels: {app.kubernetes.io/name: gpuyard-controller}
     spec:
       serviceAccountName: gpuyard-controller
-      # No user ID: the image has one, and OpenShift assigns its own.
+      # No user ID is set, because the image has one and OpenShift assigns its own.
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
       nodeSelector: {"kubernetes.io/os":"linux"}
-      # Whoever takes over a node has the tokens of its pods, and tenants' code runs on the GPU nodes.
+      # Prefer nodes without GPUs. Tenants' code runs on GPU nodes, and whoever takes over a node gets its pods' tokens.
       affinity:
         nodeAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -547,7 +548,7 @@ spec:
           emptyDir: {}
 ---
 # Source: gpuyard/templates/controller.yaml
-# The controller would make it, but then no uninstall would remove it.
+# The controller could create its Lease itself, but an uninstall would then leave it behind.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata:
@@ -556,7 +557,8 @@ metadata:
 
 ---
 # Source: gpuyard/templates/agent-confinement.yaml
-# RBAC cannot say "only on your own node". A token that is bound to a pod or a Node carries the node's name.
+# Lets an agent write only the objects of its own node, which RBAC cannot express.
+# A token that is bound to a pod or a Node carries the node's name.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -583,7 +585,7 @@ spec:
         resources: [pods]
   matchConditions:
     - name: is-the-agent
-      # In any namespace: with a wrong one, the policy would match nothing and say nothing.
+      # This matches any namespace. If it named a wrong one, the policy would silently match nothing.
       expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:gpuyard-agent$')
   variables:
     - name: node
@@ -601,7 +603,7 @@ spec:
         variables.resource != 'resourceslices' || (
           variables.target.spec.?nodeName.orValue('') == variables.node &&
           (request.operation == 'DELETE' || variables.target.spec.pool.name == variables.node) &&
-          variables.target.spec.driver in ['gpu.nvidia.com', 'gpu.intel.com'])
+          variables.target.spec.driver in ["gpu.nvidia.com","gpu.intel.com"])
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only the GPU slices of that node'"
     - expression: >-
@@ -610,7 +612,7 @@ spec:
           variables.target.involvedObject.?name.orValue('') == variables.node)
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only Events about that node'"
-    # A long node's name is cut in an object's.
+    # A very long node name is cut short in the name of a PhysicalGPU.
     - expression: >-
         variables.resource != 'physicalgpus' || [object, oldObject].all(gpu, gpu == null || (
           gpu.metadata.?annotations[?'gpuyard.dev/node'].orValue('') == variables.node &&
@@ -636,13 +638,14 @@ spec:
         'the agent on ' + variables.node + ' may write only dgxc.nvidia.com/devices, on the pods of that node'
 ---
 # Source: gpuyard/templates/annotation-confinement.yaml
-# NVSentinel chooses by this annotation which pods to drain from a faulty GPU, so a pod's owner may not edit it.
+# NVIDIA's NVSentinel reads this annotation to choose which pods to drain from a faulty GPU,
+# so a pod's owner may not edit it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpuyard-devices-annotation
 spec:
-  # No fault of this policy may hold up the updates of every pod in the cluster.
+  # An error in this policy must not block the updates of every pod in the cluster.
   failurePolicy: Ignore
   matchConstraints:
     resourceRules:
@@ -656,7 +659,8 @@ spec:
         object.metadata.?annotations[?'dgxc.nvidia.com/devices'].orValue('') !=
         oldObject.metadata.?annotations[?'dgxc.nvidia.com/devices'].orValue('')
   validations:
-    # A tenant makes pods, in some namespaces only. An agent or NVSentinel's own collector makes none.
+    # This rejects tenants, who may create pods but cannot patch them cluster-wide.
+    # The agent and NVSentinel's own collector may create no pod.
     - expression: >-
         authorizer.group('').resource('pods').check('patch').allowed() ||
         !authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()
@@ -664,7 +668,7 @@ spec:
       message: the annotation dgxc.nvidia.com/devices says which GPUs the pod has, and only its node's agent sets it
 ---
 # Source: gpuyard/templates/policy-checks.yaml
-# A CRD's own rules can only refuse.
+# Warns about doubtful settings in a ClusterPolicy. A CRD's own validation rules can only reject.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -704,7 +708,7 @@ spec:
       messageExpression: variables.path + '.headers has a name that gRPC reserves, so it may be dropped or break the call'
 ---
 # Source: gpuyard/templates/policy-checks.yaml
-# Nor do they know our namespace.
+# Rejects a policy for a limit that depends on the release's namespace, which a CRD's rules do not know.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -730,7 +734,8 @@ spec:
         ' in its key, which may be 39 characters at most; give the policy a shorter name'
 ---
 # Source: gpuyard/templates/taint-confinement.yaml
-# A claim that tolerates our taints gets a GPU that is out of service, and a drain spares its pods.
+# Limits who may tolerate gpuyard's device taints. Such a claim gets GPUs that are out of service,
+# and a drain does not evict its pods.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -752,15 +757,15 @@ spec:
       expression: >-
         (request.resource.resource == 'resourceclaims' ? dyn(object).?spec : dyn(object).?spec.?spec)
         .?devices.?requests.orValue([])
-    # A toleration with no key covers every taint, which is our business only for a class of GPUs.
+    # A toleration with no key covers every taint, which matters here only for a class of GPUs.
     - name: tolerates
       expression: >-
         variables.requests.exists(r, (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(form,
           form.?tolerations.orValue([]).exists(t, t.?effect.orValue('') != 'NoExecute' && (
             t.?key.orValue('').startsWith('gpuyard.dev/') || (t.?key.orValue('') == '' &&
-              form.deviceClassName.matches('(^|[.])(gpuyard[.]dev|(gpu|mig)[.]nvidia[.]com|gpu(-vfio)?[.]intel[.]com)$'))))))
+              form.deviceClassName.matches('(^|[.])(gpuyard[.]dev|gpu[.]nvidia[.]com|gpu[.]intel[.]com|mig[.]nvidia[.]com|vfio[.]gpu[.]nvidia[.]com|gpu-vfio[.]intel[.]com)$'))))))
   validations:
-    # Whoever may write a claim's status can allocate it anything. Kubernetes makes claims from templates so.
+    # Whoever may write a claim's status can allocate it anything. That is how Kubernetes creates claims from templates.
     # A third check would exceed the cost that one expression may have.
     - expression: >-
         !variables.tolerates ||

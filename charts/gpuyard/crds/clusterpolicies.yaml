@@ -46,12 +46,13 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: How the cluster's GPUs are run. Only the oldest one counts.
+        description: Configures how gpuyard runs the cluster's GPUs. Only the oldest policy is in force.
         type: object
         required:
         - spec
         properties:
           spec:
+            description: How gpuyard runs the cluster's GPUs.
             required:
             - resourceRegistration
             type: object
@@ -61,15 +62,17 @@ spec:
               rule: '!has(self.otlp) || !has(self.xpu) || !has(self.xpu.otlp)'
             properties:
               resourceRegistration:
-                description: 'How GPUs are offered: through DRA, through device plugins, or not at all, beside another
-                  stack. The node label `gpuyard.dev/mode` overrides it.'
+                description: 'How nodes advertise their GPUs: through DRA (`dra`), through device plugins (`dp`),
+                  or not at all (`none`), which is for running beside a vendor''s own stack. The node label `gpuyard.dev/mode`
+                  overrides this for one node.'
                 enum:
                 - dra
                 - dp
                 - none
                 type: string
               vendors:
-                description: Whose GPUs are managed. Unset means all. The others' are left to their own stack.
+                description: The vendors whose GPUs gpuyard manages. If this is unset, it manages all. Other vendors'
+                  GPUs are left to their own stack.
                 items:
                   enum:
                   - nvidia
@@ -84,15 +87,17 @@ spec:
                   maxLength: 63
                   pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                   type: string
-                description: Where the agent runs. Labels that depend on a loaded driver are left out.
+                description: The labels that a node must have to run the agent. Labels that exist only while a GPU
+                  driver is loaded are ignored.
                 maxProperties: 32
                 type: object
                 x-kubernetes-validations:
                 - message: every key must be a valid label key
                   rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
               tolerations:
-                description: A list of core/v1 Toleration for the agent. Unset tolerates every taint. `NoExecute`
-                  is always tolerated, since evicted pods need the agent to end.
+                description: A list of core/v1 Tolerations for the agent's pods. If this is unset, they tolerate
+                  every taint. They always tolerate `NoExecute`, because evicted pods need the agent in order to
+                  terminate.
                 items:
                   type: object
                   x-kubernetes-validations:
@@ -107,9 +112,12 @@ spec:
                     rule: '!has(self.tolerationSeconds) || self.?effect.orValue('''') == ''NoExecute'''
                   properties:
                     key:
+                      description: The key of the taint to tolerate. An empty key, with the operator `Exists`, matches
+                        every taint.
                       maxLength: 317
                       type: string
                     operator:
+                      description: How the taint's value is compared with `value`. The default is `Equal`.
                       enum:
                       - ''
                       - Equal
@@ -118,10 +126,12 @@ spec:
                       - Gt
                       type: string
                     value:
+                      description: The value of the taint to tolerate. It must be empty with the operator `Exists`.
                       maxLength: 63
                       pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                       type: string
                     effect:
+                      description: The effect of the taint to tolerate. An empty effect matches every effect.
                       enum:
                       - ''
                       - NoSchedule
@@ -129,42 +139,45 @@ spec:
                       - NoExecute
                       type: string
                     tolerationSeconds:
+                      description: How long a `NoExecute` taint is tolerated.
                       type: integer
                 maxItems: 64
                 type: array
               pullSecret:
-                description: For the agent's image, after the installation's own.
+                description: An image pull Secret for the agent and the other pods that the controller creates,
+                  in addition to the chart's `imagePullSecrets`.
                 required: &id001
                 - name
                 type: object
                 properties:
                   name:
-                    description: In the controller's namespace.
+                    description: The name of the object, which must be in the controller's namespace.
                     maxLength: 253
                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                     type: string
               logLevel:
                 default: 2
-                description: 0 is warnings, 1 and 2 info, 3 and 4 debug. `dp.logLevel` and `dra.logLevel` raise
-                  it where they are above their defaults.
+                description: 'The agent''s log level: 0 is warnings, 1 and 2 are info, and 3 and 4 are debug. `dp.logLevel`
+                  and `dra.logLevel` raise it if they are set higher than their defaults.'
                 maximum: 4
                 minimum: 0
                 type: integer
               useNFDLabeling:
                 default: false
-                description: Make a NodeFeatureRule, and run the agent only where NFD finds a GPU on the bus.
+                description: Create a NodeFeatureRule, and run the agent only on the nodes where Node Feature Discovery
+                  finds a GPU on the PCI bus.
                 type: boolean
               resourceMonitoring:
                 default: false
-                description: In `dp` mode, offer the monitoring resources. It is also needed for `prometheusIntegration`,
-                  `xpu` and `dcgmExporter`.
+                description: In `dp` mode, advertise the extended resources that give a monitoring pod every GPU.
+                  `prometheusIntegration`, `xpu` and `dcgmExporter` also need this to be on.
                 type: boolean
               prometheusIntegration:
                 default: false
-                description: Make ServiceMonitors and alerts for the Prometheus Operator.
+                description: Create ServiceMonitors and alerts for the Prometheus Operator. This needs `resourceMonitoring`.
                 type: boolean
               prometheus:
-                description: Settings for `prometheusIntegration`.
+                description: Settings for the objects that `prometheusIntegration` creates.
                 type: object
                 properties:
                   labels:
@@ -172,7 +185,8 @@ spec:
                       maxLength: 63
                       pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                       type: string
-                    description: For the objects, such as the `release` that kube-prometheus-stack selects.
+                    description: Extra labels for the Services, the ServiceMonitors and the PrometheusRule, such
+                      as the `release` label by which kube-prometheus-stack selects them.
                     maxProperties: 32
                     type: object
                     x-kubernetes-validations:
@@ -180,30 +194,32 @@ spec:
                       rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
                   interval:
                     default: 30s
-                    description: Between scrapes.
+                    description: The time between two scrapes, such as `30s`.
                     maxLength: 16
                     pattern: ^[1-9][0-9]*[smh]$
                     type: string
                   alerts:
                     default: true
-                    description: Make a PrometheusRule too.
+                    description: Also create a PrometheusRule with gpuyard's alerts.
                     type: boolean
                   runbookURL:
-                    default: docs/tasks/respond-to-alerts.md
-                    description: Where your copy of the runbook is. Each alert links to a section of it.
+                    default: docs/runbook.md
+                    description: The URL of your copy of the runbook. Each alert links to its own section of that
+                      page.
                     maxLength: 512
                     pattern: ^[^{}# ]+$
                     type: string
               enableKueue:
                 default: false
-                description: Make the queues in `kueue`.
+                description: Create the Kueue queues that `spec.kueue` lists.
                 type: boolean
               kueue:
-                description: Settings for `enableKueue`.
+                description: The Kueue queues that `enableKueue` creates.
                 type: object
                 properties:
                   equalResources:
-                    description: ClusterQueues that share the GPUs equally. Earlier ones get the remainder.
+                    description: The ClusterQueues that get equal shares of the cluster's GPUs. If the GPUs do not
+                      divide evenly, the earlier queues get the remainder.
                     items:
                       required:
                       - name
@@ -211,12 +227,12 @@ spec:
                       type: object
                       properties:
                         name:
-                          description: The ClusterQueue's name.
+                          description: The name of the ClusterQueue.
                           maxLength: 253
                           pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                           type: string
                         localQueues:
-                          description: The LocalQueues that lead to it.
+                          description: The LocalQueues that submit workloads to this ClusterQueue.
                           items:
                             required:
                             - name
@@ -224,12 +240,12 @@ spec:
                             type: object
                             properties:
                               name:
-                                description: What a workload gives as `kueue.x-k8s.io/queue-name`.
+                                description: The name of the LocalQueue, which a workload gives in its label `kueue.x-k8s.io/queue-name`.
                                 maxLength: 253
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                 type: string
                               namespace:
-                                description: It is not made for you.
+                                description: The namespace of the LocalQueue, which must already exist.
                                 maxLength: 63
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?)$
                                 type: string
@@ -248,60 +264,66 @@ spec:
                     - message: a LocalQueue may be in the localQueues of only one ClusterQueue
                       rule: self.all(a, a.localQueues.all(queue, self.exists_one(b, queue in b.localQueues)))
               inventory:
-                description: Labels, annotations, history and export.
+                description: Settings for node labels, pod annotations, the history of the GPUs, and the export
+                  of their serial numbers.
                 type: object
                 properties:
                   clusterName:
-                    description: In records and in the history. Unset means the UID of the namespace kube-system.
+                    description: The name of this cluster in exported records and in the history. If this is unset,
+                      the UID of the namespace kube-system is used.
                     maxLength: 253
                     pattern: ^[^\x00-\x20][^\x00-\x1f]*$
                     type: string
                   nodeLabels:
                     default: true
-                    description: Label each node with its GPUs.
+                    description: Label each node with the number and the models of its GPUs.
                     type: boolean
                   rescanIntervalSeconds:
                     default: 5
-                    description: How often an agent looks at its GPUs when the kernel has told it of no change.
+                    description: How often the agent rescans its GPUs when the kernel has reported no change.
                     maximum: 3600
                     minimum: 1
                     type: integer
                   podAnnotation:
-                    description: For NVSentinel and the like.
+                    description: The pod annotation from which tools such as NVIDIA's NVSentinel learn which GPUs
+                      a pod has.
                     type: object
                     properties:
                       enabled:
                         default: true
-                        description: Keep `dgxc.nvidia.com/devices` on the pods that have GPUs.
+                        description: Keep the annotation `dgxc.nvidia.com/devices`, which lists a pod's GPUs, on
+                          every pod that has GPUs.
                         type: boolean
                       maxConsecutiveFailures:
                         default: 10
-                        description: For how many half-minutes in a row that may fail.
+                        description: The number of consecutive 30-second periods in which annotating pods may fail
+                          before the agent counts as failed.
                         maximum: 100000
                         minimum: 1
                         type: integer
                   metadataFile:
-                    description: The same.
+                    description: The file on each node from which tools such as NVIDIA's NVSentinel learn about
+                      the node's GPUs.
                     type: object
                     properties:
                       enabled:
                         default: false
-                        description: Write `gpu_metadata.json` on each node that has NVIDIA's GPUs.
+                        description: Write the file `gpu_metadata.json` on each node that has NVIDIA GPUs.
                         type: boolean
                       path:
                         default: /var/lib/nvsentinel/gpu_metadata.json
-                        description: On the node.
+                        description: The path of the metadata file on the node.
                         maxLength: 512
                         pattern: ^(/[A-Za-z0-9_-][A-Za-z0-9_.-]*){2,}$
                         type: string
                   retentionDays:
                     default: 400
-                    description: How long the history keeps what has ended.
+                    description: The number of days for which the history keeps a record after it has ended.
                     maximum: 36500
                     minimum: 1
                     type: integer
                   exporters:
-                    description: Where records go.
+                    description: The destinations to which records of the GPUs' serial numbers are exported.
                     items:
                       required:
                       - name
@@ -319,12 +341,14 @@ spec:
                         rule: has(self.s3) == (self.type == 's3')
                       properties:
                         name:
-                          description: Its backlog is kept under this name.
+                          description: The name of the exporter. Its backlog of undelivered records is kept under
+                            this name.
                           maxLength: 63
                           pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?)$
                           type: string
                         type:
-                          description: Each but `stdout` needs the section of that name.
+                          description: The kind of destination. Every type except `stdout` needs the section of
+                            the same name.
                           enum:
                           - stdout
                           - http
@@ -332,7 +356,7 @@ spec:
                           - s3
                           type: string
                         http:
-                          description: An HTTP endpoint.
+                          description: The HTTP endpoint that receives the records, for the type `http`.
                           required:
                           - endpoint
                           type: object
@@ -348,69 +372,71 @@ spec:
                             rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
                           properties:
                             endpoint:
-                              description: Where each batch is posted.
+                              description: The URL to which each batch of records is posted.
                               maxLength: 2048
                               type: string
                             timeoutSeconds:
                               default: 30
-                              description: For one request.
+                              description: How long one request may take.
                               maximum: 600
                               minimum: 1
                               type: integer
                             token:
-                              description: The Secret that holds a bearer token.
+                              description: The key of a Secret that holds a bearer token for the endpoint.
                               required: &id006
                               - name
                               - key
                               type: object
                               properties:
                                 name:
-                                  description: In the controller's namespace.
+                                  description: The name of the object, which must be in the controller's namespace.
                                   maxLength: 253
                                   pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                   type: string
                                 key:
-                                  description: The key in its data.
+                                  description: The key in the object's data that holds the value.
                                   maxLength: 253
                                   pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                   type: string
                         postgres:
-                          description: A PostgreSQL table.
+                          description: The PostgreSQL table that receives the records, for the type `postgres`.
                           required:
                           - credentials
                           - database
                           type: object
                           properties:
                             credentials:
-                              description: A Secret with `username` and `password`. It may also have `host`, and
-                                the server's `ca.crt`.
+                              description: A Secret with the keys `username` and `password`. It may also have `host`,
+                                and the server's CA certificate as `ca.crt`.
                               required: *id001
                               type: object
                               properties:
                                 name:
-                                  description: In the controller's namespace.
+                                  description: The name of the object, which must be in the controller's namespace.
                                   maxLength: 253
                                   pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                   type: string
                             host:
-                              description: If it is not in the Secret.
+                              description: The host name of the PostgreSQL server, if the Secret does not have the
+                                key `host`.
                               maxLength: 253
                               pattern: ^[A-Za-z0-9.:_-]+$
                               type: string
                             port:
                               default: 5432
-                              description: The server's.
+                              description: The port of the PostgreSQL server.
                               maximum: 65535
                               minimum: 1
                               type: integer
                             database:
-                              description: Its name.
+                              description: The name of the database.
                               maxLength: 63
                               minLength: 1
                               type: string
                             sslMode:
                               default: require
-                              description: As in libpq.
+                              description: Whether the connection uses TLS and verifies the server. The values are
+                                those of libpq's `sslmode`.
                               enum:
                               - disable
                               - allow
@@ -421,16 +447,16 @@ spec:
                               type: string
                             table:
                               default: gpu
-                              description: Its name, in any case.
+                              description: The name of the table that receives the records. It is not case-sensitive.
                               maxLength: 63
                               pattern: ^[a-zA-Z_][a-zA-Z0-9_]*$
                               type: string
                             autoMigrate:
                               default: false
-                              description: Make the table and its indexes if they are absent.
+                              description: Create the table and its indexes if they do not exist.
                               type: boolean
                         s3:
-                          description: An S3 bucket.
+                          description: The S3 bucket that receives the records, for the type `s3`.
                           required:
                           - bucket
                           type: object
@@ -446,38 +472,39 @@ spec:
                             rule: '!has(self.endpoint) || !self.endpoint.matches(''^[^/]*//[^/?#]*@'')'
                           properties:
                             bucket:
-                              description: It is not made for you.
+                              description: The name of the bucket, which must already exist.
                               maxLength: 255
                               pattern: ^[A-Za-z0-9._-]+$
                               type: string
                             prefix:
                               default: ''
-                              description: The start of each key.
+                              description: The text with which each object's key starts.
                               maxLength: 512
                               type: string
                             region:
                               default: us-east-1
-                              description: The bucket's.
+                              description: The region of the bucket.
                               maxLength: 63
                               pattern: ^[a-z0-9]([a-z0-9-]*[a-z0-9])?$
                               type: string
                             partitionPattern:
                               default: year=%Y/month=%m/day=%d/hour=%H
-                              description: The middle of each key. `%Y`, `%m`, `%d` and `%H` are filled in.
+                              description: The part of each object's key that follows the prefix. `%Y`, `%m`, `%d`
+                                and `%H` are replaced by the year, month, day and hour.
                               maxLength: 256
                               type: string
                             endpoint:
-                              description: For a store other than Amazon's.
+                              description: The URL of an S3-compatible store. Leave it unset for Amazon S3.
                               maxLength: 2048
                               type: string
                             credentials:
-                              description: A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Unset
-                                uses the pod's cloud identity.
+                              description: A Secret with the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`.
+                                If this is unset, the cloud identity of the controller's pod is used.
                               required: *id001
                               type: object
                               properties:
                                 name:
-                                  description: In the controller's namespace.
+                                  description: The name of the object, which must be in the controller's namespace.
                                   maxLength: 253
                                   pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                   type: string
@@ -488,19 +515,20 @@ spec:
                     x-kubernetes-list-type: map
                   repeatHours:
                     default: 12
-                    description: After how long a node that has not changed is exported again. 0 is never.
+                    description: The number of hours after which a node is exported again although nothing has changed.
+                      0 means never.
                     maximum: 8760
                     minimum: 0
                     type: integer
                   maxBacklog:
                     default: 1000000
-                    description: How many records may wait for one exporter. Beyond that the oldest are dropped,
-                      and counted.
+                    description: The number of records that may wait for one exporter. Beyond that, the oldest records
+                      are dropped and counted.
                     maximum: 10000000
                     minimum: 1
                     type: integer
               nvidia:
-                description: For NVIDIA's GPUs.
+                description: Settings that apply only to NVIDIA GPUs.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .denyIDs
@@ -508,8 +536,8 @@ spec:
                   rule: size(self.?allowIDs.orValue([])) == 0 || size(self.?denyIDs.orValue([])) == 0
                 properties:
                   allowIDs:
-                    description: Of this vendor's GPUs, offer only those with these PCI device IDs, such as `0x56c0`.
-                      In every mode.
+                    description: Advertise only those of this vendor's GPUs that have one of these PCI device IDs,
+                      such as `0x56c0`. This applies in every mode.
                     items:
                       maxLength: 16
                       pattern: ^(0x[0-9a-f]{4})$
@@ -517,7 +545,8 @@ spec:
                     maxItems: 128
                     type: array
                   denyIDs:
-                    description: Offer none with these IDs. Not together with `allowIDs`.
+                    description: Do not advertise this vendor's GPUs that have one of these PCI device IDs. This
+                      cannot be combined with `allowIDs`.
                     items:
                       maxLength: 16
                       pattern: ^(0x[0-9a-f]{4})$
@@ -526,17 +555,18 @@ spec:
                     type: array
                   allowMPS:
                     default: false
-                    description: Let claims ask for MPS, for which the controller runs a pod beside each. Turning
-                      it off ends no daemon that runs.
+                    description: Let claims request NVIDIA's Multi-Process Service (MPS). The controller runs an
+                      MPS daemon pod for each such claim. Turning this off stops no daemon that is already running.
                     type: boolean
                   migOnDemand:
                     default: false
-                    description: In `dra` mode, offer every MIG placement of the GPUs that no layout has, and make
-                      each when it is claimed. It needs the gate `DRAPartitionableDevices`.
+                    description: In `dra` mode, advertise every possible MIG instance of the GPUs that no layout
+                      selects, and create an instance when it is claimed. This needs the feature gate `DRAPartitionableDevices`.
                     type: boolean
                   migStrategy:
                     default: single
-                    description: What MIG instances are offered as in `dp` mode.
+                    description: 'How MIG instances are advertised in `dp` mode: `single` as `nvidia.com/gpu`, `mixed`
+                      as one resource for each profile, or `none`.'
                     enum:
                     - none
                     - single
@@ -544,16 +574,18 @@ spec:
                     type: string
                   resetForMigMode:
                     default: false
-                    description: When the agent cannot reset an idle GPU for a change of MIG mode, try again as
-                      a maintenance of its node, which cordons the node and may evict that GPU's pods.
+                    description: If the agent cannot reset an idle GPU to change its MIG mode, try again as a node
+                      maintenance, which cordons the node and may evict that GPU's pods.
                     type: boolean
                   migConfigMap:
-                    description: A ConfigMap whose `config.yaml`, in mig-parted's format, has more names for `nvidia.com/mig.config`.
+                    description: A ConfigMap whose key `config.yaml` defines more values for the node label `nvidia.com/mig.config`,
+                      in the format of NVIDIA's mig-parted.
                     maxLength: 253
                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                     type: string
               dp:
-                description: The filters and `byPathMode` are for Intel's GPUs only.
+                description: Settings under the names that Intel's operator uses for its device plugin. The device
+                  ID filters and `byPathMode` apply only to Intel GPUs.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .denyIDs
@@ -561,8 +593,8 @@ spec:
                   rule: size(self.?allowIDs.orValue([])) == 0 || size(self.?denyIDs.orValue([])) == 0
                 properties:
                   allowIDs:
-                    description: Of this vendor's GPUs, offer only those with these PCI device IDs, such as `0x56c0`.
-                      In every mode.
+                    description: Advertise only those of this vendor's GPUs that have one of these PCI device IDs,
+                      such as `0x56c0`. This applies in every mode.
                     items:
                       maxLength: 16
                       pattern: ^(0x[0-9a-f]{4})$
@@ -570,7 +602,8 @@ spec:
                     maxItems: 128
                     type: array
                   denyIDs:
-                    description: Offer none with these IDs. Not together with `allowIDs`.
+                    description: Do not advertise this vendor's GPUs that have one of these PCI device IDs. This
+                      cannot be combined with `allowIDs`.
                     items:
                       maxLength: 16
                       pattern: ^(0x[0-9a-f]{4})$
@@ -579,8 +612,8 @@ spec:
                     type: array
                   byPathMode:
                     default: single
-                    description: 'What a container gets of `/dev/dri/by-path` in `dp` mode: its GPUs'' entries,
-                      the folder, or none.'
+                    description: 'What a container with Intel GPUs gets of `/dev/dri/by-path` in `dp` mode: the
+                      entries of its own GPUs (`single`), the whole directory (`all`), or nothing (`none`).'
                     enum:
                     - single
                     - all
@@ -588,27 +621,33 @@ spec:
                     type: string
                   logLevel:
                     default: 1
-                    description: See `spec.logLevel`.
+                    description: Raises the agent's log level above `spec.logLevel`, if it is set higher than its
+                      default.
                     maximum: 4
                     minimum: 0
                     type: integer
                   affinity:
-                    description: A core/v1 Affinity for the agent, when `resourceRegistration` is `dp`.
+                    description: A core/v1 Affinity for the agent's pods. It applies when `resourceRegistration`
+                      is `dp`.
                     type: object
                     properties:
                       nodeAffinity:
+                        description: A core/v1 NodeAffinity for the pods.
                         type: object
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
+                            description: The nodes on which the pods may run.
                             required: &id004
                             - nodeSelectorTerms
                             type: object
                             properties:
                               nodeSelectorTerms:
+                                description: Node selector terms, of which a node must match at least one.
                                 items:
                                   type: object
                                   properties:
                                     matchExpressions:
+                                      description: Requirements that a node's labels must all meet.
                                       items:
                                         required: &id002
                                         - key
@@ -616,10 +655,12 @@ spec:
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: &id003
                                             - In
                                             - NotIn
@@ -629,6 +670,7 @@ spec:
                                             - Lt
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -637,18 +679,22 @@ spec:
                                       maxItems: 32
                                       type: array
                                     matchFields:
+                                      description: Requirements that a node's fields must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -660,6 +706,7 @@ spec:
                                 minItems: 1
                                 type: array
                           preferredDuringSchedulingIgnoredDuringExecution:
+                            description: The nodes that the scheduler prefers for the pods.
                             items:
                               required: &id005
                               - weight
@@ -667,25 +714,31 @@ spec:
                               type: object
                               properties:
                                 weight:
+                                  description: How much a matching node is preferred, from 1 to 100.
                                   maximum: 100
                                   minimum: 1
                                   type: integer
                                 preference:
+                                  description: The node selector term that a preferred node matches.
                                   type: object
                                   properties:
                                     matchExpressions:
+                                      description: Requirements that a node's labels must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -694,18 +747,22 @@ spec:
                                       maxItems: 32
                                       type: array
                                     matchFields:
+                                      description: Requirements that a node's fields must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -716,63 +773,77 @@ spec:
                             maxItems: 32
                             type: array
                       podAffinity:
+                        description: A core/v1 PodAffinity, which is passed to the pods unchanged.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       podAntiAffinity:
+                        description: A core/v1 PodAntiAffinity, which is passed to the pods unchanged.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   plugin:
-                    description: The image of Intel's device plugin.
+                    description: The image of Intel's device plugin. It is ignored, because gpuyard's agent replaces
+                      that plugin.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
                   levelzero:
-                    description: An image that Intel no longer uses.
+                    description: The image of a sidecar that Intel no longer uses. It is ignored.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
               dra:
-                description: The fields of Intel's DRA section.
+                description: Settings under the names that Intel's operator uses for its DRA driver. They apply
+                  to every vendor's GPUs.
                 type: object
                 properties:
                   logLevel:
                     default: 0
-                    description: See `spec.logLevel`.
+                    description: Raises the agent's log level above `spec.logLevel`, if it is set higher than its
+                      default.
                     maximum: 4
                     minimum: 0
                     type: integer
                   podHealthCheck:
                     default: true
-                    description: Restart an agent that is stuck, in any mode.
+                    description: Give the agent's pods a liveness probe, so that a stuck agent is restarted. This
+                      applies in every mode.
                     type: boolean
                   affinity:
-                    description: A core/v1 Affinity for the agent, when `resourceRegistration` is `dra`.
+                    description: A core/v1 Affinity for the agent's pods. It applies when `resourceRegistration`
+                      is `dra`.
                     type: object
                     properties:
                       nodeAffinity:
+                        description: A core/v1 NodeAffinity for the pods.
                         type: object
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
+                            description: The nodes on which the pods may run.
                             required: *id004
                             type: object
                             properties:
                               nodeSelectorTerms:
+                                description: Node selector terms, of which a node must match at least one.
                                 items:
                                   type: object
                                   properties:
                                     matchExpressions:
+                                      description: Requirements that a node's labels must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -781,18 +852,22 @@ spec:
                                       maxItems: 32
                                       type: array
                                     matchFields:
+                                      description: Requirements that a node's fields must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -804,30 +879,37 @@ spec:
                                 minItems: 1
                                 type: array
                           preferredDuringSchedulingIgnoredDuringExecution:
+                            description: The nodes that the scheduler prefers for the pods.
                             items:
                               required: *id005
                               type: object
                               properties:
                                 weight:
+                                  description: How much a matching node is preferred, from 1 to 100.
                                   maximum: 100
                                   minimum: 1
                                   type: integer
                                 preference:
+                                  description: The node selector term that a preferred node matches.
                                   type: object
                                   properties:
                                     matchExpressions:
+                                      description: Requirements that a node's labels must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -836,18 +918,22 @@ spec:
                                       maxItems: 32
                                       type: array
                                     matchFields:
+                                      description: Requirements that a node's fields must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -858,52 +944,57 @@ spec:
                             maxItems: 32
                             type: array
                       podAffinity:
+                        description: A core/v1 PodAffinity, which is passed to the pods unchanged.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       podAntiAffinity:
+                        description: A core/v1 PodAntiAffinity, which is passed to the pods unchanged.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   manageBinding:
                     default: false
-                    description: Bind a GPU to VFIO for a claim, and back afterwards. Also take back one that is
-                      `Orphaned`.
+                    description: Let the agent bind a GPU to VFIO for a claim, and back to its host driver afterwards.
+                      The agent then also rebinds a GPU that is `Orphaned`.
                     type: boolean
                   orphanAfterSeconds:
                     default: 600
-                    description: How long a GPU may be bound to VFIO, with no claim, before it counts as `Orphaned`.
+                    description: How long a GPU may stay bound to VFIO with no claim before it counts as `Orphaned`.
                     maximum: 2592000
                     minimum: 1
                     type: integer
                   image:
-                    description: The image of Intel's DRA driver.
+                    description: The image of Intel's DRA driver. It is ignored, because gpuyard's agent replaces
+                      that driver.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
               health:
-                description: When a GPU is unhealthy, and what follows.
+                description: When a GPU counts as unhealthy, and what happens then.
                 type: object
                 properties:
                   coreTemperatureThreshold:
                     default: 100
-                    description: "In \xB0C. A GPU is unhealthy above it, or at its own limit if that is lower, until\
-                      \ it is 5 \xB0C below."
+                    description: "The core temperature, in \xB0C, above which a GPU is unhealthy. The GPU's own\
+                      \ limit applies if that is lower. The GPU recovers once it is 5 \xB0C below the limit."
                     maximum: 130
                     minimum: 1
                     type: integer
                   memoryTemperatureThreshold:
                     default: 100
-                    description: The same for its memory.
+                    description: "The memory temperature, in \xB0C, above which a GPU is unhealthy. The GPU's own\
+                      \ limit applies if that is lower. The GPU recovers once its memory is 5 \xB0C below the limit."
                     maximum: 130
                     minimum: 1
                     type: integer
                   checkIntervalSeconds:
                     default: 5
-                    description: How often the GPUs are measured. Xids do not wait for it.
+                    description: How often the agent checks the health of its GPUs. Xid errors are noticed at once,
+                      whatever this interval is.
                     maximum: 3600
                     minimum: 1
                     type: integer
                   xids:
-                    description: Changes to the built-in table.
+                    description: Overrides for the built-in table that says how each NVIDIA Xid error is treated.
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .application
@@ -918,7 +1009,7 @@ spec:
                       rule: '!has(self.ignored) || !has(self.application) || self.ignored.all(xid, !(xid in self.application))'
                     properties:
                       hardware:
-                        description: These take a GPU out of service.
+                        description: Xid errors that take the GPU out of service.
                         items:
                           maximum: 999
                           minimum: 1
@@ -926,7 +1017,7 @@ spec:
                         maxItems: 64
                         type: array
                       application:
-                        description: These are recorded against its pods.
+                        description: Xid errors that are recorded against the GPU's pods, and leave the GPU in service.
                         items:
                           maximum: 999
                           minimum: 1
@@ -934,7 +1025,7 @@ spec:
                         maxItems: 64
                         type: array
                       ignored:
-                        description: These are only counted.
+                        description: Xid errors that are only counted in the metrics.
                         items:
                           maximum: 999
                           minimum: 1
@@ -942,8 +1033,8 @@ spec:
                         maxItems: 64
                         type: array
                       unknown:
-                        description: What an Xid is that neither these lists nor the built-in table decides. If
-                          unset, it only warns.
+                        description: How to treat an Xid error that is neither in these lists nor decided by the
+                          built-in table. If this is unset, such an error only causes a warning.
                         enum:
                         - hardware
                         - application
@@ -951,43 +1042,48 @@ spec:
                         type: string
                   waitForFabric:
                     default: true
-                    description: Withhold a GPU until it has joined its NVLink fabric. Turn it off for shared NVSwitch
-                      mode.
+                    description: Do not advertise a GPU until it has joined its NVLink fabric. Turn this off for
+                      the shared NVSwitch mode.
                     type: boolean
                   deviceTaints:
                     default: true
-                    description: Turn it off if the API server has the gate `DRADeviceTaints` and the scheduler
-                      has not.
+                    description: Keep an unhealthy or cordoned GPU in its ResourceSlice with a taint, where the
+                      cluster supports that, and do not remove it. Turn this off if the API server has the feature
+                      gate `DRADeviceTaints` and the scheduler does not.
                     type: boolean
                   evictPods:
                     default: false
-                    description: Evict the pods of an unhealthy GPU, as far as `disruption` allows.
+                    description: Evict the pods that use an unhealthy GPU, as far as the budget in `spec.disruption`
+                      allows.
                     type: boolean
               disruption:
-                description: The one budget for maintenance, and for evictions that nobody has asked for by name.
+                description: The one disruption budget that node maintenance and automatic evictions share.
                 type: object
                 properties:
                   maxUnavailable:
                     default: 1
-                    description: How many nodes may be in maintenance, or have had pods evicted and not be settled
-                      yet. A percentage is of the nodes that have GPUs, rounded up.
+                    description: The number of nodes that may be disrupted at the same time. A node counts while
+                      it is in maintenance, and after an eviction until it has settled. A percentage is of the nodes
+                      that have GPUs, rounded up.
                     maxLength: 4
                     minimum: 0
                     pattern: ^(100|[1-9]?[0-9])%$
                     x-kubernetes-int-or-string: true
                   paused:
                     default: false
-                    description: Start no maintenance on any further node.
+                    description: Start maintenance on no further node. Maintenance that has already started goes
+                      on.
                     type: boolean
                   cooldownSeconds:
                     default: 600
-                    description: A node with an unhealthy GPU counts for at least this long.
+                    description: The least time for which a node counts against `maxUnavailable` after pods were
+                      evicted from an unhealthy GPU on it.
                     maximum: 86400
                     minimum: 0
                     type: integer
                   podDeletion:
-                    description: 'What the policy''s own evictions may destroy: those for `health.evictPods`, `nvidia.resetForMigMode`
-                      and `kernelModule`.'
+                    description: Which pods may be evicted by the policy's own evictions, which are those for `health.evictPods`,
+                      `nvidia.resetForMigMode` and `kernelModule`.
                     type: object
                     properties:
                       force:
@@ -999,36 +1095,38 @@ spec:
                         description: Also evict pods that would lose an emptyDir on disk.
                         type: boolean
               validation:
-                description: Tests of each node's GPUs from a pod.
+                description: Settings for the pod that tests each node's GPUs.
                 type: object
                 properties:
                   enabled:
                     default: false
-                    description: Validate each node when it is new, has rebooted, or has another driver or card.
-                      It is always done after maintenance, and on request.
+                    description: Validate a node when it is new, has rebooted, or has another driver or GPU. A node
+                      is always validated after maintenance and on request, even if this is off.
                     type: boolean
                   gate:
                     default: false
-                    description: With `enabled`, taint a node with `gpuyard.dev/unvalidated` until it has passed.
+                    description: Taint a node with `gpuyard.dev/unvalidated` until it has passed validation. This
+                      needs `enabled`.
                     type: boolean
                   image:
-                    description: In place of the agent's. It must have gpuyard as its entrypoint.
+                    description: The image of the validation pod, in place of the agent's. Its entrypoint must be
+                      gpuyard.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
                   rdmaResource:
-                    description: The extended resource that gives a pod the node's RDMA devices.
+                    description: The extended resource through which the validation pod gets the node's RDMA devices.
                     maxLength: 317
                     pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                     type: string
                   timeoutSeconds:
                     default: 300
-                    description: For the pod.
+                    description: How long the validation pod may take before the validation fails.
                     maximum: 3600
                     minimum: 1
                     type: integer
               runtime:
-                description: The nodes' container runtimes.
+                description: Whether and how gpuyard configures the nodes' container runtimes.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .setAsDefault
@@ -1039,7 +1137,8 @@ spec:
                   rule: '!self.legacyHook || self.?toolkitImage.orValue('''') != '''''
                 properties:
                   configure:
-                    description: Turn CDI on in those of these that run on a GPU node. Unset only checks it.
+                    description: The container runtimes in which gpuyard turns CDI on, on the GPU nodes that run
+                      them. If this is unset, gpuyard only checks that CDI is on.
                     items:
                       enum:
                       - containerd
@@ -1054,91 +1153,101 @@ spec:
                       maxLength: 63
                       pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                       type: string
-                    description: Only on these nodes.
+                    description: Configure the container runtimes only on the nodes that have these labels.
                     maxProperties: 32
                     type: object
                     x-kubernetes-validations:
                     - message: every key must be a valid label key
                       rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
                   toolkitImage:
-                    description: NVIDIA's container toolkit. With it, the runtimes get the handlers and RuntimeClasses
-                      `nvidia`, `nvidia-cdi` and `nvidia-legacy`.
+                    description: The image of NVIDIA's container toolkit. If this is set, the runtimes get the handlers
+                      and RuntimeClasses `nvidia`, `nvidia-cdi` and `nvidia-legacy`.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
                   toolkitDir:
                     default: /usr/local/nvidia
-                    description: It is installed in `toolkit` under this.
+                    description: The directory on the node in whose subdirectory `toolkit` the container toolkit
+                      is installed.
                     maxLength: 1024
                     pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
                     type: string
                   setAsDefault:
                     default: false
-                    description: Make `nvidia` the default handler.
+                    description: Make `nvidia` the container runtime's default handler. This needs `toolkitImage`.
                     type: boolean
                   legacyHook:
                     default: false
-                    description: Give CRI-O the toolkit's prestart hook.
+                    description: Install the container toolkit's prestart hook for CRI-O. This needs `toolkitImage`.
                     type: boolean
                   containerd:
+                    description: Where containerd's configuration file and socket are on the nodes.
                     type: object
                     properties:
                       config:
-                        description: The file that is edited, if it is not the usual one.
+                        description: The path on the node of the runtime's configuration file, if it is not the
+                          usual one.
                         maxLength: 1024
                         pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
                         type: string
                       socket:
-                        description: The same for its socket.
+                        description: The path on the node of the runtime's socket, if it is not the usual one.
                         maxLength: 1024
                         pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
                         type: string
                   crio:
+                    description: Where CRI-O's configuration file and socket are on the nodes.
                     type: object
                     properties:
                       config:
-                        description: The file that is edited, if it is not the usual one.
+                        description: The path on the node of the runtime's configuration file, if it is not the
+                          usual one.
                         maxLength: 1024
                         pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
                         type: string
                       socket:
-                        description: The same for its socket.
+                        description: The path on the node of the runtime's socket, if it is not the usual one.
                         maxLength: 1024
                         pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
                         type: string
                   docker:
+                    description: Where Docker's configuration file and socket are on the nodes.
                     type: object
                     properties:
                       config:
-                        description: The file that is edited, if it is not the usual one.
+                        description: The path on the node of the runtime's configuration file, if it is not the
+                          usual one.
                         maxLength: 1024
                         pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
                         type: string
                       socket:
-                        description: The same for its socket.
+                        description: The path on the node of the runtime's socket, if it is not the usual one.
                         maxLength: 1024
                         pattern: ^((/[A-Za-z0-9_][A-Za-z0-9_.-]*)+)$
                         type: string
               metrics:
-                description: The agent's.
+                description: Which vendors' metric names the agent serves in addition to its own.
                 type: object
                 properties:
                   dcgmNames:
-                    description: Serve `DCGM_FI_*` from the agent. Unset is on, unless the policy deploys DCGM Exporter
-                      or the node's mode is `none`.
+                    description: Also serve NVIDIA GPUs' metrics from the agent under DCGM Exporter's names, `DCGM_FI_*`.
+                      If this is unset they are served, unless the policy deploys DCGM Exporter or the node's mode
+                      is `none`.
                     type: boolean
                   xpuNames:
-                    description: The same for `hw_*` and XPU Manager.
+                    description: Also serve Intel GPUs' metrics from the agent under XPU Manager's names, `hw_*`.
+                      If this is unset they are served, unless the policy deploys XPU Manager or the node's mode
+                      is `none`.
                     type: boolean
               otlp:
-                description: Where the agents push metrics and logs.
+                description: The OpenTelemetry (OTLP) receiver to which the agents push metrics and logs.
                 type: object
                 x-kubernetes-validations: &id009
                 - message: set exactly one of http and grpc
                   rule: has(self.http) != has(self.grpc)
                 properties:
                   http:
-                    description: OTLP over HTTP.
+                    description: Push with OTLP over HTTP. Set either this or `grpc`.
                     required: &id010
                     - endpoint
                     type: object
@@ -1161,11 +1270,11 @@ spec:
                         == b.name.lowerAscii()))'
                     properties:
                       endpoint:
-                        description: The scheme decides whether TLS is used.
+                        description: The URL of the OTLP receiver. TLS is used if its scheme is `https`.
                         maxLength: 2048
                         type: string
                       headers:
-                        description: Sent with every request.
+                        description: Headers that are sent with every request, such as one for authorization.
                         items:
                           required: &id007
                           - name
@@ -1173,29 +1282,29 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: An HTTP token.
+                              description: The name of the header, which must be a valid HTTP token.
                               maxLength: 256
                               pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
                               type: string
                             valueFrom:
-                              description: The Secret that holds the whole value.
+                              description: The key of a Secret that holds the header's whole value.
                               required: *id006
                               type: object
                               properties:
                                 name:
-                                  description: In the controller's namespace.
+                                  description: The name of the object, which must be in the controller's namespace.
                                   maxLength: 253
                                   pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                   type: string
                                 key:
-                                  description: The key in its data.
+                                  description: The key in the object's data that holds the value.
                                   maxLength: 253
                                   pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                   type: string
                         maxItems: 16
                         type: array
                       tls:
-                        description: For an `https://` endpoint.
+                        description: The TLS settings for an `https://` endpoint.
                         type: object
                         x-kubernetes-validations: &id008
                         - fieldPath: .insecureSkipVerify
@@ -1203,40 +1312,45 @@ spec:
                           rule: '!has(self.ca) || !self.?insecureSkipVerify.orValue(false)'
                         properties:
                           ca:
-                            description: A ConfigMap with the authorities to trust.
+                            description: The key of a ConfigMap that holds the certificate authorities to trust,
+                              in PEM.
                             required: *id006
                             type: object
                             properties:
                               name:
-                                description: In the controller's namespace.
+                                description: The name of the object, which must be in the controller's namespace.
                                 maxLength: 253
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                 type: string
                               key:
-                                description: The key in its data.
+                                description: The key in the object's data that holds the value.
                                 maxLength: 253
                                 pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                 type: string
                           clientCertSecret:
-                            description: A Secret of type `kubernetes.io/tls`.
+                            description: A Secret of type `kubernetes.io/tls` that holds the client certificate
+                              and its key.
                             required: *id001
                             type: object
                             properties:
                               name:
-                                description: In the controller's namespace.
+                                description: The name of the object, which must be in the controller's namespace.
                                 maxLength: 253
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                 type: string
                           serverName:
-                            description: Checked in place of the endpoint's host.
+                            description: The name that the server's certificate must have, in place of the endpoint's
+                              host.
                             maxLength: 253
                             pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                             type: string
                           insecureSkipVerify:
-                            description: Encrypt, but trust any server. Not for gRPC.
+                            description: Encrypt the connection, but do not verify the server's certificate. This
+                              is not available for gRPC.
                             type: boolean
                   grpc:
-                    description: OTLP over gRPC, with the same fields.
+                    description: Push with OTLP over gRPC. It has the same fields as `http`. Set either this or
+                      `http`.
                     required: &id012
                     - endpoint
                     type: object
@@ -1266,121 +1380,135 @@ spec:
                       rule: '!self.?tls.?insecureSkipVerify.orValue(false)'
                     properties:
                       endpoint:
-                        description: The scheme decides whether TLS is used.
+                        description: The URL of the OTLP receiver. TLS is used if its scheme is `https`.
                         maxLength: 2048
                         type: string
                       headers:
-                        description: Sent with every request.
+                        description: Headers that are sent with every request, such as one for authorization.
                         items:
                           required: *id007
                           type: object
                           properties:
                             name:
-                              description: An HTTP token.
+                              description: The name of the header, which must be a valid HTTP token.
                               maxLength: 256
                               pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
                               type: string
                             valueFrom:
-                              description: The Secret that holds the whole value.
+                              description: The key of a Secret that holds the header's whole value.
                               required: *id006
                               type: object
                               properties:
                                 name:
-                                  description: In the controller's namespace.
+                                  description: The name of the object, which must be in the controller's namespace.
                                   maxLength: 253
                                   pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                   type: string
                                 key:
-                                  description: The key in its data.
+                                  description: The key in the object's data that holds the value.
                                   maxLength: 253
                                   pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                   type: string
                         maxItems: 16
                         type: array
                       tls:
-                        description: For an `https://` endpoint.
+                        description: The TLS settings for an `https://` endpoint.
                         type: object
                         x-kubernetes-validations: *id008
                         properties:
                           ca:
-                            description: A ConfigMap with the authorities to trust.
+                            description: The key of a ConfigMap that holds the certificate authorities to trust,
+                              in PEM.
                             required: *id006
                             type: object
                             properties:
                               name:
-                                description: In the controller's namespace.
+                                description: The name of the object, which must be in the controller's namespace.
                                 maxLength: 253
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                 type: string
                               key:
-                                description: The key in its data.
+                                description: The key in the object's data that holds the value.
                                 maxLength: 253
                                 pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                 type: string
                           clientCertSecret:
-                            description: A Secret of type `kubernetes.io/tls`.
+                            description: A Secret of type `kubernetes.io/tls` that holds the client certificate
+                              and its key.
                             required: *id001
                             type: object
                             properties:
                               name:
-                                description: In the controller's namespace.
+                                description: The name of the object, which must be in the controller's namespace.
                                 maxLength: 253
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                 type: string
                           serverName:
-                            description: Checked in place of the endpoint's host.
+                            description: The name that the server's certificate must have, in place of the endpoint's
+                              host.
                             maxLength: 253
                             pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                             type: string
                           insecureSkipVerify:
-                            description: Encrypt, but trust any server. Not for gRPC.
+                            description: Encrypt the connection, but do not verify the server's certificate. This
+                              is not available for gRPC.
                             type: boolean
               dcgmExporter:
-                description: NVIDIA's DCGM Exporter.
+                description: Settings for deploying NVIDIA's DCGM Exporter.
                 type: object
                 properties:
                   image:
-                    description: It is deployed if this is set and `resourceMonitoring` is on.
+                    description: The exporter's image. The exporter is deployed if this is set and `resourceMonitoring`
+                      is on.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
                   restartOnDeviceRecovery:
                     default: OnRecoveredDevice
-                    description: In `dra` mode, restart its pod for a usable GPU that it was started without. `Always`
-                      also does for one that it has, and that went and came back.
+                    description: When to restart the exporter's pod in `dra` mode. `OnRecoveredDevice` restarts
+                      it when a GPU that it was started without becomes usable. `Always` also restarts it when a
+                      GPU that it already has goes away and comes back.
                     enum:
                     - OnRecoveredDevice
                     - Always
                     - Disabled
                     type: string
                   affinity:
-                    description: A core/v1 Affinity for its pods, which run only where the agent does.
+                    description: A core/v1 Affinity for the exporter's pods. They run only on nodes that have an
+                      agent.
                     type: object
                     properties:
                       nodeAffinity:
+                        description: A core/v1 NodeAffinity for the pods.
                         type: object
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
+                            description: The nodes on which the pods may run.
                             required: *id004
                             type: object
                             properties:
                               nodeSelectorTerms:
+                                description: Node selector terms, of which a node must match at least one.
                                 items:
                                   type: object
                                   properties:
                                     matchExpressions:
+                                      description: Requirements that a node's labels must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -1389,18 +1517,22 @@ spec:
                                       maxItems: 32
                                       type: array
                                     matchFields:
+                                      description: Requirements that a node's fields must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -1412,30 +1544,37 @@ spec:
                                 minItems: 1
                                 type: array
                           preferredDuringSchedulingIgnoredDuringExecution:
+                            description: The nodes that the scheduler prefers for the pods.
                             items:
                               required: *id005
                               type: object
                               properties:
                                 weight:
+                                  description: How much a matching node is preferred, from 1 to 100.
                                   maximum: 100
                                   minimum: 1
                                   type: integer
                                 preference:
+                                  description: The node selector term that a preferred node matches.
                                   type: object
                                   properties:
                                     matchExpressions:
+                                      description: Requirements that a node's labels must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -1444,18 +1583,22 @@ spec:
                                       maxItems: 32
                                       type: array
                                     matchFields:
+                                      description: Requirements that a node's fields must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -1466,62 +1609,74 @@ spec:
                             maxItems: 32
                             type: array
                       podAffinity:
+                        description: A core/v1 PodAffinity, which is passed to the pods unchanged.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       podAntiAffinity:
+                        description: A core/v1 PodAntiAffinity, which is passed to the pods unchanged.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   configMapOverride:
-                    description: A ConfigMap whose `metrics.csv` lists the fields to collect.
+                    description: A ConfigMap whose key `metrics.csv` lists the fields that DCGM Exporter collects.
                     maxLength: 253
                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                     type: string
               xpu:
-                description: Intel's XPU Manager.
+                description: Settings for deploying Intel's XPU Manager.
                 type: object
                 properties:
                   image:
-                    description: It is deployed if this is set and `resourceMonitoring` is on.
+                    description: The exporter's image. The exporter is deployed if this is set and `resourceMonitoring`
+                      is on.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
                   restartOnDeviceRecovery:
                     default: OnRecoveredDevice
-                    description: In `dra` mode, restart its pod for a usable GPU that it was started without. `Always`
-                      also does for one that it has, and that went and came back.
+                    description: When to restart the exporter's pod in `dra` mode. `OnRecoveredDevice` restarts
+                      it when a GPU that it was started without becomes usable. `Always` also restarts it when a
+                      GPU that it already has goes away and comes back.
                     enum:
                     - OnRecoveredDevice
                     - Always
                     - Disabled
                     type: string
                   affinity:
-                    description: A core/v1 Affinity for its pods, which run only where the agent does.
+                    description: A core/v1 Affinity for the exporter's pods. They run only on nodes that have an
+                      agent.
                     type: object
                     properties:
                       nodeAffinity:
+                        description: A core/v1 NodeAffinity for the pods.
                         type: object
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
+                            description: The nodes on which the pods may run.
                             required: *id004
                             type: object
                             properties:
                               nodeSelectorTerms:
+                                description: Node selector terms, of which a node must match at least one.
                                 items:
                                   type: object
                                   properties:
                                     matchExpressions:
+                                      description: Requirements that a node's labels must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -1530,18 +1685,22 @@ spec:
                                       maxItems: 32
                                       type: array
                                     matchFields:
+                                      description: Requirements that a node's fields must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -1553,30 +1712,37 @@ spec:
                                 minItems: 1
                                 type: array
                           preferredDuringSchedulingIgnoredDuringExecution:
+                            description: The nodes that the scheduler prefers for the pods.
                             items:
                               required: *id005
                               type: object
                               properties:
                                 weight:
+                                  description: How much a matching node is preferred, from 1 to 100.
                                   maximum: 100
                                   minimum: 1
                                   type: integer
                                 preference:
+                                  description: The node selector term that a preferred node matches.
                                   type: object
                                   properties:
                                     matchExpressions:
+                                      description: Requirements that a node's labels must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -1585,18 +1751,22 @@ spec:
                                       maxItems: 32
                                       type: array
                                     matchFields:
+                                      description: Requirements that a node's fields must all meet.
                                       items:
                                         required: *id002
                                         type: object
                                         properties:
                                           key:
+                                            description: The node label or field to compare.
                                             maxLength: 317
                                             pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                                             type: string
                                           operator:
+                                            description: How the label or field is compared with `values`.
                                             enum: *id003
                                             type: string
                                           values:
+                                            description: The values to compare the label or field with.
                                             items:
                                               maxLength: 253
                                               type: string
@@ -1607,189 +1777,203 @@ spec:
                             maxItems: 32
                             type: array
                       podAffinity:
+                        description: A core/v1 PodAffinity, which is passed to the pods unchanged.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       podAntiAffinity:
+                        description: A core/v1 PodAntiAffinity, which is passed to the pods unchanged.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                  configMapOverride:
+                    description: A ConfigMap whose key `config.yaml` replaces XPU Manager's generated configuration.
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                    type: string
                   logLevel:
                     default: 2
-                    description: From errors only to debug.
+                    description: 'XPU Manager''s log level: 0 is errors, 1 warnings, 2 info and 3 debug.'
                     maximum: 3
                     minimum: 0
                     type: integer
                   monitoringResource:
                     default: monitoring
-                    description: What its pod requests in `dp` mode.
+                    description: The extended resource through which XPU Manager's pod gets the GPUs in `dp` mode.
                     enum:
                     - monitoring
                     - i915_monitoring
                     - xe_monitoring
                     type: string
-                  configMapOverride:
-                    description: A ConfigMap with its `config.yaml`.
-                    maxLength: 253
-                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
-                    type: string
                   otlp:
-                    description: As `spec.otlp`, but only with `resourceMonitoring`. It needs no `image`.
+                    description: Where telemetry is pushed, for policies that were written for Intel's operator.
+                      It has the fields and the effect of `spec.otlp`, but only while `resourceMonitoring` is on.
+                      It needs no `image`.
                     type: object
                     x-kubernetes-validations: *id009
                     properties:
                       http:
-                        description: OTLP over HTTP.
+                        description: Push with OTLP over HTTP. Set either this or `grpc`.
                         required: *id010
                         type: object
                         x-kubernetes-validations: *id011
                         properties:
                           endpoint:
-                            description: The scheme decides whether TLS is used.
+                            description: The URL of the OTLP receiver. TLS is used if its scheme is `https`.
                             maxLength: 2048
                             type: string
                           headers:
-                            description: Sent with every request.
+                            description: Headers that are sent with every request, such as one for authorization.
                             items:
                               required: *id007
                               type: object
                               properties:
                                 name:
-                                  description: An HTTP token.
+                                  description: The name of the header, which must be a valid HTTP token.
                                   maxLength: 256
                                   pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
                                   type: string
                                 valueFrom:
-                                  description: The Secret that holds the whole value.
+                                  description: The key of a Secret that holds the header's whole value.
                                   required: *id006
                                   type: object
                                   properties:
                                     name:
-                                      description: In the controller's namespace.
+                                      description: The name of the object, which must be in the controller's namespace.
                                       maxLength: 253
                                       pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                       type: string
                                     key:
-                                      description: The key in its data.
+                                      description: The key in the object's data that holds the value.
                                       maxLength: 253
                                       pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                       type: string
                             maxItems: 16
                             type: array
                           tls:
-                            description: For an `https://` endpoint.
+                            description: The TLS settings for an `https://` endpoint.
                             type: object
                             x-kubernetes-validations: *id008
                             properties:
                               ca:
-                                description: A ConfigMap with the authorities to trust.
+                                description: The key of a ConfigMap that holds the certificate authorities to trust,
+                                  in PEM.
                                 required: *id006
                                 type: object
                                 properties:
                                   name:
-                                    description: In the controller's namespace.
+                                    description: The name of the object, which must be in the controller's namespace.
                                     maxLength: 253
                                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                     type: string
                                   key:
-                                    description: The key in its data.
+                                    description: The key in the object's data that holds the value.
                                     maxLength: 253
                                     pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                     type: string
                               clientCertSecret:
-                                description: A Secret of type `kubernetes.io/tls`.
+                                description: A Secret of type `kubernetes.io/tls` that holds the client certificate
+                                  and its key.
                                 required: *id001
                                 type: object
                                 properties:
                                   name:
-                                    description: In the controller's namespace.
+                                    description: The name of the object, which must be in the controller's namespace.
                                     maxLength: 253
                                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                     type: string
                               serverName:
-                                description: Checked in place of the endpoint's host.
+                                description: The name that the server's certificate must have, in place of the endpoint's
+                                  host.
                                 maxLength: 253
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                                 type: string
                               insecureSkipVerify:
-                                description: Encrypt, but trust any server. Not for gRPC.
+                                description: Encrypt the connection, but do not verify the server's certificate.
+                                  This is not available for gRPC.
                                 type: boolean
                       grpc:
-                        description: OTLP over gRPC, with the same fields.
+                        description: Push with OTLP over gRPC. It has the same fields as `http`. Set either this
+                          or `http`.
                         required: *id012
                         type: object
                         x-kubernetes-validations: *id013
                         properties:
                           endpoint:
-                            description: The scheme decides whether TLS is used.
+                            description: The URL of the OTLP receiver. TLS is used if its scheme is `https`.
                             maxLength: 2048
                             type: string
                           headers:
-                            description: Sent with every request.
+                            description: Headers that are sent with every request, such as one for authorization.
                             items:
                               required: *id007
                               type: object
                               properties:
                                 name:
-                                  description: An HTTP token.
+                                  description: The name of the header, which must be a valid HTTP token.
                                   maxLength: 256
                                   pattern: ^[!#$%&'*+.^_`|~0-9A-Za-z-]+$
                                   type: string
                                 valueFrom:
-                                  description: The Secret that holds the whole value.
+                                  description: The key of a Secret that holds the header's whole value.
                                   required: *id006
                                   type: object
                                   properties:
                                     name:
-                                      description: In the controller's namespace.
+                                      description: The name of the object, which must be in the controller's namespace.
                                       maxLength: 253
                                       pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                       type: string
                                     key:
-                                      description: The key in its data.
+                                      description: The key in the object's data that holds the value.
                                       maxLength: 253
                                       pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                       type: string
                             maxItems: 16
                             type: array
                           tls:
-                            description: For an `https://` endpoint.
+                            description: The TLS settings for an `https://` endpoint.
                             type: object
                             x-kubernetes-validations: *id008
                             properties:
                               ca:
-                                description: A ConfigMap with the authorities to trust.
+                                description: The key of a ConfigMap that holds the certificate authorities to trust,
+                                  in PEM.
                                 required: *id006
                                 type: object
                                 properties:
                                   name:
-                                    description: In the controller's namespace.
+                                    description: The name of the object, which must be in the controller's namespace.
                                     maxLength: 253
                                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                     type: string
                                   key:
-                                    description: The key in its data.
+                                    description: The key in the object's data that holds the value.
                                     maxLength: 253
                                     pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                                     type: string
                               clientCertSecret:
-                                description: A Secret of type `kubernetes.io/tls`.
+                                description: A Secret of type `kubernetes.io/tls` that holds the client certificate
+                                  and its key.
                                 required: *id001
                                 type: object
                                 properties:
                                   name:
-                                    description: In the controller's namespace.
+                                    description: The name of the object, which must be in the controller's namespace.
                                     maxLength: 253
                                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                     type: string
                               serverName:
-                                description: Checked in place of the endpoint's host.
+                                description: The name that the server's certificate must have, in place of the endpoint's
+                                  host.
                                 maxLength: 253
                                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                                 type: string
                               insecureSkipVerify:
-                                description: Encrypt, but trust any server. Not for gRPC.
+                                description: Encrypt the connection, but do not verify the server's certificate.
+                                  This is not available for gRPC.
                                 type: boolean
               kernelModule:
-                description: An out-of-tree Intel driver.
+                description: An out-of-tree Intel GPU driver, which Kernel Module Management (KMM) loads on the
+                  nodes.
                 required:
                 - kernelMappings
                 type: object
@@ -1801,11 +1985,11 @@ spec:
                 properties:
                   moduleName:
                     default: xe
-                    description: The module to load.
+                    description: The name of the kernel module to load.
                     maxLength: 253
                     type: string
                   kernelMappings:
-                    description: Which image serves which kernels.
+                    description: Which image provides the module for which kernel versions.
                     items:
                       required:
                       - regexp
@@ -1815,7 +1999,8 @@ spec:
                         rule: self.?containerImage.orValue('') != '' || has(self.build)
                       properties:
                         regexp:
-                          description: The kernel versions that this is for.
+                          description: An RE2 regular expression for the kernel versions that this mapping applies
+                            to.
                           maxLength: 1024
                           minLength: 1
                           type: string
@@ -1823,28 +2008,29 @@ spec:
                           - message: must be an RE2 expression
                             rule: '''''.matches(self) in [true, false]'
                         containerImage:
-                          description: With a tag or digest. It may hold `$VARIABLE` or `${VARIABLE}`.
+                          description: The image that holds the module, with a tag or a digest. It may contain variables
+                            of Kernel Module Management, as `$VARIABLE` or `${VARIABLE}`.
                           maxLength: 512
                           pattern: ^(((([A-Za-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+([.-]+([A-Za-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?([a-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+(([._]|__|-+)([a-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+)*(/([a-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+(([._]|__|-+)([a-z0-9]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})+)*)*(:([A-Za-z0-9_]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\})([A-Za-z0-9_.-]|\$[A-Za-z_]+|\$\{[A-Za-z_]+\}){0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})|)$
                           type: string
                         build:
-                          description: How to build the image in the cluster.
+                          description: How Kernel Module Management builds the module's image in the cluster.
                           required:
                           - dockerfileConfigMap
                           type: object
                           properties:
                             dockerfileConfigMap:
-                              description: With the key `dockerfile`.
+                              description: A ConfigMap that has the Dockerfile under the key `dockerfile`.
                               required: *id001
                               type: object
                               properties:
                                 name:
-                                  description: In the controller's namespace.
+                                  description: The name of the object, which must be in the controller's namespace.
                                   maxLength: 253
                                   pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                   type: string
                             buildArgs:
-                              description: For the Dockerfile.
+                              description: The build arguments that are passed to the Dockerfile.
                               items:
                                 required:
                                 - name
@@ -1852,48 +2038,51 @@ spec:
                                 type: object
                                 properties:
                                   name:
+                                    description: The name of an `ARG` in the Dockerfile.
                                     maxLength: 253
                                     type: string
                                   value:
+                                    description: The value of the build argument.
                                     maxLength: 4096
                                     type: string
                               maxItems: 64
                               type: array
                             secrets:
-                              description: For the build, not for the registry.
+                              description: Secrets that are available during the build. They are not used to log
+                                in to the registry.
                               items:
                                 required: *id001
                                 type: object
                                 properties:
                                   name:
-                                    description: In the controller's namespace.
+                                    description: The name of the object, which must be in the controller's namespace.
                                     maxLength: 253
                                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                                     type: string
                               maxItems: 16
                               type: array
                         inTreeModulesToRemove:
-                          description: Unloaded first.
+                          description: In-tree kernel modules that are unloaded before the module is loaded.
                           items:
                             maxLength: 253
                             type: string
                           maxItems: 32
                           type: array
                         registryTLS:
-                          description: For this mapping's registry.
+                          description: The TLS settings for the registry of this mapping's image.
                           type: object
                           properties:
                             insecure:
-                              description: Use plain HTTP.
+                              description: Connect to the registry over plain HTTP.
                               type: boolean
                             insecureSkipTLSVerify:
-                              description: Trust any certificate.
+                              description: Do not verify the registry's certificate.
                               type: boolean
                     maxItems: 64
                     minItems: 1
                     type: array
                   modulesLoadingOrder:
-                    description: The module, then those that it needs.
+                    description: The module in `moduleName`, followed by the modules that it depends on.
                     items:
                       maxLength: 253
                       type: string
@@ -1901,40 +2090,43 @@ spec:
                     type: array
                     x-kubernetes-list-type: set
                   firmwarePath:
-                    description: A folder in the image.
+                    description: The directory in the image that holds the module's firmware.
                     maxLength: 1024
                     type: string
                   registryTLS:
-                    description: For every mapping's registry.
+                    description: The TLS settings for the registries of all kernel mappings.
                     type: object
                     properties:
                       insecure:
-                        description: Use plain HTTP.
+                        description: Connect to the registry over plain HTTP.
                         type: boolean
                       insecureSkipTLSVerify:
-                        description: Trust any certificate.
+                        description: Do not verify the registry's certificate.
                         type: boolean
                   version:
-                    description: With it, a node changes its driver only once it has this as `gpuyard.dev/kernel-module-version`.
+                    description: If this is set, a node changes its driver only once its label `gpuyard.dev/kernel-module-version`
+                      has this value.
                     maxLength: 63
                     pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                     type: string
                   timeoutSeconds:
                     default: 1800
-                    description: For KMM to unload a node's old driver, and to build and load the new one. Then
-                      the node fails.
+                    description: How long Kernel Module Management may take to unload a node's old driver, and to
+                      build and load the new one. After that, the node's maintenance fails.
                     maximum: 2592000
                     minimum: 1
                     type: integer
           status:
+            description: What the controller has done for this policy, and what needs attention.
             type: object
             properties:
               observedGeneration:
                 default: 0
-                description: The generation of the spec that the rest describes.
+                description: The `metadata.generation` that this status describes.
                 type: integer
               conditions:
-                description: A list of meta/v1 Condition.
+                description: A list of meta/v1 Conditions. `Ready` says whether pods can get GPUs, and each other
+                  condition reports on one feature.
                 items:
                   required:
                   - type
@@ -1945,26 +2137,32 @@ spec:
                   type: object
                   properties:
                     type:
+                      description: The aspect of the resource that this condition reports on.
                       maxLength: 316
                       pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
                       type: string
                     status:
+                      description: 'Whether the condition holds: `True`, `False` or `Unknown`.'
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause of the status, as one CamelCase word that programs can rely on.
                       maxLength: 1024
                       pattern: ^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)$
                       type: string
                     message:
+                      description: The cause of the status, for a person to read.
                       maxLength: 32768
                       type: string
                     observedGeneration:
+                      description: The `metadata.generation` for which the condition was computed.
                       minimum: 0
                       type: integer
                     lastTransitionTime:
+                      description: When the status last changed.
                       format: date-time
                       maxLength: 64
                       type: string
@@ -1974,15 +2172,15 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               namespace:
-                description: The controller's, where `kubectl gpu` finds it.
+                description: The namespace of the controller, from which `kubectl gpu` learns where to find it.
                 maxLength: 253
                 type: string
               image:
-                description: That of a validation pod.
+                description: The image that validation pods run.
                 maxLength: 1024
                 type: string
               agents:
-                description: The DaemonSet's counts.
+                description: The pod counts of the agent's DaemonSet.
                 required:
                 - desired
                 - ready
@@ -1990,31 +2188,34 @@ spec:
                 type: object
                 properties:
                   desired:
-                    description: Nodes that should have an agent.
+                    description: The number of nodes that should run an agent.
                     type: integer
                   ready:
-                    description: Nodes with a ready one.
+                    description: The number of nodes whose agent is ready.
                     type: integer
                   updated:
-                    description: Nodes with one that has the current settings.
+                    description: The number of nodes whose agent has the current settings.
                     type: integer
               draStatus:
-                description: Ready and existing agents in `dra` mode, as `3/4`, or `N/A`.
+                description: The number of ready agents and of all agents on nodes in `dra` mode, such as `3/4`.
+                  It is `N/A` if that mode is not in use.
                 maxLength: 253
                 type: string
               devicePluginStatus:
-                description: The same for `dp` mode.
+                description: The number of ready agents and of all agents on nodes in `dp` mode, such as `3/4`.
+                  It is `N/A` if that mode is not in use.
                 maxLength: 253
                 type: string
               kmmStatus:
-                description: Nodes with and wanting `kernelModule`, as `3/4`, or `N/A` or `Removing`.
+                description: The number of nodes that have loaded `spec.kernelModule` and of those that should,
+                  such as `3/4`. It can also be `N/A` or `Removing`.
                 maxLength: 253
                 type: string
               gpus:
-                description: How many are on offer, free or not.
+                description: The number of GPUs that the nodes advertise, whether they are free or in use.
                 type: integer
               ignoredFields:
-                description: The fields that are set and have no effect.
+                description: The fields of the spec that are set but have no effect.
                 items:
                   required:
                   - field
@@ -2022,11 +2223,11 @@ spec:
                   type: object
                   properties:
                     field:
-                      description: Its path.
+                      description: The path of the field, such as `spec.dp.plugin`.
                       maxLength: 1024
                       type: string
                     reason:
-                      description: Why it does nothing.
+                      description: Why the field has no effect.
                       maxLength: 4096
                       type: string
                 maxItems: 64

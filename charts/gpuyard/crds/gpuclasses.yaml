@@ -37,17 +37,19 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: A pool of PhysicalGPUs, for which DeviceClasses are generated.
+        description: A pool of PhysicalGPUs, selected by label, for which DeviceClasses are generated.
         type: object
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z0-9-]{1,32}$')
           message: the name may have 32 characters at most, and no dot
         properties:
           spec:
+            description: Which GPUs are in the class, and which of their partitions and sharing modes get a DeviceClass.
             type: object
             properties:
               selector:
-                description: Picks PhysicalGPUs by their labels. Empty or unset is all but the integrated ones.
+                description: Selects PhysicalGPUs by their labels. An empty or unset selector selects every GPU
+                  except the integrated ones.
                 type: object
                 properties:
                   matchLabels:
@@ -55,14 +57,14 @@ spec:
                       maxLength: 63
                       pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                       type: string
-                    description: Each acts as `In` with one value.
+                    description: Labels that a PhysicalGPU must have, each with exactly this value.
                     maxProperties: 32
                     type: object
                     x-kubernetes-validations:
                     - message: every key must be a valid label key
                       rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
                   matchExpressions:
-                    description: All of them must hold, and `matchLabels` too.
+                    description: Requirements that a PhysicalGPU's labels must all meet, in addition to `matchLabels`.
                     items:
                       required:
                       - key
@@ -74,12 +76,12 @@ spec:
                         rule: (self.operator in ['In', 'NotIn']) == (size(self.?values.orValue([])) > 0)
                       properties:
                         key:
-                          description: A label of the PhysicalGPU.
+                          description: The key of a PhysicalGPU label.
                           maxLength: 317
                           pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                           type: string
                         operator:
-                          description: As in any label selector.
+                          description: How the label is compared with `values`, as in any Kubernetes label selector.
                           enum:
                           - In
                           - NotIn
@@ -87,7 +89,8 @@ spec:
                           - DoesNotExist
                           type: string
                         values:
-                          description: For `In` and `NotIn`.
+                          description: The label values to compare with. `In` and `NotIn` need them, and the other
+                            operators take none.
                           items:
                             maxLength: 63
                             pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
@@ -97,11 +100,12 @@ spec:
                     maxItems: 32
                     type: array
               partitionFilter:
-                description: The profiles that get a DeviceClass, named as in a PhysicalGPU's `partitionSupport.profiles`.
+                description: Limits which partition profiles get a DeviceClass. Profiles are named as in a PhysicalGPU's
+                  `partitionSupport.profiles`.
                 type: object
                 properties:
                   allow:
-                    description: Only these. Empty or unset is all.
+                    description: The only names that get a DeviceClass. An empty or unset list allows every name.
                     items:
                       maxLength: 63
                       minLength: 1
@@ -109,7 +113,7 @@ spec:
                     maxItems: 64
                     type: array
                   deny:
-                    description: Not these, even if they are allowed.
+                    description: The names that get no DeviceClass, even if `allow` lists them.
                     items:
                       maxLength: 63
                       minLength: 1
@@ -117,11 +121,12 @@ spec:
                     maxItems: 64
                     type: array
               sharingFilter:
-                description: 'The same for the modes in its `gpuyard.dev/sharing.*` labels: `time-slicing` and `mps`.'
+                description: Limits which sharing modes get a DeviceClass. The modes are `time-slicing` and `mps`,
+                  as in a PhysicalGPU's `gpuyard.dev/sharing.*` labels.
                 type: object
                 properties:
                   allow:
-                    description: Only these. Empty or unset is all.
+                    description: The only names that get a DeviceClass. An empty or unset list allows every name.
                     items:
                       maxLength: 63
                       minLength: 1
@@ -129,7 +134,7 @@ spec:
                     maxItems: 64
                     type: array
                   deny:
-                    description: Not these, even if they are allowed.
+                    description: The names that get no DeviceClass, even if `allow` lists them.
                     items:
                       maxLength: 63
                       minLength: 1
@@ -137,20 +142,22 @@ spec:
                     maxItems: 64
                     type: array
           status:
+            description: How many GPUs are in the class, and which DeviceClasses were generated for it.
             type: object
             properties:
               matchingPhysicalGPUCount:
-                description: How many the selector matches, in whatever state.
+                description: The number of PhysicalGPUs that the selector matches, whatever their state.
                 type: integer
               deviceClassNames:
-                description: All that were generated for it.
+                description: The names of the DeviceClasses that were generated for this GPUClass.
                 items:
                   maxLength: 253
                   type: string
                 maxItems: 256
                 type: array
               conditions:
-                description: '`Ready`, with the reason `Reconciled` or `Failed`. It says nothing of any GPU.'
+                description: The condition `Ready` says whether the DeviceClasses are up to date, with the reason
+                  `Reconciled` or `Failed`. It says nothing about the health of any GPU.
                 items:
                   required:
                   - type
@@ -161,26 +168,32 @@ spec:
                   type: object
                   properties:
                     type:
+                      description: The aspect of the resource that this condition reports on.
                       maxLength: 316
                       pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
                       type: string
                     status:
+                      description: 'Whether the condition holds: `True`, `False` or `Unknown`.'
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause of the status, as one CamelCase word that programs can rely on.
                       maxLength: 1024
                       pattern: ^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)$
                       type: string
                     message:
+                      description: The cause of the status, for a person to read.
                       maxLength: 32768
                       type: string
                     observedGeneration:
+                      description: The `metadata.generation` for which the condition was computed.
                       minimum: 0
                       type: integer
                     lastTransitionTime:
+                      description: When the status last changed.
                       format: date-time
                       maxLength: 64
                       type: string

@@ -116,26 +116,32 @@ spec:
                   type: object
                   properties:
                     type:
+                      description: The aspect of the resource that this condition reports on.
                       maxLength: 316
                       pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
                       type: string
                     status:
+                      description: 'Whether the condition holds: `True`, `False` or `Unknown`.'
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause of the status, as one CamelCase word that programs can rely on.
                       maxLength: 1024
                       pattern: ^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)$
                       type: string
                     message:
+                      description: The cause of the status, for a person to read.
                       maxLength: 32768
                       type: string
                     observedGeneration:
+                      description: The `metadata.generation` for which the condition was computed.
                       minimum: 0
                       type: integer
                     lastTransitionTime:
+                      description: When the status last changed.
                       format: date-time
                       maxLength: 64
                       type: string

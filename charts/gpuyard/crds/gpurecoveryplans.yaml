@@ -204,9 +204,12 @@ spec:
                     rule: '!has(self.tolerationSeconds) || self.?effect.orValue('''') == ''NoExecute'''
                   properties:
                     key:
+                      description: The key of the taint to tolerate. An empty key, with the operator `Exists`, matches
+                        every taint.
                       maxLength: 317
                       type: string
                     operator:
+                      description: How the taint's value is compared with `value`. The default is `Equal`.
                       enum:
                       - ''
                       - Equal
@@ -215,10 +218,12 @@ spec:
                       - Gt
                       type: string
                     value:
+                      description: The value of the taint to tolerate. It must be empty with the operator `Exists`.
                       maxLength: 63
                       pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                       type: string
                     effect:
+                      description: The effect of the taint to tolerate. An empty effect matches every effect.
                       enum:
                       - ''
                       - NoSchedule
@@ -226,6 +231,7 @@ spec:
                       - NoExecute
                       type: string
                     tolerationSeconds:
+                      description: How long a `NoExecute` taint is tolerated.
                       type: integer
                 maxItems: 64
                 type: array

@@ -80,16 +80,17 @@ spec:
     - jsonPath: .status.currentState.gpuUUID
     schema:
       openAPIV3Schema:
-        description: One PCI slot of one node, and the GPU in it. It names no pod or claim.
+        description: One PCI slot of one node, and the GPU in it. A PhysicalGPU names no pod or claim.
         type: object
         properties:
           spec:
             type: object
           status:
+            description: What the node's agent has found in this PCI slot. A value that is unknown is left out.
             type: object
             properties:
               phase:
-                description: It follows from the conditions.
+                description: A one-word summary of the GPU's state, which the controller derives from the conditions.
                 enum:
                 - Pending
                 - Initializing
@@ -100,11 +101,11 @@ spec:
                 - Passthrough
                 type: string
               message:
-                description: The phase, for a person. Programs must not read it.
+                description: An explanation of the phase, for a person to read. Programs must not parse it.
                 maxLength: 1024
                 type: string
               conditions:
-                description: A list of meta/v1 Condition.
+                description: The GPU's state in detail, as a list of meta/v1 Conditions.
                 items:
                   required:
                   - type
@@ -115,26 +116,32 @@ spec:
                   type: object
                   properties:
                     type:
+                      description: The aspect of the resource that this condition reports on.
                       maxLength: 316
                       pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
                       type: string
                     status:
+                      description: 'Whether the condition holds: `True`, `False` or `Unknown`.'
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause of the status, as one CamelCase word that programs can rely on.
                       maxLength: 1024
                       pattern: ^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)$
                       type: string
                     message:
+                      description: The cause of the status, for a person to read.
                       maxLength: 32768
                       type: string
                     observedGeneration:
+                      description: The `metadata.generation` for which the condition was computed.
                       minimum: 0
                       type: integer
                     lastTransitionTime:
+                      description: When the status last changed.
                       format: date-time
                       maxLength: 64
                       type: string
@@ -144,7 +151,8 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               faults:
-                description: Oldest first. That a card is lost or hung is only in the conditions.
+                description: The GPU's current faults, oldest first. A GPU that is lost or hung shows that only
+                  in its conditions.
                 items:
                   required:
                   - id
@@ -154,54 +162,58 @@ spec:
                   type: object
                   properties:
                     id:
-                      description: What the annotation `gpuyard.dev/clear-faults` takes.
+                      description: The ID of the fault. To clear the fault, put this ID in the annotation `gpuyard.dev/clear-faults`.
                       maxLength: 253
                       type: string
                     kind:
-                      description: Such as `Xid` or `CoreTemperature`.
+                      description: The kind of fault, such as `Xid` or `CoreTemperature`.
                       maxLength: 253
                       type: string
                     xid:
-                      description: Its number, for an Xid.
+                      description: The number of the NVIDIA Xid error, if the fault's kind is `Xid`.
                       type: integer
                     device:
-                      description: The one MIG device that it concerns. Absent if it concerns the whole card.
+                      description: The one MIG device that the fault affects. It is absent if the fault affects
+                        the whole GPU.
                       maxLength: 253
                       type: string
                     message:
-                      description: For a person.
+                      description: A description of the fault, for a person to read.
                       maxLength: 1024
                       type: string
                     since:
-                      description: When it was first seen.
+                      description: When the fault was first seen.
                       maxLength: 253
                       type: string
                 maxItems: 32
                 type: array
               nodeInfo:
+                description: Facts about the node that the GPU is in.
                 type: object
                 properties:
                   nodeName:
-                    description: Where the card was found.
+                    description: The name of the node on which the GPU was found.
                     maxLength: 253
                     type: string
                   bareMetal:
-                    description: Whether the CPU shows no hypervisor. Absent where that cannot be told.
+                    description: Whether the node's CPU reports no hypervisor. It is absent where the agent cannot
+                      tell.
                     type: boolean
                   machine:
-                    description: The computer's product name.
+                    description: The product name of the node's hardware.
                     maxLength: 253
                     type: string
                   os:
-                    description: '`ID` and `VERSION_ID` from its os-release, as `ubuntu 24.04`.'
+                    description: The node's operating system, as `ID` and `VERSION_ID` from its os-release file,
+                      such as `ubuntu 24.04`.
                     maxLength: 253
                     type: string
                   kernel:
-                    description: Its release.
+                    description: The release of the node's kernel.
                     maxLength: 253
                     type: string
                   notices:
-                    description: What the node or the cluster lacks.
+                    description: Features or settings that the agent needs, and that the node or the cluster lacks.
                     items:
                       required:
                       - reason
@@ -209,214 +221,230 @@ spec:
                       type: object
                       properties:
                         reason:
-                          description: That of its Event.
+                          description: The reason of the Event that reported this problem, such as `CDIDisabled`.
                           maxLength: 253
                           type: string
                         message:
-                          description: With the fix.
+                          description: What is missing, and how to fix it.
                           maxLength: 1024
                           type: string
                     maxItems: 16
                     type: array
                   gpuCount:
-                    description: How many PhysicalGPUs the node has.
+                    description: The number of PhysicalGPUs that the node has.
                     type: integer
                   revision:
-                    description: The same on all of them once the agent has written a change to each.
+                    description: Identifies one update of the node's PhysicalGPUs. They all have the same value
+                      once the agent has written that update to each of them.
                     maxLength: 253
                     type: string
               identity:
+                description: The serial numbers by which the GPU can be recognized.
                 type: object
                 properties:
                   of:
-                    description: '`Slot` if the card has neither serial nor UUID, so that a like-for-like swap goes
-                      unseen.'
+                    description: '`Card` if the GPU has a serial or a UUID. `Slot` if it has neither, in which case
+                      a swap for a card of the same model goes unnoticed.'
                     enum:
                     - Card
                     - Slot
                     type: string
                   serial:
-                    description: The board's. Two GPUs may share one.
+                    description: The serial number of the board. Two GPUs on one board have the same serial.
                     maxLength: 253
                     type: string
                   chassisSerial:
-                    description: Several nodes may share one.
+                    description: The serial number of the chassis. Several nodes may be in one chassis.
                     maxLength: 253
                     type: string
               pciInfo:
+                description: Where the GPU is on the PCI bus, and its PCI IDs.
                 type: object
                 properties:
                   address:
-                    description: Such as `0000:3b:00.0`.
+                    description: The GPU's PCI address, such as `0000:3b:00.0`.
                     maxLength: 253
                     type: string
                   class:
+                    description: The GPU's PCI class.
                     type: object
                     properties:
                       code:
-                        description: Base class and subclass, such as `0302`.
+                        description: The PCI base class and subclass in hexadecimal, such as `0302`.
                         maxLength: 4
                         pattern: ^[0-9a-f]{4}$
                         type: string
                   vendor:
+                    description: The GPU's PCI vendor.
                     type: object
                     properties:
                       id:
-                        description: Without `0x`.
+                        description: The PCI ID as four hexadecimal digits, without `0x`.
                         maxLength: 4
                         pattern: ^[0-9a-f]{4}$
                         type: string
                   device:
+                    description: The GPU's PCI device, which identifies its model.
                     type: object
                     properties:
                       id:
-                        description: Without `0x`.
+                        description: The PCI ID as four hexadecimal digits, without `0x`.
                         maxLength: 4
                         pattern: ^[0-9a-f]{4}$
                         type: string
                   subsystemVendor:
+                    description: The PCI subsystem vendor, which is the maker of the board.
                     type: object
                     properties:
                       id:
-                        description: Without `0x`.
+                        description: The PCI ID as four hexadecimal digits, without `0x`.
                         maxLength: 4
                         pattern: ^[0-9a-f]{4}$
                         type: string
                   subsystemDevice:
+                    description: The PCI subsystem device, which identifies the board.
                     type: object
                     properties:
                       id:
-                        description: Without `0x`.
+                        description: The PCI ID as four hexadecimal digits, without `0x`.
                         maxLength: 4
                         pattern: ^[0-9a-f]{4}$
                         type: string
                   root:
-                    description: The PCIe root complex.
+                    description: The PCIe root complex that the GPU is attached to.
                     maxLength: 253
                     type: string
                   numaNode:
-                    description: As the kernel numbers them.
+                    description: The GPU's NUMA node, as the kernel numbers it.
                     type: integer
               capabilities:
-                description: What the card can do.
+                description: What the GPU is, and what it can do.
                 type: object
                 properties:
                   vendor:
-                    description: '`nvidia` or `intel`.'
+                    description: The GPU's vendor, such as `nvidia` or `intel`.
                     maxLength: 253
                     type: string
                   productName:
-                    description: As the driver spells it.
+                    description: The GPU's product name, as the driver spells it.
                     maxLength: 253
                     type: string
                   architecture:
-                    description: Such as `Hopper`.
+                    description: The GPU's architecture, such as `Hopper`.
                     maxLength: 253
                     type: string
                   computeAPI:
-                    description: '`CUDA` or `oneAPI`.'
+                    description: The API through which programs compute on the GPU, such as `CUDA` or `oneAPI`.
                     maxLength: 253
                     type: string
                   computeCapability:
-                    description: NVIDIA's only.
+                    description: The CUDA compute capability. Only NVIDIA GPUs have one.
                     maxLength: 253
                     type: string
                   memoryMiB:
-                    description: In all.
+                    description: The GPU's total memory, in MiB.
                     type: integer
                   powerLimitMinW:
-                    description: The lowest that can be set.
+                    description: The lowest power limit that can be set, in watts.
                     type: integer
                   powerLimitMaxW:
-                    description: The highest.
+                    description: The highest power limit that can be set, in watts.
                     type: integer
                   partitionSupport:
+                    description: Whether and how the GPU can be partitioned.
                     required:
                     - supported
                     type: object
                     properties:
                       supported:
-                        description: Also `false` while the card has never answered.
+                        description: Whether the GPU can be partitioned. It is also `false` until the GPU has first
+                          responded.
                         type: boolean
                       technology:
-                        description: '`MIG` or `SR-IOV`.'
+                        description: 'How the GPU is partitioned: `MIG` or `SR-IOV`.'
                         maxLength: 253
                         type: string
                       totalSlices:
-                        description: On the whole card. For SR-IOV, the most virtual functions.
+                        description: The number of compute slices in the whole GPU. For SR-IOV, the largest number
+                          of virtual functions.
                         type: integer
                       switchable:
-                        description: Whether the mode changes without a reset.
+                        description: Whether partitioning can be turned on and off without a reset of the GPU.
                         type: boolean
                       profiles:
-                        description: Those that the driver lists.
+                        description: The partition profiles that the driver lists for this GPU.
                         items:
                           type: object
                           properties:
                             name:
-                              description: Such as `1g.10gb`, or `vf` for SR-IOV.
+                              description: The name of the partition profile, such as `1g.10gb` for MIG or `vf`
+                                for SR-IOV.
                               maxLength: 253
                               type: string
                             profileID:
-                              description: The driver's.
+                              description: The driver's ID for this profile.
                               type: integer
                             memoryMiB:
-                              description: Of one instance.
+                              description: The memory of one instance of this profile, in MiB.
                               type: integer
                             sliceCount:
-                              description: How many slices one instance takes.
+                              description: The number of the GPU's compute slices that one instance of this profile
+                                takes.
                               type: integer
                             maxInstances:
-                              description: On one card.
+                              description: The largest number of instances of this profile that fit on one GPU.
                               type: integer
                             resources:
                               additionalProperties:
                                 type: integer
-                              description: Counts, such as `multiprocessors`.
+                              description: The number of each hardware unit, such as `multiprocessors`, in one instance
+                                of this profile.
                               maxProperties: 32
                               type: object
                             starts:
-                              description: The memory slices at which an instance can begin.
+                              description: The memory slices at which an instance of this profile can start.
                               items:
                                 type: integer
                               maxItems: 64
                               type: array
                             size:
-                              description: How many of those it takes.
+                              description: The number of memory slices that one instance of this profile takes.
                               type: integer
                         maxItems: 64
                         type: array
               currentState:
-                description: How it runs now or, if it does not answer, how it last did.
+                description: How the GPU is configured now. If the GPU does not respond, this is its last known
+                  state.
                 type: object
                 properties:
                   gpuUUID:
-                    description: The driver's.
+                    description: The GPU's UUID, as the driver reports it.
                     maxLength: 253
                     type: string
                   driverVersion:
-                    description: As the driver spells it.
+                    description: The version of the GPU's driver, as the driver spells it.
                     maxLength: 253
                     type: string
                   computeAPIVersion:
-                    description: The highest that the driver supports.
+                    description: The highest version of the compute API, such as CUDA, that the driver supports.
                     maxLength: 253
                     type: string
                   powerLimitCurrentW:
-                    description: The one that is set.
+                    description: The power limit that has been set, in watts.
                     type: integer
                   powerLimitEnforcedW:
-                    description: The one in effect.
+                    description: The power limit that the GPU enforces, in watts.
                     type: integer
                   partition:
+                    description: How the GPU is partitioned now.
                     type: object
                     properties:
                       mode:
-                        description: The technology if it is on, or else `None`.
+                        description: '`MIG` or `SR-IOV` if partitioning is turned on, and otherwise `None`.'
                         maxLength: 253
                         type: string
                       instances:
-                        description: MIG's.
+                        description: The MIG instances that exist on the GPU.
                         items:
                           required:
                           - profile
@@ -424,80 +452,88 @@ spec:
                           type: object
                           properties:
                             profile:
-                              description: Its name.
+                              description: The name of the instance's MIG profile.
                               maxLength: 253
                               type: string
                             start:
-                              description: Its first memory slice.
+                              description: The first memory slice of the instance.
                               type: integer
                             uuid:
-                              description: Absent while it is half made.
+                              description: The UUID of the MIG device. It is absent while the instance is only partly
+                                created.
                               maxLength: 253
                               type: string
                             computeSlices:
-                              description: Only for one of several devices into which an instance was split by hand.
+                              description: The number of compute slices of this device. It is set only if the instance
+                                was split by hand into several devices.
                               type: integer
                             inUse:
-                              description: Whether a pod has it.
+                              description: Whether a pod is using this instance.
                               type: boolean
                         maxItems: 64
                         type: array
                       virtualFunctions:
-                        description: Their PCI addresses.
+                        description: The PCI addresses of the GPU's SR-IOV virtual functions.
                         items:
                           maxLength: 253
                           type: string
                         maxItems: 256
                         type: array
                       layout:
-                        description: The GPUPartitionLayout that it follows, or the node label as `key=value`.
+                        description: The name of the GPUPartitionLayout that the GPU follows, or the node label
+                          that it follows, as `key=value`.
                         maxLength: 253
                         type: string
                       layoutGeneration:
-                        description: The generation of that layout.
+                        description: The `metadata.generation` of the GPUPartitionLayout that the GPU follows.
                         type: integer
                   sharing:
+                    description: How the GPU is shared among claims. It is absent if the GPU is not shared.
                     type: object
                     properties:
                       shares:
-                        description: Of each device, if its layout shares it by count.
+                        description: The number of claims that can use each device, if the GPU's layout shares it
+                          by count.
                         type: integer
                       memoryMiB:
-                        description: Of one share, if by memory.
+                        description: The memory of one share in MiB, if the GPU's layout shares it by memory.
                         type: integer
                   passthroughOnly:
-                    description: Whether its layout keeps it for virtual machines.
+                    description: Whether the GPU's layout reserves it for passthrough to virtual machines.
                     type: boolean
                   firmware:
                     additionalProperties:
                       maxLength: 253
                       type: string
-                    description: 'Versions by part: `vbios`, `inforom` and `gsp`, or Intel''s `gsc`.'
+                    description: 'The version of each firmware component: `vbios`, `inforom` and `gsp` for NVIDIA,
+                      and `gsc` for Intel.'
                     maxProperties: 32
                     type: object
                   hostDriver:
-                    description: Whether the host itself has NVIDIA's user-space driver installed.
+                    description: Whether NVIDIA's user-space driver is installed on the host itself, as opposed
+                      to in a driver container.
                     type: boolean
                   linkGroup:
-                    description: The same on the GPUs that NVLink connects.
+                    description: An ID that is the same on all the GPUs that NVLink connects to each other.
                     maxLength: 253
                     type: string
                   fabricClique:
-                    description: On an NVLink fabric.
+                    description: The clique of the NVLink fabric that the GPU belongs to, if it is on a fabric.
                     maxLength: 253
                     type: string
                   virtual:
-                    description: Whether it is a vGPU.
+                    description: Whether the GPU is a virtual GPU (vGPU).
                     type: boolean
               driverBinding:
+                description: Which kernel driver is bound to the GPU, and whether gpuyard manages it.
                 type: object
                 properties:
                   driver:
-                    description: The kernel driver that is bound, or empty.
+                    description: The kernel driver that is bound to the GPU. It is empty if none is bound.
                     maxLength: 253
                     type: string
                   mode:
-                    description: What that driver is for. It does not say how a pod reaches the GPU.
+                    description: What the bound kernel driver is for. This does not say how a pod gets the GPU.
                     enum:
                     - Compute
                     - Passthrough
@@ -505,7 +541,7 @@ spec:
                     - Unknown
                     type: string
                   managementState:
-                    description: Who has it, without naming them.
+                    description: Whether gpuyard manages the GPU. It names no pod or claim.
                     enum:
                     - Managed
                     - Excluded
