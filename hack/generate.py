@@ -13,7 +13,7 @@ from e2e.sandbox.chart import CHART, render
 from e2e.sandbox.commands import run_main
 from e2e.sandbox.programs import PROJECT
 from gpuyard.api.clusterpolicy import crd
-from gpuyard.api.clusterpolicy.spec import PolicySpec
+from gpuyard.api.clusterpolicy.spec import UNUSED_FIELDS, PolicySpec
 from gpuyard.api.crds import definitions
 from gpuyard.api.gpuclass import crd as gpuclass
 from gpuyard.api.gpucordon import crd as cordon
@@ -24,9 +24,9 @@ from gpuyard.api.gpurecoveryplan import crd as recovery
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu import crd as physical
 from gpuyard.api.schema import fields as fields_of
-from gpuyard.controller.clusterpolicy import ignored_fields
 from gpuyard.controller.clusterpolicy.components import alerts
 from gpuyard.kubeletplugin.metrics import gpu
+from hack.chart_vendors import chart_vendors
 from hack.dashboards import dashboards
 
 _NOTICE = "Made by `make generate`; do not edit."
@@ -47,6 +47,7 @@ def generated_files() -> Iterator[tuple[Path, str]]:
     for definition in definitions().values():
         text = yaml.safe_dump(definition, sort_keys=False, width=110)
         yield CHART / f"crds/{definition['spec']['names']['plural']}.yaml", f"# {_NOTICE}\n{text}"
+    yield CHART / "vendors.yaml", f"# {_NOTICE}\n{yaml.safe_dump(chart_vendors(), sort_keys=False)}"
     yield PROJECT / "deploy/gpuyard.yaml", f"# {_NOTICE}\n{render('--set=policy.create=false')}"
     for name, dashboard in dashboards().items():
         yield (
@@ -78,9 +79,7 @@ def _policy_reference() -> Iterator[str]:
     yield "`gpuyard.dev/v1alpha1`, cluster-scoped, short name `gpupolicy`. See [The policy](../concepts/cluster-policy.md).\n"
     schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     fields = {part: dict(fields_of(schema[part])) for part in ("spec", "status")}
-    idle = {
-        path for path in fields["spec"] if any(f"{path}.".startswith(f"{p}.") for p in ignored_fields.NEVER)
-    }
+    idle = {path for path in fields["spec"] if any(f"{path}.".startswith(f"{p}.") for p in UNUSED_FIELDS)}
     yield from _table("Spec", schema["spec"], {p: f for p, f in fields["spec"].items() if p not in idle})
     yield from _table("Status", schema["status"], fields["status"])
     yield from _table(
