@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpuyard.api.clusterpolicy.monitoring import DcgmExporter, XpuManager
+from gpuyard.api.clusterpolicy.monitoring import VendorDaemon
 from gpuyard.api.json_types import Json
 
 
@@ -12,7 +12,7 @@ class VendorExporter:
     """The vendor-specific parts of the exporter's DaemonSet."""
 
     name: str
-    settings: DcgmExporter | XpuManager
+    settings: VendorDaemon
     container: Json
     """The container, without its image, its GPUs and its configuration, which the controller adds."""
     port: int

@@ -6,6 +6,7 @@ A vendor is a folder beside this file, whose name is listed in `api/vendors.py`.
     hardware/backend.py         `BACKEND`, a subclass of `HardwareBackend`
     hardware/checks.py          optional: `checks`, the stages that a validation pod runs
     hardware/inspector.py       optional: `INSPECTOR`, a subclass of `Inspector` for `gpuyard selftest`
+    profile/policy.py           optional: a `VendorPolicy`, if the ClusterPolicy has a section for the vendor
     profile/exporter.py         optional: `exporter`, if the ClusterPolicy can deploy the vendor's exporter
 
 Each module is imported only when it is asked for. The controller and `kubectl gpu` therefore never load a
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from gpuyard.vendors.backend import EventReporter, HardwareBackend
     from gpuyard.vendors.exporter import VendorExporter
     from gpuyard.vendors.hardware.host import Host
+    from gpuyard.vendors.policy import VendorPolicy, VendorSettings
     from gpuyard.vendors.selftest.inspector import Inspector
 
 VENDORS: tuple[str, ...] = get_args(Vendor)
@@ -76,10 +78,27 @@ def inspector(vendor: str, host: "Host", backend: "HardwareBackend") -> "Inspect
     return inspector_class(host, backend)
 
 
+@cache
+def vendor_policies() -> Mapping[str, "VendorPolicy"]:
+    """Return the reader of each vendor's sections of the ClusterPolicy, for the vendors that have any."""
+    modules = {vendor: _optional_module(vendor, "profile.policy") for vendor in VENDORS}
+    return {vendor: module for vendor, module in modules.items() if module}
+
+
+def vendor_settings(spec: "PolicySpec") -> dict[str, "VendorSettings"]:
+    """Return what the policy says about every vendor, by the vendor's name."""
+    from gpuyard.vendors.policy import VendorSettings
+
+    defaults = dict.fromkeys(VENDORS, VendorSettings())
+    return defaults | {vendor: policy.settings(spec) for vendor, policy in vendor_policies().items()}
+
+
 def vendor_exporters(spec: "PolicySpec", kubelet_root: str) -> dict[str, "VendorExporter"]:
     """Return the vendors' metrics exporters that the policy asks for, by the vendor's name."""
     return {
-        vendor: _module(vendor, "profile.exporter").exporter(spec, kubelet_root) for vendor in spec.daemons
+        vendor: _module(vendor, "profile.exporter").exporter(spec, kubelet_root)
+        for vendor, settings in vendor_settings(spec).items()
+        if settings.exporter
     }
 
 
