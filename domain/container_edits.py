@@ -14,6 +14,8 @@ class DeviceNode:
 
 @dataclass(frozen=True)
 class Mount:
+    """A bind mount from the host."""
+
     host_path: str
     """The source, as the container runtime sees it."""
     container_path: str
@@ -31,6 +33,8 @@ class Hook:
 
 @dataclass(frozen=True)
 class ContainerEdits:
+    """Everything that is added to a container for one device, or for all devices of a vendor."""
+
     nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[Mount, ...] = ()
     env: tuple[str, ...] = ()

@@ -13,6 +13,8 @@ MIB = 2**20
 
 
 class UnavailableReason(StrEnum):
+    """Why a GPU cannot be given to a pod. The values appear in conditions and Events."""
+
     NO_DRIVER = "NoDriver"
     DRIVER_UNUSABLE = "DriverUnusable"
     LOST = "Lost"
@@ -88,7 +90,7 @@ class Gpu:
     compute_capability: str | None = None
     compute_api_version: str | None = None
     link_group: str | None = None
-    """Set only on GPUs that are linked to another."""
+    """The name that directly linked GPUs share. None if this GPU is linked to no other."""
     fabric_clique: str | None = None
     fabric_obstacle: str | None = None
     """Why the GPU's NVLink fabric is not up. None if it is up, or if the GPU has no fabric."""

@@ -10,7 +10,7 @@ from gpuyard.simulator.tree import File, Link, Tree, link, text
 
 _DRIVERS = "sys/bus/pci/drivers"
 _MISC_MAJOR = 10
-# These are dynamic on a real host.
+# On a real host, the kernel chooses these numbers at run time.
 _GROUP_MAJOR = 506
 _DEVICE_MAJOR = 507
 _IOMMUFD_MINOR = 121

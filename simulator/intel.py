@@ -3,7 +3,7 @@
 from gpuyard.simulator.machine import SimulatedDevice
 from gpuyard.simulator.tree import CharacterDevice, Tree, text
 
-MEI_MAJOR = 511  # It is dynamic on a real host.
+MEI_MAJOR = 511  # On a real host, the kernel chooses this number at run time.
 INTEGRATED_ADDRESS = "0000:00:02.0"
 
 

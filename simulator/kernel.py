@@ -11,11 +11,11 @@ from gpuyard.simulator.tree import CharacterDevice, File, Tree, link, text
 
 _DRM_MAJOR = 226
 _NVIDIA_MAJOR = 195
-# These are dynamic on a real host.
+# On a real host, the kernel chooses these numbers at run time.
 _CAPS_MAJOR = 508
 _UVM_MAJOR = 509
 
-# Neighbours that every server has, and that discovery must not take for GPUs.
+# PCI devices that every server has, and that discovery must not take for GPUs.
 _BOARD = (
     SimulatedDevice("0000:00:00.0", INTEL, 0x09A2, 0x0600, None, root="pci0000:00"),
     SimulatedDevice("0000:00:1c.0", 0x1A03, 0x2000, 0x0300, "ast", root="pci0000:00", drm=0),

@@ -158,7 +158,9 @@ def machine(gpus: str, seed: str) -> SimulatedMachine:
     for position, model in enumerate(models):
         card = _card(model, position, len(models))
         if model.integrated:
-            card.address, card.root, card.numa_node = INTEGRATED_ADDRESS, "pci0000:00", -1
+            card.address = INTEGRATED_ADDRESS
+            card.root = "pci0000:00"
+            card.numa_node = -1
         card.drm = 1 + sum(other.drm is not None for other in cards) if model.drm else None  # 0 is the BMC's.
         if model.vendor_id == NVIDIA:
             card.minor = sum(other.minor is not None for other in cards)

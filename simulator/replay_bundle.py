@@ -50,7 +50,7 @@ def _machine(bundle: Bundle, driver_root: str) -> SimulatedMachine:
     for card, recorded in zip(machine.cards, bundle.cards, strict=True):
         if recorded.nvml:
             replay_nvml.set_reading(card, recorded.nvml, recorded.values)
-            # The simulator would make a temperature up.
+            # Without this, the simulator would report a made-up temperature.
             if "temperature" not in card.nvml:
                 card.nvml["nvmlDeviceGetTemperature"] = _NOT_SUPPORTED
             # A bundle keeps the result of the CUDA check only as this message.

@@ -89,14 +89,14 @@ _THROTTLE_BITS = {
     Measure.OTHERWISE_THROTTLED: 0x08,
     Measure.HEAT_THROTTLED: 0x40,
 }
-# One call gives all of these, so it answers only if it has each.
+# One NVML call returns all of these, so it answers only if each has a value.
 _ROWS = ("rows_corrected", "rows_uncorrected", "remap_pending", "remap_failed")
 
 
 def set_driver(machine: SimulatedMachine, driver: DriverReading) -> None:
     if version := driver.version:
         machine.nvml["driver_version"] = version
-        if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){1,3}", version):  # It goes into file names.
+        if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){1,3}", version):  # The version goes into file names.
             machine.driver_version = version
     if cuda := re.fullmatch(r"([0-9]{1,3})\.([0-9]{1,2})", driver.cuda_version or ""):
         machine.nvml["cuda_version"] = int(cuda[1]) * 1000 + int(cuda[2]) * 10

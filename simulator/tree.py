@@ -81,7 +81,8 @@ def _write(path: Path, entry: Entry) -> None:
         else:
             try:
                 os.mknod(temporary, stat.S_IFCHR, os.makedev(entry.major, entry.minor))
-            except PermissionError:  # Only root may; nothing depends on more than the name.
+            # Only root may create a device node. Nothing depends on more than its name.
+            except PermissionError:
                 temporary.touch()
         temporary.chmod(entry.mode)
     temporary.replace(path)

@@ -13,8 +13,8 @@ from gpuyard.simulator.machine import (
 from gpuyard.simulator.nvidia import persistence
 from gpuyard.simulator.tree import File, Tree, text
 
-# On the host it finds the state folder above itself. In a container it knows only its device nodes.
-# It runs no other program, as an image may have none.
+# On the host, the script finds the state folder above itself. In a container, it knows only the container's
+# device nodes. It runs no other program, as an image may have none.
 _SCRIPT = """#!/bin/sh
 root=$(cd "${{0%/*}}" && pwd)
 while [ -n "$root" ] && [ ! -d "$root/{state}" ]; do root=${{root%/*}}; done
@@ -76,7 +76,7 @@ esac
 
 def tree(machine: SimulatedMachine, cards: list[SimulatedDevice], program: str) -> Tree:
     files: Tree = {program: File(_script(machine, cards).encode(), 0o755)}
-    if not any("lost" in card.faults for card in cards):  # The real one gives up at such a GPU.
+    if not any("lost" in card.faults for card in cards):  # The real nvidia-smi gives up at a lost GPU.
         files[f"{STATE_FOLDER}/topo.txt"] = text(_topology(cards, machine.nics))
         files[f"{STATE_FOLDER}/nvlink.txt"] = text(_links(cards))
     return files

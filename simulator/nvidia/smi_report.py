@@ -88,9 +88,11 @@ def tree(machine: SimulatedMachine, answers: Mapping[str, Answers]) -> Tree:
     `answers` is by PCI address.
     """
     if machine.capture:
-        report, script = machine.capture, _PRINT_CAPTURE
+        report = machine.capture
+        script = _PRINT_CAPTURE
     else:
-        report, script = "\n".join(_lines(machine, answers)), _SCRIPT + _PRINT_REPORT
+        report = "\n".join(_lines(machine, answers))
+        script = _SCRIPT + _PRINT_REPORT
         if any("lost" in card for card in answers.values()):
             script += f"exit {_GPU_IS_LOST}"
     return {
@@ -127,7 +129,8 @@ def _lines(machine: SimulatedMachine, answers: Mapping[str, Answers]) -> Iterato
 
 
 def _margin(known: Answers) -> str | None:
-    limit, celsius = known.get("tlimit"), known.get("temperature")
+    limit = known.get("tlimit")
+    celsius = known.get("temperature")
     return f"{limit - celsius} C" if isinstance(limit, int) and isinstance(celsius, int) else None
 
 

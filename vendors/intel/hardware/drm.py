@@ -46,7 +46,7 @@ class Engine(NamedTuple):
 
 def ask_any(nodes: Sequence[Path], ask: Callable[[Path], T]) -> T:
     """Return the first answer from a GPU's nodes, or raise the last OSError."""
-    failure = OSError("the card has no DRM node")
+    failure = OSError("the GPU has no DRM node")
     # The render node comes first, because opening the card node can make us the display's master.
     for node in sorted(nodes, key=lambda node: node.name.startswith("card")):
         try:

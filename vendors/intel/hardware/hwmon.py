@@ -8,8 +8,8 @@ from typing import Self
 from gpuyard.vendors.hardware.host import list_names, read_int, read_text
 from gpuyard.vendors.intel.profile.upstream import KERNEL_DRIVERS
 
-# Channel 1 is the whole GPU, and channel 2 is the GPU's package. `max` is the sustained limit (PL1).
-# `cap` is the burst limit (PL2), which is the only one that Battlemage GPUs enable.
+# Channel 1 is the whole board, and channel 2 is the GPU's package. `max` is the sustained limit (PL1). `cap`
+# is the burst limit (PL2), which is the only one that Battlemage GPUs enable.
 _LIMITS = ("power1_max", "power2_max", "power1_cap", "power2_cap")
 _ENERGIES = ("energy1_input", "energy2_input")
 

@@ -27,7 +27,7 @@ _LIBRARY_MISSING = 127
 
 class IntelInspector(Inspector):
     tool = "xpu-smi"
-    # The tool also asks the GPU's firmware, and it leaves out the models that it does not support.
+    # xpu-smi also asks the GPU's firmware, and it leaves out the models that it does not support.
     reads_same_interface = False
     # The kernel keeps a little of the memory for itself, which one side may count and the other not.
     memory_tolerance = 0.03

@@ -72,7 +72,8 @@ def _open(unit: int, cpu: int, config: int) -> int:
     if not (number := _PERF_EVENT_OPEN.get(platform.machine())):
         raise OSError(f"the number of perf_event_open on {platform.machine()} is not known")
     attributes = ctypes.create_string_buffer(_ATTRIBUTES.pack(unit, _ATTRIBUTES.size, config))
-    every_process, no_group = -1, -1
+    every_process = -1
+    no_group = -1
     arguments = map(ctypes.c_long, (every_process, cpu, no_group, _CLOSE_ON_EXEC))
     descriptor: int = ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(number), attributes, *arguments)
     if descriptor < 0:

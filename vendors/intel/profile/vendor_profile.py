@@ -65,7 +65,8 @@ class IntelProfile(VendorProfile):
         return series(report)
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
-        # Intel's driver always publishes the memory, and selectors written for it read that unguarded.
+        # Intel's DRA driver always publishes `memory`, so selectors written for it do not check that it
+        # exists.
         return {"memory": "0", **memory_capacity(gpu), "millicores": "1k"}
 
     def node_labels(

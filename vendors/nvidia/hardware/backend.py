@@ -99,6 +99,10 @@ class NvidiaBackend(HardwareBackend):
         """Return what NVML reported in the last scan: about the driver, and about each GPU by PCI address."""
         return self._discovery.findings.driver, self._discovery.findings.readings
 
+    def nvml_error_code(self, address: str) -> int | None:
+        """Return the error with which NVML refused to read this GPU in the last scan."""
+        return self._discovery.error_codes.get(address)
+
     async def _rebind(self, gpu: Gpu, driver: str) -> None:
         async with self._discovery.closed([gpu.address]):
             await self._writer.run(gpu.address, partial(vfio.rebind, self._host, gpu, [driver]))
@@ -139,7 +143,8 @@ class NvidiaBackend(HardwareBackend):
         try:
             if self._serves_containers() and any(gpu.responsive for gpu in gpus):
                 self.shared_edits()
-        except GpuyardError as error:  # GPUs that cannot be prepared would draw pods that never start.
+        # If GPUs that cannot be prepared were advertised, their pods would never start.
+        except GpuyardError as error:
             problem = Unavailability(UnavailableReason.DRIVER_UNUSABLE, self._uvm.failure or str(error))
             return [replace(gpu, problem=problem if gpu.responsive else gpu.problem) for gpu in gpus]
         return gpus

@@ -7,7 +7,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.pci import pci_address
 
-# The driver compiles it for any GPU from Maxwell on. For each i: words[i] = words[i] * 3 + i.
+# The driver compiles this kernel for any GPU from Maxwell on. For each i: words[i] = words[i] * 3 + i.
 PTX = b"""
 .version 4.1
 .target sm_50
@@ -32,7 +32,8 @@ PTX = b"""
     ret;
 }
 """
-THREADS, BLOCKS = 256, 256
+THREADS = 256
+BLOCKS = 256
 WORDS = THREADS * BLOCKS
 BYTES = WORDS * 4
 

@@ -21,6 +21,8 @@ from gpuyard.vendors.selftest.bundle import Bundle, RecordedNvidia
 from gpuyard.vendors.selftest.inspector import Facts, Inspector, ToolReading
 
 _SMI_TIMEOUTS = 2
+_NVML_NO_PERMISSION = 4
+_NVML_NOT_FOUND = 6
 _GPU_NODE = re.compile("nvidia[0-9]+")
 
 
@@ -92,9 +94,10 @@ class NvidiaInspector(Inspector):
             return None
         if not (read := {Path(other.nodes[0]).name for other in gpus if other.nodes}):
             return None
-        if gpu.problem.message.endswith("Insufficient Permissions"):
+        code = self._backend.nvml_error_code(gpu.address)
+        if code == _NVML_NO_PERMISSION:
             return "this process may not open it"
-        if not gpu.problem.message.endswith("Not Found"):
+        if code != _NVML_NOT_FOUND:
             return None
         nodes = {name for root in self._roots for name in list_names(root / "dev")}
         information = read_text(self._host.path(f"/proc/driver/nvidia/gpus/{gpu.address}/information"))

@@ -58,7 +58,7 @@ _IGNORED = {
     137: "a forbidden access over NVLink",
     141: "an error in a fast path for commands",
     **dict.fromkeys((152, 153), "an error in the deep learning accelerator"),
-    # It only echoes another Xid, and the action itself is read at each check.
+    # Xid 154 only echoes another Xid, and the recovery action itself is read at each check.
     154: "the driver's recovery action has changed",
     157: "a part of the GPU could not be retired",
     **dict.fromkeys((160, 161), "a notice about the retirement of a memory channel"),

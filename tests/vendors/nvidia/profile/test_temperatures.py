@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpuyard.domain.agent_config import HealthSettings
+from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.pci import PciDevice
 from gpuyard.kubeletplugin.health import fabric, rules
@@ -67,7 +67,9 @@ def test_a_gpu_in_mig_mode_does_not_wait_for_a_fabric_that_it_never_joins():
 
 def test_the_lower_of_the_two_limits_counts_until_the_gpu_is_five_degrees_below_it():
     def hot(readings, threshold):
-        record, settings, found = rules.GpuHealth(), HealthSettings(core_temperature_threshold=threshold), []
+        record = rules.GpuHealth()
+        settings = AgentConfig(core_temperature_threshold=threshold)
+        found = []
         for celsius in readings:
             values = {"core_temperature": celsius, "core_temperature_limit": 89}
             gpu, moment = Gpu("nvidia", PciDevice("slot", 1)), rules.CheckTime(1, "boot")

@@ -8,7 +8,7 @@ from e2e.sandbox.names import GPU, SLOTS
 from gpuyard.api.health import MAX_FAULTS, FaultKind, XidClass
 from gpuyard.api.modes import Mode
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
-from gpuyard.domain.agent_config import AgentConfig, HealthSettings
+from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import Gpu, Unavailability, UnavailableReason
 from gpuyard.domain.health import HealthFault, affects_device
 from gpuyard.domain.partitioning import Partition, Partitioning, PartitionProfile
@@ -21,7 +21,8 @@ from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.nvidia.profile.xids import HARMLESS, incident
 from gpuyard.vendors.registry import vendor_profiles
 
-DEFAULTS, NOW = HealthSettings(), CheckTime(1, "boot")
+DEFAULTS = AgentConfig()
+NOW = CheckTime(1, "boot")
 # By the first action in NVIDIA's catalogue.
 RESTART_THE_PROGRAM = {
     *(8, 11, 13, 25, 31, 32, 39, 40, 41, 60, *range(68, 73), 75, 76, 77, 80, *range(82, 87), 88, 89, 94),
@@ -89,7 +90,7 @@ def test_a_stored_fault_for_a_harmless_xid_ends_unless_the_driver_wants_a_recove
 
     assert left({"recovery_wanted": 0}) == left({"core_temperature": 40}) == [79, 777]
     assert left({"recovery_wanted": 1}) == left({}) == [32, 63, 79, 777]
-    assert left({"recovery_wanted": 0}, HealthSettings(xids={63: XidClass.HARDWARE})) == [63, 79, 777]
+    assert left({"recovery_wanted": 0}, AgentConfig(hardware_xids=(63,))) == [63, 79, 777]
 
 
 @pytest.mark.parametrize("mode", [Mode.DRA, Mode.DP])
@@ -98,9 +99,16 @@ def test_a_stored_fault_for_a_harmless_xid_ends_unless_the_driver_wants_a_recove
     [(NAMES[0], NAMES[1:]), (NAMES[3], NAMES[:3]), (NAMES[2].removesuffix("-c0"), NAMES[:2]), (None, [])],
 )
 def test_the_instances_that_an_xid_does_not_affect_stay_advertised(mode, device, left):
-    known = {"cordons": (), "layouts": (), "classes": (), "entries": {}, "foreign": (), "sliced": ()}
+    known = {
+        "cordons": (),
+        "layouts": (),
+        "classes": (),
+        "physical_gpus": {},
+        "external_allocations": (),
+        "drivers_with_slices": (),
+    }
     faults, nvidia = {SLOTS[0]: heard(109, device).faults}, vendor_profiles()["nvidia"]
-    state = NodeState(AgentConfig(["nvidia"]), mode, {"nvidia": [CARD]}, faults, **known)
+    state = NodeState(AgentConfig(vendors=["nvidia"]), mode, {"nvidia": [CARD]}, faults, **known)
     assert list(map(nvidia.device_name, allocatable_devices(state, nvidia, mode))) == left
 
 

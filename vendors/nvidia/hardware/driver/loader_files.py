@@ -56,7 +56,7 @@ _FOLDER_OF_LIBRARY = re.compile(r"/[^\s\"]*/(?=lib[^\s\"/]*\.so)")
 def loader_files(driver: Driver) -> Iterator[tuple[str, Path | bytes]]:
     """Yield each file's path in the container, with the host's file or else the content to write."""
     libraries = driver.by_file_name()
-    # GKE keeps them directly in the driver's folder.
+    # GKE keeps these files directly in the driver's folder.
     beside = [f"{prefix}/{name}" for prefix in driver.prefixes for name in ("etc", "share", "")]
     folders = ["/etc", *beside, "/usr/local/share", "/usr/share"]
     for file in (file for file in _LOADER_FILES if file.library in libraries):

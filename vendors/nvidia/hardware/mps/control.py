@@ -108,7 +108,7 @@ class ControlProgram:
     def _run(self, *flags: str, command: str = "") -> str:
         """Run the program, and return what it printed as one line."""
         failure = None
-        with tempfile.TemporaryFile() as output:  # The daemon would keep a pipe open.
+        with tempfile.TemporaryFile() as output:  # A pipe would never close, because the daemon inherits it.
             try:
                 subprocess.run(
                     [self._program, *flags],

@@ -42,6 +42,8 @@ class Discovery:
     def __init__(self, host: Host, driver: Callable[[], Driver], report: EventReporter | None) -> None:
         self.findings = ScanResult()
         self.samples: dict[str, Sample] = {}
+        self.error_codes: Mapping[str, int | None] = {}
+        """NVML's error code for each GPU that the last scan failed to read."""
         self.observing = False
         self._host = host
         self._driver = driver
@@ -152,6 +154,7 @@ class Discovery:
         if self._scan is not scan:
             return False
         driver, readings = scan.result()
+        self.error_codes = self._reader.error_codes()
         # A GPU that was repartitioned meanwhile keeps its newer reading. The scan may have read it before the
         # change, or in the middle of it.
         newer = {

@@ -80,7 +80,8 @@ class Reader:
         try:
             driver, readings = await self._read_all(addresses, urgent=urgent, measuring=measuring)
         except _OpenFailure as failure:
-            driver, readings = DriverReading(), dict.fromkeys(addresses, failure.problem)
+            driver = DriverReading()
+            readings = dict.fromkeys(addresses, failure.problem)
         return driver, readings | self._excluded()
 
     async def release(self) -> None:
@@ -124,6 +125,10 @@ class Reader:
             if not hangs:
                 break
         return driver, readings
+
+    def error_codes(self) -> dict[str, int | None]:
+        """Return NVML's last error code for each failing GPU, by PCI address."""
+        return {address: failure.code for address, failure in self._failing.items()}
 
     def _excluded(self) -> dict[str, Unavailability]:
         """Return the problems of the GPUs that the main process must not touch."""

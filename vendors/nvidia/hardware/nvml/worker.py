@@ -18,7 +18,8 @@ from gpuyard.vendors.hardware import deadlines
 from gpuyard.vendors.hardware.host import Host
 from gpuyard.vendors.nvidia.profile.readings import DriverReading, GpuReading
 
-# Without persistence mode, starting NVML brings up every GPU in turn.
+# These two are multiples of the driver's timeout. Without persistence mode, starting NVML brings up every GPU
+# in turn.
 _OPEN_TIMEOUTS = 6
 # Walking the instances of a busy GPU can take 10 s.
 _MIG_TIMEOUTS = 3
@@ -30,8 +31,10 @@ _DIED = "the NVML process died"
 
 
 class NvmlFailure(Exception):
-    def __init__(self, kind: UnavailableReason, message: str) -> None:
+    def __init__(self, kind: UnavailableReason, message: str, code: int | None = None) -> None:
         self.problem = Unavailability(kind, message)
+        self.code = code
+        """NVML's error code, if one of its calls returned an error."""
 
     @property
     def fatal(self) -> bool:
@@ -64,7 +67,7 @@ class _Channel:
     process: Process
     questions: asyncio.StreamWriter
     answers: asyncio.StreamReader
-    cards: dict[str, GpuReading] = field(default_factory=dict)
+    readings: dict[str, GpuReading] = field(default_factory=dict)
     """The last reading of each GPU. The process sends a reading only when it has changed."""
 
 
@@ -122,9 +125,9 @@ class Worker:
         answer = await self._request(
             channel, "read", seconds, address=address, measuring=measuring, walking=walking
         )
-        if answer["card"]:
-            reading = GpuReading.from_json(answer["card"])
-            channel.cards[address] = reading
+        if answer["gpu"]:
+            reading = GpuReading.from_json(answer["gpu"])
+            channel.readings[address] = reading
             if reading.mig_enabled:
                 self._partitioned.add(address)
             else:
@@ -132,7 +135,7 @@ class Worker:
         if measuring:
             sample = Sample(began, answer["values"])
             self._samples[address] = _with_link_throughput(sample, self._samples.get(address))
-        return channel.cards[address]
+        return channel.readings[address]
 
     async def change(self, address: str, change: PartitionChange) -> None:
         steps = {
@@ -222,7 +225,7 @@ class Worker:
             if line is None and channel is self._scans and self._changed_at > began:
                 line = await _next_line(channel, self._host.driver_timeout * _MIG_TIMEOUTS)
         except asyncio.CancelledError:
-            self._kill(channel.process)  # Its answer would be taken for that of the next question.
+            self._kill(channel.process)  # Its late answer would be taken for that of the next request.
             raise
         if line is None:
             address = arguments.get("address")
@@ -237,7 +240,7 @@ class Worker:
         answer = json.loads(line)
         if "error" in answer:
             kind = UnavailableReason.LOST if answer["lost"] else UnavailableReason.DRIVER_UNUSABLE
-            raise NvmlFailure(kind, f"NVML cannot {_DOING[method]}: {answer['error']}")
+            raise NvmlFailure(kind, f"NVML cannot {_DOING[method]}: {answer['error']}", answer.get("code"))
         return answer["reading"]
 
 

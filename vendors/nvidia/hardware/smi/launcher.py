@@ -14,7 +14,9 @@ from pathlib import Path
 RUN = Path("/var/run")
 
 _CLONE_NEWNS = 0x20000
-_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_SLAVE = 0x80000
 
 
 def command(

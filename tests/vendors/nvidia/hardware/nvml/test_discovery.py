@@ -11,7 +11,7 @@ from e2e.sandbox.names import GPU, SLOTS
 from e2e.sandbox.processes import children
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import Mode
-from gpuyard.domain.agent_config import AgentConfig, HealthSettings
+from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.device_config import GpuSettings
 from gpuyard.domain.partitioning import Partition, PartitionChange
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware
@@ -102,10 +102,13 @@ def test_closing_nvml_for_one_gpu_during_a_scan_leaves_its_neighbour_as_it_was(h
 
 
 def test_a_prepare_finds_a_gpu_that_was_rebound_without_waiting_for_the_scan(host, nvidia, tmp_path):
-    node = StateStore("node", AgentConfig(["nvidia"]))
+    node = StateStore("node", AgentConfig(vendors=["nvidia"]))
     node.update(mode=Mode.DRA)
     settings = SimpleNamespace(
-        host=Host(host.root), state_dir=tmp_path, scan_interval=1, health=HealthSettings(1)
+        host=Host(host.root),
+        state_dir=tmp_path,
+        scan_interval=1,
+        config=AgentConfig(check_interval_seconds=1),
     )
     hardware = VendorHardware(
         settings, node, vendor_profiles()["nvidia"], SimpleNamespace(examine=lambda *_: None, gated=list), []

@@ -123,7 +123,7 @@ def _serve(session: Session, questions: TextIO, answers: TextIO) -> None:
             raise
         is_new = sent.get(address) != reading
         sent[address] = reading
-        return {"card": asdict(reading) if is_new else None, "values": values}
+        return {"gpu": asdict(reading) if is_new else None, "values": values}
 
     methods: dict[str, Callable[..., object]] = {"open": session.open, "read": read, "change": session.change}
     for line in questions:
@@ -133,7 +133,7 @@ def _serve(session: Session, questions: TextIO, answers: TextIO) -> None:
         try:
             answer = {"reading": methods[method](**arguments)}
         except pynvml.NVMLError as error:
-            answer = {"error": str(error), "lost": error.value in FATAL}
+            answer = {"error": str(error), "lost": error.value in FATAL, "code": error.value}
         except (OSError, mig.MigError) as error:
             answer = {"error": str(error), "lost": False}
         print(json.dumps(answer), file=answers, flush=True)

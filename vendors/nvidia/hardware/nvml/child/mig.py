@@ -13,7 +13,8 @@ from gpuyard.vendors.nvidia.profile.readings import MigInstance
 
 _MAX_INSTANCES = 16
 _COMPUTE_PROFILES = 9
-# The IDs do not show a compute instance that was replaced by hand with one of another size.
+# The devices are walked this often anyway, because the IDs do not show a compute instance that was replaced
+# by hand with one of another size.
 _WALK_SECONDS = 300
 
 
@@ -61,7 +62,8 @@ def instances(handle: object, profile_ids: Collection[int]) -> tuple[MigInstance
 
 def apply(handle: object, profile_ids: Collection[int], change: Mapping[str, Any]) -> None:
     """Apply a change. Each step may already have been done by an earlier attempt."""
-    found = instances(handle, profile_ids) if change["destroy"] else ()  # Under load that takes seconds.
+    # Listing the instances takes seconds under load, so it is done only when needed.
+    found = instances(handle, profile_ids) if change["destroy"] else ()
     for place in dict.fromkeys((profile_id, start) for profile_id, start, _ in change["destroy"]):
         present = [instance for instance in found if (instance.profile_id, instance.start) == place]
         _destroy(handle, place, present, {uuid for *_, uuid in change["destroy"]})

@@ -85,7 +85,7 @@ def identify(handle: object, uuid: str | None, mib: int | None, mig: Sequence[in
 def _chassis_serial(handle: object) -> str:
     info = pynvml.c_nvmlPlatformInfo_v2_t()
     if optional(pynvml.nvmlDeviceGetPlatformInfo, handle, ctypes.byref(info)) is None:
-        info.version = pynvml.nvmlPlatformInfo_v1  # The same layout, as older drivers name it.
+        info.version = pynvml.nvmlPlatformInfo_v1  # Older drivers call the same layout version 1.
         pynvml.nvmlDeviceGetPlatformInfo(handle, ctypes.byref(info))
     return str(info.chassisSerialNumber)
 
@@ -147,7 +147,8 @@ def fabric_setback(handle: object) -> FabricRegistration | None:
     info = _fabric_info(handle)
     if not info:
         return None
-    if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:  # The status means nothing before that.
+    # The status is meaningless until the registration has completed.
+    if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
         return None if info.status == pynvml.NVML_SUCCESS else FabricRegistration.FAILED
     return _UNFINISHED.get(info.state)
 
