@@ -1,4 +1,4 @@
-"""The two settings with which every resource allows what `kubectl drain` would refuse."""
+"""The two settings with which a resource allows the evictions that `kubectl drain` would refuse."""
 
 from gpuyard.api.fields import Model
 

@@ -1,4 +1,4 @@
-"""The marks that maintenance and validation leave on a Node."""
+"""The labels, annotations, taint and conditions that maintenance and validation put on a Node."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -6,20 +6,24 @@ from enum import StrEnum
 from gpuyard.api.names import DOMAIN
 
 MAINTENANCE_ANNOTATION = f"{DOMAIN}/maintenance"
+"""Holds the node's current maintenance and the outcomes of earlier ones."""
 VALIDATION_ANNOTATION = f"{DOMAIN}/validation"
+"""Holds the result of the node's last validation."""
 VALIDATE_ANNOTATION = f"{DOMAIN}/validate"
-"""Any new value asks for a run."""
+"""Setting any new value requests a validation of the node."""
 RETRY_ANNOTATION = f"{DOMAIN}/retry"
-"""On a GPUDriver. Any new value starts its failed nodes over."""
+"""Setting any new value on a GPUDriver restarts the upgrade of its failed nodes."""
 DRIVER_LABEL = f"{DOMAIN}/driver"
+"""Selects the DaemonSet that runs the node's driver."""
 DRIVER_LOADING_LABEL = f"{DOMAIN}/driver-loading"
-"""Its value is the vendor."""
+"""Names the vendor whose driver is being loaded or unloaded on the node."""
 UNVALIDATED_TAINT = f"{DOMAIN}/unvalidated"
-MAINTENANCE_CONDITION, VALIDATED_CONDITION = "GPUMaintenance", "GPUValidated"
+MAINTENANCE_CONDITION = "GPUMaintenance"
+VALIDATED_CONDITION = "GPUValidated"
 
 
 class MaintenanceStep(StrEnum):
-    """In this order."""
+    """The steps of a node's maintenance, in the order in which they run."""
 
     WAITING_FOR_JOBS = "WaitingForJobs"
     EVICTING = "Evicting"
@@ -30,16 +34,18 @@ class MaintenanceStep(StrEnum):
     VALIDATING = "Validating"
 
     def reached(self, other: "MaintenanceStep") -> bool:
-        return list(MaintenanceStep).index(self) >= list(MaintenanceStep).index(other)
+        """Return whether this step is `other` or comes after it."""
+        steps = list(MaintenanceStep)
+        return steps.index(self) >= steps.index(other)
 
 
 class AgentMaintenanceMode(StrEnum):
     """What a node's agent is asked to do with one vendor's GPUs."""
 
     WITHHELD = "withheld"
-    """Offer none."""
+    """Stop advertising the GPUs."""
     RELEASED = "released"
-    """Let go of the driver as well."""
+    """Stop advertising the GPUs, and close the driver so that it can be unloaded."""
 
 
 def maintenance_mode_label(vendor: str) -> str:
@@ -47,8 +53,8 @@ def maintenance_mode_label(vendor: str) -> str:
 
 
 def agent_maintenance_mode(labels: Mapping[str, str], vendor: str) -> AgentMaintenanceMode | None:
+    """Return the mode that a Node's labels ask for, or None if the vendor's GPUs are in service."""
     if labels.get(DRIVER_LOADING_LABEL) == vendor:
         return AgentMaintenanceMode.RELEASED
-    return next(
-        (own for own in AgentMaintenanceMode if own == labels.get(maintenance_mode_label(vendor))), None
-    )
+    value = labels.get(maintenance_mode_label(vendor))
+    return next((mode for mode in AgentMaintenanceMode if mode == value), None)

@@ -1,3 +1,5 @@
+"""Matches GPUCordons to GPUs. The agent uses this too, so it reads the resource without pydantic."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -7,18 +9,20 @@ from gpuyard.domain.pci import pci_address
 
 
 class CordonTarget(NamedTuple):
-    """One way of naming GPUs, spelt so that equal means the same."""
+    """A serial, a UUID or a PCI slot, normalized so that two spellings of one GPU compare equal."""
 
     kind: str
     value: str
 
     @classmethod
     def by_serial(cls, serial: str | None) -> "CordonTarget | None":
-        return cls("serial", value) if (value := (serial or "").strip().lower()) else None
+        value = (serial or "").strip().lower()
+        return cls("serial", value) if value else None
 
     @classmethod
     def by_uuid(cls, uuid: str | None) -> "CordonTarget | None":
-        return cls("uuid", value) if (value := (uuid or "").strip().lower().removeprefix("gpu-")) else None
+        value = (uuid or "").strip().lower().removeprefix("gpu-")
+        return cls("uuid", value) if value else None
 
     @classmethod
     def by_slot(cls, node: str, address: str) -> "CordonTarget":
@@ -26,16 +30,20 @@ class CordonTarget(NamedTuple):
 
     @classmethod
     def every(cls, node: str, address: str, serial: str | None, uuid: str | None) -> "list[CordonTarget]":
-        found = cls.by_serial(serial), cls.by_uuid(uuid), cls("slot", f"{node}/{address}")
-        return [target for target in found if target]
+        """Return every target that names the GPU with these identifiers."""
+        targets = cls.by_serial(serial), cls.by_uuid(uuid), cls("slot", f"{node}/{address}")
+        return [target for target in targets if target]
 
 
 def cordon_targets(node: str, gpu: Gpu) -> list[CordonTarget]:
+    """Return every target by which a GPUCordon can name this GPU."""
     return CordonTarget.every(node, gpu.address, gpu.serial, gpu.uuid)
 
 
 @dataclass(frozen=True)
 class Cordon:
+    """The spec of a GPUCordon, with its name and creation time."""
+
     name: str
     target: CordonTarget
     reason: str
@@ -46,15 +54,18 @@ class Cordon:
 
     @classmethod
     def of(cls, body: Mapping[str, Any]) -> Self:
-        metadata, spec = body["metadata"], body["spec"]
-        card = CordonTarget.by_serial(spec.get("serial")) or CordonTarget.by_uuid(spec.get("uuid"))
-        target = card or CordonTarget.by_slot(spec.get("node", ""), spec.get("slot", ""))
+        spec = body["spec"]
+        target = (
+            CordonTarget.by_serial(spec.get("serial"))
+            or CordonTarget.by_uuid(spec.get("uuid"))
+            or CordonTarget.by_slot(spec.get("node", ""), spec.get("slot", ""))
+        )
         return cls(
-            metadata["name"],
-            target,
-            spec["reason"],
-            spec.get("drain", False),
-            metadata["creationTimestamp"],
-            spec.get("force", False),
-            spec.get("deleteEmptyDir", False),
+            name=body["metadata"]["name"],
+            target=target,
+            reason=spec["reason"],
+            drain=spec.get("drain", False),
+            since=body["metadata"]["creationTimestamp"],
+            force=spec.get("force", False),
+            delete_empty_dir=spec.get("deleteEmptyDir", False),
         )

@@ -1,4 +1,4 @@
-"""The two annotations in which a Node keeps its maintenance and its last validation."""
+"""The formats of the two annotations in which a Node keeps its maintenance and its last validation."""
 
 from functools import lru_cache
 from typing import Literal
@@ -12,55 +12,68 @@ from gpuyard.domain.validation_stages import ValidationStage
 
 
 class ActiveMaintenance(Model):
+    """The maintenance that a node is in."""
+
     owner: str
-    """As `driver/<pool>`."""
+    """The work that it belongs to, such as `driver/<pool>`."""
     revision: str
+    """The revision of that work. A new revision starts the node over."""
     vendor: str
+    """The vendor whose GPUs are taken out of service. It is empty if none are."""
     step: MaintenanceStep
     started: float
+    """When the maintenance began."""
     since: float
     """When the step began."""
     blocker: str = ""
+    """What the step waits for, or why it failed."""
     failed: bool = False
     retry: str = ""
+    """The owner's retry annotation as it was then. A new value starts a failed node over."""
     cordoned: bool = False
-    """By us, and so ours to lift."""
+    """Whether gpuyard cordoned the node. It lifts only a cordon that it set."""
     taint: str | None = None
-    """The same."""
+    """The key of the taint that gpuyard added, and so has to remove."""
     subject: str = ""
-    """What the action is to replace."""
+    """What the action is to replace, such as the UID of the old driver pod."""
     slots: list[str] = Field([])
+    """The PCI addresses of the GPUs whose pods have to go."""
     expected: list[str] = Field([])
-    """The cards that must work afterwards."""
+    """The PCI addresses of the GPUs that must work afterwards."""
 
 
 class MaintenanceOutcome(Model):
+    """How a node's maintenance ended."""
+
     revision: str
     failure: str | None = None
     proven: bool = False
-    """Whether validation passed, and did not just have nothing to test."""
+    """Whether validation passed. It is false if validation had nothing to test."""
 
 
 class MaintenanceState(Model):
     version: Literal[1] = 1
     current: ActiveMaintenance | None = None
     done: dict[str, MaintenanceOutcome] = Field({})
-    """By owner."""
+    """The last outcome of each owner's work."""
 
     def outcome(self, owner: str, revision: str) -> MaintenanceOutcome | None:
-        return found if (found := self.done.get(owner)) and found.revision == revision else None
+        outcome = self.done.get(owner)
+        return outcome if outcome and outcome.revision == revision else None
 
 
 class ValidationRecord(Model):
     version: Literal[1] = 1
     token: str = ""
-    """Names the run."""
+    """Identifies the run, so that whoever started it can recognize its result."""
     request: str = ""
+    """The value of the annotation that requests a validation, as it was at the end of the run."""
     hardware: str = ""
+    """A digest of the boot, the drivers and the GPUs that were tested."""
     time: float = 0
     stages: list[ValidationStage] = Field([], max_length=64)
     passed: str = ""
-    """The hardware that last passed, unless a run has failed since."""
+    """The `hardware` that last passed. It is empty if a run has failed since."""
 
 
 def to_annotation(model: Model) -> str:
@@ -73,13 +86,24 @@ def parse_maintenance_state(annotation: str | None) -> MaintenanceState:
         return MaintenanceState.model_validate_json(annotation or "{}")
     except ValidationError:
         raise GpuyardError(
-            f"its annotation {MAINTENANCE_ANNOTATION} is not a record of version 1; remove it, and any cordon"
+            f"the node's annotation {MAINTENANCE_ANNOTATION} is not a record of version 1; "
+            "remove the annotation, and uncordon the node if it is cordoned"
         ) from None
+
+
+def readable_maintenance_state(annotation: str | None) -> MaintenanceState | None:
+    """Return None for a missing or unreadable annotation. Maintenance reports it when it needs the node."""
+    if not annotation:
+        return None
+    try:
+        return parse_maintenance_state(annotation)
+    except GpuyardError:
+        return None
 
 
 @lru_cache(maxsize=4096)
 def parse_validation(annotation: str | None) -> ValidationRecord:
-    """One that cannot be read is only a reason to validate again."""
+    """An annotation that cannot be read counts as no validation, so the node is validated again."""
     try:
         return ValidationRecord.model_validate_json(annotation or "{}")
     except ValidationError:
@@ -87,5 +111,5 @@ def parse_validation(annotation: str | None) -> ValidationRecord:
 
 
 def parse_termination_message(message: str) -> list[ValidationStage]:
-    """From a validation pod's termination message."""
+    """Return the stages that a validation pod reported, or none if its message is something else."""
     return parse_validation(f'{{"stages": {message}}}').stages

@@ -1,4 +1,4 @@
-"""What a validation finds."""
+"""The stages of a validation, how they are run, and what they add up to."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,14 +7,17 @@ from typing import Protocol
 
 from gpuyard.api.errors import GpuyardError
 
-DRIVER_STAGE, INJECTION_STAGE = "driver", "injection"
-PEER_TO_PEER_STAGE, RDMA_STAGE = "peer-to-peer", "rdma"
-"""Only some nodes have the hardware for these two."""
+DRIVER_STAGE = "driver"
+INJECTION_STAGE = "injection"
+PEER_TO_PEER_STAGE = "peer-to-peer"
+RDMA_STAGE = "rdma"
 MISSING_DEVICE_NODES_HINT = "is CDI on?"
-"""Ends the message of a container that lacks a vendor's device nodes."""
 
-# All of them must fit a container's termination message.
+# The messages of all stages together must fit a container's termination message.
 MAX_MESSAGE = 400
+
+# Only some nodes have the hardware for these, so a node passes although they are skipped.
+_OPTIONAL_STAGES = (PEER_TO_PEER_STAGE, RDMA_STAGE)
 
 
 class StageResult(StrEnum):
@@ -35,33 +38,52 @@ class ValidationStage:
 
 
 class StageSkipped(GpuyardError):
-    pass
+    """Raised by a check that cannot run here. The message says why."""
+
+
+class MissingDeviceNodes(GpuyardError):
+    """Raised by a check that finds too few of its vendor's device nodes in the container."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(f"{finding}; is CDI on?")
 
 
 class Check(Protocol):
     def __call__(self) -> str:
-        """What it has shown. Raises Skip, or else GpuyardError or OSError if it fails."""
+        """Return what the check has shown. Raise StageSkipped, or GpuyardError or OSError for a failure."""
 
 
-def run_checks(vendor: str, checks: Mapping[str, Check]) -> Iterator[ValidationStage]:
-    """Each builds on those before it."""
-    failed = None
+def run_checks(
+    vendor: str, checks: Mapping[str, Check], *, if_present: bool = False
+) -> Iterator[ValidationStage]:
+    """Run the checks in order. Each builds on the earlier ones, so a failure skips the rest.
+
+    With `if_present`, a container that lacks the vendor's device nodes yields no stage.
+    """
+    failed_stage = None
     for name, check in checks.items():
+        if failed_stage:
+            yield ValidationStage(vendor, name, StageResult.SKIPPED, f"{failed_stage} failed")
+            continue
         try:
-            if failed:
-                raise StageSkipped(f"{failed} failed")
-            result, message = StageResult.PASSED, check()
+            message = check()
+            result = StageResult.PASSED
         except StageSkipped as reason:
-            result, message = StageResult.SKIPPED, str(reason)
+            message = str(reason)
+            result = StageResult.SKIPPED
         except (GpuyardError, OSError) as error:
-            result, message = StageResult.FAILED, str(error)
-            failed = None if name == PEER_TO_PEER_STAGE else name
+            if if_present and isinstance(error, MissingDeviceNodes):
+                return
+            message = str(error)
+            result = StageResult.FAILED
+            # No later check needs the GPUs to reach each other.
+            failed_stage = None if name == PEER_TO_PEER_STAGE else name
         yield ValidationStage(vendor, name, result, message[:MAX_MESSAGE])
 
 
 def overall_result(stages: Collection[ValidationStage]) -> StageResult:
-    """A skip is never a pass."""
+    """A validation passes only if no stage has failed and no required stage was skipped."""
     if any(stage.result is StageResult.FAILED for stage in stages):
         return StageResult.FAILED
-    needed = [stage.result for stage in stages if stage.name not in (PEER_TO_PEER_STAGE, RDMA_STAGE)]
-    return StageResult.PASSED if set(needed) == {StageResult.PASSED} else StageResult.SKIPPED
+    required = {stage.result for stage in stages if stage.name not in _OPTIONAL_STAGES}
+    return StageResult.PASSED if required == {StageResult.PASSED} else StageResult.SKIPPED

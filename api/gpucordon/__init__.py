@@ -1,1 +1,1 @@
-"""The GPUCordon resource."""
+"""The GPUCordon resource, which takes GPUs out of service."""

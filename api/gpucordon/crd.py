@@ -28,48 +28,48 @@ class CordonSpec(EvictionRules):
     )
 
     serial: _Identifier | None = None
-    """Every GPU of the board with this serial, on any node."""
+    """Cordon every GPU of the board that has this serial, on whichever node it is."""
     uuid: _Identifier | None = None
-    """This GPU, on any node."""
+    """Cordon the GPU that has this UUID, on whichever node it is."""
     node: Name | None = None
-    """With `slot`: whichever card is there."""
+    """Together with `slot`, cordon whichever GPU is in that PCI slot of this node."""
     slot: PciAddress | None = None
-    """A PCI address, such as `0000:3b:00.0`."""
+    """The PCI address of the slot on `node`, such as `0000:3b:00.0`."""
     reason: str = Field(min_length=1, max_length=256)
-    """Why, for the next person."""
+    """Why the GPUs are out of service, such as a ticket's number."""
     drain: bool = False
-    """Also evict the pods that have these GPUs."""
+    """Also evict the pods that use these GPUs."""
 
 
 class CoveredGpu(Model):
     node: Text
-    """Where it is."""
+    """The node that the GPU is in."""
     slot: Text
-    """Its PCI address."""
+    """The GPU's PCI address."""
     serial: Text | None = None
-    """Its board's."""
+    """The serial of the GPU's board."""
     uuid: Text | None = None
-    """The driver's."""
+    """The UUID that the driver gives the GPU."""
 
 
 class RemainingPod(Model):
     name: Annotated[str, Field(max_length=317)]
-    """As `namespace/name`."""
+    """The pod, as `namespace/name`."""
     state: Annotated[str, Field(max_length=1024)]
-    """That it is ending, or why it could not be evicted."""
+    """`ending` if the pod is terminating, and otherwise why it could not be evicted."""
     needs: list[Text] = Field([], max_length=8)
-    """The fields of the spec that would allow its eviction."""
+    """The fields of the spec that would allow the pod's eviction."""
 
 
 class CordonStatus(Model):
     observed_generation: int = 0
-    """The generation of the spec that the rest describes."""
+    """The generation of the spec that this status describes."""
     conditions: Conditions = Field([])
-    """`Cordoned`, and with `drain` also `Drained`."""
+    """The condition `Cordoned`, and also `Drained` if `drain` is set."""
     gpus: list[CoveredGpu] = Field([], max_length=MAX_GPUS)
-    """Those that it covers now."""
+    """The GPUs that the cordon covers now."""
     pods: list[RemainingPod] = Field([], max_length=MAX_PODS)
-    """Those that a drain still waits for."""
+    """The pods that the drain still waits for."""
 
 
 _COLUMNS = (

@@ -1,4 +1,7 @@
-"""What a GPUCordon is called, and which GPUs it means."""
+"""The names of the GPUCordon resource and of its conditions."""
 
-KIND, PLURAL = "GPUCordon", "gpucordons"
-CORDONED, DRAINED = "Cordoned", "Drained"
+KIND = "GPUCordon"
+PLURAL = "gpucordons"
+
+CORDONED = "Cordoned"
+DRAINED = "Drained"

@@ -1,1 +1,1 @@
-"""Drivers, firmware, recovery and validation: their resources, and what they keep on a Node."""
+"""The GPUDriver resource, which installs and upgrades the GPU driver on a pool of nodes."""

@@ -1,0 +1,1 @@
+"""The GPUFirmwareUpdate resource, which flashes all GPUs of one model."""

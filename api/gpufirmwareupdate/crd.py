@@ -1,4 +1,4 @@
-"""The models of a GPUFirmwareUpdate, and its CustomResourceDefinition. The fields are those of Intel's."""
+"""The models of a GPUFirmwareUpdate and its CustomResourceDefinition, with the fields of Intel's operator."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -35,8 +35,9 @@ IMMUTABLE_WHILE_RUNNING = (
     "amcCredentialsSecret",
     "updateTaint",
 )
-"""While it runs. Changing one afterwards starts it anew."""
+"""Changing one of these fields after an update has ended starts the update anew."""
 MAX_NODES = 5000
+MAX_MESSAGES = 50
 
 _Names = Annotated[list[Text], Field(max_length=MAX_NODES)]
 
@@ -64,11 +65,11 @@ class File(Model):
         "OPROM_CODE",
         "OPROM_DATA",
     ]
-    """As `xpu-smi` names it."""
+    """The kind of firmware, as `xpu-smi` names it."""
     filename: FileName
-    """Under `/fwupdate`."""
+    """The file's name under `/fwupdate` in the content image."""
     checksum: Annotated[str, Field(max_length=71, pattern="^sha256:[0-9a-f]{64}$")] | None = None
-    """Checked before any node is touched, and again on each."""
+    """The file's SHA-256. It is checked before any node is touched, and again on each node."""
 
 
 class Content(Model):
@@ -83,11 +84,11 @@ class Content(Model):
     )
 
     container_image: RequiredImage
-    """With the files and `update.sh` under `/fwupdate`, and a shell."""
+    """An image that has a shell, and the files and `update.sh` under `/fwupdate`."""
     files: list[File] = Field(
         min_length=1, max_length=16, json_schema_extra=schema_extensions(keys=("filename",))
     )
-    """Flashed in this order."""
+    """The files to flash, in this order."""
 
 
 class FirmwareSpec(Model):
@@ -102,59 +103,64 @@ class FirmwareSpec(Model):
     )
 
     update_method: Literal["canary", "direct"]
-    """One node first, or as many at once as the budget allows."""
+    """`canary` flashes one node first. `direct` starts on as many nodes as the disruption budget allows."""
     updater_image: RequiredImage
-    """With `xpu-smi`."""
+    """An image that has `xpu-smi`."""
     content: Content
+    """The firmware to flash."""
     pci_device_id: DeviceId = Field(alias="pciDeviceID")
-    """Only nodes that have such a card are touched."""
+    """The PCI device ID of the GPUs to flash. Only nodes that have such a GPU are touched."""
     node_selector: Labels = Field({})
-    """Of those."""
+    """Of the nodes that have such a GPU, flash only those with these labels."""
     tolerations: list[Toleration] = Field([], max_length=64)
-    """Accepted. The Jobs tolerate everything."""
+    """This field is accepted and has no effect, because the Jobs tolerate every taint."""
     image_pull_secret: NameOrEmpty | None = None
-    """In the controller's namespace."""
+    """A Secret, in the controller's namespace, with which the images are pulled."""
     update_taint: LabelKey = "gpufirmware-update"
-    """Put on a node, with `NoSchedule`, beside the cordon."""
+    """The key of a `NoSchedule` taint that a node has, beside its cordon, while it is updated."""
     amc_credentials_secret: NameOrEmpty | None = None
-    """In the controller's namespace, with `username` and `password`."""
+    """A Secret, in the controller's namespace, with the `username` and `password` of the card's management
+    controller (AMC).
+    """
     hold_after_canary: bool = False
-    """Wait after the canary, until this is set back."""
+    """Wait after the canary node, until this is set back to false."""
     insecure_skip_tls_verify: bool | None = Field(None, alias="insecureSkipTLSVerify")
-    """Accepted. Images are pulled by the nodes, under their own settings."""
+    """This field is accepted and has no effect, because the nodes pull the images under their own settings.
+    """
     pod_deletion: EvictionRules = EvictionRules()
-    """What the evictions from a node may destroy."""
+    """Which of the pods that use a node's GPUs may be evicted."""
     drain_timeout_seconds: Seconds = 0
-    """For a node's GPU pods to go. 0 waits for ever."""
+    """How long those pods have to end. The node's update then fails. 0 waits for ever."""
     timeout_seconds: Annotated[Seconds, Field(ge=1)] = 3600
-    """For a node's Job."""
+    """How long the Job that flashes a node may run."""
 
 
 class NodeInfos(Model):
     all_nodes: _Names = Field([])
-    """Chosen once, at the start."""
+    """The nodes of the update. They are chosen once, at its start."""
     pending_nodes: _Names = Field([])
-    """Not touched yet."""
+    """The nodes that have not been touched yet."""
     draining_nodes: _Names = Field([])
-    """Cordoned."""
+    """The nodes that are cordoned, and whose GPUs are being drained."""
     updating_nodes: _Names = Field([])
-    """Being flashed or validated."""
+    """The nodes that are being flashed or validated."""
     completed_nodes: _Names = Field([])
-    """Done."""
+    """The nodes that are done."""
     error_nodes: _Names = Field([])
-    """Failed, and uncordoned."""
+    """The nodes whose update has failed. They have been uncordoned."""
     jobs: _Names = Field([])
-    """They go with this object."""
+    """The Jobs that flash the nodes. They are deleted with this object."""
 
 
 class FirmwareStatus(Model):
     state: FirmwareState = FirmwareState.CHECKING
-    """Empty while the content is checked."""
+    """How far the update is. It is empty while the content is checked."""
     revision: Text | None = None
-    """Of the spec that the rest describes."""
-    messages: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=50)
+    """A digest of the spec that this status describes."""
+    messages: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=MAX_MESSAGES)
     """What blocks each node, and what has failed."""
     node_infos: NodeInfos = NodeInfos()
+    """The update's nodes, by how far they are."""
 
 
 _RUNNING = [
@@ -171,14 +177,14 @@ _COLUMNS = (
 
 
 def definition() -> Json:
-    idle = f"!(oldSelf.?status.?state.orValue('') in {_RUNNING})"
-    fixed = [
+    is_idle = f"!(oldSelf.?status.?state.orValue('') in {_RUNNING})"
+    immutable = [
         cel_rule(
-            f"{idle} || {cel_unchanged(name)}",
+            f"{is_idle} || {cel_unchanged(name)}",
             f"{name} cannot change while the update runs",
         )
         for name in IMMUTABLE_WHILE_RUNNING
     ]
-    schema = resource_schema("A firmware update of Intel GPUs.", FirmwareSpec, FirmwareStatus, *fixed)
+    schema = resource_schema("A firmware update of Intel GPUs.", FirmwareSpec, FirmwareStatus, *immutable)
     names = {"kind": "GPUFirmwareUpdate", "plural": "gpufirmwareupdates", "shortNames": ["gpufw"]}
     return cluster_resource(names, schema, _COLUMNS, [("Message", "string", ".status.messages[0]")])

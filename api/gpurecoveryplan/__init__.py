@@ -1,0 +1,1 @@
+"""The GPURecoveryPlan resource, which resets faulty GPUs once somebody approves."""

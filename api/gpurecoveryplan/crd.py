@@ -1,4 +1,4 @@
-"""The models of a GPURecoveryPlan, and its CustomResourceDefinition. The fields are those of Intel's."""
+"""The models of a GPURecoveryPlan and its CustomResourceDefinition, with the fields of Intel's operator."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -23,11 +23,14 @@ from gpuyard.api.gpufirmwareupdate.crd import FileName, RequiredImage
 from gpuyard.api.json_types import Json
 from gpuyard.api.schema import cluster_resource, resource_schema
 
-MAX_EVENTS, MAX_MESSAGES, MAX_STATE_MESSAGE = 1000, 50, 200
-REFLASH, NVIDIA_RESET = "reflash", "nvidia"
+MAX_EVENTS = 1000
+MAX_MESSAGES = 50
+MAX_STATE_MESSAGE = 200
+REFLASH = "reflash"
+NVIDIA_RESET = "nvidia"
 
 RecoveryType = Literal["slot", "amc", "sbr", "reflash", "nvidia"]
-_Some = Annotated[list[Annotated[str, Field(max_length=317)]], Field(max_length=10)]
+_FewNames = Annotated[list[Annotated[str, Field(max_length=317)]], Field(max_length=10)]
 _Timeout = Annotated[Seconds, Field(ge=1)]
 
 
@@ -43,23 +46,25 @@ class EventState(StrEnum):
 
 class XpuSmi(Model):
     image: RequiredImage
-    """With `xpu-smi` and a shell."""
+    """An image that has `xpu-smi` and a shell."""
     pull_policy: PullPolicy = "IfNotPresent"
-    """For that image."""
+    """The pull policy of that image."""
     insecure_skip_tls_verify: bool | None = Field(None, alias="insecureSkipTLSVerify")
-    """Accepted. Images are pulled by the nodes, under their own settings."""
+    """This field is accepted and has no effect, because the nodes pull the images under their own settings.
+    """
 
 
 class ContainerSource(Model):
     name: RequiredImage
-    """With the file under `/fwupdate`, and a shell."""
+    """An image that has a shell, and the firmware file under `/fwupdate`."""
     insecure_skip_tls_verify: bool | None = Field(None, alias="insecureSkipTLSVerify")
-    """Accepted."""
+    """This field is accepted and has no effect, because the nodes pull the images under their own settings.
+    """
 
 
 class VolumeSource(Model):
     name: Text
-    """Accepted, and not used."""
+    """This field is accepted and has no effect. A reflash needs `containerSource`."""
 
 
 class Source(Model):
@@ -70,39 +75,41 @@ class Source(Model):
 class Firmware(Model):
     source: Source
     file: FileName
-    """For a reflash."""
+    """The name of the file that a reflash writes."""
 
 
 class Drain(EvictionRules):
     enable: bool = True
-    """Evict the pods that have that vendor's GPUs on the node. Off waits for them."""
+    """Evict the pods that use the vendor's GPUs on the node. If it is off, the recovery waits for them to
+    end.
+    """
     timeout_seconds: Seconds = 300
-    """Then the attempt fails. 0 waits for ever."""
+    """How long those pods have to end. The attempt then fails. 0 waits for ever."""
     namespaces_to_skip: list[NamespaceName] = Field(
         [], max_length=64, json_schema_extra={"x-kubernetes-list-type": "set"}
     )
-    """Their pods are waited for, and never evicted."""
+    """The pods in these namespaces are waited for, and never evicted."""
 
 
 class Timeouts(Model):
     reset_seconds: _Timeout = 300
-    """For the Job. The GPU then has 60 s to show that it is healthy."""
+    """How long the Job of a reset may run. The GPU then has 60 seconds to become healthy."""
     reflash_seconds: _Timeout = 600
-    """The same."""
+    """How long the Job of a reflash may run. The GPU then has 60 seconds to become healthy."""
 
 
 class ApprovalSelector(Model):
     recovery_type: RecoveryType | None = None
-    """Only events for which this is suggested."""
+    """Approve only the events for which this type is suggested."""
     node_name: Text | None = None
-    """Only on this node."""
+    """Approve only the events on this node."""
     node_selector: Labels = Field({})
-    """Only on nodes with these labels."""
+    """Approve only the events on nodes with these labels."""
 
 
 class Override(Model):
     recovery_type: RecoveryType
-    """In place of the suggested one."""
+    """The type of recovery to use in place of the suggested one."""
 
 
 class Approval(Model):
@@ -116,17 +123,18 @@ class Approval(Model):
     )
 
     id: Annotated[str, Field(min_length=1, max_length=63)] | None = None
-    """Filled in if it is unset."""
+    """Identifies the approval. The controller fills it in if it is unset."""
     event_id: Text | None = None
-    """One event, even if its retries are spent."""
+    """Approve the event with this ID, even if its retries are spent."""
     selector: ApprovalSelector | None = None
+    """Approve the events that match."""
     override: Override | None = None
     persistent: bool = False
-    """Also for later events and retries."""
+    """Keep the approval for later events and for retries."""
     consumed: bool = False
-    """Set once any other has been used."""
+    """The controller sets this once an approval that is not persistent has been used."""
     comment: Annotated[str, Field(max_length=1024)] | None = None
-    """For people."""
+    """A note for other people, such as a ticket's number."""
 
 
 class RecoverySpec(Model):
@@ -134,30 +142,37 @@ class RecoverySpec(Model):
         json_schema_extra=schema_extensions(
             cel_rule(
                 "self.defaultResetType == 'nvidia' || has(self.xpuSmi)",
-                "is needed for Intel's cards",
+                "is needed for Intel GPUs",
                 "xpuSmi",
             )
         )
     )
 
     device_id: DeviceId
-    """The model. Of two plans that match a card, the older counts."""
+    """The PCI device ID of the plan's GPUs. If two plans match a GPU, the older one has it."""
     sub_device_id: DeviceId | None = None
-    """Only cards with this PCI subsystem device ID."""
+    """Match only the GPUs with this PCI subsystem device ID."""
     sub_vendor_id: DeviceId | None = None
-    """Only cards with this PCI subsystem vendor ID."""
+    """Match only the GPUs with this PCI subsystem vendor ID."""
     default_reset_type: Literal["slot", "amc", "sbr", "nvidia"]
-    """`nvidia` makes it a plan for NVIDIA's cards, which `nvidia-smi --gpu-reset` resets."""
+    """How a GPU is reset. `nvidia` makes this a plan for NVIDIA GPUs, which `nvidia-smi --gpu-reset` resets.
+    The other types are for Intel GPUs.
+    """
     max_retries: int = Field(3, ge=0, le=100)
-    """After that, only an approval by the event's ID helps."""
+    """How often a failed recovery is retried. After that, only an approval by the event's ID starts another
+    attempt.
+    """
     xpu_smi: XpuSmi | None = None
+    """The image that resets Intel GPUs."""
     firmware: Firmware | None = None
+    """The firmware for a reflash."""
     drain: Drain = Drain()
+    """How the pods that use the node's GPUs are removed before a recovery."""
     timeouts: Timeouts = Timeouts()
     skip_image_verification: bool = False
-    """Otherwise the images are tried on the node before it is cordoned."""
+    """Do not try the images on the node before it is cordoned."""
     tolerations: list[Toleration] = Field([], max_length=64)
-    """Accepted. The Jobs tolerate everything."""
+    """This field is accepted and has no effect, because the Jobs tolerate every taint."""
     approvals: list[Approval] = Field(
         [],
         max_length=256,
@@ -168,59 +183,61 @@ class RecoverySpec(Model):
             )
         ),
     )
-    """Nothing is reset without one."""
+    """The recoveries that are allowed. No GPU is reset without an approval."""
 
 
 class EventType(Model):
     type: RecoveryType
-    """What is done."""
+    """The type of recovery that is carried out."""
     suggested_type: RecoveryType
-    """What would be done with no override."""
+    """The type that would be carried out without an override."""
 
 
 class RecoveryEvent(Model):
     id: Text
-    """As `evt-<node>-<type>-<slot>`."""
+    """The event's ID, as `evt-<node>-<type>-<PCI address>`."""
     node_name: Text
-    """Where."""
+    """The node that the GPU is in."""
     gpu_bdf: Text = Field(alias="gpuBDF")
-    """The slot."""
+    """The GPU's PCI address."""
     reason: Text
-    """`gpu-wedged`, `survivability-mode` or `gpu-reset-required`."""
+    """Why the GPU needs recovery: `gpu-wedged`, `survivability-mode` or `gpu-reset-required`."""
     recovery_type: EventType
     state: EventState
-    """How far it is."""
+    """How far the recovery is."""
     state_message: Annotated[str, Field(max_length=MAX_STATE_MESSAGE)] | None = None
-    """Why."""
+    """What the recovery waits for, or why it failed."""
     approval_id: Text | None = None
-    """The approval of this attempt."""
+    """The ID of the approval for this attempt."""
     approval_matched_at: Text | None = None
-    """When it was found."""
+    """When that approval was matched to the event."""
     image_verify_generation: int | None = None
     """The plan's generation when the images were tried."""
     drain_started_at: Text | None = None
     """When the node was cordoned."""
-    pods_blocking_drain: _Some | None = None
-    """Ten at most."""
-    claims_blocking_reset: _Some | None = None
-    """The same."""
+    pods_blocking_drain: _FewNames | None = None
+    """Up to ten of the pods that the drain waits for."""
+    claims_blocking_reset: _FewNames | None = None
+    """Up to ten of the ResourceClaims that still have the GPU."""
     job_name: Text | None = None
-    """Of this attempt."""
+    """The Job of this attempt."""
     past_jobs: Annotated[list[Text], Field(max_length=10)] | None = None
-    """Of the last ones that failed."""
+    """The Jobs of the last attempts that failed."""
     retry_count: int = 0
-    """How many have failed."""
+    """How many attempts have failed."""
     last_updated: Text | None = None
     """When the state last changed."""
 
 
 class RecoveryStatus(Model):
     state: Literal["idle", "active", "error"] | None = None
-    """`error` if retries are spent or firmware is missing."""
+    """`active` while any GPU needs recovery, and `error` if an event's retries are spent or its firmware is
+    missing.
+    """
     messages: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=MAX_MESSAGES)
-    """The last things that happened, oldest first."""
+    """The latest changes of the events, oldest first."""
     events: list[RecoveryEvent] = Field([], max_length=MAX_EVENTS)
-    """One for each GPU that needs recovery."""
+    """One event for each GPU that needs recovery."""
 
 
 _COLUMNS = (
@@ -236,11 +253,11 @@ def definition() -> Json:
     running = (
         f"(has(oldSelf.status) && has(oldSelf.status.events) && oldSelf.status.events.exists(e, {reflash}))"
     )
-    fixed = cel_rule(
+    immutable = cel_rule(
         f"{cel_unchanged('firmware')} || !{running}",
         "firmware cannot change during a reflash",
     )
     schema = resource_schema(
-        "How GPUs of one model are reset, once that is approved.", RecoverySpec, RecoveryStatus, fixed
+        "How GPUs of one model are reset, once that is approved.", RecoverySpec, RecoveryStatus, immutable
     )
     return cluster_resource({"kind": "GPURecoveryPlan", "plural": "gpurecoveryplans"}, schema, _COLUMNS, [])

@@ -5,6 +5,9 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from typing import Annotated
+
+import typer
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.errors import GpuyardError
@@ -14,8 +17,10 @@ from gpuyard.api.maintenance import DRIVER_LABEL, MAINTENANCE_ANNOTATION, RETRY_
 from gpuyard.api.modes import Mode
 from gpuyard.api.nvsentinel import DEVICES_ANNOTATION
 from gpuyard.cli.kubectl.shared import cluster, controller_client
+from gpuyard.cli.kubectl.shared.command import DryRun, command, group
 from gpuyard.cli.kubectl.shared.image_registry import has_image
 from gpuyard.cli.kubectl.shared.output import CommandResult, Table, counted, format_duration
+from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView, group_by_node
 from gpuyard.controller.cache.views import DriverPod, NodeView
 from gpuyard.controller.config import Installation
@@ -49,7 +54,50 @@ from gpuyard.vendors.nvidia.profile.readings import VENDOR
 _PRESENCE = {True: "found", False: "MISSING", None: "not checked"}
 
 
-async def plan(client: Client, name: str, version: str | None, *, offline: bool) -> CommandResult:
+app = group("Plan, watch, pause and resume driver upgrades and other maintenance.")
+
+OptionalPool = Annotated[
+    str | None, typer.Option(help="Only this GPUDriver. The default is all maintenance.", metavar="NAME")
+]
+
+
+@command(app)
+async def plan(
+    session: Session,
+    pool: Annotated[str, typer.Option(help="The GPUDriver to plan an upgrade of.", metavar="NAME")],
+    to: Annotated[
+        str | None,
+        typer.Option(
+            help="The driver version to plan for. The default is the pool's own.", metavar="VERSION"
+        ),
+    ] = None,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Do not ask the registry whether the images exist.")
+    ] = False,
+) -> CommandResult:
+    """List the nodes, pods and images that a driver upgrade would touch."""
+    return await _plan(await session.client(), pool, to, offline=offline)
+
+
+@command(app)
+async def status(session: Session, pool: OptionalPool = None) -> CommandResult:
+    """Show the step that each node is in, and what blocks it."""
+    return await _status(await session.client(), pool)
+
+
+@command(app)
+async def pause(session: Session, pool: OptionalPool = None, dry_run: DryRun = False) -> CommandResult:
+    """Start maintenance on no further node. The nodes in progress go on."""
+    return await _switch(await session.client(), pool, paused=True, dry_run=dry_run)
+
+
+@command(app)
+async def resume(session: Session, pool: OptionalPool = None, dry_run: DryRun = False) -> CommandResult:
+    """Resume maintenance, and start over on the nodes whose upgrade has failed."""
+    return await _switch(await session.client(), pool, paused=False, dry_run=dry_run)
+
+
+async def _plan(client: Client, name: str, version: str | None, *, offline: bool) -> CommandResult:
     """It asks the controller's own rules, so that the two cannot disagree."""
     every = await cluster.list_required(client, GPU_DRIVER)
     (item,) = _named(every, name)
@@ -94,7 +142,7 @@ async def plan(client: Client, name: str, version: str | None, *, offline: bool)
     )
 
 
-async def status(client: Client, name: str | None) -> CommandResult:
+async def _status(client: Client, name: str | None) -> CommandResult:
     pools = await _pools(client, name)
     nodes = [
         own | {"work": f"driver/{p['metadata']['name']}"}
@@ -136,7 +184,7 @@ async def status(client: Client, name: str | None) -> CommandResult:
     )
 
 
-async def switch(client: Client, name: str | None, *, paused: bool, dry_run: bool) -> CommandResult:
+async def _switch(client: Client, name: str | None, *, paused: bool, dry_run: bool) -> CommandResult:
     """With no pool's name, it is the policy's switch, which holds for all maintenance."""
     retry = {} if paused else {"metadata": {"annotations": {RETRY_ANNOTATION: str(time.time())}}}
     own = {"spec": {"upgradePolicy": {"paused": paused}}} if name else {}

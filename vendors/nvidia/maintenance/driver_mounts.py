@@ -82,7 +82,7 @@ _SUSE_MODULES = _HostMount("/lib/modules", "Directory", "/run/host/lib/modules",
 
 
 def check_os(spec: DriverSpec, os_id: str) -> None:
-    """Raises if the GPUDriver has files for a package manager whose folders are not known."""
+    """Raise GpuyardError if the GPUDriver has files for a package manager whose folders are not known."""
     if (spec.repo_config or spec.cert_config) and not spec.use_precompiled and os_id not in _DISTRIBUTIONS:
         raise GpuyardError(
             f"repoConfig and certConfig are not supported on the OS {os_id or 'unknown'!r:.40}, "
@@ -119,7 +119,7 @@ def volumes_and_mounts(
 
 
 def parameter_annotations(configs: DriverConfigs) -> dict[str, str]:
-    """The pod carries its module parameters itself.
+    """Return the annotations in which the pod carries its own copy of the module parameters.
 
     With a mount of the ConfigMap, any node that reboots would load an edit which no canary has passed.
     """
@@ -127,7 +127,7 @@ def parameter_annotations(configs: DriverConfigs) -> dict[str, str]:
 
 
 def annotated_parameters(annotations: Mapping[str, str]) -> dict[str, str]:
-    """It is the inverse of `parameter_annotations`."""
+    """Return the module parameters that `parameter_annotations` has stored."""
     return {
         file: annotations[key]
         for file in sorted(PARAMETER_FILES)

@@ -77,7 +77,7 @@ def driver_pod(spec: DriverSpec, configs: DriverConfigs, image: str, os_id: str,
 
 
 def awaited_ofed(spec: DriverSpec) -> str:
-    """Says, for a status, what the init container waits for."""
+    """Say, for a status, what the init container `wait-for-ofed` waits for."""
     if spec.rdma.uses_host_ofed:
         return "the host's OFED to load mlx5_core"
     return f"the Network Operator's OFED to write {_OFED_READY}; set rdma.useHostMofed if OFED is on the host"
