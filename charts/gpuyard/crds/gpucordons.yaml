@@ -69,43 +69,43 @@ spec:
                 description: Also evict pods that would lose an emptyDir on disk.
                 type: boolean
               serial:
-                description: Every GPU of the board with this serial, on any node.
+                description: Cordon every GPU of the board that has this serial, on whichever node it is.
                 maxLength: 128
                 pattern: ^\S(.*\S)?$
                 type: string
               uuid:
-                description: This GPU, on any node.
+                description: Cordon the GPU that has this UUID, on whichever node it is.
                 maxLength: 128
                 pattern: ^\S(.*\S)?$
                 type: string
               node:
-                description: 'With `slot`: whichever card is there.'
+                description: Together with `slot`, cordon whichever GPU is in that PCI slot of this node.
                 maxLength: 253
                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                 type: string
               slot:
-                description: A PCI address, such as `0000:3b:00.0`.
+                description: The PCI address of the slot on `node`, such as `0000:3b:00.0`.
                 maxLength: 16
                 pattern: ^(([0-9a-fA-F]{1,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}[.][0-7])$
                 type: string
               reason:
-                description: Why, for the next person.
+                description: Why the GPUs are out of service, such as a ticket's number.
                 maxLength: 256
                 minLength: 1
                 type: string
               drain:
                 default: false
-                description: Also evict the pods that have these GPUs.
+                description: Also evict the pods that use these GPUs.
                 type: boolean
           status:
             type: object
             properties:
               observedGeneration:
                 default: 0
-                description: The generation of the spec that the rest describes.
+                description: The generation of the spec that this status describes.
                 type: integer
               conditions:
-                description: '`Cordoned`, and with `drain` also `Drained`.'
+                description: The condition `Cordoned`, and also `Drained` if `drain` is set.
                 items:
                   required:
                   - type
@@ -151,7 +151,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               gpus:
-                description: Those that it covers now.
+                description: The GPUs that the cordon covers now.
                 items:
                   required:
                   - node
@@ -159,25 +159,25 @@ spec:
                   type: object
                   properties:
                     node:
-                      description: Where it is.
+                      description: The node that the GPU is in.
                       maxLength: 253
                       type: string
                     slot:
-                      description: Its PCI address.
+                      description: The GPU's PCI address.
                       maxLength: 253
                       type: string
                     serial:
-                      description: Its board's.
+                      description: The serial of the GPU's board.
                       maxLength: 253
                       type: string
                     uuid:
-                      description: The driver's.
+                      description: The UUID that the driver gives the GPU.
                       maxLength: 253
                       type: string
                 maxItems: 16
                 type: array
               pods:
-                description: Those that a drain still waits for.
+                description: The pods that the drain still waits for.
                 items:
                   required:
                   - name
@@ -185,15 +185,15 @@ spec:
                   type: object
                   properties:
                     name:
-                      description: As `namespace/name`.
+                      description: The pod, as `namespace/name`.
                       maxLength: 317
                       type: string
                     state:
-                      description: That it is ending, or why it could not be evicted.
+                      description: '`ending` if the pod is terminating, and otherwise why it could not be evicted.'
                       maxLength: 1024
                       type: string
                     needs:
-                      description: The fields of the spec that would allow its eviction.
+                      description: The fields of the spec that would allow the pod's eviction.
                       items:
                         maxLength: 253
                         type: string

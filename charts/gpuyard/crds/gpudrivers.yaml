@@ -60,43 +60,44 @@ spec:
                   maxLength: 63
                   pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                   type: string
-                description: Of the nodes that have an NVIDIA GPU. The oldest pool that selects a node has it.
+                description: Selects among the nodes that have an NVIDIA GPU. A node belongs to the oldest GPUDriver
+                  that selects it.
                 maxProperties: 32
                 type: object
                 x-kubernetes-validations:
                 - message: every key must be a valid label key
                   rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
               repository:
-                description: The image is `<repository>/<image>:<version>-<OS>`.
+                description: The registry and path of the driver image, which is `<repository>/<image>:<version>-<OS>`.
                 maxLength: 253
                 pattern: ^[A-Za-z0-9][A-Za-z0-9._:/-]*$
                 type: string
               image:
                 default: driver
-                description: Its name there.
+                description: The name of the image in that repository.
                 maxLength: 128
                 pattern: ^[a-z0-9][a-z0-9._/-]*$
                 type: string
               version:
-                description: A digest gets no suffix.
+                description: The driver's version, or an image digest. A digest gets no suffix for the OS.
                 maxLength: 71
                 pattern: ^([A-Za-z0-9][A-Za-z0-9._-]{0,31}|sha256:[0-9a-f]{64})$
                 type: string
               usePrecompiled:
                 default: false
-                description: Put the kernel's version before the OS.
+                description: Use an image that was built for the node's kernel. Its tag is `<version>-<kernel>-<OS>`.
                 type: boolean
               kernelModuleType:
                 default: auto
-                description: For the image.
+                description: Which kind of kernel module the image installs.
                 enum:
                 - auto
                 - open
                 - proprietary
                 type: string
               kernelModuleConfig:
-                description: A ConfigMap of module parameters, with keys such as `nvidia.conf`. An edit of it is
-                  an upgrade.
+                description: A ConfigMap of module parameters, with keys such as `nvidia.conf`. Editing it upgrades
+                  the nodes.
                 required: &id001
                 - name
                 type: object
@@ -129,6 +130,7 @@ spec:
                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
                     type: string
               rdma:
+                description: The settings for GPUDirect RDMA.
                 type: object
                 properties:
                   enabled:
@@ -142,20 +144,20 @@ spec:
                       it.
                     type: boolean
               env:
-                description: For the driver's container.
+                description: Environment variables for the driver's container.
                 items:
                   required:
                   - name
                   type: object
                   properties:
                     name:
-                      description: Its name.
+                      description: The name of the environment variable.
                       maxLength: 253
                       pattern: ^[A-Za-z_][A-Za-z0-9_]*$
                       type: string
                     value:
                       default: ''
-                      description: Not for secrets.
+                      description: The variable's value. Do not put a secret here.
                       maxLength: 4096
                       type: string
                 maxItems: 64
@@ -165,14 +167,14 @@ spec:
                 x-kubernetes-list-type: map
               imagePullPolicy:
                 default: IfNotPresent
-                description: Changing it restarts nothing.
+                description: The pull policy of the driver image. Changing it restarts no driver.
                 enum:
                 - Always
                 - IfNotPresent
                 - Never
                 type: string
               imagePullSecrets:
-                description: In the controller's namespace.
+                description: The Secrets, in the controller's namespace, with which the image is pulled.
                 items:
                   maxLength: 253
                   pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
@@ -180,15 +182,17 @@ spec:
                 maxItems: 16
                 type: array
               upgradePolicy:
+                description: How the nodes that run another driver are upgraded.
                 type: object
                 properties:
                   autoUpgrade:
                     default: false
-                    description: Replace the driver on nodes that have another. Off ignores the rest.
+                    description: Replace the driver on the nodes that run another one. If it is off, the other fields
+                      here have no effect.
                     type: boolean
                   paused:
                     default: false
-                    description: Start on no further node.
+                    description: Start the upgrade on no further node. The nodes in progress go on.
                     type: boolean
                   canaries:
                     default: 1
@@ -198,37 +202,42 @@ spec:
                     type: integer
                   maxParallelUpgrades:
                     default: 1
-                    description: 0 is no limit. The policy's `disruption.maxUnavailable` holds as well.
+                    description: How many nodes are upgraded at a time. 0 is no limit. The ClusterPolicy's `disruption.maxUnavailable`
+                      applies as well.
                     minimum: 0
                     type: integer
                   maxUnavailable:
                     default: 25%
-                    description: Of this pool's nodes, counting those that are cordoned or not ready for any reason.
+                    description: How many of this pool's nodes may be cordoned or not ready, for any reason, before
+                      no further upgrade starts.
                     maxLength: 4
                     minimum: 0
                     pattern: ^(100|[1-9]?[0-9])%$
                     x-kubernetes-int-or-string: true
                   timeoutSeconds:
                     default: 1200
-                    description: For the new driver to come up.
+                    description: How long a node's new driver pod has to become ready.
                     maximum: 2592000
                     minimum: 1
                     type: integer
                   waitForCompletion:
+                    description: The pods that may finish before a node's GPUs are drained.
                     type: object
                     properties:
                       podSelector:
                         default: ''
-                        description: Pods that match this label selector may finish first. Empty waits for none.
+                        description: The pods that match this label selector may finish before anything is evicted.
+                          If it is empty, no pod is waited for.
                         maxLength: 1024
                         type: string
                       timeoutSeconds:
                         default: 0
-                        description: Then it goes on. 0 waits for ever.
+                        description: How long to wait for those pods. The upgrade then goes on. 0 waits for ever.
                         maximum: 2592000
                         minimum: 0
                         type: integer
                   podDeletion:
+                    description: How the pods that use a node's GPUs are evicted.
                     type: object
                     properties:
                       force:
@@ -241,11 +250,12 @@ spec:
                         type: boolean
                       timeoutSeconds:
                         default: 300
-                        description: Then the node fails. 0 waits for ever.
+                        description: How long the evicted pods have to end. 0 waits for ever.
                         maximum: 2592000
                         minimum: 0
                         type: integer
                   drain:
+                    description: Whether and how the node's other pods are evicted too.
                     type: object
                     properties:
                       force:
@@ -258,18 +268,18 @@ spec:
                         type: boolean
                       timeoutSeconds:
                         default: 300
-                        description: Then the node fails. 0 waits for ever.
+                        description: How long the evicted pods have to end. 0 waits for ever.
                         maximum: 2592000
                         minimum: 0
                         type: integer
                       enable:
                         default: false
-                        description: If `podDeletion` runs out of time, evict the node's other pods too, by these
-                          rules.
+                        description: If `podDeletion` times out, evict the node's other pods too, under these settings.
+                          Otherwise the node's upgrade fails then.
                         type: boolean
                       podSelector:
                         default: ''
-                        description: Only those of the others that match.
+                        description: Of the node's other pods, evict only those that match this label selector.
                         maxLength: 1024
                         type: string
           status:
@@ -277,10 +287,10 @@ spec:
             properties:
               observedGeneration:
                 default: 0
-                description: The generation of the spec that the rest describes.
+                description: The generation of the spec that this status describes.
                 type: integer
               conditions:
-                description: '`Ready`.'
+                description: The condition `Ready`, which is true once every node runs this driver.
                 items:
                   required:
                   - type
@@ -326,13 +336,13 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               desired:
-                description: How many nodes get their driver from it.
+                description: How many nodes get their driver from this GPUDriver.
                 type: integer
               current:
-                description: How many of those run this one.
+                description: How many of those nodes run the driver that the spec describes.
                 type: integer
               nodes:
-                description: Those that are not done come first.
+                description: The step of each node. The nodes that are not done come first.
                 items:
                   required:
                   - node
@@ -340,19 +350,20 @@ spec:
                   type: object
                   properties:
                     node:
-                      description: Its name.
+                      description: The node's name.
                       maxLength: 253
                       type: string
                     step:
-                      description: One of maintenance's, or `Failed`, `Waiting`, `Installing`, `LeftAlone` or `Done`.
+                      description: The step of the node's maintenance, or `Failed`, `Waiting`, `Installing`, `LeftAlone`
+                        or `Done`.
                       maxLength: 253
                       type: string
                     since:
-                      description: When that began.
+                      description: When the step began.
                       maxLength: 253
                       type: string
                     blocker:
-                      description: What it waits for, or why it failed.
+                      description: What the node waits for, or why it failed.
                       maxLength: 1024
                       type: string
                 maxItems: 256

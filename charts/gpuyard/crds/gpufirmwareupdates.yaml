@@ -84,18 +84,20 @@ spec:
               rule: self.?amcCredentialsSecret.orValue('') != '' || self.content.files.all(f, f.type != 'AMC')
             properties:
               updateMethod:
-                description: One node first, or as many at once as the budget allows.
+                description: '`canary` flashes one node first. `direct` starts on as many nodes as the disruption
+                  budget allows.'
                 enum:
                 - canary
                 - direct
                 type: string
               updaterImage:
-                description: With `xpu-smi`.
+                description: An image that has `xpu-smi`.
                 maxLength: 512
                 minLength: 1
                 pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                 type: string
               content:
+                description: The firmware to flash.
                 required:
                 - containerImage
                 - files
@@ -106,13 +108,13 @@ spec:
                   rule: self.containerImage.contains('@sha256:') || self.files.all(file, !has(file.checksum))
                 properties:
                   containerImage:
-                    description: With the files and `update.sh` under `/fwupdate`, and a shell.
+                    description: An image that has a shell, and the files and `update.sh` under `/fwupdate`.
                     maxLength: 512
                     minLength: 1
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
                   files:
-                    description: Flashed in this order.
+                    description: The files to flash, in this order.
                     items:
                       required:
                       - type
@@ -120,7 +122,7 @@ spec:
                       type: object
                       properties:
                         type:
-                          description: As `xpu-smi` names it.
+                          description: The kind of firmware, as `xpu-smi` names it.
                           enum:
                           - GFX
                           - GFX_DATA
@@ -133,12 +135,13 @@ spec:
                           - OPROM_DATA
                           type: string
                         filename:
-                          description: Under `/fwupdate`.
+                          description: The file's name under `/fwupdate` in the content image.
                           maxLength: 253
                           pattern: ^[a-zA-Z0-9_][a-zA-Z0-9._-]*$
                           type: string
                         checksum:
-                          description: Checked before any node is touched, and again on each.
+                          description: The file's SHA-256. It is checked before any node is touched, and again on
+                            each node.
                           maxLength: 71
                           pattern: ^sha256:[0-9a-f]{64}$
                           type: string
@@ -149,7 +152,7 @@ spec:
                     - filename
                     x-kubernetes-list-type: map
               pciDeviceID:
-                description: Only nodes that have such a card are touched.
+                description: The PCI device ID of the GPUs to flash. Only nodes that have such a GPU are touched.
                 maxLength: 16
                 pattern: ^(0x[0-9a-f]{4})$
                 type: string
@@ -158,14 +161,14 @@ spec:
                   maxLength: 63
                   pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                   type: string
-                description: Of those.
+                description: Of the nodes that have such a GPU, flash only those with these labels.
                 maxProperties: 32
                 type: object
                 x-kubernetes-validations:
                 - message: every key must be a valid label key
                   rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
               tolerations:
-                description: Accepted. The Jobs tolerate everything.
+                description: This field is accepted and has no effect, because the Jobs tolerate every taint.
                 items:
                   type: object
                   x-kubernetes-validations:
@@ -212,30 +215,32 @@ spec:
                 maxItems: 64
                 type: array
               imagePullSecret:
-                description: In the controller's namespace.
+                description: A Secret, in the controller's namespace, with which the images are pulled.
                 maxLength: 253
                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                 type: string
               updateTaint:
                 default: gpufirmware-update
-                description: Put on a node, with `NoSchedule`, beside the cordon.
+                description: The key of a `NoSchedule` taint that a node has, beside its cordon, while it is updated.
                 maxLength: 317
                 pattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)$
                 type: string
               amcCredentialsSecret:
-                description: In the controller's namespace, with `username` and `password`.
+                description: A Secret, in the controller's namespace, with the `username` and `password` of the
+                  card's management controller (AMC).
                 maxLength: 253
                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
                 type: string
               holdAfterCanary:
                 default: false
-                description: Wait after the canary, until this is set back.
+                description: Wait after the canary node, until this is set back to false.
                 type: boolean
               insecureSkipTLSVerify:
-                description: Accepted. Images are pulled by the nodes, under their own settings.
+                description: This field is accepted and has no effect, because the nodes pull the images under their
+                  own settings.
                 type: boolean
               podDeletion:
-                description: What the evictions from a node may destroy.
+                description: Which of the pods that use a node's GPUs may be evicted.
                 type: object
                 properties:
                   force:
@@ -248,13 +253,13 @@ spec:
                     type: boolean
               drainTimeoutSeconds:
                 default: 0
-                description: For a node's GPU pods to go. 0 waits for ever.
+                description: How long those pods have to end. The node's update then fails. 0 waits for ever.
                 maximum: 2592000
                 minimum: 0
                 type: integer
               timeoutSeconds:
                 default: 3600
-                description: For a node's Job.
+                description: How long the Job that flashes a node may run.
                 maximum: 2592000
                 minimum: 1
                 type: integer
@@ -263,7 +268,7 @@ spec:
             properties:
               state:
                 default: ''
-                description: Empty while the content is checked.
+                description: How far the update is. It is empty while the content is checked.
                 enum:
                 - ''
                 - draining
@@ -275,7 +280,7 @@ spec:
                 - error
                 type: string
               revision:
-                description: Of the spec that the rest describes.
+                description: A digest of the spec that this status describes.
                 maxLength: 253
                 type: string
               messages:
@@ -286,52 +291,53 @@ spec:
                 maxItems: 50
                 type: array
               nodeInfos:
+                description: The update's nodes, by how far they are.
                 type: object
                 properties:
                   allNodes:
-                    description: Chosen once, at the start.
+                    description: The nodes of the update. They are chosen once, at its start.
                     items:
                       maxLength: 253
                       type: string
                     maxItems: 5000
                     type: array
                   pendingNodes:
-                    description: Not touched yet.
+                    description: The nodes that have not been touched yet.
                     items:
                       maxLength: 253
                       type: string
                     maxItems: 5000
                     type: array
                   drainingNodes:
-                    description: Cordoned.
+                    description: The nodes that are cordoned, and whose GPUs are being drained.
                     items:
                       maxLength: 253
                       type: string
                     maxItems: 5000
                     type: array
                   updatingNodes:
-                    description: Being flashed or validated.
+                    description: The nodes that are being flashed or validated.
                     items:
                       maxLength: 253
                       type: string
                     maxItems: 5000
                     type: array
                   completedNodes:
-                    description: Done.
+                    description: The nodes that are done.
                     items:
                       maxLength: 253
                       type: string
                     maxItems: 5000
                     type: array
                   errorNodes:
-                    description: Failed, and uncordoned.
+                    description: The nodes whose update has failed. They have been uncordoned.
                     items:
                       maxLength: 253
                       type: string
                     maxItems: 5000
                     type: array
                   jobs:
-                    description: They go with this object.
+                    description: The Jobs that flash the nodes. They are deleted with this object.
                     items:
                       maxLength: 253
                       type: string

@@ -48,26 +48,27 @@ spec:
             type: object
             x-kubernetes-validations:
             - fieldPath: .xpuSmi
-              message: is needed for Intel's cards
+              message: is needed for Intel GPUs
               rule: self.defaultResetType == 'nvidia' || has(self.xpuSmi)
             properties:
               deviceId:
-                description: The model. Of two plans that match a card, the older counts.
+                description: The PCI device ID of the plan's GPUs. If two plans match a GPU, the older one has it.
                 maxLength: 16
                 pattern: ^(0x[0-9a-f]{4})$
                 type: string
               subDeviceId:
-                description: Only cards with this PCI subsystem device ID.
+                description: Match only the GPUs with this PCI subsystem device ID.
                 maxLength: 16
                 pattern: ^(0x[0-9a-f]{4})$
                 type: string
               subVendorId:
-                description: Only cards with this PCI subsystem vendor ID.
+                description: Match only the GPUs with this PCI subsystem vendor ID.
                 maxLength: 16
                 pattern: ^(0x[0-9a-f]{4})$
                 type: string
               defaultResetType:
-                description: '`nvidia` makes it a plan for NVIDIA''s cards, which `nvidia-smi --gpu-reset` resets.'
+                description: How a GPU is reset. `nvidia` makes this a plan for NVIDIA GPUs, which `nvidia-smi --gpu-reset`
+                  resets. The other types are for Intel GPUs.
                 enum:
                 - slot
                 - amc
@@ -76,33 +77,37 @@ spec:
                 type: string
               maxRetries:
                 default: 3
-                description: After that, only an approval by the event's ID helps.
+                description: How often a failed recovery is retried. After that, only an approval by the event's
+                  ID starts another attempt.
                 maximum: 100
                 minimum: 0
                 type: integer
               xpuSmi:
+                description: The image that resets Intel GPUs.
                 required:
                 - image
                 type: object
                 properties:
                   image:
-                    description: With `xpu-smi` and a shell.
+                    description: An image that has `xpu-smi` and a shell.
                     maxLength: 512
                     minLength: 1
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
                   pullPolicy:
                     default: IfNotPresent
-                    description: For that image.
+                    description: The pull policy of that image.
                     enum:
                     - Always
                     - IfNotPresent
                     - Never
                     type: string
                   insecureSkipTLSVerify:
-                    description: Accepted. Images are pulled by the nodes, under their own settings.
+                    description: This field is accepted and has no effect, because the nodes pull the images under
+                      their own settings.
                     type: boolean
               firmware:
+                description: The firmware for a reflash.
                 required:
                 - source
                 - file
@@ -117,13 +122,14 @@ spec:
                         type: object
                         properties:
                           name:
-                            description: With the file under `/fwupdate`, and a shell.
+                            description: An image that has a shell, and the firmware file under `/fwupdate`.
                             maxLength: 512
                             minLength: 1
                             pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                             type: string
                           insecureSkipTLSVerify:
-                            description: Accepted.
+                            description: This field is accepted and has no effect, because the nodes pull the images
+                              under their own settings.
                             type: boolean
                       volumeSource:
                         required:
@@ -131,15 +137,16 @@ spec:
                         type: object
                         properties:
                           name:
-                            description: Accepted, and not used.
+                            description: This field is accepted and has no effect. A reflash needs `containerSource`.
                             maxLength: 253
                             type: string
                   file:
-                    description: For a reflash.
+                    description: The name of the file that a reflash writes.
                     maxLength: 253
                     pattern: ^[a-zA-Z0-9_][a-zA-Z0-9._-]*$
                     type: string
               drain:
+                description: How the pods that use the node's GPUs are removed before a recovery.
                 type: object
                 properties:
                   force:
@@ -152,16 +159,17 @@ spec:
                     type: boolean
                   enable:
                     default: true
-                    description: Evict the pods that have that vendor's GPUs on the node. Off waits for them.
+                    description: Evict the pods that use the vendor's GPUs on the node. If it is off, the recovery
+                      waits for them to end.
                     type: boolean
                   timeoutSeconds:
                     default: 300
-                    description: Then the attempt fails. 0 waits for ever.
+                    description: How long those pods have to end. The attempt then fails. 0 waits for ever.
                     maximum: 2592000
                     minimum: 0
                     type: integer
                   namespacesToSkip:
-                    description: Their pods are waited for, and never evicted.
+                    description: The pods in these namespaces are waited for, and never evicted.
                     items:
                       maxLength: 63
                       pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?)$
@@ -174,22 +182,22 @@ spec:
                 properties:
                   resetSeconds:
                     default: 300
-                    description: For the Job. The GPU then has 60 s to show that it is healthy.
+                    description: How long the Job of a reset may run. The GPU then has 60 seconds to become healthy.
                     maximum: 2592000
                     minimum: 1
                     type: integer
                   reflashSeconds:
                     default: 600
-                    description: The same.
+                    description: How long the Job of a reflash may run. The GPU then has 60 seconds to become healthy.
                     maximum: 2592000
                     minimum: 1
                     type: integer
               skipImageVerification:
                 default: false
-                description: Otherwise the images are tried on the node before it is cordoned.
+                description: Do not try the images on the node before it is cordoned.
                 type: boolean
               tolerations:
-                description: Accepted. The Jobs tolerate everything.
+                description: This field is accepted and has no effect, because the Jobs tolerate every taint.
                 items:
                   type: object
                   x-kubernetes-validations:
@@ -236,7 +244,7 @@ spec:
                 maxItems: 64
                 type: array
               approvals:
-                description: Nothing is reset without one.
+                description: The recoveries that are allowed. No GPU is reset without an approval.
                 items:
                   type: object
                   x-kubernetes-validations:
@@ -247,19 +255,20 @@ spec:
                     rule: '!self.?persistent.orValue(false) || has(self.selector)'
                   properties:
                     id:
-                      description: Filled in if it is unset.
+                      description: Identifies the approval. The controller fills it in if it is unset.
                       maxLength: 63
                       minLength: 1
                       type: string
                     eventId:
-                      description: One event, even if its retries are spent.
+                      description: Approve the event with this ID, even if its retries are spent.
                       maxLength: 253
                       type: string
                     selector:
+                      description: Approve the events that match.
                       type: object
                       properties:
                         recoveryType:
-                          description: Only events for which this is suggested.
+                          description: Approve only the events for which this type is suggested.
                           enum:
                           - slot
                           - amc
@@ -268,7 +277,7 @@ spec:
                           - nvidia
                           type: string
                         nodeName:
-                          description: Only on this node.
+                          description: Approve only the events on this node.
                           maxLength: 253
                           type: string
                         nodeSelector:
@@ -276,7 +285,7 @@ spec:
                             maxLength: 63
                             pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?|)$
                             type: string
-                          description: Only on nodes with these labels.
+                          description: Approve only the events on nodes with these labels.
                           maxProperties: 32
                           type: object
                           x-kubernetes-validations:
@@ -288,7 +297,7 @@ spec:
                       type: object
                       properties:
                         recoveryType:
-                          description: In place of the suggested one.
+                          description: The type of recovery to use in place of the suggested one.
                           enum:
                           - slot
                           - amc
@@ -298,14 +307,14 @@ spec:
                           type: string
                     persistent:
                       default: false
-                      description: Also for later events and retries.
+                      description: Keep the approval for later events and for retries.
                       type: boolean
                     consumed:
                       default: false
-                      description: Set once any other has been used.
+                      description: The controller sets this once an approval that is not persistent has been used.
                       type: boolean
                     comment:
-                      description: For people.
+                      description: A note for other people, such as a ticket's number.
                       maxLength: 1024
                       type: string
                 maxItems: 256
@@ -317,21 +326,22 @@ spec:
             type: object
             properties:
               state:
-                description: '`error` if retries are spent or firmware is missing.'
+                description: '`active` while any GPU needs recovery, and `error` if an event''s retries are spent
+                  or its firmware is missing.'
                 enum:
                 - idle
                 - active
                 - error
                 type: string
               messages:
-                description: The last things that happened, oldest first.
+                description: The latest changes of the events, oldest first.
                 items:
                   maxLength: 1024
                   type: string
                 maxItems: 50
                 type: array
               events:
-                description: One for each GPU that needs recovery.
+                description: One event for each GPU that needs recovery.
                 items:
                   required:
                   - id
@@ -343,19 +353,19 @@ spec:
                   type: object
                   properties:
                     id:
-                      description: As `evt-<node>-<type>-<slot>`.
+                      description: The event's ID, as `evt-<node>-<type>-<PCI address>`.
                       maxLength: 253
                       type: string
                     nodeName:
-                      description: Where.
+                      description: The node that the GPU is in.
                       maxLength: 253
                       type: string
                     gpuBDF:
-                      description: The slot.
+                      description: The GPU's PCI address.
                       maxLength: 253
                       type: string
                     reason:
-                      description: '`gpu-wedged`, `survivability-mode` or `gpu-reset-required`.'
+                      description: 'Why the GPU needs recovery: `gpu-wedged`, `survivability-mode` or `gpu-reset-required`.'
                       maxLength: 253
                       type: string
                     recoveryType:
@@ -365,7 +375,7 @@ spec:
                       type: object
                       properties:
                         type:
-                          description: What is done.
+                          description: The type of recovery that is carried out.
                           enum:
                           - slot
                           - amc
@@ -374,7 +384,7 @@ spec:
                           - nvidia
                           type: string
                         suggestedType:
-                          description: What would be done with no override.
+                          description: The type that would be carried out without an override.
                           enum:
                           - slot
                           - amc
@@ -383,7 +393,7 @@ spec:
                           - nvidia
                           type: string
                     state:
-                      description: How far it is.
+                      description: How far the recovery is.
                       enum:
                       - waiting-approval
                       - missing-firmware
@@ -394,15 +404,15 @@ spec:
                       - failed
                       type: string
                     stateMessage:
-                      description: Why.
+                      description: What the recovery waits for, or why it failed.
                       maxLength: 200
                       type: string
                     approvalId:
-                      description: The approval of this attempt.
+                      description: The ID of the approval for this attempt.
                       maxLength: 253
                       type: string
                     approvalMatchedAt:
-                      description: When it was found.
+                      description: When that approval was matched to the event.
                       maxLength: 253
                       type: string
                     imageVerifyGeneration:
@@ -413,25 +423,25 @@ spec:
                       maxLength: 253
                       type: string
                     podsBlockingDrain:
-                      description: Ten at most.
+                      description: Up to ten of the pods that the drain waits for.
                       items:
                         maxLength: 317
                         type: string
                       maxItems: 10
                       type: array
                     claimsBlockingReset:
-                      description: The same.
+                      description: Up to ten of the ResourceClaims that still have the GPU.
                       items:
                         maxLength: 317
                         type: string
                       maxItems: 10
                       type: array
                     jobName:
-                      description: Of this attempt.
+                      description: The Job of this attempt.
                       maxLength: 253
                       type: string
                     pastJobs:
-                      description: Of the last ones that failed.
+                      description: The Jobs of the last attempts that failed.
                       items:
                         maxLength: 253
                         type: string
@@ -439,7 +449,7 @@ spec:
                       type: array
                     retryCount:
                       default: 0
-                      description: How many have failed.
+                      description: How many attempts have failed.
                       type: integer
                     lastUpdated:
                       description: When the state last changed.
