@@ -238,10 +238,6 @@ class PolicySpec(Model):
     """An out-of-tree Intel GPU driver, which Kernel Module Management (KMM) loads on the nodes."""
 
     @property
-    def id_filters(self) -> dict[Vendor, IdFilter]:
-        return {"nvidia": self.nvidia, "intel": self.dp}
-
-    @property
     def agent_log_level(self) -> int:
         """The agent's log level, from the three fields that can set it.
 
@@ -254,10 +250,6 @@ class PolicySpec(Model):
         return level
 
     @property
-    def by_path_modes(self) -> dict[Vendor, ByPath]:
-        return {"intel": self.dp.by_path_mode}
-
-    @property
     def effective_otlp(self) -> Otlp | None:
         """The OTLP settings that apply, from either of the two fields that can hold them."""
         return self.otlp or (self.xpu.otlp if self.resource_monitoring else None)
@@ -268,20 +260,6 @@ class PolicySpec(Model):
         sections: dict[Vendor, DcgmExporter | XpuManager] = {"nvidia": self.dcgm_exporter, "intel": self.xpu}
         wanted = self.vendors if self.resource_monitoring else ()
         return {vendor: section for vendor, section in sections.items() if section.image and vendor in wanted}
-
-    @property
-    def with_vendor_metrics(self) -> list[Vendor]:
-        """The vendors whose names were asked for outright. Only those are served in the mode `none`."""
-        return [vendor for vendor, on in self._asked_vendor_metrics().items() if on]
-
-    def _asked_vendor_metrics(self) -> dict[Vendor, bool | None]:
-        return {"nvidia": self.metrics.dcgm_names, "intel": self.metrics.xpu_names}
-
-    @property
-    def without_vendor_metrics(self) -> list[Vendor]:
-        """Beside the vendor's own exporter, every GPU would be counted twice."""
-        asked = self._asked_vendor_metrics()
-        return [vendor for vendor, on in asked.items() if (vendor in self.daemons if on is None else not on)]
 
     @property
     def affinity(self) -> Affinity | None:

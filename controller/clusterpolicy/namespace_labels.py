@@ -1,4 +1,4 @@
-"""The labels that the agent's namespace needs. Helm cannot put them on the one that holds its release."""
+"""Keeps the labels that the agent needs on its namespace. Helm cannot label the namespace of its release."""
 
 import json
 from collections.abc import Mapping
@@ -6,25 +6,37 @@ from contextlib import suppress
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.names import DOMAIN
+from gpuyard.kube.objects import KubeObject
 
-_ADDED = f"{DOMAIN}/added-labels"
-_VERSION = 1
+_ADDED_ANNOTATION = f"{DOMAIN}/added-labels"
+"""Records the labels that the controller has added, so that it removes only those."""
+_ANNOTATION_VERSION = 1
 
 
-def label_patch(namespace: Json, wanted: Mapping[str, str]) -> Json | None:
-    """A label that somebody else has set is neither changed nor, later, removed."""
+def label_patch(namespace: KubeObject, wanted: Mapping[str, str]) -> Json | None:
+    """Return the merge patch that gives the namespace the wanted labels, or None if there is nothing to do.
+
+    A label that somebody else has set is never changed or removed.
+    """
     metadata = namespace["metadata"]
-    labels, added = metadata.get("labels", {}), _added(metadata.get("annotations", {}).get(_ADDED, ""))
-    ours = {key for key, value in added.items() if labels.get(key) == value}
-    kept = {key: value for key, value in wanted.items() if key in ours or key not in labels}
-    if kept == added and kept.items() <= labels.items():
+    labels = metadata.get("labels", {})
+    added = _added_labels(metadata.get("annotations", {}).get(_ADDED_ANNOTATION, ""))
+    still_ours = {key for key, value in added.items() if labels.get(key) == value}
+    to_set = {key: value for key, value in wanted.items() if key in still_ours or key not in labels}
+    if to_set == added and to_set.items() <= labels.items():
         return None
-    note = json.dumps({"version": _VERSION, "labels": kept}, sort_keys=True) if kept else None
-    changes = {"labels": dict.fromkeys(ours) | kept, "annotations": {_ADDED: note}}
-    return {"metadata": {"resourceVersion": metadata["resourceVersion"], **changes}}
+    record = json.dumps({"version": _ANNOTATION_VERSION, "labels": to_set}, sort_keys=True)
+    return {
+        "metadata": {
+            "resourceVersion": metadata["resourceVersion"],
+            "labels": dict.fromkeys(still_ours) | to_set,
+            "annotations": {_ADDED_ANNOTATION: record if to_set else None},
+        }
+    }
 
 
-def _added(note: str) -> dict[str, str]:
+def _added_labels(annotation: str) -> dict[str, str]:
+    """An annotation that is absent or damaged records no label."""
     with suppress(KeyError, ValueError, TypeError, RecursionError):
-        return {**json.loads(note)["labels"]}
+        return {**json.loads(annotation)["labels"]}
     return {}

@@ -1,174 +1,206 @@
-"""The cluster at one moment, as the components see it."""
+"""The state of the cluster at one moment, which is all that a component gets to see."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
-from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.controller.cache.views import AgentPod, CrdView, NodeView, RuntimePod, SliceView
 from gpuyard.controller.clusterpolicy.references import References
 from gpuyard.controller.config import AGENT_NAME, Installation
 from gpuyard.controller.consumers import GpuConsumer
-from gpuyard.controller.devices import device_classes
-from gpuyard.controller.devices.counting import CountedDevice
-from gpuyard.controller.devices.device_classes import DeviceClass, SelectorAttributes
+from gpuyard.controller.devices.counting import CountedDevice, TaintTest
+from gpuyard.controller.devices.device_classes import (
+    DeviceClass,
+    partition_and_vfio_classes,
+    whole_gpu_classes,
+)
 from gpuyard.controller.devices.gpuclass_resolution import ResolvedGpuClass
 from gpuyard.controller.kueue.config import KueueConfig
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.kinds import DAEMON_SET, Kind
+from gpuyard.kube.objects import DaemonSet, ObjectT, PodSpec
 from gpuyard.kube.taint_rules import TaintRule, TaintRuleListing
 from gpuyard.vendors.exporter import VendorExporter
 from gpuyard.vendors.profile import VendorProfile
 from gpuyard.vendors.registry import vendor_exporters, vendor_profiles
 
+_MAX_NAMED_RULES = 5
+
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A field that is None has not been listed yet."""
+
     spec: PolicySpec
     installation: Installation
-    managed: Mapping[Kind, Sequence[Json]]
-    """Our own objects. A kind is absent if the cluster does not serve it, or if it is unreadable."""
-    unreadable: Mapping[Kind, str] = field(default_factory=dict)
+    managed: Mapping[Kind[Any], Sequence[Any]]
+    """The objects that the controller created. A kind is absent if it is not served or is `unreadable`."""
+    unreadable: Mapping[Kind[Any], str] = field(default_factory=dict)
+    """The error for each kind that cannot be listed."""
     nodes: Mapping[str, NodeView] = field(default_factory=dict)
     slices: Sequence[SliceView] = ()
     taint_rules: TaintRuleListing = field(default_factory=TaintRuleListing)
     agents: Sequence[AgentPod] = ()
     runtime_pods: Sequence[RuntimePod] = ()
     runtime_holdup: str = ""
-    """Why the next node's container runtime is not restarted yet."""
+    """Why the next node's container runtime has not been restarted yet."""
     crds: Mapping[str, CrdView] = field(default_factory=dict)
     namespace_labels: Mapping[str, str] = field(default_factory=dict)
     kueue_config: KueueConfig | None = None
+    """Here None means that Kueue's ConfigMap does not exist."""
     extended_resources: bool = False
     """Whether the API server keeps a DeviceClass's `extendedResourceName`."""
     foreign_classes: Mapping[str, str | None] = field(default_factory=dict)
-    """The extended resource of each DeviceClass that gpuyard did not make, by the class's name."""
+    """The extended resource of each DeviceClass that gpuyard did not create, by the class's name."""
     physical_gpus: Sequence[PhysicalGpuView] | None = ()
-    """The PhysicalGPUs, or None until they have been listed."""
     references: References = field(default_factory=dict)
     gpu_classes: Sequence[ResolvedGpuClass] | None = ()
-    """None until they have been listed, as are the next two."""
     mps_claims: frozenset[tuple[str, str, str]] | None = frozenset()
+    """The UID, the driver and the node of each allocated claim that requests MPS."""
     notices: Mapping[str, Mapping[str, str]] | None = field(default_factory=dict)
-    """What agents say that they lack, by reason and node."""
+    """The agents' messages about what their nodes lack, by reason and then by node."""
     consumers: Sequence[GpuConsumer] = ()
-    """Looked up only when an agent is about to be taken away."""
+    """The pods that have claims. They are looked up only when an agent is about to be removed."""
 
-    def serves(self, *kinds: Kind) -> bool:
+    def serves(self, *kinds: Kind[Any]) -> bool:
         return all(kind in self.managed or kind in self.unreadable for kind in kinds)
 
     def mode_of(self, node: NodeView) -> Mode:
         return labelled_mode(node.labels) or self.spec.resource_registration
 
-    @property
-    def agent_daemon_set(self) -> Json | None:
-        """The agent's."""
-        return next(
-            (item for item in self.managed.get(DAEMON_SET, ()) if item["metadata"]["name"] == AGENT_NAME),
-            None,
-        )
+    def objects(self, kind: Kind[ObjectT]) -> Sequence[ObjectT]:
+        """Return the objects of that kind which the controller has created."""
+        return self.managed.get(kind, ())
+
+    def daemon_set(self, name: str) -> DaemonSet | None:
+        for item in self.objects(DAEMON_SET):
+            if item["metadata"]["name"] == name:
+                return item
+        return None
 
     @property
-    def agent_pod(self) -> Json | None:
-        """The spec that the DaemonSet has now."""
-        return self.agent_daemon_set and self.agent_daemon_set["spec"]["template"]["spec"]
+    def agent_daemon_set(self) -> DaemonSet | None:
+        return self.daemon_set(AGENT_NAME)
+
+    @property
+    def agent_pod(self) -> PodSpec | None:
+        """The pod spec that the agent's DaemonSet has now."""
+        daemon_set = self.agent_daemon_set
+        return daemon_set["spec"]["template"]["spec"] if daemon_set else None
 
     @property
     def placed_agents(self) -> list[tuple[AgentPod, NodeView]]:
-        return [(pod, node) for pod in self.agents if (node := self.nodes.get(pod.node or ""))]
+        """Each agent pod that is on an existing node, with that node."""
+        return [(pod, self.nodes[pod.node]) for pod in self.agents if pod.node and pod.node in self.nodes]
 
     @cached_property
     def modes(self) -> set[Mode]:
+        """The policy's mode, and the mode of every node."""
         return {self.spec.resource_registration, *map(self.mode_of, self.nodes.values())}
 
     @cached_property
     def profiles(self) -> list[VendorProfile]:
-        return [dialect for vendor, dialect in vendor_profiles().items() if vendor in self.spec.vendors]
+        """The profiles of the vendors that the policy manages."""
+        return [profile for vendor, profile in vendor_profiles().items() if vendor in self.spec.vendors]
 
     @cached_property
     def exporters(self) -> dict[str, VendorExporter]:
+        """The vendors' exporters that the policy deploys, by vendor."""
         return vendor_exporters(self.spec, self.installation.kubelet_root)
 
     @cached_property
+    def builtin_device_classes(self) -> list[DeviceClass]:
+        vendors = self.spec.vendors
+        rebinding = self.spec.dra.manage_binding
+        return [*whole_gpu_classes(vendors), *partition_and_vfio_classes(vendors, rebinding=rebinding)]
+
+    @cached_property
+    def generated_device_classes(self) -> list[DeviceClass]:
+        """The DeviceClasses of the GPUClasses."""
+        return [generated for resolved in self.gpu_classes or () for generated in resolved.device_classes]
+
+    @cached_property
     def current_slices(self) -> list[SliceView]:
-        """Those that the scheduler uses: of a pool's newest generation, and on a node that exists."""
-        drivers = {dialect.driver for dialect in self.profiles}
+        """The slices that the scheduler uses: those of a pool's newest generation, on a node that exists."""
+        drivers = {profile.driver for profile in self.profiles}
         slices = [item for item in self.slices if item.driver in drivers and item.node in self.nodes]
-        newest = {(s.driver, s.pool): s.generation for s in sorted(slices, key=lambda s: s.generation)}
+        newest: dict[tuple[str, str], int] = {}
+        for item in slices:
+            pool = item.driver, item.pool
+            newest[pool] = max(item.generation, newest.get(pool, item.generation))
         return [item for item in slices if item.generation == newest[item.driver, item.pool]]
 
     @cached_property
-    def advertised(self) -> tuple[Counter[SelectorAttributes], Counter[SelectorAttributes]]:
-        """Their devices, and their alternatives."""
-        devices, alternatives = Counter[SelectorAttributes](), Counter[SelectorAttributes]()
-        for item in map(self._under_taint_rules, self.current_slices):
-            for totals, own in ((devices, item.devices), (alternatives, item.alternatives)):
-                for traits, count in own.items():
-                    totals[traits] += count
-        return devices, alternatives
-
-    @cached_property
     def plugin_gpus(self) -> dict[str, int]:
-        """By resource."""
-        names = [name for dialect in self.profiles for name in dialect.upstream.gpu_resources]
-        found = {name for node in self.nodes.values() for name in node.plugin_gpus}
-        names += [name for name in found for d in self.profiles if d.upstream.is_partition_resource(name)]
-        return {name: sum(node.plugin_gpus.get(name, 0) for node in self.nodes.values()) for name in names}
+        """The number of GPUs that device plugins advertise, by extended resource."""
+        totals = Counter[str]()
+        for node in self.nodes.values():
+            totals.update(node.plugin_gpus)
+        return {
+            resource: count
+            for resource, count in totals.items()
+            if any(profile.upstream.is_served_resource(resource) for profile in self.profiles)
+        }
 
     @cached_property
     def gpu_nodes(self) -> list[NodeView]:
-        """Those with any GPU on offer."""
-        sliced = {item.node for item in self.current_slices if item.devices or item.alternatives}
-        return [n for n in self.nodes.values() if n.name in sliced or n.plugin_gpus.keys() & self.plugin_gpus]
+        """The nodes that advertise any GPU."""
+        with_devices = {item.node for item in self.current_slices if item.devices or item.alternatives}
+        return [
+            node
+            for node in self.nodes.values()
+            if node.name in with_devices or node.plugin_gpus.keys() & self.plugin_gpus
+        ]
 
-    @property
+    @cached_property
     def gpu_count(self) -> int:
-        return self.advertised[0].total() + sum(self.plugin_gpus.values())
+        """The number of GPUs that the nodes advertise, in either mode."""
+        in_slices = sum(sum(self.after_taint_rules(item).devices.values()) for item in self.current_slices)
+        return in_slices + sum(self.plugin_gpus.values())
 
     @property
     def count_caveat(self) -> str | None:
-        """Why `on_offer` may have devices that the scheduler refuses."""
+        """Why `gpu_count` may include devices that the scheduler does not allocate."""
         if self.taint_rules.forbidden:
             return "the count ignores DeviceTaintRules, which the controller may not list"
-        if names := [rule.name for rule in self.taint_rules.rules if not self._can_evaluate(rule)]:
-            return f"the count ignores DeviceTaintRules that need CEL: {join_truncated(names, 5)}"
+        names = [rule.name for rule in self.taint_rules.rules if not self._can_evaluate(rule)]
+        if names:
+            listed = join_truncated(names, _MAX_NAMED_RULES)
+            return f"the count ignores DeviceTaintRules that need CEL: {listed}"
         return None
 
-    @cached_property
-    def _device_classes(self) -> dict[str, DeviceClass]:
-        special = device_classes.partition_and_vfio_classes(
-            self.spec.vendors, rebinding=self.spec.dra.manage_binding
-        )
-        generated = [made for resolved in self.gpu_classes or () for made in resolved.device_classes]
-        return {
-            made.name: made
-            for made in (*device_classes.whole_gpu_classes(self.spec.vendors), *special, *generated)
-        }
+    def after_taint_rules(self, item: SliceView) -> SliceView:
+        """Return the slice without the devices that a DeviceTaintRule taints."""
+        is_tainted = self.taint_test(item)
+        return item.without(is_tainted) if is_tainted else item
 
-    def _can_evaluate(self, rule: TaintRule) -> bool:
-        """The image has no CEL library, but the controller knows what its own classes select."""
-        return not rule.expressions and (not rule.device_class or rule.device_class in self._device_classes)
-
-    def _under_taint_rules(self, item: SliceView) -> SliceView:
-        return item.without(is_tainted) if (is_tainted := self.taint_test(item)) else item
-
-    def taint_test(self, item: SliceView) -> Callable[[CountedDevice], bool] | None:
-        """Tells whether a DeviceTaintRule covers a device of the slice. It is None if no rule can."""
+    def taint_test(self, item: SliceView) -> TaintTest | None:
+        """Return a test of whether a DeviceTaintRule taints a device of the slice, or None if no rule can."""
         rules = [
             rule
             for rule in self.taint_rules.rules
             if rule.covers_pool(item.driver, item.pool) and self._can_evaluate(rule)
         ]
 
-        def is_tainted(offer: CountedDevice) -> bool:
-            return any(
-                rule.covers_device(offer.name)
-                and (not rule.device_class or self._device_classes[rule.device_class].selects(offer.traits))
-                for rule in rules
-            )
+        def is_tainted(device: CountedDevice) -> bool:
+            return any(self._taints(rule, device) for rule in rules)
 
         return is_tainted if rules else None
+
+    @cached_property
+    def _classes_by_name(self) -> dict[str, DeviceClass]:
+        return {known.name: known for known in (*self.builtin_device_classes, *self.generated_device_classes)}
+
+    def _can_evaluate(self, rule: TaintRule) -> bool:
+        """The image has no CEL library, but the controller knows what its own classes select."""
+        return not rule.expressions and (not rule.device_class or rule.device_class in self._classes_by_name)
+
+    def _taints(self, rule: TaintRule, device: CountedDevice) -> bool:
+        if not rule.covers_device(device.name):
+            return False
+        return not rule.device_class or self._classes_by_name[rule.device_class].selects(device.attributes)

@@ -12,9 +12,9 @@ from gpuyard.controller.clusterpolicy.components import (
     mps,
     vendor_exporters,
 )
-from gpuyard.controller.clusterpolicy.components.agent_pod import NAME
 from gpuyard.controller.clusterpolicy.components.registry import COMPONENTS
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
+from gpuyard.controller.config import AGENT_NAME
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, label_selector
@@ -35,7 +35,7 @@ async def remove_objects(
     if late := consumers.workloads_only(found):  # It was allocated just before its class went.
         return claims_in_use(late)
     if ending := [own for own in found if own.node in snapshot.nodes and snapshot.nodes[own.node].ready]:
-        message = f"waiting for the monitoring and MPS pods, which need the agent to end: {consumers.join_names(ending)}"
+        message = f"waiting for the exporter and MPS pods to end: {consumers.join_names(ending)}"
         return ConditionResult(
             "False", "TearingDown", "; ".join((message, *failures)), transient=not failures
         )
@@ -47,7 +47,7 @@ async def remove_objects(
     # An agent on a node that is down would never be seen to end.
     running = any(node.ready for _, node in snapshot.placed_agents)
     if running or snapshot.agent_daemon_set:
-        message = f"waiting for the DaemonSet {NAME} and its pods to go"
+        message = f"waiting for the DaemonSet {AGENT_NAME} and its pods to go"
         return ConditionResult("False", "TearingDown", message, transient=True)
     return None
 

@@ -1,6 +1,6 @@
-"""Whether any of the GPUs that gpuyard should hand out can be used, and why not."""
+"""Checks that pods can use at least one of the GPUs that gpuyard should advertise, and says why not."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from typing import Literal
 
 from gpuyard.api.maintenance import UNVALIDATED_TAINT
@@ -15,107 +15,124 @@ from gpuyard.kube.conditions import conditions_by_type
 
 NO_USABLE_GPUS = "NoUsableGPUs"
 
-_NAMED = 3
-_NEEDED = (
+_MAX_NAMED = 3
+_REQUIRED_CONDITIONS = (
     ConditionType.SELECTED,
     ConditionType.PRESENT,
     ConditionType.HEALTHY,
     ConditionType.DRIVER_READY,
     ConditionType.CONFIGURED,
 )
-_PASSING = (Phase.INITIALIZING, Phase.RECONFIGURING, Phase.READY, None)
-"""A GPU in one of these phases may be on offer in a moment, with nobody's help."""
+_TRANSIENT_PHASES = (Phase.INITIALIZING, Phase.RECONFIGURING, Phase.READY, None)
+"""A GPU in one of these phases may be advertised in a moment, without anybody's help."""
 
 
-def verdict(snapshot: Snapshot) -> ConditionResult | None:
-    """Returns None if a GPU is usable, or if there is none to hand out, as for an observer."""
-    obstacles = _node_obstacles(snapshot)
-    offered = _offered(snapshot, obstacles)
-    if "discrete" in offered:
+def check(snapshot: Snapshot) -> ConditionResult | None:
+    """Return why no GPU is usable. It is None if one is, or if gpuyard should advertise none."""
+    node_problems = _node_problems(snapshot)
+    best = _best_usable_gpu(snapshot, node_problems)
+    if best == "discrete":
         return None
-    slots = [slot for slot in snapshot.physical_gpus or () if _is_ours_to_offer(snapshot, slot)]
-    # An integrated GPU that works does not make up for the discrete ones.
-    discrete = [slot for slot in slots if slot.gpu and not slot.gpu.integrated]
-    slots = discrete or ([] if offered else slots)
-    if not slots or any(
-        slot.gpu and slot.gpu.passthrough and _phase(slot) == Phase.PASSTHROUGH for slot in slots
-    ):
+    expected = [view for view in snapshot.physical_gpus or () if _should_be_advertised(snapshot, view)]
+    discrete = [view for view in expected if view.gpu and not view.gpu.integrated]
+    # A working integrated GPU is enough only in a cluster that has no discrete one.
+    if best == "integrated" and not discrete:
         return None
+    unusable = discrete or expected
+    if not unusable or any(map(_is_passed_through, unusable)):
+        return None
+    transient = all(_phase(view) in _TRANSIENT_PHASES and view.node not in node_problems for view in unusable)
+    return ConditionResult("False", NO_USABLE_GPUS, _explain(unusable, node_problems), transient)
+
+
+def _explain(unusable: Sequence[PhysicalGpuView], node_problems: Mapping[str, str]) -> str:
+    """Return a message with the most common causes."""
     nodes_by_cause: dict[str, list[str]] = {}
-    for slot in slots:
-        nodes_by_cause.setdefault(obstacles.get(slot.node) or _cause(slot), []).append(slot.node)
-    causes = sorted(nodes_by_cause.items(), key=lambda pair: (-len(pair[1]), pair[0]))
-    told = [
-        f"{len(nodes)} on {join_truncated(sorted(set(nodes)), _NAMED)}: {why}"
-        for why, nodes in causes[:_NAMED]
-    ]
-    message = f"no GPU is usable, of {len(slots)} found. {'. '.join(told)}"
-    message += ". `kubectl gpu status` lists the others" * (len(causes) > _NAMED)
-    expected = all(_phase(slot) in _PASSING and slot.node not in obstacles for slot in slots)
-    return ConditionResult("False", NO_USABLE_GPUS, message, expected)
+    for view in unusable:
+        nodes_by_cause.setdefault(node_problems.get(view.node) or _cause(view), []).append(view.node)
+    causes = sorted(nodes_by_cause.items(), key=lambda entry: (-len(entry[1]), entry[0]))
+    sentences = [f"no GPU is usable, although the agents have found {len(unusable)}"]
+    for cause, nodes in causes[:_MAX_NAMED]:
+        sentences.append(f"{len(nodes)} on {join_truncated(sorted(set(nodes)), _MAX_NAMED)}: {cause}")
+    if len(causes) > _MAX_NAMED:
+        sentences.append("`kubectl gpu status` lists the others")
+    return ". ".join(sentences)
 
 
-def _offered(snapshot: Snapshot, obstacles: Container[str | None]) -> set[Literal["discrete", "integrated"]]:
-    """The kinds of GPU that pods can get. The search ends at the first discrete one."""
-    found: set[Literal["discrete", "integrated"]] = set()
-    if served := {n.name for n in snapshot.gpu_nodes if n.plugin_gpus and n.name not in obstacles}:
-        # A device plugin's resource does not tell which kind it stands for, but the node's working GPUs do.
-        working = [
-            (s.node, s.gpu) for s in snapshot.physical_gpus or () if s.gpu and _phase(s) == Phase.READY
-        ]
-        only_integrated = {node for node, _ in working} - {
-            node for node, gpu in working if not gpu.integrated
-        }
-        if served - only_integrated:
-            return {"discrete"}
-        found.add("integrated")
-    for item in (item for item in snapshot.current_slices if item.node not in obstacles):
-        left = item.without(is_tainted) if (is_tainted := snapshot.taint_test(item)) else item
-        for traits in (*left.devices, *left.alternatives):
-            if (INTEGRATED, True) not in traits:
-                return {"discrete"}
-            found.add("integrated")
-    return found
+def _best_usable_gpu(
+    snapshot: Snapshot, unusable_nodes: Container[str | None]
+) -> Literal["discrete", "integrated"] | None:
+    """Return the best kind of GPU that pods can get. The search ends at the first discrete one."""
+    best: Literal["integrated"] | None = None
+    plugin_nodes = {n.name for n in snapshot.gpu_nodes if n.plugin_gpus and n.name not in unusable_nodes}
+    if plugin_nodes:
+        # An extended resource does not say which kind of GPU it stands for, but the node's working GPUs do.
+        if plugin_nodes - _nodes_with_only_integrated_gpus(snapshot):
+            return "discrete"
+        best = "integrated"
+    for item in snapshot.current_slices:
+        if item.node in unusable_nodes:
+            continue
+        untainted = snapshot.after_taint_rules(item)
+        for attributes in (*untainted.devices, *untainted.alternatives):
+            if (INTEGRATED, True) not in attributes:
+                return "discrete"
+            best = "integrated"
+    return best
 
 
-def _node_obstacles(snapshot: Snapshot) -> dict[str, str]:
-    """By node, why no pod can use its GPUs even if they are on offer."""
-    notices, nodes = snapshot.notices or {}, snapshot.nodes
-    found = {
-        name: "the node has not passed validation"
-        for name in nodes
-        if UNVALIDATED_TAINT in nodes[name].taints
-    }
+def _nodes_with_only_integrated_gpus(snapshot: Snapshot) -> set[str]:
+    with_integrated = set[str]()
+    with_discrete = set[str]()
+    for view in snapshot.physical_gpus or ():
+        if view.gpu and _phase(view) == Phase.READY:
+            (with_integrated if view.gpu.integrated else with_discrete).add(view.node)
+    return with_integrated - with_discrete
+
+
+def _node_problems(snapshot: Snapshot) -> dict[str, str]:
+    """Return, by node, why no pod can use the node's GPUs even if they are advertised."""
+    notices = snapshot.notices or {}
+    problems = {}
+    for name, node in snapshot.nodes.items():
+        if UNVALIDATED_TAINT in node.taints:
+            problems[name] = "the node has not passed validation"
     for name, message in notices.get("WrongKubeletRoot", {}).items():
-        # A device plugin's folder does not depend on the kubelet's root.
-        if name in nodes and snapshot.mode_of(nodes[name]) is Mode.DRA:
-            found[name] = message
-    found |= notices.get("CDIDisabled", {})
-    return found | {
-        node.name: "the node is not ready" for _, node in snapshot.placed_agents if not node.ready
-    }
+        # Only DRA is affected, because the device plugins' directory does not depend on the kubelet's root.
+        if name in snapshot.nodes and snapshot.mode_of(snapshot.nodes[name]) is Mode.DRA:
+            problems[name] = message
+    problems |= notices.get("CDIDisabled", {})
+    for _, node in snapshot.placed_agents:
+        if not node.ready:
+            problems[node.name] = "the node is not ready"
+    return problems
 
 
-def _is_ours_to_offer(snapshot: Snapshot, slot: PhysicalGpuView) -> bool:
-    node = snapshot.nodes.get(slot.node)
-    if not (node and slot.gpu) or snapshot.mode_of(node) is Mode.NONE:
+def _should_be_advertised(snapshot: Snapshot, view: PhysicalGpuView) -> bool:
+    node = snapshot.nodes.get(view.node)
+    if not (node and view.gpu) or snapshot.mode_of(node) is Mode.NONE:
         return False
-    selected = conditions_by_type(slot.item).get(ConditionType.SELECTED, {})
-    # Nodes that are not meant for GPU work often have an integrated one, which the policy then filters out.
-    return selected.get("reason") != "ObservedOnly" and not (
-        slot.gpu.integrated and selected.get("status") == "False"
-    )
+    selected = conditions_by_type(view.item).get(ConditionType.SELECTED, {})
+    if selected.get("reason") == "ObservedOnly":
+        return False
+    # Nodes that are not meant for GPU work often have an integrated GPU, which the policy then filters out.
+    return not (view.gpu.integrated and selected.get("status") == "False")
 
 
-def _cause(slot: PhysicalGpuView) -> str:
-    found = conditions_by_type(slot.item)
-    for name in _NEEDED:
-        if (condition := found.get(name, {})).get("status") == "False":
+def _is_passed_through(view: PhysicalGpuView) -> bool:
+    return bool(view.gpu and view.gpu.passthrough and _phase(view) == Phase.PASSTHROUGH)
+
+
+def _cause(view: PhysicalGpuView) -> str:
+    conditions = conditions_by_type(view.item)
+    for name in _REQUIRED_CONDITIONS:
+        condition = conditions.get(name, {})
+        if condition.get("status") == "False":
             return str(condition["message"] or condition["reason"])
-    if found.get(ConditionType.CORDONED, {}).get("status") == "True":
+    if conditions.get(ConditionType.CORDONED, {}).get("status") == "True":
         return "it is cordoned"
-    return "it is not on offer; the node's Events and any DeviceTaintRule say why"
+    return "it is not advertised; look at the node's Events and at any DeviceTaintRules"
 
 
-def _phase(slot: PhysicalGpuView) -> object:
-    return slot.item["status"].get("phase")
+def _phase(view: PhysicalGpuView) -> object:
+    return view.item["status"].get("phase")

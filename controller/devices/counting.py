@@ -1,114 +1,122 @@
-"""Counts how many claims a slice's devices could serve at once."""
+"""Counts how many claims the devices of a ResourceSlice could serve at the same time.
+
+One GPU can be listed as several devices that exclude each other: the whole GPU, each partition that could be
+created on demand, and the GPU for passthrough. The last two are called alternatives here.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
-from itertools import filterfalse
 from typing import NamedTuple
 
-from gpuyard.api.json_types import Json
 from gpuyard.controller.devices.device_classes import SelectorAttributes
+from gpuyard.kube.objects import Device
 from gpuyard.kube.quantities import parse_amount
 
 
 @dataclass(frozen=True, slots=True)
 class CountedDevice:
-    """What counting needs to know of one device."""
+    """What counting needs to know about one device."""
 
     name: str
-    traits: SelectorAttributes
+    attributes: SelectorAttributes
     claims: int = 1
-    """How many it could serve, if each takes the default amounts."""
+    """How many claims the device could serve, if each takes the default amounts."""
     counter_set: str | None = None
-    """Its card's, if it could be had in place of the whole card: a partition on demand, or the VFIO form."""
+    """The counter set that the device shares with the other devices of its GPU, if there are any."""
+    is_alternative: bool = False
     counters: tuple[tuple[str, Decimal], ...] = ()
-    card: str | None = None
-    """The counter set that it shares with the other forms of its card, of which the whole card is one."""
+    """How much of each counter an alternative consumes."""
 
     @classmethod
-    def of(cls, device: Json, traits: SelectorAttributes) -> "CountedDevice":
+    def of(cls, device: Device, attributes: SelectorAttributes) -> "CountedDevice":
         if "consumesCounters" not in device:
-            return _interned(cls(device["name"], traits, _claims_served(device)))
+            return _interned(cls(device["name"], attributes, _claims_served(device)))
         consumed = device["consumesCounters"][0]
-        card = consumed["counterSet"]
-        if ("type", "gpu") in traits:
-            return _interned(cls(device["name"], traits, _claims_served(device), card=card))
-        counters = tuple(
-            (name, parse_amount(counter["value"])) for name, counter in consumed["counters"].items()
-        )
-        return _interned(cls(device["name"], traits, 1, card, counters, card))
-
-
-@lru_cache(maxsize=4096)
-def _interned(offer: CountedDevice) -> CountedDevice:
-    """Devices are named by slot, so nodes of one model have equal offers and can share one copy."""
-    return offer
-
-
-def count_claims(
-    offers: Iterable[CountedDevice], is_tainted: Callable[[CountedDevice], bool] = lambda _: False
-) -> tuple[Counter[SelectorAttributes], Counter[SelectorAttributes]]:
-    """The claims that the devices could serve, and those that their alternatives could."""
-    devices, alternatives = Counter[SelectorAttributes](), Counter[SelectorAttributes]()
-    cards: dict[str, list[CountedDevice]] = {}
-    for offer in offers:
-        if offer.counter_set is not None:
-            cards.setdefault(offer.counter_set, []).append(offer)
-        elif not is_tainted(offer):
-            devices[offer.traits] += offer.claims
-    for forms in cards.values():
-        profiles: dict[SelectorAttributes, list[CountedDevice]] = {}
-        for offer in filterfalse(is_tainted, forms):
-            profiles.setdefault(offer.traits, []).append(offer)
-        for traits, placements in profiles.items():
-            alternatives[traits] += _at_once(placements, forms)
-    return devices, alternatives
+        counter_set = consumed["counterSet"]
+        if ("type", "gpu") in attributes:
+            return _interned(cls(device["name"], attributes, _claims_served(device), counter_set))
+        counters = tuple((name, parse_amount(used["value"])) for name, used in consumed["counters"].items())
+        return _interned(cls(device["name"], attributes, 1, counter_set, True, counters))
 
 
 class AllocationOption(NamedTuple):
-    """One way in which a card or a device can be had."""
+    """One way in which a GPU, or a device that stands alone, can be allocated."""
 
-    traits: SelectorAttributes
+    attributes: SelectorAttributes
     claims: int
     is_alternative: bool = False
 
 
+TaintTest = Callable[[CountedDevice], bool]
+
+
+def count_claims(
+    devices: Iterable[CountedDevice], is_tainted: TaintTest = lambda _: False
+) -> tuple[Counter[SelectorAttributes], Counter[SelectorAttributes]]:
+    """Return how many claims the ordinary devices could serve, and how many the alternatives could."""
+    ordinary = Counter[SelectorAttributes]()
+    alternatives = Counter[SelectorAttributes]()
+    alternatives_by_gpu: dict[str | None, list[CountedDevice]] = {}
+    for device in devices:
+        if device.is_alternative:
+            alternatives_by_gpu.setdefault(device.counter_set, []).append(device)
+        elif not is_tainted(device):
+            ordinary[device.attributes] += device.claims
+    for of_gpu in alternatives_by_gpu.values():
+        by_profile: dict[SelectorAttributes, list[CountedDevice]] = {}
+        for device in of_gpu:
+            if not is_tainted(device):
+                by_profile.setdefault(device.attributes, []).append(device)
+        for attributes, placements in by_profile.items():
+            alternatives[attributes] += _fitting_together(placements, of_gpu)
+    return ordinary, alternatives
+
+
 def count_options(
-    offers: Iterable[CountedDevice], is_tainted: Callable[[CountedDevice], bool]
+    devices: Iterable[CountedDevice], is_tainted: TaintTest
 ) -> Counter[frozenset[AllocationOption]]:
-    """Counts a pool's hardware, each piece as the forms that exclude each other. Most have only one."""
-    found = Counter[frozenset[AllocationOption]]()
-    cards: dict[str, list[CountedDevice]] = {}
-    for offer in offers:
-        if offer.card is not None:
-            cards.setdefault(offer.card, []).append(offer)
-        elif not is_tainted(offer):
-            found[frozenset([AllocationOption(offer.traits, offer.claims)])] += 1
-    for card in cards.values():
-        whole, alternatives = count_claims(card, is_tainted)
-        forms = [AllocationOption(*item) for item in whole.items()] + [
-            AllocationOption(*item, True) for item in alternatives.items()
-        ]
-        if forms:
-            found[frozenset(forms)] += 1
-    return found
+    """Count a pool's hardware, each piece as its set of mutually exclusive options. Most have only one."""
+    hardware = Counter[frozenset[AllocationOption]]()
+    by_gpu: dict[str, list[CountedDevice]] = {}
+    for device in devices:
+        if device.counter_set is not None:
+            by_gpu.setdefault(device.counter_set, []).append(device)
+        elif not is_tainted(device):
+            hardware[frozenset([AllocationOption(device.attributes, device.claims)])] += 1
+    for of_gpu in by_gpu.values():
+        whole, alternatives = count_claims(of_gpu, is_tainted)
+        options = [AllocationOption(*entry) for entry in whole.items()]
+        options += [AllocationOption(*entry, is_alternative=True) for entry in alternatives.items()]
+        if options:
+            hardware[frozenset(options)] += 1
+    return hardware
 
 
-def _at_once(placements: Sequence[CountedDevice], forms: Sequence[CountedDevice]) -> int:
-    """How many of one profile's placements fit together. The card's largest form takes all that it has."""
-    totals = dict(max(forms, key=lambda offer: len(offer.counters)).counters)
-    # What only some of them use, such as a slice of memory, does not limit the others.
+@lru_cache(maxsize=4096)
+def _interned(device: CountedDevice) -> CountedDevice:
+    """Share equal devices. They are named after PCI slots, so nodes of one model have the same ones."""
+    return device
+
+
+def _fitting_together(placements: Sequence[CountedDevice], of_gpu: Sequence[CountedDevice]) -> int:
+    """Return how many placements of one partition profile fit on their GPU at the same time."""
+    # The GPU's largest alternative consumes all of every counter.
+    totals = dict(max(of_gpu, key=lambda device: len(device.counters)).counters)
+    # A counter that only some placements consume, such as one memory slice, does not limit the others.
     common = dict(placements[-1].counters).keys() & totals.keys()
-    limits = (int(totals[name] / used) for name, used in placements[0].counters if used and name in common)
+    limits = [int(totals[name] / used) for name, used in placements[0].counters if used and name in common]
     return min([len(placements), *limits])
 
 
-def _claims_served(device: Json) -> int:
-    capacities = device.get("capacity", {}).values() if device.get("allowMultipleAllocations") else ()
-    defaults = [
-        (parse_amount(c["value"]), parse_amount(c.get("requestPolicy", {}).get("default", c["value"])))
-        for c in capacities
-    ]
-    return min((int(value / default) for value, default in defaults if default), default=1)
+def _claims_served(device: Device) -> int:
+    if not device.get("allowMultipleAllocations"):
+        return 1
+    limits = []
+    for capacity in device.get("capacity", {}).values():
+        default = parse_amount(capacity.get("requestPolicy", {}).get("default", capacity["value"]))
+        if default:
+            limits.append(int(parse_amount(capacity["value"]) / default))
+    return min(limits, default=1)

@@ -1,119 +1,129 @@
-"""The DeviceClasses: each as the scheduler's CEL, and as a test that we can run ourselves."""
+"""Models a DeviceClass, both as a CEL selector for the scheduler and as a test that the controller runs."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.names import DOMAIN, INTEGRATED
+from gpuyard.kube import kinds
 from gpuyard.vendors.profile import VendorProfile
 from gpuyard.vendors.registry import vendor_profiles
 
 Value = str | bool
 SelectorAttributes = frozenset[tuple[str, Value]]
-"""A device's driver, under the empty name, and those of its attributes that any class looks at."""
+"""The attributes of a device that any of our classes tests, and the device's driver under the empty name."""
 
+NEUTRAL_CLASS = f"gpu.{DOMAIN}"
+"""The DeviceClass for a whole GPU of any vendor."""
 CLASSES_ATTRIBUTE = f"{DOMAIN}/classes"
+TYPE_ATTRIBUTE = f"{DOMAIN}/type"
+SHARED_ATTRIBUTE = f"{DOMAIN}/shared"
 
-_LOOKED_AT = (
-    "type",
-    "profile",
-    "driver",
-    f"{DOMAIN}/type",
-    f"{DOMAIN}/shared",
-    INTEGRATED,
-    CLASSES_ATTRIBUTE,
-)
+_TESTED = ("type", "profile", "driver", TYPE_ATTRIBUTE, SHARED_ATTRIBUTE, INTEGRATED, CLASSES_ATTRIBUTE)
 
 
 def selector_attributes(driver: str, attributes: Json) -> SelectorAttributes:
-    named = {name.removeprefix(f"{driver}/"): value for name, value in attributes.items()}
-    found = (
-        (name, named[name].get("string", named[name].get("bool"))) for name in _LOOKED_AT if name in named
-    )
-    return frozenset({("", driver), *found})
+    """Reduce the attributes of a device in a ResourceSlice to those that our classes test."""
+    by_name = {name.removeprefix(f"{driver}/"): value for name, value in attributes.items()}
+    tested = [
+        (name, by_name[name].get("string", by_name[name].get("bool"))) for name in _TESTED if name in by_name
+    ]
+    return frozenset([("", driver), *tested])
 
 
 @dataclass(frozen=True)
 class AttributeMatch:
+    """Requires that an attribute has one of some values or, if `negated`, that it has none of them."""
+
     attribute: str
-    """With no domain, it is in the driver's."""
+    """A name without a domain is in the domain of the device's driver."""
     values: Sequence[Value]
-    """The words are our own, or have been checked: they are not escaped."""
+    """Strings are put into CEL unescaped, so they must be our own or have been validated."""
     negated: bool = False
 
     def cel(self, driver: str | None) -> str:
         domain, _, name = self.attribute.rpartition("/")
-        where = f"'{domain or driver}'" if domain or driver else "device.driver"
+        domain_key = f"'{domain or driver}'" if domain or driver else "device.driver"
+        attribute = f"device.attributes[{domain_key}].{name}"
         values = [str(value).lower() if isinstance(value, bool) else f"'{value}'" for value in self.values]
-        test = f"== {values[0]}" if len(values) == 1 else f"in [{','.join(values)}]"
+        comparison = f"== {values[0]}" if len(values) == 1 else f"in [{','.join(values)}]"
         # A missing attribute would abort the selector, and the vendors' own slices share our driver names.
-        text = f"has(device.attributes[{where}].{name}) && device.attributes[{where}].{name} {test}"
-        return f"!({text})" if self.negated else text
+        expression = f"has({attribute}) && {attribute} {comparison}"
+        return f"!({expression})" if self.negated else expression
 
 
 @dataclass(frozen=True)
 class DeviceClass:
     name: str
     driver: str | None
-    """None for any."""
+    """None selects the devices of any driver."""
     matches: Sequence[AttributeMatch]
     resource: str | None = None
+    """The extended resource that stands for the class."""
     config: Mapping[str, object] | None = None
     """Opaque parameters for the driver."""
 
     @property
     def selector(self) -> str:
-        by_driver = [f"device.driver == '{self.driver}'"] if self.driver else []
-        return " && ".join([*by_driver, *(need.cel(self.driver) for need in self.matches)])
+        terms = [f"device.driver == '{self.driver}'"] if self.driver else []
+        terms += [match.cel(self.driver) for match in self.matches]
+        return " && ".join(terms)
 
     def selects(self, device: SelectorAttributes) -> bool:
-        facts = dict(device)
-        met = ((facts.get(need.attribute) in need.values) != need.negated for need in self.matches)
-        return self.driver in (None, facts[""]) and all(met)
+        attributes = dict(device)
+        if self.driver not in (None, attributes[""]):
+            return False
+        return all((attributes.get(m.attribute) in m.values) != m.negated for m in self.matches)
+
+
+def manifest(device_class: DeviceClass, labels: dict[str, str] | None = None, *, extended: bool) -> Json:
+    """`extended` says whether the API server keeps the field `extendedResourceName`."""
+    spec: Json = {"selectors": [{"cel": {"expression": device_class.selector}}]}
+    if extended and device_class.resource:
+        spec["extendedResourceName"] = device_class.resource
+    if device_class.config:
+        spec["config"] = [{"opaque": {"driver": device_class.driver, "parameters": device_class.config}}]
+    return kinds.DEVICE_CLASS.manifest(device_class.name, None, spec, labels)
 
 
 def whole_gpu_classes(vendors: Collection[str]) -> list[DeviceClass]:
-    """Those for GPUs as they come."""
-    not_passed = AttributeMatch(f"{DOMAIN}/type", ["vfio"], negated=True)
-    # The scheduler tries Intel's pools before NVIDIA's, so an integrated GPU would win over an idle card.
+    """Return the class that is named after each vendor's driver, and the vendor-neutral class."""
+    classes = []
+    for profile in _profiles(vendors):
+        if profile.upstream.class_device_type:
+            match = AttributeMatch("type", [profile.upstream.class_device_type])
+        else:
+            match = AttributeMatch(TYPE_ATTRIBUTE, ["vfio"], negated=True)
+        classes.append(DeviceClass(profile.driver, profile.driver, [match], profile.upstream.class_resource))
+    # The scheduler tries pools in a fixed order, so an integrated GPU could win over an idle discrete one.
     not_integrated = AttributeMatch(INTEGRATED, [True], negated=True)
-    return [
-        *(
-            DeviceClass(
-                d.driver,
-                d.driver,
-                [
-                    AttributeMatch("type", [d.upstream.class_device_type])
-                    if d.upstream.class_device_type
-                    else not_passed
-                ],
-                d.upstream.class_resource,
-            )
-            for vendor, d in vendor_profiles().items()
-            if vendor in vendors
-        ),
-        DeviceClass(f"gpu.{DOMAIN}", None, [AttributeMatch(f"{DOMAIN}/type", ["gpu"]), not_integrated]),
-    ]
+    neutral = DeviceClass(NEUTRAL_CLASS, None, [AttributeMatch(TYPE_ATTRIBUTE, ["gpu"]), not_integrated])
+    return [*classes, neutral]
 
 
 def partition_and_vfio_classes(vendors: Collection[str], *, rebinding: bool) -> list[DeviceClass]:
-    """The vendors' own for partitions and passthrough."""
+    """Return the vendors' classes for partitions and passthrough. `rebinding` is `dra.manageBinding`."""
     return [
-        own for vendor, d in vendor_profiles().items() if vendor in vendors for own in _special(d, rebinding)
+        device_class
+        for profile in _profiles(vendors)
+        for device_class in _partition_and_vfio_classes(profile, rebinding)
     ]
 
 
-def _special(dialect: VendorProfile, rebinding: bool) -> Iterator[DeviceClass]:
-    stack = dialect.upstream
-    if stack.partition_class:
-        yield DeviceClass(
-            stack.partition_class[0], dialect.driver, [AttributeMatch("type", stack.partition_class[1:])]
-        )
-    if stack.vfio_class:
-        unshared = AttributeMatch(f"{DOMAIN}/shared", [True], negated=True)
-        need = unshared if rebinding else AttributeMatch("driver", ["vfio-pci", "xe-vfio-pci"])
-        yield DeviceClass(
-            stack.vfio_class,
-            dialect.driver,
-            [AttributeMatch("type", [stack.vfio_device_type]) if stack.vfio_device_type else need],
-        )
+def _profiles(vendors: Collection[str]) -> list[VendorProfile]:
+    return [profile for vendor, profile in vendor_profiles().items() if vendor in vendors]
+
+
+def _partition_and_vfio_classes(profile: VendorProfile, rebinding: bool) -> Iterator[DeviceClass]:
+    upstream = profile.upstream
+    if upstream.partition_class:
+        name, device_type = upstream.partition_class
+        yield DeviceClass(name, profile.driver, [AttributeMatch("type", [device_type])])
+    if upstream.vfio_class:
+        if upstream.vfio_device_type:
+            match = AttributeMatch("type", [upstream.vfio_device_type])
+        elif rebinding:
+            match = AttributeMatch(SHARED_ATTRIBUTE, [True], negated=True)
+        else:
+            match = AttributeMatch("driver", upstream.vfio_drivers)
+        yield DeviceClass(upstream.vfio_class, profile.driver, [match])

@@ -1,67 +1,60 @@
-"""The `deviceClassMappings` under which Kueue counts each GPU once and can admit claims of every class."""
+"""Computes the `deviceClassMappings` under which Kueue counts each GPU once and can admit every class.
+
+Two arguments recur. `mapped` is Kueue's present mapping, from a DeviceClass to the name of a quota.
+`overlaps` has, for each kind of GPU in the cluster, the DeviceClasses through which it can be claimed.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 
 from gpuyard.api.gpuclass.names import CLASS_DOMAIN
 from gpuyard.api.names import DOMAIN
-from gpuyard.controller.devices import device_classes
+from gpuyard.controller.devices.device_classes import NEUTRAL_CLASS, whole_gpu_classes
 from gpuyard.vendors.registry import VENDORS
 
 GPU_QUOTA = f"{DOMAIN}/gpu"
-NEUTRAL_CLASS = f"gpu.{DOMAIN}"
-WHOLE_GPU_CLASSES = tuple(device_class.name for device_class in device_classes.whole_gpu_classes(VENDORS))
+WHOLE_GPU_CLASSES = tuple(device_class.name for device_class in whole_gpu_classes(VENDORS))
 
-# Kueue refuses to start with more.
-MAX_NAMES, MAX_CLASSES_A_NAME = 16, 8
+# Kueue refuses to start with more than these.
+MAX_NAMES = 16
+MAX_CLASSES_PER_NAME = 8
 TOO_MANY = (
-    f"Kueue takes {MAX_NAMES} names of {MAX_CLASSES_A_NAME} classes each, which is too few; "
-    "narrow the filters of the GPUClasses, or have fewer of them select one GPU"
+    f"Kueue accepts only {MAX_NAMES} names of {MAX_CLASSES_PER_NAME} classes each, which is too few; "
+    "narrow the filters of the GPUClasses, or have fewer of them select the same GPU"
 )
 
 
 def has_quota_per_vendor(mapped: Mapping[str, str]) -> bool:
-    """Whether each vendor has a quota of its own, which rules out the class that spans them."""
+    """Return whether each vendor has a quota of its own, which rules out the vendor-neutral class."""
     names = [mapped.get(name) for name in WHOLE_GPU_CLASSES if name != NEUTRAL_CLASS]
     return NEUTRAL_CLASS not in mapped and all(names) and len(set(names)) == len(names)
 
 
 def needed(overlaps: Iterable[Collection[str]], mapped: Mapping[str, str]) -> list[str]:
-    """The classes that Kueue has to know, which are those with a GPU."""
+    """Return the classes that Kueue has to know, which are those that have a GPU."""
     optional = {NEUTRAL_CLASS} if has_quota_per_vendor(mapped) else set()
     return sorted({name for classes in overlaps for name in classes} - optional, key=_order)
 
 
 def advise(overlaps: Iterable[Collection[str]], mapped: Mapping[str, str]) -> dict[str, str]:
-    """The quota's name by class. Each of `overlaps` has the classes through which one GPU can be had."""
-    sets = [set(classes) for classes in overlaps]
-    sets = (
-        [s - {NEUTRAL_CLASS} for s in sets]
-        if has_quota_per_vendor(mapped)
-        else [*sets, set(WHOLE_GPU_CLASSES)]
-    )
-    groups: list[list[str]] = []
-    for group in _connected(sets):
-        if len(group) <= MAX_CLASSES_A_NAME:
-            groups.append(group)
-        else:  # The GPUClasses then get names of their own, and take their GPUs with them.
-            variants = set(filter(is_variant, group))
-            groups += [[c for c in group if c not in variants], *_connected(s & variants for s in sets)]
+    """Return the quota name that each class should be mapped to. Existing names are kept where possible."""
     advice: dict[str, str] = {}
-    for group in [group for group in groups if group][:MAX_NAMES]:
+    for group in _quota_groups(overlaps, mapped)[:MAX_NAMES]:
         present = {mapped[name] for name in group if name in mapped}
-        kept = present - set(advice.values()) if len(present) == 1 else ()
-        advice |= dict.fromkeys(group[:MAX_CLASSES_A_NAME], next(iter(kept), _default_name(group)))
+        can_keep_name = len(present) == 1 and present.isdisjoint(advice.values())
+        quota = present.pop() if can_keep_name else _default_name(group)
+        advice |= dict.fromkeys(group[:MAX_CLASSES_PER_NAME], quota)
     return advice
 
 
 def fix(advice: Mapping[str, str], mapped: Mapping[str, str]) -> str | None:
-    """Returns None if Kueue's configuration already follows the advice."""
+    """Return what to change in Kueue's configuration, or None if it already follows the advice."""
     if advice.items() <= mapped.items():
         return None
     return f"Replace its entries for these classes with these lines, and restart it:\n{mapping_lines(advice)}"
 
 
 def mapping_lines(advice: Mapping[str, str]) -> str:
+    """Return the advice as YAML for Kueue's configuration."""
     lines = ["resources:", "  deviceClassMappings:"]
     for quota in dict.fromkeys(advice.values()):
         classes = ", ".join(name for name in advice if advice[name] == quota)
@@ -70,12 +63,31 @@ def mapping_lines(advice: Mapping[str, str]) -> str:
 
 
 def is_variant(device_class: str) -> bool:
-    """Whether it is one of a GPUClass's DeviceClasses."""
+    """Return whether the DeviceClass was generated for a GPUClass."""
     return device_class.endswith(f".{CLASS_DOMAIN}")
 
 
+def _quota_groups(overlaps: Iterable[Collection[str]], mapped: Mapping[str, str]) -> list[list[str]]:
+    """Return the groups of classes that should each share one quota name."""
+    sets = [set(classes) for classes in overlaps]
+    if has_quota_per_vendor(mapped):
+        sets = [classes - {NEUTRAL_CLASS} for classes in sets]
+    else:
+        sets.append(set(WHOLE_GPU_CLASSES))
+    groups: list[list[str]] = []
+    for group in _connected(sets):
+        if len(group) <= MAX_CLASSES_PER_NAME:
+            groups.append(group)
+            continue
+        # The group is too large for one name. Its GPUClasses get their own, and take their GPUs with them.
+        variants = set(filter(is_variant, group))
+        groups.append([name for name in group if name not in variants])
+        groups += _connected(classes & variants for classes in sets)
+    return [group for group in groups if group]
+
+
 def _connected(sets: Iterable[set[str]]) -> list[list[str]]:
-    """Joins the sets that have a class in common."""
+    """Join the sets that have a class in common."""
     groups: list[set[str]] = []
     for classes in filter(None, sets):
         joined = classes.union(*(group for group in groups if group & classes))
@@ -83,19 +95,15 @@ def _connected(sets: Iterable[set[str]]) -> list[list[str]]:
     return sorted((sorted(group, key=_order) for group in groups), key=lambda group: _order(group[0]))
 
 
-def _order(device_class: str) -> tuple[bool, bool, int, str]:
-    """The plainest classes come first, since the limits cut the last ones off."""
-    return (
-        device_class not in WHOLE_GPU_CLASSES,
-        is_variant(device_class),
-        device_class.count("."),
-        device_class,
-    )
+def _order(name: str) -> tuple[bool, bool, int, str]:
+    """Sort the plainest classes first, because Kueue's limits cut the last ones off."""
+    return name not in WHOLE_GPU_CLASSES, is_variant(name), name.count("."), name
 
 
 def _default_name(group: list[str]) -> str:
-    """For a GPUClass it is the extended resource, which is short enough for a name."""
     if NEUTRAL_CLASS in group:
         return GPU_QUOTA
-    variant = group[0].removesuffix(f".{CLASS_DOMAIN}")
-    return f"{CLASS_DOMAIN}/{variant}" if is_variant(group[0]) else f"dra.{group[0]}"
+    if is_variant(group[0]):
+        # The class's extended resource is short enough to be a quota name, which the class's name may not be.
+        return f"{CLASS_DOMAIN}/{group[0].removesuffix(f'.{CLASS_DOMAIN}')}"
+    return f"dra.{group[0]}"

@@ -1,0 +1,1 @@
+"""What the pods and DaemonSets that different reconcilers create have in common."""

@@ -1,1 +1,1 @@
-"""One module for each thing that a policy asks for."""
+"""The policy's features. Each is a `Component`, and `registry` lists them."""

@@ -3,17 +3,18 @@
 from gpuyard.api.clusterpolicy.for_agent import agent_settings
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.domain.agent_config import AgentConfig
+from gpuyard.vendors.registry import vendor_settings
 
 
 def agent_config(spec: PolicySpec) -> AgentConfig:
     """Lists are sorted, so that reordering one in the policy rolls no pod."""
-    filters = spec.id_filters.items()
+    by_vendor = sorted(vendor_settings(spec).items())
     return AgentConfig(
         **{setting.name: setting.value for setting in agent_settings(spec)},
         vendors=tuple(sorted(spec.vendors)),
-        allow_ids={vendor: tuple(sorted(ids.allow_ids)) for vendor, ids in filters if ids.allow_ids},
-        deny_ids={vendor: tuple(sorted(ids.deny_ids)) for vendor, ids in filters if ids.deny_ids},
-        by_path=dict(spec.by_path_modes.items()),
-        vendor_metrics=tuple(sorted(spec.with_vendor_metrics)),
-        no_vendor_metrics=tuple(sorted(spec.without_vendor_metrics)),
+        allow_ids={vendor: tuple(sorted(each.allow_ids)) for vendor, each in by_vendor if each.allow_ids},
+        deny_ids={vendor: tuple(sorted(each.deny_ids)) for vendor, each in by_vendor if each.deny_ids},
+        by_path={vendor: each.by_path_mode for vendor, each in by_vendor if each.by_path_mode},
+        vendor_metrics=tuple(vendor for vendor, each in by_vendor if each.exporter_metric_names),
+        no_vendor_metrics=tuple(vendor for vendor, each in by_vendor if each.hides_exporter_metric_names),
     )

@@ -1,15 +1,17 @@
-"""The agent's pod, apart from where it runs."""
+"""Builds the spec of the agent's pod, except for the fields that say where it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from gpuyard.api.clusterpolicy.health import Health
-from gpuyard.api.clusterpolicy.inventory import Inventory
 from gpuyard.api.clusterpolicy.spec import PolicySpec
-from gpuyard.api.health import XidClass
 from gpuyard.api.json_types import Json
 from gpuyard.api.kubelet.paths import DEVICE_PLUGIN_DIR
-from gpuyard.controller.clusterpolicy.components import otlp
+from gpuyard.controller.clusterpolicy.components.agent_arguments import (
+    LAYOUTS_DIR,
+    METADATA_DIR,
+    arguments,
+    layout_config_map,
+)
 from gpuyard.controller.clusterpolicy.components.driver_injection import Additions
 from gpuyard.controller.config import AGENT_NAME, Installation
 from gpuyard.controller.workloads.pods import (
@@ -22,106 +24,40 @@ from gpuyard.controller.workloads.pods import (
 from gpuyard.domain import otlp_files
 from gpuyard.domain.device_config import MPS_FOLDER
 
-NAME = AGENT_NAME
 
-_METADATA = "/metadata"
-_LAYOUTS = "/etc/mig"
-_LOG_LEVELS = ("warning", "info", "info", "debug", "debug")
-
-
-def pod_spec(spec: PolicySpec, installation: Installation, more: Additions) -> Json:
-    folder = PurePosixPath(installation.host_root, spec.inventory.metadata_file.path.lstrip("/")).parent
-    metadata = {"name": "metadata", "hostPath": {"path": str(folder), "type": "DirectoryOrCreate"}}
-    mps = {"path": str(PurePosixPath(installation.host_root, MPS_FOLDER[1:])), "type": "DirectoryOrCreate"}
-    layouts = {"name": spec.nvidia.mig_config_map, "optional": True}
+def pod_spec(spec: PolicySpec, installation: Installation, injection: Additions) -> Json:
+    volumes, mounts = zip(*_volumes_and_mounts(spec, installation), strict=True)
+    container = _container(spec, installation, injection) | {"volumeMounts": [*mounts, *injection.mounts]}
     return {
-        **more.pod,
-        "serviceAccountName": NAME,
+        **injection.pod,
+        "serviceAccountName": AGENT_NAME,
         "priorityClassName": installation.priority_class,
         "imagePullSecrets": pull_secrets(spec, installation),
-        "containers": [_container(spec, installation, more)],
-        "volumes": [
-            {"name": "host", "hostPath": {"path": installation.host_root, "type": "Directory"}},
-            # With a wrong root it has to start all the same, to say which is the right one.
-            {"name": "kubelet", "hostPath": {"path": installation.kubelet_root, "type": "DirectoryOrCreate"}},
-            *(
-                [{"name": "device-plugins", "hostPath": {"path": plugins, "type": "DirectoryOrCreate"}}]
-                if (plugins := _separate_device_plugin_dir(installation))
-                else []
-            ),
-            {"name": "cdi", "hostPath": {"path": installation.cdi_dir, "type": "DirectoryOrCreate"}},
-            *([metadata] if spec.inventory.metadata_file.enabled else []),
-            {"name": "sys", "hostPath": {"path": str(PurePosixPath(installation.host_root, "sys"))}},
-            {"name": "device-nodes", "hostPath": {"path": str(PurePosixPath(installation.host_root, "dev"))}},
-            {"name": "mps", "hostPath": mps},
-            *([{"name": "mig", "configMap": layouts}] if spec.nvidia.mig_config_map else []),
-            *_otlp_volumes(spec),
-            *more.volumes,
-        ],
+        "containers": [container],
+        "volumes": [*volumes, *injection.volumes],
     }
 
 
-def arguments(spec: PolicySpec) -> list[str]:
-    """Those that follow from the policy."""
-    filters = spec.id_filters.items()
-    lists: dict[str, Sequence[str]] = {
-        "vendors": spec.vendors,
-        "allow-ids": [f"{vendor}:{id_}" for vendor, ids in filters for id_ in ids.allow_ids],
-        "deny-ids": [f"{vendor}:{id_}" for vendor, ids in filters for id_ in ids.deny_ids],
-        "by-path": [f"{vendor}:{mode}" for vendor, mode in spec.by_path_modes.items()],
-        "vendor-metrics": spec.with_vendor_metrics,
-        "no-vendor-metrics": spec.without_vendor_metrics,
-        **{f"{blame}-xids": list(map(str, getattr(spec.health.xids, blame))) for blame in XidClass},
+def _container(spec: PolicySpec, installation: Installation, injection: Additions) -> Json:
+    container = {
+        "name": "agent",
+        "image": installation.image,
+        "imagePullPolicy": installation.pull_policy,
+        "args": ["agent", *map(escape_argument, _flags(spec, installation, injection))],
+        "env": [*_environment(installation), *injection.env],
+        "ports": [{"name": METRICS_PORT_NAME, "containerPort": AGENT_PORT}],
+        "readinessProbe": _probe("/readyz", periodSeconds=2),
+        "resources": {**installation.resources, **injection.resources},
+        # The agent is privileged so that it can open the GPUs without claiming them.
+        "securityContext": PRIVILEGED,
     }
-    return [
-        f"--mode={spec.resource_registration}",
-        *(f"--{flag}={','.join(sorted(items))}" for flag, items in lists.items() if items),
-        *(["--monitoring-resources"] if spec.resource_monitoring else []),
-        f"--log-level={_LOG_LEVELS[spec.agent_log_level]}",
-        *_inventory_arguments(spec.inventory),
-        f"--mig-strategy={spec.nvidia.mig_strategy}",
-        *(["--mig-on-demand"] if spec.nvidia.mig_on_demand else []),
-        *([f"--mig-config={_LAYOUTS}/config.yaml"] if spec.nvidia.mig_config_map else []),
-        *(["--allow-mps"] if spec.nvidia.allow_mps else []),
-        *(["--manage-binding"] if spec.dra.manage_binding else []),
-        *_health_arguments(spec.health),
-        *(otlp.arguments(spec.effective_otlp) if spec.effective_otlp else []),
-    ]
+    if spec.dra.pod_health_check:
+        container["startupProbe"] = _probe("/healthz", periodSeconds=1, failureThreshold=120)
+        container["livenessProbe"] = _probe("/healthz")
+    return container
 
 
-def _separate_device_plugin_dir(installation: Installation) -> str | None:
-    """It is None where the volume for the kubelet's root has that folder already."""
-    folder = installation.device_plugin_dir or DEVICE_PLUGIN_DIR
-    return None if PurePosixPath(folder).is_relative_to(installation.kubelet_root) else folder
-
-
-def _health_arguments(health: Health) -> list[str]:
-    return [
-        f"--check-interval={health.check_interval_seconds}",
-        f"--core-temperature-threshold={health.core_temperature_threshold}",
-        f"--memory-temperature-threshold={health.memory_temperature_threshold}",
-        *([f"--unknown-xids={health.xids.unknown}"] if health.xids.unknown else []),
-        *([] if health.wait_for_fabric else ["--no-wait-for-fabric"]),
-        *([] if health.device_taints else ["--no-device-taints"]),
-    ]
-
-
-def _otlp_volumes(spec: PolicySpec) -> list[Json]:
-    """Optional, since a Secret that is missing must not keep pods from their GPUs."""
-    return otlp_files.volumes(spec.effective_otlp.transport if spec.effective_otlp else None, optional=True)
-
-
-def _inventory_arguments(inventory: Inventory) -> list[str]:
-    annotation, file = inventory.pod_annotation, inventory.metadata_file
-    tolerance = f"--pod-mapper-max-consecutive-failures={annotation.max_consecutive_failures}"
-    return [
-        f"--rescan-interval={inventory.rescan_interval_seconds}",
-        tolerance if annotation.enabled else "--no-pod-annotation",
-        *([f"--output-path={_METADATA}/{PurePosixPath(file.path).name}"] if file.enabled else []),
-    ]
-
-
-def _container(spec: PolicySpec, installation: Installation, more: Additions) -> Json:
+def _flags(spec: PolicySpec, installation: Installation, injection: Additions) -> list[str]:
     paths = {
         "host-root": "/host",
         "runtime-host-root": installation.host_root,
@@ -130,52 +66,61 @@ def _container(spec: PolicySpec, installation: Installation, more: Additions) ->
         "driver-root": installation.driver_root,
     }
     flags = [*arguments(spec), *(f"--{flag}={path}" for flag, path in paths.items() if path)]
-    flags += ["--injected-driver"] if more.injects else []
-    restarting = {
-        "startupProbe": _probe("/healthz", periodSeconds=1, failureThreshold=120),
-        "livenessProbe": _probe("/healthz"),
-    }
-    # With propagation, a driver container's late mount shows, and no pod's volume is kept busy.
+    if injection.injects:
+        flags.append("--injected-driver")
+    return flags
+
+
+def _environment(installation: Installation) -> Iterator[Json]:
+    yield _from_field("GPUYARD_NODE_NAME", "spec.nodeName")
+    yield _from_field("POD_NAME", "metadata.name")
+    yield {"name": "GPUYARD_OWN_POD", "value": f"{installation.namespace}/$(POD_NAME)"}
+    if installation.pods_from_kubelet:
+        yield _from_field("KUBELET_HOST", "status.hostIP")
+
+
+def _volumes_and_mounts(spec: PolicySpec, installation: Installation) -> Iterator[tuple[Json, Json]]:
+    """Yield each of the pod's volumes, with the container's mount of it."""
+
+    def on_host(path: str) -> str:
+        return str(PurePosixPath(installation.host_root, path.lstrip("/")))
+
+    # With propagation, a mount that a driver container makes later shows, and no pod's volume is kept busy.
     propagated = {"mountPropagation": "HostToContainer"}
-    plugins = _separate_device_plugin_dir(installation)
-    return {
-        "name": "agent",
-        "image": installation.image,
-        "imagePullPolicy": installation.pull_policy,
-        "args": ["agent", *map(escape_argument, flags)],
-        "env": [
-            _from_field("GPUYARD_NODE_NAME", "spec.nodeName"),
-            _from_field("POD_NAME", "metadata.name"),
-            {"name": "GPUYARD_OWN_POD", "value": f"{installation.namespace}/$(POD_NAME)"},
-            *([_from_field("KUBELET_HOST", "status.hostIP")] if installation.pods_from_kubelet else []),
-            *more.env,
-        ],
-        "ports": [{"name": METRICS_PORT_NAME, "containerPort": AGENT_PORT}],
-        "readinessProbe": _probe("/readyz", periodSeconds=2),
-        **(restarting if spec.dra.pod_health_check else {}),
-        "resources": {**installation.resources, **more.resources},
-        # Privileged to open the GPUs without claiming them.
-        "securityContext": PRIVILEGED,
-        "volumeMounts": [
-            {"name": "host", "mountPath": "/host", "readOnly": True, **propagated},
-            {"name": "kubelet", "mountPath": installation.kubelet_root, **propagated},
-            *([{"name": "device-plugins", "mountPath": plugins}] if plugins else []),
-            {"name": "cdi", "mountPath": "/var/run/cdi"},
-            *([{"name": "metadata", "mountPath": _METADATA}] if spec.inventory.metadata_file.enabled else []),
-            # Writable, for virtual functions and driver binding.
-            {"name": "sys", "mountPath": "/host/sys"},
-            # A pod with a user namespace needs its device nodes on the host, so the agent makes missing ones.
-            {"name": "device-nodes", "mountPath": "/host/dev"},
-            {"name": "mps", "mountPath": f"/host{MPS_FOLDER}"},
-            *(
-                [{"name": "mig", "mountPath": _LAYOUTS, "readOnly": True}]
-                if spec.nvidia.mig_config_map
-                else []
-            ),
-            *[otlp_files.MOUNT] * len(_otlp_volumes(spec)),
-            *more.mounts,
-        ],
-    }
+    yield _host_path("host", installation.host_root, "/host", "Directory", readOnly=True, **propagated)
+    # A missing directory is created, because an agent with a wrong root must start to name the right one.
+    yield _host_path("kubelet", installation.kubelet_root, installation.kubelet_root, **propagated)
+    plugin_dir = installation.device_plugin_dir or DEVICE_PLUGIN_DIR
+    if not PurePosixPath(plugin_dir).is_relative_to(installation.kubelet_root):
+        yield _host_path("device-plugins", plugin_dir, plugin_dir)
+    yield _host_path("cdi", installation.cdi_dir, "/var/run/cdi")
+    metadata_file = spec.inventory.metadata_file
+    if metadata_file.enabled:
+        yield _host_path("metadata", on_host(str(PurePosixPath(metadata_file.path).parent)), METADATA_DIR)
+    # sysfs is writable, so that the agent can create virtual functions and bind drivers.
+    yield _host_path("sys", on_host("/sys"), "/host/sys", None)
+    # A pod with a user namespace needs its device nodes on the host, so the agent creates missing ones.
+    yield _host_path("device-nodes", on_host("/dev"), "/host/dev", None)
+    yield _host_path("mps", on_host(MPS_FOLDER), f"/host{MPS_FOLDER}")
+    config_map = layout_config_map(spec)
+    if config_map:
+        volume = {"name": "mig", "configMap": {"name": config_map, "optional": True}}
+        yield volume, {"name": "mig", "mountPath": LAYOUTS_DIR, "readOnly": True}
+    if spec.effective_otlp:
+        # The volume is optional, because a missing Secret must not keep pods from getting their GPUs.
+        for otlp_volume in otlp_files.volumes(spec.effective_otlp.transport, optional=True):
+            yield otlp_volume, otlp_files.MOUNT
+
+
+def _host_path(
+    name: str,
+    path: str,
+    mount_path: str,
+    path_type: str | None = "DirectoryOrCreate",
+    **mount_options: object,
+) -> tuple[Json, Json]:
+    source = {"path": path, "type": path_type} if path_type else {"path": path}
+    return {"name": name, "hostPath": source}, {"name": name, "mountPath": mount_path, **mount_options}
 
 
 def _from_field(name: str, path: str) -> Json:

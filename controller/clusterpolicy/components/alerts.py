@@ -1,50 +1,53 @@
-"""The alerts, as Prometheus's rule groups. Each has a section of its name in the runbook."""
+"""Builds the alerts, as Prometheus rule groups. The runbook has a section for each, under its name."""
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.json_types import Json
 
-_GPU = "node, slot, serial, uuid"
-_SICK = f"max by ({_GPU}) (gpuyard_gpu_healthy == 0 unless on (node, slot) gpuyard_gpu_cordoned == 1)"
-# One alert for a node whose driver has failed, not one for each of its GPUs.
-_ALL_SICK = (
-    f"(count by (node) ({_SICK}) > 1 unless on (node) "
+_GPU_LABELS = "node, slot, serial, uuid"
+_UNHEALTHY = (
+    f"max by ({_GPU_LABELS}) (gpuyard_gpu_healthy == 0 unless on (node, slot) gpuyard_gpu_cordoned == 1)"
+)
+# A node whose driver has failed gets one alert, and not one for each of its GPUs.
+_ALL_UNHEALTHY = (
+    f"(count by (node) ({_UNHEALTHY}) > 1 unless on (node) "
     "(gpuyard_gpu_healthy == 1 unless on (node, slot) gpuyard_gpu_cordoned == 1))"
 )
-_WELL = "on (node, slot) gpuyard_gpu_healthy == 1"
-_WHICH = "GPU {{ $labels.slot }} of {{ $labels.node }}"
+_HEALTHY = "on (node, slot) gpuyard_gpu_healthy == 1"
+_THIS_GPU = "GPU {{ $labels.slot }} of {{ $labels.node }}"
 
 
 def groups(spec: PolicySpec) -> list[Json]:
-    stale = max(120, 3 * spec.health.check_interval_seconds)
+    stale_seconds = max(120, 3 * spec.health.check_interval_seconds)
     alerts = (
         (
             "GPUUnhealthy",
             "critical",
             "2m",
-            f"{_SICK} unless on (node) {_ALL_SICK}",
-            f"{_WHICH} is out of service",
+            f"{_UNHEALTHY} unless on (node) {_ALL_UNHEALTHY}",
+            f"{_THIS_GPU} is out of service",
         ),
-        ("GPUNodeUnhealthy", "critical", "15m", _ALL_SICK, "No GPU of {{ $labels.node }} is healthy"),
+        ("GPUNodeUnhealthy", "critical", "15m", _ALL_UNHEALTHY, "No GPU of {{ $labels.node }} is healthy"),
         (
             "GPUNeedsReset",
             "warning",
             "15m",
-            f"max by ({_GPU}) (gpuyard_gpu_row_remap_pending == 1 and {_WELL})",
-            f"{_WHICH} has a bad row of memory that only a reset replaces",
+            f"max by ({_GPU_LABELS}) (gpuyard_gpu_row_remap_pending == 1 and {_HEALTHY})",
+            f"{_THIS_GPU} has a bad row of memory that only a reset replaces",
         ),
         (
             "GPUThrottledByHeat",
             "warning",
             "15m",
-            f'max by ({_GPU}) (gpuyard_gpu_throttled{{reason="heat"}} == 1)',
-            f"{_WHICH} is slowed down by heat",
+            f'max by ({_GPU_LABELS}) (gpuyard_gpu_throttled{{reason="heat"}} == 1)',
+            f"{_THIS_GPU} is slowed down by heat",
         ),
         (
             "GPUUnwatched",
             "warning",
             "15m",
-            f"count by (node) ((gpuyard_gpu_sample_age_seconds > {stale} or gpuyard_gpu_xids_watched == 0) "
-            f"and {_WELL})",
+            f"count by (node) ((gpuyard_gpu_sample_age_seconds > {stale_seconds} "
+            "or gpuyard_gpu_xids_watched == 0) "
+            f"and {_HEALTHY})",
             "A fault on {{ $labels.node }} could go unseen",
         ),
         (

@@ -1,21 +1,13 @@
-"""The DeviceClasses."""
+"""The component that creates the vendors' DeviceClasses and the vendor-neutral one."""
 
 import json
 
-from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
 from gpuyard.controller.clusterpolicy.component import Component, Plan
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
-from gpuyard.controller.devices import device_classes
-from gpuyard.controller.devices.device_classes import DeviceClass
+from gpuyard.controller.devices.device_classes import manifest
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.kube import kinds
-
-
-def special(snapshot: Snapshot) -> list[DeviceClass]:
-    return device_classes.partition_and_vfio_classes(
-        snapshot.spec.vendors, rebinding=snapshot.spec.dra.manage_binding
-    )
 
 
 def plan(snapshot: Snapshot) -> Plan:
@@ -23,45 +15,41 @@ def plan(snapshot: Snapshot) -> Plan:
         return Plan()
     if not snapshot.serves(kinds.DEVICE_CLASS):
         message = (
-            f"the cluster does not serve {kinds.DEVICE_CLASS.api_version}; use the mode dp, or turn DRA on"
+            f"the cluster does not serve {kinds.DEVICE_CLASS.api_version}; "
+            "set resourceRegistration to dp, or turn DRA on in the cluster"
         )
         return Plan(condition=ConditionResult("False", "DRAUnavailable", message))
-    classes = device_classes.whole_gpu_classes(snapshot.spec.vendors) + special(snapshot)
-    message = f"claims can name {', '.join(c.name for c in classes)}"
-    message += _extended_resource_note(snapshot, {c.resource for c in classes if c.resource})
-    objects = [manifest(c, extended=snapshot.extended_resources) for c in classes]
-    # During a migration, the vendor's own class selects our devices too.
+    classes = snapshot.builtin_device_classes
+    objects = [manifest(each, extended=snapshot.extended_resources) for each in classes]
+    message = f"claims can use the DeviceClasses {', '.join(each.name for each in classes)}"
+    warning = _extended_resource_warning(snapshot, {each.resource for each in classes if each.resource})
+    if warning:
+        message += f". {warning}"
+    # During a migration the vendor's own class has that name, and it selects our devices too.
     return Plan(objects, ConditionResult("True", "Applied", message), accepts_foreign_objects=True)
 
 
-def _extended_resource_note(snapshot: Snapshot, resources: set[str]) -> str:
+def _extended_resource_warning(snapshot: Snapshot, resources: set[str]) -> str | None:
+    """Return why DRA may not serve pods that request these extended resources."""
     if not snapshot.extended_resources:
-        named = " or ".join(sorted(resources))
-        return f". The feature gate DRAExtendedResource is off, so DRA serves no request for {named}"
-    moved = [
-        n
-        for n in snapshot.nodes.values()
-        if n.stale_plugin_resources & resources and snapshot.mode_of(n) is Mode.DRA
+        names = " or ".join(sorted(resources))
+        return f"The feature gate DRAExtendedResource is off, so DRA serves no request for {names}"
+    affected = [
+        node
+        for node in snapshot.nodes.values()
+        if node.stale_plugin_resources & resources and snapshot.mode_of(node) is Mode.DRA
     ]
-    if not moved:
-        return ""
-    first = min(moved, key=lambda node: node.name)
+    if not affected:
+        return None
+    first = min(affected, key=lambda node: node.name)
     resource = min(first.stale_plugin_resources & resources)
-    patch = json.dumps({"status": {part: {resource: None} for part in ("capacity", "allocatable")}})
+    patch = json.dumps({"status": {"capacity": {resource: None}, "allocatable": {resource: None}}})
     return (
-        f". On Kubernetes 1.34, DRA serves no request for {resource} on a node that still shows 0 of it, "
-        f"as {len(moved)} do. Five minutes after a node's last dp pod has ended, and no sooner, run: "
+        f"On Kubernetes 1.34, DRA serves no request for {resource} on a node that still lists 0 of it, "
+        f"which is the case on {len(affected)} of the nodes. "
+        "Wait five minutes after a node's last device plugin pod has ended, and then run: "
         f"kubectl patch node {first.name} --subresource=status --type=merge --patch='{patch}'"
     )
-
-
-def manifest(device_class: DeviceClass, labels: dict[str, str] | None = None, *, extended: bool) -> Json:
-    spec: Json = {"selectors": [{"cel": {"expression": device_class.selector}}]}
-    if extended and device_class.resource:
-        spec["extendedResourceName"] = device_class.resource
-    if device_class.config:
-        spec["config"] = [{"opaque": {"driver": device_class.driver, "parameters": device_class.config}}]
-    return kinds.DEVICE_CLASS.manifest(device_class.name, None, spec, labels)
 
 
 COMPONENT = Component("DeviceClassesReady", [kinds.DEVICE_CLASS], plan, essential=True)

@@ -1,24 +1,30 @@
-"""The ways in which an agent that only observes gets at the driver of NVIDIA's own stack."""
+"""Gives an agent that only observes access to the driver that a vendor's own stack has installed.
 
-from collections.abc import Mapping
+The chart's value `driverAccess` chooses how: through a claim, an NRI plugin, a RuntimeClass or host mounts.
+"""
+
 from dataclasses import dataclass, field
-from typing import Any
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
 from gpuyard.api.names import LIBRARY_PATH
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
 from gpuyard.kube import kinds
+from gpuyard.vendors.registry import vendor_profiles
+from gpuyard.vendors.upstream import DriverInjection
 
-_TEMPLATE = "gpuyard-admin-gpus"
+_CLAIM_TEMPLATE = "gpuyard-admin-gpus"
 _CLAIM = "admin-gpus"
 
 
 @dataclass
 class Additions:
+    """What is added to the agent's pod, and the other objects that the pod then needs."""
+
     objects: list[Json] = field(default_factory=list)
     annotations: dict[str, str] = field(default_factory=dict)
     pod: Json = field(default_factory=dict)
+    """Top-level fields of the pod's spec."""
     volumes: list[Json] = field(default_factory=list)
     mounts: list[Json] = field(default_factory=list)
     env: list[Json] = field(default_factory=list)
@@ -26,37 +32,47 @@ class Additions:
 
     @property
     def injects(self) -> bool:
+        """Whether the driver is put into the agent's container."""
         return bool(self.annotations or self.pod or self.mounts)
 
 
 def additions(snapshot: Snapshot) -> Additions:
-    """None in the other modes, where the agent would depend on the stack that it replaces."""
-    observing = snapshot.spec.resource_registration is Mode.NONE
-    access: Mapping[str, Any] = snapshot.installation.driver_access if observing else {}
-    more = Additions(
+    """Nothing is added in the other modes, where the agent must not depend on the stack that it replaces."""
+    if snapshot.spec.resource_registration is not Mode.NONE:
+        return Additions()
+    access = snapshot.installation.driver_access
+    added = Additions(
         volumes=list(access.get("additionalHostVolumes") or ()),
         mounts=list(access.get("additionalVolumeMounts") or ()),
-        env=list(map(_for_nvml_only, access.get("extraEnv") or ())),
+        env=[_redirect_library_path(variable) for variable in access.get("extraEnv") or ()],
     )
+    # The chart's value describes one stack, so it applies to the first vendor that injects its driver.
+    for profile in vendor_profiles().values():
+        if profile.upstream.driver_injection:
+            _request_driver(added, snapshot, profile.driver, profile.upstream.driver_injection)
+            break
+    return added
+
+
+def _request_driver(added: Additions, snapshot: Snapshot, device_class: str, how: DriverInjection) -> None:
+    access = snapshot.installation.driver_access
+    nri_plugin = access.get("nriPlugin") or {}
     if access.get("gpuDraEnabled"):
-        every = {"deviceClassName": "gpu.nvidia.com", "allocationMode": "All", "adminAccess": True}
-        spec = {"spec": {"devices": {"requests": [{"name": "gpus", "exactly": every}]}}}
-        more.objects.append(
-            kinds.RESOURCE_CLAIM_TEMPLATE.manifest(_TEMPLATE, snapshot.installation.namespace, spec)
-        )
-        more.pod["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": _TEMPLATE}]
-        more.resources["claims"] = [{"name": _CLAIM}]
-    elif (nri := access.get("nriPlugin") or {}).get("enabled"):
-        more.annotations["nvidia.cdi.k8s.io/container.agent"] = (
-            nri.get("cdiDevice") or "management.nvidia.com/gpu=all"
-        )
-    elif name := access.get("runtimeClassName"):
-        more.pod["runtimeClassName"] = name
-        wishes = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "utility"}
-        more.env[:0] = [{"name": key, "value": value} for key, value in wishes.items()]
-    return more
+        every_gpu = {"deviceClassName": device_class, "allocationMode": "All", "adminAccess": True}
+        spec = {"spec": {"devices": {"requests": [{"name": "gpus", "exactly": every_gpu}]}}}
+        namespace = snapshot.installation.namespace
+        added.objects.append(kinds.RESOURCE_CLAIM_TEMPLATE.manifest(_CLAIM_TEMPLATE, namespace, spec))
+        added.pod["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": _CLAIM_TEMPLATE}]
+        added.resources["claims"] = [{"name": _CLAIM}]
+    elif nri_plugin.get("enabled"):
+        device = nri_plugin.get("cdiDevice") or how.cdi_device
+        added.annotations[f"{how.cdi_annotation_prefix}/container.agent"] = device
+    elif access.get("runtimeClassName"):
+        added.pod["runtimeClassName"] = access["runtimeClassName"]
+        variables = [{"name": name, "value": value} for name, value in how.runtime_env.items()]
+        added.env = [*variables, *added.env]
 
 
-def _for_nvml_only(variable: Json) -> Json:
-    """A host's library folder has its glibc too, with which our Python would not start."""
+def _redirect_library_path(variable: Json) -> Json:
+    """Apply LD_LIBRARY_PATH only to the driver's library, as Python cannot start with the host's glibc."""
     return variable | {"name": LIBRARY_PATH} if variable.get("name") == "LD_LIBRARY_PATH" else variable

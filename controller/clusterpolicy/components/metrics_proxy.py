@@ -1,4 +1,4 @@
-"""The container that keeps the names of pods in a vendor's metrics from anonymous callers."""
+"""Builds the sidecar that hides the pod names in a vendor's metrics from callers without a token."""
 
 from gpuyard.api.json_types import Json
 from gpuyard.controller.config import Installation
@@ -7,7 +7,7 @@ from gpuyard.vendors.exporter import VendorExporter
 
 ACCOUNT = "gpuyard-metrics-proxy"
 
-# Kubernetes would mount the token in every container, and the vendor's has no use for it.
+# Kubernetes would mount the token in every container, but the vendor's container must not have it.
 TOKEN_VOLUME: Json = {
     "name": "proxy-token",
     "projected": {
@@ -21,13 +21,17 @@ TOKEN_VOLUME: Json = {
 _TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
-def container(installation: Installation, daemon: VendorExporter) -> Json:
+def container(installation: Installation, exporter: VendorExporter) -> Json:
     return {
         "name": "metrics-proxy",
         "image": installation.image,
         "imagePullPolicy": installation.pull_policy,
-        "args": ["metrics-proxy", f"--exporter-port={daemon.loopback_port}", f"--metrics-port={daemon.port}"],
-        "ports": [{"name": METRICS_PORT_NAME, "containerPort": daemon.port}],
+        "args": [
+            "metrics-proxy",
+            f"--exporter-port={exporter.loopback_port}",
+            f"--metrics-port={exporter.port}",
+        ],
+        "ports": [{"name": METRICS_PORT_NAME, "containerPort": exporter.port}],
         "readinessProbe": {"httpGet": {"path": "/readyz", "port": METRICS_PORT_NAME}, "periodSeconds": 2},
         "resources": {"requests": {"cpu": "5m", "memory": "64Mi"}},
         "securityContext": {

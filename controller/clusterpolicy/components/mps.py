@@ -1,7 +1,8 @@
-"""A pod for each claim that asks for MPS, if the policy allows that. The agent tells it what to run.
+"""The component that runs an MPS daemon for each claim that requests one, if the policy allows that.
 
-It is a DaemonSet for one node: that comes back if it is deleted, and no drain takes it from its clients.
-Its GPUs, the driver and its folders come through a claim of its own, which `mps_allocator` allocates.
+Each daemon is a DaemonSet for one node, so that its pod comes back if it is deleted and no drain takes it
+from its clients. The agent tells the pod what to run. The pod gets its GPUs, the driver and its directories
+through a claim of its own, which `mps_allocator` allocates.
 """
 
 from collections.abc import Mapping
@@ -16,16 +17,18 @@ from gpuyard.controller.workloads.pods import NO_ACCESS_ACCOUNT, pull_secrets
 from gpuyard.domain.device_config import MPS_NOT_ALLOWED, MPS_POD_FOLDER
 from gpuyard.kube import kinds
 from gpuyard.kube.pods import affinity_for_node
+from gpuyard.vendors.registry import vendor_settings
 
 NAME = "gpuyard-mps"
 REQUEST = "gpus"
-# No taint may take the daemon from clients that tolerate it.
+# No device taint may take the daemon away from clients that tolerate the taint.
 TOLERATIONS = [{"operator": "Exists", "effect": effect} for effect in ("NoSchedule", "NoExecute")]
 
 _PART = "mps"
-_NAME_LABEL, _INSTANCE_LABEL = "app.kubernetes.io/name", "app.kubernetes.io/instance"
+_NAME_LABEL = "app.kubernetes.io/name"
+_INSTANCE_LABEL = "app.kubernetes.io/instance"
 _ABSENT_CLASS = "mps-daemon.gpuyard.dev"
-_SECURITY = {
+_SECURITY_CONTEXT = {
     # The control daemon starts each server as the user of its first client, and signals it later.
     "runAsUser": 0,
     "runAsGroup": 0,
@@ -33,35 +36,40 @@ _SECURITY = {
     "allowPrivilegeEscalation": False,
     "readOnlyRootFilesystem": True,
     "seccompProfile": {"type": "RuntimeDefault"},
-    # Where SELinux is enforced, the default type may not write to the folders that the agent makes.
+    # Where SELinux is enforced, the default type may not write to the directories that the agent creates.
     "seLinuxOptions": {"type": "spc_t"},
 }
 
 
 def served_uid(labels: Mapping[str, str]) -> str | None:
-    """Returns the UID of the tenant's claim, if these labels are those of one of its MPS objects."""
+    """Return the UID of the workload's claim, if these are the labels of one of its MPS objects."""
     return labels.get(_INSTANCE_LABEL) if labels.get(_NAME_LABEL) == NAME else None
 
 
 def plan(snapshot: Snapshot) -> Plan:
     if snapshot.mps_claims is None:
         return WAITING_FOR_CACHE
-    running = {item["metadata"]["name"] for item in snapshot.managed.get(kinds.DAEMON_SET, ())}
-    drivers = {dialect.driver for dialect in snapshot.profiles}
-    ours = {name for name, node in snapshot.nodes.items() if snapshot.mode_of(node) is Mode.DRA}
-    objects, refused = list[Json](), 0
-    for uid, driver, node in sorted(snapshot.mps_claims):
-        # On other nodes, a vendor's driver makes its own.
-        is_ours = driver in drivers and node in ours
-        # One that runs stays, whatever the policy or its node's mode has become.
-        if f"{NAME}-{uid}" in running or (is_ours and snapshot.spec.nvidia.allow_mps):
-            objects += [_claim_template(snapshot, uid), _daemon_set(snapshot, uid, node)]
+    running = {item["metadata"]["name"] for item in snapshot.objects(kinds.DAEMON_SET)}
+    settings = vendor_settings(snapshot.spec)
+    allowed_by_driver = {profile.driver: settings[profile.vendor].allow_mps for profile in snapshot.profiles}
+    objects: list[Json] = []
+    refused = 0
+    for uid, driver, node_name in sorted(snapshot.mps_claims):
+        node = snapshot.nodes.get(node_name)
+        # On a node in another mode, the vendor's own DRA driver runs the daemon.
+        is_ours = driver in allowed_by_driver and node and snapshot.mode_of(node) is Mode.DRA
+        # A daemon that is running stays, whatever the policy or its node's mode has become.
+        if f"{NAME}-{uid}" in running or (is_ours and allowed_by_driver[driver]):
+            objects += [_claim_template(snapshot, uid), _daemon_set(snapshot, uid, node_name)]
         elif is_ours:
             refused += 1
-    if refused:  # That is the policy at work, so a tenant cannot put the policy into error with it.
-        message = f"claims that get no MPS daemon: {refused}; {MPS_NOT_ALLOWED}"
+    if refused:
+        # This is no error, or any workload could put the policy into error by requesting MPS.
+        message = f"no MPS daemon runs for {refused} of the claims that request one: {MPS_NOT_ALLOWED}"
         return Plan(objects, ConditionResult("False", "NotAllowed", message, transient=True))
-    return Plan(objects, ConditionResult("True", "Applied", "claims have MPS daemons") if objects else None)
+    if not objects:
+        return Plan()
+    return Plan(objects, ConditionResult("True", "Applied", "each claim that requests MPS has its daemon"))
 
 
 def _labels(uid: str) -> dict[str, str]:
@@ -95,7 +103,7 @@ def _pod(snapshot: Snapshot, uid: str, node: str) -> Json:
         "imagePullPolicy": installation.pull_policy,
         "args": ["mps", MPS_POD_FOLDER, "--dev=/dev"],
         "resources": {"claims": [{"name": REQUEST}]},
-        "securityContext": _SECURITY,
+        "securityContext": _SECURITY_CONTEXT,
         "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
     }
     return {

@@ -1,4 +1,4 @@
-"""The NodeFeatureRule, with which Node Feature Discovery labels the nodes that have a GPU."""
+"""The component that creates the NodeFeatureRule, from which Node Feature Discovery labels the GPU nodes."""
 
 from collections.abc import Sequence
 
@@ -19,52 +19,57 @@ _NAME = "gpuyard"
 def plan(snapshot: Snapshot) -> Plan:
     kind = kinds.NODE_FEATURE_RULE
     if not snapshot.spec.use_nfd_labeling:
-        return Plan(frozen=selects_agents(snapshot))  # The label goes with the rule, and the agents with it.
+        # Deleting the rule removes its label, and with that any agents that are still selected by it.
+        return Plan(frozen=selects_agents(snapshot))
     if not snapshot.serves(kind):
         message = (
             "Node Feature Discovery is not installed; until it is, the agent is not selected by its label"
         )
         return Plan(condition=ConditionResult("False", "NotInstalled", message))
-    stacks = [dialect.upstream for dialect in snapshot.profiles]
-    # Of every vendor: one that is left out of the policy may still have claims to unprepare.
-    any_gpu = FeatureRule(
-        "gpuyard.pci", GPU_LABEL, [c for d in vendor_profiles().values() for c in d.upstream.pci_matches]
-    )
-    rules = [_rule(rule) for rule in (any_gpu, *(rule for stack in stacks for rule in stack.feature_rules))]
-    # OpenShift's NFD keeps its rules in namespaces.
-    definition = snapshot.crds.get(f"{kind.plural}.{kind.group}")
-    namespace = snapshot.installation.namespace if definition and definition.namespaced else None
+    # This covers every vendor, because one that has left the policy may still have claims to unprepare.
+    any_gpu = [match for profile in vendor_profiles().values() for match in profile.upstream.pci_matches]
+    rules = [FeatureRule("gpuyard.pci", GPU_LABEL, any_gpu)]
+    for profile in snapshot.profiles:
+        rules += profile.upstream.feature_rules
+    # On OpenShift, NodeFeatureRules are namespaced.
+    crd = snapshot.crds.get(f"{kind.plural}.{kind.group}")
+    namespace = snapshot.installation.namespace if crd and crd.namespaced else None
+    manifest = kind.manifest(_NAME, namespace, {"rules": [_rule(rule) for rule in rules]})
     labelled = sum(GPU_LABEL.items() <= node.labels.items() for node in snapshot.nodes.values())
-    verdict = ConditionResult("True", "Applied", f"nodes on which NFD has found a GPU: {labelled}")
-    return Plan([kind.manifest(_NAME, namespace, {"rules": rules})], verdict)
+    message = f"Node Feature Discovery has found a GPU on {labelled} of the nodes"
+    return Plan([manifest], ConditionResult("True", "Applied", message))
 
 
 def selects_agents(snapshot: Snapshot) -> bool:
-    selector: dict[str, str] = (snapshot.agent_pod or {}).get("nodeSelector", {})
+    """Return whether the agent's stored DaemonSet selects its nodes by the rule's label."""
+    selector = snapshot.agent_pod.get("nodeSelector", {}) if snapshot.agent_pod else {}
     return GPU_LABEL.items() <= selector.items()
 
 
 def _rule(rule: FeatureRule) -> Json:
-    drivers = [
-        [{"feature": f"kernel.{feature}", "matchExpressions": {module: {"op": "Exists"}}}]
+    module_terms = [
+        {"feature": f"kernel.{feature}", "matchExpressions": {module: {"op": "Exists"}}}
         for module in rule.modules
         for feature in ("loadedmodule", "enabledmodule")
     ]
-    ways = [
-        {"matchFeatures": [_card(card), *driver]} for card in rule.pci_matches for driver in drivers or [[]]
-    ]
-    return {"name": rule.name, "labels": dict(rule.labels), "matchAny": ways}
+    alternatives = []
+    for pci_term in map(_pci_term, rule.pci_matches):
+        if module_terms:
+            alternatives += [{"matchFeatures": [pci_term, module_term]} for module_term in module_terms]
+        else:
+            alternatives.append({"matchFeatures": [pci_term]})
+    return {"name": rule.name, "labels": dict(rule.labels), "matchAny": alternatives}
 
 
-def _card(card: PciMatch) -> Json:
-    elements: dict[str, Sequence[int]] = {
-        "vendor": [card.vendor_id],
-        "class": card.classes,
-        "device": card.device_ids,
+def _pci_term(match: PciMatch) -> Json:
+    ids: dict[str, Sequence[int]] = {
+        "vendor": [match.vendor_id],
+        "class": match.classes,
+        "device": match.device_ids,
     }
     expressions = {
         name: {"op": "In", "value": [f"{number:04x}" for number in numbers]}
-        for name, numbers in elements.items()
+        for name, numbers in ids.items()
         if numbers
     }
     return {"feature": "pci.device", "matchExpressions": expressions}

@@ -1,4 +1,8 @@
-"""The vendors' own monitoring daemons: for each, a DaemonSet in each mode that any node is in."""
+"""The component that runs the vendors' own metrics exporters.
+
+Each exporter gets one DaemonSet for each mode that any node is in, because the modes give a pod its GPUs
+in different ways.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -16,7 +20,7 @@ from gpuyard.controller.clusterpolicy.component import Component, Plan
 from gpuyard.controller.clusterpolicy.components import agent_scheduling, metrics_proxy
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
 from gpuyard.controller.framework.conditions import ConditionResult
-from gpuyard.controller.workloads.daemonsets import RESTARTED_AT, pod_counts
+from gpuyard.controller.workloads.daemonsets import pod_counts, restart_annotation
 from gpuyard.controller.workloads.exporters import exporter_labels, exporter_name
 from gpuyard.controller.workloads.pods import METRICS_PORT_NAME, NO_ACCESS_ACCOUNT, pull_secrets
 from gpuyard.domain.documents import load_yaml
@@ -25,8 +29,7 @@ from gpuyard.kube.scheduling import required_node_terms
 from gpuyard.vendors.exporter import VendorExporter
 from gpuyard.vendors.registry import vendor_profiles
 
-MAX_CONFIG = 2**18
-
+_MAX_CONFIG_CHARACTERS = 2**18
 _PART = "vendor-daemon"
 _CLAIM = "gpus"
 
@@ -34,178 +37,202 @@ _CLAIM = "gpus"
 def plan(snapshot: Snapshot) -> Plan:
     if not snapshot.exporters:
         return Plan()
-    objects, troubles, kept = list[Json](), [], []
-    for vendor, daemon in snapshot.exporters.items():
-        if trouble := _trouble(snapshot, daemon):
-            # What runs goes on with the configuration that it has.
-            troubles.append(f"{daemon.name} is left as it is, since {trouble}")
-            kept.append(exporter_name(daemon))
+    objects: list[Json] = []
+    problems = []
+    kept = []
+    for vendor, exporter in snapshot.exporters.items():
+        problem = _override_problem(snapshot, exporter)
+        if problem:
+            # An exporter that is running goes on with the configuration that it has.
+            problems.append(f"{exporter.name} is not updated, because {problem}")
+            kept.append(exporter_name(exporter))
         else:
-            objects += _objects(snapshot, vendor, daemon)
+            objects += _objects(snapshot, vendor, exporter)
     for item in objects:
         item["metadata"]["labels"] = item["metadata"]["labels"] | {PART_LABEL: _PART}
-    if troubles:
+    if problems:
         return Plan(
-            objects, ConditionResult("False", "BadReference", "; ".join(troubles)), kept_prefixes=kept
+            objects, ConditionResult("False", "BadReference", "; ".join(problems)), kept_prefixes=kept
         )
-    return Plan(
-        objects, _verdict(snapshot), condition_after_write=_rolling("the DaemonSets have just changed")
-    )
+    just_changed = _rolling_out("the exporters' DaemonSets have just changed")
+    return Plan(objects, _condition(snapshot), condition_after_write=just_changed)
 
 
-def _verdict(snapshot: Snapshot) -> ConditionResult:
-    stored = [item for item in snapshot.managed.get(kinds.DAEMON_SET, ()) if COMPONENT.owns(item)]
-    states = {item["metadata"]["name"]: pod_counts(item) for item in stored}
-    message = "; ".join(f"{name}: {n['ready']} of {n['desired']} ready" for name, n in states.items())
-    if all(min(n["ready"], n["updated"]) >= n["desired"] for n in states.values()):
-        return ConditionResult("True", "Running", message or "no node is in dra or dp mode")
-    return _rolling(message)
+def _condition(snapshot: Snapshot) -> ConditionResult:
+    sentences = []
+    rolled_out = True
+    for item in filter(COMPONENT.owns, snapshot.objects(kinds.DAEMON_SET)):
+        desired, ready, updated = pod_counts(item).values()
+        sentences.append(f"{ready} of {desired} pods of {item['metadata']['name']} are ready")
+        rolled_out = rolled_out and min(ready, updated) >= desired
+    message = "; ".join(sentences) or "no exporter runs, because no node is in dra or dp mode"
+    return ConditionResult("True", "Running", message) if rolled_out else _rolling_out(message)
 
 
-def _rolling(message: str) -> ConditionResult:
+def _rolling_out(message: str) -> ConditionResult:
     return ConditionResult("False", "RollingOut", message, transient=True)
 
 
-def _trouble(snapshot: Snapshot, daemon: VendorExporter) -> str | None:
-    if not (name := daemon.settings.config_map_override):
+def _override_problem(snapshot: Snapshot, exporter: VendorExporter) -> str | None:
+    """Return what is wrong with the user's own ConfigMap for the exporter."""
+    name = exporter.settings.config_map_override
+    if not name:
         return None
-    if lack := references.missing(snapshot.references, [("configMap", name, daemon.config_key)]):
-        return lack
-    flaw = _flaw(_config(snapshot, daemon) or "") if daemon.config_key.endswith(".yaml") else None
-    return flaw and f"{daemon.config_key} in the ConfigMap {name} {flaw}"
+    missing = references.missing(snapshot.references, [("configMap", name, exporter.config_key)])
+    if missing or not exporter.config_key.endswith(".yaml"):
+        return missing
+    problem = _yaml_problem(_config(snapshot, exporter) or "")
+    return f"{exporter.config_key} in the ConfigMap {name} {problem}" if problem else None
 
 
 @lru_cache(maxsize=2)
-def _flaw(text: str) -> str | None:
-    if len(text) > MAX_CONFIG:
-        return f"is longer than {MAX_CONFIG} characters"
+def _yaml_problem(text: str) -> str | None:
+    if len(text) > _MAX_CONFIG_CHARACTERS:
+        return f"is longer than {_MAX_CONFIG_CHARACTERS} characters"
     try:
         return None if isinstance(load_yaml(text, ""), dict) else "is not a YAML mapping"
     except GpuyardError as error:
         return str(error).strip()
 
 
-def _config(snapshot: Snapshot, daemon: VendorExporter) -> str | None:
-    override = snapshot.references.get(("configMap", daemon.settings.config_map_override or ""))
-    return override.data[daemon.config_key] if override else daemon.config
+def _config(snapshot: Snapshot, exporter: VendorExporter) -> str | None:
+    """Return the text of the exporter's configuration: the user's own, or else the generated one."""
+    override = snapshot.references.get(("configMap", exporter.settings.config_map_override or ""))
+    return override.data[exporter.config_key] if override else exporter.config
 
 
-def _objects(snapshot: Snapshot, vendor: str, daemon: VendorExporter) -> Iterator[Json]:
-    name, namespace = exporter_name(daemon), snapshot.installation.namespace
-    if daemon.config and not daemon.settings.config_map_override:
-        body = kinds.CONFIG_MAP.manifest(name, namespace, {})
-        yield {key: value for key, value in body.items() if key != "spec"} | {
-            "data": {daemon.config_key: daemon.config}
-        }
-    modes = (
-        snapshot.modes
-        - {Mode.NONE}
-        - (set() if snapshot.serves(kinds.RESOURCE_CLAIM_TEMPLATE) else {Mode.DRA})
-    )
+def _objects(snapshot: Snapshot, vendor: str, exporter: VendorExporter) -> Iterator[Json]:
+    name = exporter_name(exporter)
+    namespace = snapshot.installation.namespace
+    if exporter.config and not exporter.settings.config_map_override:
+        config_map = kinds.CONFIG_MAP.manifest(name, namespace, {})
+        del config_map["spec"]
+        yield config_map | {"data": {exporter.config_key: exporter.config}}
+    modes = snapshot.modes - {Mode.NONE}
+    if not snapshot.serves(kinds.RESOURCE_CLAIM_TEMPLATE):
+        modes.discard(Mode.DRA)
     if Mode.DRA in modes:
-        every = {
-            "deviceClassName": vendor_profiles()[vendor].driver,
-            "allocationMode": "All",
-            "adminAccess": True,
-            "tolerations": [
-                {"operator": "Exists", "effect": effect} for effect in ("NoSchedule", "NoExecute")
-            ],
-        }
-        claim = {
-            "metadata": {"labels": MANAGED_BY},
-            "spec": {"devices": {"requests": [{"name": "gpu", "exactly": every}]}},
-        }
-        yield kinds.RESOURCE_CLAIM_TEMPLATE.manifest(name, namespace, claim)
+        yield kinds.RESOURCE_CLAIM_TEMPLATE.manifest(name, namespace, _claim_on_every_gpu(vendor))
     for mode in sorted(modes):
-        selector = exporter_labels(daemon) | {MODE_LABEL: mode.value}
-        metadata = {"labels": selector, "annotations": _annotations(snapshot, daemon, f"{name}-{mode}")}
+        selector = exporter_labels(exporter) | {MODE_LABEL: mode.value}
+        metadata = {"labels": selector, "annotations": _annotations(snapshot, exporter, f"{name}-{mode}")}
         spec = {
             "selector": {"matchLabels": selector},
             "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": "10%"}},
-            "template": {"metadata": metadata, "spec": _pod(snapshot, vendor, daemon, mode)},
+            "template": {"metadata": metadata, "spec": _pod(snapshot, vendor, exporter, mode)},
         }
-        yield kinds.DAEMON_SET.manifest(f"{name}-{mode}", namespace, spec, exporter_labels(daemon))
+        yield kinds.DAEMON_SET.manifest(f"{name}-{mode}", namespace, spec, exporter_labels(exporter))
 
 
-def _annotations(snapshot: Snapshot, daemon: VendorExporter, name: str) -> dict[str, str]:
-    """It reads its configuration and credentials only at start, so a change to either rolls its pods."""
-    stored = next(
-        (i for i in snapshot.managed.get(kinds.DAEMON_SET, ()) if i["metadata"]["name"] == name), None
-    )
-    before = stored["spec"]["template"]["metadata"].get("annotations", {}) if stored else {}
-    found = {key: value for key, value in before.items() if key == RESTARTED_AT}
-    if config := _config(snapshot, daemon):
-        found[daemon.config_annotation] = hashlib.sha256(config.encode()).hexdigest()
-    used = [snapshot.references.get(source[:2]) for source in references.otlp_sources(snapshot.spec)]
-    if daemon.pushes_otlp and used:
-        found[f"{DOMAIN}/credentials-versions"] = ",".join(item.version if item else "" for item in used)
-    return found
+def _claim_on_every_gpu(vendor: str) -> Json:
+    request = {
+        "deviceClassName": vendor_profiles()[vendor].driver,
+        "allocationMode": "All",
+        "adminAccess": True,
+        "tolerations": [{"operator": "Exists", "effect": effect} for effect in ("NoSchedule", "NoExecute")],
+    }
+    return {
+        "metadata": {"labels": MANAGED_BY},
+        "spec": {"devices": {"requests": [{"name": "gpu", "exactly": request}]}},
+    }
 
 
-def _pod(snapshot: Snapshot, vendor: str, daemon: VendorExporter, mode: Mode) -> Json:
-    resources, mounts, volumes = (
-        daemon.container["resources"],
-        daemon.container["volumeMounts"],
-        daemon.volumes,
-    )
-    if _config(snapshot, daemon):
-        source = daemon.settings.config_map_override or exporter_name(daemon)
-        mounts = [*mounts, {"name": "config", "mountPath": daemon.config_folder, "readOnly": True}]
-        volumes = [*volumes, {"name": "config", "configMap": {"name": source}}]
-    by_claim = {"claims": [{"name": _CLAIM}]}
-    container = daemon.container | {
-        "name": daemon.name,
-        "image": daemon.settings.image,
-        "resources": resources
-        | (by_claim if mode is Mode.DRA else {"limits": resources["limits"] | {daemon.resource: "1"}}),
+def _annotations(snapshot: Snapshot, exporter: VendorExporter, daemon_set_name: str) -> dict[str, str]:
+    """An exporter reads its configuration and credentials only at start, so a change must roll its pods."""
+    annotations = restart_annotation(snapshot.daemon_set(daemon_set_name))
+    config = _config(snapshot, exporter)
+    if config:
+        annotations[exporter.config_annotation] = hashlib.sha256(config.encode()).hexdigest()
+    used = [snapshot.references.get((kind, name)) for kind, name, _ in references.otlp_sources(snapshot.spec)]
+    if exporter.pushes_otlp and used:
+        annotations[f"{DOMAIN}/credentials-versions"] = ",".join(
+            item.version if item else "" for item in used
+        )
+    return annotations
+
+
+def _pod(snapshot: Snapshot, vendor: str, exporter: VendorExporter, mode: Mode) -> Json:
+    mounts = list(exporter.container["volumeMounts"])
+    volumes = list(exporter.volumes)
+    if _config(snapshot, exporter):
+        config_map = exporter.settings.config_map_override or exporter_name(exporter)
+        mounts.append({"name": "config", "mountPath": exporter.config_folder, "readOnly": True})
+        volumes.append({"name": "config", "configMap": {"name": config_map}})
+
+    resources = dict(exporter.container["resources"])
+    claims = []
+    if mode is Mode.DRA:
+        resources["claims"] = [{"name": _CLAIM}]
+        claims.append({"name": _CLAIM, "resourceClaimTemplateName": exporter_name(exporter)})
+    else:
+        resources["limits"] = resources["limits"] | {exporter.resource: "1"}
+
+    container = exporter.container | {
+        "name": exporter.name,
+        "image": exporter.settings.image,
+        "resources": resources,
         "volumeMounts": mounts,
     }
-    if daemon.loopback_port:
-        containers = [container, metrics_proxy.container(snapshot.installation, daemon)]
-        account, volumes = metrics_proxy.ACCOUNT, [*volumes, metrics_proxy.TOKEN_VOLUME]
+    if exporter.loopback_port:
+        account = metrics_proxy.ACCOUNT
+        containers = [container, metrics_proxy.container(snapshot.installation, exporter)]
+        volumes.append(metrics_proxy.TOKEN_VOLUME)
     else:
-        port = {"name": METRICS_PORT_NAME, "containerPort": daemon.port}
-        containers = [
-            container | {"ports": [port], "readinessProbe": {"tcpSocket": {"port": METRICS_PORT_NAME}}}
-        ]
         account = NO_ACCESS_ACCOUNT
-    claims = [{"name": _CLAIM, "resourceClaimTemplateName": exporter_name(daemon)}]
+        container["ports"] = [{"name": METRICS_PORT_NAME, "containerPort": exporter.port}]
+        container["readinessProbe"] = {"tcpSocket": {"port": METRICS_PORT_NAME}}
+        containers = [container]
+
     agent = agent_scheduling.desired_scheduling(snapshot)
+    exporter_affinity = exporter.settings.affinity.stored() if exporter.settings.affinity else {}
     return {
         "serviceAccountName": account,
         "automountServiceAccountToken": False,
         "imagePullSecrets": pull_secrets(snapshot.spec, snapshot.installation),
         "containers": containers,
         "volumes": volumes,
-        "resourceClaims": claims if mode is Mode.DRA else [],
-        "nodeSelector": {**agent["nodeSelector"], **daemon.node_selector},
+        "resourceClaims": claims,
+        "nodeSelector": {**agent["nodeSelector"], **exporter.node_selector},
         "tolerations": agent["tolerations"],
-        "affinity": _affinity(snapshot, vendor, daemon, mode, agent["affinity"]),
+        "affinity": _affinity(
+            _node_requirements(snapshot, vendor, mode), agent["affinity"], exporter_affinity
+        ),
     }
 
 
-def _affinity(snapshot: Snapshot, vendor: str, daemon: VendorExporter, mode: Mode, agents: Json) -> Json:
-    """Its own, and only where an agent is in that mode and has found such a GPU."""
-    usual, own = mode is snapshot.spec.resource_registration, daemon.settings.affinity
-    values = [other.value for other in Mode if (other is mode) != usual]
-    needs: list[Json] = [{"key": MODE_LABEL, "operator": "NotIn" if usual else "In", "values": values}]
-    needs += [{"key": f"{DOMAIN}/{vendor}.count", "operator": "Exists"}] * snapshot.spec.inventory.node_labels
-    # It has the driver open, so it leaves a node whose driver is to be replaced.
-    needs += [
-        {"key": key, "operator": "DoesNotExist"}
-        for key in (maintenance_mode_label(vendor), DRIVER_LOADING_LABEL)
+def _node_requirements(snapshot: Snapshot, vendor: str, mode: Mode) -> list[Json]:
+    """Select the nodes that are in that mode, and whose agent has found a GPU of the vendor."""
+    requirements: list[Json] = []
+    if mode is snapshot.spec.resource_registration:
+        other_modes = [other.value for other in Mode if other is not mode]
+        requirements.append({"key": MODE_LABEL, "operator": "NotIn", "values": other_modes})
+    else:
+        requirements.append({"key": MODE_LABEL, "operator": "In", "values": [mode.value]})
+    if snapshot.spec.inventory.node_labels:
+        requirements.append({"key": f"{DOMAIN}/{vendor}.count", "operator": "Exists"})
+    # The exporter holds the driver open, so it has to leave a node whose driver is about to be replaced.
+    for key in (maintenance_mode_label(vendor), DRIVER_LOADING_LABEL):
+        requirements.append({"key": key, "operator": "DoesNotExist"})
+    return requirements
+
+
+def _affinity(requirements: list[Json], agent_affinity: Json, exporter_affinity: Json) -> Json:
+    """Return the exporter's affinity, narrowed to the nodes that also meet the agent's and `requirements`."""
+    # A node needs to match only one term of a list. To require several lists, their terms are multiplied out.
+    term_lists = [
+        [{"matchExpressions": requirements}],
+        required_node_terms(agent_affinity),
+        required_node_terms(exporter_affinity),
     ]
-    affinity = own.stored() if own else {}
-    choices = [[{"matchExpressions": needs}], *filter(None, map(required_node_terms, (agents, affinity)))]
-    terms = [
-        {
-            key: [need for term in some for need in term.get(key, ())]
-            for key in ("matchExpressions", "matchFields")
-        }
-        for some in product(*choices)
-    ]
+    terms = []
+    for combination in product(*filter(None, term_lists)):
+        merged: Json = {"matchExpressions": [], "matchFields": []}
+        for term in combination:
+            for key in merged:
+                merged[key] += term.get(key, ())
+        terms.append(merged)
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-    return affinity | {"nodeAffinity": affinity.get("nodeAffinity", {}) | required}
+    return exporter_affinity | {"nodeAffinity": exporter_affinity.get("nodeAffinity", {}) | required}
 
 
 COMPONENT = Component(

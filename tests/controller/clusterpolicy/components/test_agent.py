@@ -144,7 +144,7 @@ def test_the_rule_goes_into_our_namespace_where_nfds_are_namespaced():
     name = "nodefeaturerules.nfd.k8s-sigs.io"
     definitions = {name: CrdView(name, 1, True, True, frozenset())}
     (rule,) = nfd.plan(
-        snapshot(spec(useNFDLabeling=True, vendors=["nvidia"]), definitions=definitions)
+        snapshot(spec(useNFDLabeling=True, vendors=["nvidia"]), crds=definitions)
     ).objects
     assert rule["metadata"]["namespace"] == "gpuyard"
     assert [entry["name"] for entry in rule["spec"]["rules"]] == ["gpuyard.pci", "nvidia.pci"]

@@ -46,7 +46,7 @@ def test_they_are_off_by_default_and_then_take_their_names_from_the_agent():
     both = xpu(dcgmExporter={"image": "dcgm"}, metrics={"xpuNames": True})
     assert (xpu().without_vendor_metrics, both.without_vendor_metrics) == (["intel"], ["nvidia"])
     only_otlp = spec(resourceMonitoring=True, xpu={"otlp": OTLP, "logLevel": 2})
-    assert (only_otlp.gateway.protocol, ignored_fields(only_otlp, ["dra"])) == ("grpc", {})
+    assert (only_otlp.effective_otlp.protocol, ignored_fields(only_otlp, ["dra"])) == ("grpc", {})
 
 
 @pytest.mark.parametrize(
