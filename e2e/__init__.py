@@ -1,1 +1,1 @@
-"""A throw-away Kubernetes, and the demo and benchmark that run on it."""
+"""A throw-away Kubernetes cluster, and the suites, benchmarks and demo that run on it."""

@@ -1,4 +1,4 @@
-"""`make demo`: pods get simulated GPUs on a real cluster."""
+"""`make demo`: installs gpuyard on a throw-away cluster, and runs pods that get simulated GPUs."""
 
 import shlex
 import time
@@ -17,7 +17,7 @@ from gpuyard.api.errors import GpuyardError
 
 GPUS = "h100:4,l4:1,flex170:2,b60:1"
 SEED = "demo"
-"""Gives the serial that examples/by-serial.yaml asks for."""
+"""This seed gives a GPU the serial that examples/by-serial.yaml asks for."""
 
 _PODS = ("nvidia-gpu", "intel-gpu", "by-serial")
 _KEPT = programs.PROJECT / "build/demo"
@@ -32,7 +32,8 @@ def demo(*, keep: bool) -> None:
 
     if keep and _KEPT.exists():
         raise GpuyardError(f"a demo cluster is still in {_KEPT.resolve()}; remove it with `make down`")
-    if not (reason := why_no_namespaces()):
+    reason = why_no_namespaces()
+    if not reason:
         step("Building the image")
         product_image.archive()
     step("Starting etcd, the API server, the scheduler and the controller manager")
@@ -70,6 +71,7 @@ def demo(*, keep: bool) -> None:
 
 
 def down() -> None:
+    """Remove the cluster that `make demo KEEP=1` has left."""
     if _KEPT.exists():
         remove(_KEPT.resolve())
     print("Removed the demo cluster." if _KEPT.is_symlink() else "No demo cluster is up.")
@@ -78,13 +80,13 @@ def down() -> None:
 
 
 def device_listing(cluster: Cluster, pod: str) -> str:
-    """What an example's pod prints; `sort` makes it one write."""
+    """Return the device nodes that an example's pod prints. Its `sort` makes them one write to the log."""
     until(f"{pod} to run", lambda: cluster.api.get(pod)["status"]["phase"] == "Running")
     return until(f"{pod} to list its devices", lambda: cluster.api.send("GET", f"{pod}/log").text)
 
 
 def _install(cluster: Cluster, node: Node, host: Path) -> Agent | None:
-    """Returns the agent if it could not run in its pod."""
+    """Install the chart. Where no pod can run, start the daemons as processes and return the agent."""
     if isinstance(node, KubeletNode):
         node.ctr("images", "import", product_image.archive())
         cluster.install_chart(f"--set=agent.hostRoot={host}")
@@ -93,12 +95,13 @@ def _install(cluster: Cluster, node: Node, host: Path) -> Agent | None:
         return None
     cluster.install_chart("--set=controller.replicas=0")
     Controller(cluster).logged("made", kind="DeviceClass")
-    token = cluster.token(bound_to={"apiVersion": "v1", "kind": "Node", "name": node.name})
+    token = cluster.node_token(node.name)
     return Agent(node, host, cluster.write_kubeconfig("agent", token))
 
 
 def _show(cluster: Cluster, agent: Agent | None, name: str) -> None:
-    api, pod = cluster.api, f"{pods('default')}/{name}"
+    api = cluster.api
+    pod = f"{pods('default')}/{name}"
     until(f"{name} to be scheduled", lambda: api.get(pod)["spec"].get("nodeName"))
     claim = api.get(
         f"{claims('default')}/{api.get(pod)['status']['resourceClaimStatuses'][0]['resourceClaimName']}"
@@ -122,7 +125,7 @@ def _keep(cluster: Cluster, host: Path) -> None:
     cluster.keep()
     _KEPT.unlink(missing_ok=True)
     _KEPT.symlink_to(cluster.folder)
-    # Variables, since kubectl takes no flag before a plugin's name.
+    # These are environment variables because kubectl takes no flag before a plugin's name.
     kubectl = [
         "env",
         f"KUBECONFIG={cluster.kubeconfig}",

@@ -1,0 +1,1 @@
+"""Scripts for maintainers. The Makefile runs each as `python -m hack.NAME`."""

@@ -136,13 +136,18 @@ def _dashboard(name: str, title: str, panels: Sequence[Panel], variables: Mappin
         | {"query": f"label_values({metric}, {label})"}
         for label, metric in variables.items()
     ]
-    placed, x, y, tallest = [], 0, 0, 0
+    placed = []
+    x = 0
+    y = 0
+    tallest = 0
     for number, panel in enumerate(panels, 1):
         width, height = _SIZES[panel.kind]
         if x + width > 24:
-            x, y = 0, y + tallest
+            x = 0
+            y = y + tallest
         placed.append(_panel(panel) | {"id": number, "gridPos": {"x": x, "y": y, "w": width, "h": height}})
-        x, tallest = x + width, height
+        x = x + width
+        tallest = height
     return {
         "uid": f"gpuyard-{name}",
         "title": f"gpuyard: {title}",

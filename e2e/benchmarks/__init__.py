@@ -1,0 +1,1 @@
+"""`make bench`: each `bench_` module measures one part, and `report` prints the results."""

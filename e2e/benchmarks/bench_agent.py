@@ -88,12 +88,14 @@ def _measure_repairs(cluster: Cluster, node: Node) -> Figures:
 
 def _gap_ms(cluster: Cluster, node: Node, wipe: Callable[[], None]) -> float:
     """From the last sight of the old slice to the first of the new one, so never too short."""
-    old, last_seen = _our_slice(cluster, node), time.perf_counter()
+    old = _our_slice(cluster, node)
+    last_seen = time.perf_counter()
     wipe()
 
     def replaced() -> bool:
         nonlocal last_seen
-        asked, uid = time.perf_counter(), _our_slice(cluster, node)
+        asked = time.perf_counter()
+        uid = _our_slice(cluster, node)
         last_seen = asked if uid == old else last_seen
         return uid not in (old, None)
 
@@ -153,9 +155,12 @@ class _Trial:
 
     def take_turn(self, first: int, size: int) -> None:
         for start in range(first, first + _TURN, size):
-            batch, began = self._claims[start : start + size], time.perf_counter()
-            prepared, middle = self._plugin.prepare(*batch), time.perf_counter()
-            unprepared, ended = self._plugin.unprepare(*batch), time.perf_counter()
+            batch = self._claims[start : start + size]
+            began = time.perf_counter()
+            prepared = self._plugin.prepare(*batch)
+            middle = time.perf_counter()
+            unprepared = self._plugin.unprepare(*batch)
+            ended = time.perf_counter()
             for uid in (claim["uid"] for claim in batch):
                 if not prepared[uid].devices or unprepared[uid].error:
                     raise GpuyardError(f"a call failed: {prepared[uid].error or unprepared[uid].error}")

@@ -24,8 +24,11 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
         until("every GPU to be counted", lambda: cluster.api.get(_POLICY)["status"].get("gpus") == NODES * 8)
         for number in range(runs):
             landed = _change_ms(cluster.api, ["nvidia", "intel"][: 1 + number % 2])
-            until("the last write", lambda: not cluster.audit.writes(ACCOUNT, 1))
-            yield {"policy_change_ms": landed, "idle_writes": cluster.audit.writes(ACCOUNT, IDLE_SECONDS)}
+            until("the last write", lambda: not cluster.audit.count_writes(ACCOUNT, 1))
+            yield {
+                "policy_change_ms": landed,
+                "idle_writes": cluster.audit.count_writes(ACCOUNT, IDLE_SECONDS),
+            }
 
 
 def _add_node(api: KubeApi, name: str) -> None:

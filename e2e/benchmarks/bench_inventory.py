@@ -35,14 +35,18 @@ ROWS = 1_000_000
 
 _POLICY = f"{POLICIES}/default"
 _QUERIES = 20
-_START, _TURN_SECONDS, _MONTH = time.time() - 300 * 86400, 40_000, 30 * 86400
+_START = time.time() - 300 * 86400
+_TURN_SECONDS = 40_000
+_MONTH = 30 * 86400
 
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
     """All of it with the large history in place."""
     with Cluster(blank=True) as cluster, cluster.space.network():
         cluster.install_chart("--set=controller.replicas=0")
-        postgres, s3, receiver = Postgres(cluster.space), SeaweedFS(cluster.space), HttpReceiver()
+        postgres = Postgres(cluster.space)
+        s3 = SeaweedFS(cluster.space)
+        receiver = HttpReceiver()
         s3.client.create_bucket(Bucket="bench")
         database = Database(folder := cluster.folder / "history")
         _fill(database, uid := cluster.api.get("/api/v1/namespaces/kube-system")["metadata"]["uid"])
@@ -119,7 +123,8 @@ def _backlog_ms(
     cluster: Cluster, postgres: Postgres, database: Database, uid: str, exporters: list[Json], number: int
 ) -> float:
     """From naming an exporter that has a backlog until the table has it all."""
-    name, now = f"backlog-{number}", time.time()
+    name = f"backlog-{number}"
+    now = time.time()
     serials = [[("", f"{node}-{gpu}") for gpu in range(8)] for node in range(RECORDS // 8)]
     with database.transaction() as db:
         enqueue(
@@ -139,7 +144,8 @@ def _backlog_ms(
 
 
 def _query_ms(controller: Controller) -> dict[str, float]:
-    chance, figures = random.Random(), {}
+    chance = random.Random()
+    figures = {}
     for key, path, expected in (("find_ms", "/v1/find", 1), ("history_ms", "/v1/history", ROWS // GPUS)):
         times = []
         for gpu in chance.sample(range(GPUS), _QUERIES):
@@ -147,7 +153,8 @@ def _query_ms(controller: Controller) -> dict[str, float]:
             times.append(answer.elapsed.total_seconds() * 1e3)
             assert len(next(iter(answer.json().values()))) == expected
         figures[key] = statistics.median(times)
-    port, began = controller.url("history").rpartition(":")[2], time.perf_counter()
+    port = controller.url("history").rpartition(":")[2]
+    began = time.perf_counter()
     programs.run(GPUYARD.with_name("kubectl-gpu"), "history", _card(0)["serial"], f"--local-port={port}")
     return figures | {"command_ms": (time.perf_counter() - began) * 1e3}
 
@@ -167,7 +174,8 @@ def _usage_ms(controller: Controller) -> float:
 def _add_busy_hours(database: Database, cluster: str) -> None:
     """For the month that is asked about. Its nodes have gone since."""
     for node in range(GPUS // 8):
-        here, rows = {"cluster": cluster, "node": f"old-{node}"}, []
+        here = {"cluster": cluster, "node": f"old-{node}"}
+        rows = []
         for offset in range(400 * _TURN_SECONDS, 400 * _TURN_SECONDS + _MONTH, HOUR):
             gpus = range(node * 8, node * 8 + 8)
             tallies = [
@@ -205,10 +213,8 @@ def _fill(database: Database, cluster: str) -> None:
         rows = []
         for gpu in range(GPUS):
             pod = {"pod": _pod(gpu, turn), "podUID": chance.randbytes(18).hex()} if turn else {}
-            data, started = (
-                _card(gpu) | pod | {"model": "NVIDIA H100 80GB HBM3"},
-                _START + turn * _TURN_SECONDS,
-            )
+            data = _card(gpu) | pod | {"model": "NVIDIA H100 80GB HBM3"}
+            started = _START + turn * _TURN_SECONDS
             rows.append(
                 {
                     "id": chance.randbytes(16).hex(),

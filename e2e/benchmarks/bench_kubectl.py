@@ -51,7 +51,8 @@ def fill(cluster: Cluster) -> None:
 
 
 def _run_ms(cluster: Cluster, words: str, expected: str) -> float:
-    env, began = programs.environment() | {"KUBECONFIG": str(cluster.kubeconfig)}, time.perf_counter()
+    env = programs.environment() | {"KUBECONFIG": str(cluster.kubeconfig)}
+    began = time.perf_counter()
     done = subprocess.run(
         [GPUYARD.with_name("kubectl-gpu"), *words.split()], env=env, capture_output=True, text=True
     )

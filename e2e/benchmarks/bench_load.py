@@ -25,14 +25,17 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
 
 def _measure() -> dict[str, float]:
     with Cluster(blank=True) as cluster:
-        api, node = cluster.api, cluster.add_kubelet_node()
+        api = cluster.api
+        node = cluster.add_kubelet_node()
         cluster.install_chart("--set=controller.replicas=0", "--set=policy.spec.nodeSelector.no=node")
         Controller(cluster).wait_ready()
 
         def asked(seconds: float = _SETTLING_SECONDS) -> Counter[str]:
             time.sleep(seconds)
-            own = [request for request in cluster.audit.news() if request.account == "gpuyard-agent"]
-            return Counter("watches" if r.verb == "watch" else "writes" if r.stores else "reads" for r in own)
+            own = [request for request in cluster.audit.read_new() if request.account == "gpuyard-agent"]
+            return Counter(
+                "watches" if r.verb == "watch" else "writes" if r.is_write else "reads" for r in own
+            )
 
         host = SimulatedHost.create(node.folder / "host", models.machine(f"h100:{GPUS}", "load"))
         token = cluster.token(bound_to={"apiVersion": "v1", "kind": "Node", "name": node.name})
@@ -53,7 +56,8 @@ def _measure() -> dict[str, float]:
         }
         api.create(pods("default"), {"metadata": {"name": "job"}, "spec": spec})
         until("the pod", lambda: api.get(f"{pods('default')}/job")["status"]["phase"] == "Running")
-        pod, idle = asked(), asked(IDLE_SECONDS)
+        pod = asked()
+        idle = asked(IDLE_SECONDS)
         api.delete(pods("default"))
         until("the pod to go", lambda: not api.get(pods("default"))["items"])
         pod += asked(_SETTLING_SECONDS * 2)

@@ -51,7 +51,8 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
 
 async def _roll(kubeconfig: str, revision: str) -> float:
     async with aclosing(await Client.connect(kubeconfig, 10)) as client:
-        steps, began = _Ready(), time.perf_counter()
+        steps = _Ready()
+        began = time.perf_counter()
         engine = MaintenanceStateMachine(client, DisruptionBudget(client, "gpuyard"), steps, lambda *_: None)
         while True:
             nodes = {

@@ -37,13 +37,16 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
             began = time.perf_counter()
             agent = Agent(node, host.root, cluster.agent_kubeconfig, "--mig-on-demand")
             until("every slice", lambda: len(cluster.api.slices(node.name)) == GPUS, longest_pause=0.1)
-            published, slices, times = time.perf_counter() - began, cluster.api.slices(node.name), []
+            published = time.perf_counter() - began
+            slices = cluster.api.slices(node.name)
+            times = []
             gets = []
             for number in range(_CLAIMS):
                 device = slices[number % GPUS]["spec"]["devices"][1 + number % 25]["name"]
                 result = {"request": "gpu", "driver": DRIVER, "pool": node.name, "device": device}
                 claim = cluster.api.allocate("default", f"claim-{run}-{number}", [result])
-                plugin, began = agent.plugin(DRIVER), time.perf_counter()
+                plugin = agent.plugin(DRIVER)
+                began = time.perf_counter()
                 if error := plugin.prepare(claim)[claim["uid"]].error:
                     raise GpuyardError(error)
                 times.append(time.perf_counter() - began)
@@ -60,7 +63,8 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
 
 async def _driver_seconds(root: Path) -> float:
     """The NVML calls of one such prepare, with nothing around them."""
-    adapter, times = NvidiaBackend(host := Host(root)), []
+    adapter = NvidiaBackend(host := Host(root))
+    times = []
     gpu = (await adapter.scan())[0]
     assert gpu.partitioning
     await (worker := Worker(host, find_driver(host).nvml, {}, {})).open()

@@ -78,7 +78,9 @@ def _seconds_to_start(cluster: Cluster, node: KubeletNode, name: str, with_gpu: 
         cluster.api.create(claims(_NAMESPACE), {"metadata": {"name": name}, "spec": wanted})
         spec["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
         container["resources"] = {"claims": [{"name": "gpu"}]}
-    began, path, stamp = time.time(), f"{pods(_NAMESPACE)}/{name}", node.folder / name
+    began = time.time()
+    path = f"{pods(_NAMESPACE)}/{name}"
+    stamp = node.folder / name
     cluster.api.create(pods(_NAMESPACE), {"metadata": {"name": name}, "spec": spec})
     until(f"{name} to start", stamp.exists)
     seconds = stamp.stat().st_mtime - began

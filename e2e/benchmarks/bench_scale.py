@@ -27,8 +27,10 @@ from gpuyard.simulator import models
 from gpuyard.simulator.host import SimulatedHost
 
 SIZES = (100, 1000)
-PLAIN_PODS, FURTHER_PODS = 20_000, 5_000
-CHURN_PER_SECOND, CHURNING = 2, 40
+PLAIN_PODS = 20_000
+FURTHER_PODS = 5_000
+CHURN_PER_SECOND = 2
+CHURNING = 40
 CHANGES = 9
 WATCHED_SECONDS = 30
 
@@ -48,7 +50,8 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
 
 def measure_fleet(nodes: int) -> dict[str, float]:
     with Cluster(blank=True) as cluster, cluster.space.network():
-        api, (port,) = cluster.api, free_ports(1)
+        api = cluster.api
+        (port,) = free_ports(1)
         cluster.install_accounts()
         replicas = FakeFleet(cluster)
         run_in_threads(partial(replicas.add, port=port), range(nodes))
@@ -58,7 +61,8 @@ def measure_fleet(nodes: int) -> dict[str, float]:
         _ask_for_everything(api)
         with _journals(replicas, port) as read:
             with _churn(api):
-                began, controller = time.monotonic(), Controller(cluster)
+                began = time.monotonic()
+                controller = Controller(cluster)
                 until("every journal", lambda: len(read) == nodes, _LONG)
                 _wait_until_right(cluster, nodes)
                 pid = controller.process.pid
@@ -67,12 +71,12 @@ def measure_fleet(nodes: int) -> dict[str, float]:
                 figures["churn_millicores"] = _millicores(pid)
                 figures |= _changes_ms(api, nodes)
                 figures["peak_mib"] = peak_mib(pid)
-            until("the last write", lambda: not cluster.audit.writes(ACCOUNT, 5), _LONG)
+            until("the last write", lambda: not cluster.audit.count_writes(ACCOUNT, 5), _LONG)
             controller.process.stop()
             read.clear()
             controller = Controller(cluster)
             until("every journal", lambda: len(read) == nodes, _LONG)
-            figures["warm_writes"] = cluster.audit.writes(ACCOUNT, WATCHED_SECONDS)
+            figures["warm_writes"] = cluster.audit.count_writes(ACCOUNT, WATCHED_SECONDS)
             return figures | _growth_mib(cluster, controller, nodes)
 
 
@@ -109,11 +113,12 @@ def _ask_for_everything(api: KubeApi) -> None:
 
 def _wait_until_right(cluster: Cluster, nodes: int) -> None:
     """The audit log says when to look, since one look at every object costs the server seconds."""
-    api, written = cluster.api, 0
+    api = cluster.api
+    written = 0
 
     def all_written() -> bool:
         nonlocal written
-        written += sum(own.resource == "physicalgpus/status" for own in cluster.audit.news())
+        written += sum(own.resource == "physicalgpus/status" for own in cluster.audit.read_new())
         return written >= nodes * GPUS
 
     until("as many writes as GPUs", all_written, _LONG)
@@ -140,7 +145,8 @@ def _changes_ms(api: KubeApi, nodes: int) -> dict[str, float]:
         return (time.perf_counter() - began) * 1e3
 
     def of_node(number: int) -> tuple[float, float, float]:
-        node, card = f"/api/v1/nodes/node-{number}", f"{PHYSICAL_GPUS}/node-{number}-0000-18-00-0"
+        node = f"/api/v1/nodes/node-{number}"
+        card = f"{PHYSICAL_GPUS}/node-{number}-0000-18-00-0"
         conditions = [
             own | {"status": "False", "reason": "Xid"} if own["type"] == "HardwareHealthy" else own
             for own in api.get(card)["status"]["conditions"]
@@ -216,7 +222,8 @@ def _churn(api: KubeApi) -> Iterator[None]:
             if stop.wait(1 / CHURN_PER_SECOND):
                 return
 
-    (thread := Thread(target=churn)).start()
+    thread = Thread(target=churn)
+    thread.start()
     try:
         yield
         assert thread.is_alive()
@@ -241,10 +248,12 @@ def _journals(replicas: FakeFleet, port: int) -> Iterator[set[str]]:
         return web.json_response(page)
 
     (app := web.Application()).router.add_get(journal.PATH, answer)
-    loop, runner = asyncio.new_event_loop(), web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, backlog=2048).start())
-    (thread := Thread(target=loop.run_forever)).start()
+    thread = Thread(target=loop.run_forever)
+    thread.start()
     try:
         yield read
     finally:

@@ -48,7 +48,8 @@ class FakeFleet:
 
     def add(self, number: int, port: int = 1, **status: str) -> None:
         """Its journal is said to be at that port of loopback. `status` is added to its PhysicalGPUs'."""
-        api, name = self._api, f"node-{number}"
+        api = self._api
+        name = f"node-{number}"
         ready = {"conditions": [{"type": "Ready", "status": "True"}]}
         ready["addresses"] = [{"type": "InternalIP", "address": "127.0.0.1"}]
         metadata = {"name": name, "labels": {"kubernetes.io/os": "linux"}}
@@ -60,7 +61,8 @@ class FakeFleet:
         api.create(SLICES, _new(published))
         for card in cards:
             card["metadata"]["annotations"][PORT_ANNOTATION] = str(port)
-            path = f"{PHYSICAL_GPUS}/{api.create(PHYSICAL_GPUS, _new(card) | {'status': {}})['metadata']['name']}"
+            created = api.create(PHYSICAL_GPUS, _new(card) | {"status": {}})
+            path = f"{PHYSICAL_GPUS}/{created['metadata']['name']}"
             api.patch(f"{path}/status", {"status": card["status"] | status})
         results = [
             {"request": "gpu", "driver": DRIVER, "pool": name, "device": own["name"]}

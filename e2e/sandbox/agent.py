@@ -1,4 +1,4 @@
-"""A `gpuyard agent` process on one of the sandbox's nodes."""
+"""Runs a `gpuyard agent` process on one of the sandbox's nodes."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,6 +34,7 @@ class Agent(Daemon):
         )
 
     def plugin(self, driver: str) -> DraClient:
+        """Return a client for the agent's DRA socket of that driver, once the agent serves it."""
         if driver not in self._plugins:
             self._plugins[driver] = DraClient(Path(self.logged("serving DRA", driver=driver)["socket"]))
         return self._plugins[driver]

@@ -15,7 +15,10 @@ _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 def unpack(
     packages: Sequence[str], folder: Path, *, with_dependencies: bool = False, suite: str | None = None
 ) -> None:
-    """A `suite` that is named is read with its non-free parts."""
+    """Download `packages` and unpack them into `folder`.
+
+    If `suite` names a Debian release, they come from that one, including its non-free components.
+    """
     if not shutil.which("apt-get"):
         raise GpuyardError("the sandbox gets containerd and etcd with apt-get: use Debian 12 or later")
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
@@ -46,7 +49,7 @@ def unpack(
 
 
 def _source(suite: str | None) -> str | None:
-    """The line for sources.list, on this machine's own mirror. None means the machine's own sources."""
+    """Return a line for sources.list on this machine's own mirror, or None to use the machine's sources."""
     installed = platform.freedesktop_os_release().get("VERSION_CODENAME")
     if not suite and installed != "bookworm":
         return None
@@ -57,6 +60,6 @@ def _source(suite: str | None) -> str | None:
     if not mirrors:
         raise GpuyardError("apt has no source for Debian's main archive")
     mirror = next((mirror for mirror in mirrors if "debian" in mirror), mirrors[0])
-    # Debian 12's containerd has no CDI, but Debian 13's runs on it.
-    parts = f"{suite} main contrib non-free" if suite else "trixie main"
-    return f"deb [signed-by={_KEYRING}] {mirror} {parts}\n"
+    # Debian 12's containerd has no CDI support, but Debian 13's binary runs on Debian 12.
+    components = f"{suite} main contrib non-free" if suite else "trixie main"
+    return f"deb [signed-by={_KEYRING}] {mirror} {components}\n"

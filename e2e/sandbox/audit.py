@@ -1,4 +1,4 @@
-"""What the chart's accounts have asked of the API server, by its own audit log."""
+"""Reads the API server's audit log, to see which requests the chart's service accounts have made."""
 
 import json
 import time
@@ -6,19 +6,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from e2e.sandbox.chart import NAMESPACE
+from e2e.sandbox.kubeapi import Json
 
-_LOG, _POLICY = "audit.log", "audit.json"
+_LOG = "audit.log"
+_POLICY = "audit.json"
 
 
 class Request(NamedTuple):
     account: str
     verb: str
     resource: str
-    """With any subresource."""
-    stores: bool
+    """It includes any subresource, as in `pods/eviction`."""
+    is_write: bool
+    """Whether the request stores anything. Reviews, token requests and dry runs do not."""
 
 
 def flags(folder: Path) -> tuple[str, ...]:
+    """Write the audit policy into `folder`, and return the API server's flags for it."""
     rule = {"level": "Metadata", "userGroups": [f"system:serviceaccounts:{NAMESPACE}"]}
     policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"]}
     (folder / _POLICY).write_text(json.dumps(policy | {"rules": [rule]}))
@@ -27,29 +31,40 @@ def flags(folder: Path) -> tuple[str, ...]:
 
 class AuditLog:
     def __init__(self, folder: Path) -> None:
-        self._path, self._read = folder / _LOG, 0
+        self._path = folder / _LOG
+        self._offset = 0
 
-    def writes(self, account: str, seconds: float) -> int:
-        """Since the last look, and for that much longer. Renewals of a Lease are left out."""
+    def count_writes(self, account: str, seconds: float) -> int:
+        """Wait that long, and count the account's writes since the last read, apart from Lease renewals."""
         time.sleep(seconds)
-        return sum(own.account == account and own.stores and own.resource != "leases" for own in self.news())
+        return sum(
+            request.account == account and request.is_write and request.resource != "leases"
+            for request in self.read_new()
+        )
 
-    def news(self) -> list[Request]:
-        """Since the last call. A watch counts when it begins."""
+    def read_new(self) -> list[Request]:
+        """Return the requests since the last read. A watch counts when it begins."""
         with self._path.open("rb") as log:
-            log.seek(self._read)
+            log.seek(self._offset)
             *lines, unfinished = log.read().split(b"\n")
-            self._read = log.tell() - len(unfinished)
-        return [
-            Request(
-                event["user"]["username"].rpartition(":")[2],
-                event["verb"],
-                resource := "/".join(about[key] for key in ("resource", "subresource") if key in about),
-                event["verb"] not in ("get", "list", "watch")
-                and not resource.endswith(("reviews", "/token"))
-                and "dryRun" not in event["requestURI"],
-            )
-            for event in map(json.loads, lines)
-            if (about := event.get("objectRef"))
-            and (event["stage"] == "ResponseStarted") == (event["verb"] == "watch")
-        ]
+            self._offset = log.tell() - len(unfinished)
+        return [_request(event) for event in map(json.loads, lines) if _counts(event)]
+
+
+def _counts(event: Json) -> bool:
+    """A watch is logged twice, when it starts and when it ends. Any other request is logged at its end."""
+    if not event.get("objectRef"):
+        return False
+    is_start = event["stage"] == "ResponseStarted"
+    return bool(is_start if event["verb"] == "watch" else not is_start)
+
+
+def _request(event: Json) -> Request:
+    target = event["objectRef"]
+    resource = "/".join(target[key] for key in ("resource", "subresource") if key in target)
+    is_write = (
+        event["verb"] not in ("get", "list", "watch")
+        and not resource.endswith(("reviews", "/token"))
+        and "dryRun" not in event["requestURI"]
+    )
+    return Request(event["user"]["username"].rpartition(":")[2], event["verb"], resource, is_write)

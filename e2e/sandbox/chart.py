@@ -1,4 +1,4 @@
-"""The project's Helm chart."""
+"""Locates and renders the project's Helm chart."""
 
 from e2e.sandbox import programs
 
@@ -9,5 +9,6 @@ WITH_HOOKS = "--api-versions=batch/v1/Job"
 
 
 def render(*flags: str) -> str:
+    """Return the output of `helm template` with these flags."""
     fixed = (f"--namespace={NAMESPACE}", "--kube-version=1.34.3")
     return programs.run("helm", "template", "gpuyard", CHART, *fixed, *flags)

@@ -1,10 +1,12 @@
-"""A real control plane, to which nodes are added. Closing it leaves nothing behind."""
+"""Runs a real control plane, to which nodes can be added. Closing it leaves nothing on the machine."""
 
 import json
 import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -37,18 +39,29 @@ from gpuyard.kube.conditions import is_condition_true
 from gpuyard.vendors.registry import VENDORS
 
 MAX_KUBELETS = 8
+DRA_GATES = ("DRAPartitionableDevices", "DRAConsumableCapacity", "DRAExtendedResource", "DRADeviceTaints")
+"""The optional feature gates that gpuyard makes use of."""
 
-# Not node-lifecycle: a node with no kubelet sends no heartbeat, and must not be given up for that.
-_CONTROLLERS = [
-    f"{name}-controller"
-    for name in (
-        *("serviceaccount", "serviceaccount-token", "root-ca-certificate-publisher"),
-        *("clusterrole-aggregation", "namespace"),
-        *("garbage-collector", "pod-garbage-collector", "ttl-after-finished", "disruption"),
-        *("daemonset", "deployment", "replicaset", "job", "resourceclaim", "device-taint-eviction"),
-        *("persistentvolume-binder", "persistentvolumeclaim-protection"),
-    )
-]
+# The node-lifecycle controller is left out: a bare node sends no heartbeat, and must stay Ready all the same.
+_CONTROLLERS = (
+    "serviceaccount-controller",
+    "serviceaccount-token-controller",
+    "root-ca-certificate-publisher-controller",
+    "clusterrole-aggregation-controller",
+    "namespace-controller",
+    "garbage-collector-controller",
+    "pod-garbage-collector-controller",
+    "ttl-after-finished-controller",
+    "disruption-controller",
+    "daemonset-controller",
+    "deployment-controller",
+    "replicaset-controller",
+    "job-controller",
+    "resourceclaim-controller",
+    "device-taint-eviction-controller",
+    "persistentvolume-binder-controller",
+    "persistentvolumeclaim-protection-controller",
+)
 
 _ACCOUNT_TEMPLATES = ("accounts", "metrics-access", "mps-access", "priority-quota")
 
@@ -71,16 +84,17 @@ _ADMISSION = {
 
 
 class Cluster:
-    """Without root it runs on loopback, and its nodes can have no kubelet.
+    """etcd, the API server, the scheduler and the controller manager.
 
-    Unless it is `blank`, it has the accounts, CRDs and classes for an agent to run as a process.
+    Without root the cluster runs on loopback, and its nodes can have no kubelet. Unless it is `blank`, it
+    starts with the accounts, CRDs and DeviceClasses that an agent needs to run with no controller.
     """
 
     def __init__(self, *gates: str, dra: bool = True, blank: bool = False) -> None:
         programs.install()
         self.gates = f"--feature-gates={','.join((f'DynamicResourceAllocation={str(dra).lower()}', *gates))}"
         self._apis = "api/all=true" if dra else "resource.k8s.io/v1=false"
-        # Not under the project: socket paths are limited to 107 bytes.
+        # The folder is not under the project, because a socket's path may have only 107 bytes.
         self.folder = Path(tempfile.mkdtemp(prefix="gpuyard-", dir="/tmp"))
         self._kubelet_tokens = [secrets.token_hex(16) for _ in range(MAX_KUBELETS)]
         self._kubelets: list[KubeletNode] = []
@@ -89,7 +103,7 @@ class Cluster:
         try:
             self._start()
             if not blank:
-                self._admit_agents(dra=dra)
+                self._prepare_for_agents(dra=dra)
         except BaseException:
             remove(self.folder)
             raise
@@ -100,12 +114,14 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.api.close()
         if folder := os.environ.get("AUDIT_DIR"):
-            asked = sorted({own[:3] for own in audit.AuditLog(self.folder).news()})
+            requests = audit.AuditLog(self.folder).read_new()
+            asked = sorted({(request.account, request.verb, request.resource) for request in requests})
             Path(folder, f"{self.folder.name}.json").write_text(json.dumps(asked))
         if not self._kept:
             remove(self.folder)
 
     def keep(self) -> None:
+        """Leave the cluster running after this process has ended."""
         self._kept = True
         for space in (self.space, *(node.space for node in self._kubelets)):
             space.keep()
@@ -123,7 +139,7 @@ class Cluster:
         return BareNode(self.space, self.api, name, address)
 
     def add_node(self, bare_name: str) -> Node:
-        """One with a kubelet, or a bare one where this machine cannot run that."""
+        """Add a node with a kubelet or, where this machine cannot run one, a bare node named `bare_name`."""
         return self.add_bare_node(bare_name) if why_no_namespaces() else self.add_kubelet_node()
 
     def kubectl(self, *arguments: str | Path, input: str | None = None) -> str:
@@ -131,7 +147,10 @@ class Cluster:
         return self.space.run("kubectl", *flags, *arguments, input=input)
 
     def wait_for_crds(self, *names_or_files: str) -> None:
-        """`kubectl wait` fails at once if it sees a new CRD while its conditions are still null."""
+        """Wait until the CRDs are established.
+
+        `kubectl wait` will not do, since it fails at once on a new CRD whose conditions are still null.
+        """
 
         def are_established() -> bool:
             found = json.loads(self.kubectl("get", "--output=json", *names_or_files))
@@ -150,18 +169,23 @@ class Cluster:
         return self.helm("install", "gpuyard", chart.CHART, "--create-namespace", *flags)
 
     def install_accounts(self) -> None:
-        """The chart with no replica and no policy, for daemons that run as processes."""
+        """Install the chart with no replica and no policy, for daemons that run as processes."""
         self.install_chart(
             "--set=controller.replicas=0", "--set=policy.create=false", "--disable-openapi-validation"
         )
 
     def token(self, account: str = "gpuyard-agent", bound_to: dict[str, str] | None = None) -> str:
+        """Return a token of one of the chart's service accounts, bound to an object if one is given."""
         spec = {"expirationSeconds": 7 * 86400, "boundObjectRef": bound_to}
         path = f"/api/v1/namespaces/{chart.NAMESPACE}/serviceaccounts/{account}/token"
         return str(self.api.create(path, {"spec": spec})["status"]["token"])
 
+    def node_token(self, node_name: str) -> str:
+        """Return an agent's token that is bound to that Node, as for an agent that runs on its host."""
+        return self.token(bound_to={"apiVersion": "v1", "kind": "Node", "name": node_name})
+
     def write_kubeconfig(self, name: str, token: str, server: str | None = None) -> Path:
-        cluster = {"server": server or self.server, "certificate-authority": str(self.authority)}
+        cluster = {"server": server or self.server, "certificate-authority": str(self.ca_file)}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -170,7 +194,9 @@ class Cluster:
             "users": [{"name": name, "user": {"token": token}}],
             "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": name}}],
         }
-        (path := self.folder / f"{name}.new").write_text(json.dumps(config))
+        # A running daemon may read the file at any time, so it is replaced in one step.
+        path = self.folder / f"{name}.new"
+        path.write_text(json.dumps(config))
         return path.rename(self.folder / f"{name}.kubeconfig")
 
     def start_api_server(self) -> None:
@@ -188,16 +214,16 @@ class Cluster:
     def _start(self) -> None:
         self.space: ProcessSpace
         if why_no_namespaces():
-            self.space, address, (port, etcd, peer) = ProcessSpace(self.folder), "127.0.0.1", free_ports(3)
+            self.space = ProcessSpace(self.folder)
+            address = "127.0.0.1"
+            port, etcd, peer = free_ports(3)
         else:
-            self.space, address, (port, etcd, peer) = (
-                self._network(),
-                CONTROL_PLANE_ADDRESS,
-                (443, 2379, 2380),
-            )
+            self.space = self._create_network()
+            address = CONTROL_PLANE_ADDRESS
+            port, etcd, peer = 443, 2379, 2380
         self.server = f"https://{address}:{port}"
         admin = self._write_credentials()
-        self.api = KubeApi(self.space, self.server, self.authority, admin)
+        self.api = KubeApi(self.space, self.server, self.ca_file, admin)
         self.kubeconfig = self.write_kubeconfig("admin", admin)
         etcd_url = f"http://127.0.0.1:{etcd}"
         self.space.start(
@@ -208,23 +234,25 @@ class Cluster:
         )
         (self.folder / "admission.json").write_text(json.dumps(_ADMISSION))
         self._api_server_flags = (
-            *(self.gates, f"--etcd-servers={etcd_url}", f"--secure-port={port}"),
+            self.gates,
+            f"--etcd-servers={etcd_url}",
+            f"--secure-port={port}",
             f"--bind-address={'127.0.0.1' if why_no_namespaces() else '0.0.0.0'}",
             f"--advertise-address={CONTROL_PLANE_ADDRESS}",
-            *(
-                "--tls-cert-file=server.pem",
-                "--tls-private-key-file=server.pem",
-                "--token-auth-file=tokens.csv",
-            ),
-            *("--service-account-key-file=signing.pem", "--service-account-signing-key-file=signing.pem"),
-            *("--service-account-issuer=https://sandbox.invalid", "--service-cluster-ip-range=10.96.0.0/24"),
+            "--tls-cert-file=server.pem",
+            "--tls-private-key-file=server.pem",
+            "--token-auth-file=tokens.csv",
+            "--service-account-key-file=signing.pem",
+            "--service-account-signing-key-file=signing.pem",
+            "--service-account-issuer=https://sandbox.invalid",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--authorization-mode=Node,RBAC",
+            "--allow-privileged",
+            f"--runtime-config={self._apis}",
+            "--kubelet-preferred-address-types=InternalIP",
+            "--disable-admission-plugins=TaintNodesByCondition",
+            "--admission-control-config-file=admission.json",
             *audit.flags(self.folder),
-            *("--authorization-mode=Node,RBAC", "--allow-privileged", f"--runtime-config={self._apis}"),
-            *(
-                "--kubelet-preferred-address-types=InternalIP",
-                "--disable-admission-plugins=TaintNodesByCondition",
-                "--admission-control-config-file=admission.json",
-            ),
         )
         self.start_api_server()
         common = (self.gates, f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
@@ -232,28 +260,33 @@ class Cluster:
         self.space.start(
             "controllers",
             *("kube-controller-manager", *common, "--service-account-private-key-file=signing.pem"),
-            *(f"--root-ca-file={self.authority}", f"--controllers={','.join(_CONTROLLERS)}"),
+            *(f"--root-ca-file={self.ca_file}", f"--controllers={','.join(_CONTROLLERS)}"),
             f"--flex-volume-plugin-dir={self.folder / 'volume-plugins'}",
             env=GO_RUNTIME_LIMITS,
         )
-        self._ease_the_kubelets()
+        self._let_kubelets_read_claims()
+        default_account = "/api/v1/namespaces/default/serviceaccounts/default"
+        until("the controller manager", lambda: self.api.exists(default_account))
 
-    def _network(self) -> IsolatedProcessSpace:
+    def _create_network(self) -> IsolatedProcessSpace:
         space = IsolatedProcessSpace(self.folder)
         space.ip(
             f"addr add {SERVICE_ADDRESS}/32 dev lo",
             "link add nodes type bridge",
-            # Or the bridge would take the lowest address among its ports, and change as nodes join.
+            # Otherwise the bridge takes the lowest address of its ports, which changes as nodes join.
             "link set nodes address 02:00:00:00:00:01",
             f"addr add {CONTROL_PLANE_ADDRESS}/24 dev nodes",
             "link set nodes up",
         )
-        space.run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")  # Between the nodes' pods.
+        # This routes traffic between the pods of different nodes.
+        space.run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
         return space
 
     def _write_credentials(self) -> str:
-        authority, self.authority = trustme.CA(), self.folder / "ca.pem"
-        authority.cert_pem.write_to_path(self.authority)
+        """Write the certificates and the static tokens, and return the administrator's token."""
+        authority = trustme.CA()
+        self.ca_file = self.folder / "ca.pem"
+        authority.cert_pem.write_to_path(self.ca_file)
         server = authority.issue_cert("127.0.0.1", CONTROL_PLANE_ADDRESS, SERVICE_ADDRESS)
         server.private_key_and_cert_chain_pem.write_to_path(self.folder / "server.pem")
         trustme.CA().private_key_pem.write_to_path(self.folder / "signing.pem")
@@ -266,7 +299,7 @@ class Cluster:
         )
         return admin
 
-    def _admit_agents(self, *, dra: bool) -> None:
+    def _prepare_for_agents(self, *, dra: bool) -> None:
         self.kubectl("create", "namespace", chart.NAMESPACE)
         self.kubectl(
             "apply",
@@ -288,23 +321,33 @@ class Cluster:
             self.api.create(CLASSES, builtin_device_classes.manifest(device_class, extended=True))
         self.agent_kubeconfig = self.write_kubeconfig("agent", self.token())
 
-    def _ease_the_kubelets(self) -> None:
-        # The Node authorizer can lag behind a claim made from a template, and a kubelet that it refuses
-        # waits over a minute to ask again.
-        rbac, metadata = "/apis/rbac.authorization.k8s.io/v1", {"name": "claim-reader"}
+    def _let_kubelets_read_claims(self) -> None:
+        """Work around the Node authorizer, which can lag behind a claim that is made from a template.
+
+        A kubelet that it refuses waits over a minute before it asks again.
+        """
+        rbac = "/apis/rbac.authorization.k8s.io/v1"
+        metadata = {"name": "claim-reader"}
         rule = {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims"], "verbs": ["get"]}
         self.api.create(f"{rbac}/clusterroles", {"metadata": metadata, "rules": [rule]})
-        role, nodes = {"kind": "ClusterRole", **metadata}, {"kind": "Group", "name": "system:nodes"}
-        self.api.create(
-            f"{rbac}/clusterrolebindings", {"metadata": metadata, "roleRef": role, "subjects": [nodes]}
-        )
-        until(
-            "the controller manager",
-            lambda: self.api.exists("/api/v1/namespaces/default/serviceaccounts/default"),
-        )
+        binding = {
+            "metadata": metadata,
+            "roleRef": {"kind": "ClusterRole", **metadata},
+            "subjects": [{"kind": "Group", "name": "system:nodes"}],
+        }
+        self.api.create(f"{rbac}/clusterrolebindings", binding)
+
+
+@contextmanager
+def cluster_with_accounts(*gates: str) -> Iterator[Cluster]:
+    """Start a cluster with these feature gates on, for a controller and agents that run as processes."""
+    with Cluster(*(f"{gate}=true" for gate in gates), blank=True) as cluster:
+        cluster.install_accounts()
+        yield cluster
 
 
 def remove(folder: Path) -> None:
+    """Kill the processes of the cluster in `folder`, and delete its cgroups and files."""
     kill_recorded_processes(folder)
     remove_cgroups(folder)
     shutil.rmtree(folder)

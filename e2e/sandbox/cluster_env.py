@@ -1,148 +1,264 @@
-"""A controller and agents that run on their hosts, each with the chart's account for it."""
+"""`ClusterEnv`: one test's use of a shared cluster, with a `ControllerEnv` and any number of `NodeEnv`s."""
 
 import json
 import shutil
+import subprocess
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from itertools import count
+from pathlib import Path
+from threading import Event, Thread
+from typing import Any
 
+from e2e.sandbox.cluster import Cluster
 from e2e.sandbox.controller_env import ControllerEnv
 from e2e.sandbox.daemon import KUBECTL_GPU
-from e2e.sandbox.kubeapi import CORDONS, GPU_CLASSES, LAYOUTS, PHYSICAL_GPUS, claims, pods
+from e2e.sandbox.hosts import HostFactory, host_factory
+from e2e.sandbox.kubeapi import (
+    CORDONS,
+    DISRUPTION_BUDGETS,
+    EVENTS,
+    GPU_CLASSES,
+    LAYOUTS,
+    PHYSICAL_GPUS,
+    SLICES,
+    Json,
+    claims,
+    pods,
+)
+from e2e.sandbox.manifests import custom_resource
+from e2e.sandbox.names import NVIDIA
 from e2e.sandbox.node_env import NodeEnv
-from e2e.sandbox.waiting import until, until_equal
+from e2e.sandbox.nodes import Node
+from e2e.sandbox.peer_crds import PeerKind
+from e2e.sandbox.waiting import NotYet, until
 
-ANNOTATION = "dgxc.nvidia.com/devices"
-
-_numbers = count()
+_node_numbers = count()
 
 
-class ClusterEnv(ControllerEnv):
-    rig_type = NodeEnv
+class ClusterEnv(ExitStack):
+    """Leaving the `with` block returns the cluster to how it was, through the controller's own teardown.
 
-    def __init__(self, cluster, simulate, folder):
-        super().__init__(cluster)
-        self._simulate, self._rigs = simulate, []
-        self.history_dir = folder / "history"
+    A test adds cleanup of its own with `callback` or `enter_context`, which runs after that teardown.
+    `close` runs only those callbacks, which is enough when the cluster is about to be removed.
+    """
 
-    def __exit__(self, *_):
+    def __init__(self, cluster: Cluster, folder: Path, create_host: HostFactory | None = None) -> None:
+        super().__init__()
+        self.cluster = cluster
+        self.api = cluster.api
+        self.folder = folder
+        self.controller = ControllerEnv(cluster)
+        self.nodes: list[NodeEnv] = []
+        self._create_host = create_host or host_factory(folder)
+
+    def __exit__(self, *_: object) -> None:
+        # These run from the last to the first, and each runs even if an earlier one has failed.
+        with ExitStack() as steps:
+            steps.callback(self.api.delete, PHYSICAL_GPUS)
+            steps.callback(self.api.delete, EVENTS)
+            steps.callback(self.close)
+            steps.callback(self.controller.stop)
+            steps.callback(self.controller.delete_policies)
+            steps.callback(self._stop_agents)
+            steps.callback(self._delete_workloads)
+
+    def close(self) -> None:
+        super().__exit__(None, None, None)
+
+    def _delete_workloads(self) -> None:
         try:
             self.api.delete(pods("default"))
-            until("the pods to go", lambda: not self.api.get(pods("default"))["items"])
-            self.api.delete(claims("default"))
-            for collection in (CORDONS, LAYOUTS, GPU_CLASSES):
-                self.api.delete(collection)
-            for rig in self._rigs:
-                rig.stop_agents()
-                shutil.rmtree(rig.state_dir, ignore_errors=True)
+            until("the pods to go", lambda: not self.names(pods("default")))
         finally:
-            super().__exit__()
-            self.api.delete(PHYSICAL_GPUS)
+            for collection in (claims("default"), CORDONS, LAYOUTS, GPU_CLASSES):
+                self.api.delete(collection)
 
-    def launch(self, *flags, **options):
-        return super().launch(f"--history-dir={self.history_dir}", *flags, **options)
+    def _stop_agents(self) -> None:
+        with ExitStack() as steps:
+            for node in self.nodes:
+                steps.callback(shutil.rmtree, node.state_dir, ignore_errors=True)
+                steps.callback(node.stop_agents)
 
-    def open(self, mode="dra", **inventory):
-        self.start()
-        # No node is selected for the DaemonSet, which has no image here.
-        inventory = {"clusterName": "east"} | inventory
-        self.create(resourceRegistration=mode, nodeSelector={"no": "node"}, inventory=inventory)
+    def keep_history_across_restarts(self) -> None:
+        """Give every controller the same history folder. Otherwise each has a temporary one."""
+        self.controller.flags.append(f"--history-dir={self.folder / 'history'}")
 
-    def node(self, gpus=None, provider=None, real=None):
-        """A rig whose agent has a token that is bound to its Node, so that the admission policy applies."""
-        node = real or self.cluster.add_bare_node(f"host-{next(_numbers)}")
-        if not real:
-            self.callback(self.api.delete, f"/api/v1/nodes/{node.name}")
-        if provider:
-            self.api.patch(f"/api/v1/nodes/{node.name}", {"spec": {"providerID": provider}})
-        self._rigs.append(rig := self.rig_type(self.cluster, node, "default", self._simulate))
-        rig.token = self.cluster.token(bound_to={"apiVersion": "v1", "kind": "Node", "name": node.name})
-        rig.kubeconfig = self.cluster.write_kubeconfig(f"agent-{node.name}", rig.token)
+    def run_simulated_kernels(self) -> None:
+        """Have the nodes' simulated kernels act on writes to sysfs, such as a rebind, until the test ends."""
+        stop = Event()
+
+        def react() -> None:
+            while not stop.wait(0.2):
+                for node in list(self.nodes):
+                    if hasattr(node, "host"):
+                        node.host.react()
+
+        thread = Thread(target=react)
+        thread.start()
+        self.callback(thread.join)
+        self.callback(stop.set)
+
+    # Nodes on which a test runs agents
+
+    def add_node(
+        self, gpus: str | None = None, provider_id: str | None = None, sandbox: Node | None = None
+    ) -> NodeEnv:
+        """Add a node with no agent yet. It is a new one with no kubelet, unless `sandbox` is given."""
+        if sandbox is None:
+            sandbox = self.cluster.add_bare_node(f"host-{next(_node_numbers)}")
+            self.callback(self.api.delete, f"/api/v1/nodes/{sandbox.name}")
+        node = NodeEnv(self.cluster, sandbox, "default", self._create_host)
+        self.nodes.append(node)
+        if provider_id:
+            self.api.patch(node.path, {"spec": {"providerID": provider_id}})
+        node.bind_token_to_node()
         if gpus:
-            rig.simulate(gpus)
-        return rig
+            node.simulate(gpus)
+        return node
 
-    def secret(self, name, **data):
+    def add_schedulable_node(self, gpus: str, *flags: str) -> NodeEnv:
+        """Add a Ready node with an agent and no kubelet. Pods are scheduled to it, and never start."""
+        node = self.add_node(gpus)
+        room = {"cpu": "8", "memory": "8Gi", "pods": "110"}
+        status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
+        self.api.patch(f"{node.path}/status", {"status": status})
+        node.set_labels({"kubernetes.io/hostname": node.name})
+        self.callback(node.delete_slices)
+        node.launch_agent("--rescan-interval=1", *flags)
+        return node
+
+    # Objects that are deleted when the test ends
+
+    def add_object(
+        self, path: str, name: str, labels: Mapping[str, str] | None = None, **fields: Any
+    ) -> Json:
+        self.callback(self.api.delete, f"{path}/{name}")
+        return self.api.create(path, {"metadata": {"name": name, "labels": labels or {}}, **fields})
+
+    def add_node_object(self, name: str, labels: Mapping[str, str] | None = None, **allocatable: str) -> None:
+        """Add a Node that has neither a kubelet nor an agent."""
+        resources = {"cpu": "1500m", "memory": "1Gi"} | allocatable
+        status = {"capacity": resources, "allocatable": resources}
+        self.add_object("/api/v1/nodes", name, labels, status=status)
+
+    def add_slice(
+        self,
+        node: str,
+        count: int,
+        driver: str = NVIDIA,
+        *,
+        ours: bool = True,
+        name: str | None = None,
+        generation: int = 1,
+        attributes: Json | None = None,
+    ) -> None:
+        """Add a ResourceSlice of `count` GPUs, as our agent would publish it, or else a vendor's driver."""
+        attributes = {"type": {"string": "gpu"}} | (attributes or {})
+        if ours:
+            attributes |= {"gpuyard.dev/type": {"string": "gpu"}, "gpuyard.dev/vendor": {"string": "any"}}
+        devices = [{"name": f"gpu-{number}", "attributes": attributes} for number in range(count)]
+        pool = {"name": node, "generation": generation, "resourceSliceCount": 1}
+        spec = {"driver": driver, "nodeName": node, "pool": pool, "devices": devices}
+        labels = {"app.kubernetes.io/managed-by": "gpuyard"}
+        self.add_object(SLICES, name or f"{node}-{driver}", labels, spec=spec)
+
+    def add_reserved_claim(self, pod: str, node: str) -> None:
+        """Add a claim as it is while `pod` runs. The pod exists too, or Kubernetes would free the claim."""
+        spec = {"schedulingGates": [{"name": "test"}], "containers": [{"name": "main", "image": "none"}]}
+        uid = self.add_object(pods("default"), pod, spec=spec)["metadata"]["uid"]
+        result = {"request": "gpu", "driver": NVIDIA, "pool": node, "device": "gpu-0"}
+        self.api.allocate("default", pod, [result])
+        status = {"reservedFor": [{"resource": "pods", "name": pod, "uid": uid}]}
+        self.api.patch(f"{claims('default')}/{pod}/status", {"status": status})
+
+    def put_secret(self, name: str, **data: str) -> Json:
+        """Create or replace a Secret in gpuyard's namespace, and return a reference to it."""
         path = "/api/v1/namespaces/gpuyard/secrets"
         self.api.delete(f"{path}/{name}")
-        self.add(path, name, stringData=data)
+        self.add_object(path, name, stringData=data)
         return {"name": name}
 
-    # What they did
+    def block_eviction(self, pod: str) -> str:
+        """Give a pod a PodDisruptionBudget named keep-POD that allows no eviction, and return its path."""
+        labels = {"app": pod}
+        self.api.patch(f"{pods('default')}/{pod}", {"metadata": {"labels": labels}})
+        spec = {"minAvailable": 1, "selector": {"matchLabels": labels}}
+        self.add_object(DISRUPTION_BUDGETS, f"keep-{pod}", spec=spec)
+        path = f"{DISRUPTION_BUDGETS}/keep-{pod}"
+        until("the budget to count its pod", lambda: self.api.get(path)["status"]["currentHealthy"])
+        return path
 
-    def labels(self, rig):
-        return self.api.get(f"/api/v1/nodes/{rig.node.name}")["metadata"].get("labels", {})
+    def install_peer_crds(self, *kinds: PeerKind) -> list[str]:
+        """Install other projects' CRDs, and return their names as kubectl takes them."""
+        crds = [kind.crd() for kind in kinds]
+        names = [f"crd/{crd['metadata']['name']}" for crd in crds]
+        self.callback(self.cluster.kubectl, "delete", "--ignore-not-found", *names)
+        for crd in crds:
+            self.api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd)
+        self.cluster.wait_for_crds(*names)
+        return names
 
-    def wait_for_labels(self, rig, **wanted):
-        """None for a label that should be absent."""
-        return until(
-            f"the labels {wanted}",
-            lambda: (
-                all((found := self.labels(rig)).get(key) == value for key, value in wanted.items())
-                and [found]
-            ),
-        )[0]
+    # gpuyard's custom resources
 
-    def wait_for_patches(self, rig, count):
-        """Each is logged only once the server has answered."""
-        line = "labelled", rig.node.name
-        until_equal(
-            lambda: [(own["msg"], own.get("node")) for own in self.controller.logs()].count(line), count
-        )
+    def put_resource(self, path: str, kind: str, name: str, spec: Json) -> None:
+        """Create the resource, or merge `spec` into it if it exists."""
+        if self.api.exists(f"{path}/{name}"):
+            self.api.patch(f"{path}/{name}", {"spec": spec})
+        else:
+            self.api.create(path, custom_resource(kind, name, spec))
 
-    def physical(self, rig):
-        return self.api.get(PHYSICAL_GPUS, fieldSelector=f"status.nodeInfo.nodeName={rig.node.name}")["items"]
+    def put_layout(self, *groups: Json, name: str = "layout") -> None:
+        self.put_resource(LAYOUTS, "GPUPartitionLayout", name, {"nodeSelector": {}, "gpus": list(groups)})
 
-    def wait_for_phases(self, rig, *wanted, key="phase"):
-        def statuses():
-            found = [item["status"] for item in self.physical(rig)]
-            if (seen := tuple((s | s["driverBinding"]).get(key) for s in found)) != wanted:
-                raise OSError(seen)
-            return found
+    def put_gpu_class(self, name: str, **spec: Any) -> None:
+        self.put_resource(GPU_CLASSES, "GPUClass", name, spec)
 
-        return until(f"{wanted}", statuses)
+    def wait_for_reason(self, reason: str, saying: str = "", path: str = f"{LAYOUTS}/layout") -> Json:
+        """Wait until the one condition of a layout or a GPUClass has `reason`, and return the status."""
 
-    def ask(self, *arguments):
-        port = self.controller.url("history").rpartition(":")[2]
-        return self.cluster.space.call(KUBECTL_GPU, *arguments, f"--local-port={port}", KUBECONFIG="/nowhere")
+        def status() -> Json:
+            body = self.api.get(path)
+            (condition,) = body.get("status", {}).get("conditions", [{}])
+            is_current = condition.get("observedGeneration") == body["metadata"]["generation"]
+            if not (is_current and condition["reason"] == reason and saying in condition.get("message", "")):
+                raise NotYet(body.get("status"))
+            return dict(body["status"])
 
-    def kubectl_gpu(self, *arguments, code=0, **env):
+        return until(f"{path} to be {reason}, saying {saying!r}", status)
+
+    def wait_for_status(self, path: str, accept: Callable[[Json], object]) -> Json:
+        """Wait until `accept` is true of the status of the resource's current generation, and return it."""
+
+        def status() -> Json:
+            body = self.api.get(path)
+            found = body.get("status")
+            generation = body["metadata"]["generation"]
+            if not (found and found.get("observedGeneration", generation) == generation and accept(found)):
+                raise NotYet(json.dumps(found))
+            return dict(found)
+
+        return until(f"the status of {path}", status)
+
+    # Observations
+
+    def names(self, path: str) -> list[str]:
+        return sorted(item["metadata"]["name"] for item in self.api.get(path)["items"])
+
+    def live_pods(self) -> list[str]:
+        """Return the names of the pods in the namespace `default` that are not terminating."""
+        listed = [pod["metadata"] for pod in self.api.get(pods("default"))["items"]]
+        return sorted(metadata["name"] for metadata in listed if "deletionTimestamp" not in metadata)
+
+    def kubectl_gpu(self, *arguments: str, code: int = 0, **env: str) -> subprocess.CompletedProcess[str]:
+        """Run `kubectl gpu` as the administrator, and fail unless it exits with `code`."""
         env = {"KUBECONFIG": str(self.cluster.kubeconfig)} | env
         done = self.cluster.space.call(KUBECTL_GPU, *arguments, **env)
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
-    def history(self, done=bool, **query):
-        """Its entries, once `done` likes them."""
-
-        def entries():
-            answer = self.controller.get("/v1/history", "history", params=query)
-            if not (answer.is_success and done(answer.json()["entries"])):
-                raise OSError(answer.text)
-            return answer.json()["entries"]
-
-        return until("the history", entries)
-
-    def exported(self):
-        """The records that the controllers have printed."""
-        lines = [line for controller in self._controllers for line in controller.logs()]
-        return [line for line in lines if line["msg"] == "gpu serial number reading"]
-
-    def everything_said(self):
-        logs = [controller.process.log.read_text() for controller in self._controllers]
+    def all_visible_text(self) -> str:
+        """Return the controllers' logs and the objects that they write, to search them for secrets."""
+        logs = [daemon.process.log.read_text() for daemon in self.controller.daemons]
         objects = self.cluster.kubectl("get", "gpupolicy,events,configmaps,daemonsets", "-A", "-o", "json")
         return json.dumps([logs, objects])
-
-
-def serials(rig):
-    return [card.nvml.get("serial") for card in rig.host.machine.cards]
-
-
-def of_kind(entries, kind, *keys):
-    return [tuple(entry.get(key) for key in keys) for entry in entries if entry["kind"] == kind]
-
-
-def wait_for_annotation(rig, name, devices):
-    wanted = devices and json.dumps({"devices": devices}, separators=(",", ":"))
-    until(
-        f"{name} to have {wanted}",
-        lambda: rig.pod(name)["metadata"].get("annotations", {}).get(ANNOTATION) == wanted,
-    )

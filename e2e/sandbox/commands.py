@@ -1,4 +1,4 @@
-"""Runs a command to its end. A failure is an error that shows what the command said."""
+"""Runs a command to its end. A failure raises an error that shows the command's output."""
 
 import signal
 import subprocess
@@ -15,7 +15,7 @@ def run(
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
 ) -> str:
-    """Without `env` it has the user's environment, and so any proxy that a download needs."""
+    """Return the command's output. Without `env` it gets the user's environment, with any proxy settings."""
     done = subprocess.run(command, input=input, cwd=cwd, env=env, capture_output=True, text=True)
     if done.returncode:
         raise GpuyardError(f"`{' '.join(map(str, command))}` failed: {(done.stdout + done.stderr).strip()}")

@@ -1,4 +1,4 @@
-"""A `gpuyard controller` process, for a cluster whose chart runs no replica."""
+"""Runs a `gpuyard controller` process, on a cluster whose chart has no replica."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ class Controller(Daemon):
         kubeconfig: Path | None = None,
         command: Sequence[str | Path] = (GPUYARD,),
     ) -> None:
-        """By default it has the chart's own account."""
+        """Without `kubeconfig`, the controller uses the chart's service account for it."""
         kubeconfig = kubeconfig or cluster.write_kubeconfig(ACCOUNT, cluster.token(ACCOUNT))
         super().__init__(
             "controller",

@@ -1,133 +1,166 @@
-"""What a test needs around the controller: policies, Nodes with no kubelet, and the peers' CRDs."""
+"""`ControllerEnv`: the controller's processes, the ClusterPolicy that they reconcile, and the history."""
 
-from contextlib import ExitStack
+import subprocess
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import pytest
-
+from e2e.sandbox.cluster import Cluster
 from e2e.sandbox.controller import Controller
-from e2e.sandbox.daemon import FORKED
-from e2e.sandbox.kubeapi import AGENTS, LEASE, POLICIES, SLICES, claims
-from e2e.sandbox.names import NVIDIA
-from e2e.sandbox.programs import PROJECT
-from e2e.sandbox.waiting import until
+from e2e.sandbox.daemon import FORKED, KUBECTL_GPU
+from e2e.sandbox.kubeapi import AGENTS, EVENTS, LEASE, POLICIES, Json
+from e2e.sandbox.manifests import policy
+from e2e.sandbox.metrics import parse_samples
+from e2e.sandbox.waiting import NotYet, until, until_equal
 
-CRDS = PROJECT.parent / "shared/data/crds"
-EVENTS = "/api/v1/namespaces/kube-system/events"
-
-
-def policy(name="default", **spec):
-    metadata, spec = {"name": name}, {"resourceRegistration": "dra"} | spec
-    return {"apiVersion": "gpuyard.dev/v1alpha1", "kind": "ClusterPolicy", "metadata": metadata, "spec": spec}
+NO_NODE = {"no": "node"}
+"""A node selector that keeps the agents' DaemonSet off every node, for tests that run agents as processes."""
 
 
-class ControllerEnv(ExitStack):
-    """Leaving it takes the cluster back to where it was, through the controller's own teardown."""
+class ControllerEnv:
+    """Runs controllers as processes with the chart's account, on a cluster whose chart has no replica."""
 
-    def __init__(self, cluster):
-        super().__init__()
-        self.cluster, self.api, self._controllers = cluster, cluster.api, []
+    daemon: Controller
+    """The controller that was launched last."""
 
-    def __exit__(self, *_):
-        try:
-            self.api.delete(claims("default"))
-            self.api.delete(POLICIES)
-            if self.api.get(POLICIES)["items"] and not any(c.process.running() for c in self._controllers):
-                self.start()
-            until("the policies to go", lambda: not self.api.get(POLICIES)["items"])
-        finally:
-            codes = [c.process.stop() for c in self._controllers if c.process.running()]
-            super().__exit__(None, None, None)
-            self.api.delete(EVENTS)
-        assert not any(codes), self.controller.process.log.read_text()[-3000:]
-        tracebacks = [line for c in self._controllers for line in c.logs() if "traceback" in line]
-        assert not tracebacks, tracebacks[0]
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._api = cluster.api
+        self.daemons: list[Controller] = []
+        self.flags = ["--resync-interval=600", "--lease-duration=90"]
+        """Every controller gets these. With so long a resync, whatever a test sees is due to a watch."""
 
-    def launch(self, *flags, **options):
-        """The long resync shows that whatever happens next is the watches' doing."""
-        if not any(c.process.running() for c in self._controllers):
-            self.api.delete(LEASE)  # Or one that was killed would be waited for.
+    # The processes
+
+    def launch(self, *flags: str, **options: Any) -> Controller:
+        """Start a controller process, without waiting for it."""
+        if not self._running():
+            self._api.delete(LEASE)  # Otherwise it would wait for the Lease of a killed leader to expire.
         options.setdefault("command", [FORKED])
-        usual = "--resync-interval=600", "--lease-duration=90"
-        self.controller = Controller(self.cluster, *usual, *flags, **options)
-        self._controllers.append(self.controller)
-        return self.controller
+        self.daemon = Controller(self._cluster, *self.flags, *flags, **options)
+        self.daemons.append(self.daemon)
+        return self.daemon
 
-    def start(self, *flags, **options):
+    def start(self, *flags: str, **options: Any) -> Controller:
+        """Start a controller process, and wait until it is ready."""
         self.launch(*flags, **options).wait_ready()
-        return self.controller
+        return self.daemon
+
+    def start_with_policy(self, mode: str = "dra", **inventory: Any) -> None:
+        """Start a controller and create a policy, for tests that run the agents as processes."""
+        self.start()
+        inventory = {"clusterName": "east"} | inventory
+        self.create_policy(resourceRegistration=mode, nodeSelector=NO_NODE, inventory=inventory)
+
+    def stop(self) -> None:
+        """Stop every controller, and fail if one exits with an error or has logged a traceback."""
+        failed = [daemon for daemon in self._running() if daemon.process.stop()]
+        assert not failed, failed[0].process.log.read_text()[-3000:]
+        for daemon in self.daemons:
+            assert not daemon.tracebacks(), daemon.tracebacks()[0]
+
+    def _running(self) -> list[Controller]:
+        return [daemon for daemon in self.daemons if daemon.process.running()]
 
     # The policy
 
-    def create(self, name="default", **spec):
-        self.api.create(POLICIES, policy(name, **spec))
-        return self.settled(name)
+    def create_policy(self, name: str = "default", **spec: Any) -> Json:
+        """Create a policy, and return its status once the controller has reconciled it."""
+        self._api.create(POLICIES, policy(name, **spec))
+        return self.policy_status(name)
 
-    def change(self, name="default", **spec):
-        self.api.patch(f"{POLICIES}/{name}", {"spec": spec})
-        return self.settled(name)
+    def change_policy(self, name: str = "default", **spec: Any) -> Json:
+        """Merge `spec` into a policy, and return its status once the controller has reconciled it."""
+        self._api.patch(f"{POLICIES}/{name}", {"spec": spec})
+        return self.policy_status(name)
 
-    def settled(self, name="default"):
-        def current():
-            body = self.api.get(f"{POLICIES}/{name}")
-            return body["status"]["observedGeneration"] == body["metadata"]["generation"] and body["status"]
+    def delete_policies(self) -> None:
+        """Delete every policy, and wait until a controller has removed what it made for them."""
+        self._api.delete(POLICIES)
+        if self._api.get(POLICIES)["items"] and not self._running():
+            self.start()
+        until("the policies to go", lambda: not self._api.get(POLICIES)["items"])
 
-        return until("the controller to have seen the policy", current)
+    def policy_status(self, name: str = "default") -> Json:
+        """Wait until the status is that of the policy's current generation, and return it."""
 
-    def conditions(self, name="default"):
-        return {c["type"]: c for c in self.api.get(f"{POLICIES}/{name}")["status"].get("conditions", [])}
+        def status() -> Json | None:
+            body = self._api.get(f"{POLICIES}/{name}")
+            is_current = body["status"]["observedGeneration"] == body["metadata"]["generation"]
+            return body["status"] if is_current else None
 
-    def wait_for(self, condition, reason, saying="", name="default"):
-        def found():
-            seen = self.conditions(name).get(condition, {})
-            if seen.get("reason") == reason and saying in seen["message"]:
-                return seen
-            raise OSError(seen)
+        return until("the controller to reconcile the policy", status)
 
-        return until(f"{condition} to be {reason}", found)
+    def conditions(self, name: str = "default") -> dict[str, Json]:
+        """Return the policy's conditions by type."""
+        status = self._api.get(f"{POLICIES}/{name}")["status"]
+        return {condition["type"]: condition for condition in status.get("conditions", [])}
 
-    def wait_for_event(self, reason):
-        return until(reason, lambda: self.api.get(EVENTS, fieldSelector=f"reason={reason}")["items"])[-1]
+    def wait_for_condition(
+        self, condition_type: str, reason: str, saying: str = "", name: str = "default"
+    ) -> Json:
+        """Wait until that condition of the policy has `reason`, and `saying` in its message."""
 
-    # The cluster around it
+        def condition() -> Json:
+            found = self.conditions(name).get(condition_type, {})
+            if found.get("reason") != reason or saying not in found["message"]:
+                raise NotYet(found)
+            return found
 
-    def agent_pod(self):
-        return self.api.get(AGENTS)["spec"]["template"]["spec"]
+        return until(f"{condition_type} to be {reason}, saying {saying!r}", condition)
 
-    def names(self, path):
-        return sorted(item["metadata"]["name"] for item in self.api.get(path)["items"])
+    def wait_for_event(self, reason: str) -> Json:
+        def events() -> list[Json]:
+            return list(self._api.get(EVENTS, fieldSelector=f"reason={reason}")["items"])
 
-    def add(self, path, name, labels=None, **fields):
-        self.callback(self.api.delete, f"{path}/{name}")
-        return self.api.create(path, {"metadata": {"name": name, "labels": labels or {}}, **fields})
+        return until(f"an Event {reason}", events)[-1]
 
-    def add_node(self, name, labels=None, **allocatable):
-        have = {"cpu": "1500m", "memory": "1Gi"} | allocatable
-        self.add("/api/v1/nodes", name, labels, status={"capacity": have, "allocatable": have})
+    def agent_pod_spec(self) -> Json:
+        """Return the pod spec of the agents' DaemonSet."""
+        return dict(self._api.get(AGENTS)["spec"]["template"]["spec"])
 
-    def add_slice(self, node, count, driver=NVIDIA, *, ours=True, name=None, generation=1, attributes=None):
-        attributes = {"type": {"string": "gpu"}} | (attributes or {})
-        if ours:
-            attributes |= {"gpuyard.dev/type": {"string": "gpu"}, "gpuyard.dev/vendor": {"string": "any"}}
-        devices = [{"name": f"gpu-{n}", "attributes": attributes} for n in range(count)]
-        pool = {"name": node, "generation": generation, "resourceSliceCount": 1}
-        spec = {"driver": driver, "nodeName": node, "pool": pool, "devices": devices}
-        self.add(SLICES, name or f"{node}-{driver}", {"app.kubernetes.io/managed-by": "gpuyard"}, spec=spec)
+    # Logs and metrics
 
-    def reserve(self, pod, node):
-        """A claim as it is while `pod` runs. The pod is real, or the claim would be freed."""
-        spec = {"schedulingGates": [{"name": "test"}], "containers": [{"name": "main", "image": "none"}]}
-        uid = self.add("/api/v1/namespaces/default/pods", pod, spec=spec)["metadata"]["uid"]
-        self.api.allocate(
-            "default", pod, [{"request": "gpu", "driver": NVIDIA, "pool": node, "device": "gpu-0"}]
-        )
-        status = {"reservedFor": [{"resource": "pods", "name": pod, "uid": uid}]}
-        self.api.patch(f"{claims('default')}/{pod}/status", {"status": status})
+    def metric_by_label(self, name: str, label: str, **labels: str) -> dict[str, float]:
+        """Return the values of a metric, keyed by the value of `label`."""
+        samples = parse_samples(self.daemon.get("/metrics").text, name, **labels)
+        return {sample.labels[label]: sample.value for sample in samples}
 
-    def install_crds(self, pattern):
-        if not (paths := sorted(CRDS.glob(pattern))):
-            pytest.skip(f"the peers' CRDs are not in {CRDS}")
-        files = [f"--filename={path}" for path in paths]
-        self.callback(self.cluster.kubectl, "delete", "--ignore-not-found", *files)
-        self.cluster.kubectl("apply", "--server-side", *files)
-        self.cluster.wait_for_crds(*files)
-        return files
+    def wait_for_label_patches(self, node_name: str, wanted: int) -> None:
+        """Wait until the controller has logged that many patches of the node's labels."""
+
+        def patches() -> int:
+            lines = self.daemon.logs()
+            return sum(line["msg"] == "labelled" and line.get("node") == node_name for line in lines)
+
+        until_equal(patches, wanted)
+
+    def exported_records(self) -> list[Json]:
+        """Return the records that the stdout exporter of any controller has printed."""
+        lines = [line for daemon in self.daemons for line in daemon.logs()]
+        return [line for line in lines if line["msg"] == "gpu serial number reading"]
+
+    # The history
+
+    def history_port(self) -> int:
+        return self.daemon.port("history")
+
+    def history(self, done: Callable[[list[Json]], object] = bool, **query: str) -> list[Json]:
+        """Query the history until `done` accepts its entries, and return them."""
+
+        def entries() -> list[Json]:
+            response = self.daemon.get("/v1/history", "history", params=query)
+            if not response.is_success or not done(response.json()["entries"]):
+                raise NotYet(response.text)
+            return list(response.json()["entries"])
+
+        return until("the history", entries)
+
+    def query_with_plugin(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        """Run `kubectl gpu` against the controller's history port, with no access to the API server."""
+        port = f"--local-port={self.history_port()}"
+        return self._cluster.space.call(KUBECTL_GPU, *arguments, port, KUBECONFIG="/nowhere")
+
+
+def entries_of_kind(entries: Sequence[Json], kind: str, *fields: str) -> list[tuple[Any, ...]]:
+    """Return these fields of each history entry of that kind."""
+    return [tuple(entry.get(field) for field in fields) for entry in entries if entry["kind"] == kind]

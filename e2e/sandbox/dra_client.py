@@ -1,4 +1,4 @@
-"""Calls a DRA plugin as the kubelet does."""
+"""Calls a DRA plugin over its socket, as the kubelet does."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ _KUBELET_DEADLINE = 45
 
 
 class DraClient:
-    """Claims are given by their metadata."""
+    """Its methods take each claim as the claim's `metadata`."""
 
     def __init__(self, socket: Path) -> None:
         self.channel = grpc.insecure_channel(f"unix://{socket}", [("grpc.use_local_subchannel_pool", 1)])

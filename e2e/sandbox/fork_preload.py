@@ -1,10 +1,10 @@
-"""What every fork starts with."""
+"""The fork server imports this, so that every fork starts with gpuyard's modules loaded."""
 
 import gc
 import importlib
 import os
 
-# As `gpuyard agent` does before it imports gRPC.
+# `gpuyard agent` sets these before it imports gRPC, so they must be set before this import too.
 os.environ |= {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
 
 for name in (
@@ -13,4 +13,4 @@ for name in (
     "pytest",  # Each fork imports its parent's main module.
 ):
     importlib.import_module(name)
-gc.freeze()
+gc.freeze()  # A fork's garbage collector then leaves these objects, and so their shared pages, alone.

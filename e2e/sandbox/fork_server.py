@@ -13,16 +13,21 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from e2e.sandbox import process_coverage
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["e2e.sandbox.fork_preload"])
 
 
 class EntryPoint(str):
-    """`module:function`, as the first word of a command."""
+    """A `module:function`. A command whose first word is one of these is forked rather than executed."""
 
 
 class Fork:
-    """It has what we use of a Popen. With a `target`, it enters that process's namespaces as nsenter does."""
+    """A forked program, with the methods of `subprocess.Popen` that the sandbox uses.
+
+    With a `target`, the program first enters that process's namespaces, as nsenter would.
+    """
 
     def __init__(
         self,
@@ -67,16 +72,20 @@ def _run(
         for file in [Path(f"/proc/{target}/ns/{name}").open() for name in ("net", "pid", "mnt")]:  # noqa: SIM115
             with file:
                 enter_namespace(file.fileno())
-        if child := os.fork():  # Only a child is in the new process namespace.
+        child = os.fork()  # Entering a process namespace takes effect only for children.
+        if child:
             _end_as(child)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
     sys.argv = command
-    pkgutil.resolve_name(command[0])()
+    with process_coverage.saving():
+        pkgutil.resolve_name(command[0])()
 
 
 def _end_as(child: int) -> None:
-    if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:
+    """Wait for the child, and then end with its exit code or its signal."""
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if code < 0:
         signal.raise_signal(-code)
     os._exit(code)

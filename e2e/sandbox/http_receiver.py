@@ -1,4 +1,4 @@
-"""An HTTP server that keeps what is posted to it."""
+"""An HTTP server that records what the inventory's HTTP exporter posts to it."""
 
 import json
 import threading
@@ -19,9 +19,10 @@ class HttpReceiver:
         self.posts: list[Post] = []
         self.status = 204
         self.answering = threading.Event()
-        """Clear it, and requests hang."""
+        """While this is cleared, requests hang."""
         self.answering.set()
-        self._host, self._port = host, 0
+        self._host = host
+        self._port = 0
         self.start()
         self.url = f"http://{host}:{self._port}/gpus"
 
@@ -32,7 +33,8 @@ class HttpReceiver:
             def do_POST(self) -> None:
                 records = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 receiver.answering.wait()
-                if (status := receiver.status) < 300:
+                status = receiver.status
+                if status < 300:
                     receiver.posts.append(Post(self.path, dict(self.headers), records))
                 self.send_response(status)
                 self.end_headers()

@@ -1,4 +1,4 @@
-"""Container images made from the installed packages, since no registry is assumed."""
+"""Assembles container images from the unpacked packages, since the sandbox has no registry."""
 
 import hashlib
 import io
@@ -17,7 +17,7 @@ _LOADER = "lib64/ld-linux-x86-64.so.2" if _AMD64 else "lib/ld-linux-aarch64.so.1
 
 @dataclass(frozen=True)
 class Image:
-    """BusyBox, and `files` by their paths in the image."""
+    """An image that holds BusyBox and `files`, which are keyed by their paths in the image."""
 
     name: str
     files: Mapping[str, Path] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Image:
 
 
 def _with_glibc(name: str, source: Path, folder: str) -> Image:
-    """The distribution's own loader, which decides where libraries are looked for."""
+    """Return an image with a distribution's own dynamic loader, which decides where libraries are found."""
     return Image(name, {_LOADER: source / Path(_LOADER).name, f"{folder}/libc.so.6": source / "libc.so.6"})
 
 
@@ -42,27 +42,30 @@ RHEL_STYLE = _with_glibc(
 
 
 def archive(image: Image, folder: Path) -> Path:
+    """Write an archive of `image` into `folder`, and return its path."""
     busybox = programs.find("busybox")
     files = {name: source.read_bytes() for name, source in {"bin/busybox": busybox, **image.files}.items()}
     applets = {
         f"bin/{name}": "busybox" for name in programs.run(busybox, "--list").split() if name != "busybox"
     }
-    (layer := folder / "layer.tar").write_bytes(_tar(files, applets))
+    layer = folder / "layer.tar"
+    layer.write_bytes(_tar(files, applets))
     return save({image.name: [layer]}, folder / "image.tar", image.entrypoint)
 
 
 def save(layers: Mapping[str, Sequence[Path]], path: Path, entrypoint: Sequence[str] = ()) -> Path:
-    """Write what `docker save` would for these images, each of which is named with its layers."""
+    """Write what `docker save` would for these images. `layers` has the layers of each image by its name."""
     digests = {}
     for layer in {layer for stack in layers.values() for layer in stack}:
         with layer.open("rb") as file:
             digests[layer] = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-    documents, manifest = {}, []
+    documents = {}
+    manifest = []
     for number, (name, stack) in enumerate(layers.items()):
         config = {
             "architecture": "amd64" if _AMD64 else "arm64",
             "os": "linux",
-            # BusyBox is the pause image too.
+            # This default command lets BusyBox serve as the pause image too.
             "config": {"Env": ["PATH=/bin:/usr/bin"], "Cmd": ["sleep", "infinity"], "Entrypoint": entrypoint},
             "rootfs": {"type": "layers", "diff_ids": [digests[layer] for layer in stack]},
         }
@@ -77,14 +80,18 @@ def save(layers: Mapping[str, Sequence[Path]], path: Path, entrypoint: Sequence[
 
 
 def overlay(base: Path, name: str, files: Mapping[str, Path], env: Sequence[str], folder: Path) -> Path:
-    """An OCI archive of the image in `base` with a further layer, for a node that has loaded that one."""
+    """Write an OCI archive of the image in `base` with one more layer, and return its path.
+
+    The archive omits the layers of `base`, so the node must have loaded that image already.
+    """
     blobs: dict[str, bytes] = {}
 
     def described(kind: str, digest: str, size: int) -> dict[str, object]:
         return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": size}
 
     def blob(kind: str, content: bytes) -> dict[str, object]:
-        blobs[f"blobs/sha256/{(digest := hashlib.sha256(content).hexdigest())}"] = content
+        digest = hashlib.sha256(content).hexdigest()
+        blobs[f"blobs/sha256/{digest}"] = content
         return described(kind, f"sha256:{digest}", len(content))
 
     with tarfile.open(base) as tar:
@@ -92,8 +99,8 @@ def overlay(base: Path, name: str, files: Mapping[str, Path], env: Sequence[str]
         config = json.load(tar.extractfile(listed["Config"]) or io.BytesIO())
         sizes = [tar.getmember(layer).size for layer in listed["Layers"]]
     digests = config["rootfs"]["diff_ids"]
-    layers = [described("layer.v1.tar", *own) for own in zip(digests, sizes, strict=True)]
-    layers.append(blob("layer.v1.tar", _tar({path: own.read_bytes() for path, own in files.items()}, {})))
+    layers = [described("layer.v1.tar", digest, size) for digest, size in zip(digests, sizes, strict=True)]
+    layers.append(blob("layer.v1.tar", _tar({path: file.read_bytes() for path, file in files.items()}, {})))
     digests.append(layers[-1]["digest"])
     config["config"]["Env"] += env
     manifest = {
@@ -108,9 +115,9 @@ def overlay(base: Path, name: str, files: Mapping[str, Path], env: Sequence[str]
         "oci-layout": {"imageLayoutVersion": "1.0.0"},
         "index.json": {"schemaVersion": 2, "manifests": [named]},
     }
-    (path := folder / "image.tar").write_bytes(
-        _tar(blobs | {key: json.dumps(own).encode() for key, own in documents.items()}, {})
-    )
+    encoded = {key: json.dumps(document).encode() for key, document in documents.items()}
+    path = folder / "image.tar"
+    path.write_bytes(_tar(blobs | encoded, {}))
     return path
 
 
@@ -119,10 +126,12 @@ def _tar(files: Mapping[str, bytes], links: Mapping[str, str]) -> bytes:
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name, content in files.items():
             entry = tarfile.TarInfo(name)
-            entry.size, entry.mode = len(content), 0o755
+            entry.size = len(content)
+            entry.mode = 0o755
             tar.addfile(entry, io.BytesIO(content))
         for name, target in links.items():
             entry = tarfile.TarInfo(name)
-            entry.type, entry.linkname = tarfile.SYMTYPE, target
+            entry.type = tarfile.SYMTYPE
+            entry.linkname = target
             tar.addfile(entry)
     return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""An administrator's client for the sandbox. It shares no code with the product's."""
+"""The tests' client for the API server. It shares no code with the product's client."""
 
 import ssl
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ DRIVERS = "/apis/gpuyard.dev/v1alpha1/gpudrivers"
 FIRMWARE = "/apis/gpuyard.dev/v1alpha1/gpufirmwareupdates"
 RECOVERY = "/apis/gpuyard.dev/v1alpha1/gpurecoveryplans"
 AGENTS = "/apis/apps/v1/namespaces/gpuyard/daemonsets/gpuyard-agent"
+EVENTS = "/api/v1/namespaces/kube-system/events"
+DISRUPTION_BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
 
 
@@ -27,20 +29,24 @@ def claims(namespace: str) -> str:
     return f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims"
 
 
+def claim_templates(namespace: str) -> str:
+    return f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaimtemplates"
+
+
 def pods(namespace: str) -> str:
     return f"/api/v1/namespaces/{namespace}/pods"
 
 
 class Refused(OSError):
-    pass
+    """The API server has answered with an error."""
 
 
 class KubeApi:
-    def __init__(self, space: ProcessSpace, server: str, authority: Path, token: str) -> None:
+    def __init__(self, space: ProcessSpace, server: str, ca_file: Path, token: str) -> None:
         self._space = space
         self._http = httpx.Client(
             base_url=server,
-            verify=ssl.create_default_context(cafile=authority),
+            verify=ssl.create_default_context(cafile=ca_file),
             headers={"Authorization": f"Bearer {token}"},
             trust_env=False,
             timeout=30,
@@ -69,6 +75,7 @@ class KubeApi:
         query: Mapping[str, str] | None = None,
         allow: int = 0,
     ) -> httpx.Response:
+        """Send a request, and raise `Refused` for any error status other than `allow`."""
         headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
         try:
             with self._space.network():
@@ -85,7 +92,7 @@ class KubeApi:
     def allocate(
         self, namespace: str, name: str, results: list[Json], config: list[Json] | None = None
     ) -> Json:
-        """Make a claim and allocate it as a scheduler would. Returns its metadata."""
+        """Create a claim, allocate it as the scheduler would, and return its metadata."""
         requests: dict[str, Json] = {}
         for result in results:
             request, _, subrequest = result["request"].partition("/")

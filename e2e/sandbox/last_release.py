@@ -1,4 +1,4 @@
-"""The last release's chart and code, taken from Git, for the test that upgrades from it."""
+"""Takes the last release's chart and code from Git, for the tests that upgrade from it."""
 
 import tomllib
 from pathlib import Path
@@ -21,21 +21,23 @@ def why_unavailable() -> str | None:
 
 class LastRelease:
     def __init__(self, folder: Path) -> None:
-        self._folder, source = folder, folder / "source"
+        self._folder = folder
+        source = folder / "source"
         source.mkdir()
         commands.run("git", "archive", f"--output={folder}/source.tar", COMMIT, cwd=PROJECT)
         commands.run("tar", "--extract", f"--file={folder}/source.tar", cwd=source)
         self.chart = source / "charts/gpuyard"
         self.python_path = folder / "site-packages"
         """With this first on its path, Python imports only the release's modules as `gpuyard`."""
-        (package := self.python_path / "gpuyard").mkdir(parents=True)
+        package = self.python_path / "gpuyard"
+        package.mkdir(parents=True)
         (package / "__init__.py").touch()
         setuptools = tomllib.loads((source / "pyproject.toml").read_text())["tool"]["setuptools"]
         for name, place in setuptools["package-dir"].items():
             (source / place).rename(package / name.removeprefix("gpuyard."))
 
     def image(self) -> Path:
-        """An archive of REPOSITORY:COMMIT, for a node that has loaded today's image.
+        """Return an archive of REPOSITORY:COMMIT, for a node that has loaded today's image.
 
         It is that image with the release's package in place of ours. A build of its own would take a minute,
         and differ only if a dependency had another version.

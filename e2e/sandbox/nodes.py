@@ -1,4 +1,4 @@
-"""The sandbox's nodes: with a real kubelet and containerd, or only a Node object and folders."""
+"""The sandbox's nodes. A node has either a real kubelet and containerd, or only a Node object and folders."""
 
 import json
 import re
@@ -42,7 +42,7 @@ class Node:
 
 
 class BareNode(Node):
-    """The scheduler can allocate on it, but whoever uses it has to make the kubelet's calls."""
+    """A node with no kubelet. The scheduler can allocate on it, and a test makes the kubelet's calls."""
 
     def __init__(self, space: ProcessSpace, api: KubeApi, name: str, address: str) -> None:
         super().__init__(space, name, space.folder / name, address)
@@ -51,7 +51,10 @@ class BareNode(Node):
 
 
 class KubeletNode(Node):
-    """Its `kubelet_root` is also at /var/lib/kubelet, unless `root_elsewhere` lays it out as k0s does."""
+    """A node with a kubelet and containerd, in namespaces of its own.
+
+    Its `kubelet_root` is also mounted at /var/lib/kubelet, unless `root_elsewhere` lays it out as k0s does.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class KubeletNode(Node):
             "kind": "KubeletConfiguration",
             "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
             "volumePluginDir": str(self.folder / "volume-plugins"),
-            # It must neither manage this machine's cgroups nor react to its swap and disks.
+            # The kubelet must neither manage this machine's cgroups nor react to its swap and disks.
             "cgroupDriver": "cgroupfs",
             "cgroupsPerQOS": False,
             "enforceNodeAllocatable": [],
@@ -107,7 +110,7 @@ class KubeletNode(Node):
         until(f"{self.name} to be ready", self._is_ready)
 
     def reboot_with_kubelet_stopped(self) -> None:
-        """Lose what a reboot loses: every container, and the CDI folder. Then call `start_kubelet`."""
+        """Lose what a reboot loses: every container and the CDI specs. Call `start_kubelet` afterwards."""
         self.kubelet.stop(signal.SIGKILL)
         until("the containers to die", lambda: not self._kill_containers())
         for spec in self.cdi_dir.iterdir():
@@ -120,11 +123,14 @@ class KubeletNode(Node):
         return self.space.run("ctr", "--namespace=k8s.io", *arguments)
 
     def _kill_containers(self) -> list[str]:
-        """Returns those that were alive. containerd may still be starting one that the kubelet asked for."""
+        """Kill the containers, and return those that were alive.
+
+        Call it until it returns none, since containerd may still be starting one that the kubelet asked for.
+        """
         rows = map(str.split, self.ctr("tasks", "ls").splitlines()[1:])
         alive = [task for task, *_, state in rows if state != "STOPPED"]
         for task in alive:
-            with suppress(GpuyardError):  # It has ended by itself since.
+            with suppress(GpuyardError):  # The container may have ended meanwhile.
                 self.ctr("tasks", "kill", "--signal=KILL", task)
         return alive
 
@@ -135,7 +141,7 @@ class KubeletNode(Node):
         return any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
 
     def _connect(self, control_plane: IsolatedProcessSpace, space: IsolatedProcessSpace) -> None:
-        # BusyBox cannot name a peer. The kernel picks veth0, which is free again once it has moved.
+        # BusyBox cannot name a veth's peer. The kernel calls it veth0, which the move frees again.
         control_plane.ip(
             f"link add {self.name} type veth",
             f"link set veth0 netns {space.pid}",
@@ -188,7 +194,7 @@ class KubeletNode(Node):
         self.load_image(images.BUSYBOX)
 
     def start_containerd(self) -> None:
-        # Under nohup it would inherit a deafness to SIGHUP.
+        # Under nohup, containerd would inherit an ignored SIGHUP, and the agent could not restart it.
         command = ("env", "--default-signal=HUP", "containerd", "--config=containerd.toml")
         self.containerd = self.space.start("containerd", *command, env=programs.GO_RUNTIME_LIMITS)
         until("containerd", self._containerd_answers)
@@ -200,7 +206,7 @@ class KubeletNode(Node):
 
 
 def remove_cgroups(folder: Path) -> None:
-    """Those of the containers that died with the nodes under `folder`: they are the machine's own."""
+    """Remove the cgroups of the nodes' dead containers. No namespace holds them, so they would stay."""
     logs = "".join(log.read_text(errors="replace") for log in folder.glob("*/logs/containerd.log"))
     containers = set(re.findall(r"\b[0-9a-f]{64}\b", logs))
     root = Path("/sys/fs/cgroup")

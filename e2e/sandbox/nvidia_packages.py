@@ -1,4 +1,4 @@
-"""NVIDIA's real user-space drivers, from Debian's non-free packages, which must never be shipped."""
+"""Unpacks NVIDIA's real user-space drivers from Debian's non-free packages. They must never be shipped."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ from e2e.sandbox import apt, programs
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kubeletplugin.storage.atomic import locked
 
-OLDER, NEWER = "bookworm", "trixie"
+OLDER = "bookworm"
+NEWER = "trixie"
 """The Debian suites, which have the driver branches 535 and 550."""
 LIBRARIES = f"usr/lib/{programs.ARCHITECTURE}-linux-gnu"
 CURRENT = f"{LIBRARIES}/nvidia/current"
@@ -26,7 +27,7 @@ class Unavailable(GpuyardError):
 
 
 def unpacked(suite: str = NEWER) -> Path:
-    """The folder with that suite's packages, which are downloaded at the first call."""
+    """Return the folder with that suite's packages, which are downloaded at the first call."""
     folder = programs.PROJECT / f"build/programs/nvidia-{suite}"
     packages = _PACKAGES[suite]
     with locked(folder.with_suffix(".lock"), 900):

@@ -1,4 +1,4 @@
-"""What a process and its children use."""
+"""Measures the memory, CPU time and file descriptors of a process and its children."""
 
 import os
 import time
@@ -9,11 +9,13 @@ from e2e.sandbox.processes import children
 
 
 def rss_mib(pid: int) -> float:
+    """Return the resident memory of the process and its descendants."""
     pages = sum(int(Path(f"/proc/{member}/statm").read_text().split()[1]) for member in process_tree(pid))
     return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def peak_mib(pid: int) -> float:
+    """Return the most resident memory that the process itself has had."""
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
@@ -23,11 +25,12 @@ def descriptors(pid: int) -> int:
 
 
 def cpu_ms(pid: int) -> float:
-    """From each process's CPU clock, which also counts the threads that have ended."""
+    """Return the CPU time of the process and its descendants, including threads that have ended."""
     total = 0.0
     for member in process_tree(pid):
         with suppress(OSError):
-            total += time.clock_gettime(~member << 3 | 2) * 1e3
+            clock = ~member << 3 | 2  # Linux encodes the ID of a process's CPU clock in this way.
+            total += time.clock_gettime(clock) * 1e3
     return total
 
 

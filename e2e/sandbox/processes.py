@@ -1,4 +1,4 @@
-"""Where the sandbox's processes run: in namespaces of their own or, without root, on loopback."""
+"""Starts the sandbox's processes, in Linux namespaces of their own or, without root, in this machine's."""
 
 import os
 import signal
@@ -16,7 +16,8 @@ from e2e.sandbox.fork_server import EntryPoint, Fork, enter_namespace
 from e2e.sandbox.waiting import until
 
 _UNSHARE = ("unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child")
-# Process 1 of a namespace. When its input closes, as on any death of ours, it takes all the rest with it.
+# This is process 1 of a namespace. Its input closes however our process dies, and its exit then kills
+# everything else in the namespace. A byte on its input makes it stay.
 _INIT = """
 import signal, sys
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -28,6 +29,7 @@ while sys.stdin.read(1):
 
 @cache
 def why_no_namespaces() -> str | None:
+    """Return the reason why this machine cannot run a kubelet, or None if it can."""
     if os.geteuid():
         return "a kubelet needs root"
     done = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True)
@@ -68,7 +70,7 @@ class Process:
 
 
 class ProcessSpace:
-    """This machine's own namespaces. Each process is recorded in `folder`, for `end_all`."""
+    """Runs processes in this machine's own namespaces, and records each in `folder` for later cleanup."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -77,7 +79,9 @@ class ProcessSpace:
         (folder / "logs").mkdir(parents=True)
 
     def start(self, name: str, *command: str | Path, env: Mapping[str, str] | None = None) -> Process:
-        log, env = self.folder / "logs" / f"{name}.log", {**programs.environment(), **(env or {})}
+        """Start a command in the background, with its output in logs/NAME.log."""
+        log = self.folder / "logs" / f"{name}.log"
+        env = {**programs.environment(), **(env or {})}
         popen: subprocess.Popen[bytes] | Fork
         with log.open("ab") as output:
             if isinstance(command[0], EntryPoint):
@@ -97,15 +101,19 @@ class ProcessSpace:
         return Process(popen, log, forks=bool(self._prefix))
 
     def run(self, *command: str | Path, input: str | None = None) -> str:
+        """Run a command to its end, and return its output."""
         return programs.run(*self._prefix, *command, input=input)
 
     def call(self, entry: EntryPoint, *arguments: str | Path, **env: str) -> subprocess.CompletedProcess[str]:
+        """Run a forked program to its end, whatever its exit code."""
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
-            outputs, command = (Path(folder, "stdout"), Path(folder, "stderr")), (entry, *arguments)
+            outputs = (Path(folder, "stdout"), Path(folder, "stderr"))
+            command = (entry, *arguments)
             fork = Fork(command, self.folder, programs.environment() | env, outputs, self._target)
             return subprocess.CompletedProcess(command, fork.wait(600), *map(Path.read_text, outputs))
 
     def shell_prefix(self) -> str:
+        """Return what a shell command needs in front of it to run in this space's network."""
         return ""
 
     @contextmanager
@@ -114,7 +122,7 @@ class ProcessSpace:
         yield
 
     def keep(self) -> None:
-        """Outlive this process."""
+        """Let this space's processes outlive the current process."""
 
     def _record(self, pid: int) -> None:
         with (self.folder / "pids").open("a") as file:
@@ -122,21 +130,21 @@ class ProcessSpace:
 
 
 class IsolatedProcessSpace(ProcessSpace):
-    """Network, mount and process namespaces. Nothing in them can reach anything outside."""
+    """Runs processes in network, mount and process namespaces from which nothing outside can be reached."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._holder = subprocess.Popen(
+        self._init_process = subprocess.Popen(
             [*_UNSHARE, sys.executable, "-I", "-c", _INIT],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        assert self._holder.stdout
-        with self._holder.stdout as ready:
+        assert self._init_process.stdout
+        with self._init_process.stdout as ready:
             ready.readline()
-        self.pid = self._target = children(self._holder.pid)[0]
+        self.pid = self._target = children(self._init_process.pid)[0]
         self._record(self.pid)
         self._prefix = ("nsenter", f"--target={self.pid}", "--net", "--mount", "--pid", f"--wdns={folder}")
         self.ip("link set lo up")
@@ -163,13 +171,13 @@ class IsolatedProcessSpace(ProcessSpace):
                 enter_namespace(before.fileno())
 
     def keep(self) -> None:
-        assert self._holder.stdin
-        self._holder.stdin.write(b"\n")
-        self._holder.stdin.flush()
+        assert self._init_process.stdin
+        self._init_process.stdin.write(b"\n")
+        self._init_process.stdin.flush()
 
 
 def kill_recorded_processes(folder: Path) -> None:
-    """Kill what spaces under `folder` started. The start time guards against a reused process ID."""
+    """Kill what the spaces under `folder` have started. The start time guards against a reused process ID."""
     lines = [
         line
         for file in (*folder.glob("*/pids"), *folder.glob("pids"))
@@ -204,7 +212,7 @@ def children(pid: int) -> list[int]:
 
 
 def _start_time(pid: int) -> str | None:
-    """None once the process has ended, even if nobody has waited for it."""
+    """Return when the process started, or None once it has ended, even if it is still a zombie."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:

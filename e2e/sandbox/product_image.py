@@ -1,4 +1,4 @@
-"""Builds the project's own image with buildah, from a base and wheels that were fetched beforehand."""
+"""Builds gpuyard's image from the Dockerfile with buildah, from a base and wheels fetched beforehand."""
 
 import hashlib
 import sys
@@ -16,9 +16,9 @@ from gpuyard.kubeletplugin.storage.atomic import locked
 IMAGE = "gpuyard:0.1.0"
 
 BASE = PROJECT / "build/programs/image-base"
-"""A small Debian with Python, as a folder."""
+"""The root folder of a small Debian with Python."""
 COMPILER = PROJECT / "build/programs/image-compiler"
-"""The same with gcc."""
+"""The root folder of a small Debian with Python and gcc."""
 
 _WHEELS = PROJECT / "build/programs/image-wheels"
 _BUILT = PROJECT / "build/image"
@@ -27,10 +27,13 @@ _REQUIREMENTS = PROJECT / "requirements.txt"
 
 
 def archive() -> Path:
-    """Of IMAGE, built anew if the source has changed. It needs root. Several suites may ask at once."""
+    """Return an archive of IMAGE, which is rebuilt if the source has changed.
+
+    Building needs root. Several suites may call this at once.
+    """
     programs.install()
     with locked(_BUILT.with_suffix(".lock"), 900):
-        return _archive()
+        return _build_if_changed()
 
 
 def unpack_bases() -> None:
@@ -39,7 +42,7 @@ def unpack_bases() -> None:
             programs.install_once(folder, packages, partial(_unpack_base, folder, packages))
 
 
-def _archive() -> Path:
+def _build_if_changed() -> Path:
     unpack_bases()
     programs.install_once(
         _WHEELS, (f"the image's wheels for Python {python()} ({_digest(_REQUIREMENTS)})",), _download_wheels
@@ -51,7 +54,9 @@ def _archive() -> Path:
         path for top in allowed for path in (top, *sorted(top.rglob("*"))) if "__pycache__" not in path.parts
     ]
     programs.install_once(
-        _BUILT, (f"{IMAGE} from the Dockerfile ({_digest(PROJECT / 'Dockerfile', *source)})",), _build_apart
+        _BUILT,
+        (f"{IMAGE} from the Dockerfile ({_digest(PROJECT / 'Dockerfile', *source)})",),
+        _build_isolated,
     )
     return _BUILT / "image.tar"
 
@@ -61,8 +66,8 @@ def _digest(*paths: Path) -> str:
     return hashlib.sha256(b"".join(contents)).hexdigest()[:8]
 
 
-def _build_apart() -> None:
-    """With no network, and with mounts that end with the build."""
+def _build_isolated() -> None:
+    """Build in namespaces of its own, so that the build has no network and its mounts end with it."""
     folder = Path(tempfile.mkdtemp(prefix="gpuyard-", dir="/tmp"))
     try:
         _build(IsolatedProcessSpace(folder))
@@ -78,7 +83,7 @@ def _build(space: ProcessSpace) -> None:
     storage = (f"--root={folder}/storage", f"--runroot={folder}/run", "--storage-driver=overlay")
     buildah = (*environment, "buildah", *storage)
     policy = f"--signature-policy={CONDA}/etc/containers/policy.json"
-    # Its own limits are higher than a restricted root may set.
+    # buildah's default limits are higher than a root with restricted capabilities may set.
     limits = ("--ulimit=nproc=1024:1024", "--ulimit=nofile=1024:1024")
     bud = (*buildah, "build", policy, *limits, "--isolation=chroot", "--pull=never")
     space.run(*bud, f"--file={folder}/Base", "--tag=base", BASE)
@@ -91,12 +96,13 @@ def _build(space: ProcessSpace) -> None:
 
 def _unpack_base(folder: Path, packages: Sequence[str]) -> None:
     apt.unpack(packages, folder, with_dependencies=True)
-    # No package's script is run. This and `ldconfig` are all that we miss of them.
+    # The packages' install scripts are not run. We need only two of their effects: this bundle, and ldconfig.
     authorities = sorted(folder.glob("usr/share/ca-certificates/*/*.crt"))
     (folder / "etc/ssl/certs/ca-certificates.crt").write_bytes(b"".join(map(Path.read_bytes, authorities)))
 
 
 def python() -> str:
+    """Return the version of the image's Python, such as 3.11."""
     return (BASE / "usr/bin/python3").readlink().name.removeprefix("python")
 
 

@@ -20,7 +20,7 @@ DEBIAN = PROJECT / "build/programs/debian"
 ARCHITECTURE = platform.machine()
 
 GO_RUNTIME_LIMITS = {"GOGC": "300", "GOMEMLIMIT": "1GiB", "GOMAXPROCS": "1"}
-"""For the cluster's own programs, of which the suites run dozens at once on few cores."""
+"""These make Go programs spend less CPU, since the suites run dozens of them at once on few cores."""
 
 # The sysroot is RHEL 9's C library, for an image whose loader searches as RHEL's does.
 _SYSROOT = f"sysroot_linux-{'64' if ARCHITECTURE == 'x86_64' else ARCHITECTURE} 2.34.*"
@@ -52,13 +52,13 @@ def install() -> None:
 
 
 def environment() -> dict[str, str]:
-    """For a process in the sandbox, which must not find the user's own cluster or proxy."""
+    """Return the environment for a sandbox process, which must not find the user's own cluster or proxy."""
     kept = {
-        k: v
-        for k, v in os.environ.items()
-        if not k.upper().startswith(("KUBE", "HELM_", "GPUYARD_", "NODE_NAME"))
+        name: value
+        for name, value in os.environ.items()
+        if not name.upper().startswith(("KUBE", "HELM_", "GPUYARD_", "NODE_NAME"))
+        and not name.upper().endswith("_PROXY")
     }
-    kept = {name: value for name, value in kept.items() if not name.upper().endswith("_PROXY")}
     folders = (CONDA / "bin", DEBIAN / "usr/bin", DEBIAN / "bin", os.environ["PATH"], "/usr/sbin", "/sbin")
     return kept | {"PATH": os.pathsep.join(map(str, folders)), "AWS_EC2_METADATA_DISABLED": "true"}
 
@@ -75,9 +75,10 @@ def run(*command: str | Path, input: str | None = None, cwd: Path | None = None)
 
 def install_once(folder: Path, packages: tuple[str, ...], fetch: Callable[[], None]) -> None:
     """Fill `folder` with `fetch`, unless it already has these packages."""
-    stamp, wanted = folder / ".installed", ", ".join(packages)
+    stamp = folder / ".installed"
+    wanted = ", ".join(packages)
     if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Installing {wanted}\n", end="", flush=True)  # One write, as two threads print.
+        print(f"Installing {wanted}\n", end="", flush=True)  # One write keeps two threads' lines apart.
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         fetch()

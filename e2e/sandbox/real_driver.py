@@ -24,6 +24,7 @@ class RealDriver:
     version: str
 
     def agent_command(self, gpuyard: Path = GPUYARD) -> list[str | Path]:
+        """Return a command that runs `gpuyard` with the simulated NVML mounted over the real one."""
         name = f"libnvidia-ml.so.{self.version}"
         simulated = self.host.root / _SIMULATED_ROOT / LIBRARIES / name
         script = 'mount --bind "$0" "$1" && shift && exec "$@"'
@@ -53,7 +54,7 @@ def link_tree(source: Path, target: Path) -> None:
 
 
 def _add_alternative(root: Path, name: str, target: str) -> None:
-    """The packages' scripts make these two absolute links, which lead nowhere outside the host's root."""
+    """Make the two absolute links that update-alternatives would. They resolve only inside `root`."""
     alternative = f"etc/alternatives/nvidia--{Path(name).name}"
     (root / alternative).parent.mkdir(exist_ok=True)
     (root / alternative).symlink_to(f"/{target}")

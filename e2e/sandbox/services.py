@@ -1,4 +1,4 @@
-"""Real servers to export to, and to be scraped by. Use them inside their space's network."""
+"""Runs real PostgreSQL, S3 and Prometheus servers. Call them from inside their space's network."""
 
 import json
 import os
@@ -28,9 +28,10 @@ class Postgres:
         self._space = space
         self.folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=space.folder))
         (self.port,) = free_ports(1)
-        # It refuses to run as root. Here root has another number, and still owns its files.
+        # PostgreSQL refuses to run as root. In this user namespace root has another UID, and keeps its files.
         self._user = () if os.geteuid() else ("unshare", "--map-user=65534", "--map-group=65534")
-        (password := self.folder / "password").write_text(self.PASSWORD)
+        password = self.folder / "password"
+        password.write_text(self.PASSWORD)
         flags = (
             "--username=admin",
             f"--pwfile={password}",
@@ -57,7 +58,7 @@ class Postgres:
         until("PostgreSQL", self._answers)
 
     def stop(self) -> None:
-        """As in a crash: connections are cut, and the next start recovers from the log."""
+        """Stop as in a crash: connections are cut, and the next start recovers from the log."""
         self.process.stop(signal.SIGQUIT)
 
     def url(self, database: str) -> str:
@@ -76,9 +77,11 @@ class Postgres:
 
 
 class SeaweedFS:
+    """An S3 server."""
+
     ADMIN = ("admin-key", "admin-secret")
     WRITER = ("writer-key", "writer-secret")
-    """It may not read."""
+    """These keys may write objects, and may not read them."""
 
     def __init__(self, space: ProcessSpace) -> None:
         self._space = space
@@ -139,7 +142,7 @@ class SeaweedFS:
 
 
 class Prometheus:
-    """It scrapes each second, and has the alerts loaded."""
+    """A Prometheus that scrapes its targets every second, and has gpuyard's alerting rules loaded."""
 
     def __init__(
         self, space: ProcessSpace, jobs: Mapping[str, Sequence[str]], tokens: Mapping[str, str] | None = None

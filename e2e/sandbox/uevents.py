@@ -1,4 +1,4 @@
-"""Kernel events for simulated hardware."""
+"""Sends kernel uevents for simulated hardware."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Waiting on a condition, with a deadline that says what was last seen."""
+"""Waits for a condition. A timeout says what was last seen."""
 
 import time
 from collections.abc import Callable
@@ -7,33 +7,39 @@ from typing import TypeVar
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 180
-"""Far more than anything takes on an idle machine: the suites run side by side on few cores."""
+"""In seconds. It is far more than anything takes on an idle machine, as the suites share few cores."""
+
+
+class NotYet(OSError):
+    """A condition raises this with what it has seen, so that a timeout can show it."""
 
 
 def until(
     what: str, condition: Callable[[], T | None], seconds: float = DEFAULT_TIMEOUT, longest_pause: float = 1
 ) -> T:
-    """Return the first true value of `condition`. An OSError from it counts as "not yet"."""
+    """Call `condition` until it returns a true value, and return that. Any OSError counts as "not yet"."""
     began = time.monotonic()
     while True:
-        last: object
+        last_seen: object
         try:
-            if value := condition():
+            last_seen = value = condition()
+            if value:
                 return value
-            last = value
         except OSError as error:
-            last = error
-        if (waited := time.monotonic() - began) > seconds:
-            raise TimeoutError(f"waited {seconds:g} s for {what}; last saw {last!r}")
+            last_seen = error
+        waited = time.monotonic() - began
+        if waited > seconds:
+            raise TimeoutError(f"waited {seconds:g} s for {what}; last saw {last_seen!r}")
         time.sleep(min(0.03 + waited / 4, longest_pause))
 
 
-def until_equal(value: Callable[[], T], wanted: T) -> None:
-    """For what follows a moment after something that has been waited for."""
+def until_equal(read: Callable[[], T], wanted: T) -> None:
+    """Call `read` until it returns `wanted`."""
 
     def matches() -> bool:
-        if (seen := value()) != wanted:
-            raise OSError(seen)
+        seen = read()
+        if seen != wanted:
+            raise NotYet(seen)
         return True
 
     until(repr(wanted), matches)

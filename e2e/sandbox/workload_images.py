@@ -1,4 +1,4 @@
-"""Images that are built as real GPU workloads' are, and the real Triton to run in them."""
+"""Builds images that are laid out as real GPU workloads' are, and downloads Triton to run in them."""
 
 import shutil
 import sys
@@ -17,7 +17,7 @@ from gpuyard.kubeletplugin.storage.atomic import locked
 PYTHON = "python:test"
 """Debian with Python and the loaders of OpenCL, EGL and Vulkan. It has no compiler and no driver."""
 WITH_COMPAT = {OLDER: "compat-12.2:test", NEWER: "compat-12.4:test"}
-"""The same with that suite's driver as forward-compatibility libraries, cached by ldconfig as in vLLM's."""
+"""PYTHON plus that suite's driver as forward-compatibility libraries, cached by ldconfig as in vLLM's."""
 COMPAT_FOLDERS = {OLDER: "usr/local/cuda-12.2/compat", NEWER: "usr/local/cuda-12.4/compat"}
 
 _FOLDER = programs.PROJECT / "build/programs/workload-images"
@@ -31,7 +31,7 @@ _CUDA = ("libcuda.so*", "libnvidia-ptxjitcompiler.so*", "libnvidia-nvvm.so*")
 
 
 def archive() -> Path:
-    """An archive of all three images. Building it needs root."""
+    """Return an archive of all three images. Building it needs root."""
     versions = tuple(f"images with NVIDIA's {nvidia_packages.version(suite)}" for suite in WITH_COMPAT)
     product_image.unpack_bases()
     with locked(_FOLDER.with_suffix(".lock"), 900):
@@ -40,7 +40,7 @@ def archive() -> Path:
 
 
 def triton() -> Path:
-    """A folder for PYTHONPATH."""
+    """Return a folder with Triton, to put on PYTHONPATH."""
     with locked(_TRITON.with_suffix(".lock"), 900):
         programs.install_once(_TRITON, (_TRITON_VERSION,), _download_triton)
     return _TRITON
@@ -59,7 +59,8 @@ def _build() -> None:
             for pattern in _CUDA:
                 for path in (nvidia_packages.unpacked(suite) / CURRENT).glob(pattern):
                     shutil.copy(path, root / folder, follow_symlinks=False)
-            (cuda := root / "usr/local/cuda").unlink(missing_ok=True)
+            cuda = root / "usr/local/cuda"
+            cuda.unlink(missing_ok=True)
             cuda.symlink_to(f"/{Path(folder).parent}")
             programs.run("ldconfig", "-r", root, f"/{folder}/")
             added = [str(Path(folder).parent), "usr/local/cuda", "etc/ld.so.cache"]

@@ -33,7 +33,8 @@ class ApiProxy(ThreadingHTTPServer):
         """Bodies that stand in for the server's, by path."""
         self.refusals = []
         """For each, the next request whose body has it gets a 503."""
-        self.held, self.released = None, threading.Event()
+        self.held = None
+        self.released = threading.Event()
         """A path whose requests wait until they are released."""
         self.waiting = 0
         self.silent = False
@@ -52,7 +53,8 @@ class ApiProxy(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def forward(self):
-        proxy, epoch = self.server, self.server.epoch
+        proxy = self.server
+        epoch = self.server.epoch
         kind = "WATCH" if re.search("watch=(1|true)", self.path) else self.command
         other = kind == "WATCH" and f"/{proxy.watched}?" not in self.path
         answer = proxy.watch_answers.pop(0) if kind == "WATCH" and not other and proxy.watch_answers else None

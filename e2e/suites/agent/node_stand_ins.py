@@ -40,13 +40,15 @@ class _Server:
 class VendorDriver(_Server):
     """Another DRA driver for gpu.nvidia.com, which names a GPU by its minor as NVIDIA's does."""
 
-    def __init__(self, rig, minor):
-        self._rig, self._minor, self.registered = rig, minor, False
-        socket = rig.node.kubelet_root / "plugins_registry/any-name.sock"
+    def __init__(self, node, minor):
+        self._node = node
+        self._minor = minor
+        self.registered = False
+        socket = node.sandbox.kubelet_root / "plugins_registry/any-name.sock"
         self.serve(socket, add_RegistrationServicer_to_server, add_DRAPluginServicer_to_server)
-        pool = {"name": rig.node.name, "generation": 5, "resourceSliceCount": 1}
+        pool = {"name": node.name, "generation": 5, "resourceSliceCount": 1}
         devices = [{"name": f"gpu-{minor}", "attributes": {"type": {"string": "gpu"}}}]
-        spec = {"driver": NVIDIA, "nodeName": rig.node.name, "pool": pool, "devices": devices}
+        spec = {"driver": NVIDIA, "nodeName": node.name, "pool": pool, "devices": devices}
         self.slice = {"metadata": {"generateName": "vendor-"}, "spec": spec}
 
     def GetInfo(self, *_):
@@ -57,11 +59,11 @@ class VendorDriver(_Server):
         return registration_pb2.RegistrationStatusResponse()
 
     def NodePrepareResources(self, request, _):
-        node = {"path": f"/dev/nvidia{self._minor}", "type": "c", "major": 195, "minor": self._minor}
-        devices = [{"name": "gpu", "containerEdits": {"deviceNodes": [node]}}]
+        device_node = {"path": f"/dev/nvidia{self._minor}", "type": "c", "major": 195, "minor": self._minor}
+        devices = [{"name": "gpu", "containerEdits": {"deviceNodes": [device_node]}}]
         spec = {"cdiVersion": "0.5.0", "kind": "vendor.example/gpu", "devices": devices}
-        (self._rig.node.cdi_dir / "vendor.json").write_text(json.dumps(spec))
-        device = {"pool_name": self._rig.node.name, "device_name": f"gpu-{self._minor}"}
+        (self._node.sandbox.cdi_dir / "vendor.json").write_text(json.dumps(spec))
+        device = {"pool_name": self._node.name, "device_name": f"gpu-{self._minor}"}
         answer = {"devices": [device | {"cdi_device_ids": ["vendor.example/gpu=gpu"]}]}
         return dra_pb2.NodePrepareResourcesResponse(claims={claim.uid: answer for claim in request.claims})
 
@@ -73,7 +75,8 @@ class PodResources(_Server):
     """The kubelet's list of who has which device, on a node that has no kubelet."""
 
     def __init__(self, node, **containers):
-        self.containers, self.calls = containers, 0
+        self.containers = containers
+        self.calls = 0
         self.serve(node.kubelet_root / "pod-resources/kubelet.sock", add_PodResourcesListerServicer_to_server)
 
     def List(self, *_):
@@ -88,7 +91,8 @@ class DeviceManager(_Server):
     """The kubelet's side of the device plugin interface, on a node that has no kubelet."""
 
     def __init__(self, node):
-        self.lists, self._folder = {}, node.kubelet_root / "device-plugins"
+        self.lists = {}
+        self._folder = node.kubelet_root / "device-plugins"
         self.serve(self._folder / "kubelet.sock", deviceplugin_pb2_grpc.add_RegistrationServicer_to_server)
 
     def Register(self, request, _):

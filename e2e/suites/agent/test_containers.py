@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from e2e.sandbox import images, programs
+from e2e.sandbox.manifests import request
 from e2e.sandbox.names import INTEL, SLOTS
-from e2e.sandbox.node_env import request
 
 RESTRICTED = {
     "runAsUser": 1234,
@@ -16,11 +16,11 @@ RESTRICTED = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def glibc_images(kubelet_node, tmp_path_factory):
+def glibc_images(shared_kubelet, tmp_path_factory):
     probe = tmp_path_factory.mktemp("probe") / "probe"
     programs.run("cc", "-o", probe, Path(__file__).with_name("probe.c"))
     for image in (images.DEBIAN_STYLE, images.RHEL_STYLE):
-        kubelet_node.load_image(image.with_file("bin/probe", probe))
+        shared_kubelet.load_image(image.with_file("bin/probe", probe))
 
 
 def in_slot(number):
@@ -28,38 +28,38 @@ def in_slot(number):
 
 
 @pytest.mark.parametrize("driver_root", ["/", "/run/nvidia/driver"])
-def test_a_restricted_container_loads_the_driver_and_opens_its_own_gpu(real, driver_root):
-    host = real.simulate("h100:2", driver_root=driver_root)
-    real.start()
+def test_a_restricted_container_can_use_its_nvidia_gpu(real_node, driver_root):
+    host = real_node.simulate("h100:2", driver_root=driver_root)
+    real_node.start_agent()
     styles = (images.DEBIAN_STYLE, images.RHEL_STYLE)
     for number, image in enumerate(styles):
-        real.create_pod(
+        real_node.create_pod(
             f"pod-{number}", request(cel=in_slot(number)), image=image.name, securityContext=RESTRICTED
         )
     for number in range(len(styles)):
-        real.wait_running(name := f"pod-{number}")
+        real_node.wait_running(name := f"pod-{number}")
         wanted = (
             f"libcuda.so.1 libcuda.so libnvidia-ml.so.1 /dev/nvidia{number} /dev/nvidiactl /dev/nvidia-uvm"
         )
-        assert real.shell(name, f"probe {wanted}").splitlines() == ["ok"] * 6
-        assert real.gpu_nodes(name) == [f"nvidia{number}"]
+        assert real_node.shell(name, f"probe {wanted}").splitlines() == ["ok"] * 6
+        assert real_node.gpu_device_nodes(name) == [f"nvidia{number}"]
         listing = f"GPU 0: NVIDIA H100 80GB HBM3 (UUID: {host.machine.cards[number].nvml['uuid']})"
-        assert real.shell(name, "id -u; nvidia-smi -L").splitlines() == ["1234", listing]
+        assert real_node.shell(name, "id -u; nvidia-smi -L").splitlines() == ["1234", listing]
 
 
-def test_a_restricted_container_opens_its_own_intel_gpu_on_i915_and_xe(real):
-    real.simulate("flex170,b60")
-    real.start()
+def test_a_restricted_container_can_use_its_intel_gpu_on_either_kernel_driver(real_node):
+    real_node.simulate("flex170,b60")
+    real_node.start_agent()
     for number in (0, 1):
         options = {"image": images.DEBIAN_STYLE.name, "securityContext": RESTRICTED}
-        real.run_pod(name := f"pod-{number}", request(INTEL, cel=in_slot(number)), **options)
-        assert real.shell(name, "probe $(find /dev/dri -type c)").split() == ["ok"] * 4
-        assert real.gpu_nodes(name) == [f"dri/card{number + 1}"]
+        real_node.run_pod(name := f"pod-{number}", request(INTEL, cel=in_slot(number)), **options)
+        assert real_node.shell(name, "probe $(find /dev/dri -type c)").split() == ["ok"] * 4
+        assert real_node.gpu_device_nodes(name) == [f"dri/card{number + 1}"]
 
 
-def test_root_in_a_container_cannot_open_another_gpu_by_making_its_node(real):
-    real.simulate("h100:2")
-    real.start()
-    real.run_pod("pod", image=images.DEBIAN_STYLE.name)
+def test_root_in_a_container_cannot_open_another_gpu_by_making_its_node(real_node):
+    real_node.simulate("h100:2")
+    real_node.start_agent()
+    real_node.run_pod("pod", image=images.DEBIAN_STYLE.name)
     script = "mknod /dev/own c 195 0; mknod /dev/other c 195 1; probe /dev/own /dev/other"
-    assert real.shell("pod", script).splitlines() == ["ok", "Operation not permitted"]
+    assert real_node.shell("pod", script).splitlines() == ["ok", "Operation not permitted"]

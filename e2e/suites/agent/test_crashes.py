@@ -9,14 +9,18 @@ WANTS = {"a": [0], "b": [0], "c": [1], "d": [0, 1], "e": [2], "f": [1, 2]}
 KILLS = 20
 
 
-def test_killing_the_agent_inside_prepare_and_unprepare_gives_no_gpu_twice_and_leaks_nothing(bare, tmp_path):
+def test_kills_at_random_lines_leave_the_prepared_claims_consistent(bare_node, tmp_path):
     """As the kubelet does, run a pod once prepare has answered, and unprepare whatever was asked for."""
-    bare.simulate("h100:3")
-    claims = {name: bare.allocate(name, *(GPU[n] for n in gpus)) for name, gpus in WANTS.items()}
-    fuse_file, chance = tmp_path / "fuse", random.Random(20261225)
+    bare_node.simulate("h100:3")
+    claims = {name: bare_node.allocate(name, *(GPU[n] for n in gpus)) for name, gpus in WANTS.items()}
+    fuse_file = tmp_path / "fuse"
+    chance = random.Random(20261225)
     fused = {"command": [EntryPoint("tests.support.crash_injector:main")], "env": {"FUSE": str(fuse_file)}}
-    bare.start(**fused)
-    running, asked, kills, refusals = {}, set(), 0, 0
+    bare_node.start_agent(**fused)
+    running = {}
+    asked = set()
+    kills = 0
+    refusals = 0
     while kills < KILLS:
         if chance.random() < 0.2:
             fuse_file.write_text(str(chance.randrange(220)))
@@ -24,7 +28,7 @@ def test_killing_the_agent_inside_prepare_and_unprepare_gives_no_gpu_twice_and_l
         try:
             if chance.random() < 0.55:
                 asked.update(batch)
-                answers = bare.agent.plugin(NVIDIA).prepare(*(claims[name] for name in batch))
+                answers = bare_node.agent.plugin(NVIDIA).prepare(*(claims[name] for name in batch))
                 for name in batch:
                     if (answer := answers[claims[name]["uid"]]).error:
                         assert any(set(WANTS[name]) & set(WANTS[other]) for other in asked - {name})
@@ -34,24 +38,30 @@ def test_killing_the_agent_inside_prepare_and_unprepare_gives_no_gpu_twice_and_l
                         running[name] = answer
             else:
                 running = {name: answer for name, answer in running.items() if name not in batch}
-                answers = bare.agent.plugin(NVIDIA).unprepare(*(claims[name] for name in batch))
+                answers = bare_node.agent.plugin(NVIDIA).unprepare(*(claims[name] for name in batch))
                 assert not any(answer.error for answer in answers.values())
                 asked.difference_update(batch)
         except grpc.RpcError:
-            assert bare.agent.process.wait() == -9
+            assert bare_node.agent.process.wait() == -9
             fuse_file.unlink()
             kills += 1
-            bare.start(**fused)
-        nodes = [node for answer in running.values() for node in bare.granted(answer) if node[-1].isdigit()]
+            bare_node.start_agent(**fused)
+        nodes = [
+            node
+            for answer in running.values()
+            for node in bare_node.granted_device_nodes(answer)
+            if node[-1].isdigit()
+        ]
         assert sorted(nodes) == sorted({f"/dev/nvidia{n}" for name in running for n in WANTS[name]})
         assert (
             {claims[name]["uid"] for name in running}
-            <= bare.held()
+            <= bare_node.prepared_claims()
             <= {claims[name]["uid"] for name in asked}
         )
 
     assert refusals
     for name in asked:
-        bare.unprepare(claims[name])
-    assert (list(bare.node.cdi_dir.iterdir()), bare.held()) == ([], set())
-    assert len(list(bare.node.kubelet_root.glob("**/*.sock"))) == 4
+        bare_node.unprepare(claims[name])
+    assert list(bare_node.sandbox.cdi_dir.iterdir()) == []
+    assert bare_node.prepared_claims() == set()
+    assert len(list(bare_node.sandbox.kubelet_root.glob("**/*.sock"))) == 4

@@ -56,13 +56,12 @@ def measure(host, env, *awaited):
         ({"REGION_MIB": 0, "USED_MIB": 512}, (None, None, True)),
     ],
 )
-def test_the_driver_tells_the_memory_in_use_and_whether_a_new_model_is_integrated(
-    simulate, drm_driver, variables, wanted
-):
+def test_the_drivers_memory_regions_describe_an_unknown_model(simulate, drm_driver, variables, wanted):
     host = simulate("flex170,b60")
     with host.change() as machine:
         for card in machine.cards:
-            card.device_id, card.sysfs = 0xFEFE, {}
+            card.device_id = 0xFEFE
+            card.sysfs = {}
     found = measure(host, preloaded(host, drm_driver, **variables))
     assert [tuple(map(gpu.get, ("memory_used", "memory_free", "integrated"))) for gpu in found] == [
         wanted

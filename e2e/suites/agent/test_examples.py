@@ -22,10 +22,10 @@ GETS = {
 
 
 @pytest.mark.parametrize("path", sorted(PROJECT.glob("examples/*.yaml")), ids=lambda path: path.stem)
-def test_an_example_gets_the_gpus_that_it_says(real, tmp_path, path):
-    real.host = SimulatedHost.create(tmp_path / "host", models.machine(demo.GPUS, demo.SEED))
-    real.start()
-    real.cluster.kubectl("apply", "-f", path)
+def test_an_example_gets_the_gpus_that_it_says(real_node, tmp_path, path):
+    real_node.host = SimulatedHost.create(tmp_path / "host", models.machine(demo.GPUS, demo.SEED))
+    real_node.start_agent()
+    real_node.cluster.kubectl("apply", "-f", path)
     pod = f"{pods('gpu-admin' if path.stem == 'admin-access' else 'default')}/{path.stem}"
-    names = {line.rpartition("/")[2] for line in demo.device_listing(real.cluster, pod).split()}
+    names = {line.rpartition("/")[2] for line in demo.device_listing(real_node.cluster, pod).split()}
     assert {name for name in names if name[-1].isdigit() and not name.startswith("render")} in GETS[path.stem]

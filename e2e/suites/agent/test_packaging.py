@@ -55,10 +55,8 @@ def venv(tmp_path):
 
 
 def install(form, source, venv, tmp_path):
-    pip, offline = (
-        (sys.executable, "-m", "pip", "--python", venv / "bin/python"),
-        ("--no-index", "--no-build-isolation"),
-    )
+    pip = (sys.executable, "-m", "pip", "--python", venv / "bin/python")
+    offline = ("--no-index", "--no-build-isolation")
     target = f"git+file://{source}"
     if form == "wheel":
         run(*pip, "wheel", *offline, "--no-deps", "--wheel-dir", tmp_path, source)
@@ -71,13 +69,15 @@ def install(form, source, venv, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_installed_package_runs_the_agent_outside_the_checkout(bare, source, venv, tmp_path, form):
+def test_an_installed_package_runs_the_agent_outside_the_checkout(bare_node, source, venv, tmp_path, form):
     install(form, source, venv, tmp_path)
     run(venv / "bin/gpuyard", "simulate", "create", tmp_path / "host", "--gpus", "h100,flex170", cwd=tmp_path)
-    bare.host = SimulatedHost(tmp_path / "host")
-    bare.start(command=[venv / "bin/gpuyard"])
-    bare.wait_for_offer([GPU[0], FLEX[1]])
-    assert "/dev/nvidia0" in bare.granted(bare.prepare(bare.allocate("a", GPU[0])))
+    bare_node.host = SimulatedHost(tmp_path / "host")
+    bare_node.start_agent(command=[venv / "bin/gpuyard"])
+    bare_node.wait_for_devices([GPU[0], FLEX[1]])
+    assert "/dev/nvidia0" in bare_node.granted_device_nodes(
+        bare_node.prepare(bare_node.allocate("a", GPU[0]))
+    )
     assert run(venv / "bin/python", "-Pc", "import gpuyard.api as a; print(a.__file__)").startswith(str(venv))
-    (spec,) = bare.specs()
+    (spec,) = bare_node.cdi_specs()
     assert any("nvidia-driver" in hook["path"] for hook in spec["containerEdits"]["hooks"])

@@ -26,7 +26,8 @@ STANDARD_NODES = {
     "urandom": (1, 9),
     "tty": (5, 0),
 }
-OPENED, DENIED = "ok", "Permission denied"
+OPENED = "ok"
+DENIED = "Permission denied"
 RENDER = "/dev/dri/renderD128"
 
 
@@ -34,7 +35,8 @@ RENDER = "/dev/dri/renderD128"
 def bundle():
     """The container's root user has to reach its files, so they are not in pytest's private folder."""
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
-        (folder := Path(name)).chmod(0o755)
+        folder = Path(name)
+        folder.chmod(0o755)
         (folder / "rootfs/bin").mkdir(parents=True)
         shutil.copy(programs.find("busybox"), folder / "rootfs/bin/sh")
         for path in (folder / "rootfs", folder / "rootfs/bin"):
@@ -42,12 +44,14 @@ def bundle():
         yield folder
 
 
-def run(rig, bundle, paths, *, hooks=True, user_namespace=True):
+def run(node_env, bundle, paths, *, hooks=True, user_namespace=True):
     """Gives a non-root user all that the agent's specs name, as a runtime would, and opens `paths`.
 
     The simulated host's /dev stands in for this machine's. It returns how each open went.
     """
-    parts = [part.get("containerEdits", {}) for spec in rig.specs() for part in (spec, *spec["devices"])]
+    parts = [
+        part.get("containerEdits", {}) for spec in node_env.cdi_specs() for part in (spec, *spec["devices"])
+    ]
     nodes, mounts, runtime_hooks = (
         [x for part in parts for x in part.get(key, ())] for key in ("deviceNodes", "mounts", "hooks")
     )
@@ -83,53 +87,55 @@ def run(rig, bundle, paths, *, hooks=True, user_namespace=True):
     }
     (bundle / "config.json").write_text(json.dumps(config))
     for node, numbers in STANDARD_NODES.items():
-        if not (path := rig.host.root / "dev" / node).exists():
+        if not (path := node_env.host.root / "dev" / node).exists():
             os.mknod(path, stat.S_IFCHR, os.makedev(*numbers))
             path.chmod(0o666)
     command = 'mount --bind "$1" /dev; exec runc --root "$2/state" run --bundle "$2" "$3"'
     output = programs.run(
-        "unshare", "--mount", "sh", "-ec", command, "-", rig.host.root / "dev", bundle, name, input=""
+        "unshare", "--mount", "sh", "-ec", command, "-", node_env.host.root / "dev", bundle, name, input=""
     )
     # This error comes after every check of permission: only the kernel's driver is missing.
     output = output.replace("No such device or address", OPENED)
     return [line.rpartition(": ")[2] for line in output.splitlines()]
 
 
-def mode(rig, path):
-    return stat.S_IMODE((rig.host.root / path.lstrip("/")).stat().st_mode)
+def mode(node, path):
+    return stat.S_IMODE((node.host.root / path.lstrip("/")).stat().st_mode)
 
 
-def test_a_render_node_of_the_hosts_group_opens_and_stays_as_it_is_on_the_host(bare, bundle):
-    bare.simulate("flex170")
-    bare.start()
-    assert not bare.prepare(bare.allocate("video", bare.result(FLEX[0], INTEL)), INTEL).error
+def test_a_render_node_of_the_hosts_group_opens_without_a_change_on_the_host(bare_node, bundle):
+    bare_node.simulate("flex170")
+    bare_node.start_agent()
+    assert not bare_node.prepare(
+        bare_node.allocate("video", bare_node.allocation_result(FLEX[0], INTEL)), INTEL
+    ).error
     metadata = f"/var/run/kubernetes.io/dra-device-attributes/resourceclaims/video/gpu/{INTEL}-metadata.json"
     paths = [RENDER, f"/dev/dri/by-path/pci-{SLOTS[0]}-render", metadata]
-    assert run(bare, bundle, paths, hooks=False) == [DENIED, DENIED, OPENED]
-    assert run(bare, bundle, paths) == [OPENED, OPENED, OPENED]
-    assert run(bare, bundle, paths, user_namespace=False) == [OPENED, OPENED, OPENED]
-    assert mode(bare, RENDER) == 0o660
+    assert run(bare_node, bundle, paths, hooks=False) == [DENIED, DENIED, OPENED]
+    assert run(bare_node, bundle, paths) == [OPENED, OPENED, OPENED]
+    assert run(bare_node, bundle, paths, user_namespace=False) == [OPENED, OPENED, OPENED]
+    assert mode(bare_node, RENDER) == 0o660
 
 
-def test_nodes_that_the_host_lacks_are_made_for_root_alone_and_a_stale_one_is_covered(bare, bundle):
-    bare.simulate("h100:2")
-    for path in bare.host.root.glob("dev/nvidia*"):
+def test_missing_or_stale_device_nodes_are_made_for_the_container_alone(bare_node, bundle):
+    bare_node.simulate("h100:2")
+    for path in bare_node.host.root.glob("dev/nvidia*"):
         path.unlink()
     # The major number of this node changes when its module is loaded again.
-    (stale := bare.host.root / "dev/nvidia-uvm").parent.mkdir(exist_ok=True)
+    (stale := bare_node.host.root / "dev/nvidia-uvm").parent.mkdir(exist_ok=True)
     os.mknod(stale, stat.S_IFCHR, os.makedev(60, 0))
     stale.chmod(0o666)
-    bare.start()
-    assert not bare.prepare(bare.allocate("train", GPU[1]), NVIDIA).error
+    bare_node.start_agent()
+    assert not bare_node.prepare(bare_node.allocate("train", GPU[1]), NVIDIA).error
     paths = ["/dev/nvidia1", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia0"]
-    assert run(bare, bundle, paths[:3], hooks=False) == [DENIED, DENIED, "Operation not permitted"]
-    assert run(bare, bundle, paths) == [OPENED, OPENED, OPENED, "no such file"]
-    assert [mode(bare, path) for path in paths[:2]] == [0o600, 0o600]
+    assert run(bare_node, bundle, paths[:3], hooks=False) == [DENIED, DENIED, "Operation not permitted"]
+    assert run(bare_node, bundle, paths) == [OPENED, OPENED, OPENED, "no such file"]
+    assert [mode(bare_node, path) for path in paths[:2]] == [0o600, 0o600]
 
 
-def test_a_device_plugins_container_gets_the_same(bare, bundle):
-    bare.simulate("flex170")
-    with DeviceManager(bare.node):
-        bare.start("--mode=dp")
-        until("its spec", bare.specs)
-        assert run(bare, bundle, [RENDER]) == [OPENED]
+def test_a_device_plugins_container_gets_the_same(bare_node, bundle):
+    bare_node.simulate("flex170")
+    with DeviceManager(bare_node.sandbox):
+        bare_node.start_agent("--mode=dp")
+        until("its spec", bare_node.cdi_specs)
+        assert run(bare_node, bundle, [RENDER]) == [OPENED]

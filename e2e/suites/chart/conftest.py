@@ -1,3 +1,5 @@
+"""The Dockerfile's image, installed on a real node. The tests share one cluster, and run in their order."""
+
 import pytest
 
 from e2e.sandbox import product_image
@@ -10,14 +12,18 @@ from gpuyard.simulator.host import SimulatedHost
 
 
 @pytest.fixture(scope="session")
-def node():
-    if why := why_no_namespaces():
-        pytest.skip(why)
+def cluster():
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
     with Cluster("DRAExtendedResource=true", blank=True) as cluster:
-        rig = NodeEnv(cluster, cluster.add_kubelet_node(), "default", None)
-        rig.node.ctr("images", "import", product_image.archive())
-        rig.host = SimulatedHost.create(rig.node.folder / "host", models.machine("h100:4,flex170", "image"))
-        # All that differs from a real installation.
-        rig.simulated = f"--set=agent.hostRoot={rig.host.root}"
-        add_volume(rig, "history")
-        yield rig
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def node(cluster):
+    """A `NodeEnv` with a kubelet, our image and simulated GPUs. Its agent is the chart's pod."""
+    node = NodeEnv(cluster, cluster.add_kubelet_node())
+    node.sandbox.ctr("images", "import", product_image.archive())
+    node.host = SimulatedHost.create(node.sandbox.folder / "host", models.machine("h100:4,flex170", "image"))
+    add_volume(node, "history")
+    return node

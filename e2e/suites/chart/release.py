@@ -1,4 +1,4 @@
-"""What the chart's tests ask of an installed release."""
+"""What the chart's tests do with an installed Helm release, and observe of it."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 from e2e.sandbox import programs
 from e2e.sandbox.daemon import GPUYARD
 from e2e.sandbox.kubeapi import POLICIES, pods
-from e2e.sandbox.waiting import until
+from e2e.sandbox.waiting import NotYet, until
 from gpuyard.api.errors import GpuyardError
 
 POLICY = f"{POLICIES}/default"
@@ -18,42 +18,59 @@ WITH_INVENTORY = (
 )
 
 
-def add_volume(rig, name, **more):
-    """It is for the history's claim, as the cluster has no provisioner."""
-    (folder := rig.node.folder / name).mkdir()
+def host_root_flag(node):
+    """Return the Helm flag that points the agent at the simulated host. A real install differs in no more."""
+    return f"--set=agent.hostRoot={node.host.root}"
+
+
+def add_volume(node, name, **spec):
+    """Add a PersistentVolume for the history's claim, since the cluster has no provisioner."""
+    folder = node.sandbox.folder / name
+    folder.mkdir()
     folder.chmod(0o777)
     volume = {
         "capacity": {"storage": "10Gi"},
         "accessModes": ["ReadWriteOnce"],
         "hostPath": {"path": str(folder)},
     }
-    rig.api.create("/api/v1/persistentvolumes", {"metadata": {"name": name}, "spec": volume | more})
+    node.api.create("/api/v1/persistentvolumes", {"metadata": {"name": name}, "spec": volume | spec})
 
 
-def running(rig, name):
-    return rig.api.get(pods("gpuyard"), labelSelector=f"app.kubernetes.io/name=gpuyard-{name}")["items"]
+def component_pods(node, component):
+    """Return the pods of one of gpuyard's components, such as "agent"."""
+    return node.api.get(pods("gpuyard"), labelSelector=f"app.kubernetes.io/name=gpuyard-{component}")["items"]
 
 
-def wait_ready(rig):
-    """Returns the agent's pod."""
+def wait_for_policy(node, condition):
+    node.cluster.kubectl("wait", f"--for=condition={condition}", "gpupolicy/default", "--timeout=180s")
+
+
+def wait_ready(node):
+    """Wait until the policy is Ready and one agent is left, and return the metadata of that agent's pod."""
     try:
-        rig.cluster.kubectl("wait", "--for=condition=Ready", "gpupolicy/default", "--timeout=180s")
+        wait_for_policy(node, "Ready")
     except GpuyardError:
-        pytest.fail(rig.cluster.kubectl("describe", "--namespace=gpuyard", "gpupolicy,pods"))
-    return until("one agent", lambda: len(found := running(rig, "agent")) == 1 and found[0])["metadata"]
+        pytest.fail(node.cluster.kubectl("describe", "--namespace=gpuyard", "gpupolicy,pods"))
+
+    def only_agent():
+        agents = component_pods(node, "agent")
+        return agents[0]["metadata"] if len(agents) == 1 else None
+
+    return until("one agent", only_agent)
 
 
-def complaints(rig, pod):
-    log = rig.cluster.kubectl("logs", "--namespace=gpuyard", pod["name"])
+def logged_problems(node, pod):
+    """Return the pod's log lines of any level other than INFO."""
+    log = node.cluster.kubectl("logs", "--namespace=gpuyard", pod["name"])
     return [line for line in map(json.loads, log.splitlines()) if line["level"] != "INFO"]
 
 
-def kubectl_gpu(rig, *arguments, account=None):
-    """Through kubectl itself, which finds the plugin on the path."""
-    cluster = rig.cluster
+def kubectl_gpu(node, *arguments, account=None):
+    """Run the plugin through kubectl itself, which finds it on the path. A failure can be waited out."""
+    cluster = node.cluster
     kubeconfig = cluster.write_kubeconfig(account, cluster.token(account)) if account else cluster.kubeconfig
     path = f"PATH={GPUYARD.parent}:{programs.environment()['PATH']}"
     try:
         return cluster.space.run("env", path, "kubectl", "gpu", *arguments, f"--kubeconfig={kubeconfig}")
     except GpuyardError as error:
-        raise OSError(str(error)) from None
+        raise NotYet(str(error)) from None

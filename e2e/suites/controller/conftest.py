@@ -1,18 +1,19 @@
+"""The controller and the chart's objects, on a cluster with no kubelet and no agent."""
+
 import pytest
 
-from e2e.sandbox.cluster import Cluster
-from e2e.sandbox.controller_env import ControllerEnv
+from e2e.sandbox.cluster import cluster_with_accounts
+from e2e.sandbox.cluster_env import ClusterEnv
 
 
 @pytest.fixture(scope="session")
-def chart_cluster():
-    """The chart is installed with no replica and no policy, and there is no kubelet."""
-    with Cluster(blank=True) as cluster:
-        cluster.install_accounts()
+def cluster():
+    with cluster_with_accounts() as cluster:
         yield cluster
 
 
-@pytest.fixture
-def fleet(chart_cluster):
-    with chart_cluster.space.network(), ControllerEnv(chart_cluster) as fleet:
-        yield fleet
+@pytest.fixture(scope="class")
+def env(cluster, network, tmp_path):
+    """Each controller has a temporary history of its own, as with the chart's defaults."""
+    with ClusterEnv(cluster, tmp_path) as env:
+        yield env

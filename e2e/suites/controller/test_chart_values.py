@@ -7,6 +7,7 @@ import yaml
 
 from e2e.sandbox import chart, programs
 from e2e.sandbox.daemon import GPUYARD
+from e2e.suites.scenario import Scenario
 from gpuyard.api.errors import GpuyardError
 from hack import generate
 
@@ -20,15 +21,20 @@ def rendered(*flags):
     return {(d["kind"], d["metadata"]["name"]): d for d in yaml.safe_load_all(chart.render(*flags)) if d}
 
 
-def test_the_generated_files_are_current_and_the_chart_has_the_packages_version():
-    assert [path.name for path, text in generate.generated_files() if path.read_text() != text] == [], (
-        "run `make generate`"
-    )
-    described = yaml.safe_load((chart.CHART / "Chart.yaml").read_text())
-    assert described["version"] == described["appVersion"] == programs.run(GPUYARD, "--version").strip()
-    assert "0 chart(s) failed" in programs.run(
-        "helm", "lint", "--strict", "--kube-version=1.34.3", chart.CHART
-    )
+class TestChartFiles(Scenario):
+    def test_the_generated_files_are_current(self):
+        assert [path.name for path, text in generate.generated_files() if path.read_text() != text] == [], (
+            "run `make generate`"
+        )
+
+    def test_the_chart_has_the_packages_version(self):
+        described = yaml.safe_load((chart.CHART / "Chart.yaml").read_text())
+        assert described["version"] == described["appVersion"] == programs.run(GPUYARD, "--version").strip()
+
+    def test_the_chart_passes_helm_lint(self):
+        assert "0 chart(s) failed" in programs.run(
+            "helm", "lint", "--strict", "--kube-version=1.34.3", chart.CHART
+        )
 
 
 def test_the_settings_reach_the_controller_as_text(tmp_path):
@@ -48,15 +54,11 @@ def test_the_settings_reach_the_controller_as_text(tmp_path):
     pod = objects["Deployment", "gpuyard-controller"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     flags = dict(argument.partition("=")[::2] for argument in container["args"][1:])
-    assert (container["image"], pod["imagePullSecrets"]) == (
-        "registry.example/gpuyard:1",
-        values["imagePullSecrets"],
-    )
-    assert (flags["--kubelet-root"], flags["--driver-root"], flags["--pull-secrets"]) == (
-        "/k0s",
-        '/a: "$$(B)"',
-        "a,b",
-    )
+    assert container["image"] == "registry.example/gpuyard:1"
+    assert pod["imagePullSecrets"] == values["imagePullSecrets"]
+    assert flags["--kubelet-root"] == "/k0s"
+    assert flags["--driver-root"] == '/a: "$$(B)"'
+    assert flags["--pull-secrets"] == "a,b"
     assert json.loads(flags["--agent-resources"])["limits"] == {"memory": "1Gi"}
     assert flags["--namespace-labels"] == "pod-security.kubernetes.io/enforce=privileged"
     assert container["securityContext"]["readOnlyRootFilesystem"]
@@ -65,7 +67,7 @@ def test_the_settings_reach_the_controller_as_text(tmp_path):
     assert '"--namespace-labels="' in chart.render("--namespace=default")
 
 
-def test_two_replicas_get_their_database_from_a_secret_and_no_volume():
+def test_two_replicas_get_their_database_from_a_secret_instead_of_a_volume():
     objects = rendered(
         "--set=controller.replicas=2,history.postgres.secret=db,history.persistence.enabled=true"
     )
@@ -75,7 +77,8 @@ def test_two_replicas_get_their_database_from_a_secret_and_no_volume():
         "valueFrom": {"secretKeyRef": {"name": "db", "key": "uri"}},
     }
     assert variable in pod["containers"][0]["env"]
-    assert ("volumes" in pod, ("PersistentVolumeClaim", "gpuyard-history") in objects) == (False, False)
+    assert "volumes" not in pod
+    assert ("PersistentVolumeClaim", "gpuyard-history") not in objects
 
 
 @pytest.mark.parametrize(

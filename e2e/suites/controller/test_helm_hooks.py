@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from e2e.sandbox import chart
-from e2e.sandbox.controller_env import policy
 from e2e.sandbox.daemon import FORKED
 from e2e.sandbox.kubeapi import POLICIES
+from e2e.sandbox.manifests import policy
 
 POLICY = f"{POLICIES}/default"
 JOBS = "/apis/batch/v1/namespaces/gpuyard/jobs"
@@ -38,13 +38,14 @@ def run(cluster, job):
     return done.stdout
 
 
-def test_a_plain_rendering_has_no_hook(chart_cluster):
+def test_a_plain_rendering_has_no_hook(cluster):
     critical = "--set=controller.priorityClassName=system-cluster-critical"
     assert hooks(chart.render(critical)) == hooks(chart.render(critical, "--is-upgrade")) == []
 
 
-def test_the_teardown_job_acts_only_if_a_program_that_runs_hooks_has_made_it(fleet):
-    api, teardown = fleet.api, job(chart.render(chart.WITH_HOOKS), "pre-delete")
+def test_the_teardown_job_acts_only_if_a_program_that_runs_hooks_has_made_it(env):
+    api = env.api
+    teardown = job(chart.render(chart.WITH_HOOKS), "pre-delete")
     teardown["spec"]["suspend"] = True
 
     def acts(manager, **annotations):
@@ -53,7 +54,7 @@ def test_the_teardown_job_acts_only_if_a_program_that_runs_hooks_has_made_it(fle
         metadata = teardown["metadata"] | {"annotations": annotations}
         api.create(JOBS, teardown | {"metadata": metadata}, fieldManager=manager)
         try:
-            said = run(fleet.cluster, teardown)
+            said = run(env.cluster, teardown)
         finally:
             api.delete(f"{JOBS}/gpuyard-teardown", propagationPolicy="Background")
         assert (f"was applied by {manager}," in said) == api.exists(POLICY)
@@ -67,16 +68,17 @@ def test_the_teardown_job_acts_only_if_a_program_that_runs_hooks_has_made_it(fle
         deployment = {"apiVersion": "apps/v1", "kind": "Deployment"}
         deployment["metadata"] = {"name": "gpuyard-controller", "annotations": annotations}
         apply = ("apply", "--server-side", "--validate=false", "--field-manager=embedding", "-ngpuyard")
-        fleet.cluster.kubectl(*apply, "--filename=-", input=json.dumps(deployment))
+        env.cluster.kubectl(*apply, "--filename=-", input=json.dumps(deployment))
 
-    fleet.callback(write_release)
+    env.callback(write_release)
     write_release(**{"meta.helm.sh/release-name": "gpuyard"})
     assert acts("embedding")
 
 
-def test_an_upgrade_keeps_each_patch_unless_it_changes_that_value(fleet):
-    cluster, api = fleet.cluster, fleet.api
-    fleet.callback(cluster.helm, "upgrade", *RELEASE, "--no-hooks", "--set=policy.create=false")
+def test_an_upgrade_keeps_each_patch_unless_it_changes_that_value(env):
+    cluster = env.cluster
+    api = env.api
+    env.callback(cluster.helm, "upgrade", *RELEASE, "--no-hooks", "--set=policy.create=false")
 
     def upgrade(**spec):
         """Returns the fields that Helm's notes name as kept."""
@@ -109,21 +111,27 @@ def test_an_upgrade_keeps_each_patch_unless_it_changes_that_value(fleet):
     assert live()["disruption"] == {"paused": True, "maxUnavailable": 1, "cooldownSeconds": 600}
 
     kept = upgrade(**values, logLevel=4, nodeSelector={"pool": "b"}, disruption={"maxUnavailable": "10%"})
-    assert (kept, api.get(CONTROLLER)["spec"]["replicas"]) == (["otlp.grpc", "resourceRegistration"], 0)
+    assert kept == ["otlp.grpc", "resourceRegistration"]
+    assert api.get(CONTROLLER)["spec"]["replicas"] == 0
     spec = live()
     assert spec["disruption"] == {"paused": True, "maxUnavailable": "10%", "cooldownSeconds": 600}
-    assert (spec["resourceRegistration"], spec["logLevel"], spec["nodeSelector"]) == ("dp", 4, {"pool": "b"})
-    assert ("grpc" in spec["otlp"], spec["otlp"]["http"]["endpoint"]) == (False, "https://b.example")
+    assert spec["resourceRegistration"] == "dp"
+    assert spec["logLevel"] == 4
+    assert spec["nodeSelector"] == {"pool": "b"}
+    assert "grpc" not in spec["otlp"]
+    assert spec["otlp"]["http"]["endpoint"] == "https://b.example"
 
     patch(POLICY, {"inventory": {"exporters": [log]}})
     assert upgrade(**values, resourceRegistration="none") == ["inventory.exporters", "otlp.grpc"]
     spec = live()
     assert spec["disruption"] == {"paused": True, "maxUnavailable": 1, "cooldownSeconds": 600}
-    assert (spec["resourceRegistration"], "nodeSelector" in spec) == ("none", False)
+    assert spec["resourceRegistration"] == "none"
+    assert "nodeSelector" not in spec
     assert spec["inventory"]["exporters"] == [log]
 
     assert upgrade(inventory={"exporters": [other]}) == []
-    assert (live()["inventory"]["exporters"], live()["resourceRegistration"]) == ([other], "dra")
+    assert live()["inventory"]["exporters"] == [other]
+    assert live()["resourceRegistration"] == "dra"
 
 
 @pytest.mark.parametrize(
@@ -133,6 +141,7 @@ def test_an_upgrade_keeps_each_patch_unless_it_changes_that_value(fleet):
         (("pre-upgrade", "--namespace=gpuyard", '--changed-fields=["logLevel"]'), "give a list such as"),
     ],
 )
-def test_a_hook_names_the_flag_that_it_cannot_read(chart_cluster, arguments, said):
-    done = chart_cluster.space.call(FORKED, *arguments, f"--kubeconfig={chart_cluster.kubeconfig}")
-    assert (done.returncode, said in done.stderr) == (2, True)
+def test_a_hook_names_the_flag_that_it_cannot_read(cluster, arguments, said):
+    done = cluster.space.call(FORKED, *arguments, f"--kubeconfig={cluster.kubeconfig}")
+    assert done.returncode == 2
+    assert said in done.stderr

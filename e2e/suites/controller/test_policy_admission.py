@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from e2e.sandbox.controller_env import policy
 from e2e.sandbox.kubeapi import POLICIES
+from e2e.sandbox.manifests import policy
 from e2e.sandbox.programs import PROJECT
 from e2e.sandbox.waiting import until
 from gpuyard.api.clusterpolicy.spec import PolicySpec
@@ -24,10 +24,10 @@ def module(regexp="^6", image="registry.example/xe:1", **fields):
 
 
 @pytest.fixture(scope="module")
-def apply(chart_cluster):
+def apply(cluster):
     def send(spec, name="trial"):
         query = {"dryRun": "All", "fieldValidation": "Strict"}
-        return chart_cluster.api.send("POST", POLICIES, policy(name, **spec), query, allow=422)
+        return cluster.api.send("POST", POLICIES, policy(name, **spec), query, allow=422)
 
     until("the warnings", lambda: "warning" in send(otlp(tls={"insecureSkipVerify": True})).headers)
     until("the limits", lambda: send(module(version="1"), "a" * 40).is_error)
@@ -117,9 +117,10 @@ def test_a_bad_field_is_refused_by_name(apply, field, spec):
         ),
     ],
 )
-def test_a_good_policy_passes_in_silence_and_the_controller_reads_all_of_it(apply, spec):
+def test_a_good_policy_is_stored_without_a_warning_as_the_controller_reads_it(apply, spec):
     answer = apply(spec)
-    assert (answer.status_code, answer.headers.get("warning")) == (201, None), answer.text
+    assert answer.status_code == 201, answer.text
+    assert answer.headers.get("warning") is None, answer.text
     assert PolicySpec.model_validate(stored := answer.json()["spec"]).stored() == stored
 
 
@@ -135,16 +136,17 @@ def test_a_good_policy_passes_in_silence_and_the_controller_reads_all_of_it(appl
 def test_a_doubtful_field_is_accepted_with_one_warning_that_names_it(apply, field, spec):
     answer = apply(spec)
     (warning,) = answer.headers.get_list("warning")
-    assert (answer.status_code, f"spec.{field} " in warning) == (201, True)
+    assert answer.status_code == 201
+    assert f"spec.{field} " in warning
 
 
 @pytest.mark.parametrize("path", sorted(PROJECT.glob("examples/policies/*")), ids=lambda path: path.stem)
-def test_an_example_is_accepted_and_all_of_it_has_an_effect(apply, path):
+def test_every_field_of_an_example_has_an_effect(apply, path):
     stored = apply(yaml.safe_load(path.read_text())["spec"]).json()["spec"]
     assert ignored_fields(PolicySpec.model_validate(stored), [stored["resourceRegistration"]]) == {}
 
 
-def test_problems_are_reported_together_and_a_password_is_not_echoed(apply):
+def test_problems_are_reported_together_without_echoing_a_password(apply):
     answer = apply(
         otlp(endpoint="https://me:hunter2@gateway") | {"dp": {"allowIDs": ["x"], "denyIDs": ["0x0000"]}}
     )
@@ -158,9 +160,9 @@ def test_a_versioned_module_needs_a_name_that_fits_its_label(apply):
     assert "spec.kernelModule.version" in apply(module(version="1"), "a" * 28).json()["message"]
 
 
-def test_the_other_resources_examples_are_accepted(chart_cluster):
+def test_the_other_resources_examples_are_accepted(cluster):
     folders = [f"--filename={PROJECT}/examples/{name}" for name in ("forms", "maintenance")]
-    said = chart_cluster.kubectl("apply", "--dry-run=server", *folders)
+    said = cluster.kubectl("apply", "--dry-run=server", *folders)
     assert all(
         kind in said for kind in ("gpudriver", "gpufirmwareupdate", "gpurecoveryplan", "resourceclaim")
     )

@@ -28,37 +28,37 @@ def classes(quota):
     return quota["spec"]["scopeSelector"]["matchExpressions"][0]["values"]
 
 
-def test_a_refusal_is_named_until_the_charts_quota_lets_the_agents_in(fleet):
+def test_a_refusal_is_named_until_the_charts_quota_lets_the_agents_in(env):
     quota = quotas()[None]
-    fleet.callback(fleet.cluster.kubectl, "apply", "--filename=-", input=yaml.safe_dump(quota))
-    fleet.api.delete(QUOTA)
-    fleet.add_node("refusing", {"kubernetes.io/os": "linux"})
-    fleet.start()
-    fleet.create()
+    env.callback(env.cluster.kubectl, "apply", "--filename=-", input=yaml.safe_dump(quota))
+    env.api.delete(QUOTA)
+    env.add_node_object("refusing", {"kubernetes.io/os": "linux"})
+    env.controller.start()
+    env.controller.create_policy()
     for condition in ("AgentReady", "Ready"):
-        said = fleet.wait_for(condition, "FailedCreate", "insufficient quota to match these scopes")[
-            "message"
-        ]
+        said = env.controller.wait_for_condition(
+            condition, "FailedCreate", "insufficient quota to match these scopes"
+        )["message"]
         assert "the DaemonSet gpuyard-agent" in said
         assert "priorityQuota" in said
 
-    fleet.api.create(QUOTA.rpartition("/")[0], quota)
+    env.api.create(QUOTA.rpartition("/")[0], quota)
     # A change to the DaemonSet ends the pause that its controller takes after a failure.
-    fleet.api.patch(AGENTS, {"metadata": {"annotations": {"try": "again"}}})
-    fleet.wait_for("AgentReady", "RollingOut", "0 of 1 agents")
+    env.api.patch(AGENTS, {"metadata": {"annotations": {"try": "again"}}})
+    env.controller.wait_for_condition("AgentReady", "RollingOut", "0 of 1 agents")
 
 
-def test_the_upgrade_hook_is_admitted_by_a_quota_of_its_own(fleet):
+def test_the_upgrade_hook_is_admitted_by_a_quota_of_its_own(env):
     found = quotas(CRITICAL)
     assert classes(found[None]) == ["system-node-critical", "system-cluster-critical"]
     spec = {"priorityClassName": "system-cluster-critical", "containers": [{"name": "a", "image": "none"}]}
 
     def create_pod():
-        return fleet.api.create(pods("gpuyard"), {"metadata": {"name": "hook"}, "spec": spec}, dryRun="All")
+        return env.api.create(pods("gpuyard"), {"metadata": {"name": "hook"}, "spec": spec}, dryRun="All")
 
     with pytest.raises(Refused, match="insufficient quota"):
         create_pod()
-    fleet.add(QUOTA.rpartition("/")[0], "gpuyard-crds", spec=found["pre-upgrade"]["spec"])
+    env.add_object(QUOTA.rpartition("/")[0], "gpuyard-crds", spec=found["pre-upgrade"]["spec"])
     until("the pod to be admitted", create_pod)
 
 
@@ -75,13 +75,14 @@ def test_no_quota_is_made_where_it_is_unwanted_or_would_serve_anybody(flag, made
     assert bool(quotas(flag)) == made
 
 
-def test_an_old_refusal_and_that_of_an_earlier_daemon_set_do_not_count():
+def test_an_outdated_refusal_does_not_count():
     def event(reason, second, uid="now"):
         when = f"2026-01-01T00:00:0{second}Z"
         return {"involvedObject": {"uid": uid}, "reason": reason, "lastTimestamp": when, "message": "denied"}
 
     daemon_set = {"metadata": {"uid": "now", "name": "gpuyard-agent"}}
-    refused, made = event("FailedCreate", 2), event("SuccessfulCreate", 2)
+    refused = event("FailedCreate", 2)
+    made = event("SuccessfulCreate", 2)
     assert last_rejection(daemon_set, [refused, made]) == PodRejection(daemon_set, "denied")
     assert last_rejection(daemon_set, [refused, event("SuccessfulCreate", 3)]) is None
     assert last_rejection(daemon_set, [event("FailedCreate", 4, "earlier")]) is None
@@ -90,4 +91,5 @@ def test_an_old_refusal_and_that_of_an_earlier_daemon_set_do_not_count():
 def test_a_more_exact_error_keeps_its_reason():
     refusal = PodRejection({"metadata": {"name": "gpuyard-agent"}}, "denied")
     verdict = with_rejections(ConditionResult("False", "PodSecurity", "the level is restricted"), [refusal])
-    assert (verdict.reason, verdict.message.endswith("denied")) == ("PodSecurity", True)
+    assert verdict.reason == "PodSecurity"
+    assert verdict.message.endswith("denied")

@@ -8,7 +8,8 @@ from hack import release
 def test_the_workflows_pass_actionlint():
     programs.install()
     workflows = sorted(programs.PROJECT.glob(".github/workflows/*.yaml"))
-    assert (len(workflows), programs.run("actionlint", *workflows, cwd=programs.PROJECT)) == (2, "")
+    assert len(workflows) == 2
+    assert programs.run("actionlint", *workflows, cwd=programs.PROJECT) == ""
 
 
 def test_a_released_chart_runs_its_own_image_by_digest(tmp_path):

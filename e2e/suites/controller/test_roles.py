@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from e2e.sandbox.waiting import until
+from e2e.sandbox.waiting import NotYet, until
 from gpuyard.api.errors import GpuyardError
 
 # A verb, a resource with its group, and a namespace if it is not any.
@@ -72,12 +72,10 @@ PEOPLE = ("gpuyard-tenant", "gpuyard-on-call", "gpuyard-maintainer")
 
 
 @pytest.mark.parametrize("who", DENIED)
-def test_each_may_do_its_work_and_no_more(chart_cluster, who):
+def test_each_role_allows_only_its_own_work(cluster, who):
     user = who if who in PEOPLE else f"system:serviceaccount:gpuyard:{who}"
     if who in PEOPLE:
-        chart_cluster.kubectl(
-            "create", "clusterrolebinding", f"as-{who}", f"--clusterrole={who}", f"--user={who}"
-        )
+        cluster.kubectl("create", "clusterrolebinding", f"as-{who}", f"--clusterrole={who}", f"--user={who}")
 
     def may(action):
         verb, what, *namespace = action.split()
@@ -91,16 +89,17 @@ def test_each_may_do_its_work_and_no_more(chart_cluster, who):
             "namespace": "".join(namespace),
         }
         review = {"spec": {"user": user, "groups": ["system:authenticated"], "resourceAttributes": asked}}
-        return chart_cluster.api.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", review)[
-            "status"
-        ]["allowed"]
+        return cluster.api.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"][
+            "allowed"
+        ]
 
     until("its rights", lambda: all(map(may, ALLOWED.get(who, ()))))
     assert list(filter(may, (*NOBODY, *DENIED[who]))) == []
 
 
-def test_only_those_who_may_end_a_cordon_may_tolerate_its_taint(chart_cluster):
-    api, rbac = chart_cluster.api, "/apis/rbac.authorization.k8s.io/v1"
+def test_only_those_who_may_end_a_cordon_may_tolerate_its_taint(cluster):
+    api = cluster.api
+    rbac = "/apis/rbac.authorization.k8s.io/v1"
     rule = {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims", "resourceclaimtemplates"]}
     api.create(
         f"{rbac}/clusterroles", {"metadata": {"name": "claims"}, "rules": [rule | {"verbs": ["create"]}]}
@@ -127,10 +126,10 @@ def test_only_those_who_may_end_a_cordon_may_tolerate_its_taint(chart_cluster):
         }
         try:
             flags = "--dry-run=server", "--validate=false", f"--as={user}"
-            chart_cluster.kubectl("create", "--filename=-", *flags, input=json.dumps(body))
+            cluster.kubectl("create", "--filename=-", *flags, input=json.dumps(body))
         except GpuyardError as error:
             if "needs the role gpuyard-on-call" not in str(error):
-                raise OSError(error) from None
+                raise NotYet(error) from None
             return False
         return True
 
@@ -141,13 +140,14 @@ def test_only_those_who_may_end_a_cordon_may_tolerate_its_taint(chart_cluster):
     assert may("team", {}, "nic.example.com")
 
 
-def test_a_tenant_may_annotate_its_pod_but_not_with_its_gpus(chart_cluster):
-    kubectl, path = chart_cluster.kubectl, "/api/v1/namespaces/default/pods"
+def test_a_tenant_may_annotate_its_pod_but_not_with_its_gpus(cluster):
+    kubectl = cluster.kubectl
+    path = "/api/v1/namespaces/default/pods"
     kubectl("create", "role", "pod-editor", "--verb=create,get,patch", "--resource=pods")
     kubectl("create", "rolebinding", "pod-editor", "--role=pod-editor", "--user=owner")
     spec = {"containers": [{"name": "main", "image": "none"}]}
     metadata = {"name": "annotated", "annotations": {"dgxc.nvidia.com/devices": "{}"}}
-    until("the pod", lambda: chart_cluster.api.create(path, {"metadata": metadata, "spec": spec}))
+    until("the pod", lambda: cluster.api.create(path, {"metadata": metadata, "spec": spec}))
 
     def refusal(*arguments):
         try:
@@ -162,4 +162,4 @@ def test_a_tenant_may_annotate_its_pod_but_not_with_its_gpus(chart_cluster):
             assert "only its node's agent sets it" in refusal("--as=owner", edit)
         assert not refusal("dgxc.nvidia.com/devices=other")
     finally:
-        chart_cluster.api.delete(f"{path}/annotated")
+        cluster.api.delete(f"{path}/annotated")

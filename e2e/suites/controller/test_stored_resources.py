@@ -4,6 +4,7 @@ import asyncio
 import json
 
 from e2e.sandbox.kubeapi import CLASSES
+from e2e.suites.scenario import Scenario
 from gpuyard.controller.disruption import budget
 from gpuyard.controller.framework.apply import is_ours
 from gpuyard.kube.client import Client
@@ -12,18 +13,19 @@ from tests.samples import SAMPLES
 CONFIG_MAPS = "/api/v1/namespaces/gpuyard/configmaps"
 
 
-def test_every_resource_is_taken_with_all_of_its_spec_and_status(fleet):
+def test_every_stored_resource_is_accepted_whole(env):
     plurals = {
         item["spec"]["names"]["kind"]: item["spec"]["names"]["plural"]
-        for item in fleet.api.get("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")["items"]
+        for item in env.api.get("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")["items"]
         if item["spec"]["group"] == "gpuyard.dev"
     }
     for kind, plural in plurals.items():
         sample = json.loads((SAMPLES / f"resources/{plural}.json").read_text())
-        path, name = f"/apis/gpuyard.dev/v1alpha1/{plural}", sample["metadata"]["name"]
-        fleet.api.create(path, sample, fieldValidation="Strict")
-        stored = fleet.api.patch(f"{path}/{name}/status", {"status": sample["status"]})
-        fleet.api.delete(f"{path}/{name}")
+        path = f"/apis/gpuyard.dev/v1alpha1/{plural}"
+        name = sample["metadata"]["name"]
+        env.api.create(path, sample, fieldValidation="Strict")
+        stored = env.api.patch(f"{path}/{name}/status", {"status": sample["status"]})
+        env.api.delete(f"{path}/{name}")
         assert contains(stored, sample), kind
     assert len(plurals) == 8
 
@@ -37,18 +39,23 @@ def contains(whole, part):
     return whole == part
 
 
-def test_its_objects_are_still_ours_and_its_places_in_the_budget_still_count(fleet):
-    made = fleet.api.create(
-        CLASSES, json.loads((SAMPLES / "resources/deviceclass.json").read_text()), dryRun="All"
-    )
-    assert is_ours(made)
-    fleet.add(CONFIG_MAPS, budget.NAME, data={budget.KEY: (SAMPLES / "controller/ledger.json").read_text()})
+class TestFirstReleasesObjects(Scenario):
+    def test_its_device_class_is_still_ours(self, env):
+        made = env.api.create(
+            CLASSES, json.loads((SAMPLES / "resources/deviceclass.json").read_text()), dryRun="All"
+        )
+        assert is_ours(made)
 
-    async def places():
-        client = await Client.connect(str(fleet.cluster.kubeconfig), 60)
-        try:
-            return await budget.DisruptionBudget(client, "gpuyard").nodes_disrupted_by("unhealthy")
-        finally:
-            await client.aclose()
+    def test_its_places_in_the_budget_still_count(self, env):
+        env.add_object(
+            CONFIG_MAPS, budget.NAME, data={budget.KEY: (SAMPLES / "controller/ledger.json").read_text()}
+        )
 
-    assert asyncio.run(places()) == ["node-0"]
+        async def places():
+            client = await Client.connect(str(env.cluster.kubeconfig), 60)
+            try:
+                return await budget.DisruptionBudget(client, "gpuyard").nodes_disrupted_by("unhealthy")
+            finally:
+                await client.aclose()
+
+        assert asyncio.run(places()) == ["node-0"]

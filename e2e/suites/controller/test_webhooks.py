@@ -9,7 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import trustme
 
 from e2e.sandbox.kubeapi import POLICIES
+from e2e.sandbox.peer_crds import ALL_PEER_CRDS
 from e2e.sandbox.waiting import until, until_equal
+from e2e.suites.scenario import Scenario
 from gpuyard.controller.cache import managed_kinds
 from tests.support.policies import INTEL_POLICY_SPEC
 
@@ -22,7 +24,9 @@ class Relabeller(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.calls, authority, tls = 0, trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.calls = 0
+        authority = trustme.CA()
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         authority.issue_cert("127.0.0.1").configure_cert(tls)
         self.socket = tls.wrap_socket(self.socket, server_side=True)
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -64,55 +68,68 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def test_the_controller_does_not_fight_a_webhook_and_still_mends_and_removes_every_kind(fleet):
-    def labelled(value):
+class TestMutatingWebhook(Scenario):
+    def labelled(self, value):
         return [
             (kind, item["metadata"])
             for kind in managed_kinds.MANAGED_KINDS
-            for item in fleet.api.get(kind.path(), labelSelector=f"{LABEL}={value}")["items"]
+            for item in self.env.api.get(kind.path(), labelSelector=f"{LABEL}={value}")["items"]
         ]
 
-    def is_called():
+    def is_called(self):
         trial = {"metadata": {"name": "trial", "labels": {LABEL: "gpuyard"}}}
-        made = fleet.api.create("/api/v1/namespaces/default/configmaps", trial, dryRun="All")
+        made = self.env.api.create("/api/v1/namespaces/default/configmaps", trial, dryRun="All")
         return made["metadata"]["labels"][LABEL] == "webhook"
 
-    def passes():
-        lines = fleet.controller.get("/metrics").text.splitlines()
-        return next(
-            float(line.split()[1]) for line in lines if "controller_reconcile" in line and "_count " in line
+    def test_the_controller_does_not_fight_it(self, env):
+        self.env = env
+
+        def passes():
+            lines = env.controller.daemon.get("/metrics").text.splitlines()
+            return next(
+                float(line.split()[1])
+                for line in lines
+                if "controller_reconcile" in line and "_count " in line
+            )
+
+        def is_quiet():
+            calls = self.webhook.calls
+            before = passes()
+            until("three passes", lambda: passes() >= before + 3)
+            return self.webhook.calls == calls
+
+        env.install_peer_crds(*ALL_PEER_CRDS)
+        env.add_node_object("node", INTEL_POLICY_SPEC["nodeSelector"])
+        env.add_slice("node", 2)
+        self.webhook = env.enter_context(Relabeller())
+        env.add_object(HOOKS, "relabeller", webhooks=[self.webhook.hook])
+        until("the webhook", self.is_called)
+        env.controller.start(
+            "--resync-interval=0.5", "--namespace-labels=resource.kubernetes.io/admin-access=true"
+        )
+        switches = dict.fromkeys(("useNFDLabeling", "prometheusIntegration", "enableKueue"), True)
+        module = {"kernelModule": {"kernelMappings": [{"regexp": ".*", "containerImage": "xe:1"}]}}
+        env.controller.create_policy(
+            **INTEL_POLICY_SPEC | switches | module,
+            runtime={"configure": ["containerd"], "toolkitImage": "toolkit"},
+        )
+        until_equal(
+            lambda: set(managed_kinds.MANAGED_KINDS) - {kind for kind, _ in self.labelled("webhook")}, set()
+        )
+        until("the writes to end", is_quiet)
+
+    def test_an_edit_of_any_kind_is_still_repaired(self, env):
+        env.api.delete(f"{HOOKS}/relabeller")
+        until("it to go", lambda: not self.is_called())
+        for kind, metadata in (made := self.labelled("webhook")):
+            path = kind.path(metadata.get("namespace"), metadata["name"])
+            env.api.patch(path, {"metadata": {"labels": {LABEL: "edited"}}})
+        until_equal(
+            lambda: {own["uid"] for _, own in self.labelled("gpuyard")} >= {own["uid"] for _, own in made},
+            True,
         )
 
-    def is_quiet():
-        calls, before = webhook.calls, passes()
-        until("three passes", lambda: passes() >= before + 3)
-        return webhook.calls == calls
-
-    fleet.install_crds("*.yaml")
-    fleet.add_node("node", INTEL_POLICY_SPEC["nodeSelector"])
-    fleet.add_slice("node", 2)
-    webhook = fleet.enter_context(Relabeller())
-    fleet.add(HOOKS, "relabeller", webhooks=[webhook.hook])
-    until("the webhook", is_called)
-    fleet.start("--resync-interval=0.5", "--namespace-labels=resource.kubernetes.io/admin-access=true")
-    switches = dict.fromkeys(("useNFDLabeling", "prometheusIntegration", "enableKueue"), True)
-    module = {"kernelModule": {"kernelMappings": [{"regexp": ".*", "containerImage": "xe:1"}]}}
-    fleet.create(
-        **INTEL_POLICY_SPEC | switches | module,
-        runtime={"configure": ["containerd"], "toolkitImage": "toolkit"},
-    )
-    until_equal(lambda: set(managed_kinds.MANAGED_KINDS) - {kind for kind, _ in labelled("webhook")}, set())
-    until("the writes to end", is_quiet)
-
-    fleet.api.delete(f"{HOOKS}/relabeller")
-    until("it to go", lambda: not is_called())
-    for kind, metadata in (made := labelled("webhook")):
-        path = kind.path(metadata.get("namespace"), metadata["name"])
-        fleet.api.patch(path, {"metadata": {"labels": {LABEL: "edited"}}})
-    until_equal(
-        lambda: {own["uid"] for _, own in labelled("gpuyard")} >= {own["uid"] for _, own in made}, True
-    )
-
-    fleet.api.delete(f"{POLICIES}/default")
-    fleet.api.delete("/api/v1/nodes/node")
-    until_equal(lambda: labelled("gpuyard"), [])
+    def test_every_kind_is_still_removed(self, env):
+        env.api.delete(f"{POLICIES}/default")
+        env.api.delete("/api/v1/nodes/node")
+        until_equal(lambda: self.labelled("gpuyard"), [])

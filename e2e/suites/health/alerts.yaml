@@ -58,7 +58,7 @@ tests:
         alertname: GPUAgentDown
         exp_alerts:
           - exp_labels: {node: a, severity: critical}
-            exp_annotations: {summary: The agent on a does not answer, runbook_url: "docs/tasks/respond-to-alerts.md#gpuagentdown"}
+            exp_annotations: {summary: The agent on a does not answer, runbook_url: "docs/runbook.md#gpuagentdown"}
     promql_expr_test:
       - eval_time: 20m
         expr: sum by (node) (ALERTS{alertstate="firing",alertname="GPUAgentDown"})

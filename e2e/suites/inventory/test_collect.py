@@ -11,10 +11,11 @@ import pytest
 from e2e.sandbox import programs
 from e2e.sandbox.daemon import FORKED
 from e2e.sandbox.kubeapi import pods
-from e2e.sandbox.node_env import SLEEP_FOREVER
+from e2e.sandbox.manifests import SLEEP_FOREVER
 from e2e.sandbox.processes import free_ports
-from e2e.sandbox.waiting import until, until_equal
+from e2e.sandbox.waiting import NotYet, until, until_equal
 from e2e.suites.inventory.gpuid_labels import SERIAL_LABELS, serial_labels
+from e2e.suites.scenario import Scenario
 
 OVERLAYS = programs.PROJECT / "deploy/collect"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuid/leases/gpuid-leader"
@@ -31,7 +32,11 @@ _numbers = count()
 
 class Collectors:
     def __init__(self, cluster, node, folder):
-        self.cluster, self.api, self.node, self._folder, self.started = cluster, cluster.api, node, folder, []
+        self.cluster = cluster
+        self.api = cluster.api
+        self.node = node
+        self._folder = folder
+        self.started = []
         self.node_path = f"/api/v1/nodes/{node.name}"
         token = self.api.create("/api/v1/namespaces/gpuid/serviceaccounts/gpuid/token", {"spec": {}})[
             "status"
@@ -51,8 +56,10 @@ class Collectors:
 
     def plugin(self, name, script):
         """A pod whose nvidia-smi runs `script`, which can be changed from outside."""
-        (folder := self._folder / name).mkdir()
-        (smi := folder / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+        folder = self._folder / name
+        folder.mkdir()
+        smi = folder / "nvidia-smi"
+        smi.write_text(f"#!/bin/sh\n{script}\n")
         smi.chmod(0o755)
         container = {
             "name": "nvidia-device-plugin",
@@ -79,7 +86,7 @@ def _get(url):
     try:
         return httpx.get(url, trust_env=False, verify=False)
     except httpx.TransportError as error:
-        raise OSError(error) from None
+        raise NotYet(error) from None
 
 
 def logged(process, message):
@@ -98,9 +105,9 @@ def account(cluster):
     cluster.kubectl("apply", "-k", OVERLAYS / "stdout", "--selector=app!=gpuid")
 
 
-@pytest.fixture
-def collectors(cluster, kubelet_node, account, network, tmp_path):
-    yield (collectors := Collectors(cluster, kubelet_node, tmp_path))
+@pytest.fixture(scope="class")
+def collectors(cluster, shared_kubelet, account, network, tmp_path):
+    yield (collectors := Collectors(cluster, shared_kubelet, tmp_path))
     assert not any(process.stop() for process in collectors.started if process.running())
     cluster.api.delete(pods("default"))
     cluster.api.delete(LEASE)
@@ -108,7 +115,7 @@ def collectors(cluster, kubelet_node, account, network, tmp_path):
     cluster.api.patch(collectors.node_path, {"metadata": {"labels": ours}})
 
 
-def test_real_captures_give_gpuids_labels_and_records_at_any_log_level(collectors, real_capture):
+def test_real_captures_give_gpuids_output_at_any_log_level(collectors, real_capture):
     captures = {name: real_capture(name).read_bytes() for name in SERIAL_LABELS}
     collectors.api.patch(collectors.node_path, {"metadata": {"labels": {"gpuid.github.com.example/x": "y"}}})
     process = collectors.start(LOG_LEVEL="WARN")
@@ -133,79 +140,100 @@ def test_real_captures_give_gpuids_labels_and_records_at_any_log_level(collector
     )
 
 
-def test_a_failing_exec_or_sink_is_counted_and_retried_and_a_pod_is_read_once(collectors, receiver):
-    receiver.status = 503
-    process = collectors.start(EXPORTER_TYPE="http", HTTP_ENDPOINT=receiver.url, RESYNC="200ms")
-    collectors.plugin("empty", "echo '<nvidia_smi_log></nvidia_smi_log>'")
-    folder = collectors.plugin("flaky", "echo run >>/driver/runs; cat /driver/xml || exit 9")
+class TestRetries(Scenario):
+    def test_a_failing_exec_is_retried(self, collectors, receiver):
+        receiver.status = 503
+        self.process = collectors.start(EXPORTER_TYPE="http", HTTP_ENDPOINT=receiver.url, RESYNC="200ms")
+        collectors.plugin("empty", "echo '<nvidia_smi_log></nvidia_smi_log>'")
+        self.folder = collectors.plugin("flaky", "echo run >>/driver/runs; cat /driver/xml || exit 9")
 
-    def wait_for_error(text):
-        until(text, lambda: any(text in line["err"] for line in logged(process, "failed to process pod")))
+        def wait_for_error(text):
+            until(
+                text,
+                lambda: any(text in line["err"] for line in logged(self.process, "failed to process pod")),
+            )
 
-    wait_for_error("exit code 9")
-    (folder / "xml").write_text(TWO_CHASSIS)
-    wait_for_error("answered 503")
-    runs, receiver.status = (folder / "runs").read_text(), 200
-    until("the export", lambda: logged(process, "export completed"))
-    assert [(record["chassis"], record["gpu"]) for record in receiver.records()] == [
-        ("c1", "2"),
-        ("unknown", "3"),
-    ]
-    assert serial_labels(collectors.labels()) == {
-        "gpu-0": "3",
-        "chassis-1": "c1",
-        "chassis-1-gpu-1": "2",
-        "chassis-count": "1",
-    }
+        wait_for_error("exit code 9")
+        (self.folder / "xml").write_text(TWO_CHASSIS)
+        wait_for_error("answered 503")
 
-    collectors.api.patch(f"{pods('default')}/flaky", {"metadata": {"annotations": {"a": "change"}}})
-    collectors.plugin("later", f"echo '{TWO_CHASSIS}'")
-    until("the later pod", lambda: len(receiver.posts) == 2)
-    metrics = process.get("/metrics").text
-    assert ((folder / "runs").read_text(), 'pod="empty"' in metrics) == (runs, False)
-    assert 'gpuid_export_failure_total{node="node-0",pod="flaky"}' in metrics
+    def test_a_failing_sink_is_retried(self, collectors, receiver):
+        self.runs = (self.folder / "runs").read_text()
+        receiver.status = 200
+        until("the export", lambda: logged(self.process, "export completed"))
+        assert [(record["chassis"], record["gpu"]) for record in receiver.records()] == [
+            ("c1", "2"),
+            ("unknown", "3"),
+        ]
+        assert serial_labels(collectors.labels()) == {
+            "gpu-0": "3",
+            "chassis-1": "c1",
+            "chassis-1-gpu-1": "2",
+            "chassis-count": "1",
+        }
+
+    def test_a_pod_is_read_only_once(self, collectors, receiver):
+        collectors.api.patch(f"{pods('default')}/flaky", {"metadata": {"annotations": {"a": "change"}}})
+        collectors.plugin("later", f"echo '{TWO_CHASSIS}'")
+        until("the later pod", lambda: len(receiver.posts) == 2)
+        self.metrics = self.process.get("/metrics").text
+        assert (self.folder / "runs").read_text() == self.runs
+        assert 'pod="empty"' not in self.metrics
+
+    def test_the_failures_are_counted(self):
+        assert 'gpuid_export_failure_total{node="node-0",pod="flaky"}' in self.metrics
 
 
-def test_only_the_leader_exports_and_each_way_of_ending_has_gpuids_exit_code(collectors, postgres, s3):
-    timing = {
-        "LEASE_DURATION": "10s",
-        "LEASE_RENEW_DEADLINE": "8s",
-        "LEASE_RETRY_PERIOD": "500ms",
-        "LEADER_ELECTION": "T",
-    }
-    database = {
-        "EXPORTER_TYPE": "postgres",
-        "POSTGRES_HOST": "127.0.0.1",
-        "POSTGRES_PORT": str(postgres.port),
-        "POSTGRES_USER": "admin",
-        "POSTGRES_PASSWORD": postgres.PASSWORD,
-        "POSTGRES_DB": postgres.database,
-        "POSTGRES_SSLMODE": "disable",
-        "POSTGRES_AUTO_MIGRATE": "tRue",
-    }
-    bucket = {
-        "EXPORTER_TYPE": "s3",
-        "S3_BUCKET": s3.bucket,
-        "AWS_ENDPOINT_URL_S3": s3.endpoint,
-        "AWS_ACCESS_KEY_ID": s3.ADMIN[0],
-        "AWS_SECRET_ACCESS_KEY": s3.ADMIN[1],
-        "AWS_CONFIG_FILE": os.devnull,
-    }
-    collectors.plugin("plugin", f"echo '{TWO_CHASSIS}'")
-    first = collectors.start(POD_NAME="first", **timing, **database)
-    until("the leader's export", lambda: logged(first, "export completed"))
-    assert postgres.query(postgres.database, "SELECT count(*) FROM gpu") == [(2,)]
-    second = collectors.start(POD_NAME="second", **timing, **bucket)
-    until("the follower", lambda: second.get("/readyz").is_success and second.get("/healthz").is_success)
-    assert (collectors.api.get(LEASE)["spec"]["holderIdentity"][:6], s3.objects(s3.bucket)) == ("first_", {})
+class TestLeaderElection(Scenario):
+    def test_only_the_leader_exports(self, collectors, postgres, s3):
+        timing = {
+            "LEASE_DURATION": "10s",
+            "LEASE_RENEW_DEADLINE": "8s",
+            "LEASE_RETRY_PERIOD": "500ms",
+            "LEADER_ELECTION": "T",
+        }
+        self.database = {
+            "EXPORTER_TYPE": "postgres",
+            "POSTGRES_HOST": "127.0.0.1",
+            "POSTGRES_PORT": str(postgres.port),
+            "POSTGRES_USER": "admin",
+            "POSTGRES_PASSWORD": postgres.PASSWORD,
+            "POSTGRES_DB": postgres.database,
+            "POSTGRES_SSLMODE": "disable",
+            "POSTGRES_AUTO_MIGRATE": "tRue",
+        }
+        bucket = {
+            "EXPORTER_TYPE": "s3",
+            "S3_BUCKET": s3.bucket,
+            "AWS_ENDPOINT_URL_S3": s3.endpoint,
+            "AWS_ACCESS_KEY_ID": s3.ADMIN[0],
+            "AWS_SECRET_ACCESS_KEY": s3.ADMIN[1],
+            "AWS_CONFIG_FILE": os.devnull,
+        }
+        collectors.plugin("plugin", f"echo '{TWO_CHASSIS}'")
+        self.first = collectors.start(POD_NAME="first", **timing, **self.database)
+        until("the leader's export", lambda: logged(self.first, "export completed"))
+        assert postgres.query(postgres.database, "SELECT count(*) FROM gpu") == [(2,)]
+        self.second = collectors.start(POD_NAME="second", **timing, **bucket)
+        until(
+            "the follower",
+            lambda: self.second.get("/readyz").is_success and self.second.get("/healthz").is_success,
+        )
+        assert collectors.api.get(LEASE)["spec"]["holderIdentity"][:6] == "first_"
+        assert s3.objects(s3.bucket) == {}
 
-    assert first.stop(signal.SIGINT) == 0
-    until("the next leader's export", lambda: s3.objects(s3.bucket))
-    collectors.api.patch(LEASE, {"spec": {"holderIdentity": "usurper"}})
-    assert second.wait() == 1
-    for env, complaint in (
-        ({"LABEL_SELECTOR": "a b c"}, "LABEL_SELECTOR"),
-        (database | {"POSTGRES_USER": "x"}, "password"),
-    ):
-        assert (failed := collectors.start(**env)).wait() == 2
-        assert complaint in logged(failed, "cannot start")[0]["err"]
+    def test_the_next_leader_exports_after_an_interrupt(self, s3):
+        assert self.first.stop(signal.SIGINT) == 0
+        until("the next leader's export", lambda: s3.objects(s3.bucket))
+
+    def test_a_lost_lease_exits_with_1(self, collectors):
+        collectors.api.patch(LEASE, {"spec": {"holderIdentity": "usurper"}})
+        assert self.second.wait() == 1
+
+    def test_a_bad_setting_exits_with_2(self, collectors):
+        for env, complaint in (
+            ({"LABEL_SELECTOR": "a b c"}, "LABEL_SELECTOR"),
+            (self.database | {"POSTGRES_USER": "x"}, "password"),
+        ):
+            assert (failed := collectors.start(**env)).wait() == 2
+            assert complaint in logged(failed, "cannot start")[0]["err"]

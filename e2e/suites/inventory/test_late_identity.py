@@ -12,7 +12,8 @@ from gpuyard.domain.journal import EntryKind
 from gpuyard.inventory.history import queries
 from gpuyard.kubeletplugin.journal.store import JournalStore
 
-SLOT, SERIAL = "0000:18:00.0", "0x00000000000000a1"
+SLOT = "0000:18:00.0"
+SERIAL = "0x00000000000000a1"
 NAMELESS = {"slot": SLOT, "deviceID": "0x674c", "machine": "m1"}
 
 
@@ -33,7 +34,7 @@ def live(scribe, tmp_path):  # noqa: F811
     return run
 
 
-def test_it_keeps_its_history_and_is_one_card(scribe, live):  # noqa: F811
+def test_it_stays_one_gpu_with_one_history(scribe, live):  # noqa: F811
     assert live(NAMELESS, NAMELESS, NAMELESS | {"serial": SERIAL}) == ["ns/pod-1", "ns/pod-2", "ns/pod-3"]
     for name in (SERIAL, f"n1/{SLOT}"):
         found = queries.find(scribe.database, name, 50)["gpus"]

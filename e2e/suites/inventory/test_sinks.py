@@ -8,6 +8,7 @@ from http.client import HTTPConnection
 import pytest
 import trustme
 
+from e2e.suites.scenario import Scenario
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain import export_destinations
 from gpuyard.inventory.gpuid import settings
@@ -47,33 +48,39 @@ def test_stdout_has_one_line_for_each_record_with_no_key_twice(capsys):
     out, err = capsys.readouterr()
     lines = [json.loads(line, object_pairs_hook=list) for line in out.splitlines()]
     head = {"level": "INFO", "msg": "gpu serial number reading", "service": "gpuid", "worker_id": 0}
-    assert ([sorted(line) for line in lines], err) == ([sorted((head | r).items()) for r in RECORDS], "")
+    assert [sorted(line) for line in lines] == [sorted((head | r).items()) for r in RECORDS]
+    assert err == ""
 
 
-def test_http_posts_an_array_with_gpuids_headers_and_tells_no_secret(receiver):
-    destination = export_destinations.Http(f"{receiver.url}?key=hunter2", 0.5, "hunter3\n")
-    send(destination, BATCH)
-    (post,) = receiver.posts
-    assert (post.records, list(post.records[0])) == (RECORDS, list(RECORDS[0]))
-    assert {
-        "Content-Type": "application/json",
-        "User-Agent": "gpuid-http-exporter/1.0",
-        "X-Records-Count": "2",
-        "Authorization": "Bearer hunter3",
-    }.items() <= post.headers.items()
-    assert post.headers["X-Timestamp"].endswith("Z")
-
-    def failure(to=destination):
+class TestHttpSink(Scenario):
+    def failure(self, to):
         with pytest.raises(GpuyardError) as caught:
             send(to, BATCH)
         assert "hunter" not in str(caught.value)
         return str(caught.value)
 
-    assert "cannot go in a header" in failure(replace(destination, token="hunter3\r\nX-Admin: 1"))
-    receiver.status = 302
-    assert "answered 302" in failure()
-    receiver.answering.clear()
-    assert "did not answer within 0.5 s" in failure()
+    def test_it_posts_an_array_with_gpuids_headers(self, receiver):
+        self.destination = export_destinations.Http(f"{receiver.url}?key=hunter2", 0.5, "hunter3\n")
+        send(self.destination, BATCH)
+        (post,) = receiver.posts
+        assert post.records == RECORDS
+        assert list(post.records[0]) == list(RECORDS[0])
+        assert {
+            "Content-Type": "application/json",
+            "User-Agent": "gpuid-http-exporter/1.0",
+            "X-Records-Count": "2",
+            "Authorization": "Bearer hunter3",
+        }.items() <= post.headers.items()
+        assert post.headers["X-Timestamp"].endswith("Z")
+
+    def test_its_errors_show_no_secret(self, receiver):
+        assert "cannot go in a header" in self.failure(
+            replace(self.destination, token="hunter3\r\nX-Admin: 1")
+        )
+        receiver.status = 302
+        assert "answered 302" in self.failure(self.destination)
+        receiver.answering.clear()
+        assert "did not answer within 0.5 s" in self.failure(self.destination)
 
 
 def connection(postgres, **fields):
@@ -83,37 +90,44 @@ def connection(postgres, **fields):
     return replace(usual, **fields)
 
 
-def test_postgres_gets_gpuids_table_and_a_role_that_may_only_insert_makes_no_duplicate(postgres):
-    def ask(statement):
-        return postgres.query(postgres.database, statement)
+class TestPostgresSink(Scenario):
+    def ask(self, statement):
+        return self.postgres.query(self.postgres.database, statement)
 
-    send(connection(postgres, table="Serials", auto_migrate=True))
-    columns = (
-        "SELECT column_name, udt_name, character_maximum_length, is_nullable FROM information_schema.columns"
-    )
-    assert ask(f"{columns} WHERE table_name = 'serials' ORDER BY ordinal_position") == [
-        ("id", "int8", None, "NO"),
-        *((name, "varchar", 255, "NO") for name in list(RECORDS[0])[:-1]),
-        *((name, "timestamptz", None, "NO") for name in ("read_time", "created_at")),
-    ]
-    assert {name for (name,) in ask("SELECT indexname FROM pg_indexes WHERE indexname LIKE 'idx%'")} == {
-        f"idx_serials_{column}" for column in ("cluster", "node", "read_time", "created_at")
-    }
-    ask(f"CREATE ROLE {postgres.database} LOGIN PASSWORD 'a b''c'")
-    for right in ("INSERT ON serials", "USAGE ON serials_id_seq"):
-        ask(f"GRANT {right} TO {postgres.database}")
-    inserter = connection(postgres, table="serials", user=postgres.database, password="a b'c")
-    odd = replace(BATCH, source="x" * 300, serials=[("'); DROP TABLE serials; --", "3\0")])
-    send(inserter, BATCH)
-    send(inserter, BATCH, odd, BATCH)
-    assert ask("SELECT gpu, chassis, extract(epoch FROM read_time)::int FROM serials ORDER BY id") == [
-        *((serial, "unknown", 1780828245) for serial in "12"),
-        ("3", "'); DROP TABLE serials; --", 1780828245),
-    ]
-    with pytest.raises(GpuyardError, match="password authentication failed"):
-        open_sink(replace(inserter, password="wrong"))
-    with pytest.raises(GpuyardError, match="does not support SSL"):
-        open_sink(replace(inserter, ssl_mode=export_destinations.Postgres.ssl_mode))
+    def test_it_creates_gpuids_table(self, postgres):
+        self.postgres = postgres
+        send(connection(postgres, table="Serials", auto_migrate=True))
+        fields = "column_name, udt_name, character_maximum_length, is_nullable"
+        columns = f"SELECT {fields} FROM information_schema.columns"
+        assert self.ask(f"{columns} WHERE table_name = 'serials' ORDER BY ordinal_position") == [
+            ("id", "int8", None, "NO"),
+            *((name, "varchar", 255, "NO") for name in list(RECORDS[0])[:-1]),
+            *((name, "timestamptz", None, "NO") for name in ("read_time", "created_at")),
+        ]
+        assert {
+            name for (name,) in self.ask("SELECT indexname FROM pg_indexes WHERE indexname LIKE 'idx%'")
+        } == {f"idx_serials_{column}" for column in ("cluster", "node", "read_time", "created_at")}
+
+    def test_a_role_that_may_only_insert_makes_no_duplicate(self, postgres):
+        self.ask(f"CREATE ROLE {postgres.database} LOGIN PASSWORD 'a b''c'")
+        for right in ("INSERT ON serials", "USAGE ON serials_id_seq"):
+            self.ask(f"GRANT {right} TO {postgres.database}")
+        self.inserter = connection(postgres, table="serials", user=postgres.database, password="a b'c")
+        odd = replace(BATCH, source="x" * 300, serials=[("'); DROP TABLE serials; --", "3\0")])
+        send(self.inserter, BATCH)
+        send(self.inserter, BATCH, odd, BATCH)
+        assert self.ask(
+            "SELECT gpu, chassis, extract(epoch FROM read_time)::int FROM serials ORDER BY id"
+        ) == [
+            *((serial, "unknown", 1780828245) for serial in "12"),
+            ("3", "'); DROP TABLE serials; --", 1780828245),
+        ]
+
+    def test_a_failed_connection_says_why(self):
+        with pytest.raises(GpuyardError, match="password authentication failed"):
+            open_sink(replace(self.inserter, password="wrong"))
+        with pytest.raises(GpuyardError, match="does not support SSL"):
+            open_sink(replace(self.inserter, ssl_mode=export_destinations.Postgres.ssl_mode))
 
 
 def test_postgres_is_verified_against_the_given_authority_or_else_the_systems(
@@ -137,7 +151,8 @@ def test_postgres_is_verified_against_the_given_authority_or_else_the_systems(
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("SSL_CERT_FILE", str(system := tmp_path / "system.pem"))
     trustme.CA().cert_pem.write_to_path(system)
-    authority, file = trustme.CA(), postgres.folder / "server.pem"
+    authority = trustme.CA()
+    file = postgres.folder / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)
     file.chmod(0o600)
     postgres.stop()
@@ -170,35 +185,46 @@ def test_postgres_is_verified_against_the_given_authority_or_else_the_systems(
         postgres.stop()
 
 
-def test_s3_keys_are_gpuids_and_a_batch_neither_overwrites_another_nor_repeats_itself(s3):
-    destination = export_destinations.S3(s3.bucket, "gpus/", endpoint=s3.endpoint, keys=(*s3.ADMIN, None))
-    other = replace(BATCH, node="gpu-2", serials=[('=HYPERLINK("x")', "a,b")])
-    send(destination, BATCH, other, other, BATCH)
-    stem = "gpus/year=2026/month=06/day=07/hour=10/20260607-103045"
-    objects = {
-        f"{stem}.250.csv": "".join(",".join(record.values()) + "\n" for record in RECORDS),
-        f"{stem}.251.csv": 'east,gpu-2,i-0abc,gpu/reader,"\'=HYPERLINK(""x"")","a,b",2026-06-07T10:30:45Z\n',
-    }
-    assert s3.objects(s3.bucket) == objects
-    head = s3.client.head_object(Bucket=s3.bucket, Key=f"{stem}.250.csv")
-    assert (head["ContentType"], {key.lower(): value for key, value in head["Metadata"].items()}) == (
-        "text/csv",
-        {
-            "source": "gpuid",
-            "record_count": "2",
-            "timestamp": "2026-06-07T10:30:45Z",
-            "format": "csv",
-            "columns": "cluster,node,machine,source,chassis,gpu,time",
-        },
-    )
+class TestS3Sink(Scenario):
+    def test_it_writes_gpuids_objects_once_each(self, s3):
+        self.destination = export_destinations.S3(
+            s3.bucket, "gpus/", endpoint=s3.endpoint, keys=(*s3.ADMIN, None)
+        )
+        other = replace(BATCH, node="gpu-2", serials=[('=HYPERLINK("x")', "a,b")])
+        send(self.destination, BATCH, other, other, BATCH)
+        self.stem = "gpus/year=2026/month=06/day=07/hour=10/20260607-103045"
+        self.objects = {
+            f"{self.stem}.250.csv": "".join(",".join(record.values()) + "\n" for record in RECORDS),
+            f"{self.stem}.251.csv": (
+                'east,gpu-2,i-0abc,gpu/reader,"\'=HYPERLINK(""x"")","a,b",2026-06-07T10:30:45Z\n'
+            ),
+        }
+        assert s3.objects(s3.bucket) == self.objects
+        head = s3.client.head_object(Bucket=s3.bucket, Key=f"{self.stem}.250.csv")
+        assert head["ContentType"] == "text/csv"
+        assert {key.lower(): value for key, value in head["Metadata"].items()} == (
+            {
+                "source": "gpuid",
+                "record_count": "2",
+                "timestamp": "2026-06-07T10:30:45Z",
+                "format": "csv",
+                "columns": "cluster,node,machine,source,chassis,gpu,time",
+            }
+        )
 
-    send(replace(destination, keys=(*s3.WRITER, None)), replace(BATCH, node="gpu-3"))
-    after = s3.objects(s3.bucket)
-    assert (after.pop(f"{stem}.252.csv").split(",")[1], after) == ("gpu-3", objects)
-    send(replace(destination, prefix="", partition_pattern="%Y%%%M/%d"), BATCH)
-    assert "2026%%%M/07/20260607-103045.250.csv" in s3.objects(s3.bucket)
-    with pytest.raises(GpuyardError, match=f"the bucket {s3.bucket} answered SignatureDoesNotMatch$"):
-        send(replace(destination, keys=(s3.ADMIN[0], "wrong", None)), BATCH)
+    def test_a_key_that_may_only_write_overwrites_nothing(self, s3):
+        send(replace(self.destination, keys=(*s3.WRITER, None)), replace(BATCH, node="gpu-3"))
+        after = s3.objects(s3.bucket)
+        assert after.pop(f"{self.stem}.252.csv").split(",")[1] == "gpu-3"
+        assert after == self.objects
+
+    def test_the_partition_pattern_is_applied(self, s3):
+        send(replace(self.destination, prefix="", partition_pattern="%Y%%%M/%d"), BATCH)
+        assert "2026%%%M/07/20260607-103045.250.csv" in s3.objects(s3.bucket)
+
+    def test_a_wrong_key_is_reported(self, s3):
+        with pytest.raises(GpuyardError, match=f"the bucket {s3.bucket} answered SignatureDoesNotMatch$"):
+            send(replace(self.destination, keys=(s3.ADMIN[0], "wrong", None)), BATCH)
 
 
 def test_a_bucket_with_object_lock_takes_a_batch(s3):
@@ -214,7 +240,8 @@ def test_a_bucket_with_object_lock_takes_a_batch(s3):
             return answer.status, {}, answer.read()
 
     with Responder(as_amazon) as front:
-        endpoint, damaging = f"http://127.0.0.1:{front.server_port}", True
+        endpoint = f"http://127.0.0.1:{front.server_port}"
+        damaging = True
         destination = export_destinations.S3(s3.bucket, endpoint=endpoint, keys=(*s3.ADMIN, None))
         with pytest.raises(GpuyardError, match=r"Digest|Mismatch"):
             send(destination, BATCH)

@@ -30,7 +30,8 @@ def place(request, tmp_path):
 
 @pytest.fixture
 def scribe(place):
-    (scribe := HistoryWriter(Database(place), "uid-1", "east", ("log",))).register_cluster()
+    scribe = HistoryWriter(Database(place), "uid-1", "east", ("log",))
+    scribe.register_cluster()
     yield scribe
     scribe.database.close()
 
@@ -58,7 +59,7 @@ def told(scribe, now, gpu="111", since=0):
     ]
 
 
-def test_hours_and_idle_gpus_are_counted_alike_in_both_stores(scribe, tmp_path):
+def test_usage_is_counted_alike_in_both_stores(scribe, tmp_path):
     journal = JournalStore(tmp_path / "journal", "n1")
     for hour, pod in ((1, None), (2, "vision/train"), (4, "vision/train")):
         record(journal, hour * HOUR, pod)
@@ -75,7 +76,8 @@ def test_hours_and_idle_gpus_are_counted_alike_in_both_stores(scribe, tmp_path):
         ("free", "", 1, None),
     ]
     (idle,) = usage.idle_gpus(scribe.database, HOUR, 0.05, now)["gpus"]
-    assert (idle["pod"], idle["verdict"]) == ("vision/train", "idle")
+    assert idle["pod"] == "vision/train"
+    assert idle["verdict"] == "idle"
 
 
 def waiting(scribe, exporter="log"):
@@ -89,7 +91,8 @@ def test_a_page_that_comes_late_or_twice_changes_nothing(scribe, tmp_path):
     record(journal, 3)
     pull(scribe, journal, 4)
     scribe.ingest("n1", *stale, 5)
-    assert (told(scribe, 6), waiting(scribe)) == ([("placement", 1, None), ("a/p", 1, 3)], [1])
+    assert told(scribe, 6) == [("placement", 1, None), ("a/p", 1, 3)]
+    assert waiting(scribe) == [1]
 
 
 def test_a_node_that_sends_anothers_journal_changes_nothing_of_that_nodes(scribe, tmp_path):
@@ -98,13 +101,11 @@ def test_a_node_that_sends_anothers_journal_changes_nothing_of_that_nodes(scribe
     record(journal, 20)
     pull(scribe, journal, 20, node="n2")
     (hold,) = usage.current_allocations(scribe.database, "n1", 20)["holds"]
-    assert (hold["pod"], usage.current_allocations(scribe.database, "n2", 21)["holds"]) == (
-        "vision/train",
-        [],
-    )
+    assert hold["pod"] == "vision/train"
+    assert usage.current_allocations(scribe.database, "n2", 21)["holds"] == []
 
 
-def test_an_overflow_a_lost_journal_and_silence_are_gaps(scribe, tmp_path):
+def test_each_way_of_missing_records_is_a_gap(scribe, tmp_path):
     journal = JournalStore(tmp_path / "journal", "n1", limit=1)
     record(journal, 1, "a/lost-end")
     pull(scribe, journal, 2)
@@ -119,7 +120,8 @@ def test_an_overflow_a_lost_journal_and_silence_are_gaps(scribe, tmp_path):
     assert told(scribe, 12, since=6) == [("placement", 1, 6), ("gap", 6, 10), ("placement", 10, None)]
     assert told(scribe, 500)[-1] == ("gap", 11, None)
     (found,) = queries.find(scribe.database, "a1", 500)["gpus"]
-    assert (found["present"], found["lastSeen"]) == (False, "1970-01-01T00:00:11Z")
+    assert found["present"] is False
+    assert found["lastSeen"] == "1970-01-01T00:00:11Z"
 
 
 def test_a_node_that_is_deleted_ends_its_spans_unless_it_returns_with_its_journal(scribe, tmp_path):
@@ -127,12 +129,14 @@ def test_a_node_that_is_deleted_ends_its_spans_unless_it_returns_with_its_journa
     record(journal, 1)
     pull(scribe, journal, 2)
     scribe.retire_node("n1", 5)
-    assert (told(scribe, 500), scribe.nodes()) == ([("placement", 1, 2), ("gap", 2, 5)], set())
+    assert told(scribe, 500) == [("placement", 1, 2), ("gap", 2, 5)]
+    assert scribe.nodes() == set()
     pull(scribe, journal, 6)
-    assert (told(scribe, 7), waiting(scribe)) == ([("placement", 1, None)], [1])
+    assert told(scribe, 7) == [("placement", 1, None)]
+    assert waiting(scribe) == [1]
 
 
-def test_a_new_machine_under_an_old_name_is_no_replacement_and_was_not_missed(scribe, tmp_path):
+def test_a_new_machine_under_an_old_name_is_no_replacement(scribe, tmp_path):
     old, new = (JournalStore(tmp_path / name, "n1") for name in ("old", "new"))
     record(old, 1, card=CARD | {"machine": "i-1"})
     pull(scribe, old, 2)
@@ -143,8 +147,9 @@ def test_a_new_machine_under_an_old_name_is_no_replacement_and_was_not_missed(sc
     assert told(scribe, 22, "222") == [("placement", 20, None)]
 
 
-def test_a_card_that_went_to_another_node_and_back_while_the_first_was_off(scribe, tmp_path):
-    home, away = JournalStore(tmp_path / "home", "n1"), JournalStore(tmp_path / "away", "n2")
+def test_a_gpu_can_return_to_a_node_that_was_off_while_it_was_away(scribe, tmp_path):
+    home = JournalStore(tmp_path / "home", "n1")
+    away = JournalStore(tmp_path / "away", "n2")
     record(home, 1, card=CARD | {"run": 0})
     record(away, 10)
     away.record({EntryKind.PLACEMENT: {}}, 15)
@@ -155,22 +160,27 @@ def test_a_card_that_went_to_another_node_and_back_while_the_first_was_off(scrib
     pull(scribe, home, 23)
     pull(scribe, away, 23, "n2")
     (found,) = queries.find(scribe.database, "111", 24)["gpus"]
-    assert (found["node"], found["present"]) == ("n1", True)
+    assert found["node"] == "n1"
+    assert found["present"] is True
     assert told(scribe, 24)[-3:] == [("placement", 10, 15), ("fault", 20, 22), ("placement", 22, None)]
 
 
 def test_a_full_outbox_drops_its_oldest_batches_but_never_the_newest(scribe, tmp_path):
-    journal, box = JournalStore(tmp_path / "journal", "n1"), Outbox(scribe.database, scribe.cluster, "log")
+    journal = JournalStore(tmp_path / "journal", "n1")
+    box = Outbox(scribe.database, scribe.cluster, "log")
     for now in range(1, 6):
         record(journal, now, card=CARD | {"serial": str(now)})
     pull(scribe, journal, 6)
     for limit, dropped, left in ((5, 0, [1, 2, 3, 4, 5]), (3, 2, [3, 4, 5]), (0, 2, [5])):
-        assert (box.trim(limit)[1], waiting(scribe)) == (dropped, left)
+        assert box.trim(limit)[1] == dropped
+        assert waiting(scribe) == left
 
 
-def test_clusters_share_a_store_and_each_prunes_only_its_own_past(scribe, place, tmp_path):
-    (west := replace(scribe, cluster="uid-2", name="west")).register_cluster()
-    first, second = JournalStore(tmp_path / "first", "n1"), JournalStore(tmp_path / "second", "n1")
+def test_each_cluster_in_a_shared_store_prunes_only_its_own_past(scribe, place, tmp_path):
+    west = replace(scribe, cluster="uid-2", name="west")
+    west.register_cluster()
+    first = JournalStore(tmp_path / "first", "n1")
+    second = JournalStore(tmp_path / "second", "n1")
     for each, journal, now in ((scribe, first, 1), (west, second, 10)):
         record(journal, now, "a/p")
         record(journal, now + 1)
@@ -182,17 +192,18 @@ def test_clusters_share_a_store_and_each_prunes_only_its_own_past(scribe, place,
     assert waiting(scribe) == [1]
 
 
-def test_a_node_is_exported_again_when_due_and_at_once_to_a_new_exporter(scribe, tmp_path):
+def test_a_node_is_exported_again_when_each_exporter_is_due(scribe, tmp_path):
     journal = JournalStore(tmp_path / "journal", "n1")
     record(journal, 1)
     pull(scribe, journal, 2)
     both = replace(scribe, exporters=("log", "new"))
     for now, seconds in ((5, 10), (6, 10), (13, 10), (40, 0), (9000, 10)):
         both.repeat(seconds, now)
-    assert (waiting(scribe), waiting(scribe, "new")) == ([1, 13], [5])
+    assert waiting(scribe) == [1, 13]
+    assert waiting(scribe, "new") == [5]
 
 
-def test_the_schema_is_migrated_once_and_a_later_releases_is_left_alone(place):
+def test_only_a_schema_of_this_release_or_an_earlier_one_is_migrated(place):
     def version(database):
         with database.transaction() as db:
             return db.scalar(text("SELECT version_num FROM gpuyard_version"))

@@ -8,11 +8,10 @@ from functools import partial
 import pytest
 
 from e2e.sandbox.kubeapi import CORDONS
+from e2e.sandbox.manifests import MIG, mig_request, request
 from e2e.sandbox.names import INTEL, NEUTRAL, NVIDIA, SLOTS
-from e2e.sandbox.node_env import request
 from e2e.sandbox.waiting import until
 from e2e.suites.kubectl.pods import is_held, remove, submit, wait_placed
-from e2e.suites.partitions.workshop import MIG, profile
 from gpuyard.cli.kubectl.commands.explain.explainer import Explainer
 from gpuyard.cli.kubectl.shared.session import Session
 
@@ -41,7 +40,7 @@ def a_request(chance, name):
     count = chance.choice((1, 1, 1, 2, 2, 3))
     match chance.choice(("whole", "whole", "whole", "mig", "mig", "all", "either")):
         case "mig":
-            return profile(chance.choice(("1g.10gb", "2g.20gb", "3g.40gb", "4g.40gb")), name, count=count)
+            return mig_request(chance.choice(("1g.10gb", "2g.20gb", "3g.40gb", "4g.40gb")), name, count=count)
         case "all":
             return request(
                 chance.choice((NVIDIA, INTEL)), name, chance.choice(SELECTORS), allocationMode="All"
@@ -57,54 +56,61 @@ def a_request(chance, name):
     return request(class_, name, chance.choice(SELECTORS), count=count, tolerations=tolerations)
 
 
-def is_published(rig):
-    slots = {own["attributes"]["resource.kubernetes.io/pciBusID"]["string"] for own in rig.devices().values()}
-    return slots == {card.address for card in rig.host.machine.cards}
+def is_published(node):
+    slots = {
+        own["attributes"]["resource.kubernetes.io/pciBusID"]["string"] for own in node.devices().values()
+    }
+    return slots == {card.address for card in node.host.machine.cards}
 
 
-def build(site, chance, on_demand):
+def build(env, chance, on_demand):
     groups = (
         {"vendor": "intel", "sharing": {"memoryMiB": 4096}},
         {"deviceIDs": ["0x27b8"], "sharing": {"shares": 2}},
     )
-    site.layout(*groups[: chance.choice((1, 2))])
-    rigs = [site.bare(gpus, *["--mig-on-demand"] * on_demand) for gpus in chance.sample(MACHINES, 3)]
-    site.put(CORDONS, "GPUCordon", "one", {"node": rigs[0].node.name, "slot": SLOTS[1], "reason": "test"})
-    for rig in rigs:
-        site.wait_for_phases(rig, *["Ready"] * len(rig.host.machine.cards))
-        until("its slices", partial(is_published, rig))
-    until("the taint", rigs[0].taints)
+    env.put_layout(*groups[: chance.choice((1, 2))])
+    nodes = [
+        env.add_schedulable_node(gpus, *["--mig-on-demand"] * on_demand)
+        for gpus in chance.sample(MACHINES, 3)
+    ]
+    env.put_resource(CORDONS, "GPUCordon", "one", {"node": nodes[0].name, "slot": SLOTS[1], "reason": "test"})
+    for node in nodes:
+        node.wait_for_phases(*["Ready"] * len(node.host.machine.cards))
+        until("its slices", partial(is_published, node))
+    until("the taint", nodes[0].device_taints)
 
 
-def predict(site, pod):
+def predict(env, pod):
     async def run():
-        async with Session(str(site.cluster.kubeconfig), None, 60) as session:
+        async with Session(str(env.cluster.kubeconfig), None, 60) as session:
             return await Explainer(await session.client()).explain_allocation(pod)
 
     return asyncio.run(run())
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_explain_and_the_scheduler_agree(site, seed):
+def test_explain_agrees_with_the_scheduler(env, seed):
     """Never constraints with counters, which the scheduler leaks on a mismatch (kubernetes#140431)."""
-    build(site, chance := random.Random(seed), on_demand := seed % 2)
-    running, verdicts = [], Counter()
+    build(env, chance := random.Random(seed), on_demand := seed % 2)
+    running = []
+    verdicts = Counter()
     for name in (f"pod-{number}" for number in range(CLAIMS)):
         requests = [a_request(chance, f"request-{n}") for n in range(chance.choice((1, 1, 2)))]
         constraints = [{"matchAttribute": chance.choice(ATTRIBUTES)}] * (
             chance.random() < 0.4 and not on_demand
         )
-        pod = submit(site, name, *requests, constraints=constraints, schedulingGates=[{"name": "test"}])
-        found = predict(site, pod)
-        site.api.patch(f"/api/v1/namespaces/default/pods/{name}", {"spec": {"schedulingGates": None}})
+        pod = submit(env, name, *requests, constraints=constraints, schedulingGates=[{"name": "test"}])
+        found = predict(env, pod)
+        env.api.patch(f"/api/v1/namespaces/default/pods/{name}", {"spec": {"schedulingGates": None}})
         verdicts[found.fits] += 1
         print(name, requests, constraints, found)
         if found.fits:
-            wait_placed(site, name)
+            wait_placed(env, name)
             running.append(name)
         else:
-            assert (found.fits, is_held(site, name)) == (False, True)
-            remove(site, name)
+            assert found.fits is False
+            assert is_held(env, name) is True
+            remove(env, name)
         if running and chance.random() < 0.25:
-            remove(site, running.pop(chance.randrange(len(running))))
+            remove(env, running.pop(chance.randrange(len(running))))
     assert min(verdicts[True], verdicts[False]) >= CLAIMS // 5

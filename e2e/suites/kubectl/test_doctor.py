@@ -4,38 +4,39 @@ import json
 
 from e2e.sandbox.names import I915, NVIDIA_GPU
 from e2e.sandbox.waiting import until
+from e2e.suites.scenario import Scenario
 
 NAMESPACE = "/api/v1/namespaces/gpuyard"
 READY = {"type": "Ready", "status": "True"}
 ENFORCE = "pod-security.kubernetes.io/enforce"
 
 
-def workload(site, kind, name, **pod):
+def workload(env, kind, name, **pod):
     main = {"name": "main", "image": pod.pop("image", "none"), "resources": {"limits": pod.pop("limits", {})}}
     template = {"metadata": {"labels": {"app": name}}, "spec": {"containers": [main], **pod}}
     spec = {"selector": {"matchLabels": {"app": name}}, "template": template} | (
         {"replicas": 0} if kind != "daemonsets" else {}
     )
-    site.add(path := f"/apis/apps/v1/namespaces/default/{kind}", name, spec=spec)
+    env.add_object(path := f"/apis/apps/v1/namespaces/default/{kind}", name, spec=spec)
     return f"{path}/{name}"
 
 
-def test_each_finding_comes_with_its_fix(site):
-    rig = site.bare("l4", "--mode=none")
-    site.wait_for_phases(rig, "Excluded", key="managementState")
+def test_each_finding_comes_with_its_fix(env):
+    node = env.add_schedulable_node("l4", "--mode=none")
+    node.wait_for_management_states("Excluded")
     info = {"containerRuntimeVersion": "containerd://1.6.20", "kubeletVersion": "v1.33.5"}
-    site.api.patch(f"/api/v1/nodes/{rig.node.name}/status", {"status": {"nodeInfo": info}})
+    env.api.patch(f"{node.path}/status", {"status": {"nodeInfo": info}})
     volume = {"name": "plugins", "hostPath": {"path": "/var/lib/kubelet/device-plugins"}}
     path = workload(
-        site, "daemonsets", "theirs", image="vendor.test/nvidia/k8s-device-plugin:1", volumes=[volume]
+        env, "daemonsets", "theirs", image="vendor.test/nvidia/k8s-device-plugin:1", volumes=[volume]
     )
-    site.callback(site.api.delete, "/api/v1/namespaces/default/pods", gracePeriodSeconds="0")
-    until("its pod", lambda: site.api.get(path)["status"]["currentNumberScheduled"])
-    site.api.patch(NAMESPACE, {"metadata": {"labels": {ENFORCE: "baseline"}}})
-    site.callback(site.api.patch, NAMESPACE, {"metadata": {"labels": {ENFORCE: None}}})
+    env.callback(env.api.delete, "/api/v1/namespaces/default/pods", gracePeriodSeconds="0")
+    until("its pod", lambda: env.api.get(path)["status"]["currentNumberScheduled"])
+    env.api.patch(NAMESPACE, {"metadata": {"labels": {ENFORCE: "baseline"}}})
+    env.callback(env.api.patch, NAMESPACE, {"metadata": {"labels": {ENFORCE: None}}})
 
     def findings():
-        listed = json.loads(site.kubectl_gpu("doctor", "-ojson", code=3).stdout)["findings"]
+        listed = json.loads(env.kubectl_gpu("doctor", "-ojson", code=3).stdout)["findings"]
         return {own["check"]: own for own in listed if own["result"] != "ok"}
 
     found = until("the level to hold", lambda: "pod-security" in (seen := findings()) and seen)
@@ -50,66 +51,86 @@ def test_each_finding_comes_with_its_fix(site):
     assert all(own["fix"] for own in found.values())
     assert found["gates"]["fix"].startswith("Upgrade"), "the gate that is off would crash this scheduler"
     assert "default/theirs offers GPUs on" in found["rivals"]["message"]
-    assert "is not installed" in site.kubectl_gpu("doctor", "--kueue", code=3).stdout
-    site.api.delete(path)
+    assert "is not installed" in env.kubectl_gpu("doctor", "--kueue", code=3).stdout
+    env.api.delete(path)
 
 
-def test_gpus_with_no_driver_keep_the_policy_from_being_ready_and_doctor_says_why(site):
-    rig = site.node("l4:2")
-    rig.remove_driver()
-    rig.launch()
-    site.api.patch(f"/api/v1/nodes/{rig.node.name}/status", {"status": {"conditions": [READY]}})
-    site.wait_for_phases(rig, "Pending", "Pending")
-    ready = site.wait_for("Ready", "NoUsableGPUs", f"2 on {rig.node.name}: ")
-    assert (ready["status"], "driver" in ready["message"]) == ("False", True)
-    failed = {"vendor": "nvidia", "name": "cuda", "result": "failed", "message": "words wrong"}
-    note = {"gpuyard.dev/validation": json.dumps({"stages": [failed]})}
-    site.api.patch(f"/api/v1/nodes/{rig.node.name}", {"metadata": {"annotations": note}})
+class TestGpusWithNoDriver(Scenario):
+    def test_the_policy_is_not_ready(self, env):
+        self.node = env.add_node("l4:2")
+        self.node.remove_driver()
+        self.node.launch_agent()
+        env.api.patch(f"{self.node.path}/status", {"status": {"conditions": [READY]}})
+        self.node.wait_for_phases("Pending", "Pending")
+        ready = env.controller.wait_for_condition("Ready", "NoUsableGPUs", f"2 on {self.node.name}: ")
+        assert ready["status"] == "False"
+        assert "driver" in ready["message"]
 
-    listed = json.loads(site.kubectl_gpu("doctor", "-ojson", code=3).stdout)["findings"]
-    found = {finding["check"]: finding["message"] for finding in listed if finding["result"] == "failed"}
-    assert found.keys() == {"gpus", "gpuyard", "validation"}
-    assert ("driver" in found["gpus"], "words wrong" in found["validation"]) == (True, True)
-    assert "no GPU is usable" in site.kubectl_gpu("status", code=3).stdout
+    def test_doctor_says_why(self, env):
+        failed = {"vendor": "nvidia", "name": "cuda", "result": "failed", "message": "words wrong"}
+        note = {"gpuyard.dev/validation": json.dumps({"stages": [failed]})}
+        env.api.patch(self.node.path, {"metadata": {"annotations": note}})
+
+        listed = json.loads(env.kubectl_gpu("doctor", "-ojson", code=3).stdout)["findings"]
+        found = {finding["check"]: finding["message"] for finding in listed if finding["result"] == "failed"}
+        assert found.keys() == {"gpus", "gpuyard", "validation"}
+        assert "driver" in found["gpus"]
+        assert "words wrong" in found["validation"]
+
+    def test_status_says_that_no_gpu_is_usable(self, env):
+        assert "no GPU is usable" in env.kubectl_gpu("status", code=3).stdout
 
 
-def test_a_migration_does_not_start_while_a_manifest_would_lose_its_gpus(site):
-    rig = site.bare("l4,flex170", "--mode=none")
-    site.wait_for_phases(rig, "Ready", "Ready")
-    offered = {NVIDIA_GPU: "1", I915: "1"}
-    site.api.patch(
-        f"/api/v1/nodes/{rig.node.name}/status", {"status": {"capacity": offered, "allocatable": offered}}
-    )
-    rig.label({"nvidia.com/gpu.product": "NVIDIA-L4", "nvidia.com/gfd.timestamp": "1"})
-    workload(
-        site,
-        "deployments",
-        "fine",
-        limits={NVIDIA_GPU: 1},
-        nodeSelector={"nvidia.com/gpu.product": "NVIDIA-L4"},
-    )
-    workload(site, "statefulsets", "video", limits={I915: 1}, nodeSelector={"nvidia.com/gfd.timestamp": "1"})
+class TestMigration(Scenario):
+    def test_the_plan_names_each_manifest_that_would_lose_its_gpus(self, env):
+        self.node_env = env.add_schedulable_node("l4,flex170", "--mode=none")
+        self.node_env.wait_for_phases("Ready", "Ready")
+        offered = {NVIDIA_GPU: "1", I915: "1"}
+        env.api.patch(
+            f"{self.node_env.path}/status", {"status": {"capacity": offered, "allocatable": offered}}
+        )
+        self.node_env.set_labels({"nvidia.com/gpu.product": "NVIDIA-L4", "nvidia.com/gfd.timestamp": "1"})
+        workload(
+            env,
+            "deployments",
+            "fine",
+            limits={NVIDIA_GPU: 1},
+            nodeSelector={"nvidia.com/gpu.product": "NVIDIA-L4"},
+        )
+        workload(
+            env, "statefulsets", "video", limits={I915: 1}, nodeSelector={"nvidia.com/gfd.timestamp": "1"}
+        )
 
-    found = json.loads(site.kubectl_gpu("migrate", "plan", "-ojson", code=3).stdout)["manifests"]
-    assert [(own["manifest"], own["needs"], own["served"]) for own in found] == [
-        ("Deployment/fine", NVIDIA_GPU, True),
-        ("Deployment/fine", "nvidia.com/gpu.product", True),
-        ("StatefulSet/video", I915, False),
-        ("StatefulSet/video", "nvidia.com/gfd.timestamp", False),
-    ]
-    assert "Nothing was changed" in site.kubectl_gpu("migrate", "start", rig.node.name, code=3).stdout
-    assert "gpuyard.dev/mode" not in site.labels(rig)
+        found = json.loads(env.kubectl_gpu("migrate", "plan", "-ojson", code=3).stdout)["manifests"]
+        assert [(own["manifest"], own["needs"], own["served"]) for own in found] == [
+            ("Deployment/fine", NVIDIA_GPU, True),
+            ("Deployment/fine", "nvidia.com/gpu.product", True),
+            ("StatefulSet/video", I915, False),
+            ("StatefulSet/video", "nvidia.com/gfd.timestamp", False),
+        ]
 
-    # The vendor's plugin stays, so the agent must offer nothing, and the way back restores the labels.
-    rig.label({"nvidia.com/gpu.deploy.device-plugin": "true"})
-    said = site.kubectl_gpu("migrate", "start", rig.node.name, "--force", "--timeout=0", code=3).stdout
-    assert ("a plugin still offers" in said, rig.devices()) == (True, {})
-    site.wait_for_labels(rig, **{"gpuyard.dev/mode": "dra", "nvidia.com/gpu.deploy.device-plugin": "false"})
-    site.change(resourceRegistration="none")
-    site.kubectl_gpu("migrate", "back", rig.node.name)
-    site.wait_for_labels(rig, **{"gpuyard.dev/mode": None, "nvidia.com/gpu.deploy.device-plugin": "true"})
-    node = site.api.get(f"/api/v1/nodes/{rig.node.name}")
-    assert ("taints" in node["spec"], "before-migration" in str(node["metadata"].get("annotations"))) == (
-        False,
-        False,
-    )
+    def test_it_does_not_start_while_one_would(self, env):
+        assert "Nothing was changed" in env.kubectl_gpu("migrate", "start", self.node_env.name, code=3).stdout
+        assert "gpuyard.dev/mode" not in self.node_env.labels()
+
+    def test_a_forced_start_advertises_nothing_beside_the_vendors_plugin(self, env):
+        # The vendor's plugin stays, so the agent must offer nothing, and the way back restores the labels.
+        self.node_env.set_labels({"nvidia.com/gpu.deploy.device-plugin": "true"})
+        said = env.kubectl_gpu(
+            "migrate", "start", self.node_env.name, "--force", "--timeout=0", code=3
+        ).stdout
+        assert "a plugin still offers" in said
+        assert self.node_env.devices() == {}
+        self.node_env.wait_for_labels(
+            {"gpuyard.dev/mode": "dra", "nvidia.com/gpu.deploy.device-plugin": "false"}
+        )
+
+    def test_going_back_restores_the_node(self, env):
+        env.controller.change_policy(resourceRegistration="none")
+        env.kubectl_gpu("migrate", "back", self.node_env.name)
+        self.node_env.wait_for_labels(
+            {"gpuyard.dev/mode": None, "nvidia.com/gpu.deploy.device-plugin": "true"}
+        )
+        node = env.api.get(self.node_env.path)
+        assert "taints" not in node["spec"]
+        assert "before-migration" not in str(node["metadata"].get("annotations"))

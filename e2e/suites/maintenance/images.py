@@ -19,7 +19,8 @@ CHECKSUM = f"sha256:{hashlib.sha256(FIRMWARE.encode()).hexdigest()}"
 
 def load_drivers(node, os="ubuntu24.04", versions=(OLD, NEW, BROKEN)):
     for version in versions:
-        (path := node.folder / "version").write_text(f"{version}\n")
+        path = node.folder / "version"
+        path.write_text(f"{version}\n")
         scripts = ("nvidia-driver", "nvidia-smi", "bash", "ask-kernel")
         files = {f"bin/{name}": SOURCES / name for name in scripts}
         files |= {"version": path, "drivers/installer.run": path}
@@ -28,7 +29,8 @@ def load_drivers(node, os="ubuntu24.04", versions=(OLD, NEW, BROKEN)):
 
 def load_firmware(node):
     """Returns the content's name, with its digest."""
-    (path := node.folder / "gfx.bin").write_text(FIRMWARE)
+    path = node.folder / "gfx.bin"
+    path.write_text(FIRMWARE)
     files = {"fwupdate/update.sh": SOURCES / "update.sh", "fwupdate/gfx.bin": path}
     node.load_image(XPU_SMI)
     node.load_image(content := Image("vendor.test/firmware:1", files))

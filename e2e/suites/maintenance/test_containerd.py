@@ -75,7 +75,8 @@ def containerd(tmp_path, monkeypatch):
     (tmp_path / "conf.d").mkdir()
 
     class Stopped(Containerd):
-        main, restarts_made = tmp_path / "config.toml", 0
+        main = tmp_path / "config.toml"
+        restarts_made = 0
 
         def pid(self):
             return 42
@@ -107,11 +108,12 @@ def assert_handlers_are_like_the_default(dump):
         handler = runtimes(dump)[name]
         assert handler["runtime_type"] == "io.containerd.runc.v2"
         assert handler["base_runtime_spec"] == "/etc/limits.json"
-        assert (handler["options"]["SystemdCgroup"], handler["options"]["BinaryName"]) == (True, PROGRAM)
+        assert handler["options"]["SystemdCgroup"] is True
+        assert handler["options"]["BinaryName"] == PROGRAM
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_handlers_copy_the_default_runtime_and_no_setting_or_comment_is_lost(containerd, name):
+def test_handlers_copy_the_default_runtime_without_losing_a_setting(containerd, name):
     containerd.main.write_text(original := f"version = 2\n{FILES[name]}")
     before = dict(leaves(containerd.dump()))
     assert [containerd.reconcile(WANTED) for _ in range(2)] == ["configured"] * 2
@@ -124,17 +126,20 @@ def test_handlers_copy_the_default_runtime_and_no_setting_or_comment_is_lost(con
     assert original.partition("  # ")[2].partition("\n")[0] in containerd.main.read_text()
 
     containerd.main.write_text(f"oom_score = -5\n{containerd.main.read_text()}")
-    assert (containerd.reconcile(None), containerd.restarts_made) == ("restored", 2)
+    assert containerd.reconcile(None) == "restored"
+    assert containerd.restarts_made == 2
     assert tomllib.loads(containerd.main.read_text()) == tomllib.loads(original) | {"oom_score": -5}
 
 
-def test_an_import_that_overrides_the_edit_is_named_and_can_be_edited_instead(containerd, tmp_path):
+def test_an_import_that_overrides_the_edit_can_be_edited_instead(containerd, tmp_path):
     containerd.main.write_text(original := 'version = 2\nimports = ["conf.d/*.toml"]\n')
-    (drop_in := tmp_path / "conf.d/10-site.toml").write_text(f"version = 2\n{SYSTEMD}")
+    drop_in = tmp_path / "conf.d/10-site.toml"
+    drop_in.write_text(f"version = 2\n{SYSTEMD}")
     with pytest.raises(GpuyardError, match=f"{drop_in} overrides it"):
         containerd.reconcile(WANTED)
     containerd.config = str(drop_in)
-    assert (containerd.reconcile(WANTED), containerd.restarts_made) == ("configured", 1)
+    assert containerd.reconcile(WANTED) == "configured"
+    assert containerd.restarts_made == 1
     assert containerd.main.read_text() == original
     assert_handlers_are_like_the_default(containerd.dump())
 

@@ -11,6 +11,8 @@ from e2e.sandbox.names import GPU, NVIDIA_GPU
 from e2e.sandbox.waiting import until, until_equal
 from e2e.suites.api_proxy import ApiProxy
 from e2e.suites.maintenance.images import BROKEN, NEW, OLD, REPOSITORY, load_drivers
+from e2e.suites.maintenance.node_pods import add_gpu_node, start_controller
+from e2e.suites.scenario import Scenario
 
 POOL = f"{DRIVERS}/h100"
 STATE = "nvidia.com/gpu-driver-upgrade-state"
@@ -19,164 +21,202 @@ SETS = "/apis/apps/v1/namespaces/gpuyard/daemonsets"
 DRIVER_CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gpudrivers.gpuyard.dev"
 
 
-def put(site, name="h100", **spec):
-    site.put(DRIVERS, "GPUDriver", name, {"repository": REPOSITORY} | spec)
+def put(env, name="h100", **spec):
+    env.put_resource(DRIVERS, "GPUDriver", name, {"repository": REPOSITORY} | spec)
 
 
-def is_taken(site, **spec):
+def is_taken(env, **spec):
     with suppress(Refused):
-        put(site, **spec)
+        put(env, **spec)
         return True
 
 
-def wait_for_steps(site, *wanted, saying=""):
+def wait_for_steps(env, *wanted, saying=""):
     """In the order of the nodes' names."""
 
     def matches(status):
         steps = [own["step"] for own in sorted(status["nodes"], key=lambda own: own["node"])]
         return steps == list(wanted) and saying in json.dumps(status["nodes"])
 
-    return site.wait_for_status(POOL, matches)
+    return env.wait_for_status(POOL, matches)
 
 
-def driver_pods(site):
-    items = site.api.get(pods("gpuyard"), labelSelector="app.kubernetes.io/name=gpuyard-driver")["items"]
+def driver_pods(env):
+    items = env.api.get(pods("gpuyard"), labelSelector="app.kubernetes.io/name=gpuyard-driver")["items"]
     return {pod["spec"]["nodeName"]: pod["metadata"]["uid"] for pod in items}
 
 
-def test_an_upgrade_rolls_under_running_pods_stops_at_a_broken_canary_and_is_healed(site, kubelet_nodes):
-    for node in kubelet_nodes:
-        load_drivers(node)
-    site.begin(disruption={"maxUnavailable": 2})
-    first = site.real(kubelet_nodes[0], "h100:2", driver=False)
-    second = site.real(kubelet_nodes[1], "h100", driver=False, mode="dp")
-    first.run_plain_pod("no-gpu", {})
-
-    # With no module loaded there is nothing to drain.
-    policy = {"autoUpgrade": True, "maxUnavailable": 2, "podDeletion": {"force": True}}
-    for rig in (first, second):
-        rig.label({NFD: "true"})
-    put(site, version=OLD, nodeSelector={NFD: "true"}, upgradePolicy=policy)
-    wait_for_steps(site, "Done", "Done")
-    first.wait_for_offer(GPU[:2])
-    second.wait_for_allocatable({NVIDIA_GPU: 1})
-    assert first.events("GPUMaintenanceStarted") == []
-
-    first.create_pod("named")
-    first.create_template_pod("templated")
-    second.run_plain_pod("train", {NVIDIA_GPU: 1})
-    first.wait_running("named")
-    first.wait_running("templated")
-    budget, before = site.guard("train"), driver_pods(site)
-    site.cordon(second, True)
-
-    # Neither another release of ours, nor a label that flaps, nor a field that the driver never sees.
-    site.controller.process.stop()
-    proxy = site.enter_context(ApiProxy(site.cluster, site.cluster.token("gpuyard-controller")))
-    site.start("--agent-priority-class=", kubeconfig=proxy.kubeconfig)
-    first.label({NFD: None})
-    put(site, imagePullPolicy="Never")
-    wait_for_steps(site, "Done", "Done")
-    assert (driver_pods(site), site.living()) == (before, ["named", "no-gpu", "templated", "train"])
-
-    plan = site.kubectl_gpu("upgrade", "plan", "--pool=h100", f"--to={NEW}", "--offline").stdout
-    assert f"{REPOSITORY}/driver:{NEW}-ubuntu24.04" in plan
-    assert ("default/templated" in plan, "keep-train" in plan, "no-gpu" in plan) == (True, True, False)
-
+class TestDriverUpgrade(Scenario):
     # A later release's value, as after a rollback; then a change that leaves the version as it is.
-    def planned(**options):
-        return site.kubectl_gpu("upgrade", "plan", "--pool=h100", "--offline", **options)
+    def planned(self, **options):
+        return self.env.kubectl_gpu("upgrade", "plan", "--pool=h100", "--offline", **options)
 
-    assert "0 of 2 nodes" in planned().stdout
-    relaxed = site.api.get(DRIVER_CRD)
-    fields = relaxed["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
-    fields["kernelModuleType"]["enum"].append("later")
-    site.api.send("PUT", DRIVER_CRD, relaxed)
-    until("the CRD to take the value", lambda: is_taken(site, kernelModuleType="later"))
-    wait_for_steps(site, "LeftAlone", "LeftAlone", saying="spec.kernelModuleType")
-    site.wait_for("MaintenanceReady", "Invalid", "GPUDriver h100")
-    assert "spec.kernelModuleType" in planned(code=1).stderr
-    put(site, kernelModuleType="open", upgradePolicy={"paused": True})
-    wait_for_steps(site, "Waiting", "Waiting")
-    assert "2 of 2 nodes" in planned().stdout
-    put(site, kernelModuleType=None, upgradePolicy={"paused": False})
-    wait_for_steps(site, "Done", "Done")
-    assert driver_pods(site) == before
+    def test_the_first_install_drains_nothing(self, env, shared_kubelets):
+        self.env = env
+        for kubelet in shared_kubelets:
+            load_drivers(kubelet)
+        start_controller(env, disruption={"maxUnavailable": 2})
+        self.first = add_gpu_node(env, shared_kubelets[0], "h100:2", driver=False)
+        self.second = add_gpu_node(env, shared_kubelets[1], "h100", driver=False, mode="dp")
+        self.first.run_pod_with_limits("no-gpu", {})
 
-    put(site, version=BROKEN, upgradePolicy={"timeoutSeconds": 5})
-    wait_for_steps(site, "Failed", "Waiting", saying="the module does not build")
-    assert "the canary node-0 has failed" in site.kubectl_gpu("upgrade", "status", code=3).stdout
-    assert (site.living(), site.marks(first)) == (["no-gpu", "train"], (True, []))
-    site.wait_for_labels(first, **{STATE: "upgrade-failed"})
-    site.wait_for("MaintenanceReady", "NodesFailed", "node-0")
+        # With no module loaded there is nothing to drain.
+        policy = {"autoUpgrade": True, "maxUnavailable": 2, "podDeletion": {"force": True}}
+        for node in (self.first, self.second):
+            node.set_labels({NFD: "true"})
+        put(env, version=OLD, nodeSelector={NFD: "true"}, upgradePolicy=policy)
+        wait_for_steps(env, "Done", "Done")
+        self.first.wait_for_devices(GPU[:2])
+        self.second.wait_for_allocatable({NVIDIA_GPU: 1})
+        assert self.first.events("GPUMaintenanceStarted") == []
 
-    proxy.refusals = [b'"unschedulable": null']
-    put(site, version=OLD, upgradePolicy={"timeoutSeconds": 1200})
-    wait_for_steps(site, "Done", "Done")
-    until_equal(lambda: (site.marks(first), proxy.refusals), ((False, []), []))
-    assert driver_pods(site)["node-1"] == before["node-1"]
+    def test_a_change_that_the_driver_never_sees_restarts_nothing(self, env):
+        self.first.create_pod("named")
+        self.first.create_pod_with_template("templated")
+        self.second.run_pod_with_limits("train", {NVIDIA_GPU: 1})
+        self.first.wait_running("named")
+        self.first.wait_running("templated")
+        self.budget = env.block_eviction("train")
+        self.before = driver_pods(env)
+        self.second.set_unschedulable(True)
 
-    site.kubectl_gpu("upgrade", "pause", "--pool=h100")
-    put(site, version=NEW)
-    wait_for_steps(site, "Waiting", "Waiting", saying="it is paused")
-    site.kubectl_gpu("upgrade", "resume", "--pool=h100")
-    wait_for_steps(site, "Done", "Evicting", saying="keep-train")
-    assert "default/train" in site.kubectl_gpu("upgrade", "status").stdout
-    site.wait_for_condition(second, "GPUMaintenance", "Evicting", "keep-train")
+        # Neither another release of ours, nor a label that flaps, nor a field that the driver never sees.
+        env.controller.daemon.process.stop()
+        self.proxy = env.enter_context(ApiProxy(env.cluster, env.cluster.token("gpuyard-controller")))
+        env.controller.start("--agent-priority-class=", kubeconfig=self.proxy.kubeconfig)
+        self.first.set_labels({NFD: None})
+        put(env, imagePullPolicy="Never")
+        wait_for_steps(env, "Done", "Done")
+        assert driver_pods(env) == self.before
+        assert env.live_pods() == ["named", "no-gpu", "templated", "train"]
 
-    site.controller.process.stop(signal.SIGKILL)
-    second.set_card(0, open_in=["miner"])
-    site.api.delete(budget)
-    site.start()
-    wait_for_steps(site, "Done", "Releasing", saying="still open in miner")
-    second.set_card(0, open_in=[])
-    assert wait_for_steps(site, "Done", "Done")["current"] == 2
-    for rig in (first, second):
-        site.wait_for_labels(rig, **{"nvidia.com/cuda.driver-version.full": NEW, STATE: "upgrade-done"})
-        site.wait_for_condition(rig, "GPUValidated", "Passed", "nvidia cuda passed")
-    assert (site.marks(first), site.marks(second), site.living()) == ((False, []), (True, []), ["no-gpu"])
+    def test_the_plan_names_the_pods_that_would_be_evicted(self, env):
+        plan = env.kubectl_gpu("upgrade", "plan", "--pool=h100", f"--to={NEW}", "--offline").stdout
+        assert f"{REPOSITORY}/driver:{NEW}-ubuntu24.04" in plan
+        assert "default/templated" in plan
+        assert "keep-train" in plan
+        assert "no-gpu" not in plan
 
-    site.api.delete(POOL)
-    site.wait_for_labels(first, **dict.fromkeys(("gpuyard.dev/driver", "gpuyard.dev/driver-loading", STATE)))
-    assert first.drivers() == [None, None]
+    def test_a_value_from_a_later_release_leaves_the_nodes_alone(self, env):
+        assert "0 of 2 nodes" in self.planned().stdout
+        relaxed = env.api.get(DRIVER_CRD)
+        fields = relaxed["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"][
+            "properties"
+        ]
+        fields["kernelModuleType"]["enum"].append("later")
+        env.api.send("PUT", DRIVER_CRD, relaxed)
+        until("the CRD to take the value", lambda: is_taken(env, kernelModuleType="later"))
+        wait_for_steps(env, "LeftAlone", "LeftAlone", saying="spec.kernelModuleType")
+        env.controller.wait_for_condition("MaintenanceReady", "Invalid", "GPUDriver h100")
+        assert "spec.kernelModuleType" in self.planned(code=1).stderr
+
+    def test_a_change_that_is_reverted_while_paused_restarts_nothing(self, env):
+        put(env, kernelModuleType="open", upgradePolicy={"paused": True})
+        wait_for_steps(env, "Waiting", "Waiting")
+        assert "2 of 2 nodes" in self.planned().stdout
+        put(env, kernelModuleType=None, upgradePolicy={"paused": False})
+        wait_for_steps(env, "Done", "Done")
+        assert driver_pods(env) == self.before
+
+    def test_a_broken_canary_stops_the_rollout(self, env):
+        put(env, version=BROKEN, upgradePolicy={"timeoutSeconds": 5})
+        wait_for_steps(env, "Failed", "Waiting", saying="the module does not build")
+        assert "the canary node-0 has failed" in env.kubectl_gpu("upgrade", "status", code=3).stdout
+        assert env.live_pods() == ["no-gpu", "train"]
+        assert self.first.is_cordoned()
+        assert self.first.taint_keys() == []
+        self.first.wait_for_labels({STATE: "upgrade-failed"})
+        env.controller.wait_for_condition("MaintenanceReady", "NodesFailed", "node-0")
+
+    def test_reverting_gives_the_node_back_despite_a_failed_uncordon(self, env):
+        self.proxy.refusals = [b'"unschedulable": null']
+        put(env, version=OLD, upgradePolicy={"timeoutSeconds": 1200})
+        wait_for_steps(env, "Done", "Done")
+        until_equal(
+            lambda: ((self.first.is_cordoned(), self.first.taint_keys()), self.proxy.refusals),
+            ((False, []), []),
+        )
+        assert driver_pods(env)["node-1"] == self.before["node-1"]
+
+    def test_a_paused_rollout_waits(self, env):
+        env.kubectl_gpu("upgrade", "pause", "--pool=h100")
+        put(env, version=NEW)
+        wait_for_steps(env, "Waiting", "Waiting", saying="it is paused")
+
+    def test_a_disruption_budget_holds_up_its_node(self, env):
+        env.kubectl_gpu("upgrade", "resume", "--pool=h100")
+        wait_for_steps(env, "Done", "Evicting", saying="keep-train")
+        assert "default/train" in env.kubectl_gpu("upgrade", "status").stdout
+        self.second.wait_for_condition("GPUMaintenance", "Evicting", "keep-train")
+
+    def test_a_new_controller_waits_for_a_process_that_has_the_gpu_open(self, env):
+        env.controller.daemon.process.stop(signal.SIGKILL)
+        self.second.set_card(0, open_in=["miner"])
+        env.api.delete(self.budget)
+        env.controller.start()
+        wait_for_steps(env, "Done", "Releasing", saying="still open in miner")
+
+    def test_the_finished_upgrade_keeps_a_persons_cordon(self, env):
+        self.second.set_card(0, open_in=[])
+        assert wait_for_steps(env, "Done", "Done")["current"] == 2
+        for node in (self.first, self.second):
+            node.wait_for_labels({"nvidia.com/cuda.driver-version.full": NEW, STATE: "upgrade-done"})
+            node.wait_for_condition("GPUValidated", "Passed", "nvidia cuda passed")
+        assert self.first.is_in_service()
+        assert self.second.is_cordoned()
+        assert self.second.taint_keys() == []
+        assert env.live_pods() == ["no-gpu"]
+
+    def test_deleting_the_pool_unloads_the_driver(self, env):
+        env.api.delete(POOL)
+        self.first.wait_for_labels(dict.fromkeys(("gpuyard.dev/driver", "gpuyard.dev/driver-loading", STATE)))
+        assert self.first.kernel_drivers() == [None, None]
 
 
-def test_only_nvidia_nodes_with_no_driver_get_one_by_pool_os_and_kernel(site):
-    site.begin()
-    rigs = hosted, intel, plain, fast = [site.node(gpus) for gpus in ("l4", "flex170", "l4", "l4")]
-    for rig in (plain, fast):
-        rig.remove_driver()
-    fast.label({"tier": "fast"})
-    for rig in rigs:
-        rig.launch()
-    put(
-        site,
-        "fast",
-        version="580",
-        usePrecompiled=True,
-        rdma={"enabled": True},
-        nodeSelector={"tier": "fast"},
-    )
-    put(site, "rest", version=OLD)
-    status = site.wait_for_status(f"{DRIVERS}/rest", lambda status: len(status["nodes"]) == 2)
-    for rig in (plain, fast):
-        until("its label", lambda: "gpuyard.dev/driver" in site.labels(rig))  # noqa: B023
-    assert {
-        "node": hosted.node.name,
-        "step": "LeftAlone",
-        "blocker": "its host already has a driver",
-    } in status["nodes"]
-    assert not any("gpuyard.dev/driver" in site.labels(rig) for rig in (hosted, intel))
-    until("both DaemonSets", lambda: len(site.names(SETS)) == 3)
-    sets = site.api.get(SETS, labelSelector="app.kubernetes.io/name=gpuyard-driver")["items"]
-    assert [[c["image"] for c in item["spec"]["template"]["spec"]["containers"]] for item in sets] == [
-        [f"{REPOSITORY}/driver:580-6.12.0-simulated-ubuntu24.04"] * 2,
-        [f"{REPOSITORY}/driver:{OLD}-ubuntu24.04"],
-    ]
-    assert "there are: fast, rest" in site.kubectl_gpu("upgrade", "plan", "--pool=typo", code=1).stderr
-    with pytest.raises(Refused, match=r"spec\.version"):
-        put(site, "rest", version="1; reboot")
+class TestDriverPools(Scenario):
+    def test_only_nvidia_nodes_with_no_driver_get_one(self, env):
+        start_controller(env)
+        nodes = hosted, intel, plain, fast = [env.add_node(gpus) for gpus in ("l4", "flex170", "l4", "l4")]
+        for node in (plain, fast):
+            node.remove_driver()
+        fast.set_labels({"tier": "fast"})
+        for node in nodes:
+            node.launch_agent()
+        put(
+            env,
+            "fast",
+            version="580",
+            usePrecompiled=True,
+            rdma={"enabled": True},
+            nodeSelector={"tier": "fast"},
+        )
+        put(env, "rest", version=OLD)
+        status = env.wait_for_status(f"{DRIVERS}/rest", lambda status: len(status["nodes"]) == 2)
+        for node in (plain, fast):
+            until("its label", lambda: "gpuyard.dev/driver" in node.labels())  # noqa: B023
+        assert {
+            "node": hosted.name,
+            "step": "LeftAlone",
+            "blocker": "its host already has a driver",
+        } in status["nodes"]
+        assert not any("gpuyard.dev/driver" in node.labels() for node in (hosted, intel))
 
-    site.api.delete(DRIVERS)
-    until("the DaemonSets to go", lambda: site.names(SETS) == ["gpuyard-agent"])
-    site.api.delete(pods("gpuyard"), gracePeriodSeconds="0")  # These nodes have no kubelet to end them.
+    def test_each_pool_gets_the_image_for_its_nodes(self, env):
+        until("both DaemonSets", lambda: len(env.names(SETS)) == 3)
+        sets = env.api.get(SETS, labelSelector="app.kubernetes.io/name=gpuyard-driver")["items"]
+        assert [[c["image"] for c in item["spec"]["template"]["spec"]["containers"]] for item in sets] == [
+            [f"{REPOSITORY}/driver:580-6.12.0-simulated-ubuntu24.04"] * 2,
+            [f"{REPOSITORY}/driver:{OLD}-ubuntu24.04"],
+        ]
+
+    def test_the_plan_lists_the_pools_after_a_typo(self, env):
+        assert "there are: fast, rest" in env.kubectl_gpu("upgrade", "plan", "--pool=typo", code=1).stderr
+
+    def test_a_version_that_is_no_tag_is_refused(self, env):
+        with pytest.raises(Refused, match=r"spec\.version"):
+            put(env, "rest", version="1; reboot")
+
+    def test_the_daemon_sets_go_with_their_pools(self, env):
+        env.api.delete(DRIVERS)
+        until("the DaemonSets to go", lambda: env.names(SETS) == ["gpuyard-agent"])
+        env.api.delete(pods("gpuyard"), gracePeriodSeconds="0")  # These nodes have no kubelet to end them.

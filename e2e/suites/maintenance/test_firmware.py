@@ -3,76 +3,95 @@
 import pytest
 
 from e2e.sandbox.kubeapi import FIRMWARE, Refused
+from e2e.sandbox.manifests import request
 from e2e.sandbox.names import INTEL
-from e2e.sandbox.node_env import request
 from e2e.sandbox.waiting import until, until_equal
 from e2e.suites.maintenance import images
+from e2e.suites.maintenance.node_pods import add_gpu_node, start_controller
+from e2e.suites.scenario import Scenario
 
 UPDATE = f"{FIRMWARE}/flex"
 
 
-def put(site, **spec):
-    site.put(FIRMWARE, "GPUFirmwareUpdate", "flex", spec)
+def put(env, **spec):
+    env.put_resource(FIRMWARE, "GPUFirmwareUpdate", "flex", spec)
 
 
 def content(image, checksum):
     return {"containerImage": image, "files": [{"type": "GFX", "filename": "gfx.bin", "checksum": checksum}]}
 
 
-def is_flashed(site, rig):
-    return images.FIRMWARE in str(site.physical(rig))
+def is_flashed(env, node):
+    return images.FIRMWARE in str(node.physical_gpus())
 
 
-def test_an_update_is_checked_first_holds_after_its_canary_and_runs_through(site, kubelet_nodes):
-    (image,) = {images.load_firmware(node) for node in kubelet_nodes}
-    site.begin()
-    first, second = site.real(kubelet_nodes[0], "flex170,l4"), site.real(kubelet_nodes[1], "flex170")
-    other = site.node("b60")
-    other.launch()
-    site.wait_for_phases(other, "Ready")
-    site.wait_for_phases(second, "Ready")
-    first.create_pod("nvidia")
-    second.create_pod("transcode", request(INTEL))
-    first.wait_running("nvidia")
-    second.wait_running("transcode")
+class TestFirmwareUpdate(Scenario):
+    def test_an_image_must_be_pinned_by_digest(self, env, shared_kubelets):
+        (self.image,) = {images.load_firmware(node) for node in shared_kubelets}
+        start_controller(env)
+        self.first = add_gpu_node(env, shared_kubelets[0], "flex170,l4")
+        self.second = add_gpu_node(env, shared_kubelets[1], "flex170")
+        other = env.add_node("b60")
+        other.launch_agent()
+        other.wait_for_phases("Ready")
+        self.second.wait_for_phases("Ready")
+        self.first.create_pod("nvidia")
+        self.second.create_pod("transcode", request(INTEL))
+        self.first.wait_running("nvidia")
+        self.second.wait_running("transcode")
 
-    spec = {"updateMethod": "canary", "updaterImage": images.XPU_SMI.name, "pciDeviceID": "0x56c0"}
-    with pytest.raises(Refused, match="must be pinned by digest"):
-        put(site, **spec, content=content("vendor.test/firmware:1", images.CHECKSUM))
-    put(site, **spec, holdAfterCanary=True, content=content(image, "sha256:" + "0" * 64))
-    (message,) = site.wait_for_status(UPDATE, lambda status: status["state"] == "error")["messages"]
-    assert ("no node was touched" in message, f"has the checksum {images.CHECKSUM}" in message) == (
-        True,
-        True,
-    )
-    assert first.events("GPUMaintenanceStarted") == []
+        self.spec = {"updateMethod": "canary", "updaterImage": images.XPU_SMI.name, "pciDeviceID": "0x56c0"}
+        with pytest.raises(Refused, match="must be pinned by digest"):
+            put(env, **self.spec, content=content("vendor.test/firmware:1", images.CHECKSUM))
 
-    budget = site.guard("transcode")
-    put(site, content=content(image, images.CHECKSUM))
-    status = site.wait_for_status(UPDATE, lambda status: status["state"] == "canary_done")
-    assert status["nodeInfos"]["allNodes"] == ["node-0", "node-1"]
-    until_equal(lambda: (is_flashed(site, first), is_flashed(site, second)), (True, False))
-    assert (site.marks(first), site.living()) == ((False, []), ["nvidia", "transcode"])
-    site.wait_for_condition(first, "GPUValidated", "Skipped", "intel device-query passed")
-    with pytest.raises(Refused, match="pciDeviceID cannot change"):
-        put(site, pciDeviceID="0xe211")
+    def test_a_wrong_checksum_touches_no_node(self, env):
+        put(env, **self.spec, holdAfterCanary=True, content=content(self.image, "sha256:" + "0" * 64))
+        (message,) = env.wait_for_status(UPDATE, lambda status: status["state"] == "error")["messages"]
+        assert "no node was touched" in message
+        assert f"has the checksum {images.CHECKSUM}" in message
+        assert self.first.events("GPUMaintenanceStarted") == []
 
-    put(site, holdAfterCanary=False)
-    blocker = "node-1: default/transcode: no controller would replace it, and podDeletion.force is off"
-    site.wait_for_status(UPDATE, lambda status: status["messages"] == [blocker])
-    site.wait_for("MaintenanceReady", "Blocked", blocker)
-    assert "default/transcode" in second.wait_for_event("GPUEvictionBlocked")
-    assert site.marks(second) == (False, [])
+    def test_it_holds_after_its_canary(self, env):
+        self.budget = env.block_eviction("transcode")
+        put(env, content=content(self.image, images.CHECKSUM))
+        status = env.wait_for_status(UPDATE, lambda status: status["state"] == "canary_done")
+        assert status["nodeInfos"]["allNodes"] == ["node-0", "node-1"]
+        until_equal(lambda: (is_flashed(env, self.first), is_flashed(env, self.second)), (True, False))
+        assert self.first.is_in_service()
+        assert env.live_pods() == ["nvidia", "transcode"]
+        self.first.wait_for_condition("GPUValidated", "Skipped", "intel device-query passed")
 
-    put(site, podDeletion={"force": True})
-    site.wait_for_status(UPDATE, lambda status: "keep-transcode" in str(status["messages"]))
-    assert site.marks(second) == (True, ["gpufirmware-update"])
-    site.api.delete(budget)
-    status = site.wait_for_status(UPDATE, lambda status: status["state"] == "completed")
-    assert status["nodeInfos"]["completedNodes"] == ["node-0", "node-1"]
-    until_equal(
-        lambda: (is_flashed(site, second), site.marks(second), site.living()), (True, (False, []), ["nvidia"])
-    )
+    def test_its_device_id_cannot_change(self, env):
+        with pytest.raises(Refused, match="pciDeviceID cannot change"):
+            put(env, pciDeviceID="0xe211")
 
-    site.api.delete(UPDATE)
-    until("its Jobs to go", lambda: not site.names("/apis/batch/v1/namespaces/gpuyard/jobs"))
+    def test_a_pod_that_nothing_would_replace_blocks_it(self, env):
+        put(env, holdAfterCanary=False)
+        blocker = "node-1: default/transcode: no controller would replace it, and podDeletion.force is off"
+        env.wait_for_status(UPDATE, lambda status: status["messages"] == [blocker])
+        env.controller.wait_for_condition("MaintenanceReady", "Blocked", blocker)
+        assert "default/transcode" in self.second.wait_for_event("GPUEvictionBlocked")
+        assert self.second.is_in_service()
+
+    def test_a_disruption_budget_holds_it_up(self, env):
+        put(env, podDeletion={"force": True})
+        env.wait_for_status(UPDATE, lambda status: "keep-transcode" in str(status["messages"]))
+        assert self.second.is_cordoned()
+        assert self.second.taint_keys() == ["gpufirmware-update"]
+
+    def test_it_completes_without_evicting_another_vendors_pod(self, env):
+        env.api.delete(self.budget)
+        status = env.wait_for_status(UPDATE, lambda status: status["state"] == "completed")
+        assert status["nodeInfos"]["completedNodes"] == ["node-0", "node-1"]
+        until_equal(
+            lambda: (
+                is_flashed(env, self.second),
+                (self.second.is_cordoned(), self.second.taint_keys()),
+                env.live_pods(),
+            ),
+            (True, (False, []), ["nvidia"]),
+        )
+
+    def test_its_jobs_go_with_it(self, env):
+        env.api.delete(UPDATE)
+        until("its Jobs to go", lambda: not env.names("/apis/batch/v1/namespaces/gpuyard/jobs"))

@@ -6,13 +6,16 @@ import pytest
 
 from e2e.sandbox.kubeapi import POLICIES
 from e2e.sandbox.names import XE
+from e2e.sandbox.peer_crds import KMM_CRDS
 from e2e.sandbox.waiting import until, until_equal
 from e2e.suites.maintenance.images import VALIDATOR
+from e2e.suites.maintenance.node_pods import add_gpu_node, start_controller
+from e2e.suites.scenario import Scenario
 
-CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 MODULES = "/apis/kmm.sigs.x-k8s.io/v1beta1/namespaces/gpuyard/modules"
 MODULE = f"{MODULES}/gpuyard-gpu"
-LABEL, PCI = "gpuyard.dev/kernel-module", "intel.feature.node.kubernetes.io/gpu-pci"
+LABEL = "gpuyard.dev/kernel-module"
+PCI = "intel.feature.node.kubernetes.io/gpu-pci"
 READY = "kmm.node.kubernetes.io/gpuyard."
 
 
@@ -20,21 +23,25 @@ def mappings(tag):
     return {"kernelMappings": [{"regexp": ".*", "containerImage": f"vendor.test/xe:{tag}"}]}
 
 
-def test_kmms_own_crd_takes_the_module_once_kmm_is_there(site):
-    site.begin(kernelModule=mappings("${KERNEL_FULL_VERSION}"))
-    site.wait_for("KernelModuleReady", "NotInstalled")
-    site.install_crds("kmm*")
-    container = until("the Module", lambda: site.api.get(MODULE))["spec"]["moduleLoader"]["container"]
-    (mapping,) = mappings("${KERNEL_FULL_VERSION}")["kernelMappings"]
-    assert container["modprobe"]["moduleName"] == "xe"
-    assert container["kernelMappings"] == [mapping | {"inTreeModulesToRemove": ["xe"]}]
+class TestKmmModule(Scenario):
+    def test_it_is_created_once_kmm_is_installed(self, env):
+        start_controller(env, kernelModule=mappings("${KERNEL_FULL_VERSION}"))
+        env.controller.wait_for_condition("KernelModuleReady", "NotInstalled")
+        env.install_peer_crds(*KMM_CRDS)
+        container = until("the Module", lambda: env.api.get(MODULE))["spec"]["moduleLoader"]["container"]
+        (mapping,) = mappings("${KERNEL_FULL_VERSION}")["kernelMappings"]
+        assert container["modprobe"]["moduleName"] == "xe"
+        assert container["kernelMappings"] == [mapping | {"inTreeModulesToRemove": ["xe"]}]
 
-    counts = {"desiredNumber": 3, "availableNumber": 2, "nodesMatchingSelectorNumber": 3}
-    site.api.patch(f"{MODULE}/status", {"status": {"moduleLoader": counts}})
-    site.wait_for("KernelModuleReady", "Loading", "2 of 3")
-    assert site.settled()["kmmStatus"] == "2/3"
-    site.change(kernelModule=None)
-    until("it to go", lambda: not site.names(MODULES))
+    def test_its_progress_shows_in_the_policy(self, env):
+        counts = {"desiredNumber": 3, "availableNumber": 2, "nodesMatchingSelectorNumber": 3}
+        env.api.patch(f"{MODULE}/status", {"status": {"moduleLoader": counts}})
+        env.controller.wait_for_condition("KernelModuleReady", "Loading", "2 of 3")
+        assert env.controller.policy_status()["kmmStatus"] == "2/3"
+
+    def test_it_goes_when_the_policy_drops_it(self, env):
+        env.controller.change_policy(kernelModule=None)
+        until("it to go", lambda: not env.names(MODULES))
 
 
 class Kmm:
@@ -42,9 +49,10 @@ class Kmm:
     changed. It acts only in `step`, and cannot load the tag `broken`.
     """
 
-    def __init__(self, site, rigs):
-        self._site, self._rigs = site, rigs
-        self.loaded = {rig.node.name: {} for rig in rigs}
+    def __init__(self, env, nodes):
+        self._env = env
+        self._nodes = nodes
+        self.loaded = {node_env.name: {} for node_env in nodes}
         self.unloads = []
         """Each with its node, its tag, and the pods that ran there."""
 
@@ -53,9 +61,10 @@ class Kmm:
         return [" ".join(tags.values()) for tags in self.loaded.values()]
 
     def step(self):
-        modules = self._site.api.get(MODULES)["items"]
-        for rig in self._rigs:
-            node, labels = rig.node.name, self._site.labels(rig)
+        modules = self._env.api.get(MODULES)["items"]
+        for node_env in self._nodes:
+            node = node_env.name
+            labels = node_env.labels()
             wanted = {
                 module["metadata"]["name"]: tag
                 for module in modules
@@ -66,11 +75,11 @@ class Kmm:
             self.unloads += [(node, tag, self._pods(node)) for _, tag in gone]
             if wanted != self.loaded[node]:
                 old = {f"{READY}{name}.ready": None for name in self.loaded[node]}
-                rig.label(old | {f"{READY}{name}.ready": "" for name in wanted})
+                node_env.set_labels(old | {f"{READY}{name}.ready": "" for name in wanted})
                 self.loaded[node] = wanted
 
     def _pods(self, node):
-        listed = self._site.api.get("/api/v1/namespaces/default/pods", fieldSelector=f"spec.nodeName={node}")
+        listed = self._env.api.get("/api/v1/namespaces/default/pods", fieldSelector=f"spec.nodeName={node}")
         return [pod["metadata"]["name"] for pod in listed["items"]]
 
 
@@ -79,17 +88,10 @@ def _tag(module):
     return mapping["containerImage"].partition(":")[2]
 
 
-@pytest.fixture
-def rigs(site, kubelet_nodes):
+@pytest.fixture(scope="class")
+def nodes(env, shared_kubelets):
     """Two nodes with the driver `1`, from the Module that the first release made."""
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    crd = {
-        "group": "kmm.sigs.x-k8s.io",
-        "scope": "Namespaced",
-        "names": {"kind": "Module", "plural": "modules"},
-        "versions": [{"name": "v1beta1", "served": True, "storage": True, "schema": schema}],
-    }
-    site.add(CRDS, "modules.kmm.sigs.x-k8s.io", spec=crd)
+    env.install_peer_crds(*KMM_CRDS)
     container = {
         "modprobe": {"moduleName": "xe", "dirName": "/opt"},
         "kernelMappings": [mappings(1)["kernelMappings"][0] | {"inTreeModulesToRemove": ["xe"]}],
@@ -105,7 +107,7 @@ def rigs(site, kubelet_nodes):
         "moduleLoader": {"serviceAccountName": "gpuyard-monitor", "container": container},
     }
     module = {"apiVersion": "kmm.sigs.x-k8s.io/v1beta1", "kind": "Module", "metadata": metadata, "spec": spec}
-    until("the CRD to be served", lambda: site.api.get(MODULES) is not None)
+    until("the CRD to be served", lambda: env.api.get(MODULES) is not None)
     # The rigs run the agents, so the DaemonSet must select no node.
     nowhere = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "no", "operator": "Exists"}]}]}
     policy = {
@@ -115,51 +117,73 @@ def rigs(site, kubelet_nodes):
         "disruption": {"maxUnavailable": 2},
         "kernelModule": mappings(1),
     }
-    site.api.create(MODULES, module)
-    site.put(POLICIES, "ClusterPolicy", "default", policy)
-    found = [site.real(kubelet_nodes[0], "b60"), site.real(kubelet_nodes[1], "b60", mode="dp")]
-    for rig in found:
-        rig.label({PCI: "true"})
+    env.api.create(MODULES, module)
+    env.put_resource(POLICIES, "ClusterPolicy", "default", policy)
+    found = [
+        add_gpu_node(env, shared_kubelets[0], "b60"),
+        add_gpu_node(env, shared_kubelets[1], "b60", mode="dp"),
+    ]
+    for node in found:
+        node.set_labels({PCI: "true"})
     yield found
-    site.api.delete(POLICIES)
-    for rig in found:
-        rig.label({key: None for key in site.labels(rig) if key in (LABEL, PCI) or key.startswith(READY)})
+    env.api.delete(POLICIES)
+    for node in found:
+        node.set_labels({key: None for key in node.labels() if key in (LABEL, PCI) or key.startswith(READY)})
 
 
-def test_the_driver_is_changed_and_removed_node_by_node_and_never_under_a_pod(site, rigs):
-    first, second = rigs
-    kmm = Kmm(site, rigs)
-    assert kmm.tags() == ["1", "1"]
-    site.start()
-    until(
-        "the Module to select by label",
-        lambda: kmm.tags() and LABEL in site.api.get(MODULE)["spec"]["selector"],
-    )
-    site.wait_for("KernelModuleReady", "Loaded")
-    second.wait_for_allocatable({XE: 1})
-    second.run_plain_pod("transcode", {XE: 1})
-    assert (kmm.tags(), kmm.unloads, first.events("GPUMaintenanceStarted")) == (["1", "1"], [], [])
+class TestKernelModuleRollout(Scenario):
+    def test_the_first_releases_module_is_taken_over_with_no_unload(self, env, nodes):
+        self.first, self.second = nodes
+        self.kmm = Kmm(env, nodes)
+        assert self.kmm.tags() == ["1", "1"]
+        env.controller.start()
+        until(
+            "the Module to select by label",
+            lambda: self.kmm.tags() and LABEL in env.api.get(MODULE)["spec"]["selector"],
+        )
+        env.controller.wait_for_condition("KernelModuleReady", "Loaded")
+        self.second.wait_for_allocatable({XE: 1})
+        self.second.run_pod_with_limits("transcode", {XE: 1})
+        assert self.kmm.tags() == ["1", "1"]
+        assert self.kmm.unloads == []
+        assert self.first.events("GPUMaintenanceStarted") == []
 
-    site.change(
-        kernelModule=mappings("broken") | {"timeoutSeconds": 1}, disruption={"podDeletion": {"force": True}}
-    )
-    until_equal(kmm.tags, ["", "1"])
-    site.wait_for("KernelModuleReady", "Failed", "node-0 has failed")
-    assert (site.marks(first), site.marks(second), site.living()) == ((True, []), (False, []), ["transcode"])
+    def test_a_node_that_fails_stops_the_rollout(self, env):
+        env.controller.change_policy(
+            kernelModule=mappings("broken") | {"timeoutSeconds": 1},
+            disruption={"podDeletion": {"force": True}},
+        )
+        until_equal(self.kmm.tags, ["", "1"])
+        env.controller.wait_for_condition("KernelModuleReady", "Failed", "node-0 has failed")
+        assert self.first.is_cordoned()
+        assert self.first.taint_keys() == []
+        assert self.second.is_in_service()
+        assert env.live_pods() == ["transcode"]
 
-    site.change(kernelModule=mappings(2) | {"timeoutSeconds": 600}, disruption={"podDeletion": None})
-    until_equal(kmm.tags, ["2", "1"])
-    site.wait_for("MaintenanceReady", "Blocked", "node-1: default/transcode: no controller would replace it")
-    assert "default/transcode" in site.kubectl_gpu("upgrade", "status").stdout
+    def test_the_driver_is_not_changed_under_a_pod(self, env):
+        env.controller.change_policy(
+            kernelModule=mappings(2) | {"timeoutSeconds": 600}, disruption={"podDeletion": None}
+        )
+        until_equal(self.kmm.tags, ["2", "1"])
+        env.controller.wait_for_condition(
+            "MaintenanceReady", "Blocked", "node-1: default/transcode: no controller would replace it"
+        )
+        assert "default/transcode" in env.kubectl_gpu("upgrade", "status").stdout
 
-    # The deletion evicts nobody, whatever is allowed, and waits for the pod from the device plugin.
-    site.api.delete(f"{POLICIES}/default")
-    site.wait_for("Ready", "NodesInUse")
-    site.change(disruption={"podDeletion": {"force": True}})
-    until_equal(kmm.tags, ["", "1"])
-    site.wait_for("MaintenanceReady", "Blocked", "node-1: default/transcode: this work evicts no pod")
-    second.delete_pod("transcode")
-    until_equal(kmm.tags, ["", ""])
-    until("the policy and the Modules to go", lambda: not site.names(POLICIES) + site.names(MODULES))
-    assert kmm.unloads == [("node-0", "1", []), ("node-0", "2", []), ("node-1", "1", [])]
-    assert (site.marks(first), site.marks(second)) == ((False, []), (False, []))
+    def test_deleting_the_policy_evicts_no_pod(self, env):
+        # The deletion evicts nobody, whatever is allowed, and waits for the pod from the device plugin.
+        env.api.delete(f"{POLICIES}/default")
+        env.controller.wait_for_condition("Ready", "NodesInUse")
+        env.controller.change_policy(disruption={"podDeletion": {"force": True}})
+        until_equal(self.kmm.tags, ["", "1"])
+        env.controller.wait_for_condition(
+            "MaintenanceReady", "Blocked", "node-1: default/transcode: this work evicts no pod"
+        )
+
+    def test_the_last_driver_is_unloaded_once_its_pod_has_ended(self, env):
+        self.second.delete_pod("transcode")
+        until_equal(self.kmm.tags, ["", ""])
+        until("the policy and the Modules to go", lambda: not env.names(POLICIES) + env.names(MODULES))
+        assert self.kmm.unloads == [("node-0", "1", []), ("node-0", "2", []), ("node-1", "1", [])]
+        assert self.first.is_in_service()
+        assert self.second.is_in_service()

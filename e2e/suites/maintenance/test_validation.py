@@ -10,12 +10,14 @@ from e2e.sandbox import programs
 from e2e.sandbox.names import NVIDIA, SLOTS
 from e2e.sandbox.waiting import until, until_equal
 from e2e.suites.maintenance import images
+from e2e.suites.maintenance.node_pods import add_gpu_node, start_controller
+from e2e.suites.scenario import Scenario
 from gpuyard.vendors.nvidia.hardware.cuda import PTX
 
 GATE = "gpuyard.dev/unvalidated"
 
 
-@pytest.fixture
+@pytest.fixture(scope="class")
 def validate(gpuyard, tmp_path):
     def run(host, *flags, **more):
         libraries = f"{host.root}/usr/lib/{platform.machine()}-linux-gnu:{tmp_path}"
@@ -32,22 +34,26 @@ def validate(gpuyard, tmp_path):
 @pytest.mark.parametrize("card", ["sm_50", "sm_80", "sm_90", "sm_100"])
 def test_ptxas_accepts_the_kernel(tmp_path, card):
     programs.install()
-    (source := tmp_path / "mix.ptx").write_bytes(PTX)
+    source = tmp_path / "mix.ptx"
+    source.write_bytes(PTX)
     programs.run("ptxas", f"--gpu-name={card}", source, "-o", tmp_path / "mix.cubin")
     assert b".text.mix" in (tmp_path / "mix.cubin").read_bytes()
 
 
-def test_a_wrong_result_fails_the_kernels_stage_and_what_builds_on_it_is_skipped(simulate, validate):
-    host, linked = simulate("h100:2"), f"--linked={','.join(SLOTS[:2])}"
+def test_a_wrong_result_fails_the_cuda_stage_so_later_stages_are_skipped(simulate, validate):
+    host = simulate("h100:2")
+    linked = f"--linked={','.join(SLOTS[:2])}"
     code, stages = validate(host, "--expect=nvidia=2", linked)
-    assert (code, [said.partition(":")[0] for said in stages.values()]) == (0, [*["passed"] * 3, "skipped"])
+    assert code == 0
+    assert [said.partition(":")[0] for said in stages.values()] == [*["passed"] * 3, "skipped"]
     host.fault(SLOTS[1], "miscompute")
     code, stages = validate(host, linked)
-    assert (code, stages["peer-to-peer"]) == (1, "skipped: cuda failed")
+    assert code == 1
+    assert stages["peer-to-peer"] == "skipped: cuda failed"
     assert stages["cuda"] == f"failed: a kernel on {SLOTS[1]} got 1 of 65536 words wrong"
 
 
-def test_missing_gpus_and_links_fail(simulate, validate):
+def test_a_missing_gpu_or_link_fails(simulate, validate):
     host = simulate("l4:2")
     assert "cannot reach" in validate(host, f"--linked={','.join(SLOTS[:2])}")[1]["peer-to-peer"]
     assert validate(host, "--expect=intel=1")[1]["injection"].endswith("is CDI on?")
@@ -62,38 +68,52 @@ def test_a_nic_must_be_able_to_map_the_gpus_memory(simulate, validate, tmp_path)
     images.compile_verbs(tmp_path)
     assert validate(host, PEERMEM="1")[1]["rdma"] == "passed: mlx5_0 can map the memory of each GPU"
     code, stages = validate(host)
-    assert (code, stages["rdma"].endswith("is nvidia-peermem loaded?")) == (1, True)
+    assert code == 1
+    assert stages["rdma"].endswith("is nvidia-peermem loaded?")
 
 
-def test_a_node_is_gated_until_it_passes_and_a_skip_is_no_pass(site, kubelet_nodes):
-    site.begin()
-    rig = site.real(kubelet_nodes[0], "h100:2,flex170")
-    rig.host.fault(SLOTS[1], "miscompute")
-    site.wait_for_phases(rig, *["Ready"] * 3)
-    site.change(validation={"enabled": True, "gate": True})
-    site.wait_for_condition(rig, "GPUValidated", "Failed", "words wrong")
-    until_equal(lambda: site.marks(rig), (False, [GATE]))
-    until_equal(lambda: site.values("gpuyard_controller_node_validated", "node"), {"node-0": 0})
-    status = json.loads(site.kubectl_gpu("status", "-ojson", code=3).stdout)
-    (exception,) = status["exceptions"]
-    assert (status["states"], "words wrong" in exception["why"]) == ({"unvalidated": 2, "ready": 1}, True)
-    site.wait_for("Ready", "NoUsableGPUs", "3 on node-0: the node has not passed validation")
+class TestValidationGate(Scenario):
+    def test_a_node_that_fails_is_tainted(self, env, shared_kubelets):
+        start_controller(env)
+        self.node_env = add_gpu_node(env, shared_kubelets[0], "h100:2,flex170")
+        self.node_env.host.fault(SLOTS[1], "miscompute")
+        self.node_env.wait_for_phases(*["Ready"] * 3)
+        env.controller.change_policy(validation={"enabled": True, "gate": True})
+        self.node_env.wait_for_condition("GPUValidated", "Failed", "words wrong")
+        until_equal(lambda: (self.node_env.is_cordoned(), self.node_env.taint_keys()), (False, [GATE]))
+        until_equal(
+            lambda: env.controller.metric_by_label("gpuyard_controller_node_validated", "node"), {"node-0": 0}
+        )
 
-    rig.host.fault(SLOTS[1], "clear")
-    (node,) = json.loads(site.kubectl_gpu("smoke", "node-0", "-ojson").stdout)["nodes"]
-    assert [(own["vendor"], own["name"]) for own in node["stages"] if own["result"] != "passed"] == [
-        ("nvidia", "rdma")
-    ]
-    assert len(node["stages"]) == 8
-    until("the taint to go", lambda: site.marks(rig) == (False, []))
-    site.wait_for("Ready", "Ready")
-    assert "3 ready" in site.kubectl_gpu("status").stdout
+    def test_the_status_shows_why(self, env):
+        status = json.loads(env.kubectl_gpu("status", "-ojson", code=3).stdout)
+        (exception,) = status["exceptions"]
+        assert status["states"] == {"unvalidated": 2, "ready": 1}
+        assert "words wrong" in exception["why"]
+        env.controller.wait_for_condition(
+            "Ready", "NoUsableGPUs", "3 on node-0: the node has not passed validation"
+        )
 
-    said = site.kubectl_gpu("smoke", f"--class={NVIDIA}", f"--image={images.VALIDATOR}").stdout
-    assert "a kernel gave the right result" in said
-    assert "no GPUClass or DeviceClass" in site.kubectl_gpu("smoke", "--class=typo", code=1).stderr
+    def test_the_taint_goes_once_the_node_passes(self, env):
+        self.node_env.host.fault(SLOTS[1], "clear")
+        (node,) = json.loads(env.kubectl_gpu("smoke", "node-0", "-ojson").stdout)["nodes"]
+        assert [(own["vendor"], own["name"]) for own in node["stages"] if own["result"] != "passed"] == [
+            ("nvidia", "rdma")
+        ]
+        assert len(node["stages"]) == 8
+        until("the taint to go", self.node_env.is_in_service)
+        env.controller.wait_for_condition("Ready", "Ready")
+        assert "3 ready" in env.kubectl_gpu("status").stdout
 
-    for slot in SLOTS[:3]:
-        site.kubectl_gpu("cordon", f"node-0/{slot}", "--reason=test")
-    assert "out of service" in site.kubectl_gpu("smoke", "-l", "kubernetes.io/hostname=node-0", code=3).stdout
-    assert site.wait_for_condition(rig, "GPUValidated", "Skipped")["status"] == "Unknown"
+    def test_smoke_can_test_a_class(self, env):
+        said = env.kubectl_gpu("smoke", f"--class={NVIDIA}", f"--image={images.VALIDATOR}").stdout
+        assert "a kernel gave the right result" in said
+        assert "no GPUClass or DeviceClass" in env.kubectl_gpu("smoke", "--class=typo", code=1).stderr
+
+    def test_a_skip_is_no_pass(self, env):
+        for slot in SLOTS[:3]:
+            env.kubectl_gpu("cordon", f"node-0/{slot}", "--reason=test")
+        assert (
+            "out of service" in env.kubectl_gpu("smoke", "-l", "kubernetes.io/hostname=node-0", code=3).stdout
+        )
+        assert self.node_env.wait_for_condition("GPUValidated", "Skipped")["status"] == "Unknown"

@@ -1,55 +1,38 @@
-"""Partitions, sharing, passthrough and GPUClass. A test has the gates on, unless it asks otherwise."""
+"""Partitions, sharing, passthrough and GPUClasses, with the optional DRA feature gates on or off."""
 
 from contextlib import ExitStack
 from functools import cache
 
 import pytest
 
-from e2e.sandbox.cluster import Cluster
-from e2e.sandbox.processes import why_no_namespaces
-from e2e.suites.partitions.workshop import Workshop
-from e2e.suites.site_fixtures import network  # noqa: F401
-
-GATES = ("DRAPartitionableDevices", "DRAConsumableCapacity", "DRAExtendedResource", "DRADeviceTaints")
+from e2e.sandbox.cluster import DRA_GATES, cluster_with_accounts
 
 
 @pytest.fixture(scope="session")
-def clusters():
+def cluster_for_gates():
+    """Return a function that gives the cluster for "on" or "off". Each starts at its first use."""
     with ExitStack() as stack:
 
         @cache
         def start(gates):
-            flags = [f"{gate}=true" for gate in GATES if gates == "on"]
-            cluster = stack.enter_context(Cluster(*flags, blank=True))
-            cluster.install_accounts()
-            cluster.kubelet_node = cache(cluster.add_kubelet_node)
-            return cluster
+            enabled = DRA_GATES if gates == "on" else ()
+            return stack.enter_context(cluster_with_accounts(*enabled))
 
         yield start
 
 
-@pytest.fixture
-def gates():
-    return "on"
+@pytest.fixture(scope="class")
+def gates(request):
+    """The gates are "on", unless a scenario sets `gates`, or a test function parametrizes it indirectly."""
+    return getattr(request, "param", getattr(request.cls, "gates", "on"))
 
 
-@pytest.fixture
-def cluster(clusters, gates):
-    return clusters(gates)
+@pytest.fixture(scope="class")
+def cluster(cluster_for_gates, gates):
+    return cluster_for_gates(gates)
 
 
-@pytest.fixture
-def site(cluster, network, simulate, tmp_path):  # noqa: F811
-    with Workshop(cluster, simulate, tmp_path) as site:
-        yield site
-
-
-@pytest.fixture
-def real(site):
-    """The node with a kubelet, with no host and no agent yet."""
-    if reason := why_no_namespaces():
-        pytest.skip(reason)
-    rig = site.node(real=site.cluster.kubelet_node())
-    site.callback(rig.delete_slices)
-    site.callback(rig.wait_for_allocatable, {})
-    return rig
+@pytest.fixture(scope="class")
+def env(env):
+    env.run_simulated_kernels()
+    return env

@@ -1,99 +1,115 @@
-"""Two real nodes, a controller and their servers, and all that can go wrong with them."""
+"""The system that the soak runs on, and the faults that it injects into it."""
 
 import errno
+import os
 import signal
 from contextlib import contextmanager, suppress
 from itertools import count
-from os import kill
 from pathlib import Path
 
 from e2e.sandbox.controller import ACCOUNT
+from e2e.sandbox.controller_env import NO_NODE
 from e2e.sandbox.kubeapi import CORDONS, pods
 from e2e.sandbox.names import SLOTS
 from e2e.sandbox.nodes import CONTROL_PLANE_ADDRESS
 from e2e.sandbox.processes import children
 from e2e.sandbox.services import Postgres
 from e2e.sandbox.waiting import until
-from e2e.suites.maintenance.yard import HOST_ROOT, Yard
+from e2e.suites.maintenance.node_pods import HOST_ROOT, enable_node_pods
 from tests.support.otlp_gateway import OtlpGateway
 
-_numbers = count()
+RESTARTING_FAULTS = ("agent_killed", "controller_killed", "node_rebooted")
+"""The faults that replace one of gpuyard's daemons with a new process."""
+OTHER_FAULTS = (
+    "nvml_killed",
+    "kubelet_killed",
+    "api_server_stopped",
+    "database_stopped",
+    "gateway_stopped",
+    "disk_full",
+    "tokens_rotated",
+    "gpu_lost",
+    "gpu_drained",
+)
 
 
-class Plant(Yard):
-    """Each fault is a block, at the end of which it is mended. Only the first node's agent is ever killed."""
+class FaultInjector:
+    """Starts two real nodes, a controller, PostgreSQL and an OTLP gateway, and breaks them on demand.
 
-    KILLING = ("agent_killed", "controller_killed", "node_rebooted")
-    PASSING = (
-        *("nvml_killed", "kubelet_killed", "api_server_stopped", "database_stopped", "gateway_stopped"),
-        *("disk_full", "tokens_rotated", "gpu_lost", "gpu_drained"),
-    )
+    Each fault is a context manager that repairs it at the end. Only the dra node's agent is ever killed.
+    """
 
-    def build(self, chance):
-        self._chance, self._anchors = chance, []
-        self.postgres = Postgres(self.cluster.space)
+    def __init__(self, env, random):
+        self._env = env
+        self._random = random
+        self._anchor_numbers = count()
+        self._anchors = []
+        enable_node_pods(env)
+        self.postgres = Postgres(env.cluster.space)
         self.gateway = OtlpGateway("http", host=CONTROL_PLANE_ADDRESS)
-        self.callback(lambda: self.gateway.stop())  # It is replaced.
-        self.rigs = [self._node("h100:3,l4,flex170", "dra"), self._node("l4:2,flex170", "dp")]
+        env.callback(lambda: self.gateway.stop())  # A fault replaces the gateway, so it is looked up late.
+        self.dra_node = self._add_node("h100:3,l4,flex170", "dra")
+        self.dp_node = self._add_node("l4:2,flex170", "dp")
         self._issue_tokens()
         self._start_controller()
         nvidia = {"migOnDemand": True, "allowMPS": True}
-        self.create(nodeSelector={"no": "node"}, nvidia=nvidia, dra={"manageBinding": True})
-        groups = [
-            {"slots": [SLOTS[3]], "sharing": {"shares": 2}},
-            {"slots": [SLOTS[4]], "virtualFunctions": 2},
-        ]
-        self.layout(*groups)
-        self.gpu_class("any", partitionFilter={"allow": ["1g.10gb"]}, sharingFilter={"deny": ["mps"]})
-        for rig in self.rigs:
-            self._start_agent(rig)
-        self.wait_for_reason("Settled")
+        env.controller.create_policy(nodeSelector=NO_NODE, nvidia=nvidia, dra={"manageBinding": True})
+        env.put_layout(
+            {"slots": [SLOTS[3]], "sharing": {"shares": 2}}, {"slots": [SLOTS[4]], "virtualFunctions": 2}
+        )
+        env.put_gpu_class("any", partitionFilter={"allow": ["1g.10gb"]}, sharingFilter={"deny": ["mps"]})
+        for node in env.nodes:
+            self._start_agent(node)
+        env.wait_for_reason("Settled")
 
     def daemons(self):
-        agents = {f"agent on {rig.node.name}": rig.agent.process for rig in self.rigs}
-        return agents | {"controller": self.controller.process}
+        """Return the current processes of the agents and the controller, by name."""
+        agents = {f"agent on {node.name}": node.agent.process for node in self._env.nodes}
+        return agents | {"controller": self._env.controller.daemon.process}
 
     # The faults
 
     @contextmanager
     def agent_killed(self):
-        self.rigs[0].agent.process.stop(signal.SIGKILL)
+        self.dra_node.agent.process.stop(signal.SIGKILL)
         yield
-        self._start_agent(self.rigs[0])
+        self._start_agent(self.dra_node)
 
     @contextmanager
     def controller_killed(self):
-        self.controller.process.stop(signal.SIGKILL)
+        self._env.controller.daemon.process.stop(signal.SIGKILL)
         yield
         self._start_controller()
 
     @contextmanager
     def node_rebooted(self):
-        (rig := self.rigs[0]).agent.process.stop(signal.SIGKILL)
-        rig.node.reboot_with_kubelet_stopped()
-        rig.host.reboot()
+        node = self.dra_node
+        node.agent.process.stop(signal.SIGKILL)
+        node.sandbox.reboot_with_kubelet_stopped()
+        node.host.reboot()
         yield
-        self._start_agent(rig)
-        rig.node.start_kubelet()
+        self._start_agent(node)
+        node.sandbox.start_kubelet()
 
     @contextmanager
     def nvml_killed(self):
-        for pid in children(self._any_rig().agent.process.pid):
+        for pid in children(self._any_node().agent.process.pid):
             with suppress(ProcessLookupError):
-                kill(pid, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
         yield
 
     @contextmanager
     def kubelet_killed(self):
-        (node := self._any_rig().node).kubelet.stop(signal.SIGKILL)
+        sandbox = self._any_node().sandbox
+        sandbox.kubelet.stop(signal.SIGKILL)
         yield
-        node.start_kubelet()
+        sandbox.start_kubelet()
 
     @contextmanager
     def api_server_stopped(self):
-        self.cluster.api_server.stop(signal.SIGKILL)
+        self._env.cluster.api_server.stop(signal.SIGKILL)
         yield
-        self.cluster.start_api_server()
+        self._env.cluster.start_api_server()
 
     @contextmanager
     def database_stopped(self):
@@ -109,7 +125,8 @@ class Plant(Yard):
 
     @contextmanager
     def disk_full(self):
-        with (ballast := self._any_rig().state_dir / "ballast").open("wb", buffering=0) as file:
+        ballast = self._any_node().state_dir / "ballast"
+        with ballast.open("wb", buffering=0) as file:
             try:
                 while True:
                     file.write(bytes(2**16))
@@ -120,65 +137,71 @@ class Plant(Yard):
 
     @contextmanager
     def tokens_rotated(self):
-        old = self._issue_tokens()
-        for path in old:
-            self.api.delete(path, gracePeriodSeconds="0")
+        old_anchors = self._anchors
+        self._issue_tokens()
+        for path in old_anchors:
+            self._env.api.delete(path, gracePeriodSeconds="0")
         yield
 
     @contextmanager
     def gpu_lost(self):
-        rig, slot = self._any_rig(), self._chance.choice(SLOTS[:2])
-        rig.host.fault(slot, self._chance.choice(("lost", "lost", "xid=79", "overheat", "hang")))
+        host = self._any_node().host
+        slot = self._random.choice(SLOTS[:2])
+        host.fault(slot, self._random.choice(("lost", "lost", "xid=79", "overheat", "hang")))
         yield
-        rig.host.fault(slot, "clear")
+        host.fault(slot, "clear")
 
     @contextmanager
     def gpu_drained(self):
-        spec = {"node": self._any_rig().node.name, "slot": self._chance.choice(SLOTS[:3])}
-        self.put(CORDONS, "GPUCordon", "soak", spec | {"reason": "soak", "drain": True, "force": True})
+        gpu = {"node": self._any_node().name, "slot": self._random.choice(SLOTS[:3])}
+        drain = {"reason": "soak", "drain": True, "force": True}
+        self._env.put_resource(CORDONS, "GPUCordon", "soak", gpu | drain)
         yield
-        self.api.delete(CORDONS)
+        self._env.api.delete(CORDONS)
 
-    def _any_rig(self):
-        return self._chance.choice(self.rigs)
+    def _any_node(self):
+        return self._random.choice(self._env.nodes)
 
-    def _node(self, gpus, mode):
-        rig = self.node(gpus, real=(node := self.cluster.add_kubelet_node()))
-        rig.state_dir.mkdir(parents=True)
-        node.space.run("mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", rig.state_dir)
-        node.space.run("ln", "-s", rig.host.root, HOST_ROOT)
-        rig.state_dir = Path(f"/proc/{node.space.pid}/root{rig.state_dir}")
-        rig.checkpoint, rig.cards = rig.state_dir / "checkpoint.json", rig.host.machine.cards
-        rig.set_mode(mode)
-        return rig
+    def _add_node(self, gpus, mode):
+        """The agent's state is on a small disk of its own, which `disk_full` can fill."""
+        kubelet = self._env.cluster.add_kubelet_node()
+        node = self._env.add_node(gpus, sandbox=kubelet)
+        node.state_dir.mkdir(parents=True)
+        kubelet.space.run("mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", node.state_dir)
+        kubelet.space.run("ln", "-s", node.host.root, HOST_ROOT)
+        # The mount shows only in the node's mount namespace, so the test reaches it through /proc.
+        node.state_dir = Path(f"/proc/{kubelet.space.pid}/root{node.state_dir}")
+        node.set_mode(mode)
+        return node
 
-    def _start_agent(self, rig):
-        flags = ("--mig-on-demand", "--manage-binding") if rig is self.rigs[0] else ()
-        rig.launch("--rescan-interval=1", f"--otlp-endpoint={self.gateway.url}", "--otlp-interval=5", *flags)
+    def _start_agent(self, node):
+        flags = ["--rescan-interval=1", f"--otlp-endpoint={self.gateway.url}", "--otlp-interval=5"]
+        if node is self.dra_node:
+            flags += ["--mig-on-demand", "--manage-binding"]
+        node.launch_agent(*flags)
 
     def _start_controller(self):
-        self.launch(f"--history-database={self.postgres.url('postgres')}", kubeconfig=self._kubeconfig)
+        database = f"--history-database={self.postgres.url('postgres')}"
+        self._env.controller.launch(database, kubeconfig=self._controller_kubeconfig)
 
     def _issue_tokens(self):
-        """Each is bound to an object, whose deletion revokes it. Returns the paths of the earlier ones."""
-        old, self._anchors = self._anchors, []
+        """Put new tokens into the kubeconfigs. Each is bound to an anchor, whose deletion revokes it."""
+        cluster = self._env.cluster
+        self._anchors = []
 
-        def issue(account, kubeconfig, kind, path, **fields):
-            name = f"anchor-{next(_numbers)}"
-            until("an anchor", lambda: self.api.create(path, {"metadata": {"name": name}, **fields}))
+        def issue(account, kubeconfig_name, kind, path, **fields):
+            name = f"anchor-{next(self._anchor_numbers)}"
+            until("an anchor", lambda: cluster.api.create(path, {"metadata": {"name": name}, **fields}))
             self._anchors.append(f"{path}/{name}")
-            token = self.cluster.token(account, {"apiVersion": "v1", "kind": kind, "name": name})
-            return self.cluster.write_kubeconfig(kubeconfig, token)
+            token = cluster.token(account, {"apiVersion": "v1", "kind": kind, "name": name})
+            return cluster.write_kubeconfig(kubeconfig_name, token)
 
-        self._kubeconfig = issue(ACCOUNT, "soak", "Secret", "/api/v1/namespaces/gpuyard/secrets")
-        for rig in self.rigs:
+        self._controller_kubeconfig = issue(ACCOUNT, "soak", "Secret", "/api/v1/namespaces/gpuyard/secrets")
+        for node in self._env.nodes:
             spec = {
-                "nodeName": rig.node.name,
+                "nodeName": node.name,
                 "serviceAccountName": "gpuyard-agent",
                 "automountServiceAccountToken": False,
                 "containers": [{"name": "main", "image": "busybox:1.37"}],
             }
-            rig.kubeconfig = issue(
-                "gpuyard-agent", rig.node.name + "-soak", "Pod", pods("gpuyard"), spec=spec
-            )
-        return old
+            node.kubeconfig = issue("gpuyard-agent", f"{node.name}-soak", "Pod", pods("gpuyard"), spec=spec)

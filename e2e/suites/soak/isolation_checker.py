@@ -1,4 +1,4 @@
-"""Looks into the running containers for who has which GPU. It trusts nothing that gpuyard keeps."""
+"""Looks into the running containers to see which has which GPU. It trusts none of gpuyard's own records."""
 
 import time
 from contextlib import suppress
@@ -8,30 +8,43 @@ from threading import Event, Thread
 from typing import NamedTuple
 
 from e2e.sandbox.process_usage import process_tree
-from e2e.suites.soak.traffic import MARK
+from e2e.suites.soak.traffic import POD_MARKER
 
 
 class GpuConsumer(NamedTuple):
     pod: str
-    cards: frozenset
-    instances: frozenset
+    gpus: frozenset
+    mig_instances: frozenset
 
     @property
     def kind(self):
         return self.pod.rpartition("-")[0]
 
-    def clashes_with(self, other):
+    def conflicts_with(self, other):
+        """Say whether the two pods have a GPU or a MIG instance that they should not share."""
         kinds = {self.kind, other.kind}
-        if self.pod == other.pod or "admin" in kinds or kinds == {"shared"} or not self.cards & other.cards:
+        if self.pod == other.pod or "admin" in kinds or kinds == {"shared"} or not self.gpus & other.gpus:
             return False
-        return not (self.instances and other.instances) or bool(self.instances & other.instances)
+        if self.mig_instances and other.mig_instances:
+            return bool(self.mig_instances & other.mig_instances)
+        return True
 
 
 class IsolationChecker:
-    def __init__(self, rigs):
-        self.clashes, self.seen = set(), {}
-        """The second has, for each pod, its node and when it was first seen with a GPU."""
-        self._rigs, self._stop, self._thread = rigs, Event(), Thread(target=self._run)
+    """Checks the nodes in a thread, for as long as its `with` block lasts."""
+
+    def __init__(self, nodes):
+        self.conflicts = set()
+        self.seen = {}
+        """For each pod, its node and the time at which it was first seen with a GPU."""
+        self._nodes = nodes
+        # A GPU that is passed through shows as its IOMMU group, which the simulator derives from its bus.
+        self._minors_by_group = {
+            node.name: {int(card.address[5:7], 16) << 8: card.minor for card in node.host.machine.cards}
+            for node in nodes
+        }
+        self._stop = Event()
+        self._thread = Thread(target=self._run)
 
     def __enter__(self):
         self._thread.start()
@@ -44,36 +57,37 @@ class IsolationChecker:
 
     def _run(self):
         while not self._stop.wait(0.4):
-            for rig in self._rigs:
-                found = dict(_holders(rig))
-                for holder in (own for own in found.values() if own.cards and own.kind != "admin"):
-                    self.seen.setdefault(holder.pod, (rig.node.name, time.time()))
-                for pids in combinations(found, 2):
-                    # Both must outlive the look at the other.
-                    if found[pids[0]].clashes_with(found[pids[1]]) and all(map(_pod_of, pids)):
-                        self.clashes.add(tuple(found[pid] for pid in pids))
+            for node in self._nodes:
+                self._check(node)
 
+    def _check(self, node):
+        consumers = dict(self._consumers_by_pid(node))
+        for consumer in consumers.values():
+            if consumer.gpus and consumer.kind != "admin":
+                self.seen.setdefault(consumer.pod, (node.name, time.time()))
+        for first, second in combinations(consumers, 2):
+            # If both still run, then they have had the GPU at the same time.
+            if consumers[first].conflicts_with(consumers[second]) and _pod_of(first) and _pod_of(second):
+                self.conflicts.add((consumers[first], consumers[second]))
 
-def _holders(rig):
-    for pid in process_tree(rig.node.space.pid):
-        if pod := _pod_of(pid):
-            with suppress(OSError):
-                dev, minors = (
-                    Path(f"/proc/{pid}/root/dev"),
-                    {int(c.address[5:7], 16) << 8: c.minor for c in rig.cards},
-                )
-                cards = {path.name for pattern in ("nvidia[0-9]*", "dri/card*") for path in dev.glob(pattern)}
-                cards |= {f"nvidia{minors[int(path.name)]}" for path in dev.glob("vfio/[0-9]*")}  # By group.
-                yield (
-                    pid,
-                    GpuConsumer(
-                        pod, frozenset(cards), frozenset(path.name for path in dev.glob("nvidia-caps/*"))
-                    ),
-                )
+    def _consumers_by_pid(self, node):
+        minors = self._minors_by_group[node.name]
+        for pid in process_tree(node.sandbox.space.pid):
+            pod = _pod_of(pid)
+            if not pod:
+                continue
+            dev = Path(f"/proc/{pid}/root/dev")
+            with suppress(OSError):  # The container may end at any time.
+                gpus = {path.name for pattern in ("nvidia[0-9]*", "dri/card*") for path in dev.glob(pattern)}
+                gpus |= {f"nvidia{minors[int(path.name)]}" for path in dev.glob("vfio/[0-9]*")}
+                instances = {path.name for path in dev.glob("nvidia-caps/*")}
+                yield pid, GpuConsumer(pod, frozenset(gpus), frozenset(instances))
 
 
 def _pod_of(pid):
-    with suppress(OSError):
-        last = Path(f"/proc/{pid}/cmdline").read_text().rstrip("\0").rpartition("\0")[2]
-        return last.removeprefix(MARK) if last.startswith(MARK) else None
-    return None
+    """Return the name of the pod whose main process this is, or None."""
+    try:
+        last_argument = Path(f"/proc/{pid}/cmdline").read_text().rstrip("\0").rpartition("\0")[2]
+    except OSError:
+        return None
+    return last_argument.removeprefix(POD_MARKER) if last_argument.startswith(POD_MARKER) else None

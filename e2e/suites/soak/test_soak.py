@@ -1,197 +1,239 @@
-"""Every fault under traffic: once each, or for SOAK_MINUTES. SOAK_SEED picks another order."""
+"""Every fault under traffic: once each, or over and over for SOAK_MINUTES. SOAK_SEED picks another order."""
 
 import os
-import random
 import shutil
 import sqlite3
 import time
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
+from random import Random
+from typing import NamedTuple
 
 import pytest
 
 from e2e.sandbox import product_image
-from e2e.sandbox.cluster import Cluster
+from e2e.sandbox.cluster import DRA_GATES, cluster_with_accounts
+from e2e.sandbox.cluster_env import ClusterEnv
 from e2e.sandbox.kubeapi import claims, pods
 from e2e.sandbox.names import I915, NVIDIA_GPU
 from e2e.sandbox.process_usage import descriptors, rss_mib
 from e2e.sandbox.processes import why_no_namespaces
-from e2e.sandbox.waiting import until, until_equal
-from e2e.suites.partitions.conftest import GATES
-from e2e.suites.soak.faults import Plant
+from e2e.sandbox.waiting import NotYet, until, until_equal
+from e2e.suites.scenario import Scenario
+from e2e.suites.soak.faults import OTHER_FAULTS, RESTARTING_FAULTS, FaultInjector
 from e2e.suites.soak.isolation_checker import IsolationChecker
 from e2e.suites.soak.traffic import CLAIMS, LIMITS, Traffic
 
 SECONDS = float(os.environ.get("SOAK_MINUTES") or 0) * 60
 SEED = int(os.environ.get("SOAK_SEED") or 0)
-# MPS needs our image, which takes long to load.
+# The short run leaves out MPS, since that needs our image, which takes long to load.
 KINDS = [kind for kind in (*CLAIMS, *LIMITS) if SECONDS or kind != "mps"]
-MORE_MIB, MORE_DESCRIPTORS = 10, 10
-LEDGER = "/api/v1/namespaces/gpuyard/configmaps/gpuyard-disruptions"
+KINDS_THAT_NEED_A_GPU_ALONE = ("whole", "mixed", "mig", "mig-large", "sliced", "mps", "vfio", "class")
+MAX_GROWTH_MIB = 10
+MAX_GROWTH_DESCRIPTORS = 10
+DISRUPTIONS = "/api/v1/namespaces/gpuyard/configmaps/gpuyard-disruptions"
 
 
-@pytest.fixture
-def plant(simulate, tmp_path):
+@pytest.fixture(scope="class")
+def cluster(tmp_path):
     if reason := why_no_namespaces():
         pytest.skip(reason)
-    with Cluster(*(f"{gate}=true" for gate in GATES), blank=True) as cluster, cluster.space.network():
-        cluster.install_accounts()
+    with cluster_with_accounts(*DRA_GATES) as cluster:
         cluster.kubectl("label", "namespace", "default", "resource.kubernetes.io/admin-access=true")
-        plant = Plant(cluster, simulate, tmp_path).__enter__()
-        try:
-            plant.build(random.Random(SEED))
-            if "mps" in KINDS:
-                plant.rigs[0].node.ctr("images", "import", product_image.archive())
-            yield plant
-        finally:
-            ExitStack.__exit__(plant, None, None, None)  # The cluster goes too, so nothing is tidied.
-            for logs in cluster.folder.glob("**/logs") if SECONDS else ():
+        yield cluster
+        if SECONDS:  # A long run's logs are kept, since a failure in one is hard to repeat.
+            for logs in cluster.folder.glob("**/logs"):
                 shutil.copytree(logs, tmp_path / "logs" / logs.parent.name)
 
 
-@pytest.mark.timeout(SECONDS + 900)
-def test_no_gpu_is_given_twice_and_nothing_is_stuck_leaked_or_lost(plant, tmp_path):
-    chance, began = random.Random(SEED), time.monotonic()
-    with IsolationChecker(plant.rigs) as witness:
-        with Traffic(plant.api, random.Random(SEED), KINDS) as traffic:
-
-            def suffer(*faults):
-                for fault in chance.sample(faults, len(faults)):
-                    print(f"{time.strftime('%T')} {fault}", flush=True)
-                    with getattr(plant, fault)():
-                        traffic.pass_by(chance.randint(2, 8 if SECONDS else 3))
-                    traffic.pass_by(chance.randint(1, 8 if SECONDS else 2))
-                    assert [name for name, own in plant.daemons().items() if not own.running()] == []
-                    assert not witness.clashes
-
-            traffic.pass_by(4)
-            suffer(*plant.KILLING)
-            while time.monotonic() - began < SECONDS / 2:
-                suffer(*plant.KILLING, *plant.PASSING)
-            # From here on the same processes run, so their growth shows.
-            suffer(*plant.PASSING * bool(SECONDS))
-            before = footprints(plant)
-            suffer(*plant.PASSING)
-            while time.monotonic() - began < SECONDS:
-                suffer(chance.choice(plant.PASSING))
-        no_pod_is_stuck(plant, traffic)
-    assert not witness.clashes
-    nothing_is_leaked(plant)
-    no_record_is_lost(plant, witness.seen, tmp_path)
-    until("OTLP", lambda: plant.gateway.metric("gpuyard_gpu_healthy"))
-
-    until_equal(
-        lambda: {
-            name: own
-            for name, own in footprints(plant).items()
-            if own[1] > before[name][1] + MORE_DESCRIPTORS
-        },
-        {},
-    )
-    after = footprints(plant)
-    print(f"{traffic.steps} pods came, and {len(witness.seen)} ran. MiB and descriptors: {before} -> {after}")
-    assert [name for name in after if after[name][0] > before[name][0] + MORE_MIB] == []
-    daemons = [*plant._controllers, *(agent for rig in plant.rigs for agent in rig._agents)]
-    assert [line for own in daemons for line in own.logs() if "traceback" in line] == []
+@pytest.fixture(scope="class")
+def env(cluster, network, tmp_path):
+    """The cluster goes at the end too, so nothing in it is removed."""
+    with closing(ClusterEnv(cluster, tmp_path)) as env:
+        env.keep_history_across_restarts()
+        yield env
 
 
-def footprints(plant):
-    return {name: (round(rss_mib(own.pid), 1), descriptors(own.pid)) for name, own in plant.daemons().items()}
+@pytest.fixture(scope="class")
+def faults(env):
+    faults = FaultInjector(env, Random(SEED))
+    if "mps" in KINDS:
+        faults.dra_node.sandbox.ctr("images", "import", product_image.archive())
+    return faults
 
 
-def no_pod_is_stuck(plant, traffic):
-    """Those that have a node run or have ended, all can be deleted, and a new one of each kind runs."""
+@pytest.fixture(scope="class")
+def checker(env, faults):
+    with IsolationChecker(env.nodes) as checker:
+        yield checker
 
-    def waiting(*, placed_only):
-        items = plant.api.get(pods("default"))["items"]
-        stuck = [
-            p
-            for p in items
-            if p["status"]["phase"] == "Pending" and (p["spec"].get("nodeName") or not placed_only)
-        ]
-        for name in (pod["metadata"]["name"] for pod in stuck):  # Or the kubelet would wait over a minute.
-            plant.api.patch(f"{pods('default')}/{name}", {"metadata": {"labels": {"try": str(time.time())}}})
-        return [pod["metadata"]["name"] for pod in stuck]
 
-    def clear():
-        plant.api.delete(pods("default"))
-        until_equal(lambda: plant.names(pods("default")) + plant.names(claims("default")), [])
+@pytest.fixture(scope="class")
+def traffic(env):
+    return Traffic(env.api, Random(SEED), KINDS)
 
-    until_equal(partial(waiting, placed_only=True), [])
-    clear()
-    plant.rigs[1].wait_for_allocatable({NVIDIA_GPU: 2, I915: 1})
-    # As many at once as are sure to fit.
-    needing_a_card = [
-        kind
-        for kind in KINDS
-        if kind in ("whole", "mixed", "mig", "mig-large", "sliced", "mps", "vfio", "class")
+
+class Usage(NamedTuple):
+    mib: float
+    descriptors: int
+
+
+def usage(faults):
+    return {
+        name: Usage(round(rss_mib(process.pid), 1), descriptors(process.pid))
+        for name, process in faults.daemons().items()
+    }
+
+
+def pending_pods(env, *, only_scheduled):
+    """Return their names. Each is also changed, or the kubelet would wait over a minute to try it again."""
+    names = [
+        pod["metadata"]["name"]
+        for pod in env.api.get(pods("default"))["items"]
+        if pod["status"]["phase"] == "Pending" and (pod["spec"].get("nodeName") or not only_scheduled)
     ]
-    batches = [needing_a_card[start : start + 3] for start in range(0, len(needing_a_card), 3)]
-    batches[-1] += [kind for kind in KINDS if kind not in needing_a_card]
-    for batch in batches:
-        names = list(map(traffic.submit, batch))
-        until_equal(partial(waiting, placed_only=False), [])
-        assert {plant.api.get(f"{pods('default')}/{name}")["status"]["phase"] for name in names} == {
-            "Running"
-        }
-        clear()
+    for name in names:
+        env.api.patch(f"{pods('default')}/{name}", {"metadata": {"labels": {"try": str(time.time())}}})
+    return names
 
 
-def nothing_is_leaked(plant):
-    def remains(rig):
-        cards = rig.host.machine.cards
-        return {
-            "specs": [path.name for path in rig.node.cdi_dir.glob("gpuyard*claim*")],
-            "holds": list(rig.held()),
-            "partitions": [own for index in range(3) for own in rig.instances(index)],
-            "rebound": [card.address for card in cards if "vfio" in str(card.driver)],
-            "tuned": [
-                card.address
-                for card in cards
-                if "uuid" in card.nvml
-                and {rig.host.setting(card, name) for name in ("timeslice", "mode")} - {None, "0", "DEFAULT"}
-            ],
-            "taints": [*rig.taints(), *plant.marks(rig)[1]],
-            "cordoned": [
-                item["metadata"]["name"]
-                for item in plant.physical(rig)
-                if item["status"].get("phase") != "Ready"
-            ],
-        }
-
-    for rig in plant.rigs:
-        until_equal(lambda: {what: left for what, left in remains(rig).items() if left}, {})  # noqa: B023
-    until_equal(lambda: [name for name in plant.names(pods("gpuyard")) if not name.startswith("anchor")], [])
-    until(
-        "the budget",
-        lambda: not plant.api.exists(LEDGER) or "node-" not in str(plant.api.get(LEDGER)["data"]),
-    )
+def delete_pods(env):
+    env.api.delete(pods("default"))
+    until_equal(lambda: env.names(pods("default")) + env.names(claims("default")), [])
 
 
-def no_record_is_lost(plant, seen, tmp_path):
-    """The store has all that the journals have. Each pod that ran is in it, or ran in a gap that it shows."""
-    query = partial(plant.postgres.query, "postgres")
+def leftovers(node):
+    """Return what claims and faults have left on the node, by kind."""
+    cards = node.host.machine.cards
 
-    def missing(rig):
-        shutil.copy(rig.state_dir / "journal.db", copy := tmp_path / "journal.db")
-        try:
-            with closing(sqlite3.connect(copy)) as db:
-                noted = set(db.execute("SELECT kind, started, ended FROM spans"))
-        except sqlite3.DatabaseError as error:  # It was copied during a write.
-            raise OSError(error) from None
-        return noted - set(
-            query(f"SELECT kind, started, ended FROM gpuyard_spans WHERE node = '{rig.node.name}'")
+    def has_settings(card):
+        return {node.host.setting(card, name) for name in ("timeslice", "mode")} - {None, "0", "DEFAULT"}
+
+    found = {
+        "CDI specs": [path.name for path in node.sandbox.cdi_dir.glob("gpuyard*claim*")],
+        "prepared claims": list(node.prepared_claims()),
+        "partitions": [instance for index in range(3) for instance in node.mig_instances(index)],
+        "bound to VFIO": [card.address for card in cards if "vfio" in str(card.driver)],
+        "changed settings": [card.address for card in cards if "uuid" in card.nvml and has_settings(card)],
+        "taints": [*node.device_taints(), *node.taint_keys()],
+        "not ready": [
+            gpu["metadata"]["name"] for gpu in node.physical_gpus() if gpu["status"].get("phase") != "Ready"
+        ],
+    }
+    return {kind: items for kind, items in found.items() if items}
+
+
+@pytest.mark.timeout(SECONDS + 900)
+class TestSoak(Scenario):
+    def test_the_daemons_outlive_every_fault(self, faults, checker, traffic):
+        random = Random(SEED)
+        began = time.monotonic()
+
+        def inject(*names):
+            for name in random.sample(names, len(names)):
+                print(f"{time.strftime('%T')} {name}", flush=True)
+                with getattr(faults, name)():
+                    traffic.wait_steps(random.randint(2, 8 if SECONDS else 3))
+                traffic.wait_steps(random.randint(1, 8 if SECONDS else 2))
+                assert [daemon for daemon, process in faults.daemons().items() if not process.running()] == []
+                assert not checker.conflicts
+
+        with traffic:
+            traffic.wait_steps(4)
+            inject(*RESTARTING_FAULTS)
+            while time.monotonic() - began < SECONDS / 2:
+                inject(*RESTARTING_FAULTS, *OTHER_FAULTS)
+            # From here on the same processes run, so their growth shows. A long run first warms them up.
+            if SECONDS:
+                inject(*OTHER_FAULTS)
+            self.usage_before = usage(faults)
+            inject(*OTHER_FAULTS)
+            while time.monotonic() - began < SECONDS:
+                inject(random.choice(OTHER_FAULTS))
+
+    def test_no_scheduled_pod_is_stuck(self, env):
+        until_equal(partial(pending_pods, env, only_scheduled=True), [])
+        delete_pods(env)
+
+    def test_a_new_pod_of_every_kind_runs(self, env, faults, traffic):
+        faults.dp_node.wait_for_allocatable({NVIDIA_GPU: 2, I915: 1})
+        # Three pods that each need a GPU alone are sure to fit at once.
+        alone = [kind for kind in KINDS if kind in KINDS_THAT_NEED_A_GPU_ALONE]
+        batches = [alone[start : start + 3] for start in range(0, len(alone), 3)]
+        batches[-1] += [kind for kind in KINDS if kind not in alone]
+        for batch in batches:
+            names = [traffic.submit(kind) for kind in batch]
+            until_equal(partial(pending_pods, env, only_scheduled=False), [])
+            assert {faults.dra_node.pod(name)["status"]["phase"] for name in names} == {"Running"}
+            delete_pods(env)
+
+    def test_no_gpu_was_given_twice(self, checker):
+        assert not checker.conflicts
+
+    def test_nothing_is_left_on_the_nodes(self, env):
+        for node in env.nodes:
+            until_equal(partial(leftovers, node), {})
+
+    def test_none_of_the_controllers_pods_is_left(self, env):
+        until_equal(
+            lambda: [name for name in env.names(pods("gpuyard")) if not name.startswith("anchor")], []
         )
 
-    for rig in plant.rigs:
-        until_equal(partial(missing, rig), set())
-    until_equal(lambda: query("SELECT pod FROM gpuyard_spans WHERE kind = 'hold' AND ended IS NULL"), [])
-    held = {pod for (pod,) in query("SELECT pod FROM gpuyard_spans WHERE kind = 'hold'")}
-    gaps = query("SELECT node, started, ended FROM gpuyard_spans WHERE kind = 'gap'")
-    unrecorded = {pod: own for pod, own in seen.items() if f"default/{pod}" not in held}
-    assert {
-        pod: (node, when)
-        for pod, (node, when) in unrecorded.items()
-        if not any(node == where and start - 5 <= when <= end + 5 for where, start, end in gaps)
-    } == {}
-    assert len(seen) - len(unrecorded) >= len(KINDS) - 2
+    def test_no_node_keeps_a_place_in_the_disruption_budget(self, env):
+        def is_empty():
+            return not env.api.exists(DISRUPTIONS) or "node-" not in str(env.api.get(DISRUPTIONS)["data"])
+
+        until("the budget to be empty", is_empty)
+
+    def test_the_history_has_all_that_the_journals_have(self, env, faults, tmp_path):
+        def missing(node):
+            copy = shutil.copy(node.state_dir / "journal.db", tmp_path)
+            try:
+                with closing(sqlite3.connect(copy)) as journal:
+                    in_journal = set(journal.execute("SELECT kind, started, ended FROM spans"))
+            except sqlite3.DatabaseError as error:  # The file was copied during a write.
+                raise NotYet(error) from None
+            query = f"SELECT kind, started, ended FROM gpuyard_spans WHERE node = '{node.name}'"
+            return in_journal - set(faults.postgres.query("postgres", query))
+
+        for node in env.nodes:
+            until_equal(partial(missing, node), set())
+
+    def test_the_history_shows_no_pod_as_still_running(self, faults):
+        query = "SELECT pod FROM gpuyard_spans WHERE kind = 'hold' AND ended IS NULL"
+        until_equal(lambda: faults.postgres.query("postgres", query), [])
+
+    def test_each_pod_that_ran_is_in_the_history_or_in_one_of_its_gaps(self, faults, checker):
+        query = partial(faults.postgres.query, "postgres")
+        recorded = {pod for (pod,) in query("SELECT pod FROM gpuyard_spans WHERE kind = 'hold'")}
+        gaps = query("SELECT node, started, ended FROM gpuyard_spans WHERE kind = 'gap'")
+
+        def is_in_a_gap(node, moment):
+            return any(node == gap_node and start - 5 <= moment <= end + 5 for gap_node, start, end in gaps)
+
+        unrecorded = {pod: place for pod, place in checker.seen.items() if f"default/{pod}" not in recorded}
+        assert {pod: place for pod, place in unrecorded.items() if not is_in_a_gap(*place)} == {}
+        assert len(checker.seen) - len(unrecorded) >= len(KINDS) - 2
+
+    def test_metrics_still_reach_the_otlp_gateway(self, faults):
+        until("a metric", lambda: faults.gateway.metric("gpuyard_gpu_healthy"))
+
+    def test_no_daemon_leaks_file_descriptors(self, faults):
+        def leaking():
+            return {
+                name: now
+                for name, now in usage(faults).items()
+                if now.descriptors > self.usage_before[name].descriptors + MAX_GROWTH_DESCRIPTORS
+            }
+
+        until_equal(leaking, {})
+
+    def test_no_daemon_leaks_memory(self, faults, checker, traffic):
+        before = self.usage_before
+        after = usage(faults)
+        print(f"{traffic.steps} pods were created, and {len(checker.seen)} ran. {before} -> {after}")
+        assert [name for name in after if after[name].mib > before[name].mib + MAX_GROWTH_MIB] == []
+
+    def test_no_daemon_has_logged_a_traceback(self, env):
+        daemons = [*env.controller.daemons, *(agent for node in env.nodes for agent in node.agents)]
+        assert [line for daemon in daemons for line in daemon.tracebacks()] == []
