@@ -1,12 +1,13 @@
 """Waits for a condition. A timeout says what was last seen."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 180
+DEFAULT_TIMEOUT = float(os.environ.get("WAIT_SECONDS") or 180)
 """In seconds. It is far more than anything takes on an idle machine, as the suites share few cores."""
 
 
