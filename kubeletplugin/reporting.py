@@ -1,20 +1,22 @@
-"""Puts the agent's inventory together."""
+"""Wires up what the agent reports about its GPUs and their pods. No pod waits for any of it."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 
-from gpuyard.api.json_types import Json
-from gpuyard.domain.gpu import MIB
-from gpuyard.domain.telemetry import Measure
+from aiohttp.typedefs import Handler
+from prometheus_client import Metric
+
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
-from gpuyard.kubeletplugin.journal import store
 from gpuyard.kubeletplugin.journal.recorder import JournalRecorder
 from gpuyard.kubeletplugin.journal.server import JournalServer
+from gpuyard.kubeletplugin.journal.store import FILE_NAME, JournalStore
 from gpuyard.kubeletplugin.journal.utilization import UtilizationTracker
 from gpuyard.kubeletplugin.kubelet.podresources import PodResources
+from gpuyard.kubeletplugin.metrics.collector import AgentCollector
+from gpuyard.kubeletplugin.metrics.server import MetricsServer
+from gpuyard.kubeletplugin.nvsentinel import metrics as nvsentinel_metrics
 from gpuyard.kubeletplugin.nvsentinel.metadata_file import MetadataFile
 from gpuyard.kubeletplugin.physicalgpu.publisher import PhysicalGpuPublisher
 from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
@@ -22,60 +24,57 @@ from gpuyard.kubeletplugin.pods.tracker import PodTracker
 from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.runtime.events import EventRecorder
 
-_READINGS = {
-    "busy": Measure.BUSY,
-    "memoryUsedBytes": Measure.MEMORY_USED,
-    "celsius": Measure.CORE_TEMPERATURE,
-    "watts": Measure.POWER,
-}
-
 
 class Reporting:
     def __init__(
         self,
         settings: Settings,
-        node: StateStore,
+        store: StateStore,
         client: Client,
         events: EventRecorder,
-        pods: PodResources,
+        pod_resources: PodResources,
         hardware: Mapping[str, VendorHardware],
         monitor: HealthMonitor,
     ) -> None:
-        self.attribution = attribution = GpuAttribution([own.profile for own in hardware.values()])
-        file = store.JournalStore(settings.state_dir / store.FILE_NAME, node.name)
-        self.physical_gpus = PhysicalGpuPublisher(settings.host, node, client, hardware, monitor)
-        self.pod_tracker = PodTracker(settings, node, client, events, pods, attribution)
-        self.metadata = MetadataFile(settings, node, hardware.values())
-        source = settings.inventory.agent_pod or f"host/{node.name}"
+        profiles = [vendor.profile for vendor in hardware.values()]
+        attribution = GpuAttribution(profiles)
+        self.physical_gpus = PhysicalGpuPublisher(settings.host, store, client, hardware, monitor)
+        self.pod_tracker = PodTracker(settings, store, client, events, pod_resources, attribution)
+        self._metadata_file = MetadataFile(settings, store, hardware.values())
         self.recorder = JournalRecorder(
-            file,
-            node,
-            pods.loop,
+            JournalStore(settings.state_dir / FILE_NAME, store.name),
+            store,
+            pod_resources.loop,
             attribution,
-            source,
-            UtilizationTracker(settings.health.check_interval_seconds),
+            settings.inventory.agent_pod or f"host/{store.name}",
+            UtilizationTracker(settings.config.check_interval_seconds),
         )
-        readings = partial(_readings, node, attribution, monitor)
-        self.server = JournalServer(
-            node.name, client, self.recorder, self.pod_tracker, hardware.values(), readings
+        self._journal_server = JournalServer(
+            store, client, self.recorder, self.pod_tracker, attribution, monitor, hardware.values()
         )
+        self.metrics = AgentCollector(
+            settings, store, profiles, monitor, attribution, [self._nvsentinel_metrics]
+        )
+        self._metrics_server = MetricsServer(client, self.metrics)
         monitor.on_application_fault = self.recorder.record_application_fault
         monitor.on_check = self.recorder.record_samples
         self.loops = [
-            self.physical_gpus.watch_loop,
-            *(part.loop for part in (self.physical_gpus, self.pod_tracker, self.metadata, self.recorder)),
+            self.physical_gpus.loop,
+            self.pod_tracker.loop,
+            self._metadata_file.loop,
+            self.recorder.loop,
         ]
 
+    # TRANSITION BEGIN
+    @property
+    def server(self):  # type: ignore
+        self.scrapes = self._metrics_server._access
+        return self
 
-def _readings(node: StateStore, attribution: GpuAttribution, monitor: HealthMonitor) -> Json:
-    held, gpus = attribution.gpus_in_use(node.state), []
-    for gpu in node.state.whole_gpus:
-        values = monitor.recent_sample(gpu.address).values
-        pods = sorted({use.pod for use, own in held if gpu.address in (own.address, own.parent)})
-        about = {
-            "slot": gpu.address,
-            "model": gpu.product_name,
-            "memoryBytes": gpu.memory_mib and gpu.memory_mib * MIB,
-        }
-        gpus.append(about | {"pods": pods} | {key: values.get(name) for key, name in _READINGS.items()})
-    return {"gpus": gpus}
+    # TRANSITION END
+    def handlers(self) -> dict[str, Handler]:
+        """Return the HTTP endpoints, by path. What each answers depends on the caller's token."""
+        return {"/metrics": self._metrics_server.handle, **self._journal_server.handlers()}
+
+    def _nvsentinel_metrics(self) -> Iterator[Metric]:
+        return nvsentinel_metrics.collect(self.pod_tracker, self._metadata_file)

@@ -1,80 +1,122 @@
-"""What any daemon reports of itself, and Prometheus's text for any series."""
+"""The metrics that every gpuyard process has, and the text that `/metrics` serves."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
 
-from gpuyard.domain.telemetry import Distribution, Family, Series
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.openmetrics import exposition as openmetrics
+
 from gpuyard.kube.control_loop import STARTING, ControlLoop
 
-_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+CollectFunction = Callable[[], Iterable[Metric]]
+
+_DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+
+# The library would add a `*_created` series to every counter and histogram, on every node.
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True, eq=False)
+class _FunctionCollector:
+    function: CollectFunction
+
+    def collect(self) -> Iterable[Metric]:
+        return _from_tuples(self.function())
+
+
+def registry_of(*collect_functions: CollectFunction) -> CollectorRegistry:
+    """Return a registry of the `process_*` metrics and of what the functions return at each scrape."""
+    registry = CollectorRegistry()
+    for function in collect_functions:
+        registry.register(_FunctionCollector(function))
+    ProcessCollector(registry=registry)
+    return registry
 
 
 class CallMetrics:
-    """How long each kind of call takes, and how often it fails."""
+    """A histogram of how long each kind of call takes, and a counter of its failures."""
 
-    def __init__(self, subject: str, what: str, kinds: Iterable[Mapping[str, str]]) -> None:
-        self._seconds = Family(f"{subject}_duration_seconds", "histogram", f"How long {what} take.")
-        self._errors = Family(f"{subject}_errors_total", "counter", f"Failures in {what}.")
-        # From the start, or `increase` would miss the first of each.
-        self._kinds = {tuple(labels.values()): _Kind(labels, Distribution(_BOUNDS)) for labels in kinds}
+    def __init__(self, prefix: str, calls: str, label_sets: Sequence[Mapping[str, str]]) -> None:
+        """`calls` names the calls in the help texts. Each kind of call has one of `label_sets`."""
+        label_names = list(label_sets[0])
+        self._duration = Histogram(
+            f"{prefix}_duration_seconds",
+            f"How long {calls} take.",
+            label_names,
+            buckets=_DURATION_BUCKETS,
+            registry=None,
+        )
+        self._errors = Counter(f"{prefix}_errors_total", f"Failures in {calls}.", label_names, registry=None)
+        # Every series starts at 0, or Prometheus's `increase` would miss the first call of each kind.
+        self._by_labels = {
+            tuple(labels.values()): (self._duration.labels(**labels), self._errors.labels(**labels))
+            if labels
+            else (self._duration, self._errors)
+            for labels in label_sets
+        }
 
-    def observe(self, *labels: str, seconds: float, errors: int) -> None:
-        kind = self._kinds[labels]
-        kind.seconds, kind.errors = kind.seconds.with_(seconds), kind.errors + errors
+    def observe(self, *label_values: str, seconds: float, errors: int) -> None:
+        duration, error_count = self._by_labels[label_values]
+        duration.observe(seconds)
+        error_count.inc(errors)
 
-    def series(self) -> Iterator[Series]:
-        for kind in self._kinds.values():
-            yield from ((self._seconds, kind.labels, kind.seconds), (self._errors, kind.labels, kind.errors))
+    def collect(self) -> Iterator[Metric]:
+        yield from self._duration.collect()
+        yield from self._errors.collect()
 
-
-@dataclass
-class _Kind:
-    labels: Mapping[str, str]
-    seconds: Distribution
-    errors: int = 0
-
-
-def of_chores(daemon: str, chores: Iterable[ControlLoop]) -> Iterator[Series]:
-    name = f"gpuyard_{daemon}_task"
-    runs = Family(f"{name}_runs_total", "counter", "Passes of each background task.")
-    errors = Family(f"{name}_errors_total", "counter", "Those that failed.")
-    failing = Family(f"{name}_failing", "gauge", "1 while the last one did.")
-    for chore in chores:
-        labels = {"task": chore.name}
-        yield from ((runs, labels, chore.runs), (errors, labels, chore.failures))
-        yield failing, labels, int(chore.problem not in (None, STARTING))
+    series = collect  # TRANSITION
 
 
-def by_family(series: Iterable[Series]) -> dict[Family, list[tuple[Mapping[str, str], float | Distribution]]]:
-    families: dict[Family, list[tuple[Mapping[str, str], float | Distribution]]] = {}
-    for family, labels, value in series:
-        families.setdefault(family, []).append((labels, value))
-    return families
+def loop_metrics(process: str, loops: Iterable[ControlLoop]) -> Iterator[Metric]:
+    """Report how often each control loop has run and failed. `process` is "agent" or "controller"."""
+    prefix = f"gpuyard_{process}_task"
+    runs = CounterMetricFamily(f"{prefix}_runs_total", "Runs of each background task.", labels=["task"])
+    errors = CounterMetricFamily(
+        f"{prefix}_errors_total", "Runs of each background task that failed.", labels=["task"]
+    )
+    failing = GaugeMetricFamily(
+        f"{prefix}_failing", "1 if the task's last run failed, otherwise 0.", labels=["task"]
+    )
+    for loop in loops:
+        runs.add_metric([loop.name], loop.runs)
+        errors.add_metric([loop.name], loop.failures)
+        failing.add_metric([loop.name], int(loop.problem not in (None, STARTING)))
+    yield from (runs, errors, failing)
 
 
-def exposition(series: Iterable[Series]) -> bytes:
-    from prometheus_client import Metric, generate_latest  # Not at start, which it would slow.
+def exposition(families: Iterable[Metric]) -> bytes:
+    """Return the families that have samples, in Prometheus's text format."""
+    regular: list[Metric] = []
+    counters_without_suffix: list[Metric] = []
+    for family in families:
+        if not family.samples:
+            continue
+        if family.type == "counter" and family.samples[0].name == family.name:
+            counters_without_suffix.append(family)
+        else:
+            regular.append(family)
+    text = prometheus_client.generate_latest(_FunctionCollector(lambda: regular))
+    if counters_without_suffix:
+        # DCGM Exporter's counters do not end in `_total`, and the library's writer for this format would
+        # add that to their TYPE lines. Its OpenMetrics writer does not, and for a plain counter its output
+        # is valid in both formats: the closing `# EOF` is a comment here.
+        text += openmetrics.generate_latest(_FunctionCollector(lambda: counters_without_suffix))  # type: ignore[no-untyped-call]
+    return text
 
-    metrics = []
-    for family, points in by_family(series).items():
-        # The library would add `_total` to a counter that has none, as DCGM's have not.
-        odd = family.kind == "counter" and not family.name.endswith("_total")
-        metric = Metric(family.name.removesuffix("_total"), family.help, "unknown" if odd else family.kind)
-        for labels, value in points:
-            for suffix, more, number in _samples(value):
-                metric.add_sample(family.name + suffix, {**labels, **more}, number)
-        metrics.append(metric)
-    collector: Any = SimpleNamespace(collect=lambda: metrics)
-    return generate_latest(collector).replace(b" untyped\n", b" counter\n")
+
+# TRANSITION
+of_chores = loop_metrics
 
 
-def _samples(value: float | Distribution) -> Iterator[tuple[str, dict[str, str], float]]:
-    if not isinstance(value, Distribution):
-        yield "", {}, value
-        return
-    total = 0
-    for bound, count in zip((*map(str, value.bounds), "+Inf"), value.buckets, strict=True):
-        yield "_bucket", {"le": bound}, (total := total + count)
-    yield from (("_count", {}, total), ("_sum", {}, value.sum))
+def _from_tuples(items: Iterable[object]) -> Iterator[Metric]:
+    families: dict[str, Metric] = {}
+    for item in items:
+        if isinstance(item, Metric):
+            yield item
+        elif isinstance(item, tuple):
+            family, labels, value = item
+            metric = Metric(family.name.removesuffix("_total"), family.help, family.kind)
+            families.setdefault(family.name, metric).add_sample(family.name, labels, value)
+    yield from families.values()

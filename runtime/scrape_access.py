@@ -1,4 +1,4 @@
-"""Decides whether a scrape of `/metrics` is told the names of tenants' namespaces, pods and containers."""
+"""Decides whether a scrape of `/metrics` may see the names of namespaces, pods and containers."""
 
 import asyncio
 import logging
@@ -6,39 +6,48 @@ import time
 from http import HTTPStatus
 
 from aiohttp import web
+from prometheus_client.core import GaugeMetricFamily
 
-from gpuyard.domain.telemetry import Family
 from gpuyard.kube.client import Client
 from gpuyard.runtime.authorizer import Authorizer, Denial, bearer_token
 
 log = logging.getLogger(__name__)
 
 AUDIENCE = "gpuyard.dev/metrics"
-AUTHORIZED = Family(
-    "gpuyard_scrape_authorized", "gauge", "1 if this scrape may see the names of pods, and else 0."
-)
 
 # This is well inside Prometheus's usual scrape timeout of 10 s.
-_REVIEW_SECONDS = 3
-_WARNING_SECONDS = 600
+_REVIEW_TIMEOUT_SECONDS = 3
+_SECONDS_BETWEEN_WARNINGS = 600
+
+
+def scrape_authorized_metric(*, authorized: bool) -> GaugeMetricFamily:
+    return GaugeMetricFamily(
+        "gpuyard_scrape_authorized",
+        "1 if this scrape may see the names of pods, otherwise 0.",
+        value=int(authorized),
+    )
 
 
 class ScrapeAccess:
-    """A scrape is never turned away, since the alerts on GPUs must not depend on a token."""
+    """An unauthorized scrape loses only the names, because alerts on GPUs must not depend on a token."""
 
     def __init__(self, client: Client) -> None:
         self._authorizer = Authorizer(client, "metrics", (None, AUDIENCE))
-        self._warned = float("-inf")
+        self._warned_at = float("-inf")
 
     async def may_see_pod_names(self, request: web.BaseRequest) -> bool:
-        if (token := bearer_token(request)) is None:
+        token = bearer_token(request)
+        if token is None:
             return False
         try:
-            async with asyncio.timeout(_REVIEW_SECONDS):
-                refusal = await self._authorizer.check(token, request.remote)
+            async with asyncio.timeout(_REVIEW_TIMEOUT_SECONDS):
+                denial = await self._authorizer.check(token, request.remote)
         except TimeoutError:
-            refusal = Denial(HTTPStatus.SERVICE_UNAVAILABLE, "its token is still being checked")
-        if refusal and time.monotonic() - self._warned > _WARNING_SECONDS:
-            self._warned = time.monotonic()
-            log.warning("a scrape from %s gets no names of pods: %s", request.remote, refusal.reason)
-        return refusal is None
+            denial = Denial(HTTPStatus.SERVICE_UNAVAILABLE, "its token is still being checked")
+        if denial and time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
+            log.warning("a scrape from %s gets no names of pods: %s", request.remote, denial.reason)
+        return denial is None
+
+
+AUTHORIZED = None  # TRANSITION

@@ -17,6 +17,7 @@ from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import POD
 from gpuyard.kube.leader_election import LeaderElector
 from gpuyard.runtime import endpoints
+from gpuyard.runtime.metrics import registry_of
 from gpuyard.runtime.threads import call_in_daemon_thread
 
 log = logging.getLogger(__name__)
@@ -44,10 +45,11 @@ async def _serve(settings: GpuidSettings) -> None:
         collector = SerialCollector(
             settings, client, await call_in_daemon_thread(open_sink, settings.destination)
         )
+        registry = registry_of(collector.metrics.collect)
         pages = {
             "/healthz": lambda: endpoints.probe_response([]),
             "/readyz": lambda: endpoints.probe_response([]),
-            "/metrics": lambda: endpoints.metrics(collector.metrics.series()),
+            "/metrics": lambda: endpoints.metrics_response(registry),
         }
         await stack.enter_async_context(endpoints.serve(pages, None, settings.port, setting="SERVER_PORT"))
         await _check_selector(client, settings)

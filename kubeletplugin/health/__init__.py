@@ -1,1 +1,1 @@
-"""Which GPUs are faulty or cordoned."""
+"""Decides which GPUs have faults, remembers the faults across restarts, and tells the kubelet."""

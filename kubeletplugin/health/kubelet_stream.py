@@ -1,33 +1,33 @@
-"""Tells the kubelet each device's health, which it shows in the status of pods."""
+"""Streams each DRA device's health to the kubelet, which shows it in the status of pods."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import grpc
 
 from gpuyard.api.kubelet import health_pb2 as messages
-from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.partitions.names import gpu_name_of
-from gpuyard.kubeletplugin.state import StateStore
+from gpuyard.kubeletplugin.state import NodeState, StateStore
 from gpuyard.vendors.profile import VendorProfile
 
 # Later kubelets have the same messages in the package v1.
 SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 
-# After 30 s without news, the kubelet takes a device's health for unknown.
+# After 30 s without a message, the kubelet takes a device's health to be unknown.
 _RESEND_SECONDS = 10
-_MAX_MESSAGE = 1024
+_MAX_MESSAGE_LENGTH = 1024
 
 
 class HealthStream:
-    def __init__(self, node: StateStore, dialect: VendorProfile) -> None:
-        self._node = node
-        self._dialect = dialect
+    def __init__(self, store: StateStore, profile: VendorProfile) -> None:
+        self._store = store
+        self._profile = profile
         self._changed = asyncio.Event()
-        self._ended = 0
-        node.subscribe(self._announce, lambda state: (state.gpus, state.faults, state.claims))
+        self._generation = 0
+        """A stream runs for as long as this keeps the value that it had when the stream began."""
+        store.subscribe(self._notify_streams, self._problems_by_device)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         method = grpc.unary_stream_rpc_method_handler(
@@ -35,45 +35,54 @@ class HealthStream:
             messages.NodeWatchResourcesRequest.FromString,
             messages.NodeWatchResourcesResponse.SerializeToString,
         )
-        handlers = [grpc.method_handlers_generic_handler(s, {"NodeWatchResources": method}) for s in SERVICES]
-        server.add_generic_rpc_handlers(handlers)
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(name, {"NodeWatchResources": method}) for name in SERVICES]
+        )
 
     def end_streams(self) -> None:
-        """The streams that are open, since a server waits for them before it stops."""
-        self._ended += 1
-        self._announce()
+        """End the open streams, because a gRPC server waits for them before it stops."""
+        self._generation += 1
+        self._notify_streams()
 
-    def _announce(self) -> None:
-        changed, self._changed = self._changed, asyncio.Event()
-        changed.set()
+    def _notify_streams(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     async def _watch(
         self, request: object, context: object
     ) -> AsyncIterator[messages.NodeWatchResourcesResponse]:
-        ended = self._ended
-        while ended == self._ended:
+        generation = self._generation
+        while generation == self._generation:
             changed = self._changed
-            if (gpus := self._node.state.gpus.get(self._dialect.vendor)) is not None:
-                yield messages.NodeWatchResourcesResponse(devices=self._devices(gpus))
+            problems = self._problems_by_device(self._store.state)
+            if problems is not None:
+                devices = [self._device_health(name, problem) for name, problem in problems.items()]
+                yield messages.NodeWatchResourcesResponse(devices=devices)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RESEND_SECONDS):
                     await changed.wait()
 
-    def _devices(self, gpus: Sequence[Gpu]) -> list[messages.DeviceHealth]:
-        """A partition or a share that a claim has is as well as its part of the card."""
-        cards = {self._dialect.device_name(gpu): gpu for gpu in gpus}
-        held = [device.name for hold in self._node.state.claims for device in hold.devices]
-        return [
-            self._device(name, cards[gpu_name_of(name)])
-            for name in dict.fromkeys([*cards, *held])
-            if gpu_name_of(name) in cards
-        ]
+    def _problems_by_device(self, state: NodeState) -> dict[str, str] | None:
+        """Return what is wrong with each GPU, and with each partition or share that a prepared claim has.
 
-    def _device(self, name: str, gpu: Gpu) -> messages.DeviceHealth:
-        wrong = "; ".join(self._node.state.health_problems(gpu, name).values())
+        A healthy device has an empty string. The result is None until the GPUs have been scanned.
+        """
+        gpus = state.gpus.get(self._profile.vendor)
+        if gpus is None:
+            return None
+        gpus_by_name = {self._profile.device_name(gpu): gpu for gpu in gpus}
+        prepared = [device.name for claim in state.claims for device in claim.devices]
+        problems = {}
+        for name in (*gpus_by_name, *prepared):
+            gpu = gpus_by_name.get(gpu_name_of(name))
+            if gpu:
+                problems[name] = "; ".join(state.health_problems(gpu, name).values())
+        return problems
+
+    def _device_health(self, name: str, problem: str) -> messages.DeviceHealth:
         return messages.DeviceHealth(
-            device=messages.DeviceIdentifier(pool_name=self._node.name, device_name=name),
-            health=messages.UNHEALTHY if wrong else messages.HEALTHY,
+            device=messages.DeviceIdentifier(pool_name=self._store.name, device_name=name),
+            health=messages.UNHEALTHY if problem else messages.HEALTHY,
             last_updated_time=int(time.time()),
-            message=wrong[:_MAX_MESSAGE],
+            message=problem[:_MAX_MESSAGE_LENGTH],
         )

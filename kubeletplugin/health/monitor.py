@@ -1,4 +1,4 @@
-"""Judges every check and incident, and keeps the node's state and the health file up to date."""
+"""Applies the health rules to every scan and driver event, and stores the faults in `health.json`."""
 
 import asyncio
 import logging
@@ -26,124 +26,128 @@ log = logging.getLogger(__name__)
 
 NO_SAMPLE = Sample(0, {})
 
-# A program in a loop can raise thousands of Xids a second.
-_REPEAT_SECONDS = 10
-_WARNING_SECONDS = 600
-_SAVE_SECONDS = 1
-_PASSING_SECONDS = 300
-_STALE_SCANS = 3
+# A program in a loop can cause thousands of Xids a second, so repeats are logged only this often.
+_SECONDS_BETWEEN_REPEATS = 10
+_SECONDS_BETWEEN_UNKNOWN_XID_EVENTS = 600
+_SAVE_DELAY_SECONDS = 1
+_APPLICATION_XID_SHOWN_SECONDS = 300
+# A sample is stale once it is older than both of these.
+_STALE_CHECKS = 3
 _STALE_SECONDS = 60
 
 
 class HealthMonitor:
-    def __init__(self, settings: Settings, node: StateStore) -> None:
+    """The mappings are by PCI address."""
+
+    def __init__(self, settings: Settings, store: StateStore) -> None:
         self.samples: dict[str, Sample] = {}
         self.sampled_at: dict[str, float] = {}
-        """When each GPU last did."""
+        """When each GPU last responded, on the monotonic clock."""
         self.on_application_fault: Callable[[DriverEvent], None] = lambda _: None
         self.on_check: Callable[[Mapping[str, Sample]], None] = lambda _: None
         self.warn: Callable[[str, str], None] = lambda _reason, _message: None
-        """It makes an Event."""
+        """Records a Warning Event on the Node."""
         self.loop = ControlLoop("health file", self._save, None)
-        self._settings = settings.health
-        self._stale = max(_STALE_SECONDS, settings.health.check_interval_seconds * _STALE_SCANS)
+        self._config = settings.config
+        self._stale_seconds = max(_STALE_SECONDS, settings.config.check_interval_seconds * _STALE_CHECKS)
         self._host = settings.host
-        self._boot = boot_id(settings.host)
-        self._node = node
-        self._file = HealthStore(settings.state_dir, settings.cdi_dir, node.name, machine_ids(settings.host))
-        self._announced: dict[tuple[str, int | None, str | None], float] = {}
-        self._warned: dict[tuple[str, int | None], float] = {}
+        self._boot_id = boot_id(settings.host)
+        self._store = store
+        self._file = HealthStore(settings.state_dir, settings.cdi_dir, store.name, machine_ids(settings.host))
+        self._next_log: dict[tuple[str, int | None, str | None], float] = {}
+        self._next_unknown_xid_event: dict[tuple[str, int | None], float] = {}
         self._gpus: dict[str, Gpu] = {}
-        self._passing: dict[str, tuple[int | None, float]] = {}
-        self._incident_at: dict[str, float] = {}
-        self._leads = False
-        contents = self._file.read()
-        self.records, self._unconfirmed = dict(contents.slots), dict(contents.unconfirmed)
-        # The first save is made in any case: it notes the machine's IDs, and reserves room on the disk.
+        self._application_xids: dict[str, tuple[int | None, float]] = {}
+        """Each GPU's last Xid that an application caused, and until when the metrics show it."""
+        self._changed_by_event_at: dict[str, float] = {}
+        self._is_leader = False
+        stored = self._file.read()
+        self.records = dict(stored.slots)
+        self._unconfirmed = dict(stored.unconfirmed)
+        # The first save always writes: it stores the machine's IDs, and reserves room on the disk.
         self._saved: StoredHealth | None = None
-        self._show()
+        self._update_state()
 
     def take_over(self) -> None:
-        """From the agent that led until now."""
-        self._leads = True
-        for slot, stored in self._file.read().slots.items():
-            self.records[slot] = rules.merged(stored, self.records.get(slot, GpuHealth()))
-            self._judge(slot, {})
-        self._show()
+        """Become the node's leading agent, and merge in what the previous leader stored."""
+        self._is_leader = True
+        for address, stored in self._file.read().slots.items():
+            self.records[address] = rules.merged(stored, self.records.get(address, GpuHealth()))
+            self._apply_last_check(address, {})
+        self._update_state()
         self.loop.trigger()
 
     def process_scan(self, gpus: Sequence[Gpu], samples: Mapping[str, Sample]) -> None:
         for gpu in gpus:
-            slot, sample = gpu.address, samples.get(gpu.address, NO_SAMPLE)
-            record, before = self.records.get(slot, GpuHealth()), self.samples.get(slot, NO_SAMPLE)
-            if gpu.vendor != record.vendor:
-                if record.vendor and not gpu.on_bus:  # The slot already has its successor.
-                    continue
-                record = rules.for_vendor(record, gpu.vendor, self._epoch(gpu.pci.binding))
-            card = gpu.uuid or gpu.serial
-            if card and (earlier := self._unconfirmed.pop(slot, None)) and earlier.gpu_id == card:
-                record = rules.merged(earlier, record)
-            if card and card != record.gpu_id:
-                record, before = rules.for_gpu(record, card, self._epoch(gpu.pci.binding)), NO_SAMPLE
-            self.records[slot], self.samples[slot], self._gpus[slot] = record, sample, gpu
-            self.sampled_at |= {slot: sample.time} if sample.time else {}
-            self._judge(slot, _rates(before, sample))
-        self._show()
+            self._process_gpu(gpu, samples.get(gpu.address, NO_SAMPLE))
+        self._update_state()
         self.on_check(self.samples)
 
     def with_fabric_problems(self, gpus: list[Gpu]) -> list[Gpu]:
-        """A card that a layout keeps for virtual machines needs no fabric on the host."""
-        if not (self._settings.wait_for_fabric and any(gpu.fabric_obstacle for gpu in gpus)):
+        """Mark the GPUs that wait for their NVLink fabric. A GPU kept for a VM needs none on the host."""
+        if not (self._config.wait_for_fabric and any(gpu.fabric_obstacle for gpu in gpus)):
             return gpus
-        shapes = variants.desired_layouts(self._node.state, registry.vendor_profiles()[gpus[0].vendor])
-        for_guests = {slot for slot, shape in shapes.items() if shape.passthrough and not shape.error}
-        return [gpu if gpu.address in for_guests else fabric.with_fabric_problem(gpu) for gpu in gpus]
+        layouts = variants.desired_layouts(self._store.state, registry.vendor_profiles()[gpus[0].vendor])
+        for_vms = {address for address, layout in layouts.items() if layout.passthrough and not layout.error}
+        return [gpu if gpu.address in for_vms else fabric.with_fabric_problem(gpu) for gpu in gpus]
 
-    def recent_sample(self, slot: str) -> Sample:
-        """With no values if they are stale."""
-        sample, answered = self.samples.get(slot, NO_SAMPLE), self.sampled_at.get(slot)
-        return (
-            replace(sample, values={}) if answered and time.monotonic() - answered > self._stale else sample
-        )
+    def recent_sample(self, address: str) -> Sample:
+        """Return the GPU's last sample, without its values if they are stale."""
+        sample = self.samples.get(address, NO_SAMPLE)
+        sampled_at = self.sampled_at.get(address)
+        if sampled_at and time.monotonic() - sampled_at > self._stale_seconds:
+            return replace(sample, values={})
+        return sample
 
-    def process_driver_event(self, incident: DriverEvent) -> bool:
-        """Whether it is news."""
-        slot, now, incident = incident.address, time.monotonic(), self._located(incident)
-        before, blame = self.records.get(slot, GpuHealth()), rules.classify(incident, self._settings)
-        at = CheckTime(time.time(), self._epoch(pci.binding(self._host, slot)))
-        self.records[slot] = after = rules.after_driver_event(before, incident, self._settings, at)
-        if (before.faults, before.accepted, before.awaits_recovery) != (
-            after.faults,
-            after.accepted,
-            after.awaits_recovery,
+    def process_driver_event(self, event: DriverEvent) -> bool:
+        """Apply the event, and return False if it only repeats a recent one."""
+        event = self._with_partition(event)
+        address = event.address
+        now = time.monotonic()
+        xid_class = rules.classify(event, self._config)
+        at = CheckTime(time.time(), self._epoch(pci.binding(self._host, address)))
+        before = self.records.get(address, GpuHealth())
+        after = rules.after_driver_event(before, event, self._config, at)
+        self.records[address] = after
+        if (
+            before.faults != after.faults
+            or before.accepted != after.accepted
+            or before.awaits_recovery != after.awaits_recovery
         ):
-            self._incident_at[slot] = now
-        if blame is XidClass.APPLICATION:
-            self._passing[slot] = incident.xid, now + _PASSING_SECONDS
-        self._show()
-        subject = slot, incident.xid, incident.device
-        if before.faults == after.faults and now < self._announced.get(subject, 0):
+            self._changed_by_event_at[address] = now
+        if xid_class is XidClass.APPLICATION:
+            self._application_xids[address] = (event.xid, now + _APPLICATION_XID_SHOWN_SECONDS)
+        self._update_state()
+
+        key = (address, event.xid, event.device)
+        if before.faults == after.faults and now < self._next_log.get(key, 0):
             return False
-        self._announced[subject] = now + _REPEAT_SECONDS
-        log.warning("%s", incident.message, extra={"gpu": slot, "blame": blame})
-        if blame is XidClass.APPLICATION:
-            self.on_application_fault(incident)
-        elif rules.is_unclassified(incident, self._settings):
-            self._warn_of(incident, now)
+        self._next_log[key] = now + _SECONDS_BETWEEN_REPEATS
+        log.warning("%s", event.message, extra={"gpu": address, "blame": xid_class})
+        if xid_class is XidClass.APPLICATION:
+            self.on_application_fault(event)
+        elif rules.is_unclassified(event, self._config):
+            self._warn_of_unknown_xid(event, now)
         return True
 
-    def clear_faults(self, slot: str, ids: Collection[str]) -> None:
-        record, values = self.records.get(slot, GpuHealth()), self.samples.get(slot, NO_SAMPLE).values
-        if cleared := [fault.message for fault in record.faults if fault.id in ids]:
-            log.info("cleared on command", extra={"gpu": slot, "faults": cleared})
-            self.records[slot] = rules.after_clear_command(record, ids, values, time.time())
-            self._judge(slot, {})
-            self._show()
+    def clear_faults(self, address: str, fault_ids: Collection[str]) -> None:
+        health = self.records.get(address, GpuHealth())
+        cleared = [fault.message for fault in health.faults if fault.id in fault_ids]
+        if not cleared:
+            return
+        log.info("cleared faults at a user's request", extra={"gpu": address, "faults": cleared})
+        values = self.samples.get(address, NO_SAMPLE).values
+        self.records[address] = rules.after_clear_command(health, fault_ids, values, time.time())
+        self._apply_last_check(address, {})
+        self._update_state()
 
-    def last_xid(self, slot: str) -> int | None:
-        passing, until = self._passing.get(slot, (None, 0))
-        faults = reversed(self.records.get(slot, GpuHealth()).faults)
-        return next((f.xid for f in faults if f.xid), passing if time.monotonic() < until else None)
+    def last_xid(self, address: str) -> int | None:
+        """Return the Xid of the GPU's newest fault, or else one that an application caused lately."""
+        for fault in reversed(self.records.get(address, GpuHealth()).faults):
+            if fault.xid:
+                return fault.xid
+        xid, shown_until = self._application_xids.get(address, (None, 0))
+        return xid if time.monotonic() < shown_until else None
 
     async def close(self) -> None:
         try:
@@ -151,68 +155,102 @@ class HealthMonitor:
         except OSError as error:
             log.error("cannot write %s: %s", self._file.path, error.strerror)
 
-    def _located(self, incident: DriverEvent) -> DriverEvent:
-        """It concerns the whole card unless the last scan has its partition."""
-        gpu, ids = self._gpus.get(incident.address), incident.partition_ids
-        found = [p for p in gpu.partitions if tuple(p.ids[: len(ids)]) == ids] if gpu and ids else ()
-        if not (gpu and found):
-            return incident
-        # Without the ID of a compute instance, it concerns all into which its partition was split.
-        partition = found[0] if len(ids) == len(found[0].ids) else replace(found[0], slices_used=None)
+    def _process_gpu(self, gpu: Gpu, sample: Sample) -> None:
+        address = gpu.address
+        health = self.records.get(address, GpuHealth())
+        previous_sample = self.samples.get(address, NO_SAMPLE)
+        if gpu.vendor != health.vendor:
+            if health.vendor and not gpu.on_bus:  # The slot already has another vendor's GPU.
+                return
+            health = rules.for_vendor(health, gpu.vendor, self._epoch(gpu.pci.binding))
+        gpu_id = gpu.uuid or gpu.serial
+        if gpu_id:
+            unconfirmed = self._unconfirmed.pop(address, None)
+            if unconfirmed and unconfirmed.gpu_id == gpu_id:
+                health = rules.merged(unconfirmed, health)
+            if gpu_id != health.gpu_id:
+                health = rules.for_gpu(health, gpu_id, self._epoch(gpu.pci.binding))
+                previous_sample = NO_SAMPLE
+        self.records[address] = health
+        self.samples[address] = sample
+        self._gpus[address] = gpu
+        if sample.time:
+            self.sampled_at[address] = sample.time
+        self._apply_last_check(address, _rates(previous_sample, sample))
+
+    def _with_partition(self, event: DriverEvent) -> DriverEvent:
+        """Name the event's partition. If the last scan does not have it, the event is about the whole GPU."""
+        gpu = self._gpus.get(event.address)
+        ids = event.partition_ids
+        if not (gpu and ids):
+            return event
+        partition = next((part for part in gpu.partitions if tuple(part.ids[: len(ids)]) == ids), None)
+        if not partition:
+            return event
+        if len(ids) != len(partition.ids):
+            # The event names no compute instance, so it is about every one in its GPU instance.
+            partition = replace(partition, slices_used=None)
         device = names.device_name(registry.vendor_profiles()[gpu.vendor].device_name(gpu), partition)
-        return replace(incident, device=device, message=f"{incident.message}, in the instance {partition}")
+        return replace(event, device=device, message=f"{event.message}, in the instance {partition}")
 
-    def _warn_of(self, incident: DriverEvent, now: float) -> None:
-        if self._leads and now >= self._warned.get((incident.address, incident.xid), 0):
-            self._warned[incident.address, incident.xid] = now + _WARNING_SECONDS
-            advice = "it stays in service unless its driver asks for a reset"
-            self.warn("GPUUnknownXid", f"GPU {incident.address} had {incident.message}; {advice}")
+    def _warn_of_unknown_xid(self, event: DriverEvent, now: float) -> None:
+        key = (event.address, event.xid)
+        if self._is_leader and now >= self._next_unknown_xid_event.get(key, 0):
+            self._next_unknown_xid_event[key] = now + _SECONDS_BETWEEN_UNKNOWN_XID_EVENTS
+            effect = "it stays in service unless its driver asks for a reset"
+            self.warn("GPUUnknownXid", f"GPU {event.address} had {event.message}; {effect}")
 
-    def _judge(self, slot: str, rates: Mapping[str, float]) -> None:
-        """By the last check, unless that was before an incident or a new binding."""
-        if not (gpu := self._gpus.get(slot)):
+    def _apply_last_check(self, address: str, rates: Mapping[str, float]) -> None:
+        """Apply the GPU's last sample, unless a driver event or a new binding has made it out of date."""
+        gpu = self._gpus.get(address)
+        if not gpu:
             return
-        record, sample = self.records[slot], self.samples[slot]
-        if sample.values and sample.time < self._incident_at.get(slot, 0):
+        health = self.records[address]
+        sample = self.samples[address]
+        if sample.values and sample.time < self._changed_by_event_at.get(address, 0):
             return
-        if not (record.faults and gpu.responsive and gpu.pci.binding != pci.binding(self._host, slot)):
-            at = CheckTime(time.time(), self._epoch(gpu.pci.binding))
-            self.records[slot] = rules.after_check(record, gpu, sample.values, rates, self._settings, at)
-            if record.faults and self._leads:
-                self._end_harmless(gpu, sample)
+        if health.faults and gpu.responsive and gpu.pci.binding != pci.binding(self._host, address):
+            return
+        at = CheckTime(time.time(), self._epoch(gpu.pci.binding))
+        self.records[address] = rules.after_check(health, gpu, sample.values, rates, self._config, at)
+        if health.faults and self._is_leader:
+            self._dismiss_harmless_xids(gpu, sample)
 
-    def _end_harmless(self, gpu: Gpu, sample: Sample) -> None:
-        before, harmless = (
-            self.records[gpu.address],
-            registry.vendor_profiles()[gpu.vendor].upstream.harmless_xids,
-        )
-        after = rules.without_harmless_xids(before, harmless, sample.values, self._settings)
+    def _dismiss_harmless_xids(self, gpu: Gpu, sample: Sample) -> None:
+        harmless = registry.vendor_profiles()[gpu.vendor].upstream.harmless_xids
+        before = self.records[gpu.address]
+        after = rules.without_harmless_xids(before, harmless, sample.values, self._config)
         self.records[gpu.address] = after
-        if ended := ", ".join(f"Xid {fault.xid}" for fault in before.faults if fault not in after.faults):
-            why = "neither the built-in table nor the policy blames that on the card"
-            self.warn("GPUFaultDismissed", f"GPU {gpu.address} is no longer held out for {ended}: {why}")
+        dismissed = ", ".join(f"Xid {fault.xid}" for fault in before.faults if fault not in after.faults)
+        if dismissed:
+            self.warn(
+                "GPUFaultDismissed",
+                f"GPU {gpu.address} is no longer out of service for {dismissed}: "
+                "neither the built-in table nor the policy counts that as a hardware fault",
+            )
 
     def _epoch(self, binding: int | None) -> str:
-        return f"{self._boot}/{binding}"
+        return f"{self._boot_id}/{binding}"
 
-    def _show(self) -> None:
-        faults = {slot: record.faults for slot, record in self.records.items() if record.faults}
-        if faults != self._node.state.faults:
+    def _update_state(self) -> None:
+        """Put the faults in the node's state. Save at once if they changed, and soon if anything else did."""
+        faults = {address: health.faults for address, health in self.records.items() if health.faults}
+        if faults != self._store.state.faults:
             self.loop.trigger()
-            self._node.update(faults=faults)
+            self._store.update(faults=faults)
         elif StoredHealth(self.records, self._unconfirmed) != self._saved:
-            self.loop.trigger_after(_SAVE_SECONDS)
+            self.loop.trigger_after(_SAVE_DELAY_SECONDS)
 
     async def _save(self) -> None:
         current = StoredHealth(dict(self.records), dict(self._unconfirmed))
-        if self._node.state.is_leader and current != self._saved:
-            self._saved = None  # A write that fails may still have changed the copy.
+        if self._store.state.is_leader and current != self._saved:
+            self._saved = None  # A write that fails may still have changed the fallback copy.
             await asyncio.to_thread(self._file.write, current)
             self._saved = current
 
 
 def _rates(before: Sample, after: Sample) -> dict[str, float]:
-    """A counter that went down was reset."""
-    seconds = after.time - before.time
-    rises = ((name, value - before.values.get(name, value)) for name, value in after.values.items())
-    return {name: rise / max(seconds, 1) for name, rise in rises if rise > 0}
+    """Return each value's rise per second. A counter that went down was reset, and is left out."""
+    seconds = max(after.time - before.time, 1)
+    rises = {name: value - before.values.get(name, value) for name, value in after.values.items()}
+    return {name: rise / seconds for name, rise in rises.items() if rise > 0}

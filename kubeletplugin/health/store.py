@@ -1,9 +1,9 @@
-"""The file in which faults outlive the agent."""
+"""Reads and writes `health.json`, the file in which faults outlive the agent."""
 
 import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gpuyard.api.health import FaultKind
@@ -11,47 +11,50 @@ from gpuyard.domain.health import HealthFault
 from gpuyard.kubeletplugin.health.rules import GpuHealth
 from gpuyard.kubeletplugin.storage import versioned_json
 from gpuyard.kubeletplugin.storage.machine_identity import origin_fields, was_written_here
-from gpuyard.kubeletplugin.storage.versioned_json import optional, typed
+from gpuyard.kubeletplugin.storage.versioned_json import UnreadableFileError, optional, typed
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 FILE_NAME = "health.json"
-# A runtime reads only the .json and .yaml files of its CDI folder.
+# A container runtime reads only the .json and .yaml files of the CDI folder, so it ignores this one.
 FALLBACK_NAME = "gpuyard.health"
 
-_LAST_TIME = 2**35
+_MAX_TIME = 2**35
 
 
 @dataclass(frozen=True)
 class StoredHealth:
-    """Both are by PCI address."""
+    """Both mappings are by PCI address."""
 
     slots: Mapping[str, GpuHealth] = field(default_factory=dict)
     unconfirmed: Mapping[str, GpuHealth] = field(default_factory=dict)
-    """Records that may be another machine's. Each counts once its card shows up in its slot."""
+    """Records that may be another machine's. Each counts once its GPU shows up in its slot."""
 
 
 class HealthStore:
-    """While the state folder cannot be written, a copy is kept in the CDI folder.
+    """While the state folder cannot be written, a fallback copy is kept in the CDI folder.
 
-    That folder is normally in memory, so it has room when the disk has none. A reboot empties it, and also
-    ends every fault that no check could find again.
+    That folder is normally in memory, so it has room when the disk has none. A reboot empties it, but a
+    reboot also ends every fault that no check could find again.
     """
 
-    def __init__(self, state_dir: Path, cdi_dir: Path, node: str, machine: Collection[str]) -> None:
+    def __init__(self, state_dir: Path, cdi_dir: Path, node: str, machine_ids: Collection[str]) -> None:
         self.path = state_dir / FILE_NAME
         self._fallback = cdi_dir / FALLBACK_NAME
         self._node = node
-        self._machine = machine
+        self._machine_ids = machine_ids
 
     def read(self) -> StoredHealth:
-        copy = read(self._fallback, self._node, self._machine)
-        return copy or read(self.path, self._node, self._machine) or StoredHealth()
+        fallback = read(self._fallback, self._node, self._machine_ids)
+        return fallback or read(self.path, self._node, self._machine_ids) or StoredHealth()
 
     def write(self, contents: StoredHealth) -> None:
-        document = _document(self._node, self._machine, contents)
-        if self._fallback.exists():  # It is read first, so a kill must not leave it the older of the two.
+        document = {**origin_fields(self._node, self._machine_ids), "slots": _encode_slots(contents.slots)}
+        if contents.unconfirmed:
+            document["unconfirmed"] = _encode_slots(contents.unconfirmed)
+        # The fallback copy is read first, so a kill must never leave it the older of the two.
+        if self._fallback.exists():
             self._write_fallback(document)
         try:
             versioned_json.write(self.path, VERSION, document, reserve=True)
@@ -65,77 +68,84 @@ class HealthStore:
             versioned_json.write_volatile(self._fallback, VERSION, document)
 
 
-def read(path: Path, node: str, machine: Collection[str] = ()) -> StoredHealth | None:
-    """None if there is no file that can be used."""
+def read(path: Path, node: str, machine_ids: Collection[str] = ()) -> StoredHealth | None:
+    """Return None if the file is missing or unreadable. An unreadable file is kept under another name."""
     try:
-        if (document := versioned_json.read(path, VERSION)) is None:
+        document = versioned_json.read(path, VERSION)
+        if document is None:
             return None
-        slots, unconfirmed = _records(document.get("slots")), _records(document.get("unconfirmed", {}))
+        slots = _decode_slots(document.get("slots"))
+        unconfirmed = _decode_slots(document.get("unconfirmed", {}))
         # An earlier release stored no machine IDs, but each fault has the ID of its boot.
-        boots = {fault.epoch.partition("/")[0] for record in slots.values() for fault in record.faults}
-        if was_written_here(document, node, machine) or not boots.isdisjoint(machine):
+        boot_ids = {fault.epoch.partition("/")[0] for health in slots.values() for fault in health.faults}
+        if was_written_here(document, node, machine_ids) or not boot_ids.isdisjoint(machine_ids):
             return StoredHealth(slots, unconfirmed)
-        return StoredHealth(
-            {}, unconfirmed | {slot: record for slot, record in slots.items() if record.gpu_id}
-        )
-    except (versioned_json.UnreadableFileError, ValueError) as error:
-        log.warning(
-            "%s cannot be used: %s; it is kept as %s", path, error, versioned_json.set_aside(path).name
-        )
+        identified = {address: health for address, health in slots.items() if health.gpu_id}
+        return StoredHealth({}, unconfirmed | identified)
+    except (UnreadableFileError, ValueError) as error:
+        kept = versioned_json.set_aside(path)
+        log.warning("%s cannot be used: %s; it is kept as %s", path, error, kept.name)
         return None
 
 
-def _document(node: str, machine: Collection[str], contents: StoredHealth) -> dict[str, object]:
-    unconfirmed = {"unconfirmed": _stored(contents.unconfirmed)} if contents.unconfirmed else {}
-    return {**origin_fields(node, machine), "slots": _stored(contents.slots), **unconfirmed}
+def _encode_slots(slots: Mapping[str, GpuHealth]) -> dict[str, object]:
+    return {address: _encode_health(health) for address, health in slots.items()}
 
 
-def _stored(records: Mapping[str, GpuHealth]) -> dict[str, object]:
-    return {
-        slot: {
-            "card": record.gpu_id,
-            "faults": [
-                {key: value for key, value in vars(fault).items() if value or key != "device"}
-                for fault in record.faults
-            ],
-            "accepted": record.accepted,
-            "awaitsRecovery": record.awaits_recovery,
-            "wasLost": record.was_lost,
-            "linkErrorsAt": record.link_errors_at,
-            "xids": record.xids,
-            "clearedAt": record.cleared_at,
-            **({"vendor": record.vendor} if record.vendor else {}),
-        }
-        for slot, record in records.items()
+def _encode_health(health: GpuHealth) -> dict[str, object]:
+    fields: dict[str, object] = {
+        "card": health.gpu_id,
+        "faults": list(map(_encode_fault, health.faults)),
+        "accepted": health.accepted,
+        "awaitsRecovery": health.awaits_recovery,
+        "wasLost": health.was_lost,
+        "linkErrorsAt": health.link_errors_at,
+        "xids": health.xids,
+        "clearedAt": health.cleared_at,
     }
+    if health.vendor:
+        fields["vendor"] = health.vendor
+    return fields
 
 
-def _records(slots: object) -> dict[str, GpuHealth]:
-    return {slot: _record(typed(fields, dict)) for slot, fields in typed(slots, dict).items()}
+def _encode_fault(fault: HealthFault) -> dict[str, object]:
+    fields = asdict(fault)
+    if not fault.device:
+        del fields["device"]
+    return fields
 
 
-def _record(own: dict[str, object]) -> GpuHealth:
+def _decode_slots(slots: object) -> dict[str, GpuHealth]:
+    return {address: _decode_health(typed(fields, dict)) for address, fields in typed(slots, dict).items()}
+
+
+def _decode_health(fields: dict[str, object]) -> GpuHealth:
     return GpuHealth(
-        gpu_id=optional(own.get("card"), str),
-        faults=tuple(_fault(typed(fault, dict)) for fault in typed(own.get("faults", []), list)),
-        accepted={kind: _number(level) for kind, level in typed(own.get("accepted", {}), dict).items()},
-        awaits_recovery=typed(own.get("awaitsRecovery", False), bool),
-        was_lost=typed(own.get("wasLost", False), bool),
-        link_errors_at=_number(own.get("linkErrorsAt", 0)),
-        xids={int(xid): typed(count, int) for xid, count in typed(own.get("xids", {}), dict).items()},
-        cleared_at=_number(own.get("clearedAt", 0)),
-        vendor=optional(own.get("vendor"), str),
+        gpu_id=optional(fields.get("card"), str),
+        faults=tuple(_decode_fault(typed(fault, dict)) for fault in typed(fields.get("faults", []), list)),
+        accepted={kind: _number(level) for kind, level in typed(fields.get("accepted", {}), dict).items()},
+        awaits_recovery=typed(fields.get("awaitsRecovery", False), bool),
+        was_lost=typed(fields.get("wasLost", False), bool),
+        link_errors_at=_number(fields.get("linkErrorsAt", 0)),
+        xids={int(xid): typed(count, int) for xid, count in typed(fields.get("xids", {}), dict).items()},
+        cleared_at=_number(fields.get("clearedAt", 0)),
+        vendor=optional(fields.get("vendor"), str),
     )
 
 
-def _fault(fault: dict[str, object]) -> HealthFault:
-    id_, kind, message, epoch = (typed(fault.get(key), str) for key in ("id", "kind", "message", "epoch"))
-    since = min(_number(fault.get("since")), _LAST_TIME)
-    xid, device = optional(fault.get("xid"), int), optional(fault.get("device"), str)
-    return HealthFault(id_, FaultKind(kind), message, since, epoch, xid, device)
+def _decode_fault(fields: dict[str, object]) -> HealthFault:
+    return HealthFault(
+        id=typed(fields.get("id"), str),
+        kind=FaultKind(typed(fields.get("kind"), str)),
+        message=typed(fields.get("message"), str),
+        since=min(_number(fields.get("since")), _MAX_TIME),
+        epoch=typed(fields.get("epoch"), str),
+        xid=optional(fields.get("xid"), int),
+        device=optional(fields.get("device"), str),
+    )
 
 
 def _number(value: object) -> float:
     if not (isinstance(value, int | float) and 0 <= value < 2**64):
-        raise versioned_json.UnreadableFileError(f"it has {value!r:.40} where a number belongs")
+        raise UnreadableFileError(f"it has {value!r:.40} where a number belongs")
     return value

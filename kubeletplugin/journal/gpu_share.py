@@ -1,4 +1,4 @@
-"""How much of a card a pod has."""
+"""Works out what fraction of a GPU a pod has, for its GPU-hours."""
 
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.partitioning import Partition
@@ -11,65 +11,77 @@ from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.profile import VendorProfile
 
 
-def claims_of(state: NodeState, use: PodDevice) -> list[str]:
-    """Their names."""
-    listed = state.usage.containers if state.usage else ()
-    return sorted({claim for own, _, claim in listed if own == use and claim})
+def claim_names(state: NodeState, pod_device: PodDevice) -> list[str]:
+    """Return the names of the claims through which the pod has the device."""
+    containers = state.usage.containers if state.usage else ()
+    return sorted({claim for device, _, claim in containers if device == pod_device and claim})
 
 
 def share_of_gpu(
-    state: NodeState, dialect: VendorProfile, use: PodDevice, gpu: Gpu, card: Gpu, shape: DesiredLayout | None
+    state: NodeState,
+    profile: VendorProfile,
+    pod_device: PodDevice,
+    gpu: Gpu,
+    whole_gpu: Gpu,
+    layout: DesiredLayout | None,
 ) -> float | Fallback | None:
-    """`gpu` is the card, or one of its virtual functions. None while that cannot be told.
+    """Return the pod's fraction of `whole_gpu`, or None while that is unknown.
 
-    The device that the pod was given decides, since a layout may have changed under the pod.
+    `gpu` is `whole_gpu` or one of its virtual functions. The device that the pod was given decides, because
+    the layout may have changed since the pod started.
     """
-    if state.layouts is None or not card.responsive:
+    if state.layouts is None or not whole_gpu.responsive:
         return None
-    parts, partition = card.partitioning, partition_of(card, use.device)
+    partitioning = whole_gpu.partitioning
+    partition = partition_of(whole_gpu, pod_device.device)
     size = 1.0
-    if partition and parts and parts.total_slices:
-        size = (partition.slices_used or partition.profile.slices) / parts.total_slices
-    elif gpu.parent and parts and parts.functions:
-        size = 1 / len(parts.functions)
-    device = variants.as_device(card, partition) if partition else gpu
+    if partition and partitioning and partitioning.total_slices:
+        size = (partition.slices_used or partition.profile.slices) / partitioning.total_slices
+    elif gpu.parent and partitioning and partitioning.functions:
+        size = 1 / len(partitioning.functions)
 
-    def is_the_pods(form: Gpu) -> bool:
-        plugin_device = dialect.plugin_device(form)
-        return use.device in (dialect.device_name(form), plugin_device and plugin_device[1])
-
-    held = _held_devices(state, use)
-    if consumed := sum(held_device.portion or 0 for held_device in held):
+    prepared = _prepared_devices(state, pod_device)
+    consumed = sum(device.portion or 0 for device in prepared)
+    if consumed:
         return round(size * consumed, 6)
-    if not is_the_pods(device):
-        if any(map(is_the_pods, replicas := variants.shared_devices(device, shape))):
+
+    def is_pod_device(variant: Gpu) -> bool:
+        plugin_device = profile.plugin_device(variant)
+        return pod_device.device in (profile.device_name(variant), plugin_device and plugin_device[1])
+
+    unshared = variants.as_device(whole_gpu, partition) if partition else gpu
+    if not is_pod_device(unshared):
+        replicas = variants.shared_devices(unshared, layout)
+        if any(map(is_pod_device, replicas)):
             return round(size / len(replicas), 6)
-        # It may be a share of a layout that has gone, and then keeps the size that it had.
+        # The device may be a replica of a layout that has gone, and then keeps the size that it had.
         return Fallback(round(size, 6))
-    # Under DRA a part of a device's capacity has the name of the whole, and only the claim tells which it is.
-    if use.resource == dialect.driver and not held and shape and shape.sharing:
+    # Under DRA, a part of a device's capacity has the whole device's name. Only the claim has the amount.
+    if pod_device.resource == profile.driver and not prepared and layout and layout.sharing:
         return None
     return round(size, 6)
 
 
-def _held_devices(state: NodeState, use: PodDevice) -> list[PreparedDevice]:
-    namespace, _, pod = use.pod.partition("/")
-    claims = claims_of(state, use)
-    return [
-        device
-        for hold in state.claims
-        if hold.namespace == namespace and (hold.name in claims if claims else pod in hold.pods)
-        for device in hold.devices
-        if device.name == use.device
-    ]
+def partition_of(gpu: Gpu, device: str) -> Partition | None:
+    """Return the partition that a DRA device's name or a device plugin's ID means. It need not exist yet."""
+    placement = names.mig_placement(device)
+    if not placement:
+        return next((part for part in gpu.partitions if part.uuid and part.uuid in device), None)
+    for partition in gpu.partitions:
+        if partition.key == placement.key:
+            return partition
+    for partition_profile in gpu.partitioning.profiles if gpu.partitioning else ():
+        if partition_profile.id == placement.profile_id:
+            return Partition(partition_profile, placement.first_slice)
+    return None
 
 
-def partition_of(card: Gpu, device: str) -> Partition | None:
-    place, profiles = names.mig_placement(device), card.partitioning.profiles if card.partitioning else ()
-    known = [p for p in card.partitions if (p.key == place.key if place else p.uuid and p.uuid in device)]
-    unmade = [
-        Partition(profile, place.first_slice)
-        for profile in profiles
-        if place and profile.id == place.profile_id
-    ]
-    return next(iter(known + unmade), None)
+def _prepared_devices(state: NodeState, pod_device: PodDevice) -> list[PreparedDevice]:
+    namespace, _, pod = pod_device.pod.partition("/")
+    listed_claims = claim_names(state, pod_device)
+    devices = []
+    for claim in state.claims:
+        is_pods_claim = claim.name in listed_claims if listed_claims else pod in claim.pods
+        if claim.namespace == namespace and is_pods_claim:
+            devices += [device for device in claim.devices if device.name == pod_device.device]
+    return devices

@@ -1,30 +1,24 @@
-"""Writes what is true of the node into its journal."""
+"""Keeps the journal in step with the node's state, and answers the controller's reads of it."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
-from gpuyard.api.maintenance import agent_maintenance_mode
-from gpuyard.api.physicalgpu.names import BindingMode
-from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.domain.health import DriverEvent
-from gpuyard.domain.journal import APPLICATION_XID, MAX_TIME, NO_USABLE_DRIVER, UNKNOWN_MACHINE, EntryKind
-from gpuyard.domain.pci import pci_id
-from gpuyard.domain.physicalgpu_status import binding_mode
+from gpuyard.domain.journal import APPLICATION_XID, MAX_TIME, EntryKind
 from gpuyard.domain.telemetry import Sample
 from gpuyard.kube.control_loop import STARTING, ControlLoop
-from gpuyard.kubeletplugin.allocatable.variants import desired_layouts
 from gpuyard.kubeletplugin.allocations import PodInfo
 from gpuyard.kubeletplugin.journal.application_faults import ApplicationFaults
 from gpuyard.kubeletplugin.journal.clock import ClockCorrection, JournalClock
-from gpuyard.kubeletplugin.journal.gpu_share import claims_of, partition_of, share_of_gpu
-from gpuyard.kubeletplugin.journal.store import JournalStore, OpenEntries
+from gpuyard.kubeletplugin.journal.entries import gpu_fields, open_entries, was_identified_by_driver
+from gpuyard.kubeletplugin.journal.gpu_share import partition_of
+from gpuyard.kubeletplugin.journal.store import JournalStore
 from gpuyard.kubeletplugin.journal.utilization import UtilizationTracker
 from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
 from gpuyard.kubeletplugin.state import NodeState, StateStore
@@ -33,258 +27,210 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# After a crash, the gap begins at the last of these.
+# The journal notes this often that the agent is alive. After a crash, the gap begins at the last note.
 _HEARTBEAT_SECONDS = 30
+# One agent may hand over to the next for this long without leaving a gap.
 _HANDOVER_SECONDS = 1
-_UNASKED = (UnavailableReason.NO_DRIVER, UnavailableReason.DRIVER_UNUSABLE)
-# These are no fault of the card, yet its time is not free either.
-_WITHHELD_FOR = {
-    UnavailableReason.DRIVER_HUNG: "the driver hangs",
-    UnavailableReason.FABRIC_NOT_READY: "its fabric is not up",
-}
-_NOT_FAULTS = (UnavailableReason.PARTITIONED, UnavailableReason.RELEASED, *_WITHHELD_FOR)
 
 
 class JournalRecorder:
     def __init__(
         self,
         journal: JournalStore,
-        node: StateStore,
-        kubelet: ControlLoop,
+        store: StateStore,
+        kubelet_loop: ControlLoop,
         attribution: GpuAttribution,
         source: str,
-        tally: UtilizationTracker,
+        utilization: UtilizationTracker,
     ) -> None:
-        self._tally = tally
-        self._source = source
+        """`kubelet_loop` lists the pods' devices. `source` names this agent in exported records."""
         self._journal = journal
-        self._node = node
-        self._kubelet = kubelet
+        self._store = store
+        self._kubelet_loop = kubelet_loop
         self._attribution = attribution
-        self._resumed, self._run = 0.0, 0
-        self._confirmed: set[str] = set()
-        """The slots whose card has shown itself since then. Another may have been swapped meanwhile."""
-        self._thread = ThreadPoolExecutor(1, "journal")
+        self._source = source
+        self._utilization = utilization
+        self._previous_run_ended = 0.0
+        self._run = 0
+        self._identified_slots: set[str] = set()
+        """The slots whose GPU a driver has identified in this run. Any other may have had its GPU swapped."""
+        self._journal_thread = ThreadPoolExecutor(1, "journal")
         self._changed = asyncio.Event()
         self._closed = False
         self._samples: Mapping[str, Sample] = {}
         self._application_faults = ApplicationFaults()
         self._clock = JournalClock()
-        self._correction: ClockCorrection | None = None
-        self._unwatched: dict[EntryKind, float] | None = None
-        """Since when, for each kind. What ended meanwhile was last known to be true then."""
-        self.loop = ControlLoop(
-            "journal", self._record, _HEARTBEAT_SECONDS, longest_wait=kubelet.longest_wait
-        )
-        node.subscribe(self.loop.trigger)
+        self._pending_correction: ClockCorrection | None = None
+        self._unobserved_since: dict[EntryKind, float] | None = None
+        """For each kind that is not being observed, since when. It is None until recording has resumed.
 
-    async def read(self, id_: str, after: int, wait: float, reference: float | None = None) -> Json:
-        """If there is nothing new, it waits that long for something. `reference` is the reader's time."""
-        if reference and 0 < reference < MAX_TIME and self._unwatched is not None:
-            self._correction = self._clock.correction(reference)
-            if self._correction:
+        An entry that turns out to have ended in the meantime was last known to be true at that time.
+        """
+        self.loop = ControlLoop(
+            "journal", self._reconcile, _HEARTBEAT_SECONDS, longest_wait=kubelet_loop.longest_wait
+        )
+        store.subscribe(self.loop.trigger)
+
+    async def read(
+        self, journal_id: str, after: int, wait: float, controller_time: float | None = None
+    ) -> Json:
+        """Return the page after a cursor. If it would be empty, wait up to `wait` seconds for a change."""
+        if controller_time and 0 < controller_time < MAX_TIME and self._unobserved_since is not None:
+            self._pending_correction = self._clock.correction(controller_time)
+            if self._pending_correction:
                 await self.loop.run_and_wait()
         changed = self._changed
-        page = await self._call(self._journal.read, id_, after, self._clock.now())
+        page = await self._in_thread(self._journal.read, journal_id, after, self._clock.now())
         if not (page["spans"] or page["restarted"] or self._closed):
-            with suppress(TimeoutError):  # Only the agent that leads hears of changes.
-                async with asyncio.timeout(wait if self._node.state.is_leader else min(wait, 1)):
+            # Only the leading agent writes the journal, so another would never be told of a change.
+            seconds = wait if self._store.state.is_leader else min(wait, 1)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
                     await changed.wait()
-            page = await self._call(self._journal.read, id_, after, self._clock.now())
+            page = await self._in_thread(self._journal.read, journal_id, after, self._clock.now())
         return page | {"now": self._clock.now() if self._clock.setting.confirmed else None}
 
-    def record_application_fault(self, incident: DriverEvent) -> None:
-        """The driver does not say whose program it was."""
-        state = self._node.state
-        about = {"fault": APPLICATION_XID, "xid": incident.xid, "message": incident.message}
-        uses = [use for use, gpu in self._attribution.gpus_in_use(state) if gpu.address == incident.address]
-        for gpu in (gpu for gpu in state.whole_gpus if gpu.address == incident.address and state.is_leader):
-            if struck := incident.device and partition_of(gpu, incident.device):
-                uses = [use for use in uses if (partition_of(gpu, use.device) or struck).key == struck.key]
-            pods = {use.pod: state.pods.get(use.pod, PodInfo()).uid for use in uses}
-            fault = _card(state, gpu) | about | {"device": incident.device}
-            self._application_faults.add(fault, pods, self._clock.now())
+    def record_application_fault(self, event: DriverEvent) -> None:
+        """Record the Xid against every pod on its GPU or partition, since the driver names no process."""
+        state = self._store.state
+        gpu = next((gpu for gpu in state.whole_gpus if gpu.address == event.address), None)
+        if not (gpu and state.is_leader):
+            return
+        faulty_partition = partition_of(gpu, event.device) if event.device else None
+        pod_uids = {}
+        for pod_device, used_gpu in self._attribution.gpus_in_use(state):
+            if used_gpu.address != event.address:
+                continue
+            partition = partition_of(gpu, pod_device.device)
+            if faulty_partition and partition and partition.key != faulty_partition.key:
+                continue
+            pod_uids[pod_device.pod] = state.pods.get(pod_device.pod, PodInfo()).uid
+        details = {
+            "fault": APPLICATION_XID,
+            "xid": event.xid,
+            "message": event.message,
+            "device": event.device,
+        }
+        self._application_faults.add(gpu_fields(state, gpu) | details, pod_uids, self._clock.now())
         self.loop.trigger()
 
     def record_samples(self, samples: Mapping[str, Sample]) -> None:
-        """After each check of the GPUs."""
-        state, now = self._node.state, self._clock.now()
+        """Count one health check's samples, which are by PCI address, towards the pods' busy time."""
+        state = self._store.state
         if not (state.is_leader and any(state.gpus.values())):
             return
-        holders = {(gpu.parent or gpu.address, use.pod) for use, gpu in self._attribution.gpus_in_use(state)}
-        if self._tally.add_samples(holders, samples, now):
+        consumers = {
+            (gpu.parent or gpu.address, pod_device.pod)
+            for pod_device, gpu in self._attribution.gpus_in_use(state)
+        }
+        if self._utilization.add_samples(consumers, samples, self._clock.now()):
             self.loop.trigger()
         self._samples = samples
 
     async def close(self) -> None:
-        if self._unwatched is not None:
+        if self._unobserved_since is not None:
             with suppress(GpuyardError, OSError):
                 await self._flush()
         self._closed = True
         self._changed.set()
 
-    async def _record(self) -> None:
-        if not self._node.state.is_leader:
+    async def _reconcile(self) -> None:
+        if not self._store.state.is_leader:
             return
-        if self._kubelet.problem == STARTING:
-            await self._kubelet.run_and_wait()
+        if self._kubelet_loop.problem == STARTING:
+            await self._kubelet_loop.run_and_wait()
         try:
             await self._write()
         except (GpuyardError, OSError):
-            self._unwatched = None
+            self._unobserved_since = None  # The next attempt resumes, perhaps with a new file.
             raise
 
     async def _write(self) -> None:
-        if self._unwatched is None:
-            before = self._clock.setting.offset
-            await self._call(self._journal.start_clock, self._clock)
-            if abs(moved := self._clock.setting.offset - before) > _HANDOVER_SECONDS:
-                self._application_faults.correct_times(lambda moment: moment + moved)
-                self._tally.restart()
-            now, self._correction = self._clock.now(), None
-            self._resumed, self._run = await self._call(self._journal.resume, now, _HANDOVER_SECONDS)
-            self._unwatched, self._confirmed = dict.fromkeys(EntryKind, self._resumed), set()
-            self._announce()
-        if correction := self._correction:
+        if self._unobserved_since is None:
+            self._unobserved_since = await self._resume()
+        correction = self._pending_correction
+        if correction:
             await self._correct_clock(correction)
-            self._unwatched = {kind: correction.corrected(at) for kind, at in self._unwatched.items()}
-        state, now, unwatched = self._node.state, self._clock.now(), self._unwatched
+            self._unobserved_since = {
+                kind: correction.corrected(since) for kind, since in self._unobserved_since.items()
+            }
+        state = self._store.state
+        now = self._clock.now()
+        unobserved_since = self._unobserved_since
 
-        def end(kind: EntryKind, key: str) -> float:
-            doubted = kind is EntryKind.PLACEMENT and key not in self._confirmed
-            return self._resumed if doubted else unwatched.get(kind, now)
+        def end_time(kind: EntryKind, key: str) -> float:
+            if kind is EntryKind.PLACEMENT and key not in self._identified_slots:
+                return self._previous_run_ended
+            return unobserved_since.get(kind, now)
 
         wanted = open_entries(state, self._attribution, self._source, self._run)
-        if await self._call(self._journal.record, wanted, now, end):
-            self._announce()
-        if faults := self._application_faults.unwritten():
-            await self._call(self._journal.upsert_ended, faults, now)
-            self._application_faults.mark_written(faults)
-            self._announce()
-        for gpu in state.whole_gpus:
-            if gpu.responsive and (sample := self._samples.get(gpu.address)) and sample.values:
-                versions = {"firmware": dict(gpu.firmware), "driver": gpu.driver_version}
-                self._tally.note_error_counts(_card(state, gpu) | versions, sample, now)
-        if revisions := self._tally.take_entries():
-            await self._call(self._journal.upsert_ended, revisions, now)
-            self._announce()
-        self._unwatched = {kind: unwatched.get(kind, now) for kind in EntryKind if kind not in wanted}
+        if await self._in_thread(self._journal.record, wanted, now, end_time):
+            self._notify_readers()
+        await self._write_ended_entries(state, now)
+        self._unobserved_since = {
+            kind: unobserved_since.get(kind, now) for kind in EntryKind if kind not in wanted
+        }
         if EntryKind.PLACEMENT in wanted:
-            self._confirmed |= {gpu.address for gpu in state.whole_gpus if _asked(gpu)}
+            self._identified_slots |= {
+                gpu.address for gpu in state.whole_gpus if was_identified_by_driver(gpu)
+            }
+
+    async def _resume(self) -> dict[EntryKind, float]:
+        """Take up the journal where it was last written, and return since when each kind is unobserved."""
+        offset_before = self._clock.setting.offset
+        await self._in_thread(self._journal.start_clock, self._clock)
+        clock_change = self._clock.setting.offset - offset_before
+        if abs(clock_change) > _HANDOVER_SECONDS:
+            self._application_faults.correct_times(lambda moment: moment + clock_change)
+            self._utilization.restart()
+        self._pending_correction = None
+        self._previous_run_ended, self._run = await self._in_thread(
+            self._journal.resume, self._clock.now(), _HANDOVER_SECONDS
+        )
+        self._identified_slots = set()
+        self._notify_readers()
+        return dict.fromkeys(EntryKind, self._previous_run_ended)
+
+    async def _write_ended_entries(self, state: NodeState, now: float) -> None:
+        """Write the applications' faults, the pods' busy time and the GPUs' error counts."""
+        faults = self._application_faults.unwritten()
+        if faults:
+            await self._in_thread(self._journal.upsert_ended, faults, now)
+            self._application_faults.mark_written(faults)
+            self._notify_readers()
+        for gpu in state.whole_gpus:
+            sample = self._samples.get(gpu.address)
+            if gpu.responsive and sample and sample.values:
+                versions = {"firmware": dict(gpu.firmware), "driver": gpu.driver_version}
+                self._utilization.note_error_counts(gpu_fields(state, gpu) | versions, sample, now)
+        entries = self._utilization.take_entries()
+        if entries:
+            await self._in_thread(self._journal.upsert_ended, entries, now)
+            self._notify_readers()
 
     async def _flush(self) -> None:
-        self._tally.flush(now := self._clock.now())
-        revisions = [*self._tally.take_entries(), *self._application_faults.unwritten()]
-        await self._call(self._journal.upsert_ended, revisions, now)
-        await self._call(self._journal.record, {}, now)
+        now = self._clock.now()
+        self._utilization.flush(now)
+        entries = [*self._utilization.take_entries(), *self._application_faults.unwritten()]
+        await self._in_thread(self._journal.upsert_ended, entries, now)
+        await self._in_thread(self._journal.record, {}, now)
 
     async def _correct_clock(self, correction: ClockCorrection) -> None:
         if correction.seconds:
             await self._flush()
-        await self._call(self._journal.correct_clock, correction, self._clock.now())
-        self._clock.setting, self._correction = correction.setting, None
+        await self._in_thread(self._journal.correct_clock, correction, self._clock.now())
+        self._clock.setting = correction.setting
+        self._pending_correction = None
         if correction.seconds:
             log.warning("the journal's clock was corrected", extra={"seconds": round(correction.seconds)})
-            self._resumed = correction.corrected(self._resumed)
+            self._previous_run_ended = correction.corrected(self._previous_run_ended)
             self._application_faults.correct_times(correction.corrected)
-            self._tally.restart()
-            self._announce()
+            self._utilization.restart()
+            self._notify_readers()
 
-    def _announce(self) -> None:
-        changed, self._changed = self._changed, asyncio.Event()
-        changed.set()
+    def _notify_readers(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
-    async def _call(self, method: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, method, *arguments)
-
-
-def _card(state: NodeState, gpu: Gpu) -> Json:
-    identity = {"uuid": gpu.uuid, "serial": gpu.serial, "chassis": gpu.chassis_serial}
-    kind = {"model": gpu.product_name, "deviceID": pci_id(gpu.pci.device_id)}
-    return {"slot": gpu.address, "machine": state.machine, **identity, **kind}
-
-
-def _asked(gpu: Gpu) -> bool:
-    return not (gpu.problem and gpu.problem.kind in _UNASKED)
-
-
-def _lacks_driver(state: NodeState, gpu: Gpu) -> bool:
-    """An unusable driver counts against a card only while that driver serves another."""
-    if not gpu.problem or _asked(gpu) or binding_mode(gpu) is BindingMode.PASSTHROUGH:
-        return False
-    serves_another = any(card.responsive for card in state.whole_gpus if card.vendor == gpu.vendor)
-    return gpu.problem.kind is UnavailableReason.NO_DRIVER or not serves_another
-
-
-def open_entries(
-    state: NodeState, attribution: GpuAttribution, source: str, run: int
-) -> dict[EntryKind, OpenEntries]:
-    """A kind that cannot be told now is absent."""
-    blind = {} if state.usage else {"kubelet": {"reason": "the kubelet did not list its pods"}}
-    wanted: dict[EntryKind, OpenEntries] = {EntryKind.GAP: blind}
-    if not state.scanned:
-        return wanted
-
-    card = partial(_card, state)
-    present = [gpu for gpu in state.whole_gpus if gpu.on_bus]
-    # A placement begins anew after a gap, in which the card may have been to another node and back.
-    wanted[EntryKind.PLACEMENT] = {
-        gpu.address: card(gpu) | {"run": run if _asked(gpu) else None} for gpu in present
-    }
-    wanted[EntryKind.FAULT] = {
-        gpu.address: card(gpu) | {"fault": gpu.problem.kind.value, "message": gpu.problem.message}
-        for gpu in state.whole_gpus
-        if gpu.problem and gpu.problem.kind not in _NOT_FAULTS and not _lacks_driver(state, gpu)
-        if binding_mode(gpu) is not BindingMode.PASSTHROUGH
-    } | {
-        f"{gpu.address} {fault.id}": card(gpu)
-        | {"fault": fault.kind.value, "xid": fault.xid, "device": fault.device, "message": fault.message}
-        for gpu in state.whole_gpus
-        for fault in state.faults_of(gpu)
-    }
-    if state.cordons is not None:
-        wanted[EntryKind.CORDON] = {
-            gpu.address: card(gpu) | {"reason": reason}
-            for gpu in state.whole_gpus
-            if (reason := _withheld(state, gpu))
-        }
-    if state.usage:
-        wanted[EntryKind.HOLD] = dict(_holds(state, attribution))
-    if state.uid:
-        serials = sorted({(gpu.chassis_serial or "", gpu.serial) for gpu in present if gpu.serial})
-        census = {
-            "machine": state.machine or UNKNOWN_MACHINE,
-            "source": source,
-            "serials": list(map(list, serials)),
-        }
-        wanted[EntryKind.CENSUS] = {"": census} if serials else {}
-    return wanted
-
-
-def _withheld(state: NodeState, gpu: Gpu) -> str | None:
-    reasons = [cordon.reason for cordon in state.cordons_on(gpu)]
-    if gpu.problem and gpu.problem.kind in _WITHHELD_FOR:
-        reasons.append(_WITHHELD_FOR[gpu.problem.kind])
-    if agent_maintenance_mode(state.labels, gpu.vendor):
-        reasons.append("maintenance")
-    return next(iter(reasons), NO_USABLE_DRIVER if _lacks_driver(state, gpu) else None)
-
-
-def _holds(state: NodeState, attribution: GpuAttribution) -> Iterator[tuple[str, Json]]:
-    cards = {gpu.address: gpu for gpu in state.whole_gpus}
-    dialects = {dialect.vendor: dialect for dialect in attribution.dialects}
-    shapes = {
-        at: own for dialect in attribution.dialects for at, own in desired_layouts(state, dialect).items()
-    }
-    for use, gpu in attribution.gpus_in_use(state):
-        pod, card = state.pods.get(use.pod, PodInfo()), cards.get(gpu.parent or "", gpu)
-        holder = {"pod": use.pod, "podUID": pod.uid, "workload": pod.workload}
-        device = {
-            "resource": use.resource,
-            "device": use.device,
-            "claim": min(claims_of(state, use), default=None),
-        }
-        amount = {
-            "portion": share_of_gpu(state, dialects[gpu.vendor], use, gpu, card, shapes.get(card.address))
-        }
-        yield f"{gpu.address} {use.pod} {use.device}", _card(state, card) | holder | device | amount
+    async def _in_thread(self, method: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._journal_thread, method, *arguments)

@@ -1,4 +1,7 @@
-"""Serves what names pods, to those whom Kubernetes RBAC allows to read it."""
+"""Serves the journal, the GPUs' consumers and their live readings to the controller.
+
+All three name pods, so a caller needs a token that may get `physicalgpus/journal`.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
@@ -11,76 +14,108 @@ from aiohttp.typedefs import Handler
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.domain import journal
+from gpuyard.domain.gpu import MIB
+from gpuyard.domain.telemetry import Measure
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware
+from gpuyard.kubeletplugin.health.monitor import HealthMonitor
 from gpuyard.kubeletplugin.journal.recorder import JournalRecorder
+from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
 from gpuyard.kubeletplugin.pods.tracker import PodTracker
+from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.runtime.authorizer import Authorizer, Denial, bearer_token, token_digest
-from gpuyard.runtime.scrape_access import ScrapeAccess
 
 
 class JournalServer:
     def __init__(
         self,
-        node_name: str,
+        store: StateStore,
         client: Client,
         recorder: JournalRecorder,
-        tenants: PodTracker,
+        pod_tracker: PodTracker,
+        attribution: GpuAttribution,
+        monitor: HealthMonitor,
         hardware: Collection[VendorHardware],
-        readings: Callable[[], Json],
     ) -> None:
-        self._read = readings
-        self._hardware = hardware
-        self._authorizer = Authorizer(client, "journal", [journal.audience(node_name)])
-        self.scrapes = ScrapeAccess(client)
-        self._tenants = tenants
+        self._store = store
         self._recorder = recorder
-        self._connections: dict[web.RequestHandler, bytes] = {}
+        self._pod_tracker = pod_tracker
+        self._attribution = attribution
+        self._monitor = monitor
+        self._hardware = hardware
+        self._authorizer = Authorizer(client, "journal", [journal.audience(store.name)])
+        self._authorized_connections: dict[web.RequestHandler, bytes] = {}
+        """For each connection, the digest of the token that was allowed on it."""
 
     def handlers(self) -> dict[str, Handler]:
-        pages = {
+        endpoints = {
             journal.PATH: self._journal,
-            journal.CONSUMERS_PATH: self._holders,
+            journal.CONSUMERS_PATH: self._consumers,
             journal.READINGS_PATH: self._readings,
         }
-        return {path: partial(self._answer, page) for path, page in pages.items()}
+        return {path: partial(self._respond, endpoint) for path, endpoint in endpoints.items()}
 
-    async def _answer(
-        self, page: Callable[[web.Request], Awaitable[Json]], request: web.Request
+    async def _respond(
+        self, endpoint: Callable[[web.Request], Awaitable[Json]], request: web.Request
     ) -> web.Response:
-        if refusal := await self._refusal(request):
-            return web.Response(status=refusal.status, text=refusal.reason)
+        denial = await self._authorize(request)
+        if denial:
+            return web.Response(status=denial.status, text=denial.reason)
         try:
-            return web.json_response(await page(request))
+            return web.json_response(await endpoint(request))
         except (GpuyardError, OSError) as error:
             return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=str(error))
 
-    async def _holders(self, request: web.Request) -> Json:
-        """With `?vendor=`, also the processes that have its GPUs open."""
-        asked = [own for own in self._hardware if own.profile.vendor == request.query.get("vendor")]
-        found = [await asyncio.to_thread(own.processes_using_driver) for own in asked]
-        processes = [f"{name} (PID {pid})" for own in found for pid, name in sorted(own.items())]
-        return await self._tenants.consumers() | {"processes": processes}
-
-    async def _readings(self, _: web.Request) -> Json:
-        return self._read()
+    async def _authorize(self, request: web.Request) -> Denial | None:
+        """As with a Kubernetes watch, a token that was allowed stays allowed on its connection."""
+        self._authorized_connections = {
+            connection: digest
+            for connection, digest in self._authorized_connections.items()
+            if connection.transport
+        }
+        token = bearer_token(request)
+        if token and self._authorized_connections.get(request.protocol) == token_digest(token):
+            return None
+        denial = await self._authorizer.check(token, request.remote)
+        if token and not denial:
+            self._authorized_connections[request.protocol] = token_digest(token)
+        return denial
 
     async def _journal(self, request: web.Request) -> Json:
         try:
-            after, wait = int(request.query.get("after", 0)), int(request.query.get("wait", 0))
-            now = int(request.query.get("now", 0))
+            after = int(request.query.get("after", 0))
+            wait = min(int(request.query.get("wait", 0)), journal.MAX_WAIT_SECONDS)
+            controller_time = int(request.query.get("now", 0))
         except ValueError:
-            raise web.HTTPBadRequest(text="after, wait and now are whole numbers") from None
-        return await self._recorder.read(
-            request.query.get("id", ""), after, min(wait, journal.MAX_WAIT_SECONDS), now or None
-        )
+            raise web.HTTPBadRequest(text="after, wait and now must be whole numbers") from None
+        return await self._recorder.read(request.query.get("id", ""), after, wait, controller_time or None)
 
-    async def _refusal(self, request: web.Request) -> Denial | None:
-        """As with a watch, a token that was good goes on being so on its connection."""
-        digest = token_digest(token) if (token := bearer_token(request)) else None
-        self._connections = {link: known for link, known in self._connections.items() if link.transport}
-        if digest and self._connections.get(request.protocol) == digest:
-            return None
-        if not (refusal := await self._authorizer.check(token, request.remote)) and digest:
-            self._connections[request.protocol] = digest
-        return refusal
+    async def _consumers(self, request: web.Request) -> Json:
+        """List the pods that use GPUs. With `?vendor=`, also list the processes that have its driver open."""
+        processes = []
+        for hardware in self._hardware:
+            if hardware.profile.vendor == request.query.get("vendor"):
+                names_by_pid = await asyncio.to_thread(hardware.processes_using_driver)
+                processes += [f"{name} (PID {pid})" for pid, name in sorted(names_by_pid.items())]
+        return await self._pod_tracker.consumers() | {"processes": processes}
+
+    async def _readings(self, _: web.Request) -> Json:
+        state = self._store.state
+        in_use = self._attribution.gpus_in_use(state)
+        readings = []
+        for gpu in state.whole_gpus:
+            values = self._monitor.recent_sample(gpu.address).values
+            pods = {device.pod for device, used in in_use if gpu.address in (used.address, used.parent)}
+            readings.append(
+                {
+                    "slot": gpu.address,
+                    "model": gpu.product_name,
+                    "memoryBytes": gpu.memory_mib and gpu.memory_mib * MIB,
+                    "pods": sorted(pods),
+                    "busy": values.get(Measure.BUSY),
+                    "memoryUsedBytes": values.get(Measure.MEMORY_USED),
+                    "celsius": values.get(Measure.CORE_TEMPERATURE),
+                    "watts": values.get(Measure.POWER),
+                }
+            )
+        return {"gpus": readings}

@@ -1,7 +1,8 @@
-"""The journal file: a bounded, sequenced record of spans. The methods block.
+"""The journal's SQLite file: a bounded list of entries, each with a start and perhaps an end.
 
-A span that changes gets the next sequence number, so a reader needs only a cursor. One that is still
-open is never trimmed, so a reader that starts afresh learns all that is true now.
+An entry that changes gets the next sequence number, so a reader needs only a cursor. An open entry is
+never trimmed, so a reader that starts afresh learns everything that is true now. The file and the wire
+format call an entry a "span". All methods block.
 """
 
 import json
@@ -18,11 +19,12 @@ from gpuyard.api.json_types import Json
 from gpuyard.domain import journal
 from gpuyard.domain.journal import EntryKind
 from gpuyard.kubeletplugin.journal.clock import ClockCorrection, ClockSetting, JournalClock
-from gpuyard.kubeletplugin.storage import versioned_json
+from gpuyard.kubeletplugin.storage.versioned_json import UnreadableFileError, set_aside
 
 OpenEntries = Mapping[str, Json]
-"""Those of one kind that should be open, by a key that tells them apart."""
-End = Callable[[EntryKind, str], float]
+"""The data of the entries of one kind that should be open, by a key that tells them apart."""
+EndTime = Callable[[EntryKind, str], float]
+"""Returns when the entry with this kind and key ended."""
 
 VERSION = 1
 FILE_NAME = "journal.db"
@@ -36,13 +38,13 @@ _SCHEMA = (
     "CREATE INDEX open_spans ON spans (kind) WHERE ended IS NULL",
     f"PRAGMA user_version = {VERSION}",
 )
-# Release 0.1.0 has no such table and ignores it, so the format's version is the same.
+# Release 0.1.0 has no such table and ignores it, so the format's version is unchanged.
 _CLOCK_SCHEMA = "CREATE TABLE IF NOT EXISTS clock (boot TEXT, offset REAL, since REAL, confirmed INTEGER)"
-_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+_CORRUPTION_CODES = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
 
 
 class EndedEntry(NamedTuple):
-    """An ended span, which replaces any other of its kind and key."""
+    """An entry that has ended. Writing it replaces any other of its kind and key."""
 
     kind: EntryKind
     key: str
@@ -52,7 +54,7 @@ class EndedEntry(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """A value of a span's data that is used only if the span has none yet."""
+    """A value in an entry's data that is used only if the entry has none under that name yet."""
 
     value: object
 
@@ -64,35 +66,47 @@ class JournalStore:
         self._limit = limit
 
     def resume(self, now: float, tolerance: float) -> tuple[float, int]:
-        """When recording last went on, and this run's number. A longer pause than `tolerance` is a gap."""
+        """Return when the journal was last written, and the number of this run of recording.
+
+        A pause longer than `tolerance` is recorded as a gap, and starts a new run.
+        """
         with self._transaction(now) as db:
-            alive = min(float(_about(db)["alive"]), now)
-            if now - alive > tolerance:
-                _add(db, EntryKind.GAP, "", alive, now, {"reason": "the agent was not running"})
+            last_written = min(float(_header(db)["alive"]), now)
+            if now - last_written > tolerance:
+                _insert(db, EntryKind.GAP, "", last_written, now, {"reason": "the agent was not running"})
                 db.execute("UPDATE about SET run = run + 1")
             db.execute("UPDATE about SET alive = ?", (now,))
-            return alive, _about(db)["run"]
+            return last_written, _header(db)["run"]
 
-    def record(self, wanted: Mapping[EntryKind, OpenEntries], now: float, end: End | None = None) -> bool:
-        """Whether anything changed. A span that is over ends now, unless `end` says otherwise."""
+    def record(
+        self, wanted: Mapping[EntryKind, OpenEntries], now: float, end_time: EndTime | None = None
+    ) -> bool:
+        """Make `wanted` the open entries of its kinds, and return whether anything changed.
+
+        An entry that is no longer wanted ends now, unless `end_time` says otherwise.
+        """
         with self._transaction(now) as db:
-            before = _about(db)["last"]
-            for kind, spans in wanted.items():
-                _converge(db, kind, spans, now, end or (lambda _kind, _key: now))
+            sequence_before = _header(db)["last"]
+            for kind, entries in wanted.items():
+                _reconcile_open_entries(db, kind, entries, now, end_time)
             db.execute("UPDATE about SET alive = ?", (now,))
-            if changed := bool(_about(db)["last"] != before):
-                self._trim(db)
-            return changed
+            if _header(db)["last"] == sequence_before:
+                return False
+            self._trim(db)
+            return True
 
     def start_clock(self, clock: JournalClock) -> None:
-        """Set the clock as the last agent had it, or store its first setting of this boot."""
+        """Set the clock as the previous agent had it, or store its first setting of this boot."""
         with self._transaction(clock.now()) as db:
             db.execute(_CLOCK_SCHEMA)
-            about, row = _about(db), db.execute("SELECT * FROM clock").fetchone()
-            stored_setting = row and ClockSetting(
-                row["boot"], row["offset"], row["since"], bool(row["confirmed"])
+            header = _header(db)
+            row = db.execute("SELECT * FROM clock").fetchone()
+            stored = (
+                ClockSetting(row["boot"], row["offset"], row["since"], bool(row["confirmed"]))
+                if row
+                else None
             )
-            clock.resume(stored_setting, about["alive"] if about["last"] else 0)
+            clock.resume(stored, header["alive"] if header["last"] else 0)
             _store_clock(db, clock.setting)
 
     def correct_clock(self, correction: ClockCorrection, now: float) -> None:
@@ -103,109 +117,133 @@ class JournalStore:
             if correction.moves_past:
                 _correct_times(db, correction)
             elif correction.seconds:
-                # No pod is billed for the time that the clock skips. The next record opens its hold again.
-                now, later = correction.setting.since, correction.setting.since + correction.seconds
-                _converge(db, EntryKind.HOLD, {}, now, lambda _kind, _key: now)
-                _add(db, EntryKind.GAP, "", now, later, {"reason": "the node's clock was set forward"})
-                db.execute("UPDATE about SET alive = ?", (later,))
+                # No pod is billed for the time that the clock skips. The next `record` reopens its entry.
+                skip_start = correction.setting.since
+                skip_end = skip_start + correction.seconds
+                _reconcile_open_entries(db, EntryKind.HOLD, {}, skip_start, None)
+                reason = {"reason": "the node's clock was set forward"}
+                _insert(db, EntryKind.GAP, "", skip_start, skip_end, reason)
+                db.execute("UPDATE about SET alive = ?", (skip_end,))
 
-    def upsert_ended(self, revisions: Iterable[EndedEntry], now: float) -> None:
+    def upsert_ended(self, entries: Iterable[EndedEntry], now: float) -> None:
         with self._transaction(now) as db:
-            for own in revisions:
-                data = {key: value for key, value in own.data.items() if value is not None}
-                if row := db.execute("SELECT * FROM spans WHERE kind = ? AND key = ?", own[:2]).fetchone():
-                    _change(db, row, own.ended, data)
+            for entry in entries:
+                data = _without_unknowns(entry.data)
+                query = "SELECT * FROM spans WHERE kind = ? AND key = ?"
+                row = db.execute(query, (entry.kind, entry.key)).fetchone()
+                if row:
+                    _update(db, row, entry.ended, data)
                 else:
-                    _add(db, *own[:4], data)
+                    _insert(db, entry.kind, entry.key, entry.started, entry.ended, data)
             self._trim(db)
 
-    def read(self, id_: str, after: int, now: float) -> Json:
-        """If the cursor means nothing here, or what follows it was trimmed, the answer starts over."""
+    def read(self, journal_id: str, after: int, now: float) -> Json:
+        """Return a page of the entries after a cursor.
+
+        The page starts over if the cursor is another journal's, or if what follows it has been trimmed.
+        """
         with self._transaction(now) as db:
-            about = _about(db)
-            if restarted := id_ != about["id"] or not about["trimmed"] <= after <= about["last"]:
+            header = _header(db)
+            restarted = journal_id != header["id"] or not header["trimmed"] <= after <= header["last"]
+            if restarted:
                 after = 0
+            # Open entries from before the trimmed part all go into one page, so the next cursor is valid.
             rows = db.execute(
                 """SELECT * FROM spans WHERE sequence > ?1 ORDER BY sequence
                 LIMIT ?2 + (SELECT count(*) FROM spans WHERE sequence > ?1 AND sequence <= ?3)""",
-                (after, journal.PAGE_SIZE, about["trimmed"]),
+                (after, journal.PAGE_SIZE, header["trimmed"]),
             ).fetchall()
             return {
                 "version": journal.VERSION,
-                "id": about["id"],
-                "began": about["began"],
-                "completeSince": about["complete_since"],
+                "id": header["id"],
+                "began": header["began"],
+                "completeSince": header["complete_since"],
                 "restarted": restarted,
-                "cursor": max(after, about["trimmed"], *(row["sequence"] for row in rows)),
-                "spans": list(map(_sent, rows)),
+                "cursor": max(after, header["trimmed"], *(row["sequence"] for row in rows)),
+                "spans": list(map(_to_json, rows)),
             }
 
     def _trim(self, db: sqlite3.Connection) -> None:
-        newest = db.execute(
+        """Delete the oldest ended entries beyond the limit."""
+        last_to_delete = db.execute(
             "SELECT sequence FROM spans WHERE ended IS NOT NULL ORDER BY sequence DESC LIMIT 1 OFFSET ?",
             (self._limit,),
         ).fetchone()
-        if newest:
-            old = "FROM spans WHERE ended IS NOT NULL AND sequence <= ?1"
-            since = f"max(complete_since, (SELECT max(ended) {old}))"
-            db.execute(f"UPDATE about SET trimmed = ?1, complete_since = {since}", tuple(newest))
-            db.execute(f"DELETE {old}", tuple(newest))
+        if last_to_delete:
+            old_rows = "FROM spans WHERE ended IS NOT NULL AND sequence <= ?1"
+            since = f"max(complete_since, (SELECT max(ended) {old_rows}))"
+            db.execute(f"UPDATE about SET trimmed = ?1, complete_since = {since}", tuple(last_to_delete))
+            db.execute(f"DELETE {old_rows}", tuple(last_to_delete))
 
     @contextmanager
     def _transaction(self, now: float) -> Iterator[sqlite3.Connection]:
-        """A file that cannot be used is set aside, and the next call begins a new one."""
+        """A corrupt file is kept under another name, and the next call creates a new one."""
         try:
             with closing(self._connect()) as db, db:
                 db.execute("BEGIN IMMEDIATE")
-                self._check(db, now)
+                self._create_or_check_schema(db, now)
                 yield db
-        except (sqlite3.Error, versioned_json.UnreadableFileError, ValueError, TypeError) as error:
-            if not getattr(error, "sqlite_errorname", _DAMAGE[0]).startswith(_DAMAGE):
+        except (sqlite3.Error, UnreadableFileError, ValueError, TypeError) as error:
+            # An error without SQLite's code comes from decoding the file's contents.
+            code = getattr(error, "sqlite_errorname", None)
+            if code and not code.startswith(_CORRUPTION_CODES):
                 raise GpuyardError(f"cannot use {self._path}: {error}") from None
-            kept = versioned_json.set_aside(self._path).name
+            kept = set_aside(self._path).name
             raise GpuyardError(f"{self._path} cannot be used: {error}; it is kept as {kept}") from None
 
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
         if not self._path.exists():
-            self._path.touch(0o600)  # It names every tenant's pods.
+            self._path.touch(0o600)  # The file names the pods of every namespace.
         db = sqlite3.connect(self._path, timeout=10, isolation_level=None)
         db.row_factory = sqlite3.Row
         return db
 
-    def _check(self, db: sqlite3.Connection, now: float) -> None:
-        if not (version := db.execute("PRAGMA user_version").fetchone()[0]):
+    def _create_or_check_schema(self, db: sqlite3.Connection, now: float) -> None:
+        version = db.execute("PRAGMA user_version").fetchone()[0]
+        if not version:
             for statement in _SCHEMA:
                 db.execute(statement)
             db.execute("INSERT INTO about VALUES (?1, ?2, ?3, ?3, 0, 0, ?3, 0)", (_new_id(), self._node, now))
-        elif version != VERSION:
-            raise versioned_json.UnreadableFileError(
+            return
+        if version != VERSION:
+            raise UnreadableFileError(
                 f"its format is version {version}, and this release reads version {VERSION}"
             )
-        elif (node := _about(db)["node"]) != self._node:  # It came with a disk image.
-            raise versioned_json.UnreadableFileError(f"it is that of the node {node}")
+        node = _header(db)["node"]
+        if node != self._node:  # The file came with a disk image.
+            raise UnreadableFileError(f"it is that of the node {node}")
 
 
-def _converge(db: sqlite3.Connection, kind: EntryKind, wanted: OpenEntries, now: float, end: End) -> None:
-    """A span goes on while no known value differs. A value that becomes known is filled in."""
-    missing = {key: {k: v for k, v in data.items() if v is not None} for key, data in wanted.items()}
+def _reconcile_open_entries(
+    db: sqlite3.Connection, kind: EntryKind, wanted: OpenEntries, now: float, end_time: EndTime | None
+) -> None:
+    """An entry stays open while none of its known values changes. A value that becomes known is added."""
+    to_open = {key: _without_unknowns(data) for key, data in wanted.items()}
     for row in db.execute("SELECT * FROM spans WHERE kind = ? AND ended IS NULL", (kind,)).fetchall():
-        before, data = json.loads(row["data"]), missing.get(row["key"])
-        data = data and _resolved(data, before)
-        if data is None or before | data != data | before:
-            _change(db, row, max(end(kind, row["key"]), row["started"]), before)
+        key = row["key"]
+        stored = json.loads(row["data"])
+        data = _resolve_fallbacks(to_open[key], stored) if key in to_open else None
+        if data is None or any(name in stored and stored[name] != value for name, value in data.items()):
+            ended = end_time(kind, key) if end_time else now
+            _update(db, row, max(ended, row["started"]), stored)
             continue
-        del missing[row["key"]]
-        if before | data != before:
-            _change(db, row, None, before | data)
-    for key, data in missing.items():
-        _add(db, kind, key, now, None, _resolved(data, {}))
+        del to_open[key]
+        completed = stored | data
+        if completed != stored:
+            _update(db, row, None, completed)
+    for key, data in to_open.items():
+        _insert(db, kind, key, now, None, _resolve_fallbacks(data, {}))
 
 
-def _resolved(data: Json, before: Json) -> Json:
+def _without_unknowns(data: Json) -> Json:
+    return {name: value for name, value in data.items() if value is not None}
+
+
+def _resolve_fallbacks(data: Json, stored: Json) -> Json:
     return {
-        key: before.get(key, value.value) if isinstance(value, Fallback) else value
-        for key, value in data.items()
+        name: stored.get(name, value.value) if isinstance(value, Fallback) else value
+        for name, value in data.items()
     }
 
 
@@ -215,41 +253,44 @@ def _store_clock(db: sqlite3.Connection, setting: ClockSetting) -> None:
 
 
 def _correct_times(db: sqlite3.Connection, correction: ClockCorrection) -> None:
-    """Each span that moves gets a new sequence number, so that the controller reads it again."""
+    """Each entry that moves gets a new sequence number, so that the controller reads it again."""
     query = "SELECT * FROM spans WHERE coalesce(ended, started) > ? ORDER BY sequence"
     for row in db.execute(query, (correction.setting.since,)).fetchall():
-        started, ended = correction.corrected(row["started"]), row["ended"]
-        values = _next(db), started, ended and correction.corrected(ended), row["sequence"]
-        db.execute("UPDATE spans SET sequence = ?, started = ?, ended = ? WHERE sequence = ?", values)
-    times = [correction.corrected(_about(db)[name]) for name in ("began", "alive", "complete_since")]
+        started = correction.corrected(row["started"])
+        ended = None if row["ended"] is None else correction.corrected(row["ended"])
+        db.execute(
+            "UPDATE spans SET sequence = ?, started = ?, ended = ? WHERE sequence = ?",
+            (_next_sequence(db), started, ended, row["sequence"]),
+        )
+    times = [correction.corrected(_header(db)[name]) for name in ("began", "alive", "complete_since")]
     db.execute("UPDATE about SET began = ?, alive = ?, complete_since = ?", times)
 
 
-def _add(
+def _insert(
     db: sqlite3.Connection, kind: str, key: str, started: float, ended: float | None, data: Json
 ) -> None:
-    values = _next(db), _new_id(), kind, key, started, ended, json.dumps(data)
+    values = (_next_sequence(db), _new_id(), kind, key, started, ended, json.dumps(data))
     db.execute("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?)", values)
 
 
-def _change(db: sqlite3.Connection, row: sqlite3.Row, ended: float | None, data: Json) -> None:
-    values = _next(db), ended, json.dumps(data), row["sequence"]
+def _update(db: sqlite3.Connection, row: sqlite3.Row, ended: float | None, data: Json) -> None:
+    values = (_next_sequence(db), ended, json.dumps(data), row["sequence"])
     db.execute("UPDATE spans SET sequence = ?, ended = ?, data = ? WHERE sequence = ?", values)
 
 
-def _sent(row: sqlite3.Row) -> Json:
+def _to_json(row: sqlite3.Row) -> Json:
     return {key: row[key] for key in ("id", "kind", "started", "ended")} | {"data": json.loads(row["data"])}
 
 
-def _next(db: sqlite3.Connection) -> int:
+def _next_sequence(db: sqlite3.Connection) -> int:
     db.execute("UPDATE about SET last = last + 1")
-    return int(_about(db)["last"])
+    return int(_header(db)["last"])
 
 
-def _about(db: sqlite3.Connection) -> sqlite3.Row:
+def _header(db: sqlite3.Connection) -> sqlite3.Row:
     row: sqlite3.Row | None = db.execute("SELECT * FROM about").fetchone()
     if row is None:
-        raise versioned_json.UnreadableFileError("it has no header")
+        raise UnreadableFileError("it has no header")
     return row
 
 

@@ -1,1 +1,1 @@
-"""The agent's metrics, and their export."""
+"""The agent's Prometheus metrics, and their export over OTLP."""

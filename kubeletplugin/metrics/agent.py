@@ -1,49 +1,35 @@
-"""What the agent reports of its own work."""
+"""`gpuyard_agent_gpus`: how many of the node's GPUs are advertised, and why the others are not."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 
+from prometheus_client.core import GaugeMetricFamily
+
 from gpuyard.api.modes import Mode
 from gpuyard.domain.gpu import UnavailableReason
-from gpuyard.domain.telemetry import Family, Series
 from gpuyard.kubeletplugin.allocatable.devices import mode_switch_blocker, stale_claims_by_gpu, withheld_gpus
-from gpuyard.kubeletplugin.reporting import Reporting
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.profile import VendorProfile
 
-_GPUS = Family("gpuyard_agent_gpus", "gauge", "GPUs on this node.")
-_STANDINGS = ("Offered", "Withheld", "Excluded", "Unhealthy", "Cordoned", *map(str, UnavailableReason))
-
-# Under the names of NVSentinel's metadata collector.
-_FAILURES = Family("metadata_collector_pod_mapper_failures_total", "counter", "Failures to annotate pods.")
-_IN_A_ROW = Family(
-    "metadata_collector_pod_mapper_consecutive_failures", "gauge", "Those since the last success."
-)
-_COLLECTED = Family(
-    "metadata_collector_collection_completed_timestamp_seconds",
-    "gauge",
-    "When the metadata was last collected, or 0.",
-)
-_SMI_FAILURES = Family("metadata_collector_nvidia_smi_failures_total", "counter", "Failed runs.")
+_GPU_STATES = ("Offered", "Withheld", "Excluded", "Unhealthy", "Cordoned", *map(str, UnavailableReason))
 
 
-def series(state: NodeState, dialects: Collection[VendorProfile], inventory: Reporting) -> Iterator[Series]:
-    for dialect in dialects:
-        counts = Counter(_standings(state, dialect))
-        yield from ((_GPUS, {"vendor": dialect.vendor, "state": name}, counts[name]) for name in _STANDINGS)
-    yield _FAILURES, {}, inventory.pod_tracker.failures
-    yield _IN_A_ROW, {}, inventory.pod_tracker.consecutive_failures
-    if (file := inventory.metadata).path:
-        yield _COLLECTED, {}, file.completed
-        yield from ((_SMI_FAILURES, {"command": command}, count) for command, count in file.failures.items())
-
-
-def _standings(state: NodeState, dialect: VendorProfile) -> Iterator[str]:
-    blocked, withheld = (
-        mode_switch_blocker(state, dialect),
-        {*withheld_gpus(state, dialect), *stale_claims_by_gpu(state, dialect)},
+def gpu_counts(state: NodeState, profiles: Collection[VendorProfile]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(
+        "gpuyard_agent_gpus", "The GPUs on this node, by vendor and state.", labels=["vendor", "state"]
     )
-    for gpu in state.gpus.get(dialect.vendor, ()):
+    for profile in profiles:
+        counts = Counter(_gpu_states(state, profile))
+        for gpu_state in _GPU_STATES:
+            family.add_metric([profile.vendor, gpu_state], counts[gpu_state])
+    return family
+
+
+def _gpu_states(state: NodeState, profile: VendorProfile) -> Iterator[str]:
+    """Yield the state of each of the vendor's GPUs."""
+    all_withheld = bool(mode_switch_blocker(state, profile))
+    withheld = {*withheld_gpus(state, profile), *stale_claims_by_gpu(state, profile)}
+    for gpu in state.gpus.get(profile.vendor, ()):
         if gpu.problem:
             yield gpu.problem.kind
         elif state.faults_of(gpu):
@@ -52,5 +38,7 @@ def _standings(state: NodeState, dialect: VendorProfile) -> Iterator[str]:
             yield "Excluded"
         elif state.cordons_on(gpu):
             yield "Cordoned"
+        elif all_withheld or gpu.address in withheld:
+            yield "Withheld"
         else:
-            yield "Withheld" if blocked or gpu.address in withheld else "Offered"
+            yield "Offered"

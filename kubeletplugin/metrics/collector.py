@@ -1,72 +1,103 @@
-"""All of the agent's metrics, from what is in memory. Nothing here waits."""
+"""Collects all of the agent's metrics. It reads only memory, so a scrape never waits for a GPU."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from gpuyard.domain.telemetry import GpuContainer, GpuReport, Series
+from prometheus_client import Metric
+
+from gpuyard.domain.gpu import Gpu, UnavailableReason
+from gpuyard.domain.telemetry import GpuContainer, GpuReport
 from gpuyard.kubeletplugin.allocations import PodInfo
 from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
 from gpuyard.kubeletplugin.health.rules import GpuHealth
-from gpuyard.kubeletplugin.metrics import agent
-from gpuyard.kubeletplugin.metrics import gpu as neutral
-from gpuyard.kubeletplugin.reporting import Reporting
+from gpuyard.kubeletplugin.metrics.agent import gpu_counts
+from gpuyard.kubeletplugin.metrics.gpu import GpuSnapshot, gpu_metrics
+from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
 from gpuyard.kubeletplugin.state import StateStore
-from gpuyard.runtime.metrics import CallMetrics
+from gpuyard.runtime.metrics import CollectFunction
 from gpuyard.vendors.profile import VendorProfile
 
 
 @dataclass(frozen=True)
 class AgentCollector:
     settings: Settings
-    node: StateStore
-    dialects: Collection[VendorProfile]
+    store: StateStore
+    profiles: Collection[VendorProfile]
     monitor: HealthMonitor
-    inventory: Reporting
-    calls: CallMetrics
-    sources: list[Callable[[], Iterable[Series]]] = field(default_factory=list)
+    attribution: GpuAttribution
+    sources: list[CollectFunction] = field(default_factory=list)
+    """The other parts of the agent that have metrics. None of their metrics may name a pod."""
 
-    def series(self, *, name_tenants: bool = True) -> Iterator[Series]:
-        yield from agent.series(self.node.state, self.dialects, self.inventory)
-        yield from self.calls.series()
+    # TRANSITION BEGIN
+    def __post_init__(self) -> None:
+        if not isinstance(self.sources, list):
+            shared = self.attribution.metrics
+            shared.sources.append(self.sources.collect)
+            vars(self).update(vars(shared))
+
+    def series(self, *, name_tenants: bool = True) -> Iterator[Metric]:
+        return self.collect(with_pod_names=name_tenants)
+
+    # TRANSITION END
+    def collect(self, *, with_pod_names: bool = True) -> Iterator[Metric]:
+        yield gpu_counts(self.store.state, self.profiles)
         for source in self.sources:
             yield from source()
-        if self.node.state.is_leader:  # Or an update would count every GPU twice.
-            yield from self._gpus(name_tenants=name_tenants)
+        # Two agents overlap during an update. If both reported, every GPU would count twice.
+        if self.store.state.is_leader:
+            yield from self._collect_gpus(with_pod_names=with_pod_names)
 
-    def _gpus(self, *, name_tenants: bool) -> Iterator[Series]:
-        state, tenants = self.node.state, self._tenants()
-        # Beside another stack, that stack's exporter serves the vendor's names already.
-        vendor_metrics = self.settings.observer_metrics if state.observing else self.settings.vendor_metrics
-        for dialect in self.dialects:
-            for gpu in state.gpus.get(dialect.vendor, ()):
-                sample = self.monitor.recent_sample(gpu.address)
-                answered, record = (
-                    self.monitor.sampled_at.get(gpu.address),
-                    self.monitor.records.get(gpu.address, GpuHealth()),
+    def _collect_gpus(self, *, with_pod_names: bool) -> Iterator[Metric]:
+        state = self.store.state
+        containers = self._containers_by_address()
+        all_snapshots = []
+        for profile in self.profiles:
+            snapshots = [
+                self._snapshot(gpu, containers.get(gpu.address, []), with_pod_names=with_pod_names)
+                for gpu in state.gpus.get(profile.vendor, ())
+            ]
+            all_snapshots += snapshots
+            if snapshots and state.config.serves_vendor_metrics(profile.vendor, observing=state.observing):
+                yield from profile.exporter_metrics([snapshot.report for snapshot in snapshots])
+        yield from gpu_metrics(all_snapshots)
+
+    def _snapshot(self, gpu: Gpu, containers: list[GpuContainer], *, with_pod_names: bool) -> GpuSnapshot:
+        state = self.store.state
+        report = GpuReport(
+            node=state.name,
+            gpu=gpu,
+            sample=self.monitor.recent_sample(gpu.address),
+            faults=state.faults_of(gpu),
+            last_xid=self.monitor.last_xid(gpu.address),
+            # A name that is not in the report can reach no series, whichever vendor's code makes the series.
+            containers=sorted(containers) if with_pod_names else (),
+        )
+        # A GPU that the policy filters out may well have no driver, and must not raise an alert.
+        lacks_driver = gpu.problem is not None and gpu.problem.kind is UnavailableReason.NO_DRIVER
+        reports_health = state.allows(gpu) or not lacks_driver
+        sampled_at = self.monitor.sampled_at.get(gpu.address)
+        return GpuSnapshot(
+            report=report,
+            fault_kinds=list(state.health_problems(gpu)) if reports_health else None,
+            cordoned=bool(state.cordons_on(gpu)),
+            xid_counts=self.monitor.records.get(gpu.address, GpuHealth()).xids,
+            sample_age=time.monotonic() - sampled_at if sampled_at else None,
+            pod_count=len({(container.namespace, container.pod) for container in containers}),
+        )
+
+    def _containers_by_address(self) -> dict[str, list[GpuContainer]]:
+        state = self.store.state
+        listed = state.usage.containers if state.usage else ()
+        containers: dict[str, list[GpuContainer]] = {}
+        for device, gpu in self.attribution.gpus_in_use(state):
+            namespace, _, pod = device.pod.partition("/")
+            uid = state.pods.get(device.pod, PodInfo()).uid or ""
+            names = [(container, claim) for used, container, claim in listed if used == device]
+            # The kubelet does not list every device, and then the container and the claim are unknown.
+            for container, claim in names or [("", "")]:
+                containers.setdefault(gpu.address, []).append(
+                    GpuContainer(namespace, pod, container, uid, device.resource, device.device, claim)
                 )
-                age = answered and time.monotonic() - answered
-                held = sorted(tenants.get(gpu.address, ()))
-                # What is not in the report can reach no series, whichever vendor's code makes it.
-                named, last_xid = held if name_tenants else (), self.monitor.last_xid(gpu.address)
-                report = GpuReport(state.name, gpu, sample, state.faults_of(gpu), last_xid, named)
-                pods = len({(tenant.namespace, tenant.pod) for tenant in held})
-                yield from neutral.series(report, state, record.xids, age, pods)
-                if dialect.vendor in vendor_metrics:
-                    yield from dialect.exporter_metrics(report)
-
-    def _tenants(self) -> dict[str, list[GpuContainer]]:
-        """By PCI address."""
-        state, found = self.node.state, dict[str, list[GpuContainer]]()
-        for use, gpu in self.inventory.attribution.gpus_in_use(state):
-            namespace, _, pod = use.pod.partition("/")
-            uid, listed = (
-                state.pods.get(use.pod, PodInfo()).uid or "",
-                state.usage.containers if state.usage else (),
-            )
-            found.setdefault(gpu.address, []).extend(
-                GpuContainer(namespace, pod, container, uid, use.resource, use.device, claim)
-                for _, container, claim in [entry for entry in listed if entry[0] == use] or [(use, "", "")]
-            )
-        return found
+        return containers

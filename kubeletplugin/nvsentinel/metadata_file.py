@@ -1,4 +1,4 @@
-"""Keeps `gpu_metadata.json` true."""
+"""Keeps `gpu_metadata.json` current. NVSentinel looks up the node's GPUs, NVLinks and NICs in that file."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
@@ -23,46 +24,63 @@ log = logging.getLogger(__name__)
 
 VERSION = "1.0"
 
-# Links train and NICs are renamed with no change to any GPU.
-_RESCANS = 12
-_DRIVER_TIMEOUTS = 30
+# Links come up and NICs are renamed without a change to any GPU, so the file is also refreshed on a timer.
+_RECHECKS_PER_REFRESH = 12
+_DRIVER_TIMEOUTS_PER_REFRESH = 30
+_DEBOUNCE_SECONDS = 0.1
 
 
 class MetadataFile:
-    def __init__(self, settings: Settings, node: StateStore, hardware: Collection[VendorHardware]) -> None:
-        self.completed = 0.0
-        self.failures: Counter[str] = Counter()
+    def __init__(self, settings: Settings, store: StateStore, hardware: Collection[VendorHardware]) -> None:
         self.path = settings.inventory.metadata_path
-        self._node = node
+        """None if the file is not wanted."""
+        self.completed = 0.0
+        """When the metadata was last collected."""
+        self.failures: Counter[str] = Counter()
+        """How often each command of the vendor's tool has failed."""
+        self._store = store
         self._hardware = hardware
-        self._failed: Collection[str] = ()
-        interval = settings.recheck_interval * _RESCANS if self.path else None
-        self.loop = ControlLoop(
-            "metadata file", self._keep, interval, settings.host.driver_timeout * _DRIVER_TIMEOUTS
+        self._failing_commands: Collection[str] = ()
+        interval = settings.recheck_interval * _RECHECKS_PER_REFRESH if self.path else None
+        longest_wait = settings.host.driver_timeout * _DRIVER_TIMEOUTS_PER_REFRESH
+        self.loop = ControlLoop("metadata file", self._reconcile, interval, longest_wait)
+        store.subscribe(
+            partial(self.loop.trigger_after, _DEBOUNCE_SECONDS), lambda state: (state.is_leader, state.gpus)
         )
-        node.subscribe(lambda: self.loop.trigger_after(0.1), lambda state: (state.is_leader, state.gpus))
 
-    async def _keep(self) -> None:
-        """While no driver answers, the file stays as it is: that is when faults are looked up in it."""
-        if not (self.path and self._node.state.is_leader):
+    async def _reconcile(self) -> None:
+        if not (self.path and self._store.state.is_leader):
             return
-        for own in self._hardware:
-            if found := await own.backend.collect_metadata(self._node.state.gpus.get(own.profile.vendor, ())):
-                self.failures.update(found.failed)
-                for command in set(found.failed) - set(self._failed):
-                    log.warning("%s may say less than it could, as `%s` failed", self.path, command)
-                self._failed = found.failed
-                head = {"version": VERSION, "timestamp": timestamp(), "node_name": self._node.name}
-                await asyncio.to_thread(_write, self.path, {**head, **found.fields}, bool(found.failed))
-                self.completed = time.time()
+        for hardware in self._hardware:
+            gpus = self._store.state.gpus.get(hardware.profile.vendor, ())
+            metadata = await hardware.backend.collect_metadata(gpus)
+            if not metadata:
+                continue  # While the driver is down the file stays, since that is when NVSentinel needs it.
+            self.failures.update(metadata.failed)
+            for command in set(metadata.failed) - set(self._failing_commands):
+                log.warning("%s may be incomplete, because `%s` failed", self.path, command)
+            self._failing_commands = metadata.failed
+            document = {
+                "version": VERSION,
+                "timestamp": timestamp(),
+                "node_name": self._store.name,
+                **metadata.fields,
+            }
+            await asyncio.to_thread(_write_if_better, self.path, document, is_partial=bool(metadata.failed))
+            self.completed = time.time()
 
 
-def _write(path: Path, document: Json, degraded: bool) -> None:
+def _write_if_better(path: Path, document: Json, *, is_partial: bool) -> None:
+    """Keep the existing file if only the timestamp would change, or if it says more about the same GPUs."""
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError), path.open("rb") as file:
-        before = json.loads(file.read(MAX_BYTES))
-        if before | {"timestamp": document["timestamp"]} == document:
+        existing = json.loads(file.read(MAX_BYTES))
+        if existing | {"timestamp": document["timestamp"]} == document:
             return
-        if degraded and _is_complete(before) and _hardware(before) == _hardware(document):
+        if (
+            is_partial
+            and _has_topology(existing)
+            and _driver_and_gpus(existing) == _driver_and_gpus(document)
+        ):
             return
     try:
         publish_file(path, json.dumps(document, indent=2).encode() + b"\n")
@@ -71,9 +89,9 @@ def _write(path: Path, document: Json, degraded: bool) -> None:
     log.info("wrote %s", path)
 
 
-def _is_complete(document: Json) -> bool:
+def _has_topology(document: Json) -> bool:
     return "nic_topology" in document or any(gpu["numa_node"] >= 0 for gpu in document["gpus"])
 
 
-def _hardware(document: Json) -> object:
+def _driver_and_gpus(document: Json) -> object:
     return document["driver_version"], [(gpu["uuid"], gpu["pci_address"]) for gpu in document["gpus"]]

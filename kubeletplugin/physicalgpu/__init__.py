@@ -1,1 +1,1 @@
-"""What the agent tells others of its GPUs and their users. No pod waits for any of it."""
+"""Publishes one PhysicalGPU object for each of the node's PCI slots that has a GPU."""

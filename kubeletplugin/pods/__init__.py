@@ -1,0 +1,1 @@
+"""Finds out which pods use which GPUs, and annotates those pods."""

@@ -1,4 +1,4 @@
-"""Which pod has which GPU, from the node's state."""
+"""Matches the devices that pods were given to the node's GPUs."""
 
 import json
 from collections.abc import Collection
@@ -11,57 +11,61 @@ from gpuyard.vendors.profile import VendorProfile
 
 
 def pod_devices(state: NodeState) -> frozenset[PodDevice]:
+    """Return the devices that pods have: those that the kubelet lists, and those of ours that it omits."""
     return state.usage.pod_devices | state.unlisted_devices if state.usage else frozenset()
 
 
 class GpuAttribution:
-    """It remembers, since a device's name may be a minor number, which a failed GPU no longer shows."""
+    """Earlier matches are remembered, because a device may be named by a minor that a failed GPU has lost."""
 
-    def __init__(self, dialects: Collection[VendorProfile]) -> None:
-        self.dialects = dialects
-        self._slots: dict[PodDevice, str] = {}
+    def __init__(self, profiles: Collection[VendorProfile]) -> None:
+        self.profiles = profiles
+        self._last_addresses: dict[PodDevice, str] = {}
 
     def gpus_in_use(self, state: NodeState) -> list[tuple[PodDevice, Gpu]]:
-        """A device whose name could mean several GPUs is left out."""
-        found = []
-        for dialect in self.dialects:
-            own = state.gpus.get(dialect.vendor, ())
-            for use in pod_devices(state):
-                if len(gpus := dialect.gpus_allocated_as(use.resource, use.device, own)) != 1:
-                    gpus = [gpu for gpu in own if gpu.address == self._slots.get(use)]
-                found += [(use, gpu) for gpu in gpus]
+        """Return each pod's device with its GPU. A device whose name could mean several GPUs is left out."""
+        in_use = []
+        for profile in self.profiles:
+            gpus = state.gpus.get(profile.vendor, ())
+            for device in pod_devices(state):
+                matches = profile.gpus_allocated_as(device.resource, device.device, gpus)
+                if len(matches) != 1:
+                    matches = [gpu for gpu in gpus if gpu.address == self._last_addresses.get(device)]
+                in_use += [(device, gpu) for gpu in matches]
         if state.usage:
-            self._slots = {use: gpu.address for use, gpu in found}
-        return found
+            self._last_addresses = {device: gpu.address for device, gpu in in_use}
+        return in_use
 
 
 def devices_annotations(state: NodeState, attribution: GpuAttribution) -> dict[str, str]:
-    """The value of `dgxc.nvidia.com/devices`, by pod."""
-    managed = [d for d in attribution.dialects if d.vendor in state.config.vendors]
-    resources = {
-        name for d in managed for name in (*d.upstream.gpu_resources, *d.upstream.passthrough_resources)
-    }
+    """Return the value of NVSentinel's annotation `dgxc.nvidia.com/devices` for each pod that has a GPU."""
+    managed = [profile for profile in attribution.profiles if profile.vendor in state.config.vendors]
+    drivers = {profile.driver for profile in managed}
+    ids: set[tuple[str, str, str]] = set()
+    for device in pod_devices(state):
+        if any(_is_plugin_resource(profile, device.resource) for profile in managed):
+            ids.add((device.pod, device.resource, device.device))
+    for device, gpu in attribution.gpus_in_use(state):
+        if device.resource in drivers:
+            # A GPU without a UUID goes by the device's name, which has its PCI address.
+            ids.add((device.pod, device.resource, _uuid(device, gpu) or device.device))
+    by_pod: dict[str, dict[str, list[str]]] = {}
+    for pod, resource, device_id in sorted(ids):
+        by_pod.setdefault(pod, {}).setdefault(resource, []).append(device_id)
+    return {pod: json.dumps({"devices": devices}, separators=(",", ":")) for pod, devices in by_pod.items()}
 
-    def is_partition(resource: str) -> bool:
-        return any(dialect.upstream.is_partition_resource(resource) for dialect in managed)
 
-    def uuid(use: PodDevice, gpu: Gpu) -> str | None:
-        place = names.mig_placement(use.device)
-        return next((p.uuid for p in gpu.partitions if p.key == place.key), None) if place else gpu.uuid
+def _is_plugin_resource(profile: VendorProfile, resource: str) -> bool:
+    upstream = profile.upstream
+    return (
+        resource in upstream.gpu_resources
+        or resource in upstream.passthrough_resources
+        or upstream.is_partition_resource(resource)
+    )
 
-    drivers = {dialect.driver for dialect in managed}
-    named = [
-        (use, use.device)
-        for use in pod_devices(state)
-        if use.resource in resources or is_partition(use.resource)
-    ]
-    # A GPU with no UUID goes by the device's name, which has its PCI address.
-    named += [
-        (use, uuid(use, gpu) or use.device)
-        for use, gpu in attribution.gpus_in_use(state)
-        if use.resource in drivers
-    ]
-    devices: dict[str, dict[str, list[str]]] = {}
-    for pod, resource, id_ in sorted({(use.pod, use.resource, id_) for use, id_ in named}):
-        devices.setdefault(pod, {}).setdefault(resource, []).append(id_)
-    return {pod: json.dumps({"devices": own}, separators=(",", ":")) for pod, own in devices.items()}
+
+def _uuid(device: PodDevice, gpu: Gpu) -> str | None:
+    placement = names.mig_placement(device.device)
+    if not placement:
+        return gpu.uuid
+    return next((partition.uuid for partition in gpu.partitions if partition.key == placement.key), None)

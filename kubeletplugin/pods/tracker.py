@@ -1,181 +1,177 @@
-"""Learns who the pods with GPUs are, and annotates them."""
+"""Looks up the pods that have GPUs, puts them in the node's state, and has them annotated."""
 
 import time
-from collections.abc import Mapping
-from http import HTTPStatus
+from functools import partial
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
-from gpuyard.api.nvsentinel import DEVICES_ANNOTATION
 from gpuyard.kube.claims import ClaimPodResolver
 from gpuyard.kube.client import Client
 from gpuyard.kube.control_loop import ControlLoop, FatalError, redact_problem
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import POD
 from gpuyard.kubeletplugin import resourceclaim
-from gpuyard.kubeletplugin.allocations import ClaimKey, PodDevice, PodInfo, PreparedClaim
+from gpuyard.kubeletplugin.allocations import ClaimKey, PodDevice, PreparedClaim
 from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.kubelet.podresources import PodResources
-from gpuyard.kubeletplugin.pods import attribution, lister
+from gpuyard.kubeletplugin.pods.annotator import PodAnnotator
+from gpuyard.kubeletplugin.pods.attribution import GpuAttribution, devices_annotations, pod_devices
+from gpuyard.kubeletplugin.pods.lister import kubelet_access, pod_lister
 from gpuyard.kubeletplugin.state import NodeState, StateStore
 from gpuyard.runtime.events import EventRecorder
 
 _NO_KUBELET = "no kubelet has run here; check --kubelet-root"
+_PREPARE_DEBOUNCE_SECONDS = 0.1
 
 
 class PodTracker:
     def __init__(
         self,
         settings: Settings,
-        node: StateStore,
+        store: StateStore,
         client: Client,
         events: EventRecorder,
-        pods: PodResources,
-        attribution: attribution.GpuAttribution,
+        pod_resources: PodResources,
+        attribution: GpuAttribution,
     ) -> None:
-        self.failures = self.consecutive_failures = 0
-        self._settings = settings.inventory
-        self._node_name = settings.node_name
-        self._node = node
+        self.failures = 0
+        self.consecutive_failures = 0
+        self._config = settings.config
+        self._interval = settings.inventory.pod_interval
+        self._store = store
         self._client = client
         self._events = events
-        self._kubelet = pods.loop
+        self._kubelet_loop = pod_resources.loop
         self._attribution = attribution
-        self._refused: set[str] = set()
-        self._list = lister.pod_lister(settings, client)
+        self._annotator = PodAnnotator(client, events)
+        self._list_pods = pod_lister(settings, client)
         self._listing_problem: str | None = None
-        self._reserved: dict[ClaimKey, frozenset[PodDevice]] = {}
-        self._may_be_annotated = self._settings.pod_annotation
-        self._counted = float("-inf")
-        # Every change wakes us. Looking unasked only mends an annotation that somebody has edited.
-        interval = self._settings.pod_interval if lister.kubelet_access(settings) else None
-        self.loop = ControlLoop("pod annotations", self._attempt, interval, longest_wait=client.timeout * 10)
-        node.subscribe(self.loop.trigger, lambda state: (state.is_leader, state.usage))
-        # Not at once: these change in the middle of a prepare, for which a pod waits.
-        node.subscribe(lambda: self.loop.trigger_after(0.1), lambda state: (state.gpus, state.claims))
-
-    def problem(self) -> str | None:
-        """Only once it has lasted."""
-        lasting = self.consecutive_failures >= self._settings.max_failures
-        if not (lasting and (problem := self.loop.problem)):
-            return None
-        # Any pod can read this. Only a failure to list the node's pods is sure to name none of them.
-        return (
-            f"{self.loop.name}: {problem if problem in self._public_problems() else redact_problem(problem)}"
+        self._unlisted_by_claim: dict[ClaimKey, frozenset[PodDevice]] = {}
+        self._some_pod_may_be_annotated = self._config.pod_annotation
+        self._failure_counted_at = float("-inf")
+        # Changes trigger the loop. The interval only repairs an annotation that somebody has edited, which
+        # is not worth a request to the API server from every node.
+        interval = self._interval if kubelet_access(settings) else None
+        self.loop = ControlLoop(
+            "pod annotations", self._reconcile, interval, longest_wait=client.timeout * 10
+        )
+        store.subscribe(self.loop.trigger, lambda state: (state.is_leader, state.usage))
+        # These change in the middle of preparing a claim, for which a pod waits, so the loop runs afterwards.
+        store.subscribe(
+            partial(self.loop.trigger_after, _PREPARE_DEBOUNCE_SECONDS),
+            lambda state: (state.gpus, state.claims),
         )
 
-    def _public_problems(self) -> tuple[str | None, ...]:
-        return self._listing_problem, self._kubelet.problem, _NO_KUBELET
+    def problem(self) -> str | None:
+        """Return what the readiness probe shows, once the loop has failed too often in a row."""
+        problem = self.loop.problem
+        if not problem or self.consecutive_failures < self._config.max_annotation_failures:
+            return None
+        # Any pod can read the probe. Only a failure to list the node's pods is sure to name none of them.
+        if problem not in (self._listing_problem, self._kubelet_loop.problem, _NO_KUBELET):
+            problem = redact_problem(problem)
+        return f"{self.loop.name}: {problem}"
 
     async def consumers(self) -> Json:
-        """As the kubelet has them now: a drain is over when this has none."""
-        await self._kubelet.run_and_wait()
-        if not ((state := self._node.state).usage and state.scanned):
-            raise GpuyardError(self._kubelet.problem or "it does not know the node's pods and GPUs yet")
-        held = self._attribution.gpus_in_use(state)
-        return {"holders": [{"slot": gpu.parent or gpu.address, **vars(use)} for use, gpu in held]}
+        """Ask the kubelet which pods have which GPUs right now. A drain is over when there are none."""
+        await self._kubelet_loop.run_and_wait()
+        state = self._store.state
+        if not (state.usage and state.scanned):
+            raise GpuyardError(self._kubelet_loop.problem or "it does not know the node's pods and GPUs yet")
+        consumers = [
+            {
+                "slot": gpu.parent or gpu.address,
+                "pod": device.pod,
+                "resource": device.resource,
+                "device": device.device,
+            }
+            for device, gpu in self._attribution.gpus_in_use(state)
+        ]
+        return {"holders": consumers}
 
-    async def _attempt(self) -> None:
-        state = self._node.state
+    async def _reconcile(self) -> None:
+        state = self._store.state
         if not (state.is_leader and state.scanned and any(state.gpus.values())):
             return
         try:
-            await self._look()
+            await self._update_pods()
         except GpuyardError as error:
-            if self._settings.pod_annotation:
-                self._count(error)
+            if self._config.pod_annotation:
+                self._count_failure(error)
             if isinstance(error, ApiError) and not error.retryable:
-                self.loop.requeue_after(self._settings.pod_interval)
+                self.loop.requeue_after(self._interval)
             raise
-        self.consecutive_failures, self._counted = 0, float("-inf")
+        self.consecutive_failures = 0
+        self._failure_counted_at = float("-inf")
 
-    def _count(self, error: GpuyardError) -> None:
-        """Retries are quick, so only one in each interval counts."""
-        if time.monotonic() - self._counted < self._settings.pod_interval:
+    def _count_failure(self, error: GpuyardError) -> None:
+        """Count one failure in each interval, as NVSentinel's collector does. Our retries are quicker."""
+        if time.monotonic() - self._failure_counted_at < self._interval:
             return
-        self._counted = time.monotonic()
-        self.failures, self.consecutive_failures = self.failures + 1, self.consecutive_failures + 1
-        if self.consecutive_failures < self._settings.max_failures:
+        self._failure_counted_at = time.monotonic()
+        self.failures += 1
+        self.consecutive_failures += 1
+        if self.consecutive_failures < self._config.max_annotation_failures:
             return
         message = f"Pod device mapper failed {self.consecutive_failures} times in a row: {error}"
-        if self._node.state.mode is Mode.NONE:  # In any other mode, pods depend on this process.
+        # NVSentinel's collector exits at this point. In any other mode, pods depend on this process.
+        if self._store.state.mode is Mode.NONE:
             raise FatalError(message)
-        if self.consecutive_failures == self._settings.max_failures:
+        if self.consecutive_failures == self._config.max_annotation_failures:
             self._events.warning("PodAnnotationFailing", message)
 
-    async def _look(self) -> None:
-        if not self._node.state.usage:
-            await self._kubelet.run_and_wait()
-        if not self._node.state.usage:
-            raise GpuyardError(self._kubelet.problem or _NO_KUBELET)
-        self._node.update(unlisted_devices=await self._unlisted(self._node.state))
-        state = self._node.state
-        if not (attribution.pod_devices(state) or self._may_be_annotated):
+    async def _update_pods(self) -> None:
+        if not self._store.state.usage:
+            await self._kubelet_loop.run_and_wait()
+        if not self._store.state.usage:
+            raise GpuyardError(self._kubelet_loop.problem or _NO_KUBELET)
+        self._store.update(unlisted_devices=await self._unlisted_devices(self._store.state))
+        state = self._store.state
+        if not (pod_devices(state) or self._some_pod_may_be_annotated):
             return
         try:
-            pods = await self._list()
+            pods = await self._list_pods()
         except GpuyardError as error:
             self._listing_problem = str(error)
             raise
-        if self._node.state.usage != state.usage:  # A name may now be another pod's. We have been woken.
-            return
-        self._node.update(
-            pods={use.pod: pods[use.pod] for use in attribution.pod_devices(state) if use.pod in pods}
+        if self._store.state.usage != state.usage:
+            return  # A name may now be another pod's. The change has already triggered the next run.
+        self._store.update(
+            pods={device.pod: pods[device.pod] for device in pod_devices(state) if device.pod in pods}
         )
-        if self._settings.pod_annotation:
-            self._may_be_annotated = True
-            await self._annotate(pods, wanted := attribution.devices_annotations(state, self._attribution))
-            self._may_be_annotated = bool(wanted)
+        if self._config.pod_annotation:
+            wanted = devices_annotations(state, self._attribution)
+            self._some_pod_may_be_annotated = True
+            await self._annotator.annotate(pods, wanted)
+            self._some_pod_may_be_annotated = bool(wanted)
 
-    async def _unlisted(self, state: NodeState) -> frozenset[PodDevice]:
-        """The kubelet lists no claim that only an init container has, and no force-deleted pod."""
-        self._reserved = {
-            hold.key: self._reserved[hold.key] for hold in state.claims if hold.key in self._reserved
+    async def _unlisted_devices(self, state: NodeState) -> frozenset[PodDevice]:
+        """Return the devices of the prepared claims that the kubelet does not list.
+
+        It lists no claim that only an init container has, and no pod that was force-deleted.
+        """
+        prepared = {claim.key for claim in state.claims}
+        self._unlisted_by_claim = {
+            key: devices for key, devices in self._unlisted_by_claim.items() if key in prepared
         }
-        users = ClaimPodResolver(self._client, self._node_name)
-        for hold in state.claims:
-            if state.usage and hold.key in state.usage.claims:
-                self._reserved[hold.key] = frozenset()
-            elif hold.key not in self._reserved and hold.occupied and hold.namespace and hold.name:
-                pods = hold.pods or await self._pods_of(hold, users)
-                self._reserved[hold.key] = frozenset(
-                    PodDevice(f"{hold.namespace}/{pod}", hold.driver, device)
+        resolver = ClaimPodResolver(self._client, self._store.name)
+        for claim in state.claims:
+            if state.usage and claim.key in state.usage.claims:
+                self._unlisted_by_claim[claim.key] = frozenset()
+            elif (
+                claim.key not in self._unlisted_by_claim and claim.occupied and claim.namespace and claim.name
+            ):
+                pods = claim.pods or await self._reserved_pods(claim, resolver)
+                self._unlisted_by_claim[claim.key] = frozenset(
+                    PodDevice(f"{claim.namespace}/{pod}", claim.driver, device)
                     for pod in pods
-                    for device in hold.occupied
+                    for device in claim.occupied
                 )
-        return frozenset().union(*self._reserved.values())
+        return frozenset().union(*self._unlisted_by_claim.values())
 
-    async def _pods_of(self, hold: PreparedClaim, users: ClaimPodResolver) -> list[str]:
-        """For a claim that is reserved for a PodGroup, or that an earlier agent has prepared."""
-        claim = await resourceclaim.fetch(self._client, hold.namespace or "", hold.name or "")
-        return await users.pod_names(claim) if claim and claim["metadata"]["uid"] == hold.uid else []
-
-    async def _annotate(self, pods: Mapping[str, PodInfo], wanted: Mapping[str, str]) -> None:
-        """One pod's failure does not hold up the others."""
-        failure = None
-        for name, pod in pods.items():
-            if pod.devices == wanted.get(name):
-                continue
-            metadata = {
-                "annotations": {DEVICES_ANNOTATION: wanted.get(name)},
-                **({"uid": pod.uid} if pod.uid else {}),
-            }
-            try:
-                await self._client.patch(POD.path(*name.split("/")), {"metadata": metadata})
-            except ApiError as error:
-                if not error.status:
-                    raise
-                if "denied" in str(error):
-                    self._note_refusal(name, error)
-                elif error.status != HTTPStatus.NOT_FOUND:
-                    failure = error
-        self._refused &= pods.keys()
-        if failure:
-            raise failure
-
-    def _note_refusal(self, pod: str, error: ApiError) -> None:
-        """By somebody's admission rule. One tenant's pod must not take the agent down."""
-        if pod not in self._refused:
-            self._refused.add(pod)
-            self._events.warning("PodAnnotationFailing", f"cannot annotate the pod {pod}: {error}")
+    async def _reserved_pods(self, prepared: PreparedClaim, resolver: ClaimPodResolver) -> list[str]:
+        """Look up the pods of a claim that is reserved for a PodGroup, or that an earlier agent prepared."""
+        claim = await resourceclaim.fetch(self._client, prepared.namespace or "", prepared.name or "")
+        if not claim or claim["metadata"]["uid"] != prepared.uid:
+            return []
+        return await resolver.pod_names(claim)

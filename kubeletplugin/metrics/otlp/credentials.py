@@ -1,4 +1,4 @@
-"""The headers and certificates, read anew before each push so that a rotation needs no restart."""
+"""Reads the gateway's headers and certificates from files. No error quotes the contents of a file."""
 
 import os
 import re
@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.domain.text import decode
 from gpuyard.kube.tls import relax_to_go_verification
 from gpuyard.kubeletplugin.config import OtlpSettings
 
@@ -17,21 +16,23 @@ MAX_HEADER_BYTES = 8192
 
 @dataclass(frozen=True)
 class Credentials:
+    """The contents of the files at one moment. The certificates and the key are in PEM."""
+
     headers: tuple[tuple[str, str], ...] = field(repr=False)
-    authority: bytes | None
+    ca: bytes | None
     certificate: bytes | None
     key: bytes | None = field(repr=False)
 
-    def context(self, *, verify: bool = True) -> ssl.SSLContext:
-        """It also checks the files for gRPC, which would only say that it cannot connect."""
+    def ssl_context(self, *, verify: bool = True) -> ssl.SSLContext:
         try:
-            context = ssl.create_default_context(cadata=self.authority and self.authority.decode())
+            context = ssl.create_default_context(cadata=self.ca.decode() if self.ca else None)
         except (ssl.SSLError, ValueError):
             raise GpuyardError("the CA file has no certificate in PEM") from None
         if not verify:
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
         if self.certificate and self.key:
-            # ssl takes them only as a file, and ours may have been replaced since they were read.
+            # The ssl module takes these only as a file, and the originals may have been rotated by now.
             with os.fdopen(os.memfd_create("client"), "wb", buffering=0) as file:
                 file.write(self.certificate + self.key)
                 try:
@@ -45,14 +46,14 @@ class Credentials:
 
 def load(settings: OtlpSettings) -> Credentials:
     return Credentials(
-        headers=tuple((name, _header(name, path)) for name, path in settings.headers.items()),
-        authority=_pem("the CA", settings.ca_file),
-        certificate=_pem("the client certificate", settings.certificate),
-        key=_pem("the client key", settings.key),
+        headers=tuple((name.lower(), _read_header(name, path)) for name, path in settings.headers.items()),
+        ca=_read_pem("the CA", settings.ca_file),
+        certificate=_read_pem("the client certificate", settings.certificate),
+        key=_read_pem("the client key", settings.key),
     )
 
 
-def _header(name: str, path: Path) -> str:
+def _read_header(name: str, path: Path) -> str:
     value = _read(f"the header {name}", path)
     if len(value) > MAX_HEADER_BYTES or not re.fullmatch("[ -~]*", value):
         raise GpuyardError(
@@ -61,18 +62,24 @@ def _header(name: str, path: Path) -> str:
     return value
 
 
-def _pem(what: str, path: Path | None) -> bytes | None:
-    """Bundles have comments in any language."""
-    text = _read(what, path).replace("\r\n", "\n").replace("\ufeff", "") if path else None
-    return f"{text}\n".encode("ascii", "replace") if text else None
+def _read_pem(description: str, path: Path | None) -> bytes | None:
+    """Return the file as ASCII, which OpenSSL needs.
+
+    A bundle may have comments in any language, and a byte order mark before each of its parts.
+    """
+    if not path:
+        return None
+    text = _read(description, path).replace("\r\n", "\n").replace("\ufeff", "")
+    return f"{text}\n".encode("ascii", "replace")
 
 
-def _read(what: str, path: Path) -> str:
+def _read(description: str, path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise GpuyardError(f"cannot read {what} from {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES or not (text := decode(data).strip()):
-        raise GpuyardError(f"{what}, in {path}, is empty or larger than {MAX_BYTES // 2**20} MiB")
+        raise GpuyardError(f"cannot read {description} from {path}: {error.strerror}") from None
+    text = data.decode("utf-8-sig", errors="replace").strip()
+    if len(data) > MAX_BYTES or not text:
+        raise GpuyardError(f"{description}, in {path}, is empty or larger than {MAX_BYTES // 2**20} MiB")
     return text

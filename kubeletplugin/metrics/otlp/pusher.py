@@ -1,143 +1,185 @@
-"""When to push, and what is kept while the gateway is away: no metrics, and the newest log lines."""
+"""Decides when to push to the OTLP gateway, and what is sent again after a failure.
+
+Metrics are cumulative, so they are never sent again: the next push has newer values. Log lines are sent
+again if the OTLP specification calls the failure retryable, and are dropped otherwise.
+"""
 
 import asyncio
 import logging
-import ssl
+import random
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from urllib.parse import urlsplit
 
-from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.sdk.logs import ReadableLogRecord
+from opentelemetry.sdk.resources import Resource
+from prometheus_client import Counter, Metric
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.domain.telemetry import Family, Series
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin.config import OtlpSettings
-from gpuyard.kubeletplugin.metrics.otlp import credentials, messages
-from gpuyard.kubeletplugin.metrics.otlp.credentials import Credentials
-from gpuyard.kubeletplugin.metrics.otlp.transports import (
-    TIMEOUT_SECONDS,
-    Grpc,
-    Http,
-    Signal,
-    Transport,
-    Unwanted,
-)
+from gpuyard.kubeletplugin.metrics.otlp import conversion
+from gpuyard.kubeletplugin.metrics.otlp.connection import Accepted, ExportError, Payload, Signal
+from gpuyard.kubeletplugin.metrics.otlp.gateway import MAX_REQUEST_SECONDS, GatewayClient
+from gpuyard.runtime.metrics import CollectFunction
+
+log = logging.getLogger(__name__)
 
 MAX_LINES = 2000
+MAX_BACKOFF_INTERVALS = 4
+MAX_RETRY_AFTER_SECONDS = 3600
 
-_LINES_AT_ONCE = 250
-_FAREWELL_SECONDS = 1
-_DROPPED = Family(
-    "gpuyard_agent_otlp_dropped_log_lines_total", "counter", "Lines that the gateway never got."
-)
-_PUSHES = Family("gpuyard_agent_otlp_requests_total", "counter", "Requests to the gateway.")
+_LINES_PER_REQUEST = 250
+_FINAL_PUSH_SECONDS = 1
+_SECONDS_BETWEEN_WARNINGS = 600
 
 
 class OtlpPusher(logging.Handler):
-    def __init__(self, settings: OtlpSettings, node: str, series: Callable[[], Iterable[Series]]) -> None:
+    """Buffers the agent's log lines, and pushes them and its metrics at each interval."""
+
+    def __init__(self, settings: OtlpSettings, node_name: str, collect_metrics: CollectFunction) -> None:
         super().__init__()
-        self.loop = ControlLoop("OTLP", self._push, settings.interval, longest_wait=TIMEOUT_SECONDS * 2)
+        self.loop = ControlLoop("OTLP", self._push, settings.interval, longest_wait=MAX_REQUEST_SECONDS * 2)
         self._settings = settings
-        self._series = series
-        self._resource = {
-            "service.name": "gpuyard-agent",
-            "service.version": version("gpuyard"),
-            "service.instance.id": node,
-            "k8s.node.name": node,
-        }
-        self._began = time.time_ns()
-        self._lines: deque[LogRecord] = deque(maxlen=MAX_LINES)
-        self._batch: list[LogRecord] = []
-        self._dropped = 0
-        self._requests: Counter[tuple[Signal, str]] = Counter()
-        self._contexts: dict[Credentials, ssl.SSLContext] = {}
-        self._open: tuple[Credentials, Transport] | None = None
+        self._collect_metrics = collect_metrics
+        self._gateway = GatewayClient(settings)
+        self._resource = Resource(
+            {
+                "service.name": "gpuyard-agent",
+                "service.version": version("gpuyard"),
+                "service.instance.id": node_name,
+                "k8s.node.name": node_name,
+            }
+        )
+        self._start_ns = time.time_ns()
+        self._lines: deque[ReadableLogRecord] = deque(maxlen=MAX_LINES)
+        self._unsent_batch: list[ReadableLogRecord] = []
+        self._backoff_intervals = 1
+        self._throttled: dict[Signal, tuple[float, ExportError]] = {}
+        """For each signal, until when the gateway asked us to wait, and the failure in which it did."""
+        self._next_warning: dict[Signal, float] = {}
+        self._requests = Counter(
+            "gpuyard_agent_otlp_requests_total",
+            "Requests to the OTLP gateway.",
+            ["signal", "result"],
+            registry=None,
+        )
+        self._dropped_lines = Counter(
+            "gpuyard_agent_otlp_dropped_log_lines_total",
+            "Log lines that the OTLP gateway never got, or rejected.",
+            registry=None,
+        )
+        self._rejected_points = Counter(
+            "gpuyard_agent_otlp_rejected_data_points_total",
+            "Data points that the OTLP gateway rejected in a partial success.",
+            registry=None,
+        )
         logging.getLogger("gpuyard").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._dropped += len(self._lines) == MAX_LINES
-        self._lines.append(messages.log_record(record))
+        if len(self._lines) == MAX_LINES:
+            self._dropped_lines.inc()
+        self._lines.append(conversion.to_log_record(self._resource, record))
 
-    def series(self) -> Iterator[Series]:
-        yield _DROPPED, {}, self._dropped
-        for (signal, result), count in self._requests.items():
-            yield _PUSHES, {"signal": signal, "result": result}, count
+    def collect(self) -> Iterator[Metric]:
+        for counter in (self._dropped_lines, self._rejected_points, self._requests):
+            yield from counter.collect()
+
+    series = collect  # TRANSITION
 
     async def finish(self) -> None:
+        """Send the last log lines if the gateway is working, and disconnect."""
         logging.getLogger("gpuyard").removeHandler(self)
-        with suppress(GpuyardError, TimeoutError):
-            async with asyncio.timeout(0 if self.loop.problem else _FAREWELL_SECONDS):
-                await self._push_logs()
-        await self._disconnect()
+        if not self.loop.problem:
+            with suppress(GpuyardError, TimeoutError):
+                async with asyncio.timeout(_FINAL_PUSH_SECONDS):
+                    await self._push_logs()
+        self._gateway.close()
 
     async def _push(self) -> None:
-        """A gateway may take only one of the two."""
-        self.loop.requeue_after(self._settings.interval)
-        failures = []
+        """Push both signals. A gateway may accept only one, so a failure of one does not stop the other."""
+        failures: dict[str, GpuyardError] = {}
         for signal, push in (("metrics", self._push_metrics), ("logs", self._push_logs)):
             try:
                 await push()
             except GpuyardError as error:
-                failures.append(f"{signal}: {error}")
-                await self._disconnect()
+                failures[signal] = error
+        self.loop.requeue_after(self._next_pause(failures.get("metrics")))
         if failures:
-            raise GpuyardError(
-                f"cannot push to {urlsplit(self._settings.endpoint).netloc}: {'; '.join(failures)}"
-            )
+            causes = "; ".join(f"{signal}: {error}" for signal, error in failures.items())
+            raise GpuyardError(f"cannot push to {urlsplit(self._settings.endpoint).netloc}: {causes}")
+
+    def _next_pause(self, error: GpuyardError | None) -> float:
+        """Back off exponentially while the gateway is unavailable and does not say for how long."""
+        if not (isinstance(error, ExportError) and error.retryable and error.retry_after is None):
+            self._backoff_intervals = 1
+            return self._settings.interval
+        self._backoff_intervals = min(self._backoff_intervals * 2, MAX_BACKOFF_INTERVALS)
+        # The jitter keeps a fleet from returning to a recovering gateway all at once.
+        return self._settings.interval * self._backoff_intervals * random.uniform(0.5, 1)
 
     async def _push_metrics(self) -> None:
-        series = list(self._series())
-
-        def encode() -> bytes:
-            return messages.metrics_request(
-                self._resource, series, self._began, time.time_ns()
-            ).SerializeToString()
-
-        await self._send("metrics", await asyncio.to_thread(encode))
+        self._require_not_throttled("metrics")
+        families = list(self._collect_metrics())
+        # Converting takes longer than preparing a claim, which must not wait for it.
+        data = await asyncio.to_thread(
+            conversion.to_metrics_data, self._resource, families, self._start_ns, time.time_ns()
+        )
+        accepted = await self._export("metrics", data)
+        self._rejected_points.inc(accepted.rejected)
 
     async def _push_logs(self) -> None:
-        for _ in range(MAX_LINES // _LINES_AT_ONCE):
-            self._batch = self._batch or [
-                self._lines.popleft() for _ in range(min(len(self._lines), _LINES_AT_ONCE))
-            ]
-            if not self._batch:
+        self._require_not_throttled("logs")
+        for _ in range(MAX_LINES // _LINES_PER_REQUEST):
+            if not self._unsent_batch:
+                count = min(len(self._lines), _LINES_PER_REQUEST)
+                self._unsent_batch = [self._lines.popleft() for _ in range(count)]
+            batch = self._unsent_batch
+            if not batch:
                 return
             try:
-                await self._send(
-                    "logs", messages.logs_request(self._resource, self._batch).SerializeToString()
-                )
-            except Unwanted:
-                self._dropped, self._batch = self._dropped + len(self._batch), []
+                accepted = await self._export("logs", batch)
+            except ExportError as error:
+                if not error.retryable:
+                    self._dropped_lines.inc(len(batch))
+                    self._unsent_batch = []
                 raise
-            self._batch = []
+            self._dropped_lines.inc(min(accepted.rejected, len(batch)))
+            self._unsent_batch = []
             self.loop.report_progress()
 
-    async def _send(self, signal: Signal, body: bytes) -> None:
+    def _require_not_throttled(self, signal: Signal) -> None:
+        """Repeat the gateway's last failure, without a request, until its delay has passed."""
+        if signal in self._throttled:
+            until, error = self._throttled[signal]
+            if time.monotonic() < until:
+                raise error.with_traceback(None)
+            del self._throttled[signal]
+
+    async def _export(self, signal: Signal, payload: Payload) -> Accepted:
         try:
-            current = credentials.load(self._settings)
-            if not self._open or self._open[0] != current:
-                await self._disconnect()
-                transport = Grpc if self._settings.grpc else Http
-                self._open = current, transport(self._settings, current, await self._tls(current))
-            await self._open[1].send(signal, body)
-        except GpuyardError:
-            self._requests[signal, "failure"] += 1
+            accepted = await self._gateway.export(payload)
+        except GpuyardError as error:
+            self._requests.labels(signal, "failure").inc()
+            if isinstance(error, ExportError) and error.retry_after:
+                until = time.monotonic() + min(error.retry_after, MAX_RETRY_AFTER_SECONDS)
+                self._throttled[signal] = (until, error)
             raise
-        self._requests[signal, "success"] += 1
+        self._requests.labels(signal, "partial" if accepted.rejected else "success").inc()
+        if accepted.rejected or accepted.has_warning:
+            self._warn_of_partial_success(signal, accepted)
+        return accepted
 
-    async def _tls(self, current: Credentials) -> ssl.SSLContext | None:
-        """Loading the authorities takes longer than several prepares."""
-        if urlsplit(self._settings.endpoint).scheme == "https" and current not in self._contexts:
-            self._contexts = {
-                current: await asyncio.to_thread(current.context, verify=not self._settings.skip_verify)
-            }
-        return self._contexts.get(current)
-
-    async def _disconnect(self) -> None:
-        opened, self._open = self._open, None
-        if opened:
-            await opened[1].close()
+    def _warn_of_partial_success(self, signal: Signal, accepted: Accepted) -> None:
+        """The gateway's own explanation is not quoted, because it may echo a secret header."""
+        if time.monotonic() < self._next_warning.get(signal, 0):
+            return
+        self._next_warning[signal] = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+        if accepted.rejected:
+            items = "data points" if signal == "metrics" else "log lines"
+            log.warning("the OTLP gateway rejected %d %s; its log may say why", accepted.rejected, items)
+        else:
+            log.warning("the OTLP gateway accepted the %s with a warning; its log may say why", signal)

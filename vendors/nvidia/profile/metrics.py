@@ -1,14 +1,16 @@
-"""The names, units and labels of NVIDIA's DCGM Exporter."""
+"""NVIDIA GPU metrics under the names, units and labels of NVIDIA's DCGM Exporter."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import Metric
 
 from gpuyard.domain.gpu import MIB
-from gpuyard.domain.telemetry import Family, GpuReport, Measure, Series
+from gpuyard.domain.metric_families import counter, gauge
+from gpuyard.domain.telemetry import GpuReport, Measure
 from gpuyard.vendors.nvidia.profile.upstream import DRIVER
 from gpuyard.vendors.nvidia.profile.xids import meaning
 
-# Each with its unit, the factor to that, and its measure.
+# Each row has a DCGM field, its unit, the factor from the base unit to that unit, and its measurement.
 _GAUGES = (
     ("DEV_SM_CLOCK", "MHz", 1e-6, Measure.CORE_CLOCK),
     ("DEV_MEM_CLOCK", "MHz", 1e-6, Measure.MEMORY_CLOCK),
@@ -45,52 +47,65 @@ _COUNTERS = (
     ("DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL", "errors", 1, Measure.LINK_REPLAYS),
     ("DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL", "errors", 1, Measure.LINK_RECOVERIES),
 )
-_KINDS: tuple[Literal["gauge", "counter"], ...] = ("gauge", "counter")
-_FAMILIES = [
-    (Family(f"DCGM_FI_{name}", kind, f"In {unit}."), factor, measure)
-    for kind, table in zip(_KINDS, (_GAUGES, _COUNTERS), strict=True)
-    for name, unit, factor, measure in table
-]
-# DCGM publishes a rate under this name, and the exporter types it a counter all the same.
-_LINK_RATE = Family("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", "counter", "In thousands of KiB a second.")
-_LAST_XID = Family("DCGM_FI_DEV_XID_ERRORS", "gauge", "The number of the last Xid, or 0.")
 
 
-def series(report: GpuReport) -> Iterator[Series]:
-    values, labels = report.sample.values, _labels(report)
-    for family, factor, measure in _FAMILIES:
-        if measure in values:
-            yield family, labels, round(values[measure] * factor, 3)
-    if Measure.LINK_THROUGHPUT in values:
-        yield _LINK_RATE, labels, values[Measure.LINK_THROUGHPUT] // (1000 * 1024)
-    if (xid := report.last_xid or 0) or values.get(Measure.XIDS_WATCHED):
-        yield _LAST_XID, labels | {"err_code": str(xid), "err_msg": meaning(xid) if xid else "No Error"}, xid
+def collect(reports: Sequence[GpuReport]) -> Iterator[Metric]:
+    labelled = [(_labels(report), report) for report in reports]
+    for make_family, fields in ((gauge, _GAUGES), (counter, _COUNTERS)):
+        for field, unit, factor, measure in fields:
+            values = [
+                (labels, round(report.sample.values[measure] * factor, 3))
+                for labels, report in labelled
+                if measure in report.sample.values
+            ]
+            yield make_family(f"DCGM_FI_{field}", f"The DCGM field {field} ({unit}).", values)
+
+    link_rates = []
+    last_xids = []
+    for labels, report in labelled:
+        measurements = report.sample.values
+        if Measure.LINK_THROUGHPUT in measurements:
+            link_rates.append((labels, measurements[Measure.LINK_THROUGHPUT] // (1000 * 1024)))
+        xid = report.last_xid or 0
+        if xid or measurements.get(Measure.XIDS_WATCHED):
+            message = meaning(xid) if xid else "No Error"
+            last_xids.append((labels | {"err_code": str(xid), "err_msg": message}, xid))
+    # DCGM publishes a rate under this name, although DCGM Exporter declares it a counter.
+    yield counter(
+        "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", "NVLink throughput, in thousands of KiB a second.", link_rates
+    )
+    yield gauge("DCGM_FI_DEV_XID_ERRORS", "The number of the GPU's last Xid error, or 0.", last_xids)
 
 
 def _labels(report: GpuReport) -> dict[str, str]:
-    gpu, numbers = report.gpu, report.sample.details
+    gpu = report.gpu
+    index = report.sample.details.get("index")
     labels = {
-        "gpu": numbers.get("index"),
+        "gpu": index,
         "UUID": gpu.uuid,
         "pci_bus_id": gpu.address.upper().zfill(16),
-        # The exporter builds this from the index, though the device node is named after the minor.
-        "device": f"nvidia{numbers['index']}" if "index" in numbers else None,
+        # DCGM Exporter builds this from the index, though the device node is named after the minor.
+        "device": None if index is None else f"nvidia{index}",
         "modelName": gpu.product_name,
-        # The exporter has had both spellings.
+        # DCGM Exporter has had both spellings.
         "Hostname": report.node,
         "hostname": report.node,
         "DCGM_FI_DRIVER_VERSION": gpu.driver_version,
     }
-    # A series for each of several pods would count the GPU's load several times.
-    if len({(tenant.namespace, tenant.pod) for tenant in report.containers}) == 1:
-        tenant = report.containers[0]
-        labels |= {name: getattr(tenant, name) for name in ("namespace", "pod", "container", "pod_uid")}
-        if tenant.resource == DRIVER:
+    # A shared GPU gets no pod labels, because one series for each pod would count its load several times.
+    if len({(container.namespace, container.pod) for container in report.containers}) == 1:
+        container = report.containers[0]
+        labels |= {name: getattr(container, name) for name in ("namespace", "pod", "container", "pod_uid")}
+        if container.resource == DRIVER:
             labels |= {
-                "dra_claim_name": tenant.claim,
-                "dra_claim_namespace": tenant.namespace,
+                "dra_claim_name": container.claim,
+                "dra_claim_namespace": container.namespace,
                 "dra_driver_name": DRIVER,
                 "dra_pool_name": report.node,
-                "dra_device_name": tenant.device,
+                "dra_device_name": container.device,
             }
     return {name: value for name, value in labels.items() if value}
+
+
+# TRANSITION
+series = collect
