@@ -31,7 +31,7 @@ DENIALS_PER_MINUTE = 10
 
 _IDLE_SECONDS = 3600
 _LONGEST_REFUSAL_SECONDS = 300
-_PAUSE_SECONDS = 0.2
+_PAUSE_AFTER_DENIAL_SECONDS = 0.2
 _RENEWAL_WAIT_SECONDS = 0.5
 _MAX_ENTRIES = 1024
 _TOKEN_REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
@@ -132,7 +132,7 @@ class Authorizer:
                     if refusal.status is not HTTPStatus.SERVICE_UNAVAILABLE:
                         times = [*self._refusal_times.get(caller, ()), self._clock()]
                         _remember(self._refusal_times, caller, times[-DENIALS_PER_MINUTE:])
-                    await asyncio.sleep(_PAUSE_SECONDS)
+                    await asyncio.sleep(_PAUSE_AFTER_DENIAL_SECONDS)
                 return refusal
         finally:
             self._waiting_callers.discard(caller)

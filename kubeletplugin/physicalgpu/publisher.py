@@ -66,9 +66,7 @@ class PhysicalGpuPublisher:
         store.subscribe(trigger_soon)
         # Partitioning does not change which GPUs there are, so a change of those need not wait.
         store.subscribe(self.loop.trigger, lambda state: [(gpu.uuid, gpu.serial) for gpu in state.whole_gpus])
-        store.subscribe(
-            lambda: asyncio.get_running_loop().call_soon(self._read_labels), lambda state: state.is_leader
-        )
+        store.subscribe(self._read_labels_soon, lambda state: state.is_leader)
 
     # TRANSITION BEGIN
     @property
@@ -78,6 +76,10 @@ class PhysicalGpuPublisher:
     async def close(self) -> None: ...
 
     # TRANSITION END
+    def _read_labels_soon(self) -> None:
+        """A subscriber must not update the state from inside the update that calls it."""
+        asyncio.get_running_loop().call_soon(self._read_labels)
+
     def _read_labels(self) -> None:
         if self._store.state.is_leader and self._cache.has_synced:
             self._store.update(physical_gpus={_address(item): _labels(item) for item in self._cache.values()})

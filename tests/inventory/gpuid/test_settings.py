@@ -1,3 +1,5 @@
+"""The environment variables that gpuyard takes over from gpuid."""
+
 import pytest
 
 from gpuyard.api.errors import GpuyardError
@@ -15,36 +17,44 @@ def read(**variables):
 
 
 def test_the_defaults_are_gpuids():
-    selector, container = "app=nvidia-device-plugin-daemonset", "nvidia-device-plugin"
     assert read() == settings.GpuidSettings(
-        "stdout",
-        export_destinations.Stdout(),
-        "east",
-        "gpu-operator",
-        selector,
-        container,
-        16,
-        30,
-        0,
-        50,
-        100,
-        8080,
-        None,
-        None,
+        exporter="stdout",
+        destination=export_destinations.Stdout(),
+        cluster="east",
+        namespace="gpu-operator",
+        selector="app=nvidia-device-plugin-daemonset",
+        container="nvidia-device-plugin",
+        workers=16,
+        timeout=30,
+        resync=0,
+        qps=50,
+        burst=100,
+        port=8080,
+        kubeconfig=None,
+        election=None,
     )
-    assert read(**ELECTION).election == settings.LeaderElectionSettings(
-        "gpuid", "gpuid-leader", "pod", LeaseTiming(15, 10, 2)
-    )
+
+
+def test_the_defaults_for_leader_election_are_gpuids():
+    expected = settings.LeaderElectionSettings("gpuid", "gpuid-leader", "pod", LeaseTiming(15, 10, 2))
+    assert read(**ELECTION).election == expected
+
+
+def test_the_defaults_for_postgres_are_gpuids():
     assert read(**POSTGRES).destination == export_destinations.Postgres(
         "x", "x", "x", "x", 5432, "require", "gpu", False
     )
-    assert [settings.log_level({"LOG_LEVEL": level}) for level in ("WARN", "loud")] == ["warning", "info"]
+
+
+@pytest.mark.parametrize(("text", "level"), [("WARN", "warning"), ("loud", "info")])
+def test_the_log_level_is_read_leniently(text, level):
+    assert settings.log_level({"LOG_LEVEL": text}) == level
 
 
 @pytest.mark.parametrize(
     ("text", "seconds"), [("1m30s", 90), ("500ms", 0.5), (" 1.5h\r\n", 5400), ("0", 0), ("", 0)]
 )
-def test_durations_are_gos(text, seconds):
+def test_durations_have_gos_syntax(text, seconds):
     assert read(RESYNC=text).resync == seconds
 
 

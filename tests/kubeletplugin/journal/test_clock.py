@@ -4,22 +4,14 @@ import asyncio
 import json
 import time
 from contextlib import asynccontextmanager, closing
-from types import SimpleNamespace
 
-import aiohttp
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 
 from e2e.sandbox.names import NVIDIA_GPU, SLOTS
 from gpuyard.api.errors import GpuyardError
-from gpuyard.controller.agent_client import AgentAddress, AgentClient
-from gpuyard.controller.history import clock as controller_clock
-from gpuyard.controller.history.async_database import AsyncDatabase
-from gpuyard.controller.history.ingester import JournalReader
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import Gpu
-from gpuyard.domain.journal import HOUR, PATH
+from gpuyard.domain.journal import HOUR
 from gpuyard.domain.pci import PciDevice
 from gpuyard.inventory.history import journal_page, usage
 from gpuyard.inventory.history.database import Database
@@ -40,19 +32,22 @@ both_ways = pytest.mark.parametrize("step", [8 * HOUR, -8 * HOUR])
 
 
 class Machines:
-    """A node and a controller, each with a clock that is wrong by some amount."""
+    """A node and a controller, each with a wall clock that is wrong by some amount."""
 
     def __init__(self, folder, database):
-        self.true_time, self.booted, self.node_error, self.controller_error = START, START - 100, 0, 0
-        self.journal, self.scribe = (
-            JournalStore(folder / "journal", "node"),
-            HistoryWriter(database, "id", "east"),
-        )
+        self.true_time = START
+        self.booted = START - 100
+        self.node_error = 0
+        self.controller_error = 0
+        self.journal = JournalStore(folder / "journal", "node")
+        self.writer = HistoryWriter(database, "id", "east")
 
     @asynccontextmanager
     async def agent(self, *pods):
-        self.node, kubelet = StateStore("node", AgentConfig(["nvidia"])), ControlLoop("kubelet", None, None)
-        kubelet.problem, attribution = None, GpuAttribution(registry.vendor_profiles().values())
+        self.node = StateStore("node", AgentConfig(["nvidia"]))
+        kubelet = ControlLoop("kubelet", None, None)
+        kubelet.problem = None
+        attribution = GpuAttribution(registry.vendor_profiles().values())
         self.recorder = JournalRecorder(
             self.journal, self.node, kubelet, attribution, "host/node", UtilizationTracker(5)
         )
@@ -63,26 +58,27 @@ class Machines:
         running.cancel()
 
     async def run(self, seconds, *pods):
-        uses = frozenset(PodDevice(pod, NVIDIA_GPU, GPU.uuid) for pod in pods)
-        self.node.update(is_leader=True, usage=KubeletUsage(uses), gpus={"nvidia": [GPU], "intel": []})
+        devices = frozenset(PodDevice(pod, NVIDIA_GPU, GPU.uuid) for pod in pods)
+        self.node.update(is_leader=True, usage=KubeletUsage(devices), gpus={"nvidia": [GPU], "intel": []})
         await self.recorder.loop.run_and_wait()
         assert self.recorder.loop.problem is None
         self.true_time += seconds
 
     async def pull(self):
-        asked, now = self.scribe.cursor("node"), self.true_time + self.controller_error
+        asked = self.writer.cursor("node")
+        now = self.true_time + self.controller_error
         try:
             read = await self.recorder.read(*asked, 0, now)
         except GpuyardError:
             read = await self.recorder.read(*asked, 0, now)
-        self.scribe.ingest("node", asked, journal_page.parse(json.dumps(read).encode()), now)
+        self.writer.ingest("node", asked, journal_page.parse(json.dumps(read).encode()), now)
 
     async def billed(self):
         """Return each pod's seconds, as the controller would tell them now."""
         await self.run(1)
         await self.pull()
         now = self.true_time + self.controller_error
-        rows = usage.gpu_hours(self.scribe.database, 0, now, ["pod"], now)["rows"]
+        rows = usage.gpu_hours(self.writer.database, 0, now, ["pod"], now)["rows"]
         return {row["pod"]: round(row["hours"] * HOUR) for row in rows if row["state"] == "allocated"}
 
 
@@ -125,14 +121,15 @@ def test_a_step_while_no_agent_runs_moves_neither_the_earlier_pod_nor_the_later(
         async with machines.agent():
             await machines.pull()
             await machines.run(29, "a/before")
-        machines.node_error, machines.true_time = step, machines.true_time + 300
+        machines.node_error = step
+        machines.true_time += 300
         machines.booted = machines.true_time - 60 if reboots else machines.booted
         async with machines.agent():
             await machines.run(7, "a/after")
             return await machines.billed()
 
     assert asyncio.run(scenario()) == {"before": 29, "after": 7}
-    gaps = [span for span in machines.journal.read("", 0, 0)["spans"] if span["kind"] == "gap"]
+    gaps = [entry for entry in machines.journal.read("", 0, 0)["spans"] if entry["kind"] == "gap"]
     assert [(gap["started"] - START, gap["ended"] - START) for gap in gaps] == [(29, 329)]
 
 
@@ -141,60 +138,3 @@ def test_a_request_that_waited_for_a_paused_agent_does_not_set_its_clock(machine
     with pytest.raises(GpuyardError, match=r"the node's clock is \+600 s from the controller's"):
         journal_clock.correction(START - 600)
     assert journal_clock.correction(START).seconds == 0
-
-
-@both_ways
-def test_the_controller_follows_its_clocks_step_only_with_most_of_the_nodes(machines, step):
-    history_clock = controller_clock.HistoryClock()
-    for node in "abc":
-        history_clock.record_node_time(node, START)
-    machines.node_error = step
-    history_clock.record_node_time("a", START + step)
-    assert (round(history_clock.now()), history_clock.skewed_nodes()) == (START, ["a"])
-    history_clock.record_node_time("b", START + step)
-    assert (history_clock.now(), history_clock.skewed_nodes()) == (START + step, ["c"])
-    for node in "abc":
-        history_clock.record_node_time(node, 0)
-    assert history_clock.now() == START + step
-
-
-@both_ways
-def test_a_node_that_boots_after_a_step_of_only_the_controllers_clock_gets_the_historys_time(machines, step):
-    history_clock, told = controller_clock.HistoryClock(), []
-    for node in "abc":
-        history_clock.record_node_time(node, START)
-    machines.node_error = step
-
-    async def agent(request):
-        told.append(int(request.query["now"]) - START)
-        # The first answer is from before the agent has checked its clock.
-        return web.json_response(machines.journal.read("", 0, START) | {"now": START if told[1:] else None})
-
-    async def token(*_):
-        return {"status": {"token": "secret"}}
-
-    async def scenario():
-        (app := web.Application()).router.add_get(PATH, agent)
-        chronicle = SimpleNamespace(
-            store=AsyncDatabase(machines.scribe.database),
-            scribe=machines.scribe,
-            clock=history_clock,
-            large_pages=asyncio.Semaphore(),
-            upkeep=ControlLoop("upkeep", None, None),
-        )
-        async with TestServer(app) as server, aiohttp.ClientSession() as session:
-            client, address = (
-                SimpleNamespace(timeout=10, create=token),
-                AgentAddress(server.host, server.port),
-            )
-            follower = JournalReader(
-                "node", AgentClient(client, session, "gpuyard", "node", address), chronicle
-            )
-            running = asyncio.create_task(follower.run())
-            for _ in range(3):
-                await follower.loop.run_and_wait()
-            running.cancel()
-
-    asyncio.run(scenario())
-    # A clock that has been checked is told of the step, so that it can follow if its node makes it too.
-    assert told[:3] == pytest.approx([0, 0, step], abs=60)

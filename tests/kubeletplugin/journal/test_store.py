@@ -1,3 +1,5 @@
+"""The journal's file: its entries, its cursor, and what happens when it is corrupt."""
+
 import sqlite3
 from contextlib import closing
 
@@ -13,23 +15,23 @@ from gpuyard.kubeletplugin.journal.store import JournalStore
 HOLD = EntryKind.HOLD
 
 
-def spans(journal):
+def entries(journal):
     return [(s["started"], s["ended"], s["data"]) for s in journal.read("", 0, 0)["spans"]]
 
 
-def test_a_span_goes_on_while_nothing_known_differs(tmp_path):
+def test_an_entry_stays_open_while_no_known_value_changes(tmp_path):
     journal = JournalStore(tmp_path / "journal", "node")
     uids = (None, "first", None, "first", "second")
     changes = [journal.record({HOLD: {"pod": {"uid": uid}}}, now) for now, uid in enumerate(uids)]
     assert changes == [True, True, False, False, True]
-    assert spans(journal) == [(0, 4, {"uid": "first"}), (4, None, {"uid": "second"})]
+    assert entries(journal) == [(0, 4, {"uid": "first"}), (4, None, {"uid": "second"})]
 
 
 def test_a_pause_is_a_gap_unless_it_was_a_handover(tmp_path):
     journal = JournalStore(tmp_path / "journal", "node")
     journal.record({}, 10)
     assert [journal.resume(now, 1) for now in (10.5, 60, 5)] == [(10, 0), (10.5, 1), (5, 1)]
-    assert spans(journal) == [(10.5, 60, {"reason": "the agent was not running"})]
+    assert entries(journal) == [(10.5, 60, {"reason": "the agent was not running"})]
 
 
 @settings(max_examples=25)
@@ -50,7 +52,7 @@ def test_a_reader_that_follows_its_cursor_always_learns_what_is_open(tmp_path_fa
             if reads:
                 assert sorted(s["data"]["pod"] for s in known.values() if s["ended"] is None) == sorted(pods)
                 assert page["cursor"] == place[1]
-    assert sum(ended is not None for _, ended, _ in spans(journal)) <= 2
+    assert sum(ended is not None for _, ended, _ in entries(journal)) <= 2
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_a_reader_that_follows_its_cursor_always_learns_what_is_open(tmp_path_fa
         ("UPDATE spans SET data = CAST(x'ff' AS TEXT)", "Could not decode"),
     ],
 )
-def test_a_file_that_cannot_be_used_is_kept_and_another_is_begun(tmp_path, damage, complaint):
+def test_a_file_that_cannot_be_used_is_set_aside_for_a_new_one(tmp_path, damage, complaint):
     journal = JournalStore(path := tmp_path / "journal", "node")
     journal.record({HOLD: {"": {}}}, 1)
     if damage:
@@ -74,11 +76,9 @@ def test_a_file_that_cannot_be_used_is_kept_and_another_is_begun(tmp_path, damag
         path.write_bytes(b"x" * 5000)
     damaged = path.read_bytes()
     with pytest.raises(GpuyardError, match=complaint):
-        spans(journal)
-    assert (spans(journal), [kept.read_bytes() for kept in tmp_path.glob("*.unreadable-*")]) == (
-        [],
-        [damaged],
-    )
+        entries(journal)
+    assert entries(journal) == []
+    assert [kept.read_bytes() for kept in tmp_path.glob("*.unreadable-*")] == [damaged]
 
 
 @pytest.mark.parametrize(

@@ -9,20 +9,18 @@ from gpuyard.vendors.nvidia.profile.nvml_enums import profile_name
 UNKNOWN = 999
 
 
-def test_a_board_with_switches_has_its_links_and_its_nics(simulate, scanner):
+def test_a_board_with_switches_has_its_full_topology(simulate, scanner):
     host = simulate("h100:4")
     found, card = scanner("nvidia", host).metadata(), host.machine.cards[1].nvml
     gpus = found.fields.pop("gpus")
-    assert (found.fields, found.failed) == (
-        {
-            "driver_version": "570.86.15",
-            "chassis_serial": None,
-            "nvswitches": ["0000:00:03.0"],
-            "nic_topology": {"mlx5_0": ["PIX", "PIX", "SYS", "SYS"], "mlx5_1": ["SYS", "SYS", "PIX", "PIX"]},
-            "nic_topology_pci_addresses": {"mlx5_0": "0000:01:00.0", "mlx5_1": "0000:02:00.0"},
-        },
-        [],
-    )
+    assert found.fields == {
+        "driver_version": "570.86.15",
+        "chassis_serial": None,
+        "nvswitches": ["0000:00:03.0"],
+        "nic_topology": {"mlx5_0": ["PIX", "PIX", "SYS", "SYS"], "mlx5_1": ["SYS", "SYS", "PIX", "PIX"]},
+        "nic_topology_pci_addresses": {"mlx5_0": "0000:01:00.0", "mlx5_1": "0000:02:00.0"},
+    }
+    assert found.failed == []
     assert gpus[1] == {
         "gpu_id": 1,
         "uuid": card["uuid"],
@@ -39,7 +37,7 @@ def test_a_board_with_switches_has_its_links_and_its_nics(simulate, scanner):
     }
 
 
-def test_none_is_zero_unknown_is_absent_and_links_between_gpus_are_left_out(simulate, scanner):
+def test_only_active_links_to_switches_are_listed(simulate, scanner):
     host = simulate("geforce:3,gb200")
     with host.change() as machine:
         machine.cards[1].nvml["nvmlDeviceGetNvLinkState"] = UNKNOWN
@@ -50,29 +48,25 @@ def test_none_is_zero_unknown_is_absent_and_links_between_gpus_are_left_out(simu
         (g.get("nvlink_link_count"), g.get("nvlink_active_link_count"), g["nvlinks"]) for g in fields["gpus"]
     ]
     assert counts == [(0, 0, []), (None, None, []), (1, 1, []), (18, 0, [])]
-    assert (fields["gpus"][0]["serial_number"], fields["nvswitches"], "nic_topology" in fields) == (
-        "",
-        [],
-        False,
-    )
+    assert fields["gpus"][0]["serial_number"] == ""
+    assert fields["nvswitches"] == []
+    assert "nic_topology" not in fields
 
 
 @pytest.mark.parametrize(
     "script", ["exit 1", "exec sleep 600", "printf '\\tGPU0\\tCPU Affinity\\nGPU0\\t X \\t0-3\\t0\\n'"]
 )
-def test_an_nvidia_smi_that_fails_hangs_or_counts_otherwise_only_says_less(
-    simulate, scanner, script, monkeypatch
-):
+def test_an_nvidia_smi_that_misbehaves_only_leaves_fields_out(simulate, scanner, script, monkeypatch):
     monkeypatch.setattr("gpuyard.vendors.nvidia.hardware.metadata._SMI_TIMEOUTS", 0.05)
     host = simulate("gb200:2")
     (host.root / "usr/bin/nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
     found = scanner("nvidia", host).metadata()
     gpu = found.fields["gpus"][0]
-    assert (found.failed[0], gpu["numa_node"], gpu["nvlinks"][0]["remote_link_id"]) == ("topo -m", -1, -1)
-    assert ("nic_topology" in found.fields, found.fields["chassis_serial"]) == (
-        False,
-        host.machine.cards[0].nvml["chassis_serial"],
-    )
+    assert found.failed[0] == "topo -m"
+    assert gpu["numa_node"] == -1
+    assert gpu["nvlinks"][0]["remote_link_id"] == -1
+    assert "nic_topology" not in found.fields
+    assert found.fields["chassis_serial"] == host.machine.cards[0].nvml["chassis_serial"]
 
 
 def test_there_is_none_without_a_driver_or_for_intel(simulate, scanner):
@@ -96,12 +90,12 @@ def test_there_is_none_without_a_driver_or_for_intel(simulate, scanner):
         ("\tGPU0\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\nGPU0\t X \t\t\t\tN/A\n", [None], {}),
     ],
 )
-def test_the_matrix_is_read_as_old_and_new_drivers_print_it(text, numa_nodes, nics):
+def test_the_matrix_is_read_as_any_driver_prints_it(text, numa_nodes, nics):
     assert output.topology(text) == output.Topology(numa_nodes, nics)
 
 
 @pytest.mark.parametrize("text", ["", "Failed to run topology matrix", "\tGPU0\tGPU1\nGPU0\t X \n"])
-def test_what_is_no_whole_matrix_is_not_guessed_at(text):
+def test_an_incomplete_matrix_is_not_guessed_at(text):
     assert output.topology(text) is None
 
 
@@ -113,7 +107,7 @@ def test_a_profiles_size_is_rounded_half_up(arguments, name):
     assert profile_name(*arguments) == name
 
 
-def test_a_card_that_the_driver_does_not_list_is_left_out_and_no_id_is_repeated(simulate, scanner):
+def test_a_gpu_that_the_driver_does_not_list_is_left_out_without_repeating_an_id(simulate, scanner):
     host = simulate("h100:4")
     (nvidia := scanner("nvidia", host)).scan()
     with host.change() as machine:

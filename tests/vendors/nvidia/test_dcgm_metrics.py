@@ -2,14 +2,14 @@
 
 from gpuyard.domain.telemetry import GpuReport, Measure, Sample
 from gpuyard.vendors.nvidia.hardware.nvml.child import sensors
-from gpuyard.vendors.nvidia.profile.metrics import series
+from gpuyard.vendors.nvidia.profile.metrics import collect
 
 BANDWIDTH = "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL"
 
 
 def published(gpu, sample):
-    found = series(GpuReport("node", gpu, sample, (), None, ()))
-    return {family.name: (labels, value) for family, labels, value in found}
+    families = collect([GpuReport("node", gpu, sample, (), None, ())])
+    return {series.name: (series.labels, series.value) for family in families for series in family.samples}
 
 
 def test_the_device_label_has_the_index_where_the_minor_differs(simulate, scanner):
