@@ -25,10 +25,9 @@ Payload = MetricsData | Sequence[ReadableLogRecord]
 
 TIMEOUT_SECONDS = 10
 
-# These libraries quote the gateway's responses in their logs.
+# These libraries quote the gateway's responses in their logs, so those are turned off at every level.
 for _library in ("opentelemetry", "urllib3"):
-    logging.getLogger(_library).addHandler(logging.NullHandler())
-    logging.getLogger(_library).propagate = False
+    logging.getLogger(_library).setLevel(logging.CRITICAL + 1)
 
 
 class ExportError(GpuyardError):
