@@ -5,7 +5,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-from e2e.sandbox.programs import PROJECT
+from e2e.sandbox.chart import CHART
+from e2e.sandbox.programs import PROJECT, run
 from gpuyard.simulator.machine import SimulatedDevice
 
 DRIVER = "gpu.acme.example"
@@ -24,6 +25,15 @@ def add_to_a_copy(folder: Path) -> list[str]:
     names.write_text(names.read_text().replace('"intel"]', '"intel", "acme"]'))
 
     return ["env", f"PYTHONPATH={folder}", sys.executable, "-P", "-m", "gpuyard.cli"]
+
+
+def generate_chart(folder: Path) -> Path:
+    """Return a copy of the chart, updated for the source in `folder` as `make generate` would update it."""
+    chart = shutil.copytree(CHART, folder / "chart")
+    script = "import json, hack.chart_vendors as module; print(json.dumps(module.chart_vendors()))"
+    vendors = run("env", f"PYTHONPATH={folder}:{PROJECT}", sys.executable, "-P", "-c", script)
+    (chart / "vendors.yaml").write_text(vendors)
+    return chart
 
 
 def acme_gpu(address: str, drm: int) -> SimulatedDevice:

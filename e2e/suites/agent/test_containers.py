@@ -1,3 +1,5 @@
+"""What real containers can do with the GPUs that they are given."""
+
 from pathlib import Path
 
 import pytest
@@ -37,7 +39,8 @@ def test_a_restricted_container_can_use_its_nvidia_gpu(real_node, driver_root):
             f"pod-{number}", request(cel=in_slot(number)), image=image.name, securityContext=RESTRICTED
         )
     for number in range(len(styles)):
-        real_node.wait_running(name := f"pod-{number}")
+        name = f"pod-{number}"
+        real_node.wait_running(name)
         wanted = (
             f"libcuda.so.1 libcuda.so libnvidia-ml.so.1 /dev/nvidia{number} /dev/nvidiactl /dev/nvidia-uvm"
         )
@@ -52,7 +55,8 @@ def test_a_restricted_container_can_use_its_intel_gpu_on_either_kernel_driver(re
     real_node.start_agent()
     for number in (0, 1):
         options = {"image": images.DEBIAN_STYLE.name, "securityContext": RESTRICTED}
-        real_node.run_pod(name := f"pod-{number}", request(INTEL, cel=in_slot(number)), **options)
+        name = f"pod-{number}"
+        real_node.run_pod(name, request(INTEL, cel=in_slot(number)), **options)
         assert real_node.shell(name, "probe $(find /dev/dri -type c)").split() == ["ok"] * 4
         assert real_node.gpu_device_nodes(name) == [f"dri/card{number + 1}"]
 
@@ -61,5 +65,5 @@ def test_root_in_a_container_cannot_open_another_gpu_by_making_its_node(real_nod
     real_node.simulate("h100:2")
     real_node.start_agent()
     real_node.run_pod("pod", image=images.DEBIAN_STYLE.name)
-    script = "mknod /dev/own c 195 0; mknod /dev/other c 195 1; probe /dev/own /dev/other"
+    script = "mknod /dev/mine c 195 0; mknod /dev/other c 195 1; probe /dev/mine /dev/other"
     assert real_node.shell("pod", script).splitlines() == ["ok", "Operation not permitted"]

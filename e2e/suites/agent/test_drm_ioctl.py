@@ -1,4 +1,7 @@
-"""Needs no cluster, but the kernel's headers come with the cluster's programs."""
+"""Intel's DRM ioctls, against a stand-in driver that is compiled with the kernel's own headers.
+
+These tests need no cluster, but the headers are installed with the cluster's programs.
+"""
 
 import json
 import subprocess
@@ -11,19 +14,19 @@ from e2e.sandbox.names import SLOTS
 from tests.support.drm import compile_driver
 from tests.support.intel_sysfs import XE_IDLE, preloaded, write
 
-# It prints whether each GPU is integrated, and what it measured once the load was known.
+# This script prints whether each GPU is integrated, and its sample once that has the awaited measure.
 MEASURE = """
 import asyncio, json, pathlib, sys
 from gpuyard.vendors import registry
 from gpuyard.vendors.hardware.host import Host
 
 async def main():
-    adapter = registry.backend("intel", Host(pathlib.Path(sys.argv[1])), print)
-    gpus = await adapter.scan()
-    while sys.argv[2:] and sys.argv[2] not in adapter.samples()[gpus[0].address].values:
+    backend = registry.hardware_backend("intel", Host(pathlib.Path(sys.argv[1])), print)
+    gpus = await backend.scan()
+    while sys.argv[2:] and sys.argv[2] not in backend.samples()[gpus[0].address].values:
         await asyncio.sleep(0.1)
-        await adapter.scan()
-    print(json.dumps([adapter.samples()[g.address].values | {"integrated": g.integrated} for g in gpus]))
+        await backend.scan()
+    print(json.dumps([backend.samples()[g.address].values | {"integrated": g.integrated} for g in gpus]))
 
 asyncio.run(main())
 """

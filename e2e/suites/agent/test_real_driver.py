@@ -1,4 +1,4 @@
-"""Real pods on NVIDIA's real user-space driver. With no kernel driver it gets as far as "no device"."""
+"""Real pods on NVIDIA's real user-space driver. With no kernel driver, they get as far as "no device"."""
 
 import json
 import shlex
@@ -96,7 +96,7 @@ def test_an_images_stale_driver_gives_way_to_the_hosts(real_node, start):
     assert_loads(real_node, "pod-0", NEWER)
 
 
-def test_a_newer_set_in_the_image_is_used_whole_where_the_card_allows(real_node, start):
+def test_an_images_newer_cuda_libraries_are_used_where_the_gpu_allows(real_node, start):
     driver = start("h100:2,geforce", suite=OLDER)
     for number, path in enumerate([None, "/usr/local/nvidia/lib64", "/usr/local/cuda/compat"]):
         create(
@@ -109,7 +109,7 @@ def test_a_newer_set_in_the_image_is_used_whole_where_the_card_allows(real_node,
     assert_loads(real_node, "pod-0", NEWER)
 
 
-def test_an_agent_that_was_installed_from_the_wheel_does_the_same(real_node, source, venv, tmp_path):  # noqa: F811
+def test_an_agent_from_the_wheel_also_replaces_a_stale_driver(real_node, source, venv, tmp_path):  # noqa: F811
     install("wheel", source, venv, tmp_path)
     driver = real_driver.create(tmp_path / "host", "h100")
     real_node.host = driver.host

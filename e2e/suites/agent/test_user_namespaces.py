@@ -59,6 +59,7 @@ def run(node_env, bundle, paths, *, hooks=True, user_namespace=True):
     mapping = [{"containerID": 0, "hostID": 65536, "size": 65536}]
     namespaces = ["mount", "pid", "network", "ipc", "uts", *(["user"] if user_namespace else [])]
     script = "".join(f"(: <{path}) 2>&1 && echo ok; " for path in paths) + "true"
+    name = f"gpuyard-test-{secrets.token_hex(4)}"
     config = {
         "ociVersion": "1.1.0",
         "root": {"path": "rootfs", "readonly": True},
@@ -75,7 +76,7 @@ def run(node_env, bundle, paths, *, hooks=True, user_namespace=True):
         "linux": {
             "namespaces": [{"type": name} for name in namespaces],
             **({"uidMappings": mapping, "gidMappings": mapping} if user_namespace else {}),
-            "cgroupsPath": f"/{(name := f'gpuyard-test-{secrets.token_hex(4)}')}",
+            "cgroupsPath": f"/{name}",
             "devices": nodes,
             "resources": {
                 "devices": [
@@ -87,7 +88,8 @@ def run(node_env, bundle, paths, *, hooks=True, user_namespace=True):
     }
     (bundle / "config.json").write_text(json.dumps(config))
     for node, numbers in STANDARD_NODES.items():
-        if not (path := node_env.host.root / "dev" / node).exists():
+        path = node_env.host.root / "dev" / node
+        if not path.exists():
             os.mknod(path, stat.S_IFCHR, os.makedev(*numbers))
             path.chmod(0o666)
     command = 'mount --bind "$1" /dev; exec runc --root "$2/state" run --bundle "$2" "$3"'
@@ -122,7 +124,8 @@ def test_missing_or_stale_device_nodes_are_made_for_the_container_alone(bare_nod
     for path in bare_node.host.root.glob("dev/nvidia*"):
         path.unlink()
     # The major number of this node changes when its module is loaded again.
-    (stale := bare_node.host.root / "dev/nvidia-uvm").parent.mkdir(exist_ok=True)
+    stale = bare_node.host.root / "dev/nvidia-uvm"
+    stale.parent.mkdir(exist_ok=True)
     os.mknod(stale, stat.S_IFCHR, os.makedev(60, 0))
     stale.chmod(0o666)
     bare_node.start_agent()
@@ -133,7 +136,7 @@ def test_missing_or_stale_device_nodes_are_made_for_the_container_alone(bare_nod
     assert [mode(bare_node, path) for path in paths[:2]] == [0o600, 0o600]
 
 
-def test_a_device_plugins_container_gets_the_same(bare_node, bundle):
+def test_a_render_node_opens_in_device_plugin_mode_too(bare_node, bundle):
     bare_node.simulate("flex170")
     with DeviceManager(bare_node.sandbox):
         bare_node.start_agent("--mode=dp")
