@@ -7,7 +7,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
@@ -230,7 +230,13 @@ class Client:
         self, path: str, query: Query, seconds: float, parse_json: ParseJson = json.loads
     ) -> AsyncGenerator[Json | None]:
         """Yield None once the server has accepted the watch, and then each event."""
-        async with self._request("GET", path, query, None, {}, seconds) as response:
+        async with AsyncExitStack() as stack:
+            # A watch may be silent for long, but a server that is alive accepts it at once.
+            with translate_errors(self.describe("GET", path), self.timeout, self._peer):
+                async with asyncio.timeout(self.timeout):
+                    response = await stack.enter_async_context(
+                        self._request("GET", path, query, None, {}, seconds)
+                    )
             yield None
             async for line in response.content:
                 yield _parse(line, "object", parse_json)
