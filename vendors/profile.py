@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import MigStrategy
@@ -11,8 +12,11 @@ from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.labels import Labels
 from gpuyard.domain.partitions import names
 from gpuyard.domain.partitions.layouts import DesiredLayout
-from gpuyard.domain.telemetry import GpuReport, Series
+from gpuyard.domain.telemetry import GpuReport
 from gpuyard.vendors.upstream import UpstreamNames
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 
 class VendorProfile:
@@ -80,8 +84,8 @@ class VendorProfile:
         """
         return {}
 
-    def exporter_metrics(self, report: GpuReport) -> Iterable[Series]:
-        """Return a GPU's metrics under the names that the vendor's own exporter uses."""
+    def exporter_metrics(self, reports: Sequence[GpuReport]) -> "Iterable[Metric]":
+        """Return the GPUs' metrics under the names that the vendor's own exporter uses."""
         return ()
 
     def layouts_from_label(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from gpuyard.api.modes import MigStrategy
 from gpuyard.domain.attributes import Attributes, memory_capacity
@@ -9,8 +10,7 @@ from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.labels import Labels, common_value
 from gpuyard.domain.partitions import names
 from gpuyard.domain.pci import pci_id
-from gpuyard.domain.telemetry import GpuReport, Series
-from gpuyard.vendors.intel.profile.metrics import series
+from gpuyard.domain.telemetry import GpuReport
 from gpuyard.vendors.intel.profile.models import ARC_A, FLEX, MAX, MODELS, VENDOR
 from gpuyard.vendors.intel.profile.upstream import (
     DRIVER,
@@ -21,6 +21,9 @@ from gpuyard.vendors.intel.profile.upstream import (
     product_label,
 )
 from gpuyard.vendors.profile import VendorProfile
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 _FAMILY_LABELS = {ARC_A: "A_Series", FLEX: "Flex_Series", MAX: "Max_Series"}
 
@@ -61,8 +64,11 @@ class IntelProfile(VendorProfile):
             "pciRoot": (gpu.pci.root or "").partition(":")[2],
         }
 
-    def exporter_metrics(self, report: GpuReport) -> Iterable[Series]:
-        return series(report)
+    def exporter_metrics(self, reports: Sequence[GpuReport]) -> "Iterable[Metric]":
+        # Only the agent serves metrics, and importing prometheus-client would slow every other command.
+        from gpuyard.vendors.intel.profile.metrics import collect
+
+        return collect(reports)
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
         # Intel's DRA driver always publishes `memory`, so selectors written for it do not check that it

@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import MigStrategy
@@ -14,14 +15,16 @@ from gpuyard.domain.partitions import names
 from gpuyard.domain.partitions.layouts import DesiredLayout
 from gpuyard.domain.pci import pci_id
 from gpuyard.domain.serials import serial_labels
-from gpuyard.domain.telemetry import GpuReport, Series
+from gpuyard.domain.telemetry import GpuReport
 from gpuyard.vendors.nvidia.profile import mig_parted
 from gpuyard.vendors.nvidia.profile.claim_config import read_config
-from gpuyard.vendors.nvidia.profile.metrics import series
 from gpuyard.vendors.nvidia.profile.node_labels import feature_labels, partition_resource
 from gpuyard.vendors.nvidia.profile.readings import VENDOR
 from gpuyard.vendors.nvidia.profile.upstream import DRIVER, MONITORING_RESOURCE, RESOURCE, UPSTREAM
 from gpuyard.vendors.profile import VendorProfile
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 
 class NvidiaProfile(VendorProfile):
@@ -70,8 +73,11 @@ class NvidiaProfile(VendorProfile):
             "addressingMode": gpu.details.get("addressingMode"),
         }
 
-    def exporter_metrics(self, report: GpuReport) -> Iterable[Series]:
-        return series(report)
+    def exporter_metrics(self, reports: Sequence[GpuReport]) -> "Iterable[Metric]":
+        # Only the agent serves metrics, and importing prometheus-client would slow every other command.
+        from gpuyard.vendors.nvidia.profile.metrics import collect
+
+        return collect(reports)
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
         if gpu.passthrough:

@@ -234,7 +234,9 @@ def test_readings_have_xpu_managers_names(simulate, scanner):
     (gpu,) = scanner("intel", simulate("b60")).scan()
     sample = Sample(1, {"busy": 0.25, "memory_used": 2**30, "memory_free": 3 * 2**30})
     found = {
-        f.name: (labels, n) for f, labels, n in metrics.series(GpuReport("node", gpu, sample, (), None, ()))
+        s.name: (s.labels, s.value)
+        for family in metrics.collect([GpuReport("node", gpu, sample, (), None, ())])
+        for s in family.samples
     }
     names = ("hw_gpu_utilization_ratio", "hw_memory_usage_bytes", "hw_memory_utilization_ratio")
     assert [found[name][1] for name in names] == [0.25, 2**30, 0.25]
