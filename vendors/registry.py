@@ -8,6 +8,7 @@ A vendor is a folder beside this file, whose name is listed in `api/vendors.py`.
     hardware/inspector.py       optional: `INSPECTOR`, a subclass of `Inspector` for `gpuyard selftest`
     profile/policy.py           optional: a `VendorPolicy`, if the ClusterPolicy has a section for the vendor
     profile/exporter.py         optional: `exporter`, if the ClusterPolicy can deploy the vendor's exporter
+    maintenance/                optional: `PROVIDER`, a `MaintenanceProvider` for drivers, firmware and resets
 
 Each module is imported only when it is asked for. The controller and `kubectl gpu` therefore never load a
 vendor's hardware code, and the agent never loads the policy's pydantic models.
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from gpuyard.vendors.backend import EventReporter, HardwareBackend
     from gpuyard.vendors.exporter import VendorExporter
     from gpuyard.vendors.hardware.host import Host
+    from gpuyard.vendors.maintenance import MaintenanceProvider
     from gpuyard.vendors.policy import VendorPolicy, VendorSettings
     from gpuyard.vendors.selftest.inspector import Inspector
 
@@ -100,6 +102,13 @@ def vendor_exporters(spec: "PolicySpec", kubelet_root: str) -> dict[str, "Vendor
         for vendor, settings in vendor_settings(spec).items()
         if settings.exporter
     }
+
+
+@cache
+def maintenance_providers() -> tuple["MaintenanceProvider", ...]:
+    """Return the providers of the vendors that support any maintenance, in the order of `VENDORS`."""
+    modules = (_optional_module(vendor, "maintenance") for vendor in VENDORS)
+    return tuple(module.PROVIDER for module in modules if module)
 
 
 def _module(vendor: str, name: str) -> ModuleType:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.gpu import MIB
-from gpuyard.domain.validation_stages import INJECTION_STAGE, MISSING_DEVICE_NODES_HINT, Check
+from gpuyard.domain.validation_stages import INJECTION_STAGE, Check, MissingDeviceNodes
 from gpuyard.vendors.intel.hardware.drm import device_memory
 from gpuyard.vendors.intel.profile.upstream import KERNEL_DRIVERS
 
@@ -17,9 +17,7 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
 
     def injection() -> str:
         if len(nodes) < count:
-            raise GpuyardError(
-                f"the container has {len(nodes)} render nodes, and not {count}; {MISSING_DEVICE_NODES_HINT}"
-            )
+            raise MissingDeviceNodes(f"the container has {len(nodes)} render nodes, and not {count}")
         return f"it has {', '.join(node.name for node in nodes)}"
 
     def query() -> str:

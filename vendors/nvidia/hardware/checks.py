@@ -9,10 +9,10 @@ from pathlib import Path
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.validation_stages import (
     INJECTION_STAGE,
-    MISSING_DEVICE_NODES_HINT,
     PEER_TO_PEER_STAGE,
     RDMA_STAGE,
     Check,
+    MissingDeviceNodes,
     StageSkipped,
 )
 from gpuyard.vendors.nvidia.hardware import rdma
@@ -25,7 +25,7 @@ def checks(dev: Path, count: int, linked: Sequence[Sequence[str]]) -> Mapping[st
 
     def injection() -> str:
         if not (nodes and (dev / "nvidiactl").exists()):
-            raise GpuyardError(f"the container has no NVIDIA device node; {MISSING_DEVICE_NODES_HINT}")
+            raise MissingDeviceNodes("the container has no NVIDIA device node")
         Cuda()  # This raises if libcuda cannot be loaded.
         done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace")
         if done.returncode:
