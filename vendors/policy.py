@@ -10,7 +10,7 @@ from typing import Protocol
 
 from gpuyard.api.clusterpolicy.monitoring import VendorDaemon
 from gpuyard.api.clusterpolicy.spec import PolicySpec
-from gpuyard.api.modes import ByPath, Mode
+from gpuyard.api.modes import ByPath, MigStrategy, Mode
 
 NO_DP_NODE = "no node is in dp mode"
 NO_DRA_NODE = "no node is in dra mode"
@@ -25,6 +25,8 @@ class VendorSettings:
     deny_ids: Sequence[str] = ()
     by_path_mode: ByPath | None = None
     allow_mps: bool = False
+    mig_strategy: MigStrategy | None = None
+    """How the vendor's partitions are advertised in device plugin mode, if the policy chooses that."""
     layout_config_map: str | None = None
     """A ConfigMap that defines more values for the vendor's layout label."""
     exporter: VendorDaemon | None = None

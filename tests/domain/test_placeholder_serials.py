@@ -11,19 +11,25 @@ from gpuyard.vendors.nvidia.hardware.capture.parser import raw_serials
 from tests.vendors.nvidia.captures import capture, card, element, gpus_of
 
 ZERO_UUID = "GPU-00000000-0000-0000-0000-000000000000"
+PLACEHOLDERS = [
+    *("0000000000000", "FFFFFFFFFFFFF", "0x0000", "N/A", "[Not Supported]", "Default string", "None"),
+    *("To Be Filled By O.E.M.", "Not Specified", "0123456789", "[REDACTED]", "xxxxxxxx", ZERO_UUID),
+]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        *("0000000000000", "FFFFFFFFFFFFF", "0x0000", "N/A", "[Not Supported]", "Default string", "None"),
-        *("To Be Filled By O.E.M.", "Not Specified", "0123456789", "[REDACTED]", "xxxxxxxx", ZERO_UUID),
-    ],
-)
-def test_a_captures_placeholder_is_unknown_to_discovery_and_to_the_collector(text):
+@pytest.mark.parametrize("text", PLACEHOLDERS)
+def test_a_captures_placeholder_is_unknown_to_discovery(text):
     serials = element("serial", text) + element("platformInfo/chassis_serial_number", text)
     (gpu,) = gpus_of(card(serials, element("uuid", text)))
-    assert (gpu.serial, gpu.chassis_serial, gpu.uuid, gpu.identity) == (None, None, None, "slot")
+    assert gpu.serial is None
+    assert gpu.chassis_serial is None
+    assert gpu.uuid is None
+    assert gpu.identity == "slot"
+
+
+@pytest.mark.parametrize("text", PLACEHOLDERS)
+def test_a_captures_placeholder_is_unknown_to_the_collector(text):
+    serials = element("serial", text) + element("platformInfo/chassis_serial_number", text)
     assert raw_serials(capture(card(serials)).encode()) == [("N/A", "N/A")]
 
 
@@ -38,7 +44,11 @@ def test_nvmls_placeholders_are_unknown(simulate, scanner):
         blanks = {"serial": "0" * 13, "chassis_serial": "F" * 13, "uuid": ZERO_UUID, "cluster_uuid": "f" * 32}
         machine.cards[0].nvml |= blanks
     (gpu,) = scanner("nvidia", host).scan()
-    assert (gpu.serial, gpu.chassis_serial, gpu.uuid, gpu.fabric_clique, gpu.problem) == (None,) * 5
+    assert gpu.serial is None
+    assert gpu.chassis_serial is None
+    assert gpu.uuid is None
+    assert gpu.fabric_clique is None
+    assert gpu.problem is None
 
 
 def test_a_placeholder_that_an_earlier_agent_stored_is_not_recalled(tmp_path):

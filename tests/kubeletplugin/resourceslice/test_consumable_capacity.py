@@ -30,45 +30,54 @@ from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.registry import vendor_profiles
 from tests.support.http_servers import Responder
 
-CARD = Gpu("nvidia", PciDevice(SLOTS[0], 0x10DE), memory_mib=16384)
-BY_COUNT, BY_MEMORY = Sharing(shares=4), Sharing(memory_mib=4096)
+T4 = Gpu("nvidia", PciDevice(SLOTS[0], 0x10DE), memory_mib=16384)
+BY_COUNT = Sharing(shares=4)
+BY_MEMORY = Sharing(memory_mib=4096)
+PROFILE = vendor_profiles()["nvidia"]
 
 
 @pytest.mark.parametrize(
-    ("sharing", "taken", "asked", "most", "portion"),
+    ("sharing", "taken", "asked", "most"),
     [
-        (BY_COUNT, {"shares": "1", "memory": "0"}, {}, 3, 0.25),
-        (BY_COUNT, {"shares": "3", "memory": "0"}, {"shares": "2"}, 0, 0.75),
-        (BY_MEMORY, {"memory": "2Gi"}, {}, 3, 0.125),
-        (BY_MEMORY, {"memory": "2Gi"}, {"memory": "7Gi"}, 2, 0.125),
-        (BY_MEMORY, {"memory": "2Gi"}, {"memory": str(7 * 2**30 + 1)}, 1, 0.125),
-        (BY_MEMORY, {"memory": "2Gi"}, {"shares": "1"}, 0, 0.125),
+        (BY_COUNT, {"shares": "1", "memory": "0"}, {}, 3),
+        (BY_COUNT, {"shares": "3", "memory": "0"}, {"shares": "2"}, 0),
+        (BY_MEMORY, {"memory": "2Gi"}, {}, 3),
+        (BY_MEMORY, {"memory": "2Gi"}, {"memory": "7Gi"}, 2),
+        (BY_MEMORY, {"memory": "2Gi"}, {"memory": str(7 * 2**30 + 1)}, 1),
+        (BY_MEMORY, {"memory": "2Gi"}, {"shares": "1"}, 0),
     ],
 )
-def test_what_is_left_of_a_shared_gpu_and_what_a_claim_is_billed(sharing, taken, asked, most, portion):
-    (item,) = resourceslices.build_slices(
-        "node", dialect := vendor_profiles()["nvidia"], [replace(CARD, sharing=sharing)]
-    )
-    (stock := Snapshot({}, {})).add(device := Device(NVIDIA, "node", "node", *item["spec"]["devices"]))
-    stock.mark_allocated(device, taken)
-    search = Search(
-        stock, PodRequests([[need := DeviceRequest("claim", "gpu", NVIDIA, lambda _: True, capacity=asked)]])
-    )
-    assert (search.max_allocatable(need, "node"), search.fits("node")) == (most, bool(most))
-    assert (
-        device_request(
-            dialect, AllocationResult("gpu", GPU[0], False, True, None, (), taken), CARD, sharing
-        ).device.portion
-        == portion
-    )
+def test_only_what_is_left_of_a_shared_gpu_can_be_allocated(sharing, taken, asked, most):
+    (item,) = resourceslices.build_slices("node", PROFILE, [replace(T4, sharing=sharing)])
+    device = Device(NVIDIA, "node", "node", *item["spec"]["devices"])
+    snapshot = Snapshot({}, {})
+    snapshot.add(device)
+    snapshot.mark_allocated(device, taken)
+    request = DeviceRequest("claim", "gpu", NVIDIA, lambda _: True, capacity=asked)
+    search = Search(snapshot, PodRequests([[request]]))
+    assert search.max_allocatable(request, "node") == most
+    assert search.fits("node") == bool(most)
 
 
-def published(server, held=(), sharing=BY_COUNT, cards=1):
-    """The slices' devices, from an API server of that version which keeps every field."""
-    gpus = [replace(CARD, pci=PciDevice(slot, 0x10DE)) for slot in SLOTS[:cards]]
+@pytest.mark.parametrize(
+    ("sharing", "taken", "portion"),
+    [
+        (BY_COUNT, {"shares": "1", "memory": "0"}, 0.25),
+        (BY_COUNT, {"shares": "3", "memory": "0"}, 0.75),
+        (BY_MEMORY, {"memory": "2Gi"}, 0.125),
+    ],
+)
+def test_a_claim_is_billed_for_the_capacity_that_it_consumes(sharing, taken, portion):
+    result = AllocationResult("gpu", GPU[0], False, True, None, (), taken)
+    assert device_request(PROFILE, result, T4, sharing).device.portion == portion
+
+
+def published(server, prepared=(), sharing=BY_COUNT, gpu_count=1):
+    """Return the names of each slice's devices, from an API server of that version which keeps every field."""
+    gpus = [replace(T4, pci=PciDevice(slot, 0x10DE)) for slot in SLOTS[:gpu_count]]
     group = {"shares": sharing.shares} if sharing.shares else {"memoryMiB": sharing.memory_mib}
     state = NodeState(
-        AgentConfig(["nvidia"]),
+        AgentConfig(vendors=["nvidia"]),
         mode=Mode.DRA,
         is_leader=True,
         cordons=(),
@@ -77,7 +86,9 @@ def published(server, held=(), sharing=BY_COUNT, cards=1):
         physical_gpus={},
         external_allocations=(),
         gpus={"nvidia": gpus},
-        claims=[PreparedClaim(NVIDIA, f"uid-{n}", None, None, (device,)) for n, device in enumerate(held)],
+        claims=[
+            PreparedClaim(NVIDIA, f"uid-{n}", None, None, (device,)) for n, device in enumerate(prepared)
+        ],
     )
 
     def answer(method, path, headers, body):
@@ -88,14 +99,11 @@ def published(server, held=(), sharing=BY_COUNT, cards=1):
 
     async def compose():
         async with aclosing(await Client.from_loader(load, 30)) as client:
-            node, notices = SimpleNamespace(name="node", state=state), SimpleNamespace(set=lambda *_: None)
-            dialect, composer = (
-                vendor_profiles()["nvidia"],
-                FeatureProbe(node, client, notices, use_taints=True),
-            )
-            return await composer.supported_slices(
-                dialect, allocatable_devices(state, dialect, Mode.DRA, ALL_FEATURES)
-            )
+            node = SimpleNamespace(name="node", state=state)
+            warnings = SimpleNamespace(set=lambda *_: None)
+            probe = FeatureProbe(node, client, warnings, use_taints=True)
+            devices = allocatable_devices(state, PROFILE, Mode.DRA, ALL_FEATURES)
+            return await probe.supported_slices(PROFILE, devices)
 
     with Responder(answer) as responder:
         items, _ = asyncio.run(compose())
@@ -111,7 +119,7 @@ def amount(portion):
 
 
 @pytest.mark.parametrize(
-    ("server", "held", "sharing", "offered"),
+    ("server", "prepared", "sharing", "advertised"),
     [
         ("v1.34.9-eks-1", [], BY_COUNT, replicas(0, 1, 2, 3)),
         ("v1.35.0+k3s1", [], BY_COUNT, [GPU[0]]),
@@ -123,17 +131,20 @@ def amount(portion):
         ("v1.34.3", [PreparedDevice(GPU[0])], BY_COUNT, []),
     ],
 )
-def test_the_form_follows_the_schedulers_version_and_no_share_is_given_twice(server, held, sharing, offered):
-    assert [name for names in published(server, held, sharing) for name in names] == offered
+def test_the_form_follows_the_schedulers_version_without_giving_a_share_twice(
+    server, prepared, sharing, advertised
+):
+    assert [name for names in published(server, prepared, sharing) for name in names] == advertised
 
 
 def test_no_slice_has_fewer_replicas_than_one_request_may_ask_for():
-    assert list(map(len, published("v1.34.3", sharing=Sharing(shares=33), cards=2))) == [33, 33]
+    assert list(map(len, published("v1.34.3", sharing=Sharing(shares=33), gpu_count=2))) == [33, 33]
 
 
 @pytest.mark.parametrize(
-    ("other", "clashes"),
+    ("other", "conflicts"),
     [(amount(0.5), False), (PreparedDevice(*replicas(0)), False), (PreparedDevice(GPU[0]), True)],
 )
-def test_an_amount_of_a_gpu_is_prepared_only_beside_other_shares_of_it(other, clashes):
-    assert (amount(0.25).conflicts_with(other), other.clashes(amount(0.25))) == (clashes, clashes)
+def test_an_amount_of_a_gpu_is_prepared_only_beside_other_shares_of_it(other, conflicts):
+    assert amount(0.25).conflicts_with(other) == conflicts
+    assert other.conflicts_with(amount(0.25)) == conflicts

@@ -20,6 +20,7 @@ def settings(spec: PolicySpec) -> VendorSettings:
         allow_ids=spec.nvidia.allow_ids,
         deny_ids=spec.nvidia.deny_ids,
         allow_mps=spec.nvidia.allow_mps,
+        mig_strategy=spec.nvidia.mig_strategy,
         layout_config_map=spec.nvidia.mig_config_map,
         exporter=deployed_exporter(spec, _VENDOR, spec.dcgm_exporter),
         exporter_metric_names=spec.metrics.dcgm_names,

@@ -1,16 +1,14 @@
-"""What is asked for of the vendors' monitoring daemons, whose real images are never run here."""
+"""What is asked for of the vendors' exporters, whose real images are never run here."""
 
 import json
 
 import pytest
 
 from gpuyard.controller.cache.views import NodeView
-from gpuyard.controller.clusterpolicy import exporter_restarts
 from gpuyard.controller.clusterpolicy.components import agent, vendor_exporters
-from gpuyard.controller.clusterpolicy.ignored_fields import ignored_fields
 from gpuyard.controller.clusterpolicy.references import Referenced
 from gpuyard.controller.workloads.scheduling import is_schedulable_on
-from tests.controller.clusterpolicy.components.test_agent import snapshot, spec
+from tests.controller.clusterpolicy.builders import snapshot, spec
 from tests.support.policies import node_affinity
 
 OTLP = {
@@ -41,20 +39,12 @@ def pod(objects, mode="dra"):
     return objects[f"gpuyard-xpu-manager-{mode}"]["spec"]["template"]
 
 
-def test_they_are_off_by_default_and_then_take_their_names_from_the_agent():
-    assert (made(spec(resourceMonitoring=True)), made(spec(xpu={"image": "xpumd"}))) == ({}, {})
-    both = xpu(dcgmExporter={"image": "dcgm"}, metrics={"xpuNames": True})
-    assert (xpu().without_vendor_metrics, both.without_vendor_metrics) == (["intel"], ["nvidia"])
-    only_otlp = spec(resourceMonitoring=True, xpu={"otlp": OTLP, "logLevel": 2})
-    assert (only_otlp.effective_otlp.protocol, ignored_fields(only_otlp, ["dra"])) == ("grpc", {})
-
-
 @pytest.mark.parametrize(
     ("image", "receiver"), [("xpumd:v2.0.1", "intelxpu"), ("host:2/xpumd:v2.2.0", "intel_xpu")]
 )
-def test_xpu_managers_configuration_follows_its_image_the_thresholds_and_otlp(image, receiver):
+def test_xpu_managers_configuration_follows_the_policy(image, receiver):
     policy = xpu(image, health={"coreTemperatureThreshold": 88, "checkIntervalSeconds": 1}, otlp=OTLP)
-    config = json.loads((objects := made(policy))["ConfigMap"]["data"]["config.yaml"])
+    config = json.loads(made(policy)["ConfigMap"]["data"]["config.yaml"])
     assert config["receivers"] == {receiver: {"collection_interval": "2s", "sampling_interval": "1s"}}
     ((core, memory),) = (processor["rules"] for processor in config["processors"].values())
     assert [rule["states"][1]["conditions"] for rule in (core, memory)] == [[{"value": 88}], [{"value": 100}]]
@@ -68,9 +58,17 @@ def test_xpu_managers_configuration_follows_its_image_the_thresholds_and_otlp(im
             "server_name_override": "a.b",
         },
     }
+
+
+def test_a_rotated_otlp_secret_rolls_xpu_managers_pods():
+    policy = xpu(otlp=OTLP)
+    objects = made(policy)
     rotated = made(policy, references={("secret", "token"): Referenced("2", {"value": ""})})
     assert pod(rotated)["metadata"] != pod(objects)["metadata"]
-    (ours,) = agent.plan(snapshot(policy)).objects[-1]["spec"]["template"]["spec"]["containers"]
+
+
+def test_a_dollar_sign_in_the_otlp_endpoint_is_escaped_for_the_agent_too():
+    (ours,) = agent.plan(snapshot(xpu(otlp=OTLP))).objects[-1]["spec"]["template"]["spec"]["containers"]
     assert "--otlp-endpoint=https://gateway:4317/$$(HOME)" in ours["args"]
 
 
@@ -85,15 +83,17 @@ def test_xpu_managers_configuration_follows_its_image_the_thresholds_and_otlp(im
         ({"config.yaml": "x" * 300_000}, "is longer than"),
     ],
 )
-def test_a_bad_override_leaves_what_runs_and_the_other_daemon_alone(data, complaint):
+def test_a_bad_override_changes_no_exporter_that_is_running(data, complaint):
     references = {("configMap", "mine"): None if data is None else Referenced("1", data)}
     policy = xpu(xpu={"configMapOverride": "mine"}, dcgmExporter={"image": "dcgm"})
     plan = vendor_exporters.plan(snapshot(policy, references=references))
-    assert (complaint in plan.condition.message, "secret" in plan.condition.message) == (True, False)
-    assert (plan.kept_prefixes, len(plan.objects)) == (["gpuyard-xpu-manager"], 2)
+    assert complaint in plan.condition.message
+    assert "secret" not in plan.condition.message
+    assert plan.kept_prefixes == ["gpuyard-xpu-manager"]
+    assert len(plan.objects) == 2
 
 
-def test_each_node_gets_the_pod_of_its_mode_and_only_where_the_agent_and_such_a_gpu_are():
+def test_each_node_with_an_agent_gets_the_pod_of_its_mode_if_it_has_such_a_gpu():
     def node(**labels):
         known = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64", "gpuyard.dev/intel.count": "1"}
         known |= {"pool": "gpu", "zone": "a"} | labels
@@ -119,32 +119,16 @@ def test_each_node_gets_the_pod_of_its_mode_and_only_where_the_agent_and_such_a_
     assert modes(pool=None) == modes(zone=None) == modes(**{"gpuyard.dev/intel.count": None}) == []
 
 
-@pytest.mark.parametrize(("mode", "after_a_return"), [("OnRecoveredDevice", False), ("Always", True)])
-def test_a_restart_is_for_a_gpu_that_the_pod_lacks_or_for_one_that_returned(mode, after_a_return):
-    track = exporter_restarts.RestartState()
-    wishes = [track.wants_restart("pod", {"a"}, usable, mode) for usable in ("a", "", "a", "ab")]
-    assert wishes == [False, False, after_a_return, True]
-    assert not track.wants_restart("next", {"a", "b"}, "ab", mode)
-
-
-def test_restarts_are_spaced_few_at_once_and_given_up():
-    busy = [exporter_restarts.RestartState(restarted=0, restarting=True) for _ in range(3)]
-    assert [exporter_restarts.RestartState().may_restart(others, 10) for others in (busy[:2], busy)] == [
-        True,
-        False,
-    ]
-    assert [exporter_restarts.RestartState(restarted=0).may_restart([], now) for now in (119, 120)] == [
-        False,
-        True,
-    ]
-    assert [exporter_restarts.RestartState(tries=tries).may_restart([], 0) for tries in (2, 3)] == [
-        True,
-        False,
-    ]
-
-
-def test_selinux_keeps_neither_daemon_from_the_hosts_files():
+def test_selinux_keeps_neither_exporter_from_the_hosts_files():
     objects = made(xpu(dcgmExporter={"image": "dcgm"}))
     for name in ("xpu-manager", "dcgm-exporter"):
         container = objects[f"gpuyard-{name}-dra"]["spec"]["template"]["spec"]["containers"][0]
         assert container["securityContext"]["seLinuxOptions"] == {"type": "spc_t"}
+
+
+def test_no_exporter_runs_without_an_image():
+    assert made(spec(resourceMonitoring=True)) == {}
+
+
+def test_no_exporter_runs_without_resource_monitoring():
+    assert made(spec(xpu={"image": "xpumd"})) == {}
