@@ -1,4 +1,4 @@
-"""The Grafana dashboards, which `make generate` writes into the chart."""
+"""Defines the Grafana dashboards, which `make generate` writes into the chart."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from gpuyard.api.json_types import Json
 
 _SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _SIZES = {"stat": (4, 4), "timeseries": (12, 8), "table": (24, 8)}
-_NOISE = ("Time", "Value", "__name__")
+_HIDDEN_COLUMNS = ("Time", "Value", "__name__")
 _GPU = "node, slot"
+"""The labels that identify one GPU."""
+_GRID_WIDTH = 24
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,14 @@ def _table(title: str, query: str) -> Panel:
     return Panel(title, query, "table")
 
 
-def _sensors(where: str) -> list[Panel]:
+def _sensor_panels(where: str) -> list[Panel]:
     def panel(title: str, metric: str, unit: str, label: str = "", *, rate: bool = False) -> Panel:
         series = f"gpuyard_gpu_{metric}{{{where}}}"
         by = f"{_GPU}, {label}" if label else _GPU
-        query = f"max by ({by}) ({f'rate({series}[$__rate_interval])' if rate else series})"
-        return Panel(title, query, unit=unit, legend="{{slot}}" + f" {{{{{label}}}}}" * bool(label))
+        if rate:
+            series = f"rate({series}[$__rate_interval])"
+        legend = "{{slot}} {{" + label + "}}" if label else "{{slot}}"
+        return Panel(title, f"max by ({by}) ({series})", unit=unit, legend=legend)
 
     return [
         panel("Healthy", "healthy", "bool"),
@@ -51,18 +55,19 @@ def _sensors(where: str) -> list[Panel]:
     ]
 
 
-def _about(where: str) -> list[Panel]:
+def _gpu_panels(where: str) -> list[Panel]:
+    """Return the panels for the GPUs that match the label selector `where`."""
     return [
         _table(
             "Cards", f"max by ({_GPU}, model, serial, uuid, driver_version) (gpuyard_gpu_info{{{where}}})"
         ),
         _table("Faults", f"max by ({_GPU}, serial, kind) (gpuyard_gpu_fault{{{where}}})"),
         _table("Pods", f"max by ({_GPU}, namespace, pod, container) (gpuyard_gpu_holder_info{{{where}}})"),
-        *_sensors(where),
+        *_sensor_panels(where),
     ]
 
 
-def _fleet() -> list[Panel]:
+def _fleet_panels() -> list[Panel]:
     return [
         _stat("GPUs", "count(gpuyard_gpu_info)"),
         _stat("In use", f"count(max by ({_GPU}) (gpuyard_gpu_pods) > 0) or vector(0)"),
@@ -93,7 +98,7 @@ def _fleet() -> list[Panel]:
     ]
 
 
-def _tenant() -> list[Panel]:
+def _tenant_panels() -> list[Panel]:
     share = f'max by ({_GPU}, pod) (gpuyard_gpu_holder_share_ratio{{namespace="$namespace"}})'
 
     def by_pod(metric: str) -> str:
@@ -122,15 +127,15 @@ def _tenant() -> list[Panel]:
 
 def dashboards() -> dict[str, Json]:
     return {
-        "fleet": _dashboard("fleet", "Fleet", _fleet(), {}),
-        "node": _dashboard("node", "Node", _about('node="$node"'), {"node": "gpuyard_gpu_info"}),
-        "gpu": _dashboard("gpu", "One GPU", _about('serial="$serial"'), {"serial": "gpuyard_gpu_info"}),
-        "tenant": _dashboard("tenant", "Tenant", _tenant(), {"namespace": "gpuyard_gpu_holder_info"}),
+        "fleet": _dashboard("fleet", "Fleet", _fleet_panels(), {}),
+        "node": _dashboard("node", "Node", _gpu_panels('node="$node"'), {"node": "gpuyard_gpu_info"}),
+        "gpu": _dashboard("gpu", "One GPU", _gpu_panels('serial="$serial"'), {"serial": "gpuyard_gpu_info"}),
+        "tenant": _dashboard("tenant", "Tenant", _tenant_panels(), {"namespace": "gpuyard_gpu_holder_info"}),
     }
 
 
 def _dashboard(name: str, title: str, panels: Sequence[Panel], variables: Mapping[str, str]) -> Json:
-    """`variables` has the metric that gives each label's values."""
+    """Lay the panels out in rows. `variables` has, for each label to choose by, a metric that carries it."""
     choices = [
         {"name": label, "type": "query", "datasource": _SOURCE, "refresh": 2, "sort": 1}
         | {"query": f"label_values({metric}, {label})"}
@@ -142,7 +147,7 @@ def _dashboard(name: str, title: str, panels: Sequence[Panel], variables: Mappin
     tallest = 0
     for number, panel in enumerate(panels, 1):
         width, height = _SIZES[panel.kind]
-        if x + width > 24:
+        if x + width > _GRID_WIDTH:
             x = 0
             y = y + tallest
         placed.append(_panel(panel) | {"id": number, "gridPos": {"x": x, "y": y, "w": width, "h": height}})
@@ -166,12 +171,12 @@ def _dashboard(name: str, title: str, panels: Sequence[Panel], variables: Mappin
 def _panel(panel: Panel) -> Json:
     target: Json = {"refId": "A", "expr": panel.query, "instant": panel.kind != "timeseries"}
     target |= {"format": "table"} if panel.kind == "table" else {"legendFormat": panel.legend}
-    tidy = [{"id": "organize", "options": {"excludeByName": dict.fromkeys(_NOISE, True)}}]
+    hide_columns = [{"id": "organize", "options": {"excludeByName": dict.fromkeys(_HIDDEN_COLUMNS, True)}}]
     return {
         "type": panel.kind,
         "title": panel.title,
         "datasource": _SOURCE,
         "fieldConfig": {"defaults": {"unit": panel.unit}, "overrides": []},
         "targets": [target],
-        **({"transformations": tidy} if panel.kind == "table" else {}),
+        **({"transformations": hide_columns} if panel.kind == "table" else {}),
     }

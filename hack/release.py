@@ -1,4 +1,4 @@
-"""`make dist`: the wheel, and the chart with its image filled in."""
+"""`make dist`: builds the wheel, and packages the chart with the release's image filled in."""
 
 import re
 import shutil
@@ -16,6 +16,7 @@ DIST = programs.PROJECT / "build/dist"
 
 
 def dist(repository: str = "gpuyard", digest: str = "") -> None:
+    """Write the wheel and the chart into build/dist."""
     programs.install()
     shutil.rmtree(DIST, ignore_errors=True)
     pip = (sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation")
@@ -25,6 +26,7 @@ def dist(repository: str = "gpuyard", digest: str = "") -> None:
 
 
 def package_chart(folder: Path, repository: str, digest: str) -> Path:
+    """Package a copy of the chart whose default image is REPOSITORY@DIGEST, and return its path."""
     if not re.fullmatch(r"[\w.:/-]+@(sha256:[0-9a-f]{64})?", f"{repository}@{digest}"):
         raise GpuyardError(f"{repository}@{digest} is not a repository and a sha256 digest")
     with tempfile.TemporaryDirectory() as scratch:

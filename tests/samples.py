@@ -1,4 +1,5 @@
+"""Locates the samples of every format that gpuyard stores. They are never edited."""
+
 from pathlib import Path
 
 SAMPLES = Path(__file__).parent / "stored/v1"
-"""Of each format that is stored."""

@@ -1,4 +1,4 @@
-"""The agent's part of `make bench`, beside NVIDIA's DRA driver if one is given."""
+"""The part `agent`: start time, prepare, memory and slice repair, beside NVIDIA's DRA driver if given."""
 
 import os
 import shlex
@@ -26,30 +26,31 @@ DRIVER = "gpu.nvidia.com"
 GPUS = 8
 CLAIMS = 128
 IDLE_SECONDS = 30
-"""One round of all that an idle agent does."""
+"""Long enough for everything that an idle agent does periodically."""
 
 _SETTLING_SECONDS = 2
 _TURN = 16
-"""The claims that one contender prepares before the other has its turn."""
+"""The number of claims that one driver prepares before the other has its turn."""
 
 Figures = dict[str, float]
 
 
 @dataclass(frozen=True)
-class _Contender:
+class _Driver:
     node: Node
     start: Callable[[], Process]
 
 
 def measure(count: int, peer: str | None) -> dict[str, list[Figures]]:
     with Cluster() as cluster:
-        contenders = {"gpuyard": (ours := _ours(cluster))}
+        ours = _ours(cluster)
+        drivers = {"gpuyard": ours}
         if peer:
-            contenders["peer"] = _peer(cluster, peer)
-        runs: dict[str, list[Figures]] = {name: [] for name in contenders}
+            drivers["peer"] = _peer(cluster, peer)
+        runs: dict[str, list[Figures]] = {name: [] for name in drivers}
         for number in range(count):
-            print(f"Measuring {' and '.join(contenders)}, run {number + 1} of {count}", flush=True)
-            for name, figures in _run(cluster, contenders, number).items():
+            print(f"Measuring {' and '.join(drivers)}, run {number + 1} of {count}", flush=True)
+            for name, figures in _measure_once(cluster, drivers, number).items():
                 runs[name].append(figures)
         print("Measuring repairs", flush=True)
         ours.start()
@@ -58,12 +59,12 @@ def measure(count: int, peer: str | None) -> dict[str, list[Figures]]:
     return runs
 
 
-def _ours(cluster: Cluster) -> _Contender:
+def _ours(cluster: Cluster) -> _Driver:
     node = cluster.add_node("node-0")
     host = node.folder / "host"
     programs.run(GPUYARD, "simulate", "create", host, "--gpus", f"h100:{GPUS}")
     # Both get an administrator's credentials, since the peer needs more than our role allows.
-    return _Contender(node, lambda: Agent(node, host, cluster.kubeconfig).process)
+    return _Driver(node, lambda: Agent(node, host, cluster.kubeconfig).process)
 
 
 def peer_environment(cluster: Cluster, node: Node) -> dict[str, str]:
@@ -71,10 +72,10 @@ def peer_environment(cluster: Cluster, node: Node) -> dict[str, str]:
     return {"NODE_NAME": node.name} | {name: str(path) for name, path in paths.items()}
 
 
-def _peer(cluster: Cluster, command: str) -> _Contender:
+def _peer(cluster: Cluster, command: str) -> _Driver:
     node = cluster.add_node("node-1")
     env = peer_environment(cluster, node)
-    return _Contender(node, lambda: node.space.start("peer", *shlex.split(command), env=env))
+    return _Driver(node, lambda: node.space.start("peer", *shlex.split(command), env=env))
 
 
 def _measure_repairs(cluster: Cluster, node: Node) -> Figures:
@@ -86,11 +87,11 @@ def _measure_repairs(cluster: Cluster, node: Node) -> Figures:
     return figures
 
 
-def _gap_ms(cluster: Cluster, node: Node, wipe: Callable[[], None]) -> float:
-    """From the last sight of the old slice to the first of the new one, so never too short."""
+def _gap_ms(cluster: Cluster, node: Node, remove_slice: Callable[[], None]) -> float:
+    """Measure from the last sight of the old slice to the first of the new one, which never understates."""
     old = _our_slice(cluster, node)
     last_seen = time.perf_counter()
-    wipe()
+    remove_slice()
 
     def replaced() -> bool:
         nonlocal last_seen
@@ -104,6 +105,7 @@ def _gap_ms(cluster: Cluster, node: Node, wipe: Callable[[], None]) -> float:
 
 
 def _our_slice(cluster: Cluster, node: Node) -> str | None:
+    """Return the UID of the node's slice that our agent has published."""
     ours = (
         item["metadata"]
         for item in cluster.api.slices(node.name)
@@ -112,32 +114,32 @@ def _our_slice(cluster: Cluster, node: Node) -> str | None:
     return next((metadata["uid"] for metadata in ours), None)
 
 
-def _run(cluster: Cluster, contenders: Mapping[str, _Contender], number: int) -> dict[str, Figures]:
+def _measure_once(cluster: Cluster, drivers: Mapping[str, _Driver], number: int) -> dict[str, Figures]:
     cluster.api.delete(SLICES)
     with ExitStack() as stack:
-        trials = {name: _Trial(cluster, own, f"{name}-{number}", stack) for name, own in contenders.items()}
-        # A shared machine's speed changes from one second to the next, so a turn lasts far less.
+        runs = {name: _Run(cluster, driver, f"{name}-{number}", stack) for name, driver in drivers.items()}
+        # A shared machine's speed changes from one second to the next, so the drivers take short turns.
         for size in (1, GPUS):
             for first in range(0, CLAIMS, _TURN):
-                for trial in trials.values():
-                    trial.take_turn(first, size)
+                for run in runs.values():
+                    run.take_turn(first, size)
         time.sleep(_SETTLING_SECONDS)
-        before = {name: cpu_ms(trial.pid) for name, trial in trials.items()}
+        before = {name: cpu_ms(run.pid) for name, run in runs.items()}
         time.sleep(IDLE_SECONDS)
         return {
-            name: trial.figures() | {"idle_millicores": (cpu_ms(trial.pid) - before[name]) / IDLE_SECONDS}
-            for name, trial in trials.items()
+            name: run.figures() | {"idle_millicores": (cpu_ms(run.pid) - before[name]) / IDLE_SECONDS}
+            for name, run in runs.items()
         }
 
 
-class _Trial:
-    """One start of one contender, with claims allocated on its node."""
+class _Run:
+    """One start of one driver, with claims allocated on its node."""
 
-    def __init__(self, cluster: Cluster, contender: _Contender, namespace: str, stack: ExitStack) -> None:
-        node = contender.node
+    def __init__(self, cluster: Cluster, driver: _Driver, namespace: str, stack: ExitStack) -> None:
+        node = driver.node
         cluster.api.create("/api/v1/namespaces", {"metadata": {"name": namespace}})
         began = time.perf_counter()
-        process = contender.start()
+        process = driver.start()
         stack.callback(process.stop)
         self.pid = process.pid
         slices = until("a slice", lambda: cluster.api.slices(node.name), longest_pause=0.02)

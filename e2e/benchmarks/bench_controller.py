@@ -1,5 +1,6 @@
-"""The controller's part of `make bench`: how soon a change lands, and what it writes when idle."""
+"""The part `controller`: how soon a policy change takes effect, and what an idle controller writes."""
 
+import json
 import time
 from collections.abc import Iterator
 
@@ -19,20 +20,20 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
         cluster.install_chart("--set=controller.replicas=0")
         for number in range(NODES):
             _add_node(cluster.api, f"node-{number}")
-        # It looks often, so that the idle time has passes in it.
+        # The short resync interval makes sure that the idle time includes several reconciles.
         Controller(cluster, "--resync-interval=2").wait_ready()
         until("every GPU to be counted", lambda: cluster.api.get(_POLICY)["status"].get("gpus") == NODES * 8)
         for number in range(runs):
-            landed = _change_ms(cluster.api, ["nvidia", "intel"][: 1 + number % 2])
+            change_ms = _change_ms(cluster.api, ["nvidia", "intel"] if number % 2 else ["nvidia"])
             until("the last write", lambda: not cluster.audit.count_writes(ACCOUNT, 1))
             yield {
-                "policy_change_ms": landed,
+                "policy_change_ms": change_ms,
                 "idle_writes": cluster.audit.count_writes(ACCOUNT, IDLE_SECONDS),
             }
 
 
 def _add_node(api: KubeApi, name: str) -> None:
-    """With no label, so that it gets no pod that could never start."""
+    """Add a Node with a slice. It has no label, so it gets no agent pod, which could never start."""
     api.create("/api/v1/nodes", {"metadata": {"name": name}})
     devices = [{"name": f"gpu-{n}", "attributes": {"type": {"string": "gpu"}}} for n in range(8)]
     pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
@@ -41,16 +42,17 @@ def _add_node(api: KubeApi, name: str) -> None:
 
 
 def _change_ms(api: KubeApi, vendors: list[str]) -> float:
-    """Until the DaemonSet, the classes and the status all show it."""
+    """Change the policy's vendors, and measure until the DaemonSet, the classes and the status show it."""
+    listed = json.dumps(sorted(vendors), separators=(",", ":"))
     began = time.perf_counter()
     generation = api.patch(_POLICY, {"spec": {"vendors": vendors}})["metadata"]["generation"]
 
-    def landed() -> bool:
+    def has_taken_effect() -> bool:
         return (
             api.get(_POLICY)["status"]["observedGeneration"] == generation
             and api.exists(f"{CLASSES}/gpu.intel.com") == ("intel" in vendors)
-            and f"--vendors={','.join(sorted(vendors))}'" in str(api.get(AGENTS)["spec"])
+            and f'"vendors":{listed}' in str(api.get(AGENTS)["spec"])
         )
 
-    until("the change", landed, longest_pause=0.01)
+    until("the change", has_taken_effect, longest_pause=0.01)
     return (time.perf_counter() - began) * 1e3

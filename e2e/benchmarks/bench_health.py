@@ -1,4 +1,4 @@
-"""The monitoring part of `make bench`: an Xid's way to the slice, a scrape, and what being watched costs."""
+"""The part `health`: the time from an Xid to the tainted slice, a scrape, and the cost of monitoring."""
 
 import statistics
 import time
@@ -14,12 +14,14 @@ from gpuyard.simulator import models
 from gpuyard.simulator.host import SimulatedHost
 
 INTERVAL_SECONDS = 15
-"""Between scrapes, and between pushes."""
+"""The time between two scrapes, and between two OTLP pushes."""
 
 _SCRAPES = 20
 
 
 class _Gateway(BaseHTTPRequestHandler):
+    """An OTLP gateway that accepts and discards everything."""
+
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["Content-Length"]))
         self.send_response(200)
@@ -31,7 +33,8 @@ class _Gateway(BaseHTTPRequestHandler):
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
     with Cluster("DRADeviceTaints=true") as cluster, cluster.space.network():
-        Thread(target=(gateway := HTTPServer(("127.0.0.1", 0), _Gateway)).serve_forever, daemon=True).start()
+        gateway = HTTPServer(("127.0.0.1", 0), _Gateway)
+        Thread(target=gateway.serve_forever, daemon=True).start()
         node = cluster.add_bare_node("node-0")
         host = SimulatedHost.create(node.folder / "host", models.machine("h100:8", "bench"))
         endpoint = f"--otlp-endpoint=http://127.0.0.1:{gateway.server_port}"
@@ -40,9 +43,8 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
         )
 
         def tainted() -> bool:
-            return (
-                "taints" in until("the slice", lambda: cluster.api.slices(node.name))[0]["spec"]["devices"][0]
-            )
+            slices = until("the slice", lambda: cluster.api.slices(node.name))
+            return "taints" in slices[0]["spec"]["devices"][0]
 
         for _ in range(runs):
             until("a healthy GPU", lambda: not tainted())

@@ -1,4 +1,4 @@
-"""The inventory's part of `make bench`: a hardware change, a backlog, and queries on a large history."""
+"""The part `inventory`: a hardware change, an exporter's backlog, and queries on a large history."""
 
 import random
 import statistics
@@ -36,27 +36,29 @@ ROWS = 1_000_000
 _POLICY = f"{POLICIES}/default"
 _QUERIES = 20
 _START = time.time() - 300 * 86400
-_TURN_SECONDS = 40_000
+_JOB_INTERVAL_SECONDS = 40_000
 _MONTH = 30 * 86400
 
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
-    """All of it with the large history in place."""
+    """Every figure is measured with a history of a million rows in read."""
     with Cluster(blank=True) as cluster, cluster.space.network():
         cluster.install_chart("--set=controller.replicas=0")
         postgres = Postgres(cluster.space)
         s3 = SeaweedFS(cluster.space)
         receiver = HttpReceiver()
         s3.client.create_bucket(Bucket="bench")
-        database = Database(folder := cluster.folder / "history")
-        _fill(database, uid := cluster.api.get("/api/v1/namespaces/kube-system")["metadata"]["uid"])
+        folder = cluster.folder / "history"
+        database = Database(folder)
+        uid = cluster.api.get("/api/v1/namespaces/kube-system")["metadata"]["uid"]
+        _fill(database, uid)
         size = {"history_mb": (folder / FILE_NAME).stat().st_size / 1e6}
         _add_busy_hours(database, uid)
         exporters = _exporters(cluster, postgres, s3, receiver)
         cluster.api.patch(_POLICY, {"spec": {"inventory": {"exporters": exporters}}})
         controller = Controller(cluster, f"--history-dir={folder}")
         host = _start_agent(cluster)
-        places: list[Callable[[], object]] = [
+        readers: list[Callable[[], object]] = [
             lambda: cluster.api.get("/api/v1/nodes/node-0")["metadata"].get("labels"),
             lambda: postgres.query(
                 "postgres", "SELECT gpu FROM gpu WHERE node = 'node-0' ORDER BY id DESC LIMIT 8"
@@ -67,7 +69,7 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
         ]
         until("the first export", lambda: receiver.posts and s3.objects("bench"))
         for number in range(runs):
-            figures = {} if why_no_namespaces() else {"change_ms": _change_ms(host, f"new-{number}", places)}
+            figures = {} if why_no_namespaces() else {"change_ms": _change_ms(host, f"new-{number}", readers)}
             yield (
                 figures
                 | _query_ms(controller)
@@ -97,32 +99,32 @@ def _exporters(cluster: Cluster, postgres: Postgres, s3: SeaweedFS, receiver: Ht
 def _start_agent(cluster: Cluster) -> SimulatedHost:
     node = cluster.add_bare_node("node-0")
     host = SimulatedHost.create(node.folder / "host", models.machine("h100:8", "bench"))
-    token = cluster.token(bound_to={"apiVersion": "v1", "kind": "Node", "name": node.name})
+    token = cluster.node_token(node.name)
     Agent(node, host.root, cluster.write_kubeconfig("agent", token))
     return host
 
 
-def _change_ms(host: SimulatedHost, serial: str, places: list[Callable[[], object]]) -> float:
-    """From the kernel's event for a new card until the labels and all four sinks have its serial."""
+def _change_ms(host: SimulatedHost, serial: str, readers: list[Callable[[], object]]) -> float:
+    """Measure from the kernel's event for a new GPU until the labels and all four sinks have its serial."""
     with host.change() as machine:
         card = machine.cards[0]
         card.nvml |= {"serial": serial, "uuid": f"GPU-{serial}"}
         card.bindings += 1
     began = time.perf_counter()
     send_uevent("bind", card.address)
-    for place in places:
-        until(serial, partial(_has, place, serial), longest_pause=0.05)
+    for read in readers:
+        until(serial, partial(_has, read, serial), longest_pause=0.05)
     return (time.perf_counter() - began) * 1e3
 
 
-def _has(place: Callable[[], object], serial: str) -> bool:
-    return serial in str(place())
+def _has(read: Callable[[], object], serial: str) -> bool:
+    return serial in str(read())
 
 
 def _backlog_ms(
     cluster: Cluster, postgres: Postgres, database: Database, uid: str, exporters: list[Json], number: int
 ) -> float:
-    """From naming an exporter that has a backlog until the table has it all."""
+    """Measure from adding an exporter that has a backlog until its table has every record."""
     name = f"backlog-{number}"
     now = time.time()
     serials = [[("", f"{node}-{gpu}") for gpu in range(8)] for node in range(RECORDS // 8)]
@@ -131,7 +133,10 @@ def _backlog_ms(
             db,
             uid,
             name,
-            [SerialBatch(name, f"n{n}", "na", "a/b", own, now) for n, own in enumerate(serials)],
+            [
+                SerialBatch(name, f"n{n}", "na", "a/b", node_serials, now)
+                for n, node_serials in enumerate(serials)
+            ],
             now,
         )
     began = time.perf_counter()
@@ -144,25 +149,27 @@ def _backlog_ms(
 
 
 def _query_ms(controller: Controller) -> dict[str, float]:
-    chance = random.Random()
+    rng = random.Random()
     figures = {}
     for key, path, expected in (("find_ms", "/v1/find", 1), ("history_ms", "/v1/history", ROWS // GPUS)):
         times = []
-        for gpu in chance.sample(range(GPUS), _QUERIES):
-            answer = controller.get(path, "history", params={"gpu": _card(gpu)["uuid"][:12]})
+        for gpu in rng.sample(range(GPUS), _QUERIES):
+            answer = controller.get(path, "history", params={"gpu": _gpu_identity(gpu)["uuid"][:12]})
             times.append(answer.elapsed.total_seconds() * 1e3)
             assert len(next(iter(answer.json().values()))) == expected
         figures[key] = statistics.median(times)
-    port = controller.url("history").rpartition(":")[2]
+    port = controller.port("history")
     began = time.perf_counter()
-    programs.run(GPUYARD.with_name("kubectl-gpu"), "history", _card(0)["serial"], f"--local-port={port}")
+    programs.run(
+        GPUYARD.with_name("kubectl-gpu"), "history", _gpu_identity(0)["serial"], f"--local-port={port}"
+    )
     return figures | {"command_ms": (time.perf_counter() - began) * 1e3}
 
 
 def _usage_ms(controller: Controller) -> float:
     query = {
-        "since": _START + _TURN_SECONDS * 400,
-        "until": _START + _TURN_SECONDS * 400 + _MONTH,
+        "since": _START + _JOB_INTERVAL_SECONDS * 400,
+        "until": _START + _JOB_INTERVAL_SECONDS * 400 + _MONTH,
         "by": "namespace",
     }
     answer = controller.get("/v1/usage", "history", params=query, timeout=600)
@@ -172,14 +179,15 @@ def _usage_ms(controller: Controller) -> float:
 
 
 def _add_busy_hours(database: Database, cluster: str) -> None:
-    """For the month that is asked about. Its nodes have gone since."""
+    """Add hourly utilisation for the month that `_usage_ms` asks about, from nodes that are now gone."""
     for node in range(GPUS // 8):
         here = {"cluster": cluster, "node": f"old-{node}"}
         rows = []
-        for offset in range(400 * _TURN_SECONDS, 400 * _TURN_SECONDS + _MONTH, HOUR):
+        for offset in range(400 * _JOB_INTERVAL_SECONDS, 400 * _JOB_INTERVAL_SECONDS + _MONTH, HOUR):
             gpus = range(node * 8, node * 8 + 8)
             tallies = [
-                (_card(gpu)["slot"], _pod(gpu, offset // _TURN_SECONDS), HOUR, HOUR / 2) for gpu in gpus
+                (_gpu_identity(gpu)["slot"], _pod(gpu, offset // _JOB_INTERVAL_SECONDS), HOUR, HOUR / 2)
+                for gpu in gpus
             ]
             times = {"started": _START + offset, "ended": _START + offset + HOUR}
             rows.append(
@@ -192,11 +200,11 @@ def _add_busy_hours(database: Database, cluster: str) -> None:
             )
 
 
-def _pod(gpu: int, turn: int) -> str:
-    return f"team-{gpu % 50}/job-{turn}-{gpu // 8}"
+def _pod(gpu: int, job: int) -> str:
+    return f"team-{gpu % 50}/job-{job}-{gpu // 8}"
 
 
-def _card(gpu: int) -> dict[str, str]:
+def _gpu_identity(gpu: int) -> dict[str, str]:
     uuid = f"GPU-{gpu:08x}-2051-db6c-0430-ffc457bff834"
     return {
         "slot": f"0000:{gpu % 8:02x}:00.0",
@@ -207,25 +215,25 @@ def _card(gpu: int) -> dict[str, str]:
 
 
 def _fill(database: Database, cluster: str) -> None:
-    """Each GPU has one placement and then holds, which are written in the order of time as in life."""
-    chance = random.Random(0)
-    for turn in range(ROWS // GPUS):
+    """Give each GPU one placement and then many allocations, written in time order as in a real store."""
+    rng = random.Random(0)
+    for job in range(ROWS // GPUS):
         rows = []
         for gpu in range(GPUS):
-            pod = {"pod": _pod(gpu, turn), "podUID": chance.randbytes(18).hex()} if turn else {}
-            data = _card(gpu) | pod | {"model": "NVIDIA H100 80GB HBM3"}
-            started = _START + turn * _TURN_SECONDS
+            pod = {"pod": _pod(gpu, job), "podUID": rng.randbytes(18).hex()} if job else {}
+            data = _gpu_identity(gpu) | pod | {"model": "NVIDIA H100 80GB HBM3"}
+            started = _START + job * _JOB_INTERVAL_SECONDS
             rows.append(
                 {
-                    "id": chance.randbytes(16).hex(),
+                    "id": rng.randbytes(16).hex(),
                     "cluster": cluster,
                     "node": f"old-{gpu // 8}",
                     "data": data,
                 }
                 | {
-                    "kind": "hold" if turn else "placement",
+                    "kind": "hold" if job else "placement",
                     "started": started,
-                    "ended": started + 30_000 if turn else None,
+                    "ended": started + 30_000 if job else None,
                 }
                 | {key: data[key].lower() if key in data else None for key in tables.SEARCH_COLUMNS}
             )

@@ -1,4 +1,4 @@
-"""The plugin's part of `make bench`: its commands, from Python's start to their end, on 8,000 GPUs."""
+"""The part `plugin`: `kubectl gpu` commands on a fleet of 8,000 GPUs, from Python's start to their end."""
 
 import subprocess
 import time
@@ -21,6 +21,7 @@ _COMMANDS = {
     "free_ms": ("free", "7000"),
     "explain_ms": ("explain waiting", "at most 1 on any node"),
 }
+"""The arguments of each command, and some text that its output must have."""
 
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
@@ -31,6 +32,7 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
 
 
 def fill(cluster: Cluster) -> None:
+    """Create the fleet, and one pod that the scheduler cannot place."""
     api = cluster.api
     run_in_threads(partial(FakeFleet(cluster).add, phase="Ready"), range(NODES))
     request = {"name": "gpu", "exactly": {"deviceClassName": DRIVER, "count": 4}}

@@ -1,11 +1,13 @@
-"""What one node asks of the API server: to start, for a pod, and when idle. It needs a kubelet."""
+"""The part `load`: the requests of one agent at its start, for one pod, and when idle. It needs a kubelet."""
 
 import time
 from collections import Counter
 from collections.abc import Iterator
+from itertools import repeat
 
 from e2e.benchmarks.fake_fleet import DRIVER, GPUS
 from e2e.sandbox.agent import Agent
+from e2e.sandbox.audit import Request
 from e2e.sandbox.cluster import Cluster
 from e2e.sandbox.controller import Controller
 from e2e.sandbox.kubeapi import POLICIES, claims, pods
@@ -20,7 +22,14 @@ _SETTLING_SECONDS = 5
 
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
-    yield from [{} if why_no_namespaces() else _measure()] * runs
+    """Counts do not vary, so one run stands for all."""
+    yield from repeat({} if why_no_namespaces() else _measure(), runs)
+
+
+def _kind(request: Request) -> str:
+    if request.verb == "watch":
+        return "watches"
+    return "writes" if request.is_write else "reads"
 
 
 def _measure() -> dict[str, float]:
@@ -30,18 +39,17 @@ def _measure() -> dict[str, float]:
         cluster.install_chart("--set=controller.replicas=0", "--set=policy.spec.nodeSelector.no=node")
         Controller(cluster).wait_ready()
 
-        def asked(seconds: float = _SETTLING_SECONDS) -> Counter[str]:
+        def requests_after(seconds: float = _SETTLING_SECONDS) -> Counter[str]:
+            """Wait that long, and count the agent's requests since the last call by their kind."""
             time.sleep(seconds)
-            own = [request for request in cluster.audit.read_new() if request.account == "gpuyard-agent"]
-            return Counter(
-                "watches" if r.verb == "watch" else "writes" if r.is_write else "reads" for r in own
-            )
+            requests = cluster.audit.read_new()
+            return Counter(_kind(request) for request in requests if request.account == "gpuyard-agent")
 
         host = SimulatedHost.create(node.folder / "host", models.machine(f"h100:{GPUS}", "load"))
-        token = cluster.token(bound_to={"apiVersion": "v1", "kind": "Node", "name": node.name})
+        token = cluster.node_token(node.name)
         Agent(node, host.root, cluster.write_kubeconfig("agent", token))
         until("its GPUs", lambda: api.get(f"{POLICIES}/default")["status"].get("gpus") == GPUS)
-        start = asked()
+        start = requests_after()
 
         request = {"name": "gpu", "exactly": {"deviceClassName": DRIVER}}
         api.create(
@@ -56,11 +64,11 @@ def _measure() -> dict[str, float]:
         }
         api.create(pods("default"), {"metadata": {"name": "job"}, "spec": spec})
         until("the pod", lambda: api.get(f"{pods('default')}/job")["status"]["phase"] == "Running")
-        pod = asked()
-        idle = asked(IDLE_SECONDS)
+        pod = requests_after()
+        idle = requests_after(IDLE_SECONDS)
         api.delete(pods("default"))
         until("the pod to go", lambda: not api.get(pods("default"))["items"])
-        pod += asked(_SETTLING_SECONDS * 2)
+        pod += requests_after(_SETTLING_SECONDS * 2)
         return {
             **{f"start_{kind}": start[kind] for kind in ("reads", "writes")},
             **{f"pod_{kind}": pod[kind] for kind in ("reads", "writes")},

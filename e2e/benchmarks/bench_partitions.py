@@ -1,4 +1,4 @@
-"""The MIG part of `make bench`: publishing every placement, and preparing a partition that must be made."""
+"""The part `partitions`: publishing every MIG placement, and preparing a partition that must be created."""
 
 import asyncio
 import statistics
@@ -24,7 +24,7 @@ DRIVER = "gpu.nvidia.com"
 GPUS = 8
 
 _CLAIMS = 25
-# Or the last partition's records would still be being written.
+# This pause lets the agent finish writing its records of the previous partition.
 _SETTLE_SECONDS = 0.6
 
 
@@ -57,25 +57,31 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
                 gets.append(time.perf_counter() - began)
             agent.process.stop()
             whole = statistics.median(times)
-            own = whole - statistics.median(gets) - asyncio.run(_driver_seconds(host.root))
-            yield {"placements_ms": published * 1e3, "partition_ms": whole * 1e3, "own_share_ms": own * 1e3}
+            agent_part = whole - statistics.median(gets) - asyncio.run(_driver_seconds(host.root))
+            yield {
+                "placements_ms": published * 1e3,
+                "partition_ms": whole * 1e3,
+                "own_share_ms": agent_part * 1e3,
+            }
 
 
 async def _driver_seconds(root: Path) -> float:
-    """The NVML calls of one such prepare, with nothing around them."""
-    adapter = NvidiaBackend(host := Host(root))
+    """Measure the NVML calls of one such prepare, with no agent around them."""
+    host = Host(root)
+    backend = NvidiaBackend(host)
     times = []
-    gpu = (await adapter.scan())[0]
+    gpu = (await backend.scan())[0]
     assert gpu.partitioning
-    await (worker := Worker(host, find_driver(host).nvml, {}, {})).open()
+    worker = Worker(host, find_driver(host).nvml, {}, {})
+    await worker.open()
     for partition in placements(gpu.partitioning.profiles):
         began = time.perf_counter()
         await worker.read(gpu.address, urgent=True, measuring=False, walking=True)
         await worker.change(gpu.address, PartitionChange((), True, [partition]))
         await worker.read(gpu.address, urgent=True, measuring=False, walking=True)
         times.append(time.perf_counter() - began)
-        made = (await adapter.repartition(gpu, PartitionChange()))[0]
-        await adapter.repartition(gpu, PartitionChange(made.partitions, enabled=False))
+        made = (await backend.repartition(gpu, PartitionChange()))[0]
+        await backend.repartition(gpu, PartitionChange(made.partitions, enabled=False))
     await worker.stop()
-    await adapter.close()
+    await backend.close()
     return statistics.median(times)

@@ -1,4 +1,7 @@
-"""What a GPU adds to a pod's start on the real driver's files, beside NVIDIA's DRA driver if given."""
+"""The part `pods`: what a GPU adds to a pod's start, beside NVIDIA's DRA driver if it is given.
+
+The host has the files of NVIDIA's real user-space driver, so each container gets all of the real mounts.
+"""
 
 import shlex
 import statistics
@@ -15,7 +18,7 @@ from e2e.sandbox.waiting import until
 from gpuyard.api.json_types import Json
 
 _ROUNDS = 7
-"""The pods of each kind in one run, of which the median is taken."""
+"""The number of pods of each kind in one run. The figure is their median."""
 _NAMESPACE = "default"
 _CLASS = "benchmark"
 
@@ -59,7 +62,7 @@ def _start(cluster: Cluster, peer: str | None) -> KubeletNode:
 
 
 def _seconds_to_start(cluster: Cluster, node: KubeletNode, name: str, with_gpu: bool) -> float:
-    """The container's first act is to make a file on the node, so that no status update is waited for."""
+    """The container's first act is to create a file on the node, so the time includes no status update."""
     container: Json = {
         "name": "main",
         "image": workload_images.PYTHON,

@@ -1,4 +1,4 @@
-"""The controller on fleets of 100 and 1,000 nodes, with claims churning, among pods that use no GPU."""
+"""The part `scale`: the controller on fleets of 100 and 1,000 nodes, while claims come and go."""
 
 import asyncio
 import base64
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
+from itertools import count, repeat
 from threading import Event, Thread
 
 from aiohttp import web
@@ -40,12 +40,12 @@ _COUNT = "gpuyard.dev/gpu.count"
 
 
 def measure(runs: int) -> Iterator[dict[str, float]]:
-    """Once, whatever the number of runs: it takes ten minutes."""
+    """The two fleets take ten minutes, so one run stands for all."""
     small, large = map(measure_fleet, SIZES)
     figures = large | {f"small_{key}": value for key, value in small.items()}
     for key in ("cold_cpu_s", "cold_wall_s", "peak_mib"):
         figures[f"{key}_ratio"] = large[key] / small[key]
-    yield from [figures] * runs
+    yield from repeat(figures, runs)
 
 
 def measure_fleet(nodes: int) -> dict[str, float]:
@@ -53,18 +53,18 @@ def measure_fleet(nodes: int) -> dict[str, float]:
         api = cluster.api
         (port,) = free_ports(1)
         cluster.install_accounts()
-        replicas = FakeFleet(cluster)
-        run_in_threads(partial(replicas.add, port=port), range(nodes))
+        fleet = FakeFleet(cluster)
+        run_in_threads(partial(fleet.add, port=port), range(nodes))
         run_in_threads(
             lambda number: _add_plain_pod(api, number, f"node-{number % nodes}"), range(PLAIN_PODS)
         )
-        _ask_for_everything(api)
-        with _journals(replicas, port) as read:
+        _create_policy_and_class(api)
+        with _journals(fleet, port) as read:
             with _churn(api):
                 began = time.monotonic()
                 controller = Controller(cluster)
                 until("every journal", lambda: len(read) == nodes, _LONG)
-                _wait_until_right(cluster, nodes)
+                _wait_until_reconciled(cluster, nodes)
                 pid = controller.process.pid
                 figures = {"cold_wall_s": time.monotonic() - began, "cold_cpu_s": cpu_ms(pid) / 1e3}
                 until("the agents' pods", lambda: _policy(api)["agents"]["updated"] == nodes, _LONG)
@@ -85,40 +85,44 @@ def _add_plain_pod(api: KubeApi, number: int, node: str) -> None:
     api.create(pods("default"), {"metadata": {"name": f"plain-{number}"}, "spec": spec})
 
 
-def _ask_for_everything(api: KubeApi) -> None:
-    """Labels, phases, a GPUClass and a quota. Kueue's CRDs are stand-ins that take anything."""
+def _create_policy_and_class(api: KubeApi) -> None:
+    """Create a policy with a Kueue quota, and a GPUClass. Kueue's CRDs are stand-ins that take anything."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     for kind in ("ResourceFlavor", "ClusterQueue", "LocalQueue"):
+        plural = f"{kind.lower()}s"
         spec = {
             "group": "kueue.x-k8s.io",
             "scope": "Namespaced" if kind == "LocalQueue" else "Cluster",
-            "names": {"kind": kind, "plural": (plural := f"{kind.lower()}s")},
+            "names": {"kind": kind, "plural": plural},
             "versions": [{"name": "v1beta2", "served": True, "storage": True, "schema": schema}],
         }
         definition = {"metadata": {"name": f"{plural}.kueue.x-k8s.io"}, "spec": spec}
         api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
     queue = {"name": "all", "localQueues": [{"name": "gpu", "namespace": "default"}]}
     policy = {"resourceRegistration": "dra", "enableKueue": True, "kueue": {"equalResources": [queue]}}
-    for path, kind, own in ((POLICIES, "ClusterPolicy", policy), (GPU_CLASSES, "GPUClass", {})):
+    for path, kind, resource_spec in ((POLICIES, "ClusterPolicy", policy), (GPU_CLASSES, "GPUClass", {})):
         api.create(
             path,
             {
                 "apiVersion": "gpuyard.dev/v1alpha1",
                 "kind": kind,
                 "metadata": {"name": "default"},
-                "spec": own,
+                "spec": resource_spec,
             },
         )
 
 
-def _wait_until_right(cluster: Cluster, nodes: int) -> None:
-    """The audit log says when to look, since one look at every object costs the server seconds."""
+def _wait_until_reconciled(cluster: Cluster, nodes: int) -> None:
+    """Wait until the controller has written everything that follows from the fleet.
+
+    The audit log says when to begin looking, since listing every object costs the API server seconds.
+    """
     api = cluster.api
     written = 0
 
     def all_written() -> bool:
         nonlocal written
-        written += sum(own.resource == "physicalgpus/status" for own in cluster.audit.read_new())
+        written += sum(request.resource == "physicalgpus/status" for request in cluster.audit.read_new())
         return written >= nodes * GPUS
 
     until("as many writes as GPUs", all_written, _LONG)
@@ -127,7 +131,7 @@ def _wait_until_right(cluster: Cluster, nodes: int) -> None:
     )
     until(
         "the phases",
-        lambda: {own["status"].get("phase") for own in api.get(PHYSICAL_GPUS)["items"]} == {"Ready"},
+        lambda: {gpu["status"].get("phase") for gpu in api.get(PHYSICAL_GPUS)["items"]} == {"Ready"},
     )
     until(
         "the class",
@@ -138,23 +142,25 @@ def _wait_until_right(cluster: Cluster, nodes: int) -> None:
 
 
 def _changes_ms(api: KubeApi, nodes: int) -> dict[str, float]:
-    def timed(change: Callable[[], object], landed: Callable[[], bool]) -> float:
+    def timed(change: Callable[[], object], has_taken_effect: Callable[[], bool]) -> float:
         began = time.perf_counter()
         change()
-        until("the change", landed, longest_pause=0.02)
+        until("the change", has_taken_effect, longest_pause=0.02)
         return (time.perf_counter() - began) * 1e3
 
     def of_node(number: int) -> tuple[float, float, float]:
         node = f"/api/v1/nodes/node-{number}"
-        card = f"{PHYSICAL_GPUS}/node-{number}-0000-18-00-0"
+        gpu = f"{PHYSICAL_GPUS}/node-{number}-0000-18-00-0"
         conditions = [
-            own | {"status": "False", "reason": "Xid"} if own["type"] == "HardwareHealthy" else own
-            for own in api.get(card)["status"]["conditions"]
+            condition | {"status": "False", "reason": "Xid"}
+            if condition["type"] == "HardwareHealthy"
+            else condition
+            for condition in api.get(gpu)["status"]["conditions"]
         ]
         return (
             timed(
-                lambda: api.patch(f"{card}/status", {"status": {"conditions": conditions}}),
-                lambda: api.get(card)["status"]["phase"] == "Failed",
+                lambda: api.patch(f"{gpu}/status", {"status": {"conditions": conditions}}),
+                lambda: api.get(gpu)["status"]["phase"] == "Failed",
             ),
             timed(
                 lambda: api.patch(node, {"metadata": {"labels": {_COUNT: None}}}),
@@ -171,7 +177,7 @@ def _changes_ms(api: KubeApi, nodes: int) -> dict[str, float]:
 
 
 def _growth_mib(cluster: Cluster, controller: Controller, nodes: int) -> dict[str, float]:
-    """A fiftieth of the pods are on the agent's own node."""
+    """Measure what further pods with no GPU add to each daemon. One in fifty is on the agent's own node."""
     node = cluster.add_bare_node("real")
     host = SimulatedHost.create(node.folder / "host", models.machine(f"h100:{GPUS}", "real"))
     agent = Agent(node, host.root, cluster.kubeconfig)
@@ -200,12 +206,14 @@ def _policy(api: KubeApi) -> Json:
 
 def _quota(api: KubeApi) -> int:
     resources = api.get(_QUEUE)["spec"]["resourceGroups"][0]["flavors"][0]["resources"]
-    return next(int(own["nominalQuota"]) for own in resources if own["name"] not in ("cpu", "memory"))
+    return next(
+        int(resource["nominalQuota"]) for resource in resources if resource["name"] not in ("cpu", "memory")
+    )
 
 
 @contextmanager
 def _churn(api: KubeApi) -> Iterator[None]:
-    """The real scheduler allocates each claim, and the real controller manager makes and removes it."""
+    """Create and delete pods with claims. The real scheduler and controller manager handle each claim."""
     request = {"name": "gpu", "exactly": {"deviceClassName": DRIVER}}
     template = {"metadata": {"name": "one"}, "spec": {"spec": {"devices": {"requests": [request]}}}}
     api.create("/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates", template)
@@ -233,21 +241,22 @@ def _churn(api: KubeApi) -> Iterator[None]:
 
 
 @contextmanager
-def _journals(replicas: FakeFleet, port: int) -> Iterator[set[str]]:
-    """One server stands in for every agent. Gives the nodes whose journal the controller has stored."""
+def _journals(fleet: FakeFleet, port: int) -> Iterator[set[str]]:
+    """Serve every agent's journal from one server, and give the set of nodes whose journal is stored."""
     read: set[str] = set()
 
     async def answer(request: web.Request) -> web.Response:
         claims = request.headers["Authorization"].split(".")[1]
         node = json.loads(base64.urlsafe_b64decode(f"{claims}=="))["aud"][0].rpartition("/")[2]
-        page = replicas.page(int(node.removeprefix("node-")))
+        page = fleet.page(int(node.removeprefix("node-")))
         if request.query["id"]:
             read.add(node)
             page |= {"restarted": False, "spans": []}
             await asyncio.sleep(int(request.query["wait"]))
         return web.json_response(page)
 
-    (app := web.Application()).router.add_get(journal.PATH, answer)
+    app = web.Application()
+    app.router.add_get(journal.PATH, answer)
     loop = asyncio.new_event_loop()
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())

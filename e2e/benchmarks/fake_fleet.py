@@ -1,4 +1,4 @@
-"""A fleet of Nodes with no kubelet, each with copies of what a real agent has published for one."""
+"""Builds a large fleet of Nodes with no kubelet, each with copies of what one real agent has published."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -19,7 +19,7 @@ GPUS = 8
 DRIVER = "gpu.nvidia.com"
 
 _MODEL = "node-model"
-# Where each of a node's claims begins. Its last GPU stays free.
+# A node's claims have the GPUs between these indexes, so its last GPU stays free.
 _CLAIMS = (0, 4, 5, 6, 7)
 _ROOM = {"cpu": "8", "memory": "64Gi", "pods": "1000"}
 
@@ -36,7 +36,7 @@ class FakeFleet:
         node = cluster.add_bare_node(_MODEL)
         host = SimulatedHost.create(node.folder / "host", models.machine(f"h100:{GPUS}", "bench"))
         agent = Agent(node, host.root, cluster.kubeconfig)
-        until("its GPUs", lambda: sum("status" in own for own in api.get(PHYSICAL_GPUS)["items"]) == GPUS)
+        until("its GPUs", lambda: sum("status" in item for item in api.get(PHYSICAL_GPUS)["items"]) == GPUS)
         self._objects = json.dumps(
             [until("its slice", lambda: api.slices(_MODEL))[0], *api.get(PHYSICAL_GPUS)["items"]]
         )
@@ -47,7 +47,7 @@ class FakeFleet:
             api.delete(path)
 
     def add(self, number: int, port: int = 1, **status: str) -> None:
-        """Its journal is said to be at that port of loopback. `status` is added to its PhysicalGPUs'."""
+        """Add node-NUMBER, whose journal is said to be at `port`. `status` is added to its PhysicalGPUs."""
         api = self._api
         name = f"node-{number}"
         ready = {"conditions": [{"type": "Ready", "status": "True"}]}
@@ -57,26 +57,27 @@ class FakeFleet:
             "/api/v1/nodes",
             {"metadata": metadata, "status": {"capacity": _ROOM, "allocatable": _ROOM} | ready},
         )
-        published, *cards = json.loads(_of(number, self._objects))
-        api.create(SLICES, _new(published))
-        for card in cards:
-            card["metadata"]["annotations"][PORT_ANNOTATION] = str(port)
-            created = api.create(PHYSICAL_GPUS, _new(card) | {"status": {}})
+        published, *gpus = json.loads(_for_node(number, self._objects))
+        api.create(SLICES, _without_server_fields(published))
+        for gpu in gpus:
+            gpu["metadata"]["annotations"][PORT_ANNOTATION] = str(port)
+            created = api.create(PHYSICAL_GPUS, _without_server_fields(gpu) | {"status": {}})
             path = f"{PHYSICAL_GPUS}/{created['metadata']['name']}"
-            api.patch(f"{path}/status", {"status": card["status"] | status})
+            api.patch(f"{path}/status", {"status": gpu["status"] | status})
         results = [
-            {"request": "gpu", "driver": DRIVER, "pool": name, "device": own["name"]}
-            for own in published["spec"]["devices"]
+            {"request": "gpu", "driver": DRIVER, "pool": name, "device": item["name"]}
+            for item in published["spec"]["devices"]
         ]
         for first, end in pairwise(_CLAIMS):
             api.allocate("default", f"{name}-{first}", results[first:end])
 
     def page(self, number: int) -> Json:
-        """All of its journal."""
-        return dict(json.loads(_of(number, self._page)))
+        """Return the node's whole journal as one page."""
+        return dict(json.loads(_for_node(number, self._page)))
 
 
-def _of(number: int, model: str) -> str:
+def _for_node(number: int, model: str) -> str:
+    """Give the model node's JSON the name, UUIDs and serials of node-NUMBER."""
     return (
         model.replace(_MODEL, f"node-{number}")
         .replace('"GPU-', f'"GPU-{number}')
@@ -84,7 +85,7 @@ def _of(number: int, model: str) -> str:
     )
 
 
-def _new(item: Json) -> Json:
+def _without_server_fields(item: Json) -> Json:
     return item | {
         "metadata": {k: v for k, v in item["metadata"].items() if k in ("name", "labels", "annotations")}
     }

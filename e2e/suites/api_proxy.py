@@ -11,7 +11,7 @@ EXPIRED = b'{"type": "ERROR", "object": {"kind": "Status", "code": 410, "message
 
 
 class ApiProxy(ThreadingHTTPServer):
-    # A pass opens a dozen connections at once, and one that finds the queue full waits a second.
+    # The controller opens a dozen connections at once, and one that finds the queue full waits a second.
     request_queue_size = 128
 
     def __init__(self, cluster, token=None, watched="resourceslices"):
@@ -23,21 +23,23 @@ class ApiProxy(ThreadingHTTPServer):
         """No client sends a token over plain HTTP, so the proxy adds it, as `kubectl proxy` does."""
         self.kubeconfig = cluster.write_kubeconfig("proxied", self.token, url)
         self.watched = watched
-        """Watches of other resources are passed on and not counted, and so is the Lease."""
+        """Only this resource's watches are counted and answered. Requests for the Lease are never counted."""
         self.requests = []
         self.watch_answers = []
-        """Status and body for the next watches."""
+        """The status and the body with which to answer the next watches."""
         self.epoch = 0
-        """Raise it, and the connections that are open go silent without closing."""
+        """When this changes, the open connections go silent without closing."""
         self.answers = {}
-        """Bodies that stand in for the server's, by path."""
+        """The bodies to send in place of the server's, by path."""
         self.refusals = []
-        """For each, the next request whose body has it gets a 503."""
+        """For each of these byte strings, the next request whose body contains it gets a 503."""
         self.held = None
+        """Requests for this path wait until `released` is set."""
         self.released = threading.Event()
-        """A path whose requests wait until they are released."""
         self.waiting = 0
+        """The number of requests for `held` so far."""
         self.silent = False
+        """While this is true, no request is answered."""
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -56,12 +58,16 @@ class _Handler(BaseHTTPRequestHandler):
         proxy = self.server
         epoch = self.server.epoch
         kind = "WATCH" if re.search("watch=(1|true)", self.path) else self.command
-        other = kind == "WATCH" and f"/{proxy.watched}?" not in self.path
-        answer = proxy.watch_answers.pop(0) if kind == "WATCH" and not other and proxy.watch_answers else None
-        if not (other or "/leases" in self.path):
+        is_other_watch = kind == "WATCH" and f"/{proxy.watched}?" not in self.path
+        answer = (
+            proxy.watch_answers.pop(0)
+            if kind == "WATCH" and not is_other_watch and proxy.watch_answers
+            else None
+        )
+        if not (is_other_watch or "/leases" in self.path):
             proxy.requests.append("DRY RUN" if "dryRun" in self.path else kind)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if refusal := next((own for own in proxy.refusals if own in body), None):
+        if refusal := next((text for text in proxy.refusals if text in body), None):
             proxy.refusals.remove(refusal)
             answer = 503, b"overloaded"
         if self.path.partition("?")[0] == proxy.held:

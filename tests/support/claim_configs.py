@@ -1,3 +1,6 @@
+"""Builds the opaque parameters with which a claim configures an NVIDIA device."""
+
+
 def nvidia_config(kind="GpuConfig", **fields):
     return {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, **fields}
 

@@ -24,7 +24,7 @@ class _QuietHandler(BaseHTTPRequestHandler):
 
 
 class Responder(_Server):
-    """`answer(method, path, headers, body)` returns the status, the headers and the body."""
+    """A server whose `answer(method, path, headers, body)` returns the status, the headers and the body."""
 
     def __init__(self, answer, certificate=None):
         """`certificate` is a file with the key and the chain."""
@@ -58,7 +58,7 @@ class ConnectProxy(_Server):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Tunnelling)
         self.connects = []
-        """The target and the Proxy-Authorization of each."""
+        """The target and the Proxy-Authorization header of each CONNECT."""
         self.refusing = False
 
 

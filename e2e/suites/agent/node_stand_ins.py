@@ -1,4 +1,4 @@
-"""Stand-ins for the other programs on a node."""
+"""Stand-ins for the kubelet's services and for another vendor's DRA driver on a node."""
 
 import json
 import threading
@@ -72,7 +72,7 @@ class VendorDriver(_Server):
 
 
 class PodResources(_Server):
-    """The kubelet's list of who has which device, on a node that has no kubelet."""
+    """The kubelet's PodResources service, which lists each pod's devices, for a node with no kubelet."""
 
     def __init__(self, node, **containers):
         self.containers = containers
@@ -82,7 +82,8 @@ class PodResources(_Server):
     def List(self, *_):
         self.calls += 1
         pods = [
-            {"namespace": "old", "name": name, "containers": [held]} for name, held in self.containers.items()
+            {"namespace": "old", "name": name, "containers": [container]}
+            for name, container in self.containers.items()
         ]
         return podresources_pb2.ListPodResourcesResponse(pod_resources=pods)
 
@@ -100,12 +101,13 @@ class DeviceManager(_Server):
         return deviceplugin_pb2.Empty()
 
     def wait_for(self, healthy):
-        def now():
+        def healthy_devices():
             return {
-                name: [d.ID for d in own if d.health == "Healthy"] for name, own in self.lists.copy().items()
+                name: [d.ID for d in devices if d.health == "Healthy"]
+                for name, devices in self.lists.copy().items()
             }
 
-        until(f"{healthy} to be healthy", lambda: now() == healthy)
+        until(f"{healthy} to be healthy", lambda: healthy_devices() == healthy)
 
     def _follow(self, request):
         with (

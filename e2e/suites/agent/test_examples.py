@@ -1,3 +1,5 @@
+"""Each file of examples/ runs on the demo's host, and gets the GPUs that it says."""
+
 import pytest
 
 from e2e import demo
@@ -6,8 +8,9 @@ from e2e.sandbox.programs import PROJECT
 from gpuyard.simulator import models
 from gpuyard.simulator.host import SimulatedHost
 
-# Of the demo's host: four H100s, an L4, two Flex 170s and an Arc Pro B60.
-GETS = {
+# The sets of device nodes that each example may get. The demo's host has four H100s, an L4, two Flex 170s
+# and an Arc Pro B60.
+EXPECTED_NODES = {
     "nvidia-gpu": [{"nvidia0"}],
     "intel-gpu": [{"card1"}],
     "by-serial": [{"nvidia3"}],
@@ -28,4 +31,6 @@ def test_an_example_gets_the_gpus_that_it_says(real_node, tmp_path, path):
     real_node.cluster.kubectl("apply", "-f", path)
     pod = f"{pods('gpu-admin' if path.stem == 'admin-access' else 'default')}/{path.stem}"
     names = {line.rpartition("/")[2] for line in demo.device_listing(real_node.cluster, pod).split()}
-    assert {name for name in names if name[-1].isdigit() and not name.startswith("render")} in GETS[path.stem]
+    assert {name for name in names if name[-1].isdigit() and not name.startswith("render")} in EXPECTED_NODES[
+        path.stem
+    ]

@@ -1,4 +1,4 @@
-"""Installs without a package index: the dependencies that we declare, and no others, are linked in."""
+"""Installs gpuyard with no package index, beside only the dependencies that it declares, and runs it."""
 
 import shutil
 import sys
@@ -17,6 +17,7 @@ from gpuyard.simulator.host import SimulatedHost
 
 
 def closure(requirements, found, extras=()):
+    """Add the installed distributions of `requirements`, and of theirs, to `found`, and return it."""
     for requirement in map(Requirement, requirements):
         marker = requirement.marker
         if requirement.name not in found and (

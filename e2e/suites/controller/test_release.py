@@ -1,3 +1,5 @@
+"""The release's workflows and its packaged chart. They need no cluster, only the sandbox's programs."""
+
 import pytest
 
 from e2e.sandbox import programs
@@ -19,8 +21,11 @@ def test_a_released_chart_runs_its_own_image_by_digest(tmp_path):
     )
     rendered = programs.run("helm", "template", "gpuyard", packaged, "--kube-version=1.34.3")
     images = {line.split()[-1].strip('"') for line in rendered.splitlines() if " image: " in line}
-    assert {(own.partition("/gpuyard")[0], own.partition("@")[2]) for own in images} == {
+    assert {(image.partition("/gpuyard")[0], image.partition("@")[2]) for image in images} == {
         ("registry.example:5000", digest)
     }
+
+
+def test_an_image_name_that_would_add_values_is_refused(tmp_path):
     with pytest.raises(GpuyardError, match="not a repository"):
         release.package_chart(tmp_path, 'x"\nagent: {}', "")

@@ -1,4 +1,4 @@
-"""What docs/concepts/security.md says that each may do, as the API server judges it."""
+"""Checks with the API server that each role may do what the page on security says, and no more."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 from e2e.sandbox.waiting import NotYet, until
 from gpuyard.api.errors import GpuyardError
 
-# A verb, a resource with its group, and a namespace if it is not any.
+# Each action is a verb, a resource with its group, and a namespace unless it applies to all.
 ALLOWED = {
     "gpuyard-agent": (
         *("list pods", "get resourceclaims.resource.k8s.io", "list nodes", "list physicalgpus.gpuyard.dev"),

@@ -1,11 +1,11 @@
-"""`gpuyard`, on a node whose clock is eight hours ahead."""
+"""Runs `gpuyard` as on a node whose clock is eight hours ahead."""
 
 import time
 
-from gpuyard.cli.gpuyard.main import main as usual
+from gpuyard.cli.gpuyard.main import main as gpuyard_main
 
 
 def main():
     true_time = time.time
     time.time = lambda: true_time() + 8 * 3600
-    usual()
+    gpuyard_main()

@@ -1,3 +1,5 @@
+"""The serial labels that gpuid, a program that gpuyard replaces, writes on a Node."""
+
 SERIAL_LABELS = {
     "gb200": {
         "chassis": "1821225190819",
@@ -16,6 +18,7 @@ SERIAL_LABELS = {
 
 
 def serial_labels(labels):
+    """Return the labels in gpuid's domain, without that prefix."""
     return {
         name.partition("/")[2]: value
         for name, value in labels.items()

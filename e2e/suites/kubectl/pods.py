@@ -1,4 +1,4 @@
-"""Pods that go wherever the scheduler puts them."""
+"""Creates pods that go wherever the scheduler puts them, and waits for its decision."""
 
 from e2e.sandbox.kubeapi import claims, pods
 from e2e.sandbox.waiting import until
@@ -19,16 +19,17 @@ def wait_placed(env, name):
 
 
 def is_held(env, name):
-    """Once the scheduler has said either."""
+    """Wait for the scheduler's decision on the pod, and say whether it is unschedulable."""
 
-    def verdict():
+    def decision():
         found = env.api.get(f"{pods('default')}/{name}")["status"].get("conditions", ())
-        return next((own["status"] for own in found if own["type"] == "PodScheduled"), None)
+        return next((condition["status"] for condition in found if condition["type"] == "PodScheduled"), None)
 
-    return until(f"a verdict on {name}", verdict) == "False"
+    return until(f"a decision on {name}", decision) == "False"
 
 
 def remove(env, name):
     env.api.delete(f"{pods('default')}/{name}", gracePeriodSeconds="0")
-    env.api.delete(path := f"{claims('default')}/{name}")
+    path = f"{claims('default')}/{name}"
+    env.api.delete(path)
     until(f"the claim {name} to go", lambda: not env.api.exists(path))

@@ -1,4 +1,4 @@
-"""Stand-ins for the vendors' images. They keep the contracts, and act on the simulator."""
+"""Stand-ins for the vendors' images. They take the real arguments and mounts, and act on the simulator."""
 
 import hashlib
 from pathlib import Path
@@ -28,20 +28,23 @@ def load_drivers(node, os="ubuntu24.04", versions=(OLD, NEW, BROKEN)):
 
 
 def load_firmware(node):
-    """Returns the content's name, with its digest."""
+    """Load the updater and the firmware's image, and return that image's name with its digest."""
     path = node.folder / "gfx.bin"
     path.write_text(FIRMWARE)
     files = {"fwupdate/update.sh": SOURCES / "update.sh", "fwupdate/gfx.bin": path}
     node.load_image(XPU_SMI)
-    node.load_image(content := Image("vendor.test/firmware:1", files))
+    content = Image("vendor.test/firmware:1", files)
+    node.load_image(content)
     digest = node.ctr("images", "list", f"name=={content.name}").splitlines()[1].split()[2]
-    node.ctr("images", "tag", "--force", content.name, pinned := f"vendor.test/firmware@{digest}")
+    pinned = f"vendor.test/firmware@{digest}"
+    node.ctr("images", "tag", "--force", content.name, pinned)
     return pinned
 
 
 def load_ours(node):
-    """The Dockerfile's image, and the same with something that answers for Intel's render nodes."""
-    node.ctr("images", "import", base := product_image.archive())
+    """Load our image, and a validator image that adds a stand-in for Intel's render nodes to it."""
+    base = product_image.archive()
+    node.ctr("images", "import", base)
     library = compile_driver(node.folder, SOURCES / "render_nodes.c")
     environment = ["LD_PRELOAD=/drm.so", "REGION_MIB=7124"]
     node.ctr(
