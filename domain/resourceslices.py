@@ -1,118 +1,152 @@
-"""ResourceSlices as data: those that should exist, and the writes that get there from those that do."""
+"""Builds the ResourceSlices for a node's devices. The agent publishes them, and the CLI previews them."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from typing import Protocol
 
 from gpuyard.api.health import UNHEALTHY_TAINT
 from gpuyard.api.json_types import Json
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.domain import attributes
+from gpuyard.domain.attributes import Attributes
 from gpuyard.domain.gpu import Gpu, Sharing
 from gpuyard.domain.health import DeviceTaint
 from gpuyard.domain.partitions import counters
 from gpuyard.domain.partitions.names import gpu_name_of
-from gpuyard.vendors.profile import VendorProfile
 
 Taints = Mapping[str, Sequence[DeviceTaint]]
-"""By device name."""
+"""The taints of each device, by its name."""
 
-# The limit is 128, but half of that once any device has a taint.
+# Kubernetes allows 128, but only half of that once any device has a taint.
 DEVICES_PER_SLICE = 64
-_SETS_PER_SLICE = 8
-_MAX_NAME = 253
+_COUNTER_SETS_PER_SLICE = 8
+_MAX_NAME_LENGTH = 253
+
+
+class DeviceNaming(Protocol):
+    """The part of a vendor's profile that describes its devices to Kubernetes."""
+
+    @property
+    def driver(self) -> str: ...
+
+    def device_name(self, gpu: Gpu) -> str: ...
+
+    def attributes(self, gpu: Gpu, *, faulty: bool) -> Attributes: ...
+
+    def capacity(self, gpu: Gpu) -> Mapping[str, str]: ...
 
 
 class CounterPlacement(StrEnum):
-    """Where shared counters go. No one way is valid both on Kubernetes 1.34 and later."""
+    """Which slice has the shared counters. Kubernetes 1.34 and later releases need different ones."""
 
     BESIDE = "beside"
-    """In the slice of the devices that consume them."""
+    """They are in the slice of the devices that consume them, as 1.34 requires."""
     APART = "apart"
+    """They are in slices of their own."""
 
 
 def build_slices(
     node: str,
-    dialect: VendorProfile,
+    profile: DeviceNaming,
     gpus: Sequence[Gpu],
     taints: Taints | None = None,
-    place: CounterPlacement = CounterPlacement.BESIDE,
+    placement: CounterPlacement = CounterPlacement.BESIDE,
 ) -> list[Json]:
-    """No GPU, no slice. The order of the devices is the scheduler's order of preference."""
-    gpus = sorted(gpus, key=lambda gpu: bool(gpu.integrated))
-    devices = [
-        _device(dialect, gpu, taints.get(dialect.device_name(gpu), ()) if taints else ()) for gpu in gpus
-    ]
-    named = {gpu_name_of(d["name"]): (d["name"], g) for d, g in zip(devices, gpus, strict=True) if g.counted}
-    sets = [counters.counter_set(*one) for one in named.values()]
-    if place is CounterPlacement.APART:
-        parts = [
-            *_split_evenly("sharedCounters", sets, _SETS_PER_SLICE),
-            *_split_evenly("devices", devices, DEVICES_PER_SLICE),
-        ]
-    else:
-        parts = _split_evenly(
-            "devices", [d for d in devices if "consumesCounters" not in d], DEVICES_PER_SLICE
-        )
-        for own in sets:
-            consumers = [device for device in devices if gpu_name_of(device["name"]) == own["name"]]
-            parts.append({"sharedCounters": [own], "devices": consumers[:DEVICES_PER_SLICE]})
-    pool = {"name": node, "generation": 1, "resourceSliceCount": len(parts)}
+    """Return one driver's pool, which has no slice if there is no device.
+
+    The scheduler prefers devices in the order in which they are listed, so integrated GPUs come last.
+    """
+    devices: list[Json] = []
+    counter_sets: dict[str, Json] = {}
+    for gpu in sorted(gpus, key=lambda gpu: bool(gpu.integrated)):
+        name = profile.device_name(gpu)
+        devices.append(_device(profile, gpu, taints.get(name, ()) if taints else ()))
+        if gpu.counted and gpu_name_of(name) not in counter_sets:
+            counter_sets[gpu_name_of(name)] = counters.counter_set(name, gpu)
+    contents = _slice_contents(devices, list(counter_sets.values()), placement)
+    pool = {"name": node, "generation": 1, "resourceSliceCount": len(contents)}
     return [
         {
             "apiVersion": "resource.k8s.io/v1",
             "kind": "ResourceSlice",
-            "metadata": {"name": _name(node, dialect.driver, index), "labels": MANAGED_BY},
-            "spec": {"driver": dialect.driver, "nodeName": node, "pool": pool, **part},
+            "metadata": {"name": _slice_name(node, profile.driver, index), "labels": MANAGED_BY},
+            "spec": {"driver": profile.driver, "nodeName": node, "pool": pool, **content},
         }
-        for index, part in enumerate(parts)
+        for index, content in enumerate(contents)
     ]
 
 
-def _split_evenly(key: str, items: Sequence[Json], most: int) -> list[Json]:
-    """Splits evenly. With DRAConsumableCapacity, a request larger than a slice can crash 1.34's scheduler."""
-    count = -(-len(items) // most)
+def _slice_contents(devices: list[Json], counter_sets: list[Json], placement: CounterPlacement) -> list[Json]:
+    if placement is CounterPlacement.APART:
+        return [
+            *_split_evenly("sharedCounters", counter_sets, _COUNTER_SETS_PER_SLICE),
+            *_split_evenly("devices", devices, DEVICES_PER_SLICE),
+        ]
+    uncounted = [device for device in devices if "consumesCounters" not in device]
+    contents = _split_evenly("devices", uncounted, DEVICES_PER_SLICE)
+    for counter_set in counter_sets:
+        consumers = [device for device in devices if gpu_name_of(device["name"]) == counter_set["name"]]
+        contents.append({"sharedCounters": [counter_set], "devices": consumers[:DEVICES_PER_SLICE]})
+    return contents
+
+
+def _split_evenly(key: str, items: Sequence[Json], limit: int) -> list[Json]:
+    """No slice is left small: with DRAConsumableCapacity, a larger request can crash 1.34's scheduler."""
+    count = math.ceil(len(items) / limit)
     return [{key: items[n * len(items) // count : (n + 1) * len(items) // count]} for n in range(count)]
 
 
-def _device(dialect: VendorProfile, gpu: Gpu, taints: Sequence[DeviceTaint]) -> Json:
-    own = dialect.attributes(gpu, faulty=any(taint.key == UNHEALTHY_TAINT for taint in taints))
+def _device(profile: DeviceNaming, gpu: Gpu, taints: Sequence[DeviceTaint]) -> Json:
+    faulty = any(taint.key == UNHEALTHY_TAINT for taint in taints)
+    vendor_attributes = profile.attributes(gpu, faulty=faulty)
     device: Json = {
-        "name": dialect.device_name(gpu),
-        "attributes": attributes.encode({**own, **attributes.common_attributes(gpu)}),
+        "name": profile.device_name(gpu),
+        "attributes": attributes.encode({**vendor_attributes, **attributes.common_attributes(gpu)}),
     }
-    if capacity := dialect.capacity(gpu):
+    capacity = profile.capacity(gpu)
+    if capacity:
         device["capacity"] = {name: {"value": value} for name, value in capacity.items()}
     if gpu.sharing and gpu.consumable:
-        device |= {"allowMultipleAllocations": True, "capacity": _consumable(capacity, gpu, gpu.sharing)}
+        device["allowMultipleAllocations"] = True
+        device["capacity"] = _consumable_capacity(capacity, gpu, gpu.sharing)
     elif gpu.sharing and gpu.sharing.shares:  # A claim that asks for one share then fits a replica too.
         device["capacity"] = {**device.get("capacity", {}), "shares": {"value": "1"}}
     if gpu.counted:
         device["consumesCounters"] = [counters.consumption(device["name"], gpu)]
-    if taints:  # With a time of our own, or the server's would look like a difference.
+    if taints:
+        # We set timeAdded. If the server did, the stored slice would always differ from the desired one.
         device["taints"] = [
-            {"key": t.key, "value": str(t.value), "effect": "NoSchedule", "timeAdded": t.since}
-            for t in taints
+            {"key": taint.key, "value": str(taint.value), "effect": "NoSchedule", "timeAdded": taint.since}
+            for taint in taints
         ]
     return device
 
 
-def _consumable(capacity: Mapping[str, str], gpu: Gpu, sharing: Sharing) -> Json:
-    """A claim is charged all of any capacity that has no default, so each gets one."""
-    found = {name: {"value": value, "requestPolicy": {"default": "0"}} for name, value in capacity.items()}
+def _consumable_capacity(capacity: Mapping[str, str], gpu: Gpu, sharing: Sharing) -> Json:
+    """A claim is charged the whole of any capacity that has no default, so each capacity gets one."""
+    found: Json = {
+        name: {"value": value, "requestPolicy": {"default": "0"}} for name, value in capacity.items()
+    }
     if sharing.shares:
-        name, value, default, unit = "shares", str(sharing.shares), "1", "1"
+        found["shares"] = _divisible(str(sharing.shares), default="1", unit="1")
     else:
-        portion = min(sharing.memory_mib or 0, gpu.device_memory_mib or 0)
-        name, value, default, unit = "memory", capacity["memory"], attributes.mebibytes(portion), "1Mi"
-    policy = {"default": default, "validRange": {"min": unit, "step": unit}}
-    return {**found, name: {"value": value, "requestPolicy": policy}}
+        default_mib = min(sharing.memory_mib or 0, gpu.device_memory_mib or 0)
+        found["memory"] = _divisible(
+            capacity["memory"], default=attributes.mebibytes(default_mib), unit="1Mi"
+        )
+    return found
 
 
-def _name(node: str, driver: str, index: int) -> str:
-    """Fixed, so that a create that is repeated after a timeout makes no second slice."""
+def _divisible(total: str, *, default: str, unit: str) -> Json:
+    return {"value": total, "requestPolicy": {"default": default, "validRange": {"min": unit, "step": unit}}}
+
+
+def _slice_name(node: str, driver: str, index: int) -> str:
+    """The name is fixed, so that a create that is repeated after a timeout makes no second slice."""
     suffix = f"-{driver}-{index}"
-    if len(node + suffix) > _MAX_NAME:
-        digest = hashlib.sha256(node.encode()).hexdigest()[:10]
-        node = node[: _MAX_NAME - len(suffix) - 11].rstrip("-.") + f"-{digest}"
+    if len(node + suffix) > _MAX_NAME_LENGTH:
+        suffix = f"-{hashlib.sha256(node.encode()).hexdigest()[:10]}{suffix}"
+        node = node[: _MAX_NAME_LENGTH - len(suffix)].rstrip("-.")
     return node + suffix

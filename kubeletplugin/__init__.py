@@ -1,1 +1,1 @@
-"""The node agent."""
+"""The node agent, which advertises a node's GPUs to Kubernetes and sets them up for pods."""

@@ -1,13 +1,13 @@
-"""Who has which GPU."""
+"""The records of which claim or pod has which device on this node."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gpuyard.domain.device_config import VfioNodes
-from gpuyard.domain.partitions.names import base_name, overlap
+from gpuyard.domain.partitions.names import base_name, is_replica_name, overlap
 
 ClaimKey = tuple[str, str]
-"""Driver and claim UID. The kubelet calls each driver on its own for a claim that mixes them."""
+"""A driver name and a claim UID. For a claim that mixes drivers, the kubelet calls each one separately."""
 
 
 @dataclass(frozen=True)
@@ -15,34 +15,35 @@ class PreparedDevice:
     name: str
     admin: bool = False
     uuid: str | None = None
-    """The card that was in the slot when the claim was prepared."""
+    """The UUID of the GPU that was in the PCI slot when the claim was prepared."""
     shared: bool = False
-    """Whether the scheduler gave the claim a part of its capacity, and may give the rest to others."""
+    """Whether the scheduler gave the claim a part of the device's capacity, and may give others the rest."""
     mps: int | None = None
-    """Which of the claim's daemons serves it."""
+    """Which of the claim's MPS daemons serves the device."""
     vfio: VfioNodes = VfioNodes.NONE
     extra: Mapping[str, object] = field(default_factory=dict, compare=False)
+    """Fields that a later release stored. They are kept, so that a rollback loses nothing."""
     portion: float | None = field(default=None, compare=False)
-    """How large that part is, where it is shared."""
+    """The fraction of a shared device that the claim has."""
     request: str | None = None
-    """The request that it was allocated for, as `request/subrequest` in a `firstAvailable`."""
+    """The request that the device was allocated for. In a `firstAvailable` it is `request/subrequest`."""
 
     @property
     def is_replica(self) -> bool:
-        return "-share-" in self.name
+        return is_replica_name(self.name)
 
     def conflicts_with(self, other: "PreparedDevice") -> bool:
         exempt = self.admin or other.admin or self._shares_with(other) or other._shares_with(self)
         return not exempt and overlap(self.name, other.name)
 
     def _shares_with(self, other: "PreparedDevice") -> bool:
-        """An amount and a replica of one device meet when the node changes from one form to the other."""
+        """An amount and a replica of one device coexist while a node changes between those two forms."""
         return self.shared and (other.shared or other.is_replica) and self.name == base_name(other.name)
 
 
 @dataclass(frozen=True)
 class PreparedClaim:
-    """A claim that we have prepared and the kubelet has not yet unprepared."""
+    """A claim that the agent has prepared and the kubelet has not yet unprepared."""
 
     driver: str
     uid: str
@@ -50,11 +51,11 @@ class PreparedClaim:
     name: str | None
     devices: tuple[PreparedDevice, ...]
     extra: Mapping[str, object] = field(default_factory=dict, compare=False)
-    """Fields that a later release stored, kept so that a rollback loses nothing."""
+    """Fields that a later release stored. They are kept, so that a rollback loses nothing."""
     pods: tuple[str, ...] = field(default=(), compare=False)
-    """The names of those that it was reserved for when this process prepared it. They are not stored."""
+    """The pods that the claim was reserved for when this process prepared it. They are not stored."""
     pod_claim_name: str | None = None
-    """What its pod calls the claim, if it was made from a template."""
+    """The pod's own name for the claim, if the claim was made from a template."""
 
     @property
     def key(self) -> ClaimKey:
@@ -62,6 +63,7 @@ class PreparedClaim:
 
     @property
     def occupied(self) -> set[str]:
+        """The names of the devices that the claim has without admin access."""
         return {device.name for device in self.devices if not device.admin}
 
     def __str__(self) -> str:
@@ -70,25 +72,26 @@ class PreparedClaim:
 
 @dataclass(frozen=True)
 class ExternalAllocation:
-    """A device that another DRA driver, or any device plugin, ours too, gave to a pod that is still there."""
+    """A device that a pod got from another DRA driver, or from any device plugin, including ours."""
 
     pod: str
     resource: str
     """A DRA driver's name, or a device plugin's resource name."""
     device: str
     claim: tuple[str, str] | None = None
+    """The claim's namespace and name, if the device came from a DRA driver."""
 
     def __str__(self) -> str:
-        giver = "another driver" if self.claim else "a device plugin"
-        return f"pod {self.pod}, which got {self.device} of {self.resource} from {giver}"
+        source = "another driver" if self.claim else "a device plugin"
+        return f"pod {self.pod}, which got {self.device} of {self.resource} from {source}"
 
 
 @dataclass(frozen=True)
 class PodDevice:
-    """A device that a pod occupies, whoever gave it."""
+    """A device that a pod occupies, whichever plugin allocated it."""
 
     pod: str
-    """As `namespace/name`."""
+    """The pod's `namespace/name`."""
     resource: str
     """A DRA driver's name, or a device plugin's resource name."""
     device: str
@@ -96,35 +99,36 @@ class PodDevice:
 
 @dataclass(frozen=True)
 class KubeletUsage:
-    """As the kubelet lists it."""
+    """The devices that are in use, according to the kubelet's pod resources API."""
 
     pod_devices: frozenset[PodDevice] = frozenset()
     claims: frozenset[ClaimKey] = frozenset()
-    """Those of ours among them."""
+    """The claims among them that this agent prepared."""
     pod_uids: frozenset[str] = frozenset()
-    """Of all its pods. Nothing else shows that one was made anew under the same name."""
+    """The UIDs of all of the node's pods. Nothing else shows that a pod was recreated under the same name."""
     containers: frozenset[tuple[PodDevice, str, str]] = frozenset()
-    """With the name of each container that has the device, and of its claim if it has one."""
+    """Each device with the name of a container that has it, and the name of its claim if there is one."""
 
 
 @dataclass(frozen=True)
 class PodInfo:
     uid: str | None = None
     workload: str | None = None
-    """As `Kind/name`."""
+    """The pod's workload, as `Kind/name`."""
     devices: str | None = field(default=None, compare=False)
-    """Its annotation."""
+    """The value of the pod's devices annotation."""
 
 
-def find_conflict(wanted: PreparedClaim, holds: Iterable[PreparedClaim]) -> str | None:
-    """A force-deleted pod frees its claim while its container still runs, so the scheduler can be wrong."""
-    for other in holds:
-        if other.driver == wanted.driver and other.uid != wanted.uid:  # noqa: SIM102
-            if shared := {
-                device.name for device in wanted.devices if any(map(device.conflicts_with, other.devices))
-            }:
-                # Whoever reads this owns the waiting pod, so it does not name another tenant's claim.
-                return (
-                    f"{min(shared)} is still held by the claim with UID {other.uid}, until its pod has ended"
-                )
+def find_conflict(wanted: PreparedClaim, prepared: Iterable[PreparedClaim]) -> str | None:
+    """Return why `wanted` cannot have its devices, if another prepared claim has any of them.
+
+    The scheduler can be wrong: a force-deleted pod frees its claim while its containers still run.
+    """
+    for other in prepared:
+        if other.driver != wanted.driver or other.uid == wanted.uid:
+            continue
+        taken = [device.name for device in wanted.devices if any(map(device.conflicts_with, other.devices))]
+        if taken:
+            # The owner of the waiting pod reads this, so it does not name another tenant's claim.
+            return f"{min(taken)} is still held by the claim with UID {other.uid}, until its pod has ended"
     return None

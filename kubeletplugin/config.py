@@ -1,12 +1,11 @@
 """Everything that the agent is started with: the policy's settings, and the node's paths and credentials."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.vendors.hardware.host import Host
-from gpuyard.vendors.registry import VENDORS
 
 KUBELET_CHECKPOINT = "dra_manager_state"
 """The kubelet's own checkpoint of prepared claims, in its root folder."""
@@ -21,8 +20,6 @@ class InventorySettings:
     """Where the agent finds the node's pods, and where it writes NVSentinel's metadata file."""
 
     metadata_path: Path | None
-    pod_annotation: bool
-    max_failures: int
     pod_interval: float
     kubelet_kubeconfig: str | None
     kubelet_host: str | None
@@ -80,15 +77,3 @@ class Settings:
     @property
     def state_dir(self) -> Path:
         return self.kubelet_root / STATE_FOLDER
-
-    @property
-    def health(self) -> AgentConfig:
-        return self.config
-
-    @property
-    def vendor_metrics(self) -> Collection[str]:
-        return set(VENDORS) - set(self.config.no_vendor_metrics)
-
-    @property
-    def observer_metrics(self) -> Collection[str]:
-        return self.config.vendor_metrics

@@ -1,8 +1,8 @@
-"""The one immutable picture of the node."""
+"""What the agent knows about its node, as one immutable value, and the store that holds the current one."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import Mode
@@ -25,16 +25,20 @@ from gpuyard.kubeletplugin.allocations import (
 )
 from gpuyard.vendors.registry import VENDORS
 
+Fields = ParamSpec("Fields")
+
 
 class PublishedDevice(NamedTuple):
+    """A device in one of our ResourceSlices."""
+
     device: str
     gpu_address: str
-    """Its PCI address."""
+    """The PCI address of the whole GPU that it belongs to."""
     tainted: bool
 
 
 class PhysicalGpuLabels(NamedTuple):
-    """What others have written on a card's PhysicalGPU."""
+    """What people and the controller have written on a GPU's PhysicalGPU."""
 
     labels: Mapping[str, str]
     orphaned: bool = False
@@ -42,65 +46,65 @@ class PhysicalGpuLabels(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeState:
-    """What has not been found out yet is absent or None, and nothing is published on a guess."""
+    """What has not been read yet is absent or None, so that nothing is published on a guess."""
 
-    config: AgentConfig
+    config: AgentConfig = field(default_factory=AgentConfig)
     mode: Mode | None = None
     gpus: Mapping[str, Sequence[Gpu]] = field(default_factory=dict)
-    """By vendor."""
+    """The GPUs of each vendor."""
     faults: Mapping[str, Sequence[HealthFault]] = field(default_factory=dict)
-    """By PCI address."""
+    """The faults of each GPU, by PCI address."""
     cordons: Sequence[Cordon] | None = None
-    """All of the cluster's."""
+    """All of the cluster's GPUCordons."""
     layouts: Sequence[Layout] | None = None
     classes: Sequence[GpuClass] | None = None
     physical_gpus: Mapping[str, PhysicalGpuLabels] | None = None
-    """By PCI address. Only the leading agent reads them."""
+    """The node's PhysicalGPUs, by PCI address. Only the leader reads them."""
     custom_labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """By PCI address, those that people last had on its PhysicalGPU. They hold while that is missing."""
+    """The labels that people last put on each PhysicalGPU, by PCI address. They apply while it is missing."""
     on_demand_partitions: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    """By vendor, the names of the partitions that were made for claims."""
+    """The names of the partitions that were created for claims, by vendor."""
     mig_config: str | GpuyardError | None = None
-    """The text of the vendor's own, or why it cannot be read."""
+    """The text of the file that --mig-config names, or why it cannot be read."""
     partition_failures: Mapping[str, str] = field(default_factory=dict)
-    """By PCI address, why the last try at a layout failed."""
+    """Why the last attempt to apply a layout failed, by PCI address."""
     reset_failures: Mapping[str, str] = field(default_factory=dict)
-    """By PCI address, why the last reset for a layout failed."""
+    """Why the last reset for a layout failed, by PCI address."""
     labels: Mapping[str, str] = field(default_factory=dict)
-    """The Node's."""
+    """The Node's labels."""
     runtime: str | None = None
-    """As the Node has it: `containerd://1.7.24`."""
+    """The Node's container runtime, such as `containerd://1.7.24`."""
     capability_warnings: Mapping[str, str] = field(default_factory=dict)
-    """What the node or the cluster lacks, by reason."""
+    """A message for each thing that the node or the cluster lacks, by Event reason."""
     claims: Sequence[PreparedClaim] = ()
-    """The prepared ones, as of the last look at the checkpoint. Only the checkpoint itself may refuse."""
+    """The prepared claims when the checkpoint was last read. Only the checkpoint may refuse a claim."""
     stale_claims: frozenset[ClaimKey] | None = frozenset()
-    """Those of them that are no longer allocated to their devices."""
+    """The prepared claims that are no longer allocated to their devices."""
     external_allocations: Sequence[ExternalAllocation] | None = None
     uncontested_drivers: frozenset[str] = frozenset()
-    """The driver names that no other plugin has."""
+    """The driver names that no other plugin serves."""
     served_drivers: frozenset[str] = frozenset()
-    """Those of them under which the kubelet can reach us."""
+    """The driver names under which the kubelet can reach this agent."""
     drivers_with_slices: Collection[str] | None = None
-    """The drivers that have slices for this node, whoever made them."""
+    """The drivers that have ResourceSlices for this node, whoever created them."""
     published: Mapping[str, frozenset[PublishedDevice]] = field(default_factory=dict)
-    """By vendor, what our slices were last known to have."""
+    """The devices that our slices were last known to have, by vendor."""
     allocatable_resources: frozenset[str] = frozenset()
-    """The device plugin resources of which the Node shows any as allocatable."""
+    """The GPU resources of device plugins of which the Node shows any as allocatable."""
     is_leader: bool = False
-    """Whether this is the one agent on the node that publishes."""
+    """Whether this is the one agent on the node that publishes. Two agents overlap during an update."""
     name: str = ""
     uid: str | None = None
-    """The Node's."""
+    """The Node's UID."""
     machine: str | None = None
-    """The cloud's ID for it."""
+    """The cloud provider's ID for the node."""
     host_port: int | None = None
-    """Ours, if we run on the host and not in a pod."""
+    """The port that the agent listens on, if it runs on the host and not in a pod."""
     usage: KubeletUsage | None = None
     unlisted_devices: frozenset[PodDevice] = frozenset()
-    """The uses of our claims that the kubelet does not list."""
+    """The devices of our prepared claims that the kubelet does not list."""
     pods: Mapping[str, PodInfo] = field(default_factory=dict)
-    """Those that have GPUs, as far as they have been looked up since `usage` last changed."""
+    """The pods with GPUs that have been looked up since `usage` last changed, by `namespace/name`."""
 
     @property
     def scanned(self) -> bool:
@@ -108,18 +112,18 @@ class NodeState:
 
     @property
     def whole_gpus(self) -> list[Gpu]:
-        """Without virtual functions."""
-        return [gpu for _, own in sorted(self.gpus.items()) for gpu in own if gpu.type == "gpu"]
+        """Every vendor's GPUs, without virtual functions."""
+        return [gpu for _, gpus in sorted(self.gpus.items()) for gpu in gpus if gpu.type == "gpu"]
 
     @property
     def observing(self) -> bool:
-        """Whether another stack has the GPUs. Until the Node has been read, the agent's flag tells."""
+        """Whether the mode is `none`. Until the Node has been read, the configured mode decides."""
         return (self.mode or self.config.mode) is Mode.NONE
 
     @property
     def has_synced(self) -> bool:
-        """Whether all has been read that could keep a GPU from a pod."""
-        read = (
+        """Whether everything has been read that could keep a GPU from being advertised."""
+        return None not in (
             self.external_allocations,
             self.cordons,
             self.layouts,
@@ -127,77 +131,92 @@ class NodeState:
             self.physical_gpus,
             self.stale_claims,
         )
-        return None not in read
 
     def physical_gpu(self, gpu: Gpu) -> PhysicalGpuLabels:
         address = gpu.parent or gpu.address
-        return (self.physical_gpus or {}).get(address) or PhysicalGpuLabels(
-            self.custom_labels.get(address, {})
-        )
+        stored = (self.physical_gpus or {}).get(address)
+        return stored or PhysicalGpuLabels(self.custom_labels.get(address, {}))
 
     def allows(self, gpu: Gpu) -> bool:
-        return (
-            self.config.allows(gpu) and self.physical_gpu(gpu).labels.get(EXCLUDE_LABEL, "").lower() != "true"
-        )
+        """Return whether neither an ID filter nor the exclude label rules the GPU out."""
+        is_excluded = self.physical_gpu(gpu).labels.get(EXCLUDE_LABEL, "").lower() == "true"
+        return not is_excluded and self.config.allows(gpu)
 
     def mode_of(self, vendor: str) -> Mode | None:
         return self.mode if vendor in self.config.vendors else Mode.NONE
 
     def faults_of(self, gpu: Gpu) -> list[HealthFault]:
-        """A virtual function has its card's too, and a partition has none of its neighbours'."""
+        """A virtual function has its parent's faults too. A partition has none of another partition's."""
         faults = [*self.faults.get(gpu.address, ()), *self.faults.get(gpu.parent or "", ())]
-        if not (part := gpu.partition):
+        if not gpu.partition:
             return faults
         return [
-            f for f in faults if affects_device(f.device, gpu, device_name(gpu_name_of(f.device or ""), part))
+            fault
+            for fault in faults
+            if affects_device(fault.device, gpu, device_name(gpu_name_of(fault.device or ""), gpu.partition))
         ]
 
     def cordons_on(self, gpu: Gpu) -> list[Cordon]:
         if not self.cordons:
             return []
-        parts = [gpu, *(card for card in self.gpus.get(gpu.vendor, ()) if card.address == gpu.parent)]
-        names = {target for part in parts for target in cordon_targets(self.name, part)}
-        return [cordon for cordon in self.cordons if cordon.target in names]
+        targets = set(cordon_targets(self.name, gpu))
+        for other in self.gpus.get(gpu.vendor, ()):
+            if other.address == gpu.parent:
+                targets.update(cordon_targets(self.name, other))
+        return [cordon for cordon in self.cordons if cordon.target in targets]
 
     def health_problems(self, gpu: Gpu, device: str = "") -> dict[str, str]:
-        """All that is wrong with it, or with one of its devices, by kind.
+        """Return the health problems of the GPU, or of one of its devices, by kind.
 
-        To be partitioned, passed through or let go of is not.
+        Partitioning, a binding to VFIO and a release for maintenance are not problems.
         """
-        found: dict[str, str] = {}
-        for fault in (fault for fault in self.faults_of(gpu) if affects_device(fault.device, gpu, device)):
-            found[fault.kind] = "; ".join(filter(None, (found.get(fault.kind), fault.message)))
+        problems: dict[str, str] = {}
+        for fault in self.faults_of(gpu):
+            if affects_device(fault.device, gpu, device):
+                problems[fault.kind] = "; ".join(filter(None, (problems.get(fault.kind), fault.message)))
         if (
             gpu.problem
             and gpu.problem != RELEASED
             and not gpu.responsive
             and binding_mode(gpu) is not BindingMode.PASSTHROUGH
+            and gpu.problem.message not in problems.values()
         ):
-            found |= {} if gpu.problem.message in found.values() else {gpu.problem.kind: gpu.problem.message}
-        return found
+            problems[gpu.problem.kind] = gpu.problem.message
+        return problems
 
 
 View = Callable[[NodeState], object]
 
 
+def _takes_fields_of(
+    _: Callable[Fields, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate["StateStore", Fields], None]]:
+    """Give a method the parameters of a dataclass, so that mypy checks its callers' names and types."""
+    return lambda method: method
+
+
 class StateStore:
-    """Holds the current state, and tells its listeners when that changes."""
+    """Holds the current NodeState, and notifies subscribers when it changes."""
 
-    def __init__(self, name: str, rules: AgentConfig) -> None:
+    def __init__(self, name: str, config: AgentConfig) -> None:
         self.name = name
-        self.state = NodeState(rules, name=name)
-        self._listeners: list[tuple[Callable[[], None], View]] = []
-        self._seen: dict[int, object] = {}
-        """By listener, its view of the current state."""
+        self.state = NodeState(config, name=name)
+        self._subscribers: list[tuple[Callable[[], None], View]] = []
+        self._last_views: dict[int, object] = {}
+        """Each subscriber's view of the current state, by its position."""
 
-    def subscribe(self, wake: Callable[[], None], view: View = lambda state: state) -> None:
-        self._listeners.append((wake, view))
+    def subscribe(self, notify: Callable[[], None], view: View = lambda state: state) -> None:
+        """Call `notify` whenever the part of the state that `view` returns has changed."""
+        self._subscribers.append((notify, view))
 
+    @_takes_fields_of(NodeState)
     def update(self, **changes: Any) -> None:
-        before, self.state = self.state, replace(self.state, **changes)
-        if before != self.state:
-            for number, (wake, view) in enumerate(self._listeners):
-                last = self._seen[number] if number in self._seen else view(before)
-                self._seen[number] = view(self.state)
-                if self._seen[number] != last:
-                    wake()
+        before = self.state
+        self.state = replace(before, **changes)
+        if self.state == before:
+            return
+        for position, (notify, view) in enumerate(self._subscribers):
+            last_view = self._last_views[position] if position in self._last_views else view(before)
+            self._last_views[position] = view(self.state)
+            if self._last_views[position] != last_view:
+                notify()

@@ -1,1 +1,4 @@
-KIND, PLURAL = "GPUPartitionLayout", "gpupartitionlayouts"
+"""The GPUPartitionLayout's names, for code that must not import its model."""
+
+KIND = "GPUPartitionLayout"
+PLURAL = "gpupartitionlayouts"

@@ -409,8 +409,6 @@ def agent(
         output_path = Path(METADATA_PATH)
     inventory = InventorySettings(
         metadata_path=output_path.absolute() if output_path else None,
-        pod_annotation=config.pod_annotation,
-        max_failures=config.max_annotation_failures,
         pod_interval=pod_interval,
         kubelet_kubeconfig=kubelet_kubeconfig,
         kubelet_host=kubelet_host,

@@ -1,1 +1,1 @@
-"""Partitions: their names, the layouts that ask for them, and the plan that gets there."""
+"""GPU partitions: their device names, the layouts that ask for them, and the planner that applies those."""

@@ -1,25 +1,26 @@
-"""Shared counters, through which the scheduler keeps a card's forms from overlapping."""
+"""Builds the shared counters that keep the scheduler from allocating overlapping devices of one GPU."""
 
 from gpuyard.api.json_types import Json
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.partitions import geometry, names
 
 
-def counter_set(device: str, gpu: Gpu) -> Json:
-    """The card's, with all that it has."""
+def counter_set(device_name: str, gpu: Gpu) -> Json:
+    """Return the counter set of the GPU that the device belongs to, with all that the GPU has."""
     profiles = gpu.partitioning.profiles if gpu.partitioning else ()
-    slices = range(max((start + profile.size for profile in profiles for start in profile.starts), default=0))
-    amounts = _counters(geometry.capacity(profiles) if slices else {"card": 1}, slices)
-    return {"name": names.gpu_name_of(device), "counters": amounts}
+    slice_count = max((start + profile.size for profile in profiles for start in profile.starts), default=0)
+    resources = geometry.capacity(profiles) if slice_count else {"card": 1}
+    return {"name": names.gpu_name_of(device_name), "counters": _counters(resources, range(slice_count))}
 
 
-def consumption(device: str, gpu: Gpu) -> Json:
-    """A whole card takes everything, or it could be allocated beside a partition."""
-    whole, part = counter_set(device, gpu), gpu.partition
-    if not part:
+def consumption(device_name: str, gpu: Gpu) -> Json:
+    """Return the counters that the device consumes. A whole GPU takes all, which excludes its partitions."""
+    whole = counter_set(device_name, gpu)
+    partition = gpu.partition
+    if not partition:
         return {"counterSet": whole["name"], "counters": whole["counters"]}
-    slices = range(part.start, part.start + part.profile.size)
-    return {"counterSet": whole["name"], "counters": _counters(dict(part.profile.resources), slices)}
+    slices = range(partition.start, partition.start + partition.profile.size)
+    return {"counterSet": whole["name"], "counters": _counters(dict(partition.profile.resources), slices)}
 
 
 def _counters(resources: dict[str, int], slices: range) -> Json:

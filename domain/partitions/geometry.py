@@ -1,4 +1,4 @@
-"""Where partitions fit on a card."""
+"""Works out where partitions fit on a GPU."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from gpuyard.domain.partitioning import Partition, PartitionProfile
 
 
 def capacity(profiles: Sequence[PartitionProfile]) -> dict[str, int]:
-    """The whole card's, which its largest profile has."""
+    """Return the resources of the whole GPU, which are the most that any one profile has of each."""
     totals: Counter[str] = Counter()
     for profile in profiles:
         totals |= Counter(profile.resources)
@@ -17,51 +17,65 @@ def capacity(profiles: Sequence[PartitionProfile]) -> dict[str, int]:
 
 
 def placements(profiles: Sequence[PartitionProfile]) -> list[Partition]:
-    """Every one. For each profile, those come first that rule out least of what is larger."""
-    every = [Partition(profile, start) for profile in profiles for start in profile.starts]
+    """Return every placement of every profile. Those that block the fewest larger ones come first."""
+    candidates = [Partition(profile, start) for profile in profiles for start in profile.starts]
 
-    def harm(partition: Partition) -> tuple[int, int]:
-        larger = (other for other in every if other.profile.slices > partition.profile.slices)
-        return sum(other.profile.slices for other in larger if other.mask & partition.mask), -partition.start
+    def preference(partition: Partition) -> tuple[int, ...]:
+        profile = partition.profile
+        blocked_slices = sum(
+            other.profile.slices
+            for other in candidates
+            if other.profile.slices > profile.slices and other.mask & partition.mask
+        )
+        return profile.slices, profile.memory_mib, profile.id, blocked_slices, -partition.start
 
-    return sorted(every, key=lambda p: (p.profile.slices, p.profile.memory_mib, p.profile.id, harm(p)))
+    return sorted(candidates, key=preference)
 
 
 def arrangements(
     profiles: Sequence[PartitionProfile], counts: Mapping[str, int]
 ) -> Iterator[tuple[Partition, ...]]:
-    """Every way in which that many of each profile fit together, those that leave most room first."""
-    wanted = sorted((p for p in profiles if counts.get(p.name)), key=lambda profile: -profile.size)
-    if any(counts[profile.name] > profile.max_instances for profile in wanted) or any(
-        sum(profile.resources.get(name, 0) * counts[profile.name] for profile in wanted) > total
-        for name, total in capacity(profiles).items()
-    ):
+    """Yield every way to fit `counts` of each profile. Those that leave the most room come first."""
+    wanted = [profile for profile in profiles if counts.get(profile.name)]
+    wanted.sort(key=lambda profile: -profile.size)
+    if any(counts[profile.name] > profile.max_instances for profile in wanted):
         return
-    every = placements(profiles)
+    for resource, total in capacity(profiles).items():
+        if sum(profile.resources.get(resource, 0) * counts[profile.name] for profile in wanted) > total:
+            return
+    candidates = placements(profiles)
 
-    def fill(rest: Sequence[PartitionProfile], taken: int) -> Iterator[tuple[Partition, ...]]:
-        if not rest:
+    def fill(remaining: Sequence[PartitionProfile], taken_mask: int) -> Iterator[tuple[Partition, ...]]:
+        if not remaining:
             yield ()
             return
-        free = [p for p in every if p.profile.id == rest[0].id and not p.mask & taken]
-        for chosen in combinations(free, counts[rest[0].name]):
-            if not any(one.mask & other.mask for one, other in combinations(chosen, 2)):
-                yield from ((*chosen, *more) for more in fill(rest[1:], taken + sum(p.mask for p in chosen)))
+        profile = remaining[0]
+        free = [p for p in candidates if p.profile.id == profile.id and not p.mask & taken_mask]
+        for chosen in combinations(free, counts[profile.name]):
+            if any(one.mask & other.mask for one, other in combinations(chosen, 2)):
+                continue
+            chosen_mask = sum(partition.mask for partition in chosen)
+            for others in fill(remaining[1:], taken_mask + chosen_mask):
+                yield (*chosen, *others)
 
     yield from fill(wanted, 0)
 
 
 def max_count(profiles: Sequence[PartitionProfile], profile: PartitionProfile) -> int:
-    fitting = (
-        n for n in range(profile.max_instances, 0, -1) if any(arrangements(profiles, {profile.name: n}))
-    )
-    return next(fitting, 0)
+    """Return how many partitions of `profile` fit on an empty GPU."""
+    for count in range(profile.max_instances, 0, -1):
+        if any(arrangements(profiles, {profile.name: count})):
+            return count
+    return 0
 
 
-def uniform_partitions(cards: Sequence[Gpu]) -> list[Partition]:
-    """All of their partitions, if every card that can tell has some and they are of one profile."""
-    own = [
-        [partition for partition in card.partitions if partition.uuid] for card in cards if card.responsive
-    ]
-    partitions = [partition for some in own for partition in some]
-    return partitions if all(own) and len({partition.name for partition in partitions}) == 1 else []
+def uniform_partitions(gpus: Sequence[Gpu]) -> list[Partition]:
+    """Return the GPUs' partitions if every responsive GPU has some and all are of one profile."""
+    partitions: list[Partition] = []
+    for gpu in gpus:
+        if gpu.responsive:
+            usable = [partition for partition in gpu.partitions if partition.uuid]
+            if not usable:
+                return []
+            partitions += usable
+    return partitions if len({partition.name for partition in partitions}) == 1 else []

@@ -1,4 +1,4 @@
-"""What a GPUPartitionLayout asks of each card."""
+"""Works out what the GPUPartitionLayouts ask of each GPU."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,21 +7,31 @@ from typing import Any, Self
 from gpuyard.domain.gpu import Gpu, Sharing
 from gpuyard.domain.pci import pci_address, pci_id
 
-MIG, SRIOV = "MIG", "SR-IOV"
+MIG = "MIG"
+SRIOV = "SR-IOV"
 GROUP_FIELDS = {
-    *("vendor", "indexes", "slots", "deviceIDs"),
-    *("migProfiles", "virtualFunctions", "whole", "sharing", "passthrough"),
+    "vendor",
+    "indexes",
+    "slots",
+    "deviceIDs",
+    "migProfiles",
+    "virtualFunctions",
+    "whole",
+    "sharing",
+    "passthrough",
 }
-"""The agent does not import the model, which would cost it pydantic."""
+"""The fields of a layout's group. The agent does not import the CRD's model, to save pydantic's memory."""
 
 
 @dataclass(frozen=True)
 class DesiredLayout:
+    """What one GPU should look like."""
+
     source: str
-    """A layout's name, or a node label as `key=value`."""
+    """The name of the GPUPartitionLayout that asks for it, or a node label as `key=value`."""
     generation: int = 0
     technology: str | None = None
-    """None for a whole card."""
+    """MIG or SR-IOV. It is None for a whole GPU."""
     profiles: Mapping[str, int] = field(default_factory=dict)
     functions: int = 0
     sharing: Sharing | None = None
@@ -29,13 +39,15 @@ class DesiredLayout:
     error: str | None = None
     """Why the source cannot be read."""
     source_pending: bool = False
-    """Whether it has yet to arrive, so that the whole card must not be given away meanwhile."""
+    """Whether the source has yet to arrive, so that the whole GPU must not be allocated meanwhile."""
     keeps_partitions: bool = False
-    """The source has nothing to say of this card's partitions."""
+    """Whether the source says nothing about this GPU's partitions."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A GPUPartitionLayout."""
+
     name: str
     generation: int
     created: str
@@ -44,29 +56,31 @@ class Layout:
 
     @classmethod
     def from_object(cls, body: Mapping[str, Any]) -> Self:
-        metadata, spec = body["metadata"], body["spec"]
-        identity = metadata["name"], metadata["generation"], metadata["creationTimestamp"]
-        return cls(*identity, spec.get("nodeSelector", {}), spec.get("gpus", ()))
+        metadata = body["metadata"]
+        return cls(
+            name=metadata["name"],
+            generation=metadata["generation"],
+            created=metadata["creationTimestamp"],
+            node_selector=body["spec"].get("nodeSelector", {}),
+            groups=body["spec"].get("gpus", ()),
+        )
 
     def desired_for(self, gpu: Gpu, index: int, technology: str) -> DesiredLayout | None:
-        """`technology` is that of the card's vendor, and `index` its place among that vendor's cards."""
-        facts = {"indexes": index, "slots": gpu.address, "deviceIDs": pci_id(gpu.pci.device_id)}
+        """Return what the first group that selects the GPU asks of it.
+
+        `index` is the GPU's position among its vendor's GPUs, and `technology` is how those are partitioned.
+        """
         for group in self.groups:
-            wanted = MIG if "migProfiles" in group else SRIOV if "virtualFunctions" in group else None
-            given = {key: group[key] for key in facts if key in group}
-            given |= {"slots": list(map(pci_address, given["slots"]))} if "slots" in given else {}
-            # A group that names no card passes over those that cannot be partitioned.
-            able = not wanted or (wanted == technology and (given or gpu.partitioning))
-            if able and gpu.vendor == group.get("vendor", gpu.vendor):  # noqa: SIM102
-                if all(facts[key] in values for key, values in given.items()):
-                    return self._desired_by(group, wanted)
+            if _selects(group, gpu, index, technology):
+                return self._desired_by(group)
         return None
 
-    def _desired_by(self, group: Mapping[str, Any], technology: str | None) -> DesiredLayout:
-        # The field may narrow the group's cards, so going on without it could repartition all the others.
+    def _desired_by(self, group: Mapping[str, Any]) -> DesiredLayout:
+        # An unknown field may narrow the group's GPUs, so ignoring it could repartition all the others.
         if unknown := group.keys() - GROUP_FIELDS:
-            flaw = f"nothing is changed, since only another release knows the field {min(unknown)!r:.60}"
-            return DesiredLayout(self.name, self.generation, error=flaw)
+            error = f"nothing is changed, since only another release knows the field {min(unknown)!r:.60}"
+            return DesiredLayout(self.name, self.generation, error=error)
+        technology = _technology_of(group)
         sharing = group.get("sharing")
         return DesiredLayout(
             self.name,
@@ -81,14 +95,39 @@ class Layout:
 
 
 def desired_by_address(
-    layouts: Sequence[Layout], labels: Mapping[str, str], cards: Sequence[Gpu], technology: str
+    layouts: Sequence[Layout], labels: Mapping[str, str], gpus: Sequence[Gpu], technology: str
 ) -> dict[str, DesiredLayout]:
-    """By PCI address, for one vendor's cards in PCI order. The oldest layout that has a card wins."""
-    shapes: dict[str, DesiredLayout] = {}
+    """Return the desired layouts of one vendor's GPUs, which are given in PCI order, by PCI address.
+
+    `labels` are the node's. If several layouts select a GPU, the oldest wins.
+    """
+    found: dict[str, DesiredLayout] = {}
     for layout in sorted(layouts, key=lambda layout: (layout.created, layout.name), reverse=True):
         if layout.node_selector.items() <= labels.items():
-            found = {
-                gpu.address: layout.desired_for(gpu, index, technology) for index, gpu in enumerate(cards)
-            }
-            shapes |= {address: shape for address, shape in found.items() if shape}
-    return shapes
+            for index, gpu in enumerate(gpus):
+                if desired := layout.desired_for(gpu, index, technology):
+                    found[gpu.address] = desired
+    return found
+
+
+def _technology_of(group: Mapping[str, Any]) -> str | None:
+    if "migProfiles" in group:
+        return MIG
+    return SRIOV if "virtualFunctions" in group else None
+
+
+def _selects(group: Mapping[str, Any], gpu: Gpu, index: int, technology: str) -> bool:
+    if group.get("vendor", gpu.vendor) != gpu.vendor:
+        return False
+    if "indexes" in group and index not in group["indexes"]:
+        return False
+    if "slots" in group and gpu.address not in map(pci_address, group["slots"]):
+        return False
+    if "deviceIDs" in group and pci_id(gpu.pci.device_id) not in group["deviceIDs"]:
+        return False
+    wanted = _technology_of(group)
+    if not wanted:
+        return True
+    # A group that names no GPUs skips those that cannot be partitioned.
+    names_gpus = any(key in group for key in ("indexes", "slots", "deviceIDs"))
+    return wanted == technology and (names_gpus or gpu.partitioning is not None)

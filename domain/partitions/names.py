@@ -1,4 +1,7 @@
-"""A device's name says which part of which card it is, so that an overlap can be told from names alone."""
+"""Builds and parses device names.
+
+A name says which part of which GPU the device is, so two devices can be checked for overlap by name alone.
+"""
 
 import re
 from dataclasses import dataclass
@@ -13,52 +16,68 @@ _MIG_NAME = re.compile(r"(.+?)-mig-.+-([0-9]{1,4})-([0-9]{1,2})-([0-9]{1,2})(?:-
 
 @dataclass(frozen=True)
 class MigPlacement:
+    """The position of a MIG instance, as its device name gives it."""
+
     gpu_name: str
     profile_id: int
     first_slice: int
     last_slice: int
     compute_id: str | None
+    """The compute instance, if it fills only a part of its GPU instance."""
 
     @property
     def key(self) -> tuple[int, int]:
         return self.profile_id, self.first_slice
 
 
-def device_name(card: str, partition: Partition) -> str:
+def device_name(gpu_name: str, partition: Partition) -> str:
     profile = partition.profile
     slug = re.sub("[^a-z0-9]+", "-", profile.name.lower().replace(".", "", 1))
-    split = f"-c{partition.ids[-1]}" if partition.slices_used else ""
-    return f"{card}-mig-{slug}-{profile.id}-{partition.start}-{partition.start + profile.size - 1}{split}"
+    last_slice = partition.start + profile.size - 1
+    compute_suffix = f"-c{partition.ids[-1]}" if partition.slices_used else ""
+    return f"{gpu_name}-mig-{slug}-{profile.id}-{partition.start}-{last_slice}{compute_suffix}"
 
 
 def replica_name(name: str, replica: int | None) -> str:
     return name if replica is None else f"{name}-share-{replica}"
 
 
+def is_replica_name(name: str) -> bool:
+    return "-share-" in name
+
+
 def base_name(name: str) -> str:
-    """That of the device of which it is a share, or the VFIO form."""
+    """Return the name without the suffix of a replica or of a VFIO device."""
     return _base_and_replica(name)[0]
 
 
 def mig_placement(name: str) -> MigPlacement | None:
+    """Return None unless the name is that of a MIG instance."""
     match = _MIG_NAME.fullmatch(base_name(name)) if "-mig-" in name else None
     return MigPlacement(match[1], int(match[2]), int(match[3]), int(match[4]), match[5]) if match else None
 
 
 def gpu_name_of(name: str) -> str:
-    return found.gpu_name if (found := mig_placement(name)) else base_name(name)
+    """Return the device name of the whole GPU."""
+    placement = mig_placement(name)
+    return placement.gpu_name if placement else base_name(name)
 
 
 def overlap(one: str, other: str) -> bool:
+    """Return whether the two devices use the same hardware, so that only one may be allocated."""
     if gpu_name_of(one) != gpu_name_of(other):
         return False
-    (device, share), (other_device, other_share) = _base_and_replica(one), _base_and_replica(other)
-    if device == other_device and share and other_share:
-        return share == other_share
-    if not ((a := mig_placement(one)) and (b := mig_placement(other))):
+    base, replica = _base_and_replica(one)
+    other_base, other_replica = _base_and_replica(other)
+    if base == other_base and replica and other_replica:
+        return replica == other_replica
+    first = mig_placement(one)
+    second = mig_placement(other)
+    if not (first and second):
         return True
-    side_by_side = a.key == b.key and a.compute_id and b.compute_id and a.compute_id != b.compute_id
-    return a.first_slice <= b.last_slice and b.first_slice <= a.last_slice and not side_by_side
+    if first.key == second.key and first.compute_id and second.compute_id:
+        return first.compute_id == second.compute_id
+    return first.first_slice <= second.last_slice and second.first_slice <= first.last_slice
 
 
 def _base_and_replica(name: str) -> tuple[str, str | None]:

@@ -1,1 +1,1 @@
-"""Makes and destroys partitions: as layouts say, and for claims."""
+"""Pure functions from the node's state to the devices that pods may get."""

@@ -1,6 +1,6 @@
-"""What a node's state puts on offer. Slices and device plugins are both views of this."""
+"""Decides which devices the node advertises. The ResourceSlices and the device plugin both follow this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gpuyard.api.health import CORDONED_TAINT, UNHEALTHY_TAINT
 from gpuyard.api.maintenance import agent_maintenance_mode
@@ -16,154 +16,193 @@ from gpuyard.kubeletplugin.allocations import ExternalAllocation, PreparedClaim
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.profile import VendorProfile
 
+STRAGGLER_SECONDS = 2
+"""A pod that was scheduled just before its device was withdrawn gets this long to claim the device."""
+
 _NO_FEATURES = SliceFeatures()
 
 
 def allocatable_devices(
     state: NodeState,
-    dialect: VendorProfile,
+    profile: VendorProfile,
     through: Mode,
     features: SliceFeatures = _NO_FEATURES,
     *,
     tainted: bool = False,
 ) -> Sequence[Gpu] | None:
-    """The devices that pods may get that way; None while that cannot be told. `tainted` adds those."""
-    mode = state.mode_of(dialect.vendor)
-    if mode is None or dialect.vendor not in state.gpus or not state.has_synced:
+    """Return the devices to advertise in the mode `through`, or None until the state has been read.
+
+    With `tainted`, unhealthy and cordoned devices are included.
+    """
+    mode = state.mode_of(profile.vendor)
+    if mode is None or profile.vendor not in state.gpus or not state.has_synced:
         return None
     if mode is Mode.DP and through is Mode.DP and state.drivers_with_slices is None:
         return None
-    if (
-        mode is not through
-        or mode_switch_blocker(state, dialect)
-        or agent_maintenance_mode(state.labels, dialect.vendor)
-    ):
+    if mode is not through or mode_switch_blocker(state, profile):
         return []
-    withheld = withheld_gpus(state, dialect)
-    allowed = [g for g in allowed_gpus(state, dialect) if withheld.keys().isdisjoint((g.address, g.parent))]
-    open_ = {gpu.address for gpu in allowed}
-    # A card's taint may be that of only one of its partitions.
-    doubtful = () if tainted else {gpu.address for gpu in allowed if taints(state, gpu)}
-    devices = [
+    if agent_maintenance_mode(state.labels, profile.vendor):
+        return []
+    withheld = withheld_gpus(state, profile)
+    allowed = [
         gpu
-        for gpu in variants.all_variants(state, dialect, features)
-        if gpu.pci.address in open_ and not (gpu.pci.address in doubtful and taints(state, gpu))
+        for gpu in allowed_gpus(state, profile)
+        if gpu.address not in withheld and gpu.parent not in withheld
     ]
-    return _without_uncounted_overlaps(state, dialect, devices)
+    allowed_addresses = {gpu.address for gpu in allowed}
+    # A GPU's fault may affect only one of its partitions, so each device of such a GPU is checked.
+    addresses_to_check = set() if tainted else {gpu.address for gpu in allowed if taints(state, gpu)}
+    devices = [
+        device
+        for device in variants.all_variants(state, profile, features)
+        if device.pci.address in allowed_addresses
+        and not (device.pci.address in addresses_to_check and taints(state, device))
+    ]
+    return _without_uncounted_overlaps(state, profile, devices)
 
 
-def _without_uncounted_overlaps(state: NodeState, dialect: VendorProfile, devices: list[Gpu]) -> list[Gpu]:
-    """The scheduler counts only an allocated claim whose device is on offer as it was. We count the rest."""
-    held = [d for hold in state.claims if hold.driver == dialect.driver for d in hold.devices if not d.admin]
-    cards = {gpu_name_of(d.name) for d in held}
-    near = {g.address for g in state.gpus[dialect.vendor] if dialect.device_name(g) in cards} if held else ()
-    named = {dialect.device_name(gpu): gpu for gpu in devices if gpu.pci.address in near}
-    # `forms` has already left out as many replicas as the claims for an amount of that device have taken.
-    replicated = {base_name(name) for name, gpu in named.items() if gpu.replica is not None}
-    held = [d for d in held if not (d.shared and d.name in replicated)]
-    uncounted = [d.name for d in held if d.name not in named or named[d.name].consumable != d.shared]
-    uncounted += [name for name, _ in _stale_devices(state, dialect)]
+def _without_uncounted_overlaps(state: NodeState, profile: VendorProfile, devices: list[Gpu]) -> list[Gpu]:
+    """Drop the devices that overlap a prepared claim that the scheduler does not count against them."""
+    uncounted = _uncounted_device_names(state, profile, devices)
     if not uncounted:
         return devices
+
+    def is_free(device: Gpu) -> bool:
+        name = profile.device_name(device)
+        parent = parent_name(state, profile, device)
+        return not any(overlap(name, taken) or gpu_name_of(taken) == parent for taken in uncounted)
+
+    return list(filter(is_free, devices))
+
+
+def _uncounted_device_names(state: NodeState, profile: VendorProfile, devices: list[Gpu]) -> list[str]:
+    """The scheduler counts a claim only while it is allocated and its device is advertised in that form."""
+    prepared = variants.occupied_devices(state, profile)
+    if not prepared:
+        return []
+    gpu_names = {gpu_name_of(device.name) for device in prepared}
+    addresses = {gpu.address for gpu in state.gpus[profile.vendor] if profile.device_name(gpu) in gpu_names}
+    advertised = {
+        profile.device_name(device): device for device in devices if device.pci.address in addresses
+    }
+    replicated = {base_name(name) for name, device in advertised.items() if device.replica is not None}
+    uncounted = [name for name, _ in _stale_devices(state, profile)]
+    for device in prepared:
+        if device.shared and device.name in replicated:
+            continue  # `variants` has already left out as many replicas as such claims have taken.
+        if device.name not in advertised or advertised[device.name].consumable != device.shared:
+            uncounted.append(device.name)
+    return uncounted
+
+
+def _stale_devices(state: NodeState, profile: VendorProfile) -> list[tuple[str, PreparedClaim]]:
+    """Return the stale claims' devices, except those shared by capacity, which a prepare does not refuse."""
     return [
-        gpu
-        for gpu in devices
-        for name in [dialect.device_name(gpu)]
-        if not any(
-            overlap(name, own) or gpu_name_of(own) == parent_name(state, dialect, gpu) for own in uncounted
-        )
+        (device.name, claim)
+        for claim in state.claims
+        if claim.driver == profile.driver and claim.key in (state.stale_claims or ())
+        for device in claim.devices
+        if not (device.admin or device.shared)
     ]
 
 
-def _stale_devices(state: NodeState, dialect: VendorProfile) -> list[tuple[str, PreparedClaim]]:
-    """A device that is shared by capacity is not among them, since a prepare does not refuse it."""
-    stale = [h for h in state.claims if h.driver == dialect.driver and h.key in (state.stale_claims or ())]
-    return [(d.name, hold) for hold in stale for d in hold.devices if not (d.admin or d.shared)]
+def stale_claims_by_gpu(state: NodeState, profile: VendorProfile) -> dict[str, PreparedClaim]:
+    """Return the stale claims that keep a GPU, or a part of one, from being advertised, by PCI address."""
+    claims = {gpu_name_of(name): claim for name, claim in _stale_devices(state, profile)}
+    if not claims:
+        return {}
+    addresses = {profile.device_name(gpu): gpu.address for gpu in state.gpus.get(profile.vendor, ())}
+    return {address: claims[name] for name, address in addresses.items() if name in claims}
 
 
-def stale_claims_by_gpu(state: NodeState, dialect: VendorProfile) -> dict[str, PreparedClaim]:
-    """By PCI address, the stale claims that keep a GPU, or a part of one, from being offered."""
-    holds = {gpu_name_of(name): hold for name, hold in _stale_devices(state, dialect)}
-    gpus = state.gpus.get(dialect.vendor, ()) if holds else ()
-    return {gpu.address: holds[name] for gpu in gpus if (name := dialect.device_name(gpu)) in holds}
-
-
-def parent_name(state: NodeState, dialect: VendorProfile, gpu: Gpu) -> str | None:
-    """A virtual function's own name does not tell."""
-    cards = state.gpus.get(dialect.vendor, ()) if gpu.parent else ()
-    return next((dialect.device_name(card) for card in cards if card.address == gpu.parent), None)
-
-
-def plugin_device(state: NodeState, dialect: VendorProfile, gpu: Gpu) -> tuple[str, str] | None:
-    """Its resource and ID under the node's strategy, if it has any."""
-    named, strategy = dialect.plugin_device(gpu), state.config.mig_strategy
-    if not (named and gpu.partition) or strategy is MigStrategy.MIXED:
-        return named
-    same = strategy is MigStrategy.SINGLE and uniform_partitions(allowed_gpus(state, dialect))
-    return (dialect.upstream.class_resource, named[1]) if same else None
-
-
-def taints(state: NodeState, gpu: Gpu) -> list[DeviceTaint]:
-    """One for all of its faults and one for all of its cordons: a device has room for four."""
-    found = [DeviceTaint(UNHEALTHY_TAINT, f.kind, timestamp(f.since)) for f in state.faults_of(gpu)[:1]]
-    return found + [DeviceTaint(CORDONED_TAINT, "true", cordon.since) for cordon in state.cordons_on(gpu)[:1]]
-
-
-def allowed_gpus(state: NodeState, dialect: VendorProfile) -> list[Gpu]:
-    return [gpu for gpu in state.gpus.get(dialect.vendor, ()) if state.allows(gpu)]
-
-
-def mode_switch_blocker(state: NodeState, dialect: VendorProfile) -> str | None:
-    """The kubelet does not compare the two ways, so one opens only when the scheduler sees the other shut."""
-    mode = state.mode_of(dialect.vendor)
-    ours = dialect.upstream.gpu_resources if mode is Mode.DP else ()
-    resources = [
-        name
-        for name in state.allocatable_resources
-        if dialect.upstream.is_gpu_resource(name) and name not in ours
-    ]
-    resources = [name for name in resources if not (ours and dialect.upstream.is_partition_resource(name))]
-    if resources and mode in (Mode.DRA, Mode.DP):
-        return f"a device plugin still offers {min(resources)} on this node; waiting for it to stop"
-    if mode is Mode.DP and dialect.driver in (state.drivers_with_slices or ()):
-        return f"{dialect.driver} still has slices for this node; waiting for them to go"
+def parent_name(state: NodeState, profile: VendorProfile, gpu: Gpu) -> str | None:
+    """Return the device name of a virtual function's GPU, which the function's own name does not give."""
+    if gpu.parent:
+        for other in state.gpus.get(profile.vendor, ()):
+            if other.address == gpu.parent:
+                return profile.device_name(other)
     return None
 
 
-def withheld_gpus(state: NodeState, dialect: VendorProfile) -> dict[str, ExternalAllocation | PreparedClaim]:
-    """GPUs in use that would be taken for free, as their holders know them by another name."""
-    through_plugin = state.mode_of(dialect.vendor) is Mode.DP
-    withheld: dict[str, ExternalAllocation | PreparedClaim] = {}
-    shapes = variants.desired_layouts(state, dialect) if state.external_allocations else {}
-    for gpu, hold in externally_allocated_gpus(state, dialect):
-        names = [
-            plugin_device(state, dialect, own)
-            if through_plugin
-            else (dialect.driver, dialect.device_name(own))
-            for device in (gpu, *variants.existing_devices(gpu))
-            for own in variants.shared_devices(device, shapes.get(gpu.parent or gpu.address))
+def plugin_device(state: NodeState, profile: VendorProfile, gpu: Gpu) -> tuple[str, str] | None:
+    """Return the device's resource name and ID in `dp` mode, or None if the MIG strategy leaves it out."""
+    resource_and_id = profile.plugin_device(gpu)
+    strategy = state.config.mig_strategy
+    if not (resource_and_id and gpu.partition) or strategy is MigStrategy.MIXED:
+        return resource_and_id
+    if strategy is MigStrategy.SINGLE and uniform_partitions(allowed_gpus(state, profile)):
+        return profile.upstream.class_resource, resource_and_id[1]
+    return None
+
+
+def taints(state: NodeState, gpu: Gpu) -> list[DeviceTaint]:
+    """Return one taint for all of the device's faults and one for all its cordons. Kubernetes allows four."""
+    found = []
+    if faults := state.faults_of(gpu):
+        found.append(DeviceTaint(UNHEALTHY_TAINT, faults[0].kind, timestamp(faults[0].since)))
+    if cordons := state.cordons_on(gpu):
+        found.append(DeviceTaint(CORDONED_TAINT, "true", cordons[0].since))
+    return found
+
+
+def allowed_gpus(state: NodeState, profile: VendorProfile) -> list[Gpu]:
+    return [gpu for gpu in state.gpus.get(profile.vendor, ()) if state.allows(gpu)]
+
+
+def mode_switch_blocker(state: NodeState, profile: VendorProfile) -> str | None:
+    """Return what the node's mode has to wait for before it advertises anything.
+
+    The kubelet does not check DRA allocations against those of device plugins. So that no GPU is allocated
+    twice, one mode starts only once the other's resources have left the API server.
+    """
+    mode = state.mode_of(profile.vendor)
+    upstream = profile.upstream
+    blocking = [name for name in state.allocatable_resources if upstream.is_gpu_resource(name)]
+    if mode is Mode.DP:  # Our own device plugin advertises these.
+        blocking = [
+            name
+            for name in blocking
+            if name not in upstream.gpu_resources and not upstream.is_partition_resource(name)
         ]
-        if (hold.resource, hold.device) not in names:
-            withheld[gpu.address] = hold
-    for claim in state.claims if through_plugin else ():
-        for gpu in state.gpus.get(dialect.vendor, ()):
-            if claim.driver == dialect.driver and dialect.device_name(gpu) in map(
-                gpu_name_of, claim.occupied
-            ):
-                withheld[gpu.address] = claim
+    if blocking and mode in (Mode.DRA, Mode.DP):
+        return f"a device plugin still advertises {min(blocking)} on this node; waiting for it to stop"
+    if mode is Mode.DP and profile.driver in (state.drivers_with_slices or ()):
+        return f"{profile.driver} still has slices for this node; waiting for them to go"
+    return None
+
+
+def withheld_gpus(state: NodeState, profile: VendorProfile) -> dict[str, ExternalAllocation | PreparedClaim]:
+    """Return the GPUs that are in use under a name that we do not advertise, and so would look free."""
+    in_plugin_mode = state.mode_of(profile.vendor) is Mode.DP
+    layouts = variants.desired_layouts(state, profile) if state.external_allocations else {}
+
+    def advertised_names(gpu: Gpu) -> Iterator[tuple[str, str] | None]:
+        for device in (gpu, *variants.existing_devices(gpu)):
+            for share in variants.shared_devices(device, layouts.get(gpu.parent or gpu.address)):
+                if in_plugin_mode:
+                    yield plugin_device(state, profile, share)
+                else:
+                    yield profile.driver, profile.device_name(share)
+
+    withheld: dict[str, ExternalAllocation | PreparedClaim] = {}
+    for gpu, allocation in externally_allocated_gpus(state, profile):
+        if (allocation.resource, allocation.device) not in advertised_names(gpu):
+            withheld[gpu.address] = allocation
+    if in_plugin_mode:
+        for claim in state.claims:
+            gpu_names = set(map(gpu_name_of, claim.occupied)) if claim.driver == profile.driver else set()
+            for gpu in state.gpus.get(profile.vendor, ()):
+                if profile.device_name(gpu) in gpu_names:
+                    withheld[gpu.address] = claim
     return withheld
 
 
 def externally_allocated_gpus(
-    state: NodeState, dialect: VendorProfile
+    state: NodeState, profile: VendorProfile
 ) -> list[tuple[Gpu, ExternalAllocation]]:
-    gpus = state.gpus.get(dialect.vendor, ())
+    gpus = state.gpus.get(profile.vendor, ())
     return [
-        (gpu, hold)
-        for hold in state.external_allocations or ()
-        for gpu in dialect.gpus_allocated_as(hold.resource, hold.device, gpus)
+        (gpu, allocation)
+        for allocation in state.external_allocations or ()
+        for gpu in profile.gpus_allocated_as(allocation.resource, allocation.device, gpus)
     ]
-
-
-# A pod that the scheduler placed just before the slices went gets this long to take its GPU.
-STRAGGLER_SECONDS = 2

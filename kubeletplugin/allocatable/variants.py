@@ -1,200 +1,255 @@
-"""The forms in which each card can be had: whole, in parts, in shares, or through VFIO."""
+"""The devices that one GPU can be advertised as: whole, partitioned, shared, or bound to VFIO."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuyard.api.modes import Mode
-from gpuyard.domain import gpuclass_membership
 from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.gpuclass_membership import classes_selecting, membership_token
 from gpuyard.domain.partitioning import Partition
 from gpuyard.domain.partitions import geometry, layouts, names, planner
 from gpuyard.domain.partitions.layouts import DesiredLayout
 from gpuyard.domain.partitions.planner import PartitionPlan, PartsInUse
+from gpuyard.kubeletplugin.allocations import PreparedDevice
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.profile import VendorProfile
 
 _NO_LAYOUT = DesiredLayout("", keeps_partitions=True)
-_possible: dict[str, tuple[Gpu, Sequence[Gpu]]] = {}
-"""By PCI address. The offer is worked out anew, and compared, at each change of state."""
+_placement_cache: dict[str, tuple[Gpu, Sequence[Gpu]]] = {}
+"""Each GPU's possible partitions, by PCI address. Every change of the node's state asks for them again."""
 
 
 @dataclass(frozen=True)
 class SliceFeatures:
-    """What the scheduler can be told. A device plugin has none of these."""
+    """The optional features of ResourceSlices that may be used. A device plugin has none of them."""
 
     passthrough: bool = False
     counters: bool = False
     capacity: bool = False
 
 
-def desired_layouts(state: NodeState, dialect: VendorProfile) -> dict[str, DesiredLayout]:
-    """By PCI address. A layout outranks the vendor's label, unless it only shares."""
-    label = state.labels.get(dialect.upstream.layout_label or "")
-    if not (label or state.layouts) or state.mode_of(dialect.vendor) in (None, Mode.NONE):
+def desired_layouts(state: NodeState, profile: VendorProfile) -> dict[str, DesiredLayout]:
+    """Return each GPU's desired layout, by PCI address.
+
+    A GPUPartitionLayout outranks the vendor's node label. One that only shares a GPU is combined with it.
+    """
+    label = state.labels.get(profile.upstream.layout_label or "")
+    if not (label or state.layouts) or state.mode_of(profile.vendor) in (None, Mode.NONE):
         return {}
-    cards = [gpu for gpu in state.gpus.get(dialect.vendor, ()) if gpu.type == "gpu"]
-    found = dict(dialect.layouts_from_label(label, state.mig_config, cards)) if label else {}
-    for at, own in layouts.desired_by_address(
-        state.layouts or (), state.labels, cards, dialect.upstream.partition_technology
-    ).items():
-        shared = replace(
-            found.get(at, own), source=own.source, generation=own.generation, sharing=own.sharing
-        )
-        found[at] = shared if own.keeps_partitions else own
-    if not state.config.manage_binding:
-        stuck = [
-            g.address for g in cards if found.get(g.address, _NO_LAYOUT).passthrough and not g.pci.on_vfio
-        ]
-        found |= {at: replace(found[at], error="passthrough needs dra.manageBinding") for at in stuck}
-    return {g.address: found[g.address] for g in cards if g.address in found and state.allows(g)}
+    gpus = [gpu for gpu in state.gpus.get(profile.vendor, ()) if gpu.type == "gpu"]
+    from_label = profile.layouts_from_label(label, state.mig_config, gpus) if label else {}
+    technology = profile.upstream.partition_technology
+    declared = layouts.desired_by_address(state.layouts or (), state.labels, gpus, technology)
+    found = {}
+    for gpu in gpus:
+        labelled = from_label.get(gpu.address)
+        desired = declared.get(gpu.address, labelled)
+        if not (desired and state.allows(gpu)):
+            continue
+        if labelled and desired.keeps_partitions:
+            desired = replace(
+                labelled, source=desired.source, generation=desired.generation, sharing=desired.sharing
+            )
+        if desired.passthrough and not (gpu.pci.on_vfio or state.config.manage_binding):
+            desired = replace(desired, error="passthrough needs dra.manageBinding")
+        found[gpu.address] = desired
+    return found
 
 
-def partition_plans(state: NodeState, dialect: VendorProfile) -> dict[str, PartitionPlan]:
-    """For the cards that answer, and of which a shape is asked."""
-    wanted = desired_layouts(state, dialect)
+def partition_plans(state: NodeState, profile: VendorProfile) -> dict[str, PartitionPlan]:
+    """Return a plan for each responsive GPU that has a desired layout, by PCI address."""
+    desired = desired_layouts(state, profile)
     return {
-        gpu.address: planner.plan(gpu, wanted[gpu.address], parts_in_use(state, dialect, gpu))
-        for gpu in state.gpus.get(dialect.vendor, ())
-        if gpu.address in wanted and gpu.responsive
+        gpu.address: planner.plan(gpu, desired[gpu.address], parts_in_use(state, profile, gpu))
+        for gpu in state.gpus.get(profile.vendor, ())
+        if gpu.address in desired and gpu.responsive
     }
 
 
-def parts_in_use(state: NodeState, dialect: VendorProfile, card: Gpu) -> PartsInUse:
-    gpus = state.gpus[dialect.vendor]
-    # After a reboot, a claim may name a virtual function that waits for the layout.
-    ours = {dialect.device_name(gpu) for gpu in gpus if card.address in (gpu.address, gpu.parent)}
-    held = [(h.driver, name) for h in state.claims for name in h.occupied if names.gpu_name_of(name) in ours]
-    held += [(hold.resource, hold.device) for hold in state.external_allocations or ()]
-    # A virtual machine may have got a function without Kubernetes.
-    whole, places = any(g.parent == card.address and g.pci.on_vfio for g in gpus), set[tuple[int, int]]()
-    for resource, device in held:
-        if any(
-            card.address in (gpu.address, gpu.parent)
-            for gpu in dialect.gpus_allocated_as(resource, device, gpus)
-        ):
-            by_uuid = (p.key for p in card.partitions if p.uuid and p.uuid in device)
-            key = place.key if (place := names.mig_placement(device)) else next(by_uuid, None)
-            whole, places = whole or not key, places | ({key} if key else set())
-    return PartsInUse(whole, places)
+def parts_in_use(state: NodeState, profile: VendorProfile, gpu: Gpu) -> PartsInUse:
+    gpus = state.gpus[profile.vendor]
+
+    def is_gpu_or_its_function(other: Gpu) -> bool:
+        return gpu.address in (other.address, other.parent)
+
+    # After a reboot, a claim may name a virtual function that the layout has yet to create.
+    device_names = {profile.device_name(other) for other in gpus if is_gpu_or_its_function(other)}
+    allocated = [
+        (claim.driver, name)
+        for claim in state.claims
+        for name in claim.occupied
+        if names.gpu_name_of(name) in device_names
+    ]
+    allocated += [(allocation.resource, allocation.device) for allocation in state.external_allocations or ()]
+    # A virtual machine may have got a virtual function without Kubernetes.
+    whole = any(other.parent == gpu.address and other.pci.on_vfio for other in gpus)
+    placements = set()
+    for resource, device in allocated:
+        if any(map(is_gpu_or_its_function, profile.gpus_allocated_as(resource, device, gpus))):
+            if key := _partition_key(gpu, device):
+                placements.add(key)
+            else:
+                whole = True
+    return PartsInUse(whole, placements)
 
 
-def as_device(card: Gpu, partition: Partition) -> Gpu:
-    return replace(card, partition=partition, problem=None)
+def _partition_key(gpu: Gpu, device: str) -> tuple[int, int] | None:
+    """Find a partition by our name for it, or by its UUID, which device plugins use."""
+    if placement := names.mig_placement(device):
+        return placement.key
+    return next((p.key for p in gpu.partitions if p.uuid and p.uuid in device), None)
 
 
-def existing_devices(card: Gpu) -> list[Gpu]:
-    """What a pod can be given as the card is now."""
-    return (
-        [as_device(card, p) for p in card.partitions if p.uuid and card.responsive]
-        if card.problem
-        else [card]
-    )
-
-
-def possible_partitions(card: Gpu) -> Sequence[Gpu]:
-    """Its placements, whether or not they exist."""
-    if not (known := _possible.get(card.address)) or known[0] != card:
-        profiles = card.partitioning.profiles if card.partitioning and card.responsive else ()
-        known = _possible[card.address] = card, [as_device(card, p) for p in geometry.placements(profiles)]
-    return known[1]
-
-
-def partition_by_name(card: Gpu, dialect: VendorProfile, name: str) -> Gpu | None:
-    """The partition of that name, whether or not it exists."""
-    place, profiles = names.mig_placement(name), card.partitioning.profiles if card.partitioning else ()
-    if not place:
-        return None
-    unmade = (
-        Partition(p, place.first_slice)
-        for p in profiles
-        if p.id == place.profile_id and place.first_slice in p.starts
-    )
-    devices = (as_device(card, p) for p in (*card.partitions, *unmade) if p.key == place.key)
-    return next((device for device in devices if dialect.device_name(device) == name), None)
-
-
-def shared_devices(device: Gpu, shape: DesiredLayout | None, *, consumable: bool = False) -> list[Gpu]:
-    """One that several claims can have, or else a replica for each."""
-    if not (shape and shape.sharing and (count := shape.sharing.replicas(device.device_memory_mib))):
-        return [device]
+def occupied_devices(state: NodeState, profile: VendorProfile) -> list[PreparedDevice]:
+    """Return the vendor's devices that prepared claims have without admin access."""
     return [
-        replace(device, sharing=shape.sharing, replica=n) for n in ([None] if consumable else range(count))
+        device
+        for claim in state.claims
+        if claim.driver == profile.driver
+        for device in claim.devices
+        if not device.admin
     ]
 
 
-def is_on_demand(state: NodeState, dialect: VendorProfile, card: Gpu) -> bool:
-    """A partition that no claim of ours has made is somebody's own, and the card is then left to it."""
-    parts = card.partitioning
-    if not (state.config.mig_on_demand and parts and card.responsive and not card.virtual):
-        return False
-    if not (any(profile.starts for profile in parts.profiles) and (parts.enabled or parts.switchable)):
-        return False
-    shape = desired_layouts(state, dialect).get(card.address, _NO_LAYOUT)
-    if (parts.changing and not parts.switchable) or shape.sharing or not shape.keeps_partitions:
-        return False
-    made = state.on_demand_partitions.get(dialect.vendor, ())
-    return all(dialect.device_name(as_device(card, partition)) in made for partition in parts.partitions)
+def as_device(gpu: Gpu, partition: Partition) -> Gpu:
+    return replace(gpu, partition=partition, problem=None)
 
 
-def all_variants(state: NodeState, dialect: VendorProfile, features: SliceFeatures) -> Iterator[Gpu]:
-    """A card that is on its way to another shape gives only the partitions that will stay."""
-    wanted, planned = desired_layouts(state, dialect), partition_plans(state, dialect)
-    for gpu in state.gpus.get(dialect.vendor, ()):
-        shape, plan = wanted.get(card := gpu.parent or gpu.address), planned.get(card)
-        if state.classes and (entry := state.physical_gpu(gpu)).labels:
-            gpu = replace(
-                gpu,
-                classes=gpuclass_membership.membership_token(
-                    gpuclass_membership.classes_selecting(state.classes, entry.labels)
-                ),
-            )
+def existing_devices(gpu: Gpu) -> list[Gpu]:
+    """Return the devices that a pod could get with no change to the GPU."""
+    if not gpu.problem:
+        return [gpu]
+    return [as_device(gpu, partition) for partition in gpu.partitions if partition.uuid and gpu.responsive]
+
+
+def possible_partitions(gpu: Gpu) -> Sequence[Gpu]:
+    """Return a device for every placement of every partition profile, whether or not it exists."""
+    cached = _placement_cache.get(gpu.address)
+    if cached and cached[0] == gpu:
+        return cached[1]
+    profiles = gpu.partitioning.profiles if gpu.partitioning and gpu.responsive else ()
+    devices = [as_device(gpu, partition) for partition in geometry.placements(profiles)]
+    _placement_cache[gpu.address] = gpu, devices
+    return devices
+
+
+def partition_by_name(gpu: Gpu, profile: VendorProfile, name: str) -> Gpu | None:
+    """Return the GPU's partition with that device name, whether or not it exists."""
+    placement = names.mig_placement(name)
+    if not (placement and gpu.partitioning):
+        return None
+    not_yet_created = [
+        Partition(partition_profile, placement.first_slice)
+        for partition_profile in gpu.partitioning.profiles
+        if partition_profile.id == placement.profile_id and placement.first_slice in partition_profile.starts
+    ]
+    candidates = (as_device(gpu, p) for p in (*gpu.partitions, *not_yet_created) if p.key == placement.key)
+    return next((device for device in candidates if profile.device_name(device) == name), None)
+
+
+def shared_devices(device: Gpu, desired: DesiredLayout | None, *, consumable: bool = False) -> list[Gpu]:
+    """Return one replica for each share or, with `consumable`, one device that several claims can have."""
+    sharing = desired.sharing if desired else None
+    count = sharing.replicas(device.device_memory_mib) if sharing else 0
+    if not count:
+        return [device]
+    if consumable:
+        return [replace(device, sharing=sharing, replica=None)]
+    return [replace(device, sharing=sharing, replica=number) for number in range(count)]
+
+
+def is_on_demand(state: NodeState, profile: VendorProfile, gpu: Gpu) -> bool:
+    """Return whether claims may repartition the GPU. One with a hand-made partition is left alone."""
+    current = gpu.partitioning
+    if not (state.config.mig_on_demand and current and gpu.responsive and not gpu.virtual):
+        return False
+    has_placements = any(partition_profile.starts for partition_profile in current.profiles)
+    needs_reset = not current.switchable and (current.changing or not current.enabled)
+    if needs_reset or not has_placements:
+        return False
+    desired = desired_layouts(state, profile).get(gpu.address, _NO_LAYOUT)
+    if desired.sharing or not desired.keeps_partitions:
+        return False
+    created = state.on_demand_partitions.get(profile.vendor, ())
+    return all(profile.device_name(as_device(gpu, partition)) in created for partition in current.partitions)
+
+
+def all_variants(state: NodeState, profile: VendorProfile, features: SliceFeatures) -> Iterator[Gpu]:
+    """Yield the devices of all of the vendor's GPUs, before faults, cordons and filters are applied.
+
+    A GPU that is being repartitioned yields only the partitions that will stay.
+    """
+    desired_by_address = desired_layouts(state, profile)
+    plans = partition_plans(state, profile)
+    for scanned in state.gpus.get(profile.vendor, ()):
+        gpu = _with_classes(state, scanned)
+        desired = desired_by_address.get(gpu.parent or gpu.address, _NO_LAYOUT)
+        plan = plans.get(gpu.parent or gpu.address)
         if plan and not plan.is_final:
             devices = [as_device(gpu, partition) for partition in plan.keep]
-        elif gpu.pci.on_vfio or (shape and shape.passthrough and not shape.error):
-            yield from (
-                _vfio_variant(gpu) if features.passthrough and (gpu.pci.on_vfio or not gpu.problem) else ()
-            )
+        elif gpu.pci.on_vfio or (desired.passthrough and not desired.error):
+            if features.passthrough and (gpu.pci.on_vfio or not gpu.problem):
+                yield from _vfio_variant(gpu)
             continue
-        elif features.counters and not (shape and shape.sharing):
-            devices = _counted_variants(state, dialect, gpu)
+        elif features.counters and not desired.sharing:
+            devices = _counted_variants(state, profile, gpu)
         else:
             devices = existing_devices(gpu)
-        if shape and shape.sharing:
-            devices = [share for d in devices for share in _shares_left(state, dialect, d, shape, features)]
-        yield from devices
+        if desired.sharing:
+            for device in devices:
+                yield from _shares_left(state, profile, device, desired, features)
+        else:
+            yield from devices
+
+
+def _with_classes(state: NodeState, gpu: Gpu) -> Gpu:
+    if not state.classes:
+        return gpu
+    labels = state.physical_gpu(gpu).labels
+    if not labels:
+        return gpu
+    return replace(gpu, classes=membership_token(classes_selecting(state.classes, labels)))
 
 
 def _shares_left(
-    state: NodeState, dialect: VendorProfile, device: Gpu, shape: DesiredLayout, features: SliceFeatures
+    state: NodeState, profile: VendorProfile, device: Gpu, desired: DesiredLayout, features: SliceFeatures
 ) -> list[Gpu]:
     """The scheduler does not count replicas and amounts of one device against each other, so this does."""
-    name = dialect.device_name(device)
-    held = [d for hold in state.claims if hold.driver == dialect.driver for d in hold.devices if not d.admin]
-    held_replicas = {d.name for d in held if d.is_replica and names.base_name(d.name) == name}
-    found = shared_devices(device, shape, consumable=features.capacity and not held_replicas)
-    used = sum(d.portion or 1 for d in held if d.shared and d.name == name)
-    if not (used and shape.sharing and found[0].replica is not None):
-        return found
-    room = shape.sharing.shares or (device.device_memory_mib or 0) / (shape.sharing.memory_mib or 1)
-    left = int(round(room * (1 - used), 3))
-    free = [replica for replica in found if dialect.device_name(replica) not in held_replicas]
-    withheld = free[max(left - len(held_replicas), 0) :]
-    return [replica for replica in found if replica not in withheld]
+    name = profile.device_name(device)
+    occupied = occupied_devices(state, profile)
+    taken_replicas = {d.name for d in occupied if d.is_replica and names.base_name(d.name) == name}
+    shares = shared_devices(device, desired, consumable=features.capacity and not taken_replicas)
+    consumed_fraction = sum(d.portion or 1 for d in occupied if d.shared and d.name == name)
+    sharing = desired.sharing
+    if not (consumed_fraction and sharing and shares[0].replica is not None):
+        return shares
+    total = sharing.shares or (device.device_memory_mib or 0) / (sharing.memory_mib or 1)
+    unconsumed = int(round(total * (1 - consumed_fraction), 3))
+    free = [replica for replica in shares if profile.device_name(replica) not in taken_replicas]
+    withheld = free[max(unconsumed - len(taken_replicas), 0) :]
+    return [replica for replica in shares if replica not in withheld]
 
 
-def _counted_variants(state: NodeState, dialect: VendorProfile, gpu: Gpu) -> list[Gpu]:
-    """All at once, with counters to keep them apart."""
-    parts, rebinds = gpu.partitioning, state.config.manage_binding and dialect.upstream.vfio_device_type
-    if parts and is_on_demand(state, dialect, gpu):
-        # As if it had none, so that making one changes no slice.
-        idle = replace(parts, enabled=False, changing=False, partitions=())
-        card = replace(gpu, problem=None, partitioning=idle, counted=True)
-        whole = [card, *(_vfio_variant(card) if rebinds else ())]
-        return [*(whole if parts.switchable else ()), *possible_partitions(card)]
-    if rebinds and _vfio_variant(gpu) and not gpu.problem:
-        return [card := replace(gpu, counted=True), *_vfio_variant(card)]
+def _counted_variants(state: NodeState, profile: VendorProfile, gpu: Gpu) -> list[Gpu]:
+    """Return all of a GPU's variants at once. Shared counters keep the scheduler from mixing them."""
+    current = gpu.partitioning
+    can_rebind = state.config.manage_binding and profile.upstream.vfio_device_type
+    if current and is_on_demand(state, profile, gpu):
+        # The GPU is described as if it had no partitions, so that creating one changes no slice.
+        empty = replace(current, enabled=False, changing=False, partitions=())
+        counted = replace(gpu, problem=None, partitioning=empty, counted=True)
+        devices = []
+        if current.switchable:
+            devices.append(counted)
+            if can_rebind:
+                devices += _vfio_variant(counted)
+        return [*devices, *possible_partitions(counted)]
+    if can_rebind and _vfio_variant(gpu) and not gpu.problem:
+        counted = replace(gpu, counted=True)
+        return [counted, *_vfio_variant(counted)]
     return existing_devices(gpu)
 
 
 def _vfio_variant(gpu: Gpu) -> list[Gpu]:
+    """The list is empty if the GPU cannot be passed through."""
     return [replace(gpu, problem=None, passthrough=True)] if gpu.pci.iommu and not gpu.vfio_obstacle else []

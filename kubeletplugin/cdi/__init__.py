@@ -1,0 +1,1 @@
+"""The files through which the container runtime gives a container its GPUs."""

@@ -1,7 +1,7 @@
-"""CDI specs, one file for each claim and driver.
+"""Renders and stores CDI specs. Each prepared claim has one file for each driver.
 
-A device's CDI name says which claim has which GPU, and how. So the files, or the kubelet's list of the
-names, are enough to rebuild a lost checkpoint.
+A device's CDI name says which claim has which GPU, and with what access. So the files, or the kubelet's
+list of those names, are enough to rebuild a lost checkpoint.
 """
 
 import json
@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuyard.domain.container_edits import ContainerEdits, Mount
 from gpuyard.domain.device_config import VfioNodes
@@ -20,17 +20,19 @@ from gpuyard.kubeletplugin.cdi import device_metadata
 from gpuyard.kubeletplugin.storage.atomic import TEMPORARY_SUFFIX, remove_file, replace_file
 from gpuyard.vendors.hardware.host import list_names
 
-# The lowest that allows a name to start with a digit. A runtime refuses versions newer than itself.
+# A runtime refuses versions newer than its own, so this is the lowest that lets a name start with a digit.
 _VERSION = "0.5.0"
 _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9.-]{0,126}[A-Za-z0-9])?"
-_ACCESS_SUFFIXES = "(_admin)?(_shared)?(?:_mps([0-9]{1,3}))?(?:_vfio(1[0-5]|[1-9]))?"
-_ID = re.compile(rf"gpuyard\.({_NAME})/claim=({_NAME})_({_NAME}){_ACCESS_SUFFIXES}")
-_MPS_POD = "_mps_daemon"
-_FILE = re.compile(rf"gpuyard\.({_NAME})-claim_({_NAME})\.json(?:{re.escape(TEMPORARY_SUFFIX)})?")
+_DEVICE_ID = re.compile(
+    rf"gpuyard\.(?P<driver>{_NAME})/claim=(?P<uid>{_NAME})_(?P<device>{_NAME})"
+    "(?P<admin>_admin)?(?P<shared>_shared)?(?:_mps(?P<mps>[0-9]{1,3}))?(?:_vfio(?P<vfio>1[0-5]|[1-9]))?"
+)
+_MPS_POD_SUFFIX = "_mps_daemon"
+_FILE_NAME = re.compile(rf"gpuyard\.({_NAME})-claim_({_NAME})\.json(?:{re.escape(TEMPORARY_SUFFIX)})?")
 
 
 def is_valid_name(text: str) -> bool:
-    """Whether `text` can stand in a CDI name and a file name."""
+    """Return whether `text` may be a part of a CDI name and of a file name."""
     return re.fullmatch(_NAME, text) is not None
 
 
@@ -39,22 +41,26 @@ def device_id(key: ClaimKey, device: PreparedDevice) -> str:
 
 
 def mps_pod_id(key: ClaimKey) -> str:
-    """Returns the ID of what the claim's MPS pod gets, which is no hold."""
-    return f"{_kind(key)}={key[1]}{_MPS_POD}"
+    """Return the ID of the CDI device for the claim's MPS pod, which is not a prepared device."""
+    return f"{_kind(key)}={_mps_pod_name(key)}"
 
 
 def is_mps_pod_id(name: str) -> bool:
-    return name.startswith("gpuyard.") and name.endswith(_MPS_POD)
+    return name.startswith("gpuyard.") and name.endswith(_MPS_POD_SUFFIX)
 
 
 def claims_from_device_ids(ids: Iterable[str]) -> list[PreparedClaim]:
-    """The holds behind those of `ids` that are ours."""
+    """Return the claims that the CDI device IDs describe. The IDs of other plugins are skipped."""
     devices: dict[ClaimKey, dict[str, PreparedDevice]] = {}
-    for match in filter(None, map(_ID.fullmatch, ids)):
-        mps, vfio = None if match[6] is None else int(match[6]), VfioNodes(int(match[7] or 0))
-        device = PreparedDevice(match[3], bool(match[4]), None, bool(match[5]), mps, vfio)
-        devices.setdefault((match[1], match[2]), {})[match[0]] = device
-    return [PreparedClaim(*key, None, None, tuple(named.values())) for key, named in devices.items()]
+    for match in filter(None, map(_DEVICE_ID.fullmatch, ids)):
+        devices.setdefault((match["driver"], match["uid"]), {})[match[0]] = PreparedDevice(
+            name=match["device"],
+            admin=bool(match["admin"]),
+            shared=bool(match["shared"]),
+            mps=None if match["mps"] is None else int(match["mps"]),
+            vfio=VfioNodes(int(match["vfio"] or 0)),
+        )
+    return [PreparedClaim(*key, None, None, tuple(by_id.values())) for key, by_id in devices.items()]
 
 
 def render_claim_spec(
@@ -63,27 +69,35 @@ def render_claim_spec(
     devices: Iterable[tuple[PreparedDevice, ContainerEdits]],
     mps_pod: ContainerEdits | None = None,
 ) -> bytes:
-    named = {_device_name(key, device): edits for device, edits in devices}
-    return render_spec(_kind(key), shared, named | ({key[1] + _MPS_POD: mps_pod} if mps_pod else {}))
+    edits_by_name = {_device_name(key, device): edits for device, edits in devices}
+    if mps_pod:
+        edits_by_name[_mps_pod_name(key)] = mps_pod
+    return render_spec(_kind(key), shared, edits_by_name)
 
 
-def render_spec(kind: str, shared: ContainerEdits, named: Mapping[str, ContainerEdits]) -> bytes:
-    devices = [{"name": name, "containerEdits": _edits(edits)} for name, edits in named.items()]
-    own = json.dumps({"cdiVersion": _VERSION, "kind": kind, "devices": devices})
-    return own.removesuffix("}").encode() + _shared_edits_json(shared)
+def render_spec(kind: str, shared: ContainerEdits, edits_by_name: Mapping[str, ContainerEdits]) -> bytes:
+    devices = [{"name": name, "containerEdits": _encode(edits)} for name, edits in edits_by_name.items()]
+    spec = json.dumps({"cdiVersion": _VERSION, "kind": kind, "devices": devices})
+    return spec.removesuffix("}").encode() + _shared_edits_json(shared) + b"}"
+
+
+class _StoredDevice(NamedTuple):
+    node_paths: set[str]
+    mounts: list[Mount]
 
 
 class SpecFolder:
-    """Our files in the runtime's CDI folder. Use it with the checkpoint's lock held."""
+    """The claims' files in the runtime's CDI folder. Use it with the checkpoint's lock held."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def keys(self) -> set[ClaimKey]:
-        return {(match[1], match[2]) for match in map(_FILE.fullmatch, list_names(self._folder)) if match}
+        matches = map(_FILE_NAME.fullmatch, list_names(self._folder))
+        return {(match[1], match[2]) for match in matches if match}
 
     def write(self, key: ClaimKey, spec: bytes) -> None:
-        # Not durable: the folder does not outlive a reboot, and every prepare writes the file again.
+        # No sync is needed: the folder does not outlive a reboot, and every prepare writes the file again.
         replace_file(self._path(key), spec)
 
     def read(self, key: ClaimKey) -> bytes:
@@ -94,74 +108,100 @@ class SpecFolder:
     def remove(self, key: ClaimKey) -> None:
         remove_file(self._path(key))
 
-    def device_nodes(self, key: ClaimKey) -> dict[str, set[str]]:
-        """The device nodes under each ID in a file; nothing if it is absent or damaged."""
-        try:
-            return {
-                f"{_kind(key)}={device['name']}": {n["path"] for n in device["containerEdits"]["deviceNodes"]}
-                for device in json.loads(self.read(key))["devices"]
-            }
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            return {}
+    def device_nodes(self, key: ClaimKey) -> set[str]:
+        """Return the paths of the device nodes that the claim's file gives to containers."""
+        return {path for device in self._stored_devices(key).values() for path in device.node_paths}
 
     def recover_claim(self, key: ClaimKey) -> PreparedClaim | None:
-        """As much of it as its file shows: the devices' names, and the requests in their metadata mounts."""
-        if not (named := claims_from_device_ids(self.device_nodes(key))):
+        """Rebuild a claim from its file: the devices from their names, and the requests from their mounts."""
+        stored = self._stored_devices(key)
+        claims = claims_from_device_ids(stored)
+        if not claims:
             return None
-        hold, devices = named[0], list[PreparedDevice]()
-        mounts = self._mounts(key)
-        for device in hold.devices:
-            found = [device_metadata.read_mount(key, m) for m in mounts.get(_device_name(key, device), ())]
-            for origin in filter(None, found):
-                hold = replace(hold, name=origin.claim_name, pod_claim_name=origin.pod_claim_name)
-            devices += [replace(device, request=origin.request) for origin in found if origin] or [device]
-        return replace(hold, devices=tuple(devices))
+        claim = claims[0]
+        devices: list[PreparedDevice] = []
+        for device in claim.devices:
+            entry = stored.get(device_id(key, device))
+            mounted = [device_metadata.read_mount(key, mount) for mount in entry.mounts] if entry else []
+            requests = [request for request in mounted if request]
+            for request in requests:
+                claim = replace(claim, name=request.claim_name, pod_claim_name=request.pod_claim_name)
+                devices.append(replace(device, request=request.request))
+            if not requests:
+                devices.append(device)
+        return replace(claim, devices=tuple(devices))
 
-    def _mounts(self, key: ClaimKey) -> dict[str, list[Mount]]:
+    def _stored_devices(self, key: ClaimKey) -> dict[str, _StoredDevice]:
+        """Return the file's devices by CDI ID. There are none if the file is absent or damaged."""
+        devices = {}
         try:
-            return {
-                device["name"]: [
-                    Mount(str(mount["hostPath"]), str(mount["containerPath"]))
-                    for mount in device["containerEdits"].get("mounts", ())
-                ]
-                for device in json.loads(self.read(key))["devices"]
-            }
+            for device in json.loads(self.read(key))["devices"]:
+                edits = device["containerEdits"]
+                node_paths = {node["path"] for node in edits["deviceNodes"]}
+                devices[f"{_kind(key)}={device['name']}"] = _StoredDevice(node_paths, _decode_mounts(edits))
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return {}
+        return devices
 
     def _path(self, key: ClaimKey) -> str:
-        return f"{self._folder}/gpuyard.{key[0]}-claim_{key[1]}.json"
+        driver, uid = key
+        return f"{self._folder}/gpuyard.{driver}-claim_{uid}.json"
+
+
+def _decode_mounts(edits: Mapping[str, Any]) -> list[Mount]:
+    """A device whose mounts are damaged is still in use, so only the mounts are dropped."""
+    try:
+        return [
+            Mount(str(mount["hostPath"]), str(mount["containerPath"])) for mount in edits.get("mounts", ())
+        ]
+    except (KeyError, TypeError):
+        return []
 
 
 def _kind(key: ClaimKey) -> str:
-    # Not the vendors' kinds: Intel's driver deletes every spec of its kind when it starts.
-    return f"gpuyard.{key[0]}/claim"
+    # The kind is ours and not the vendor's, because Intel's driver deletes every spec of its kind on start.
+    driver, _ = key
+    return f"gpuyard.{driver}/claim"
 
 
 def _device_name(key: ClaimKey, device: PreparedDevice) -> str:
-    how = "_admin" * device.admin + "_shared" * device.shared + f"_mps{device.mps}" * (device.mps is not None)
-    return f"{key[1]}_{device.name}{how}" + (f"_vfio{device.vfio:d}" if device.vfio else "")
+    _, uid = key
+    name = f"{uid}_{device.name}"
+    if device.admin:
+        name += "_admin"
+    if device.shared:
+        name += "_shared"
+    if device.mps is not None:
+        name += f"_mps{device.mps}"
+    if device.vfio:
+        name += f"_vfio{device.vfio:d}"
+    return name
+
+
+def _mps_pod_name(key: ClaimKey) -> str:
+    _, uid = key
+    return uid + _MPS_POD_SUFFIX
 
 
 @lru_cache(maxsize=8)
 def _shared_edits_json(shared: ContainerEdits) -> bytes:
-    """The driver's mounts are most of a spec, and the same in each."""
-    return (
-        b"}" if shared == ContainerEdits() else f', "containerEdits": {json.dumps(_edits(shared))}}}'.encode()
-    )
+    """This is cached, because the driver's mounts are most of a spec and are equal in every spec."""
+    if shared == ContainerEdits():
+        return b""
+    return f', "containerEdits": {json.dumps(_encode(shared))}'.encode()
 
 
-def _edits(edits: ContainerEdits) -> Mapping[str, Any]:
+def _encode(edits: ContainerEdits) -> Mapping[str, Any]:
     nodes = [
         {
-            "path": n.path,
+            "path": node.path,
             "type": "c",
-            "major": n.major,
-            "minor": n.minor,
+            "major": node.major,
+            "minor": node.minor,
             "fileMode": 0o666,
             "permissions": "rw",
         }
-        for n in edits.nodes
+        for node in edits.nodes
     ]
     mounts = [
         {

@@ -25,7 +25,7 @@ _HOOK_SECONDS = 10
 
 
 def make_host_nodes(host: Host, nodes: Iterable[DeviceNode]) -> None:
-    """It never raises, because other pods need none of this."""
+    """Create the nodes that the host lacks. This never raises, because other pods do not need them."""
     for node in nodes:
         try:
             _make_on_host(host, node)
@@ -34,7 +34,7 @@ def make_host_nodes(host: Host, nodes: Iterable[DeviceNode]) -> None:
 
 
 def with_hook(host: Host, shared: ContainerEdits) -> ContainerEdits:
-    """Adds the hook to the edits that a spec's devices share, and makes the nodes that those name."""
+    """Add the hook to the edits that a spec's devices share, and create the host's nodes for those edits."""
     make_host_nodes(host, shared.nodes)
     try:
         hook = Hook(install_hook(host, _HOOK), (), _HOOK_SECONDS)
@@ -46,7 +46,8 @@ def with_hook(host: Host, shared: ContainerEdits) -> ContainerEdits:
 
 def _make_on_host(host: Host, node: DeviceNode) -> None:
     # The entries of by-path are udev's links, and a container gets one only where the host has it.
-    if node.path.startswith(BY_PATH) or os.path.lexists(path := host.path(node.path)):
+    path = host.path(node.path)
+    if node.path.startswith(BY_PATH) or os.path.lexists(path):
         return
     for folder in reversed(path.parents):
         if not folder.exists():

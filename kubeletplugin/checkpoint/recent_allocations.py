@@ -1,6 +1,6 @@
-"""Marks for what the device plugin has given out.
+"""Marks the devices that the device plugin has just allocated, or that are being repartitioned.
 
-The kubelet lists a pod's GPUs only a moment after it got them. A mark covers that moment.
+The kubelet lists a pod's GPUs only a moment after it got them. A marker keeps claims away for that moment.
 """
 
 import os
@@ -18,13 +18,10 @@ class RecentAllocations(MarkerFiles):
         super().__init__(state_dir / "grants")
 
     def is_fresh(self, driver: str, device: str) -> bool:
-        with suppress(FileNotFoundError):  # Every prepare asks, so no Path is built.
-            marked = os.stat(f"{self._folder}/{driver}_{device}").st_mtime  # noqa: PTH116
-            return abs(time.time() - marked) < _FRESH_SECONDS
+        with suppress(FileNotFoundError):  # Every prepare calls this, so it saves the time of making a Path.
+            marked_at = os.stat(f"{self._folder}/{driver}_{device}").st_mtime  # noqa: PTH116
+            return abs(time.time() - marked_at) < _FRESH_SECONDS
         return False
-
-    def any(self, driver: str) -> bool:
-        return bool(self.names(driver))
 
     def remove_expired(self, driver: str) -> None:
         for device in self.names(driver):

@@ -1,1 +1,1 @@
-"""Changes a GPU to suit a claim, and changes it back."""
+"""Changes GPUs to suit claims and layouts: partitions, time slices, MPS and VFIO bindings."""

@@ -1,4 +1,4 @@
-"""Makes a partition for a claim, and destroys it afterwards."""
+"""Creates a MIG instance for a claim, and destroys it afterwards."""
 
 from contextlib import suppress
 
@@ -13,41 +13,45 @@ from gpuyard.kubeletplugin.state import NodeState
 
 
 def required_change(hardware: VendorHardware, device: PreparedDevice, *, permitted: bool) -> PartitionChange:
-    """For it to exist. A whole card may first have to leave its partitioned mode."""
+    """Return the change that makes the device exist. A whole GPU may first have to leave MIG mode."""
     gpu = hardware.lookup_device(device.name)
-    enabled = bool(gpu.partitioning and gpu.partitioning.enabled)
-    if gpu.partition.uuid if gpu.partition else device.admin or not (enabled and gpu.responsive):
+    mig_enabled = bool(gpu.partitioning and gpu.partitioning.enabled)
+    if gpu.partition:
+        if gpu.partition.uuid:
+            return PartitionChange()
+        if device.admin or not permitted:
+            raise _not_on_demand(f"{device.name} does not exist")
+        return PartitionChange(enabled=None if mig_enabled else True, create=[gpu.partition])
+    if device.admin or not (mig_enabled and gpu.responsive):
         return PartitionChange()
-    if device.admin or not permitted or (gpu.partitions and not gpu.partition):
-        why = "does not exist" if gpu.partition else "is partitioned"
-        raise GpuyardError(f"{device.name} {why}, and this node does not change that GPU on demand")
-    return (
-        PartitionChange((), None if enabled else True, [gpu.partition])
-        if gpu.partition
-        else PartitionChange(enabled=False)
-    )
+    if gpu.partitions or not permitted:
+        raise _not_on_demand(f"{device.name} is partitioned")
+    return PartitionChange(enabled=False)
 
 
-async def destroy(hardware: VendorHardware, state: NodeState, card: Gpu, name: str) -> None:
-    shape, place = (
-        variants.desired_layouts(state, hardware.profile).get(card.address),
-        names.mig_placement(name),
-    )
-    plan = (
-        variants.partition_plans(state, hardware.profile).get(card.address)
-        if shape and not shape.keeps_partitions
-        else None
-    )
-    if not place or (plan and any(kept.key == place.key for kept in plan.keep)):  # It is a layout's now.
+async def destroy(hardware: VendorHardware, state: NodeState, gpu: Gpu, device_name: str) -> None:
+    """Destroy the instance, and turn MIG mode off if it was the last one."""
+    placement = names.mig_placement(device_name)
+    if not placement or _is_kept_by_layout(hardware, state, gpu, placement):
         return
-    card = await hardware.repartition(card.address, PartitionChange())
-    if doomed := [partition for partition in card.partitions if partition.key == place.key]:
-        card = await hardware.repartition(card.address, PartitionChange(doomed))
-    if (
-        (parts := card.partitioning)
-        and (parts.enabled or parts.changing)
-        and parts.switchable
-        and not parts.partitions
-    ):
-        with suppress(GpuyardError):  # A claim for the whole card will try again.
-            await hardware.repartition(card.address, PartitionChange(enabled=False))
+    gpu = await hardware.repartition(gpu.address, PartitionChange())
+    if instances := [partition for partition in gpu.partitions if partition.key == placement.key]:
+        gpu = await hardware.repartition(gpu.address, PartitionChange(destroy=instances))
+    current = gpu.partitioning
+    if current and (current.enabled or current.changing) and current.switchable and not current.partitions:
+        with suppress(GpuyardError):  # A claim for the whole GPU will try again.
+            await hardware.repartition(gpu.address, PartitionChange(enabled=False))
+
+
+def _is_kept_by_layout(
+    hardware: VendorHardware, state: NodeState, gpu: Gpu, placement: names.MigPlacement
+) -> bool:
+    desired = variants.desired_layouts(state, hardware.profile).get(gpu.address)
+    if not desired or desired.keeps_partitions:
+        return False
+    plan = variants.partition_plans(state, hardware.profile).get(gpu.address)
+    return plan is not None and any(partition.key == placement.key for partition in plan.keep)
+
+
+def _not_on_demand(problem: str) -> GpuyardError:
+    return GpuyardError(f"{problem}, and this node does not change that GPU on demand")

@@ -1,4 +1,4 @@
-"""What a claim wants of one device, from its allocation and its opaque configs."""
+"""Works out what a claim asks of one device, from its allocation and its opaque configs."""
 
 from dataclasses import dataclass
 
@@ -11,85 +11,90 @@ from gpuyard.kubeletplugin.allocations import PreparedDevice
 from gpuyard.kubeletplugin.resourceclaim import AllocationResult
 from gpuyard.vendors.profile import VendorProfile
 
-_DEFAULT, _UNTUNED = DeviceConfig(), GpuSettings()
+_DEFAULT_CONFIG = DeviceConfig()
 
 
 @dataclass(frozen=True)
 class DeviceRequest:
     device: PreparedDevice
     gpu: Gpu
-    config: DeviceConfig = _DEFAULT
-    tuning: GpuSettings | None = None
+    config: DeviceConfig = _DEFAULT_CONFIG
+    gpu_settings: GpuSettings | None = None
+    """The time slice and compute mode to set, if any."""
 
     @property
     def needs_no_setup(self) -> bool:
-        """Whether the last scan shows all that there is to know, and there is nothing to do."""
-        if self.gpu.partition or self.device.vfio or self.tuning:
+        """Whether the device can be used as the last scan shows it, with no call into the driver."""
+        if self.gpu.partition or self.device.vfio or self.gpu_settings or self.device.mps is not None:
             return False
-        return self.device.mps is None and (
-            self.gpu.responsive if self.device.admin else not self.gpu.problem
-        )
+        return self.gpu.responsive if self.device.admin else not self.gpu.problem
 
 
 def device_request(
-    dialect: VendorProfile, result: AllocationResult, gpu: Gpu, sharing: Sharing | None = None
+    profile: VendorProfile, result: AllocationResult, gpu: Gpu, sharing: Sharing | None = None
 ) -> DeviceRequest:
-    """An administrator's claim changes nothing, so its config is not even read."""
-    stack, shared = dialect.upstream, result.shared or "-share-" in result.device
-    passed = (
-        result.device.endswith(names.VFIO_SUFFIX)
-        if stack.vfio_device_type
-        else result.device_class == stack.vfio_class
-    )
-    if result.admin:
-        if passed:
+    is_passthrough = _is_passthrough(profile, result)
+    if result.admin:  # An admin-access claim changes nothing, so its config is not even read.
+        if is_passthrough:
             raise GpuyardError(f"{result.device} cannot be passed through with admin access")
-        return DeviceRequest(PreparedDevice(result.device, True, gpu.uuid), gpu)
-    if passed and shared:
+        return DeviceRequest(PreparedDevice(result.device, admin=True, uuid=gpu.uuid), gpu)
+    is_shared = result.shared or names.is_replica_name(result.device)
+    if is_passthrough and is_shared:
         raise GpuyardError(f"{result.device} is shared, so it cannot be passed through")
-    form = DeviceKind.VFIO if passed else DeviceKind.PARTITION if gpu.partition else DeviceKind.WHOLE
+    if is_passthrough:
+        kind = DeviceKind.VFIO
+    elif gpu.partition:
+        kind = DeviceKind.PARTITION
+    else:
+        kind = DeviceKind.WHOLE
     try:
-        position, config = _config(dialect, result, form)
-        if shared and config.time_slice:
+        position, config = _select_config(profile, result, kind)
+        if is_shared and config.time_slice:
             raise GpuyardError(
                 "sharing.timeSlicingConfig.interval would change a GPU that other claims share"
             )
     except GpuyardError as error:
         raise GpuyardError(f"the config for the request {result.request}: {error}") from None
-    nodes = dialect.vfio_nodes(gpu, config) if passed else VfioNodes.NONE
     device = PreparedDevice(
         result.device,
-        False,
-        gpu.uuid,
-        result.shared,
-        position if config.mps else None,
-        nodes,
+        uuid=gpu.uuid,
+        shared=result.shared,
+        mps=position if config.mps else None,
+        vfio=profile.vfio_nodes(gpu, config) if is_passthrough else VfioNodes.NONE,
         portion=_portion(result, gpu, sharing),
     )
-    # Making the daemon the GPU's only user would shut out whoever has the rest of it.
-    tuning = GpuSettings(
-        config.time_slice or None, (bool(config.mps) and form is DeviceKind.WHOLE and not shared) or None
-    )
-    return DeviceRequest(device, gpu, config, None if tuning == _UNTUNED else tuning)
+    # Making the MPS daemon the only user of a shared or partitioned GPU would shut the other claims out.
+    is_exclusive = bool(config.mps) and kind is DeviceKind.WHOLE and not is_shared
+    gpu_settings = None
+    if config.time_slice or is_exclusive:
+        gpu_settings = GpuSettings(time_slice=config.time_slice or None, exclusive=is_exclusive or None)
+    return DeviceRequest(device, gpu, config, gpu_settings)
+
+
+def _is_passthrough(profile: VendorProfile, result: AllocationResult) -> bool:
+    """Some vendors advertise a separate VFIO device. For the others, the request's DeviceClass decides."""
+    if profile.upstream.vfio_device_type:
+        return result.device.endswith(names.VFIO_SUFFIX)
+    return result.device_class == profile.upstream.vfio_class
 
 
 def _portion(result: AllocationResult, gpu: Gpu, sharing: Sharing | None) -> float | None:
-    by_count = sharing and sharing.shares
-    name, whole = ("shares", by_count) if by_count else ("memory", (gpu.device_memory_mib or 0) * MIB)
-    return (
-        min(float(parse_amount(result.consumed[name])) / whole, 1.0)
-        if whole and name in result.consumed
-        else None
-    )
+    """Return the fraction of the device's consumable capacity that the claim has."""
+    capacity = "shares" if sharing and sharing.shares else "memory"
+    total = sharing.shares if sharing and sharing.shares else (gpu.device_memory_mib or 0) * MIB
+    if not total or capacity not in result.consumed:
+        return None
+    return min(float(parse_amount(result.consumed[capacity])) / total, 1.0)
 
 
-def _config(
-    dialect: VendorProfile, result: AllocationResult, form: DeviceKind
+def _select_config(
+    profile: VendorProfile, result: AllocationResult, kind: DeviceKind
 ) -> tuple[int | None, DeviceConfig]:
-    """One that is meant for all requests passes over the devices that it does not suit."""
+    """Return the config that applies, and its position. One for all requests skips other kinds of device."""
     for opaque in result.configs:
-        if (config := dialect.parse_config(opaque.parameters)) and config.form is form:
+        config = profile.parse_config(opaque.parameters)
+        if config and config.form is kind:
             return opaque.position, config
         if config and opaque.names_request:
-            raise GpuyardError(f"kind is {config.kind!r}, and {result.device} is {form}")
-    return None, _DEFAULT
+            raise GpuyardError(f"kind is {config.kind!r}, and {result.device} is {kind}")
+    return None, _DEFAULT_CONFIG

@@ -1,1 +1,1 @@
-"""Device plugin mode: GPUs as extended resources, for pods and clusters without DRA."""
+"""The device plugin, which advertises GPUs as extended resources for pods and clusters without DRA."""

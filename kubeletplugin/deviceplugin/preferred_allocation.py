@@ -1,67 +1,86 @@
-"""Which free GPUs suit one container best."""
+"""Chooses the free GPUs that suit one container best, for the kubelet's GetPreferredAllocation call."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuyard.domain.attributes import link_group
 from gpuyard.domain.gpu import Gpu
 
-# What GPUs gain by having in common, the most important first.
-_Place = tuple[str, int | None, str | None]
+_Topology = tuple[str, int | None, str | None]
+"""A GPU's link group, NUMA node and PCIe root. These are its levels, with the most important one first."""
 
 
 def preferred_gpus(free: Sequence[Gpu], required: Sequence[Gpu], size: int) -> list[Gpu]:
-    """The fewest link groups, then NUMA nodes, then PCIe roots. Ties go to the smallest that fit.
+    """Return the GPUs that span the fewest link groups, then NUMA nodes, and then PCIe roots.
 
-    That leaves the large ones whole for a large pod.
+    Among equal choices, the smallest groups that fit are used. That leaves large groups whole for large pods.
     """
+    if size <= 0:
+        return []
     if any(gpu.sharing for gpu in free):
-        return [*required, *_spread([gpu for gpu in free if gpu not in required])][: max(size, 0)]
+        return [*required, *_spread([gpu for gpu in free if gpu not in required])][:size]
     gpus = {_key(gpu): gpu for gpu in (*free, *required)}
-    places = {at: (link_group(gpu), gpu.pci.numa_node, gpu.pci.root) for at, gpu in gpus.items()}
-    room = [Counter(level) for level in zip(*places.values(), strict=True)]
+    topologies = {key: (link_group(gpu), gpu.pci.numa_node, gpu.pci.root) for key, gpu in gpus.items()}
+    group_sizes = _count_by_level(topologies.values())
 
     def cost(chosen: Sequence[str]) -> list[int]:
-        used = [set(level) for level in zip(*(places[at] for at in chosen), strict=True)]
-        sizes = [sum(counts[part] for part in parts) for counts, parts in zip(room, used, strict=True)]
-        return [*map(len, used), *sizes]
+        groups_used = _count_by_level(topologies[key] for key in chosen)
+        sizes_used = [
+            sum(sizes[group] for group in groups)
+            for sizes, groups in zip(group_sizes, groups_used, strict=True)
+        ]
+        return [*map(len, groups_used), *sizes_used]
 
-    one_of_each = {place: at for at, place in reversed(places.items())}
-    starts = [list(map(_key, required))] if required else [[at] for at in sorted(one_of_each.values())]
-    best: list[str] = min((_grow(start, places, size) for start in starts), key=cost, default=[])
-    return [gpus[at] for at in best] if size > 0 else []
+    if required:
+        seeds = [list(map(_key, required))]
+    else:
+        # GPUs with the same topology lead to equally good choices, so only the first of each is tried.
+        first_with_topology = {topology: key for key, topology in reversed(topologies.items())}
+        seeds = [[key] for key in sorted(first_with_topology.values())]
+    best: list[str] = min((_grow(seed, topologies, size) for seed in seeds), key=cost, default=[])
+    return [gpus[key] for key in best]
 
 
 def _spread(free: Sequence[Gpu]) -> list[Gpu]:
-    """A share of each GPU before a second of any, and the least used GPUs first."""
-    room, seen, ranks = Counter(map(_key, free)), Counter[str](), []
+    """Order replicas so that each GPU gives one before any gives a second, with the least used GPU first."""
+    free_replicas = Counter(map(_key, free))
+    taken: Counter[str] = Counter()
+    ranks = []
     for key in map(_key, free):
-        ranks.append((seen[key], -room[key]))
-        seen[key] += 1
-    return [free[position] for position in sorted(range(len(free)), key=ranks.__getitem__)]
+        ranks.append((taken[key], -free_replicas[key]))
+        taken[key] += 1
+    return [gpu for _, gpu in sorted(zip(ranks, free, strict=True), key=lambda pair: pair[0])]
 
 
 def _key(gpu: Gpu) -> str:
     return f"{gpu.address} {gpu.partition.ids}" if gpu.partition else gpu.address
 
 
-def _grow(chosen: list[str], places: dict[str, _Place], size: int) -> list[str]:
-    left = {at: place for at, place in places.items() if at not in chosen}
-    while left and len(chosen) < size:
-        chosen.append(nearest := _nearest([places[at] for at in chosen], left))
-        del left[nearest]
+def _count_by_level(topologies: Iterable[_Topology]) -> list[Counter[object]]:
+    """Return, for each level of the topology, how many of the GPUs are in each of its groups."""
+    return [Counter(level) for level in zip(*topologies, strict=True)]
+
+
+def _grow(seed: Sequence[str], topologies: Mapping[str, _Topology], size: int) -> list[str]:
+    """Add the nearest GPU to `seed` until it has `size` GPUs."""
+    chosen = list(seed)
+    remaining = {key: topology for key, topology in topologies.items() if key not in chosen}
+    while remaining and len(chosen) < size:
+        nearest = _nearest([topologies[key] for key in chosen], remaining)
+        chosen.append(nearest)
+        del remaining[nearest]
     return chosen
 
 
-def _nearest(taken: Sequence[_Place], left: dict[str, _Place]) -> str:
-    """Where another group has to be entered, the largest, which may spare entering a third."""
-    used = [set(level) for level in zip(*taken, strict=True)]
-    room = [Counter(level) for level in zip(*left.values(), strict=True)]
+def _nearest(chosen: Sequence[_Topology], remaining: Mapping[str, _Topology]) -> str:
+    """Prefer a group that is already used. Otherwise take the largest, which may save entering a third."""
+    groups_used = _count_by_level(chosen)
+    group_sizes = _count_by_level(remaining.values())
 
-    def distance(at: str) -> list[tuple[bool, int]]:
+    def distance(key: str) -> list[tuple[bool, int]]:
         return [
-            (False, 0) if part in parts else (True, -counts[part])
-            for part, parts, counts in zip(left[at], used, room, strict=True)
+            (False, 0) if group in used else (True, -sizes[group])
+            for group, used, sizes in zip(remaining[key], groups_used, group_sizes, strict=True)
         ]
 
-    return min(left, key=distance)
+    return min(remaining, key=distance)

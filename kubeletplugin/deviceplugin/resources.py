@@ -1,4 +1,4 @@
-"""One vendor's extended resources, as data."""
+"""Lists one vendor's extended resources and their devices, from the node's state."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,55 +24,75 @@ class PluginDevice:
     cdi_name: str
     gpus: Sequence[Gpu]
     is_monitoring: bool
-    """It occupies none of its GPUs."""
+    """Whether this is a monitoring resource's device, which gives access to its GPUs but occupies none."""
     allocatable: bool
 
 
 PluginDevices = Mapping[str, PluginDevice]
-"""By ID."""
+"""A resource's devices, by ID."""
 
 
-def all_resources(state: NodeState, dialect: VendorProfile) -> dict[str, PluginDevices]:
-    """All that the node has, in any mode: a pod from before a change of mode still needs its CDI name."""
-    offered = set(map(dialect.device_name, allocatable_devices(state, dialect, Mode.DP) or ()))
-    found: dict[str, dict[str, PluginDevice]] = {}
-    watched: dict[str, list[Gpu]] = {}
-    cards, shapes = state.gpus.get(dialect.vendor, ()), variants.desired_layouts(state, dialect)
-    for gpu in (
-        gpu for card in cards for gpu in (variants.existing_devices(card) if card.partitions else [card])
-    ):
-        for share in variants.shared_devices(gpu, shapes.get(gpu.parent or gpu.address)):
-            # One that the strategy leaves out still needs its CDI name, for a pod that has it.
-            served = plugin_device(state, dialect, share)
-            # By ID and not by slot, as the kubelet counts: after a reboot an ID may mean another slot.
-            if (named := served or dialect.plugin_device(share)) and (plain := dialect.plugin_device(gpu)):
-                on_offer = bool(served) and dialect.device_name(share) in offered
-                found.setdefault(named[0], {})[named[1]] = PluginDevice(plain[1], [share], False, on_offer)
-    for gpu in allowed_gpus(state, dialect):
-        for resource in () if gpu.problem else dialect.monitoring_resources(gpu):
-            watched.setdefault(resource, []).append(gpu)
-    for resource, gpus in watched.items():
-        found[resource] = {EVERY_GPU: PluginDevice(resource.partition("/")[2], gpus, True, True)}
-    return dict(found)
+def all_resources(state: NodeState, profile: VendorProfile) -> dict[str, PluginDevices]:
+    """Return all resources, in any mode, since a pod from before a change of mode needs its CDI name."""
+    return {**_gpu_resources(state, profile), **_monitoring_resources(state, profile)}
 
 
-def advertised_resources(state: NodeState, dialect: VendorProfile) -> dict[str, PluginDevices]:
-    """What the kubelet is told of. A GPU that is there but not on offer is listed as unhealthy."""
+def advertised_resources(state: NodeState, profile: VendorProfile) -> dict[str, PluginDevices]:
+    """Return what the kubelet is told. A GPU that exists but is not allocatable is listed as unhealthy."""
     if (
         not state.is_leader
-        or state.mode_of(dialect.vendor) is not Mode.DP
-        or allocatable_devices(state, dialect, Mode.DP) is None
-        or mode_switch_blocker(state, dialect)
+        or state.mode_of(profile.vendor) is not Mode.DP
+        or allocatable_devices(state, profile, Mode.DP) is None
+        or mode_switch_blocker(state, profile)
     ):
         return {}
 
-    def listed(device: PluginDevice) -> bool:
+    def is_listed(device: PluginDevice) -> bool:
         if device.is_monitoring:
             return state.config.resource_monitoring
-        return state.allows(device.gpus[0]) and plugin_device(state, dialect, device.gpus[0]) is not None
+        return state.allows(device.gpus[0]) and plugin_device(state, profile, device.gpus[0]) is not None
 
-    found = {
-        resource: {id_: device for id_, device in devices.items() if listed(device)}
-        for resource, devices in all_resources(state, dialect).items()
+    advertised: dict[str, PluginDevices] = {}
+    for resource, devices in all_resources(state, profile).items():
+        if listed := {id_: device for id_, device in devices.items() if is_listed(device)}:
+            advertised[resource] = listed
+    return advertised
+
+
+def _gpu_resources(state: NodeState, profile: VendorProfile) -> Mapping[str, PluginDevices]:
+    allocatable_names = set(map(profile.device_name, allocatable_devices(state, profile, Mode.DP) or ()))
+    layouts = variants.desired_layouts(state, profile)
+    devices: list[Gpu] = []
+    for gpu in state.gpus.get(profile.vendor, ()):
+        devices += variants.existing_devices(gpu) if gpu.partitions else [gpu]
+    resources: dict[str, dict[str, PluginDevice]] = {}
+    for device in devices:
+        # The CDI name follows the ID that the kubelet knows, which may be in another slot after a reboot.
+        unshared = profile.plugin_device(device)
+        for share in variants.shared_devices(device, layouts.get(device.parent or device.address)):
+            served = plugin_device(state, profile, share)
+            # A device that the MIG strategy leaves out still needs its CDI name, for a pod that has it.
+            resource_and_id = served or profile.plugin_device(share)
+            if resource_and_id and unshared:
+                resource, id_ = resource_and_id
+                resources.setdefault(resource, {})[id_] = PluginDevice(
+                    cdi_name=unshared[1],
+                    gpus=[share],
+                    is_monitoring=False,
+                    allocatable=bool(served) and profile.device_name(share) in allocatable_names,
+                )
+    return resources
+
+
+def _monitoring_resources(state: NodeState, profile: VendorProfile) -> Mapping[str, PluginDevices]:
+    gpus_by_resource: dict[str, list[Gpu]] = {}
+    for gpu in allowed_gpus(state, profile):
+        if not gpu.problem:
+            for resource in profile.monitoring_resources(gpu):
+                gpus_by_resource.setdefault(resource, []).append(gpu)
+    return {
+        resource: {
+            EVERY_GPU: PluginDevice(resource.partition("/")[2], gpus, is_monitoring=True, allocatable=True)
+        }
+        for resource, gpus in gpus_by_resource.items()
     }
-    return {resource: devices for resource, devices in found.items() if devices}

@@ -1,4 +1,4 @@
-"""One extended resource's socket, and the gRPC service behind it."""
+"""The device plugin gRPC service for one extended resource, and its socket."""
 
 import asyncio
 import logging
@@ -16,6 +16,7 @@ from gpuyard.api.kubelet import deviceplugin_pb2 as messages
 from gpuyard.api.kubelet import deviceplugin_pb2_grpc as services
 from gpuyard.kubeletplugin.deviceplugin.preferred_allocation import preferred_gpus
 from gpuyard.kubeletplugin.deviceplugin.resources import PluginDevice, PluginDevices
+from gpuyard.kubeletplugin.kubelet.device_plugin_folder import KUBELET_SOCKET
 from gpuyard.kubeletplugin.kubelet.sockets import dial, is_abandoned, listen
 from gpuyard.vendors.hardware.host import list_names
 
@@ -34,42 +35,46 @@ def remove_abandoned_sockets(folder: Path) -> None:
 
 
 class ResourceServer(services.DevicePluginServicer):
-    """It lives for one registration. `allocate` turns IDs into CDI names; `dropped` hears of its end."""
+    """A server lasts for one registration with the kubelet."""
 
     def __init__(
         self,
         folder: Path,
         resource: str,
         allocate: Callable[[str, Sequence[str]], Awaitable[list[str]]],
-        dropped: Callable[[], None],
+        on_disconnect: Callable[[], None],
     ) -> None:
+        """`allocate` takes the resource's name and device IDs, and returns their CDI names."""
         self._socket = folder / f"gpuyard-{secrets.token_hex(3)}.sock"
         self._resource = resource
         self._allocate = allocate
-        self._dropped = dropped
+        self._on_disconnect = on_disconnect
         self._server = grpc.aio.server()
         self._devices: PluginDevices = {}
         self._changed = asyncio.Event()
         self._ended = False
         self.advertising_since: float | None = None
+        """Since when the resource has had an allocatable device, on the monotonic clock."""
 
     @property
     def connected(self) -> bool:
-        """A starting kubelet deletes the sockets that it finds."""
+        """A missing socket means that the kubelet has restarted, since it then deletes all that it finds."""
         return not self._ended and self._socket.exists()
 
     def set_devices(self, devices: PluginDevices) -> None:
         self._devices = devices
-        offering = any(device.allocatable for device in devices.values())
-        self.advertising_since = (self.advertising_since or time.monotonic()) if offering else None
-        changed, self._changed = self._changed, asyncio.Event()
-        changed.set()
+        if not any(device.allocatable for device in devices.values()):
+            self.advertising_since = None
+        elif not self.advertising_since:
+            self.advertising_since = time.monotonic()
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     async def register(self) -> None:
         services.add_DevicePluginServicer_to_server(self, self._server)
         listen(self._server, self._socket)
         await self._server.start()
-        kubelet = self._socket.with_name("kubelet.sock")
+        kubelet = self._socket.with_name(KUBELET_SOCKET)
         request = messages.RegisterRequest(
             version="v1beta1", endpoint=self._socket.name, resource_name=self._resource, options=_OPTIONS
         )
@@ -78,13 +83,13 @@ class ResourceServer(services.DevicePluginServicer):
                 await services.RegistrationStub(channel).Register(request, timeout=CALL_SECONDS)
         except grpc.aio.AioRpcError as error:
             await self.close()
-            silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-            reason = f"the kubelet does not answer on {kubelet}" if silent else error.details()
+            is_silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+            reason = f"the kubelet does not answer on {kubelet}" if is_silent else error.details()
             raise GpuyardError(f"cannot register {self._resource}: {reason}") from None
         log.info("serving a device plugin", extra={"resource": self._resource, "socket": self._socket})
 
     async def close(self) -> None:
-        """The kubelet is told that there is nothing left, and calls in flight may finish."""
+        """Tell the kubelet that no device is left, and let the calls in flight finish."""
         self._ended = True
         self.set_devices({})
         await self._server.stop(CALL_SECONDS)
@@ -101,28 +106,29 @@ class ResourceServer(services.DevicePluginServicer):
         sent = None
         try:
             while True:
-                changed, last = self._changed, self._ended
+                # These are read before the yield, so that a change during it is not missed.
+                changed = self._changed
+                is_last = self._ended
                 listing = [_listed(id_, device) for id_, device in self._devices.items()]
                 if listing != sent:
-                    yield messages.ListAndWatchResponse(devices=(sent := listing))
-                if last:
+                    sent = listing
+                    yield messages.ListAndWatchResponse(devices=listing)
+                if is_last:
                     return
                 await changed.wait()
         finally:
             self._ended = True
-            self._dropped()
+            self._on_disconnect()
 
     async def GetPreferredAllocation(
         self, request: messages.PreferredAllocationRequest, context: object
     ) -> messages.PreferredAllocationResponse:
         gpus = {id_: device.gpus[0] for id_, device in self._devices.items()}
         response = messages.PreferredAllocationResponse()
-        for wish in request.container_requests:
-            free, required = (
-                [gpu for id_, gpu in gpus.items() if id_ in ids]
-                for ids in (wish.available_deviceIDs, wish.must_include_deviceIDs)
-            )
-            best = preferred_gpus(free, required, wish.allocation_size)
+        for container in request.container_requests:
+            free = [gpu for id_, gpu in gpus.items() if id_ in container.available_deviceIDs]
+            required = [gpu for id_, gpu in gpus.items() if id_ in container.must_include_deviceIDs]
+            best = preferred_gpus(free, required, container.allocation_size)
             response.container_responses.add(deviceIDs=[id_ for id_, gpu in gpus.items() if gpu in best])
         return response
 
@@ -130,20 +136,22 @@ class ResourceServer(services.DevicePluginServicer):
         self, request: messages.AllocateRequest, context: _Context
     ) -> messages.AllocateResponse:
         response = messages.AllocateResponse()
-        for ids in (list(container.devices_ids) for container in request.container_requests):
-            about = {"resource": self._resource, "devices": ids}
+        for container in request.container_requests:
+            ids = list(container.devices_ids)
+            extra = {"resource": self._resource, "devices": ids}
             try:
                 names = await self._allocate(self._resource, ids)
             except (GpuyardError, OSError) as error:
-                log.warning("cannot allocate: %s", error, extra=about)
+                log.warning("cannot allocate: %s", error, extra=extra)
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-            log.info("allocated", extra=about)
+            log.info("allocated", extra=extra)
             response.container_responses.add(cdi_devices=[messages.CDIDevice(name=name) for name in names])
         return response
 
 
 def _listed(id_: str, device: PluginDevice) -> messages.Device:
     listed = messages.Device(ID=id_, health="Healthy" if device.allocatable else "Unhealthy")
-    if not device.is_monitoring and (numa_node := device.gpus[0].pci.numa_node) is not None:
+    numa_node = None if device.is_monitoring else device.gpus[0].pci.numa_node
+    if numa_node is not None:
         listed.topology.nodes.add(ID=numa_node)
     return listed

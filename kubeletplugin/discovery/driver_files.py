@@ -1,4 +1,4 @@
-"""Names what containers should get with their GPUs, and this node cannot give them."""
+"""Warns when the node's driver lacks a file that containers should get with their GPUs."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -11,28 +11,31 @@ from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware
 from gpuyard.kubeletplugin.state import NodeState, StateStore
 
+_RECHECK_INTERVALS = 6
+
 
 class DriverFilesCheck:
     def __init__(
         self,
         settings: Settings,
-        node: StateStore,
-        notices: CapabilityWarnings,
+        store: StateStore,
+        warnings: CapabilityWarnings,
         hardware: Collection[VendorHardware],
     ) -> None:
-        self._node = node
-        self._notices = notices
+        self._store = store
+        self._warnings = warnings
         self._hardware = hardware
-        self.loop = ControlLoop("driver files", self._check, settings.recheck_interval * 6)
-        node.subscribe(self.loop.trigger, _vendors_in_service)
+        self.loop = ControlLoop("driver files", self._check, settings.recheck_interval * _RECHECK_INTERVALS)
+        store.subscribe(self.loop.trigger, _vendors_in_service)
 
     async def _check(self) -> None:
-        vendors, missing = _vendors_in_service(self._node.state), list[str]()
+        vendors = _vendors_in_service(self._store.state)
+        missing: list[str] = []
         for hardware in self._hardware:
             if hardware.profile.vendor in vendors:
-                with suppress(GpuyardError):  # Each GPU of an unusable driver reports that itself.
+                with suppress(GpuyardError):  # If the whole driver is unusable, each GPU already says so.
                     missing += hardware.backend.shared_edits().missing
-        self._notices.set("DriverIncomplete", ". ".join(missing))
+        self._warnings.set("DriverIncomplete", ". ".join(missing))
 
 
 def _vendors_in_service(state: NodeState) -> set[str]:

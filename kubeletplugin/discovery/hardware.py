@@ -1,4 +1,4 @@
-"""One vendor's GPUs: kept current in the node's state, and turned into container edits."""
+"""Scans one vendor's GPUs into the node's state, looks devices up by name, and changes the GPUs."""
 
 import asyncio
 import logging
@@ -25,18 +25,18 @@ from gpuyard.kubeletplugin.state import NodeState, StateStore
 from gpuyard.kubeletplugin.storage.marker_files import MarkerFiles
 from gpuyard.kubeletplugin.storage.undo_log import DeviceMutation, MutationKind, UndoLog
 from gpuyard.vendors import registry
+from gpuyard.vendors.backend import ScanOptions
 from gpuyard.vendors.hardware import pci, vfio
 from gpuyard.vendors.profile import VendorProfile
-from gpuyard.vendors.reset import SupportsReset
-from gpuyard.vendors.scan_options import AdapterWithScanOptions, ScanOptions
 
 log = logging.getLogger(__name__)
 
-# Each call of a scan has its own deadline. Many slow or hung ones do not make the agent stuck.
-_SCAN_TIMEOUTS = 200
-# The driver cannot be unloaded during a check, so an observer makes only every sixth, down to two a minute.
-_OBSERVER_CHECKS = 6
-_OBSERVER_SECONDS = 30
+# Each driver call of a scan has its own deadline, so a scan may rightly take this many of them.
+_TIMEOUTS_FOR_A_SCAN = 200
+# The driver cannot be unloaded during a health check. In the mode `none`, another operator may need to
+# unload it, so the agent checks only a sixth as often there, though never less than twice a minute for that.
+_OBSERVER_SLOWDOWN = 6
+_OBSERVER_LONGEST_SECONDS = 30
 _RESCAN_SECONDS = 10
 
 
@@ -44,46 +44,47 @@ class VendorHardware:
     def __init__(
         self,
         settings: Settings,
-        node: StateStore,
-        dialect: VendorProfile,
+        store: StateStore,
+        profile: VendorProfile,
         monitor: HealthMonitor,
         remembered: Sequence[Gpu],
     ) -> None:
-        self.profile = dialect
-        self.backend = registry.hardware_backend(
-            dialect.vendor, replace(settings.host, may_load_modules=True), self._on_driver_event
-        )
-        self.undo_log = UndoLog(settings.state_dir, dialect.driver)
+        """`remembered` has the cards that an earlier agent saw, of any vendor."""
+        self.profile = profile
+        host = replace(settings.host, may_load_modules=True)
+        self.backend = registry.hardware_backend(profile.vendor, host, self._on_driver_event)
+        self.undo_log = UndoLog(settings.state_dir, profile.driver)
         self._monitor = monitor
         self._host = settings.host
-        self._node = node
-        self._gpus = [gpu for gpu in remembered if gpu.vendor == dialect.vendor]
-        self._by_name: dict[str, Gpu] = {}
-        waits = settings.host.driver_timeout * _SCAN_TIMEOUTS
-        self.loop = ControlLoop(f"{dialect.vendor} scan", self._scan, settings.scan_interval, waits)
-        self._released = MarkerFiles(settings.state_dir / "released")
-        self._nodes_seen: set[str] = set()
-        self._check_interval = settings.config.check_interval_seconds
+        self._store = store
+        self._gpus = [gpu for gpu in remembered if gpu.vendor == profile.vendor]
+        self._gpus_by_name: dict[str, Gpu] = {}
+        self._release_markers = MarkerFiles(settings.state_dir / "released")
+        self._device_nodes_seen: set[str] = set()
         self._scan_interval = settings.scan_interval
         self._checked_at = float("-inf")
-        node.subscribe(self.loop.trigger, lambda state: (self._is_release_requested(state), state.observing))
+        longest_wait = settings.host.driver_timeout * _TIMEOUTS_FOR_A_SCAN
+        self.loop = ControlLoop(f"{profile.vendor} scan", self._scan, settings.scan_interval, longest_wait)
+        store.subscribe(self.loop.trigger, lambda state: (self._is_release_requested(state), state.observing))
 
-    async def find_devices(self, devices: Sequence[str]) -> list[Gpu]:
-        """The last scan serves, with no call into a driver, while it is good and still true."""
+    async def find_devices(self, device_names: Sequence[str]) -> list[Gpu]:
+        """Look the devices up in the last scan, and call the driver only if that fails."""
         with suppress(GpuyardError):
-            return list(map(self.lookup_device, devices))
-        await self._read_again(devices)
-        return list(map(self.lookup_device, devices))
+            return list(map(self.lookup_device, device_names))
+        await self._read_again(device_names)
+        return list(map(self.lookup_device, device_names))
 
     async def find_on_bus(self, name: str) -> Gpu | None:
-        """The card as it is bound now; None if the bus has none of that name."""
-        card = self._by_name.get(name)
-        if not (card and card.responsive and pci.binding(self._host, card.address) == card.pci.binding):
+        """Return the GPU with its current binding, or None if the PCI bus has no GPU of that name."""
+        gpu = self._gpus_by_name.get(name)
+        if not (gpu and gpu.responsive and self._has_scanned_binding(gpu)):
             await self._read_again([name])
         self._require_scan()
-        return card if (card := self._by_name.get(name)) and card.on_bus else None
+        gpu = self._gpus_by_name.get(name)
+        return gpu if gpu and gpu.on_bus else None
 
     def usable_device(self, device: PreparedDevice) -> Gpu:
+        """Return the device if a container could use it right now, or raise why not."""
         gpu = self.lookup_device(device.name)
         if device.vfio and not gpu.pci.on_vfio:
             raise GpuyardError(f"{device.name} is not bound to VFIO")
@@ -94,36 +95,63 @@ class VendorHardware:
         return gpu
 
     def lookup_device(self, name: str) -> Gpu:
-        """It may be a partition that has not been made, or a card that is partitioned or has no driver."""
+        """Return the device from the last scan.
+
+        It may not be usable yet: it may be a partition that has to be created, or a GPU that is partitioned
+        or has no driver.
+        """
         self._require_scan()
-        gpu = card = self._by_name.get(name) or self._by_name.get(names.gpu_name_of(name))
-        is_part = name not in self._by_name and names.mig_placement(name)
-        if (
-            card
-            and card.problem
-            and not card.responsive
-            and (is_part or card.problem.kind is not UnavailableReason.NO_DRIVER)
-        ):
-            raise GpuyardError(f"{name} cannot be used: {card.problem.message}")
-        if card and is_part:
-            gpu = variants.partition_by_name(card, self.profile, names.base_name(name))
+        gpu = self._gpu_named(name)
+        is_partition = name not in self._gpus_by_name and names.mig_placement(name)
+        if gpu and gpu.problem and not gpu.responsive:
+            # A whole GPU with no driver can still be bound to VFIO, or back to the vendor's driver.
+            can_be_rebound = gpu.problem.kind is UnavailableReason.NO_DRIVER and not is_partition
+            if not can_be_rebound:
+                raise GpuyardError(f"{name} cannot be used: {gpu.problem.message}")
+        if gpu and is_partition:
+            gpu = variants.partition_by_name(gpu, self.profile, names.base_name(name))
         if not gpu:
             raise GpuyardError(
                 f"this node has no GPU named {name}; if another driver named it, recreate the claim"
             )
-        if pci.binding(self._host, gpu.address) != gpu.pci.binding:
+        if not self._has_scanned_binding(gpu):
             raise GpuyardError(f"{name} was rebound, and has not been rediscovered yet")
         return gpu
 
+    def container_edits(self, claim: PreparedClaim, device: PreparedDevice, gpu: Gpu) -> ContainerEdits:
+        if device.vfio:
+            return ContainerEdits(vfio.nodes(self._host, gpu, device.vfio))
+        edits = self.backend.device_edits(gpu, admin=device.admin)
+        if device.mps is None or not self.backend.mps_daemons:
+            return edits
+        mps = self.backend.mps_daemons.edits(claim.uid, device.mps)
+        return ContainerEdits(edits.nodes + mps.nodes, edits.mounts + mps.mounts, edits.env + mps.env)
+
+    def device_node_owners(self) -> dict[str, str]:
+        """Return the name of the device that each path under /dev now belongs to."""
+        owners: dict[str, str] = {}
+        for gpu in self._gpus:
+            for device in variants.existing_devices(gpu):
+                if device.partition:
+                    owners |= dict.fromkeys(device.partition.nodes, self.profile.device_name(device))
+        for name, gpu in self._gpus_by_name.items():
+            owners |= dict.fromkeys(gpu.nodes, name)
+        return owners
+
+    def processes_using_driver(self) -> dict[int, str]:
+        """Return the names of the processes that would block a driver upgrade, by PID. This call blocks."""
+        device_nodes = self._device_nodes_seen.union(*(gpu.nodes for gpu in self._gpus))
+        processes = vfio.processes_using(self._host, device_nodes)
+        pattern = self.profile.upstream.driver_process_pattern
+        return {pid: name for pid, name in processes.items() if not (pattern and re.fullmatch(pattern, name))}
+
     async def repartition(self, address: str, change: PartitionChange) -> Gpu:
-        """The card as it then is."""
+        """Apply the change, and return the GPU as it then is. An empty change only reads the GPU again."""
         await self._change(self.backend.repartition(self._gpu_at(address), change))
         return self._gpu_at(address)
 
     async def reset(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        """Resets these cards together, and returns them as they then are."""
-        if not isinstance(self.backend, SupportsReset):
-            raise GpuyardError(f"the adapter for {self.profile.vendor} cannot reset a GPU")
+        """Reset these GPUs together, and return them as they then are."""
         try:
             await self._change(self.backend.reset(gpus), closes_driver=True)
         except GpuyardError:
@@ -137,160 +165,151 @@ class VendorHardware:
     async def rebind_to_host(self, address: str, driver: str | None) -> None:
         await self._change(self.backend.rebind_to_host(self._gpu_at(address), driver), closes_driver=True)
 
-    def mark_undone(self, alteration: DeviceMutation) -> None:
-        self.undo_log.remove(alteration)
+    def mark_undone(self, mutation: DeviceMutation) -> None:
+        self.undo_log.remove(mutation)
         self._update_state(self._gpus)
 
-    def device_node_owners(self) -> dict[str, str]:
-        parts = [own for card in self._gpus if card.partitions for own in variants.existing_devices(card)]
-        owners = {
-            node: self.profile.device_name(p) for p in parts if p.partition for node in p.partition.nodes
-        }
-        return owners | {node: name for name, gpu in self._by_name.items() for node in gpu.nodes}
-
     def forget(self, address: str) -> None:
+        """Stop listing a GPU that has left the PCI bus."""
         self._update_state([gpu for gpu in self._gpus if gpu.on_bus or gpu.address != address])
 
     def on_uevent(self, uevent: Mapping[str, str]) -> None:
         self.backend.handle_uevent(uevent)
         self.loop.trigger()
 
-    def _on_driver_event(self, incident: DriverEvent) -> None:
-        if self._monitor.process_driver_event(incident):
-            self._checked_at = float("-inf")  # The next check shows whether the driver wants a reset for it.
+    def _on_driver_event(self, event: DriverEvent) -> None:
+        if self._monitor.process_driver_event(event):
+            self._checked_at = float("-inf")  # A health check shows whether the driver now wants a reset.
             self.loop.trigger()
 
     async def _scan(self) -> None:
-        # A vendor that is left to its own stack is not even looked at: that would keep its driver open.
-        wanted = self.profile.vendor in self._node.state.config.vendors
-        if not wanted:
-            self._update_state([])
+        if self.profile.vendor not in self._store.state.config.vendors:
+            self._update_state([])  # A scan would keep the driver open, which its own operator may not want.
         elif self._must_release_driver():
             self._checked_at = float("-inf")
             self._apply_scan(await self.backend.release_driver())
-        elif isinstance(self.backend, AdapterWithScanOptions):
-            self._apply_scan(await self.backend.scan_with(self._next_scan_options()))
         else:
-            self._apply_scan(await self.backend.scan())
+            self._apply_scan(await self.backend.scan(self._next_scan_options()))
 
     def _next_scan_options(self) -> ScanOptions:
-        observing, interval = self._node.state.observing, self._check_interval
+        """A scan also measures the GPUs if a health check is due."""
+        observing = self._store.state.observing
+        interval = self._store.state.config.check_interval_seconds
         if observing:
-            interval = max(interval, min(interval * _OBSERVER_CHECKS, _OBSERVER_SECONDS))
+            interval = max(interval, min(interval * _OBSERVER_SLOWDOWN, _OBSERVER_LONGEST_SECONDS))
         if interval <= self._scan_interval:
             return ScanOptions(observing=observing)
         now = time.monotonic()
-        if measuring := now >= self._checked_at + interval:
+        is_due = now >= self._checked_at + interval
+        if is_due:
             self._checked_at = now
         self.loop.trigger_after(self._checked_at + interval - now)
-        return ScanOptions(measuring, observing)
-
-    def processes_using_driver(self) -> dict[int, str]:
-        """The processes that would keep the driver from being replaced. It blocks."""
-        own = self.profile.upstream.driver_process_pattern
-        found = vfio.processes_using(
-            self._host, {*self._nodes_seen, *(node for gpu in self._gpus for node in gpu.nodes)}
-        )
-        return {pid: name for pid, name in found.items() if not (own and re.fullmatch(own, name))}
+        return ScanOptions(measuring=is_due, observing=observing)
 
     def _must_release_driver(self) -> bool:
-        """It is noted on disk, so that an agent that starts meanwhile does not open the driver unasked."""
-        noted, asked = (
-            bool(self._released.names(self.profile.driver)),
-            self._is_release_requested(self._node.state),
-        )
-        if asked is None:
-            return noted
-        if asked != noted:
-            if asked and (label := self._vendor_operator_label(self._node.state)):
-                log.info("letting go of the %s driver while the node has %s", self.profile.vendor, label)
-            (self._released.mark if asked else self._released.unmark)(self.profile.driver, "")
-        return asked
+        """The answer is kept on disk, so a new agent leaves the driver closed until it reads its Node."""
+        is_marked = bool(self._release_markers.names(self.profile.driver))
+        is_requested = self._is_release_requested(self._store.state)
+        if is_requested is None:
+            return is_marked
+        if is_requested and not is_marked:
+            if label := self._vendor_operator_label(self._store.state):
+                log.info("releasing the %s driver while the node has %s", self.profile.vendor, label)
+            self._release_markers.mark(self.profile.driver, "")
+        elif is_marked and not is_requested:
+            self._release_markers.unmark(self.profile.driver, "")
+        return is_requested
 
     def _is_release_requested(self, state: NodeState) -> bool | None:
+        """Return None until the Node has been read."""
         if not state.mode:
             return None
-        is_released = (
-            agent_maintenance_mode(state.labels, self.profile.vendor) is AgentMaintenanceMode.RELEASED
-        )
-        return is_released or bool(self._vendor_operator_label(state))
+        maintenance_mode = agent_maintenance_mode(state.labels, self.profile.vendor)
+        return maintenance_mode is AgentMaintenanceMode.RELEASED or bool(self._vendor_operator_label(state))
 
     def _vendor_operator_label(self, state: NodeState) -> str | None:
-        """Returns the label by which the vendor's operator says that it needs the driver unused.
+        """Return the label with which the vendor's own operator says that it needs the driver unused.
 
-        A label that a removed operator left must not withdraw GPUs, so only an observer heeds a pause.
+        A removed operator may have left its pause label behind, and that must not withdraw any GPU. So a
+        pause counts only in the mode `none`.
         """
-        stack = self.profile.upstream
-        patterns = (stack.upgrade_label_pattern, stack.pause_label_pattern if state.observing else "")
-        labels = map("=".join, state.labels.items()) if any(patterns) else ()
-        return next((label for label in labels if any(re.fullmatch(p, label) for p in patterns if p)), None)
-
-    def container_edits(self, hold: PreparedClaim, device: PreparedDevice, gpu: Gpu) -> ContainerEdits:
-        if device.vfio:
-            return ContainerEdits(vfio.nodes(self._host, gpu, device.vfio))
-        own = self.backend.device_edits(gpu, admin=device.admin)
-        if device.mps is None or not self.backend.mps_daemons:
-            return own
-        more = self.backend.mps_daemons.edits(hold.uid, device.mps)
-        return ContainerEdits(own.nodes + more.nodes, own.mounts + more.mounts, own.env + more.env)
+        upstream = self.profile.upstream
+        patterns = [upstream.upgrade_label_pattern]
+        if state.observing:
+            patterns.append(upstream.pause_label_pattern)
+        for pattern in filter(None, patterns):
+            for label in map("=".join, state.labels.items()):
+                if re.fullmatch(pattern, label):
+                    return label
+        return None
 
     async def _change(self, work: Awaitable[Sequence[Gpu]], *, closes_driver: bool = False) -> None:
         try:
             self._apply_scan(await work)
         except GpuyardError:
-            self.loop.trigger()  # A part of it may have been done.
+            self.loop.trigger()  # A part of the change may have been made.
             raise
         if closes_driver:
-            self.loop.trigger()  # The other cards' faults are heard again from the next scan on.
+            self.loop.trigger()  # The next scan reopens the driver, which reports the other GPUs' faults.
 
-    async def _read_again(self, devices: Sequence[str]) -> None:
-        """Known cards are read by themselves. Only a name that no card has takes a scan of them all."""
-        found = [self._by_name.get(name) or self._by_name.get(names.gpu_name_of(name)) for name in devices]
-        addresses = [card.address for card in found if card and card.on_bus]
+    async def _read_again(self, device_names: Sequence[str]) -> None:
+        """Read only these devices' GPUs. A full scan is needed only for a name that no known GPU has."""
+        addresses = [gpu.address for gpu in map(self._gpu_named, device_names) if gpu and gpu.on_bus]
         with suppress(TimeoutError):
             async with asyncio.timeout(_RESCAN_SECONDS):
-                if len(addresses) < len(devices) or self.profile.vendor not in self._node.state.gpus:
+                if len(addresses) < len(device_names) or self.profile.vendor not in self._store.state.gpus:
                     await self.loop.run_and_wait()
                     return
                 for address in dict.fromkeys(addresses):
-                    with suppress(GpuyardError):  # The caller finds that the card still cannot be used.
+                    with suppress(GpuyardError):  # The caller finds that the GPU still cannot be used.
                         await self.repartition(address, PartitionChange())
         self.loop.trigger()
 
     def _require_scan(self) -> None:
-        if self.profile.vendor not in self._node.state.gpus:
+        if self.profile.vendor not in self._store.state.gpus:
             raise GpuyardError("the node's GPUs are still being discovered")
 
+    def _has_scanned_binding(self, gpu: Gpu) -> bool:
+        """Return whether the GPU is still bound as it was at the last scan."""
+        return pci.binding(self._host, gpu.address) == gpu.pci.binding
+
+    def _gpu_named(self, device_name: str) -> Gpu | None:
+        """Return the scanned GPU that the device is, or is a part of."""
+        return self._gpus_by_name.get(device_name) or self._gpus_by_name.get(names.gpu_name_of(device_name))
+
     def _gpu_at(self, address: str) -> Gpu:
-        if not (card := next((gpu for gpu in self._gpus if gpu.address == address), None)):
-            raise GpuyardError(f"there is no longer a GPU at {address}")
-        return card
+        for gpu in self._gpus:
+            if gpu.address == address:
+                return gpu
+        raise GpuyardError(f"there is no longer a GPU at {address}")
 
     def _apply_scan(self, scanned: Sequence[Gpu]) -> None:
-        if self._node.state.config.manage_binding:
+        if self._store.state.config.manage_binding:
             scanned = [
                 replace(gpu, vfio_obstacle=vfio.passthrough_blocker(self._host, gpu)) for gpu in scanned
             ]
-        gpus = self._with_other_vendors(identity_cache.merge_with_scan(self._gpus, scanned))[
-            self.profile.vendor
-        ]
+        merged = identity_cache.merge_with_scan(self._gpus, scanned)
+        gpus = self._with_other_vendors(merged)[self.profile.vendor]
         self._monitor.process_scan(gpus, self.backend.samples())
         self._update_state(self._monitor.with_fabric_problems(gpus))
 
     def _update_state(self, gpus: list[Gpu]) -> None:
-        by_vendor = self._with_other_vendors(gpus)
-        self._gpus = by_vendor[self.profile.vendor]
-        self._nodes_seen.update(node for gpu in gpus for node in gpu.nodes)
-        self._by_name = {self.profile.device_name(gpu): gpu for gpu in self._gpus}
-        state, vendor = self._node.state, self.profile.vendor
-        made = frozenset(own.device for own in self.undo_log.all() if own.kind is MutationKind.MADE)
-        self._node.update(gpus=by_vendor, on_demand_partitions={**state.on_demand_partitions, vendor: made})
+        vendor = self.profile.vendor
+        gpus_by_vendor = self._with_other_vendors(gpus)
+        self._gpus = gpus_by_vendor[vendor]
+        self._gpus_by_name = {self.profile.device_name(gpu): gpu for gpu in self._gpus}
+        self._device_nodes_seen.update(node for gpu in gpus for node in gpu.nodes)
+        created = frozenset(m.device for m in self.undo_log.all() if m.kind is MutationKind.MADE)
+        self._store.update(
+            gpus=gpus_by_vendor,
+            on_demand_partitions={**self._store.state.on_demand_partitions, vendor: created},
+        )
 
     def _with_other_vendors(self, gpus: Sequence[Gpu]) -> dict[str, list[Gpu]]:
-        """A card that has left the bus is forgotten once its slot has a card of any vendor."""
-        by_vendor = {**self._node.state.gpus, self.profile.vendor: gpus}
-        filled = {gpu.address for listed in by_vendor.values() for gpu in listed if gpu.on_bus}
+        """Return every vendor's GPUs. A lost one is dropped once its PCI slot has a card of any vendor."""
+        gpus_by_vendor = {**self._store.state.gpus, self.profile.vendor: gpus}
+        filled_slots = {gpu.address for listed in gpus_by_vendor.values() for gpu in listed if gpu.on_bus}
         return {
-            vendor: [gpu for gpu in listed if gpu.on_bus or gpu.address not in filled]
-            for vendor, listed in by_vendor.items()
+            vendor: [gpu for gpu in listed if gpu.on_bus or gpu.address not in filled_slots]
+            for vendor, listed in gpus_by_vendor.items()
         }

@@ -1,64 +1,70 @@
-"""Releases holds that the kubelet will never unprepare, as after it lost its own state."""
+"""Unprepares the claims that the kubelet will never unprepare, as after it has lost its own state.
 
-from pathlib import Path
+That a ResourceClaim is gone proves nothing, since a force-deleted pod's containers keep running. But the
+kubelet writes a claim's UID to its own checkpoint before it prepares, and keeps it there until it has
+unprepared. So a claim is released only if neither the API server nor the kubelet knows it, twice in a row.
+"""
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kube.client import Client
+from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin import resourceclaim
 from gpuyard.kubeletplugin.allocations import ClaimKey, PreparedClaim
-from gpuyard.kubeletplugin.config import KUBELET_CHECKPOINT
+from gpuyard.kubeletplugin.checkpoint.prepared_claims import PreparedClaims
+from gpuyard.kubeletplugin.config import KUBELET_CHECKPOINT, Settings
 from gpuyard.kubeletplugin.dra.prepare import ClaimPreparer
 from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.runtime.events import EventRecorder
 
+_RECHECK_INTERVALS = 12
+
 
 class AbandonedClaimCollector:
-    """A claim that is gone proves nothing, since a force-deleted pod's container runs on. But the
-    kubelet writes a claim's UID to its own checkpoint before it prepares, and keeps it until it has
-    unprepared. So a hold goes only if neither knows it, on two sweeps in a row.
-    """
-
     def __init__(
         self,
-        kubelet_root: Path,
-        node: StateStore,
+        settings: Settings,
+        store: StateStore,
         client: Client,
-        preparer: ClaimPreparer,
         events: EventRecorder,
+        claims: PreparedClaims,
+        preparer: ClaimPreparer,
     ) -> None:
-        self._kubelet_checkpoint = kubelet_root / KUBELET_CHECKPOINT
-        self._node = node
+        self._kubelet_checkpoint = settings.kubelet_root / KUBELET_CHECKPOINT
+        self._store = store
         self._client = client
-        self._preparer = preparer
         self._events = events
+        self._claims = claims
+        self._preparer = preparer
         self._suspects: set[ClaimKey] = set()
+        self.loop = ControlLoop("stale claims", self._collect, settings.recheck_interval * _RECHECK_INTERVALS)
 
-    async def collect(self) -> None:
-        earlier, self._suspects = self._suspects, set()
-        if not self._node.state.is_leader:
+    async def _collect(self) -> None:
+        earlier_suspects = self._suspects
+        self._suspects = set()
+        if not self._store.state.is_leader:
             return
-        for hold in await self._preparer.holds():
-            if self._kubelet_forgot(hold) and await self._claim_is_gone(hold):
-                self._suspects.add(hold.key)
-                if hold.key in earlier and self._kubelet_forgot(hold):
-                    await self._preparer.unprepare([hold.key])
-                    self._events.warning(
-                        "StaleClaimReleased", f"released {hold}, which the kubelet no longer knows"
-                    )
+        for claim in await self._claims.refresh():
+            if self._kubelet_forgot(claim) and await self._is_gone(claim):
+                self._suspects.add(claim.key)
+                # The kubelet is checked again, as it may have prepared the claim during the API call.
+                if claim.key in earlier_suspects and self._kubelet_forgot(claim):
+                    await self._preparer.unprepare([claim.key])
+                    message = f"released {claim}, which the kubelet no longer knows"
+                    self._events.warning("StaleClaimReleased", message)
 
-    def _kubelet_forgot(self, hold: PreparedClaim) -> bool:
+    def _kubelet_forgot(self, claim: PreparedClaim) -> bool:
         try:
             known = self._kubelet_checkpoint.read_bytes()
         except OSError:
             return False
         # The name of the list shows that this kubelet's format is still plain text.
-        return b"ClaimInfoStateList" in known and hold.uid.encode() not in known
+        return b"ClaimInfoStateList" in known and claim.uid.encode() not in known
 
-    async def _claim_is_gone(self, hold: PreparedClaim) -> bool:
-        if not (hold.namespace and hold.name):
+    async def _is_gone(self, claim: PreparedClaim) -> bool:
+        if not (claim.namespace and claim.name):
             return True
-        claim = await resourceclaim.fetch(self._client, hold.namespace, hold.name)
+        body = await resourceclaim.fetch(self._client, claim.namespace, claim.name)
         try:
-            return not resourceclaim.allocation_results(claim, hold.uid, hold.driver, self._node.name)
+            return not resourceclaim.allocation_results(body, claim.uid, claim.driver, self._store.name)
         except GpuyardError:
             return True

@@ -1,4 +1,4 @@
-"""What a prepared claim has on disk for the container runtime: its CDI spec, and the files that it mounts."""
+"""Renders a prepared claim's files for the container runtime: its CDI spec and its device metadata."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -25,25 +25,25 @@ class ClaimRenderer:
         self._metadata_folder = settings.state_dir / device_metadata.FOLDER
 
     def driver_edits(self, hardware: VendorHardware) -> ContainerEdits:
-        """They are the same for every claim, so a prepare works them out while it waits for its claim."""
+        """Return the edits that every claim of the vendor gets, such as the driver's libraries."""
         return user_namespaces.with_hook(self._host, hardware.backend.shared_edits())
 
     def render(
         self,
         hardware: VendorHardware,
-        hold: PreparedClaim,
+        claim: PreparedClaim,
         gpus: Sequence[Gpu],
         driver_edits: Callable[[], ContainerEdits],
     ) -> ClaimFiles:
         devices = []
-        for device, gpu in zip(hold.devices, gpus, strict=True):
-            edits = hardware.container_edits(hold, device, gpu)
+        for device, gpu in zip(claim.devices, gpus, strict=True):
+            edits = hardware.container_edits(claim, device, gpu)
             user_namespaces.make_host_nodes(self._host, edits.nodes)
-            mounts = device_metadata.mounts(self._metadata_folder, hold, device.name)
-            devices.append(replace(edits, mounts=edits.mounts + mounts))
-        # A virtual machine brings its own driver.
-        only_vfio = all(device.vfio for device in hold.devices)
-        shared = user_namespaces.with_hook(self._host, ContainerEdits()) if only_vfio else driver_edits()
-        for_mps = mps_pod.edits(hardware, hold, gpus)
-        spec = specs.render_claim_spec(hold.key, shared, zip(hold.devices, devices, strict=True), for_mps)
-        return ClaimFiles(spec, device_metadata.render(hold, gpus, self._pool))
+            mounts = device_metadata.mounts(self._metadata_folder, claim, device.name)
+            devices.append((device, replace(edits, mounts=edits.mounts + mounts)))
+        if all(device.vfio for device in claim.devices):  # A virtual machine brings its own driver.
+            shared = user_namespaces.with_hook(self._host, ContainerEdits())
+        else:
+            shared = driver_edits()
+        spec = specs.render_claim_spec(claim.key, shared, devices, mps_pod.edits(hardware, claim, gpus))
+        return ClaimFiles(spec, device_metadata.render(claim, gpus, self._pool))

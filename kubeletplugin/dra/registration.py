@@ -1,4 +1,4 @@
-"""Keeps one driver name registered with the kubelet, unless another plugin serves it."""
+"""Keeps one DRA driver name registered with the kubelet, unless another plugin serves that name."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ _HEAD_START_SECONDS = 0.7
 
 @dataclass(frozen=True)
 class Sockets:
-    """Each agent has a pair of its own, so that two can overlap during an update."""
+    """Each agent has its own pair of sockets, so that two agents can overlap during an update."""
 
     kubelet_root: Path
     driver: str
@@ -50,7 +50,7 @@ class Sockets:
         return self.kubelet_root / "plugins_registry" / f"{self.driver}-{self.instance}-reg.sock"
 
     def unlink(self) -> None:
-        # In this order, a registration socket of ours can always be told by the other one.
+        # The service socket goes last, because it is what identifies the registration socket as ours.
         self.registration.unlink(missing_ok=True)
         self.service.unlink(missing_ok=True)
 
@@ -59,41 +59,39 @@ class Registration(RegistrationServicer):
     def __init__(
         self,
         settings: Settings,
-        node: StateStore,
+        store: StateStore,
         events: EventRecorder,
-        dialect: VendorProfile,
+        profile: VendorProfile,
         service: DRAPluginServicer,
-        pods: PodResources,
+        pod_resources: PodResources,
     ) -> None:
-        self._node = node
+        self._store = store
         self._events = events
-        self._vendor = dialect.vendor
-        self._driver = driver = dialect.driver
+        self._vendor = profile.vendor
+        self._driver = profile.driver
         self._service = service
-        self._health = kubelet_stream.HealthStream(node, dialect)
-        self._pods = pods
-        self._sockets = Sockets(settings.kubelet_root, driver, secrets.token_hex(3))
-        self._rivals = CompetingPlugins(driver)
-        self._rival: Path | None = None
+        self._health = kubelet_stream.HealthStream(store, profile)
+        self._pod_resources = pod_resources
+        self._sockets = Sockets(settings.kubelet_root, profile.driver, secrets.token_hex(3))
+        self._competitors = CompetingPlugins(profile.driver)
+        self._competitor: Path | None = None
         self._server: grpc.aio.Server | None = None
-        self._unregistered: str | None = None
-        self._answered = asyncio.Event()
+        self._registration_problem: str | None = None
+        self._kubelet_answered = asyncio.Event()
         self._closed = False
-        self.loop = ControlLoop(f"{driver} registration", self._reconcile, settings.recheck_interval)
+        self.loop = ControlLoop(f"{profile.driver} registration", self._reconcile, settings.recheck_interval)
         for path in (self._sockets.service, self._sockets.registration):
-            address(path)
-        node.subscribe(self.loop.trigger, self._wanted)
+            address(path)  # A kubelet root that is too long for a socket stops the agent here, at its start.
+        store.subscribe(self.loop.trigger, self._should_serve)
 
     def problem(self) -> str | None:
-        """Why the kubelet would not call us, where that matters. Without DRA it registers nobody."""
-        if self._node.state.mode_of(self._vendor) is not Mode.DRA:
-            return None
-        if self._rival:
-            return self._rival_problem()
-        return self._unregistered
+        """Return why the kubelet would not call us. That matters only in `dra` mode.
 
-    def _rival_problem(self) -> str:
-        return f"another plugin serves {self._driver}, on {self._rival}; waiting for it to stop"
+        In any other mode the cluster may have DRA turned off, and its kubelets then register no driver.
+        """
+        if self._store.state.mode_of(self._vendor) is not Mode.DRA:
+            return None
+        return self._competitor_problem() if self._competitor else self._registration_problem
 
     async def GetInfo(self, request: messages.InfoRequest, context: object) -> messages.PluginInfo:
         return messages.PluginInfo(
@@ -106,84 +104,80 @@ class Registration(RegistrationServicer):
     async def NotifyRegistrationStatus(
         self, request: messages.RegistrationStatus, context: object
     ) -> messages.RegistrationStatusResponse:
-        self._answered.set()
+        self._kubelet_answered.set()
         if request.plugin_registered:
-            self._unregistered = None
+            self._registration_problem = None
             log.info("registered with the kubelet", extra={"driver": self._driver})
         else:
-            self._unregistered = f"the kubelet refused to register {self._driver}: {request.error}"
-            log.error("%s", self._unregistered)
+            self._registration_problem = f"the kubelet refused to register {self._driver}: {request.error}"
+            log.error("%s", self._registration_problem)
         return messages.RegistrationStatusResponse()
 
     async def close(self) -> None:
         self._closed = True
         await self._stop()
 
-    def _wanted(self, state: NodeState) -> bool:
-        """In device plugin mode too, for a claim that was allocated just before the change."""
-        mode = state.mode_of(self._vendor)
+    def _competitor_problem(self) -> str:
+        return f"another plugin serves {self._driver}, on {self._competitor}; waiting for it to stop"
+
+    def _should_serve(self, state: NodeState) -> bool:
+        """The driver is served in `dp` mode too, for a claim that was allocated just before the change."""
         if any(claim.driver == self._driver for claim in state.claims):
             return True
-        if mode is None:  # A pod can end with no API server, but an observer must not get in the way.
-            return state.config.mode is not Mode.NONE
-        return mode is not Mode.NONE
-
-    async def _stop(self) -> None:
-        """Deregister, then let calls in flight finish."""
-        server, self._server = self._server, None
-        if server:
-            self._sockets.unlink()
-            self._health.end_streams()
-            await server.stop(_GRACE_SECONDS)
+        # Until the Node has been read, the configured mode decides, so that a pod can end with no API server.
+        return (state.mode_of(self._vendor) or state.config.mode) is not Mode.NONE
 
     async def _reconcile(self) -> None:
-        folder, agents = self._sockets.registration.parent, self._other_agents()
-        ours = {sockets.registration for sockets in (self._sockets, *agents)}
-        rival = await self._rivals.find_among(
-            [p for name in list_names(folder) if (p := folder / name) not in ours]
+        other_agents = self._other_agents()
+        ours = {sockets.registration for sockets in (self._sockets, *other_agents)}
+        folder = self._sockets.registration.parent
+        registered = [folder / name for name in list_names(folder)]
+        had_competitor = self._competitor is not None
+        self._competitor = await self._competitors.find_among(
+            [path for path in registered if path not in ours]
         )
-        known, self._rival = self._rival, rival
-        if rival:
-            self._update_state(uncontested=False, serving=False)
+        if self._competitor:
+            self._update_state(uncontested=False, served=False)
             await self._stop()
-            if not known and self._wanted(self._node.state):
-                self._events.warning("DriverNameInUse", self._rival_problem())
+            if not had_competitor and self._should_serve(self._store.state):
+                self._events.warning("DriverNameInUse", self._competitor_problem())
             return
-        if known:  # It may have prepared a claim just before it stopped.
-            await self._pods.loop.run_and_wait()
-        # A claim whose prepare failed is in no checkpoint of ours, and its pod needs an unprepare too.
-        if not (self._wanted(self._node.state) or ((self._server or agents) and self._kubelet_has_claims())):
+        if had_competitor:  # It may have prepared a claim just before it stopped.
+            await self._pod_resources.loop.run_and_wait()
+        # A claim whose prepare failed is not in our checkpoint, but its pod still needs an unprepare to end.
+        was_serving = self._server or other_agents
+        if not (self._should_serve(self._store.state) or (was_serving and self._kubelet_has_claims())):
             await self._stop()
         elif not (self._server and self._sockets.service.exists() and self._sockets.registration.exists()):
             await self._stop()
             await self._serve()
-            await self._let_the_kubelet_notice()
-        self._update_state(uncontested=True, serving=bool(self._server))
+            await self._wait_for_kubelet()
+        self._update_state(uncontested=True, served=bool(self._server))
 
     def _kubelet_has_claims(self) -> bool:
         with suppress(FileNotFoundError):
             return self._driver.encode() in (self._sockets.kubelet_root / KUBELET_CHECKPOINT).read_bytes()
         return False
 
-    def _update_state(self, *, uncontested: bool, serving: bool) -> None:
-        def marked(drivers: frozenset[str], among: bool) -> frozenset[str]:
-            return drivers | {self._driver} if among else drivers - {self._driver}
+    def _update_state(self, *, uncontested: bool, served: bool) -> None:
+        def updated(drivers: frozenset[str], *, include: bool) -> frozenset[str]:
+            return drivers | {self._driver} if include else drivers - {self._driver}
 
-        state = self._node.state
-        self._node.update(
-            uncontested_drivers=marked(state.uncontested_drivers, uncontested),
-            served_drivers=marked(state.served_drivers, serving),
+        state = self._store.state
+        self._store.update(
+            uncontested_drivers=updated(state.uncontested_drivers, include=uncontested),
+            served_drivers=updated(state.served_drivers, include=served),
         )
 
-    async def _let_the_kubelet_notice(self) -> None:
-        """Before a slice draws a waiting pod: one that comes too early is retried only after a minute."""
+    async def _wait_for_kubelet(self) -> None:
+        """Delay the slices, since a pod that arrives before we are registered waits a minute for a retry."""
         if (self._sockets.kubelet_root / "pod-resources").exists():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEAD_START_SECONDS):
-                    await self._answered.wait()
+                    await self._kubelet_answered.wait()
 
     def _other_agents(self) -> list[Sockets]:
-        """Those that are alive. The sockets of one that was killed are removed."""
+        """Return the sockets of the other live agents, and remove those of agents that were killed."""
         alive = []
         for name in list_names(self._sockets.service.parent):
             match = re.fullmatch(r"gpuyard-([0-9a-f]+)\.sock", name)
@@ -198,13 +192,13 @@ class Registration(RegistrationServicer):
     async def _serve(self) -> None:
         if self._closed:
             return
-        # A new name, since the kubelet refuses an endpoint that it still has on record.
+        # The sockets get new names, since the kubelet refuses an endpoint that it still has on record.
         self._sockets = Sockets(self._sockets.kubelet_root, self._driver, secrets.token_hex(3))
-        self._unregistered = (
+        self._registration_problem = (
             f"the kubelet has not registered {self._driver}; is it running, "
             f"and is {self._sockets.kubelet_root} its root folder?"
         )
-        self._answered.clear()
+        self._kubelet_answered.clear()
         server = grpc.aio.server()
         add_DRAPluginServicer_to_server(self._service, server)
         add_RegistrationServicer_to_server(self, server)
@@ -218,3 +212,12 @@ class Registration(RegistrationServicer):
         self._server = server
         await server.start()
         log.info("serving DRA", extra={"driver": self._driver, "socket": self._sockets.service})
+
+    async def _stop(self) -> None:
+        """Deregister, and then let the calls in flight finish."""
+        server = self._server
+        self._server = None
+        if server:
+            self._sockets.unlink()
+            self._health.end_streams()
+            await server.stop(_GRACE_SECONDS)

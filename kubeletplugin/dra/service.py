@@ -1,4 +1,4 @@
-"""The DRA v1 service of one driver name."""
+"""The kubelet's DRA v1 gRPC service, for one driver name."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class DraService(DRAPluginServicer):
-    """Errors go back by claim: a gRPC error would void the whole batch."""
+    """Each error is returned for its own claim, because a gRPC error would fail the whole batch."""
 
     def __init__(self, driver: str, preparer: ClaimPreparer, calls: CallMetrics) -> None:
         self._calls = calls
@@ -25,37 +25,46 @@ class DraService(DRAPluginServicer):
     async def NodePrepareResources(
         self, request: messages.NodePrepareResourcesRequest, context: object
     ) -> messages.NodePrepareResourcesResponse:
-        began, outcomes = time.monotonic(), await self._preparer.prepare(self._driver, request.claims)
-        self._count("prepare", began, sum(isinstance(outcome, str) for outcome in outcomes.values()))
+        started_at = time.monotonic()
+        outcomes = await self._preparer.prepare(self._driver, request.claims)
+        self._observe("prepare", started_at, sum(isinstance(outcome, str) for outcome in outcomes.values()))
         response = messages.NodePrepareResourcesResponse()
         for claim in request.claims:
-            outcome, answer = outcomes[claim.uid], response.claims[claim.uid]
+            outcome = outcomes[claim.uid]
+            answer = response.claims[claim.uid]
             if isinstance(outcome, str):
                 answer.error = f"cannot prepare claim {claim.namespace}/{claim.name}: {outcome}"
             else:
                 answer.devices.extend(outcome)
-            self._log(claim, "prepared", answer.error, devices=[d.device_name for d in answer.devices])
+            devices = [device.device_name for device in answer.devices]
+            self._log_later(claim, "prepared", answer.error, devices=devices)
         return response
 
     async def NodeUnprepareResources(
         self, request: messages.NodeUnprepareResourcesRequest, context: object
     ) -> messages.NodeUnprepareResourcesResponse:
-        began, failure = time.monotonic(), ""
+        started_at = time.monotonic()
+        failure = ""
         try:
             await self._preparer.unprepare([(self._driver, claim.uid) for claim in request.claims])
         except GpuyardError as error:
             failure = f"cannot unprepare: {error}"
-        self._count("unprepare", began, len(request.claims) if failure else 0)
+        self._observe("unprepare", started_at, len(request.claims) if failure else 0)
         for claim in request.claims:
-            self._log(claim, "unprepared", failure)
+            self._log_later(claim, "unprepared", failure)
         answer = messages.NodeUnprepareResourceResponse(error=failure)
         return messages.NodeUnprepareResourcesResponse(claims={claim.uid: answer for claim in request.claims})
 
-    def _count(self, call: str, began: float, errors: int) -> None:
-        self._calls.observe(self._driver, call, seconds=time.monotonic() - began, errors=errors)
+    def _observe(self, call: str, started_at: float, errors: int) -> None:
+        self._calls.observe(self._driver, call, seconds=time.monotonic() - started_at, errors=errors)
 
-    def _log(self, claim: messages.Claim, done: str, failure: str, **more: object) -> None:
-        """Once the answer is on its way: a pod is waiting for it."""
-        about = {"driver": self._driver, "claim": f"{claim.namespace}/{claim.name}", "uid": claim.uid, **more}
-        write = partial(log.warning if failure else log.info, "%s", failure or done, extra=about)
+    def _log_later(self, claim: messages.Claim, success: str, failure: str, **fields: object) -> None:
+        """Log once the response has been sent, because a pod is waiting for it."""
+        extra = {
+            "driver": self._driver,
+            "claim": f"{claim.namespace}/{claim.name}",
+            "uid": claim.uid,
+            **fields,
+        }
+        write = partial(log.warning if failure else log.info, "%s", failure or success, extra=extra)
         asyncio.get_running_loop().call_soon(write)

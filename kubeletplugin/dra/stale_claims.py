@@ -1,4 +1,8 @@
-"""Finds the prepared claims whose devices the scheduler takes for free, as after a force delete."""
+"""Finds the prepared claims that are no longer allocated, as after a pod was force-deleted.
+
+The scheduler takes such a claim's devices for free, but a prepare would refuse them. They are therefore
+withdrawn, so that no pod waits for one while other GPUs are free.
+"""
 
 import asyncio
 import logging
@@ -15,58 +19,59 @@ log = logging.getLogger(__name__)
 
 
 class StaleClaimDetector:
-    """A prepare refuses such a device, so a pod that was sent to it would wait while other GPUs are free.
-
-    The API server is asked only about claims that the kubelet does not list, so an idle node asks nothing.
-    """
+    """Only the claims that the kubelet does not list are fetched, so an idle node makes no API call."""
 
     def __init__(
         self,
-        node: StateStore,
+        store: StateStore,
         client: Client,
-        holds: Callable[[], Awaitable[Collection[PreparedClaim]]],
+        refresh_claims: Callable[[], Awaitable[Collection[PreparedClaim]]],
         interval: float,
     ) -> None:
-        self._node = node
+        self._store = store
         self._client = client
-        self._holds = holds
-        self._seen: set[ClaimKey] | None = None
+        self._refresh_claims = refresh_claims
+        self._keys_at_last_check: set[ClaimKey] | None = None
         self.loop = ControlLoop("stale claim check", self._check, interval, longest_wait=client.timeout * 3)
-        node.update(stale_claims=None)
-        node.subscribe(self.loop.trigger, lambda state: state.usage and state.usage.claims)
+        store.update(stale_claims=None)
+        store.subscribe(self.loop.trigger, lambda state: state.usage and state.usage.claims)
 
     async def _check(self) -> None:
-        if self._seen is None:
+        if self._keys_at_last_check is None:
             try:
-                await self._holds()
-            except GpuyardError as error:  # The preparer's own chore reports it.
+                await self._refresh_claims()
+            except GpuyardError as error:  # The preparer's own loop reports the failure.
                 log.debug("cannot look for stale claims yet: %s", error)
-        state = self._node.state
-        # A claim that has just been prepared is not listed yet, so it waits for the next pass.
-        suspects = [
-            hold
-            for hold in state.claims
-            if hold.occupied and (self._seen is None or hold.key in self._seen)
-            if (state.usage and hold.key not in state.usage.claims) or self._was_stale(hold)
-        ]
-        self._seen = {hold.key for hold in state.claims}
-        verdicts = await asyncio.gather(*map(self._is_stale, suspects))
-        stale = (hold.key for hold, verdict in zip(suspects, verdicts, strict=True) if verdict)
-        self._node.update(stale_claims=frozenset(stale))
+        claims = self._store.state.claims
+        suspects = list(filter(self._may_be_stale, claims))
+        self._keys_at_last_check = {claim.key for claim in claims}
+        answers = await asyncio.gather(*map(self._is_stale, suspects))
+        stale = (claim.key for claim, is_stale in zip(suspects, answers, strict=True) if is_stale)
+        self._store.update(stale_claims=frozenset(stale))
 
-    def _was_stale(self, hold: PreparedClaim) -> bool:
-        return hold.key in (self._node.state.stale_claims or ())
+    def _may_be_stale(self, claim: PreparedClaim) -> bool:
+        # The kubelet does not yet list a claim that has just been prepared, so that waits for the next check.
+        is_new = self._keys_at_last_check is not None and claim.key not in self._keys_at_last_check
+        if is_new or not claim.occupied:
+            return False
+        usage = self._store.state.usage
+        return (usage is not None and claim.key not in usage.claims) or self._was_stale(claim)
 
-    async def _is_stale(self, hold: PreparedClaim) -> bool:
-        if not (hold.namespace and hold.name):  # It was rebuilt from a CDI file, and no pod is known for it.
+    def _was_stale(self, claim: PreparedClaim) -> bool:
+        return claim.key in (self._store.state.stale_claims or ())
+
+    async def _is_stale(self, claim: PreparedClaim) -> bool:
+        if not (
+            claim.namespace and claim.name
+        ):  # It was rebuilt from a CDI file, and no pod is known for it.
             return True
         try:
-            claim = await resourceclaim.fetch(self._client, hold.namespace, hold.name)
+            body = await resourceclaim.fetch(self._client, claim.namespace, claim.name)
         except GpuyardError as error:
-            log.debug("cannot tell whether %s is stale: %s", hold, error)
-            return self._was_stale(hold)
+            log.debug("cannot tell whether %s is stale: %s", claim, error)
+            return self._was_stale(claim)
         try:
-            results = resourceclaim.allocation_results(claim, hold.uid, hold.driver, self._node.name)
+            results = resourceclaim.allocation_results(body, claim.uid, claim.driver, self._store.name)
         except GpuyardError:
             return True
-        return not hold.occupied <= {result.device for result in results}
+        return not claim.occupied <= {result.device for result in results}

@@ -1,0 +1,1 @@
+"""What the agent reads from the kubelet, and how it finds and dials the kubelet's sockets."""

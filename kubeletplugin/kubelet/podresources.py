@@ -1,4 +1,7 @@
-"""Asks the kubelet which pods have devices: for the history, and so that no GPU is given out twice."""
+"""Asks the kubelet's pod resources API which pods have devices.
+
+The answer keeps a GPU from being allocated twice, and feeds the history.
+"""
 
 import asyncio
 import logging
@@ -11,14 +14,17 @@ import grpc
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.kubelet import podresources_pb2 as messages
 from gpuyard.api.kubelet.podresources_pb2_grpc import PodResourcesListerStub
-from gpuyard.api.modes import Mode
 from gpuyard.kube.client import Client
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin import resourceclaim
 from gpuyard.kubeletplugin.allocations import ExternalAllocation, KubeletUsage, PodDevice, PreparedClaim
 from gpuyard.kubeletplugin.cdi import specs
 from gpuyard.kubeletplugin.config import Settings
-from gpuyard.kubeletplugin.kubelet.device_plugin_folder import KUBELET_SOCKET, device_plugin_dir
+from gpuyard.kubeletplugin.kubelet.device_plugin_folder import (
+    DEVICE_CHECKPOINT,
+    KUBELET_SOCKET,
+    device_plugin_dir,
+)
 from gpuyard.kubeletplugin.kubelet.init_container_devices import InitContainerDevices
 from gpuyard.kubeletplugin.kubelet.sockets import dial, socket_identity
 from gpuyard.kubeletplugin.state import StateStore
@@ -34,84 +40,102 @@ _SETTLE_SECONDS = 30
 
 class PodResources:
     def __init__(
-        self, settings: Settings, node: StateStore, client: Client, dialects: Collection[VendorProfile]
+        self, settings: Settings, store: StateStore, client: Client, profiles: Collection[VendorProfile]
     ) -> None:
         self.prepared_claims: Sequence[PreparedClaim] = ()
-        """What the kubelet last said that we have prepared."""
+        """The claims that the kubelet last listed as prepared by us."""
         self._settings = settings
-        self._device_plugins = device_plugin_dir(settings)
-        self._node = node
+        self._device_plugin_dir = device_plugin_dir(settings)
+        self._store = store
         self._client = client
-        self._drivers = {dialect.driver for dialect in dialects}
-        self._stacks = [dialect.upstream for dialect in dialects]
-        self._init_holds = InitContainerDevices(node.name, client, self._is_gpu)
-        self._uses: frozenset[PodDevice] = frozenset()
+        self._drivers = {profile.driver for profile in profiles}
+        self._upstreams = [profile.upstream for profile in profiles]
+        self._init_containers = InitContainerDevices(store.name, client, self._is_gpu_resource)
+        self._pod_devices: frozenset[PodDevice] = frozenset()
         self._socket = settings.kubelet_root / "pod-resources" / "kubelet.sock"
         self._pods_folder = settings.kubelet_root / "pods"
-        self._kubelet: object = None
-        self._confirmed: object = None
+        self._last_kubelet: object = None
+        """The identity of the socket that last answered. It changes when the kubelet restarts."""
+        self._kubelet_at_last_prepare: object = None
         self._settled_at = 0.0
-        self._occupying: dict[ExternalAllocation, bool] = {}
-        waits = _CALL_SECONDS + settings.api_timeout
-        self.loop = ControlLoop("pod resources", self._refresh, settings.recheck_interval, waits)
+        self._occupies_gpu: dict[ExternalAllocation, bool] = {}
+        longest_wait = _CALL_SECONDS + settings.api_timeout
+        self.loop = ControlLoop("pod resources", self._poll, settings.recheck_interval, longest_wait)
+
+    async def refresh(self) -> None:
+        """Ask the kubelet now, and raise if it does not answer."""
+        await self.loop.run_and_wait()
+        if self.loop.problem:
+            raise GpuyardError(f"it is not known which GPUs other pods hold: {self.loop.problem}")
 
     async def refresh_if_in_doubt(self) -> None:
-        """Ask again if the last answer could be wrong enough to matter to a prepare.
+        """Before a prepare, ask again if the last answer could be wrong in a way that matters.
 
-        A device plugin may give a GPU away at any moment. And a kubelet is sure to know its pods
-        only once it has begun to prepare.
+        A device plugin may allocate a GPU at any moment. And a kubelet is sure to know its pods only once it
+        has begun to prepare claims.
         """
         kubelet = socket_identity(self._socket)
-        others = set(list_names(self._device_plugins)) - {KUBELET_SOCKET, "kubelet_internal_checkpoint"}
-        if others or self._node.state.external_allocations != () or kubelet != self._confirmed:
-            await self.loop.run_and_wait()
-            if self.loop.problem:
-                raise GpuyardError(f"it is not known which GPUs other pods hold: {self.loop.problem}")
-            self._confirmed = kubelet
+        plugin_sockets = set(list_names(self._device_plugin_dir)) - {KUBELET_SOCKET, DEVICE_CHECKPOINT}
+        has_other_allocations = self._store.state.external_allocations != ()
+        if plugin_sockets or has_other_allocations or kubelet != self._kubelet_at_last_prepare:
+            await self.refresh()
+            self._kubelet_at_last_prepare = kubelet
 
-    async def _refresh(self) -> None:
+    async def _poll(self) -> None:
         kubelet = socket_identity(self._socket)
-        if not (kubelet or self._kubelet or self._pods_folder.exists()):
-            # No kubelet has run here. If the root is wrong, registration says so, but an observer has none.
-            observing = (self._node.state.mode or self._node.state.config.mode) is Mode.NONE
-            self._node.update(external_allocations=(), usage=None if observing else KubeletUsage())
+        if not (kubelet or self._last_kubelet or self._pods_folder.exists()):
+            # No kubelet has run here, or its root is wrong. Registration reports a wrong root. In the mode
+            # `none` nothing registers, so the usage stays unknown there.
+            usage = None if self._store.state.observing else KubeletUsage()
+            self._store.update(external_allocations=(), usage=usage)
             return
         try:
             pods = await self._list()
         except GpuyardError:
-            self._node.update(usage=None, pods={})
+            self._store.update(usage=None, pods={})
             raise
-        if self._kubelet not in (None, kubelet):
+        if self._last_kubelet not in (None, kubelet):
             self._settled_at = time.monotonic() + _SETTLE_SECONDS
-        self._kubelet = kubelet
-        self._device_plugins = device_plugin_dir(self._settings)
+        self._last_kubelet = kubelet
+        self._device_plugin_dir = device_plugin_dir(self._settings)
         self.prepared_claims = list(_prepared_claims(pods))
-        foreign = await self._without_admin_access(
-            {hold for pod in pods for hold in self._external_allocations(pod)}
-        )
-        foreign |= await self._init_holds.not_among(foreign, self._device_plugins)
-        uses = {
-            *_prepared_pod_devices(pods),
-            *(PodDevice(h.pod, h.resource, h.device) for h in foreign if self._is_use(h)),
-        }
+        await self._update_state(pods)
+
+    async def _update_state(self, pods: Sequence[messages.PodResources]) -> None:
+        listed = {allocation for pod in pods for allocation in self._external_allocations(pod)}
+        external = await self._without_admin_access(listed)
+        external |= await self._init_containers.not_among(external, self._device_plugin_dir)
+        pod_devices = set(_prepared_pod_devices(pods))
+        for allocation in filter(self._is_gpu_of_known_pod, external):
+            pod_devices.add(PodDevice(allocation.pod, allocation.resource, allocation.device))
         if time.monotonic() < self._settled_at:
-            foreign |= set(self._node.state.external_allocations or ())
-            uses |= set() if pods else self._uses  # It learns of all its pods at once.
-        self._uses = frozenset(uses)
-        uids = list_names(self._pods_folder) if uses else ()
-        containers = frozenset(found for found in _containers(pods) if found[0] in uses)
+            external.update(self._store.state.external_allocations or ())
+            if not pods:  # The kubelet learns of all its pods at once.
+                pod_devices |= self._pod_devices
+        self._pod_devices = frozenset(pod_devices)
         usage = KubeletUsage(
-            self._uses, frozenset(hold.key for hold in self.prepared_claims), frozenset(uids), containers
+            pod_devices=self._pod_devices,
+            claims=frozenset(claim.key for claim in self.prepared_claims),
+            pod_uids=frozenset(list_names(self._pods_folder) if pod_devices else ()),
+            containers=frozenset(entry for entry in _containers(pods) if entry[0] in pod_devices),
         )
-        known = self._node.state.pods if usage == self._node.state.usage else {}
-        self._node.update(external_allocations=tuple(sorted(foreign, key=str)), usage=usage, pods=known)
+        state = self._store.state
+        self._store.update(
+            external_allocations=tuple(sorted(external, key=str)),
+            usage=usage,
+            pods=state.pods if usage == state.usage else {},
+        )
 
-    def _is_use(self, hold: ExternalAllocation) -> bool:
-        """Of a GPU, by a pod whose name is known."""
-        return "/" in hold.pod and (hold.resource in self._drivers or self._is_gpu(hold.resource))
+    def _is_gpu_of_known_pod(self, allocation: ExternalAllocation) -> bool:
+        """An init container's pod is known only by its UID while the API server does not answer."""
+        is_gpu = allocation.resource in self._drivers or self._is_gpu_resource(allocation.resource)
+        return is_gpu and "/" in allocation.pod
 
-    def _is_gpu(self, resource: str) -> bool:
-        return any(s.is_gpu_resource(resource) or resource in s.passthrough_resources for s in self._stacks)
+    def _is_gpu_resource(self, resource: str) -> bool:
+        return any(
+            upstream.is_gpu_resource(resource) or resource in upstream.passthrough_resources
+            for upstream in self._upstreams
+        )
 
     async def _list(self) -> Sequence[messages.PodResources]:
         try:
@@ -134,63 +158,64 @@ class PodResources:
             for claim in container.dynamic_resources:
                 for device in claim.claim_resources:
                     ids = [cdi_device.name for cdi_device in device.cdi_devices]
-                    ours = specs.claims_from_device_ids(ids) or any(map(specs.is_mps_pod_id, ids))
-                    if device.driver_name in self._drivers and not ours:
+                    is_ours = specs.claims_from_device_ids(ids) or any(map(specs.is_mps_pod_id, ids))
+                    if device.driver_name in self._drivers and not is_ours:
                         reference = claim.claim_namespace, claim.claim_name
                         yield ExternalAllocation(name, device.driver_name, device.device_name, reference)
 
-    async def _without_admin_access(self, holds: set[ExternalAllocation]) -> set[ExternalAllocation]:
-        """A monitoring pod has admin access to every GPU and never ends, but occupies none."""
-        self._occupying = {hold: known for hold, known in self._occupying.items() if hold in holds}
-        await asyncio.gather(*(self._look_up(hold) for hold in holds - self._occupying.keys()))
-        return {hold for hold in holds if self._occupying.get(hold, True)}
+    async def _without_admin_access(self, allocations: set[ExternalAllocation]) -> set[ExternalAllocation]:
+        """A monitoring pod has admin access to every GPU and never ends, but it occupies none."""
+        for ended in self._occupies_gpu.keys() - allocations:
+            del self._occupies_gpu[ended]
+        await asyncio.gather(*map(self._look_up_access, allocations - self._occupies_gpu.keys()))
+        return {allocation for allocation in allocations if self._occupies_gpu.get(allocation, True)}
 
-    async def _look_up(self, hold: ExternalAllocation) -> None:
+    async def _look_up_access(self, allocation: ExternalAllocation) -> None:
         results: list[resourceclaim.AllocationResult] = []
         try:
-            if hold.claim and (claim := await resourceclaim.fetch(self._client, *hold.claim)):
-                results = resourceclaim.allocation_results(
-                    claim, claim["metadata"]["uid"], hold.resource, self._node.name
-                )
+            claim = await resourceclaim.fetch(self._client, *allocation.claim) if allocation.claim else None
+            if claim:
+                uid = claim["metadata"]["uid"]
+                results = resourceclaim.allocation_results(claim, uid, allocation.resource, self._store.name)
         except GpuyardError as error:
-            log.debug("taking %s as occupied for now: %s", hold.device, error)
+            log.debug("treating %s as in use for now: %s", allocation.device, error)
             return
-        admin = [result.admin for result in results if result.device == hold.device]
-        self._occupying[hold] = not (admin and all(admin))
+        admin_flags = [result.admin for result in results if result.device == allocation.device]
+        self._occupies_gpu[allocation] = not (admin_flags and all(admin_flags))
 
 
 def _containers(pods: Sequence[messages.PodResources]) -> Iterator[tuple[PodDevice, str, str]]:
-    for pod, container in [(p, container) for p in pods for container in p.containers]:
+    """Yield each device with its container's name, and its claim's name if it has one."""
+    for pod in pods:
         name = f"{pod.namespace}/{pod.name}"
-        for devices in container.devices:
-            yield from (
-                (PodDevice(name, devices.resource_name, id_), container.name, "")
-                for id_ in devices.device_ids
-            )
-        for claim in container.dynamic_resources:
-            for device in claim.claim_resources:
-                yield (
-                    PodDevice(name, device.driver_name, device.device_name),
-                    container.name,
-                    claim.claim_name,
-                )
+        for container in pod.containers:
+            for devices in container.devices:
+                for id_ in devices.device_ids:
+                    yield PodDevice(name, devices.resource_name, id_), container.name, ""
+            for claim in container.dynamic_resources:
+                for device in claim.claim_resources:
+                    yield (
+                        PodDevice(name, device.driver_name, device.device_name),
+                        container.name,
+                        claim.claim_name,
+                    )
 
 
 def _prepared_pod_devices(pods: Sequence[messages.PodResources]) -> Iterator[PodDevice]:
     for pod in pods:
-        for hold in _prepared_claims([pod]):
-            yield from (
-                PodDevice(f"{pod.namespace}/{pod.name}", hold.driver, device) for device in hold.occupied
-            )
+        for claim in _prepared_claims([pod]):
+            for device in claim.occupied:
+                yield PodDevice(f"{pod.namespace}/{pod.name}", claim.driver, device)
 
 
 def _prepared_claims(pods: Sequence[messages.PodResources]) -> Iterator[PreparedClaim]:
-    ids: dict[tuple[str, str], list[str]] = {}
+    """Recognize our claims by the IDs of their CDI devices."""
+    ids_by_claim: dict[tuple[str, str], list[str]] = {}
     containers = [container for pod in pods for container in pod.containers]
-    for claim in (claim for container in containers for claim in container.dynamic_resources):
-        named = ids.setdefault((claim.claim_namespace, claim.claim_name), [])
-        named += [cdi_device.name for device in claim.claim_resources for cdi_device in device.cdi_devices]
-    for (namespace, name), named in ids.items():
-        yield from (
-            replace(hold, namespace=namespace, name=name) for hold in specs.claims_from_device_ids(named)
-        )
+    for container in containers:
+        for listed in container.dynamic_resources:
+            ids = ids_by_claim.setdefault((listed.claim_namespace, listed.claim_name), [])
+            ids += [cdi_device.name for device in listed.claim_resources for cdi_device in device.cdi_devices]
+    for (namespace, name), ids in ids_by_claim.items():
+        for claim in specs.claims_from_device_ids(ids):
+            yield replace(claim, namespace=namespace, name=name)

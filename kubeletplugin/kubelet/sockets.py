@@ -1,4 +1,4 @@
-"""Unix sockets, as the kubelet and its plugins use them."""
+"""Listens on and dials the Unix sockets over which the kubelet and its plugins speak gRPC."""
 
 import socket
 from pathlib import Path
@@ -12,6 +12,7 @@ MAX_PATH_BYTES = 107
 
 
 def address(path: Path) -> str:
+    """Return the socket's gRPC address, or raise if the path is too long for a socket."""
     if len(bytes(path)) > MAX_PATH_BYTES:
         raise GpuyardError(
             f"{path} is too long for a socket ({MAX_PATH_BYTES} bytes); use a shorter kubelet root"
@@ -29,9 +30,9 @@ def listen(server: grpc.aio.Server, path: Path) -> None:
 
 def dial(path: Path) -> grpc.aio.Channel:
     options = (
-        # The default is derived from the path, which Go's server refuses.
+        # The default authority is derived from the path, which Go's server refuses.
         ("grpc.default_authority", "localhost"),
-        # A shared pool would carry one channel's back-off over to the next.
+        # A shared subchannel pool would carry one channel's back-off over to the next.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.max_receive_message_length", 16 * 2**20),
     )
@@ -39,7 +40,7 @@ def dial(path: Path) -> grpc.aio.Channel:
 
 
 def socket_identity(path: Path) -> tuple[int, int] | None:
-    """Differs once the socket has been made anew; None if there is none."""
+    """Return a value that changes when the socket is recreated, or None if there is no socket."""
     try:
         status = path.stat()
     except OSError:
@@ -48,6 +49,7 @@ def socket_identity(path: Path) -> tuple[int, int] | None:
 
 
 def is_abandoned(path: Path) -> bool:
+    """Return whether the socket is missing, or no process listens on it."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

@@ -1,0 +1,1 @@
+"""Publishes the node's allocatable devices as ResourceSlices."""

@@ -1,8 +1,8 @@
-"""Turns an offer into the slices that this API server will keep whole.
+"""Builds slices that use only the features that this API server supports.
 
-With a gate off, the server drops its fields in silence, and that may change with any of its restarts. So
-each feature is tried with a dry run whenever it is needed. A dry run does not reach the scheduler, whose
-faults are told from the server's version.
+When a feature gate is off, the server silently drops that feature's fields, and any restart of the server
+may change its gates. So each feature is probed with a dry run whenever it is needed. A dry run does not
+reach the scheduler, whose known bugs are inferred from the server's version.
 """
 
 from collections.abc import Sequence
@@ -10,9 +10,8 @@ from dataclasses import replace
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
-from gpuyard.domain import resourceslices
 from gpuyard.domain.gpu import Gpu
-from gpuyard.domain.resourceslices import CounterPlacement
+from gpuyard.domain.resourceslices import CounterPlacement, build_slices
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import RESOURCE_SLICE
@@ -27,104 +26,127 @@ from gpuyard.vendors.registry import vendor_profiles
 
 ALL_FEATURES = SliceFeatures(passthrough=True, counters=True, capacity=True)
 
+_COUNTERS = "counters"
+_CAPACITY = "capacity"
 _MISSING_FEATURE_WARNINGS = {
-    "counters": (
+    _COUNTERS: (
         "SharedCountersUnavailable",
-        "the API server keeps no shared counters, so MIG instances are not made on demand, and a GPU is not "
-        "offered both as it is and through VFIO; turn the gate DRAPartitionableDevices on, or declare a "
-        "GPUPartitionLayout",
+        "the API server does not support shared counters, so MIG instances are not created on demand, and a "
+        "GPU is not advertised both for containers and for VFIO; turn the feature gate "
+        "DRAPartitionableDevices on, or declare a GPUPartitionLayout",
     ),
-    "capacity": (
+    _CAPACITY: (
         "ConsumableCapacityUnavailable",
-        "shared GPUs are offered as replicas, so a claim gets one share for each device that it asks for; to "
-        "ask for an amount, it needs Kubernetes 1.35 or later with the gate DRAConsumableCapacity",
+        "shared GPUs are advertised as replicas, so a claim gets one share for each device that it asks for; "
+        "asking for an amount needs Kubernetes 1.35 or later with the feature gate DRAConsumableCapacity",
     ),
 }
 
 
 class FeatureProbe:
-    def __init__(
-        self, node: StateStore, client: Client, notices: CapabilityWarnings, *, use_taints: bool
-    ) -> None:
-        self._node = node
+    def __init__(self, store: StateStore, client: Client, warnings: CapabilityWarnings) -> None:
+        self._store = store
         self._client = client
-        self._notices = notices
-        self._use_taints = use_taints
-        self._lacking: dict[tuple[str, str], bool] = {}
-        """By vendor and feature, where it is needed."""
+        self._warnings = warnings
+        self._missing: set[tuple[str, str]] = set()
+        """The features that are needed but not supported, each with the vendor that needs it."""
 
     def view(self, state: NodeState) -> object:
-        """What else the slices depend on: the offer with the features that were last found."""
-        off = {feature: False for (_, feature), lacking in self._lacking.items() if lacking}
-        features = replace(ALL_FEATURES, **off)
-        return off and [
-            allocatable_devices(state, own, Mode.DRA, features, tainted=True)
-            for own in vendor_profiles().values()
+        """Return the devices under the features that were last found, on which the slices also depend."""
+        if not self._missing:
+            return None
+        features = replace(
+            ALL_FEATURES, counters=not self._is_missing(_COUNTERS), capacity=not self._is_missing(_CAPACITY)
+        )
+        return [
+            allocatable_devices(state, profile, Mode.DRA, features, tainted=True)
+            for profile in vendor_profiles().values()
         ]
 
     async def supported_slices(
-        self, dialect: VendorProfile, gpus: Sequence[Gpu]
+        self, profile: VendorProfile, gpus: Sequence[Gpu]
     ) -> tuple[list[Json], frozenset[PublishedDevice]]:
-        """`gpus` is the offer with every feature."""
-        state, place = self._node.state, CounterPlacement.BESIDE
-        one = [gpu for gpu in gpus if gpu.counted][:1]
-        found = await self._place_of_counters(dialect, one) if one else place
-        features, place = (
-            replace(ALL_FEATURES, counters=self._note(dialect.vendor, "counters", bool(found))),
-            found or place,
-        )
-        # The trial is not taken from `gpus`, which lacks the cards that claims hold in another form.
-        every = (
-            variants.all_variants(state, dialect, features)
-            if state.layouts and state.mode_of(dialect.vendor) is Mode.DRA
-            else ()
-        )
-        one = [replace(gpu, replica=None) for gpu in every if gpu.sharing][:1]
-        kept = not one or await self._keeps(
-            "allowMultipleAllocations", resourceslices.build_slices(state.name, dialect, one)[0]
-        )
-        miscounted = bool(one) and kept and miscounts_capacity(await server_version(self._client))
-        features = replace(features, capacity=self._note(dialect.vendor, "capacity", kept and not miscounted))
-        if features != ALL_FEATURES:
-            gpus = allocatable_devices(state, dialect, Mode.DRA, features, tainted=True) or ()
-        if miscounted:
-            gpus = sorted(gpus, key=_most_capacity_first)
-        name = dialect.device_name
-        marks = {name(gpu): found_taints for gpu in gpus if (found_taints := taints(state, gpu))}
-        if one := [gpu for gpu in gpus if marks and name(gpu) in marks][:1]:
-            trial = resourceslices.build_slices(state.name, dialect, one, marks, place)[-1]
-            if not (self._use_taints and await self._keeps("taints", trial)):
-                gpus = [gpu for gpu in gpus if name(gpu) not in marks]
-        offers = (PublishedDevice(name(g), g.parent or g.address, name(g) in marks) for g in gpus)
-        return resourceslices.build_slices(state.name, dialect, gpus, marks, place), frozenset(offers)
+        """Return the slices to publish and the devices in them. `gpus` assumes that every feature works."""
+        state = self._store.state
+        placement = await self._counter_placement(profile, gpus)
+        self._record(profile.vendor, _COUNTERS, supported=placement is not None)
+        features = replace(ALL_FEATURES, counters=placement is not None)
+        placement = placement or CounterPlacement.BESIDE
 
-    async def _place_of_counters(self, dialect: VendorProfile, one: Sequence[Gpu]) -> CounterPlacement | None:
-        """Kubernetes 1.35 and later refuse the first. With neither, overlapping devices look unrelated."""
-        for place in CounterPlacement:
-            trial = resourceslices.build_slices(self._node.name, dialect, one, None, place)[0]
-            if "sharedCounters" in await self._kept(trial):
-                return place
+        server_keeps_capacity = True
+        scheduler_miscounts = False
+        if shared := _shared_device(state, profile, features):
+            trial = build_slices(state.name, profile, [shared])[0]
+            server_keeps_capacity = await self._keeps_device_field("allowMultipleAllocations", trial)
+            if server_keeps_capacity:
+                scheduler_miscounts = miscounts_capacity(await server_version(self._client))
+        features = replace(features, capacity=server_keeps_capacity and not scheduler_miscounts)
+        self._record(profile.vendor, _CAPACITY, supported=features.capacity)
+
+        if features != ALL_FEATURES:
+            gpus = allocatable_devices(state, profile, Mode.DRA, features, tainted=True) or ()
+        if scheduler_miscounts:
+            gpus = sorted(gpus, key=_most_capacity_first)
+
+        tainted = [gpu for gpu in gpus if taints(state, gpu)]
+        device_taints = {profile.device_name(gpu): taints(state, gpu) for gpu in tainted}
+        if tainted:
+            trial = build_slices(state.name, profile, tainted[:1], device_taints, placement)[-1]
+            if not (state.config.device_taints and await self._keeps_device_field("taints", trial)):
+                gpus = [gpu for gpu in gpus if profile.device_name(gpu) not in device_taints]
+
+        published = set()
+        for gpu in gpus:
+            name = profile.device_name(gpu)
+            published.add(PublishedDevice(name, gpu.parent or gpu.address, name in device_taints))
+        return build_slices(state.name, profile, gpus, device_taints, placement), frozenset(published)
+
+    async def _counter_placement(
+        self, profile: VendorProfile, gpus: Sequence[Gpu]
+    ) -> CounterPlacement | None:
+        """Return None if counters are needed, but the server keeps them in neither placement."""
+        counted = next((gpu for gpu in gpus if gpu.counted), None)
+        if not counted:
+            return CounterPlacement.BESIDE
+        for placement in CounterPlacement:
+            trial = build_slices(self._store.name, profile, [counted], None, placement)[0]
+            if "sharedCounters" in await self._dry_run(trial):
+                return placement
         return None
 
-    def _note(self, vendor: str, feature: str, works: bool) -> bool:
-        self._lacking[vendor, feature] = not works
+    def _record(self, vendor: str, feature: str, *, supported: bool) -> None:
+        if supported:
+            self._missing.discard((vendor, feature))
+        else:
+            self._missing.add((vendor, feature))
         reason, message = _MISSING_FEATURE_WARNINGS[feature]
-        lacks = any(lacking for (_, own), lacking in self._lacking.items() if own == feature)
-        self._notices.set(reason, message if lacks else None)
-        return works
+        self._warnings.set(reason, message if self._is_missing(feature) else None)
 
-    async def _keeps(self, field: str, item: Json) -> bool:
-        return field in (await self._kept(item)).get("devices", [{}])[0]
+    def _is_missing(self, feature: str) -> bool:
+        return any(missing == feature for _, missing in self._missing)
 
-    async def _kept(self, item: Json) -> Json:
-        """Its spec as the server would store it; nothing if it is refused."""
+    async def _keeps_device_field(self, field: str, trial: Json) -> bool:
+        spec = await self._dry_run(trial)
+        return field in spec.get("devices", [{}])[0]
+
+    async def _dry_run(self, trial: Json) -> Json:
+        """Return the slice's spec as the server would store it. It is empty if the server refuses it."""
         try:
-            trial = item | {"metadata": {"generateName": "probe-"}}
-            return dict((await self._client.create(RESOURCE_SLICE.path(), trial, dry_run=True))["spec"])
+            body = trial | {"metadata": {"generateName": "probe-"}}
+            return dict((await self._client.create(RESOURCE_SLICE.path(), body, dry_run=True))["spec"])
         except ApiError as error:
             if error.retryable:
                 raise
             return {}
+
+
+def _shared_device(state: NodeState, profile: VendorProfile, features: SliceFeatures) -> Gpu | None:
+    """Return one shared device to probe with, even if claims have its GPU in another form for now."""
+    if state.layouts and state.mode_of(profile.vendor) is Mode.DRA:
+        for gpu in variants.all_variants(state, profile, features):
+            if gpu.sharing:
+                return replace(gpu, replica=None)
+    return None
 
 
 def _most_capacity_first(gpu: Gpu) -> tuple[bool, int]:

@@ -1,9 +1,8 @@
-"""Keeps the node's ResourceSlices equal to what is on offer."""
+"""Keeps the node's ResourceSlices equal to its allocatable devices."""
 
 import asyncio
 import logging
 from collections.abc import Collection, Sequence
-from http import HTTPStatus
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
@@ -13,9 +12,10 @@ from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.partitions.names import gpu_name_of
 from gpuyard.kube.client import Client
 from gpuyard.kube.control_loop import ControlLoop
-from gpuyard.kube.errors import ApiError
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.kinds import RESOURCE_SLICE
-from gpuyard.kube.watch import Watch
+from gpuyard.kube.objects import ResourceSlice
+from gpuyard.kube.store import Store
 from gpuyard.kubeletplugin.allocatable.devices import STRAGGLER_SECONDS, allocatable_devices, taints
 from gpuyard.kubeletplugin.node_watch import owner_reference
 from gpuyard.kubeletplugin.resourceslice.diff import Writes, difference
@@ -25,120 +25,117 @@ from gpuyard.vendors.profile import VendorProfile
 
 log = logging.getLogger(__name__)
 
-SLICES = RESOURCE_SLICE.path()
-
 
 class SlicePublisher:
-    """The watch only wakes us. Each pass lists afresh, so it never acts on a cache that lags."""
+    """The informer only triggers a reconcile. Each reconcile lists the slices, so it sees no stale cache."""
 
     def __init__(
-        self, node: StateStore, client: Client, dialects: Collection[VendorProfile], composer: FeatureProbe
+        self, store: StateStore, client: Client, profiles: Collection[VendorProfile], probe: FeatureProbe
     ) -> None:
-        self._composer = composer
-        self._node = node
+        self._probe = probe
+        self._store = store
         self._client = client
-        self._dialects = dialects
-        self._query = {"fieldSelector": f"spec.nodeName={node.name}"}
-        self._watch = Watch(client, SLICES, self._query)
+        self._profiles = profiles
+        self._selector = f"spec.nodeName={store.name}"
         self._last_written: dict[str, tuple[Sequence[Json], set[str]]] = {}
-        self.loop = ControlLoop("slices", self._publish, None, longest_wait=client.timeout)
-        self.watch_loop = ControlLoop("slice watch", self._follow, 0, longest_wait=self._watch.longest_wait)
-        node.subscribe(self.loop.trigger, self._view)
+        """By driver, the slices that were last wanted, and the resource versions that writing them gave."""
+        self.loop = ControlLoop("slices", self._reconcile, None, longest_wait=client.timeout)
+        versions = Store(_resource_version, self.loop.trigger)
+        self.watch_loop = Informer(
+            "slice watch", client, RESOURCE_SLICE, versions, fields=self._selector
+        ).loop
+        store.subscribe(self.loop.trigger, self._inputs)
 
-    async def close(self) -> None:
-        await self._watch.close()
+    def _inputs(self, state: NodeState) -> object:
+        devices = [_devices_to_publish(state, profile) for profile in self._profiles]
+        gpu_taints = [taints(state, gpu) for gpus in state.gpus.values() for gpu in gpus]
+        return state.is_leader, state.mode, devices, gpu_taints, state.faults, self._probe.view(state)
 
-    def _view(self, state: NodeState) -> object:
-        offers = [_devices_to_publish(state, dialect) for dialect in self._dialects]
-        marks = [taints(state, gpu) for gpus in state.gpus.values() for gpu in gpus]
-        return state.is_leader, state.mode, offers, marks, state.faults, self._composer.view(state)
-
-    async def _follow(self) -> None:
-        try:
-            if await self._watch.advance():
-                self.loop.trigger()
-        except ApiError as error:
-            self._unless_dra_is_needless(error)
-            self.watch_loop.requeue_after(self._watch.longest_wait)
-
-    def _unless_dra_is_needless(self, error: ApiError) -> None:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise error
-        if self._node.state.mode in (Mode.DRA, None):
-            raise GpuyardError(
-                f"the cluster does not serve /apis/{RESOURCE_SLICE.api_version}; use the mode dp, or turn DRA on"
-            )
-
-    async def _list(self) -> list[Json]:
-        try:
-            return list((await self._client.get(SLICES, self._query))["items"])
-        except ApiError as error:
-            self._unless_dra_is_needless(error)
-            return []
-
-    async def _publish(self) -> None:
-        if not (self._node.state.is_leader and self._node.state.mode):
+    async def _reconcile(self) -> None:
+        if not (self._store.state.is_leader and self._store.state.mode):
             return
-        listing, failures = await self._list(), []
-        self._node.update(drivers_with_slices={item["spec"]["driver"] for item in listing})
-        withdrawn = False
-        for dialect in self._dialects:
-            if (gpus := _devices_to_publish(self._node.state, dialect)) is None:
+        listing = await self._list()
+        self._store.update(drivers_with_slices={item["spec"]["driver"] for item in listing})
+        failures = []
+        withdrawn_for_plugin = False
+        for profile in self._profiles:
+            gpus = _devices_to_publish(self._store.state, profile)
+            if gpus is None:
                 continue
-            mode = self._node.state.mode_of(dialect.vendor)
-            stored = [item for item in listing if item["spec"]["driver"] == dialect.driver]
+            mode = self._store.state.mode_of(profile.vendor)
+            stored = [item for item in listing if item["spec"]["driver"] == profile.driver]
             if mode is Mode.NONE:
-                stored = [i for i in stored if MANAGED_BY.items() <= i["metadata"].get("labels", {}).items()]
-            if gpus:  # Before they exist, or a change of mode meanwhile could miss them.
-                self._node.update(
-                    drivers_with_slices={*(self._node.state.drivers_with_slices or ()), dialect.driver}
-                )
-            withdrawn |= mode is Mode.DP and bool(stored)
+                stored = [item for item in stored if _is_ours(item)]
+            if mode is Mode.DP and stored:
+                withdrawn_for_plugin = True
             try:
-                wanted, offers = await self._composer.supported_slices(dialect, gpus)
-                if (before := self._node.state.published.get(dialect.vendor)) is not None:
-                    self._note(dialect, before | offers)  # A write that fails may still have been made.
-                await self._sync(dialect.driver, wanted, stored)
-                self._note(dialect, offers)
+                await self._publish(profile, gpus, stored)
             except GpuyardError as error:
-                failures.append(f"cannot publish {dialect.driver}: {error}")
+                failures.append(f"cannot publish {profile.driver}: {error}")
         if failures:
             raise GpuyardError("; ".join(failures))
-        if withdrawn:
+        if withdrawn_for_plugin:  # The next listing shows that they are gone, which starts the device plugin.
             await asyncio.sleep(STRAGGLER_SECONDS)
             self.loop.trigger()
 
-    def _note(self, dialect: VendorProfile, offers: frozenset[PublishedDevice]) -> None:
-        self._node.update(published={**self._node.state.published, dialect.vendor: offers})
+    async def _list(self) -> list[ResourceSlice]:
+        listing = await self._client.list_or_none(RESOURCE_SLICE.path(), {"fieldSelector": self._selector})
+        if listing is None and self._store.state.mode is Mode.DRA:
+            api = f"/apis/{RESOURCE_SLICE.api_version}"
+            raise GpuyardError(f"the cluster does not serve {api}; use the mode dp, or turn DRA on")
+        return listing or []
 
-    async def _sync(self, driver: str, wanted: Sequence[Json], stored: Sequence[Json]) -> None:
+    async def _publish(
+        self, profile: VendorProfile, gpus: Sequence[Gpu], stored: Sequence[ResourceSlice]
+    ) -> None:
+        if gpus:  # This is noted before the slices exist, or a change of mode meanwhile could miss them.
+            known_drivers = self._store.state.drivers_with_slices or ()
+            self._store.update(drivers_with_slices={*known_drivers, profile.driver})
+        wanted, devices = await self._probe.supported_slices(profile, gpus)
+        before = self._store.state.published.get(profile.vendor)
+        if before is not None:
+            self._set_published(profile, before | devices)  # A write that fails may still have been made.
+        await self._write(profile.driver, wanted, stored)
+        self._set_published(profile, devices)
+
+    def _set_published(self, profile: VendorProfile, devices: frozenset[PublishedDevice]) -> None:
+        self._store.update(published={**self._store.state.published, profile.vendor: devices})
+
+    async def _write(self, driver: str, wanted: Sequence[Json], stored: Sequence[ResourceSlice]) -> None:
         writes = difference(wanted, stored)
-        # The server may drop or change fields. Writing the same again would only loop.
-        if writes == Writes() or self._last_written.get(driver) == (wanted, _versions(stored)):
+        stored_versions = set(map(_resource_version, stored))
+        # The server may drop or change fields. Writing the same slices again would then loop for ever.
+        if writes == Writes() or self._last_written.get(driver) == (wanted, stored_versions):
             return
-        owner = (
-            {"ownerReferences": [await owner_reference(self._client, self._node.name)]} if writes.put else {}
-        )
-        for item in writes.delete:
-            await self._client.delete(f"{SLICES}/{item['metadata']['name']}", item["metadata"])
-        written = [await self._put(item | {"metadata": item["metadata"] | owner}) for item in writes.put]
-        self._last_written[driver] = wanted, _versions(written)
-        devices = [device["name"] for item in wanted for device in item["spec"].get("devices", ())]
+        owners = [await owner_reference(self._client, self._store.name)] if writes.put else []
+        for old in writes.delete:
+            await self._client.delete(RESOURCE_SLICE.path(name=old["metadata"]["name"]), old["metadata"])
+        written_versions = set()
+        for item in writes.put:
+            written = await self._put(item | {"metadata": item["metadata"] | {"ownerReferences": owners}})
+            written_versions.add(_resource_version(written))
+        self._last_written[driver] = wanted, written_versions
+        names = [device["name"] for item in wanted for device in item["spec"].get("devices", ())]
         log.info(
-            "published", extra={"driver": driver, "devices": list(dict.fromkeys(map(gpu_name_of, devices)))}
+            "published", extra={"driver": driver, "devices": list(dict.fromkeys(map(gpu_name_of, names)))}
         )
 
-    async def _put(self, item: Json) -> Json:
+    async def _put(self, item: Json) -> ResourceSlice:
         if "resourceVersion" in item["metadata"]:
-            return await self._client.replace(f"{SLICES}/{item['metadata']['name']}", item)
-        return await self._client.create(SLICES, item)
+            return await self._client.replace(RESOURCE_SLICE.path(name=item["metadata"]["name"]), item)
+        return await self._client.create(RESOURCE_SLICE.path(), item)
 
 
-def _devices_to_publish(state: NodeState, dialect: VendorProfile) -> Sequence[Gpu] | None:
-    """With a rival on the node, even the slices that we made are now the rival's."""
-    gpus = allocatable_devices(state, dialect, Mode.DRA, ALL_FEATURES, tainted=True)
-    return gpus if dialect.driver in (state.served_drivers if gpus else state.uncontested_drivers) else None
+def _devices_to_publish(state: NodeState, profile: VendorProfile) -> Sequence[Gpu] | None:
+    """Return None to leave the slices alone. If another plugin serves the driver name, they are its own."""
+    gpus = allocatable_devices(state, profile, Mode.DRA, ALL_FEATURES, tainted=True)
+    writable_drivers = state.served_drivers if gpus else state.uncontested_drivers
+    return gpus if profile.driver in writable_drivers else None
 
 
-def _versions(items: Sequence[Json]) -> set[str]:
-    return {item["metadata"]["resourceVersion"] for item in items}
+def _is_ours(item: ResourceSlice) -> bool:
+    return MANAGED_BY.items() <= item["metadata"].get("labels", {}).items()
+
+
+def _resource_version(item: ResourceSlice) -> str:
+    return item["metadata"]["resourceVersion"]

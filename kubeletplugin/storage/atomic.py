@@ -1,5 +1,6 @@
-"""Atomic writes and file locks: the agent may be killed between any two lines."""
+"""Atomic file writes and file locks, which are needed because the agent may be killed at any point."""
 
+import asyncio
 import ctypes
 import fcntl
 import os
@@ -19,7 +20,7 @@ _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
 
 
 def replace_file(path: str, data: bytes, mode: int | None = None) -> None:
-    """Atomic, but not durable. Call with a lock held: the temporary name is fixed."""
+    """Replace the file atomically, with no sync. Hold a lock, since the temporary file's name is fixed."""
     temporary = path + TEMPORARY_SUFFIX
     with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
         _write(descriptor, data)
@@ -29,7 +30,7 @@ def replace_file(path: str, data: bytes, mode: int | None = None) -> None:
 
 
 def publish_file(path: Path, data: bytes, mode: int = 0o644) -> None:
-    """Atomic, and by default for any user to read, whatever our umask."""
+    """Replace a file that other programs read. It and its folders get their modes whatever our umask is."""
     for folder in reversed(path.parents):
         if not folder.exists():
             folder.mkdir()
@@ -43,15 +44,15 @@ def publish_file(path: Path, data: bytes, mode: int = 0o644) -> None:
 
 
 def remove_file(path: str) -> None:
-    """And what a `replace_file` that was killed has left."""
+    """Remove the file, and any temporary file that an interrupted `replace_file` has left."""
     for suffix in ("", TEMPORARY_SUFFIX):
         Path(path + suffix).unlink(missing_ok=True)
 
 
 def replace_durably(path: str, data: bytes) -> None:
-    """Atomic, and on disk when it returns. Call with a lock held, and read with it too.
+    """Replace the file atomically, and sync it to disk. Writers and readers must hold the same lock.
 
-    The file trades places with a spare one. That mostly allocates neither an inode nor a block, so it
+    The file is exchanged with a spare one. That usually allocates neither an inode nor a block, so it
     takes about half the time of writing a new file.
     """
     spare = path + SPARE_SUFFIX
@@ -59,16 +60,14 @@ def replace_durably(path: str, data: bytes) -> None:
         _write(descriptor, data)
         os.ftruncate(descriptor, len(data))
         os.fsync(descriptor)
-    if not _renameat2 or _renameat2(
-        _AT_FDCWD, os.fsencode(spare), _AT_FDCWD, os.fsencode(path), _RENAME_EXCHANGE
-    ):
+    if not _exchange(spare, path):
         os.replace(spare, path)  # There is no file yet, or this file system cannot exchange.
     with _opened(os.path.dirname(path), os.O_RDONLY) as folder:
         os.fsync(folder)
 
 
 def try_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock until it is closed or this process dies."""
+    """Return a descriptor that holds the lock until it is closed, or None if another process has the lock."""
     descriptor = _open(str(path), os.O_RDONLY | os.O_CREAT)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -78,8 +77,18 @@ def try_lock(path: Path) -> int | None:
     return descriptor
 
 
+async def wait_for_lock(path: Path) -> int:
+    """Poll for the lock, because a blocking flock could not be cancelled."""
+    while True:
+        descriptor = try_lock(path)
+        if descriptor is not None:
+            return descriptor
+        await asyncio.sleep(0.02)
+
+
 @contextmanager
 def locked(path: Path, seconds: float) -> Iterator[None]:
+    """Hold the lock meanwhile. This blocks for up to `seconds` to get it."""
     deadline = time.monotonic() + seconds
     while (descriptor := try_lock(path)) is None:
         if time.monotonic() > deadline:
@@ -91,6 +100,12 @@ def locked(path: Path, seconds: float) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def _exchange(one: str, other: str) -> bool:
+    if not _renameat2:
+        return False
+    return not _renameat2(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE)
 
 
 def _write(descriptor: int, data: bytes) -> None:

@@ -1,6 +1,6 @@
-"""Empty files whose names say what was done to a device. A second agent can see them too.
+"""Empty files whose names record what was done to a device, so that a second agent can see it too.
 
-They need not outlive a reboot, as nothing that they tell of does.
+They are not synced to disk, since nothing that they record outlives a reboot.
 """
 
 from pathlib import Path

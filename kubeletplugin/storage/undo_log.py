@@ -1,6 +1,7 @@
-"""What has been done to devices for claims. Each is noted before it is done, and forgotten once it is undone.
+"""Records the changes that were made to devices for claims, so that they can be undone.
 
-So whatever a crash leaves behind is known, with or without the checkpoint.
+Each change is recorded before it is made, and removed once it is undone. Whatever a crash leaves behind is
+therefore known, with or without the checkpoint.
 """
 
 from contextlib import suppress
@@ -13,32 +14,35 @@ from gpuyard.kubeletplugin.storage.marker_files import MarkerFiles
 
 class MutationKind(StrEnum):
     MADE = "made"
+    """A partition was created."""
     TUNED = "tuned"
+    """The time slice or the compute mode was set."""
     REBOUND = "rebound"
+    """The GPU was bound to VFIO."""
 
 
 class DeviceMutation(NamedTuple):
     device: str
     kind: MutationKind
     detail: str = ""
-    """The setting that was tuned, or the kernel driver that it had."""
+    """The setting that was changed, or the kernel driver that the GPU had before."""
 
 
 class UndoLog:
     def __init__(self, state_dir: Path, driver: str) -> None:
-        self._marks = MarkerFiles(state_dir / "alterations-v1")
+        self._markers = MarkerFiles(state_dir / "alterations-v1")
         self._driver = driver
 
-    def record(self, alteration: DeviceMutation) -> None:
-        self._marks.mark(self._driver, "_".join(alteration))
+    def record(self, mutation: DeviceMutation) -> None:
+        self._markers.mark(self._driver, "_".join(mutation))
 
-    def remove(self, alteration: DeviceMutation) -> None:
-        self._marks.unmark(self._driver, "_".join(alteration))
+    def remove(self, mutation: DeviceMutation) -> None:
+        self._markers.unmark(self._driver, "_".join(mutation))
 
     def all(self) -> list[DeviceMutation]:
-        found = []
-        for name in self._marks.names(self._driver):
-            with suppress(ValueError):  # A later release may know more deeds.
-                device, deed, detail = name.split("_", 2)
-                found.append(DeviceMutation(device, MutationKind(deed), detail))
-        return found
+        mutations = []
+        for name in self._markers.names(self._driver):
+            with suppress(ValueError):  # A later release may have recorded a kind that this one lacks.
+                device, kind, detail = name.split("_", 2)
+                mutations.append(DeviceMutation(device, MutationKind(kind), detail))
+        return mutations

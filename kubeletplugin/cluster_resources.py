@@ -1,0 +1,44 @@
+"""Keeps the cluster's GPUCordons, GPUPartitionLayouts and GPUClasses in the node's state.
+
+Each of these collections is small, so every agent watches all of it.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import TypeVar
+
+from gpuyard.domain.cordon import Cordon
+from gpuyard.domain.gpuclass_membership import GpuClass
+from gpuyard.domain.partitions.layouts import Layout
+from gpuyard.kube.client import Client
+from gpuyard.kube.control_loop import ControlLoop
+from gpuyard.kube.informer import Informer
+from gpuyard.kube.kinds import GPU_CLASS, GPU_CORDON, GPU_PARTITION_LAYOUT, Kind
+from gpuyard.kube.objects import GenericObject
+from gpuyard.kube.store import Store
+from gpuyard.kubeletplugin.state import StateStore
+
+ViewT = TypeVar("ViewT")
+
+
+def watch_loops(store: StateStore, client: Client) -> list[ControlLoop]:
+    def watch(
+        name: str,
+        kind: Kind[GenericObject],
+        make_view: Callable[[GenericObject], ViewT],
+        update: Callable[[Sequence[ViewT]], None],
+    ) -> ControlLoop:
+        views = Store(make_view)
+        views.on_change(lambda: update(tuple(sorted(views.values(), key=attrgetter("name")))))
+        return Informer(name, client, kind, views, recheck_seconds=client.timeout).loop
+
+    return [
+        watch("cordons", GPU_CORDON, Cordon.of, lambda found: store.update(cordons=found)),
+        watch(
+            "layout watch",
+            GPU_PARTITION_LAYOUT,
+            Layout.from_object,
+            lambda found: store.update(layouts=found),
+        ),
+        watch("GPU classes", GPU_CLASS, GpuClass.of, lambda found: store.update(classes=found)),
+    ]
