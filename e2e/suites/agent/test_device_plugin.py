@@ -210,7 +210,7 @@ def test_the_kubelet_is_told_of_each_allowed_device(bare_node):
         kubelet.wait_for({NVIDIA_GPU: [second], I915: ["card1-0"]})
         assert [device.health for device in kubelet.lists[NVIDIA_GPU]] == ["Unhealthy", "Healthy"]
         for refused in (*uuids(bare_node)[::2], "../other"):
-            with pytest.raises(grpc.RpcError, match="is not on offer on this node"):
+            with pytest.raises(grpc.RpcError, match="is not allocatable on this node"):
                 allocate(bare_node, NVIDIA_GPU, refused)
         assert (
             'gpuyard_agent_gpus{state="Excluded",vendor="intel"} 1.0' in bare_node.agent.get("/metrics").text
@@ -242,7 +242,7 @@ def test_the_plugin_never_shares_a_gpu_with_a_claim_from_before_the_mode_changed
         with pytest.raises(grpc.RpcError):
             allocate(bare_node, NVIDIA_GPU, uuids(bare_node)[0])
         allocate(bare_node, NVIDIA_GPU, uuids(bare_node)[1])
-        assert "has just gone to a pod through the device plugin" in bare_node.prepare(late[1]).error
+        assert "was just allocated by the device plugin" in bare_node.prepare(late[1]).error
         kubelet.wait_for({NVIDIA_GPU: uuids(bare_node)[1:]})
 
 
@@ -254,7 +254,7 @@ def test_nothing_is_offered_while_a_vendors_plugin_offers_it_in_either_way(bare_
         their_plugin.bind(str(bare_node.sandbox.kubelet_root / "device-plugins/nvidia-gpu.shared.sock"))
         their_plugin.listen()
         bare_node.start_agent()
-        bare_node.wait_for_response(f"a device plugin still offers {NVIDIA_GPU}")
+        bare_node.wait_for_response(f"a device plugin still advertises {NVIDIA_GPU}")
         assert bare_node.devices() == {}
         with VendorDriver(bare_node, minor=0) as vendor:
             bare_node.wait_for_response("another plugin serves")
