@@ -8,7 +8,7 @@ from contextlib import aclosing
 from http import HTTPStatus
 from typing import Any, Generic
 
-from gpuyard.kube.client import Client
+from gpuyard.kube.client import Client, Query
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import Kind
@@ -102,7 +102,7 @@ class Informer(Generic[ObjectT]):
     async def _list(self) -> None:
         for store in self._stores:
             store.begin_listing()
-        query = {**self._selectors, "limit": _PAGE_SIZE}
+        query: Query = {**self._selectors, "limit": _PAGE_SIZE}
         async for page in self._client.list_pages(self._path, query, self._page_seconds, self._parse_json):
             for store in self._stores:
                 store.add_page(page["items"])
@@ -117,7 +117,7 @@ class Informer(Generic[ObjectT]):
         """Apply events until the server ends the watch."""
         await asyncio.sleep(self._watch_opened + _MIN_SECONDS_BETWEEN_WATCHES - time.monotonic())
         self._watch_opened = time.monotonic()
-        query = {
+        query: Query = {
             **self._selectors,
             "watch": 1,
             "resourceVersion": version,
