@@ -9,7 +9,7 @@ INSTALL := GPUYARD_REQUIRE_HOOKS=$(filter Linux,$(shell uname)) $(BIN)/pip insta
 # An installed copy has byte code. Without it, the agent under test would take twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test test-unit test-unit-untraced coverage programs check lint format soak roles bench week dist generate stubs lock clean
+.PHONY: demo down test test-unit test-unit-untraced coverage programs images check lint format soak roles bench week dist generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -19,13 +19,14 @@ down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 
 SUITES := $(addprefix test-,agent week partitions maintenance chart inventory controller soak health kubectl)
 .PHONY: $(SUITES)
+IMAGE_SUITES := $(addprefix test-,agent week partitions maintenance chart)
 
 # Four suites keep two cores busy, and each further cluster costs CPU just by being up. The longest suites
 # start first. The demo's test checks that nothing on the machine changes, so it runs alone.
 test: $(READY) ## Lint, types and every test
 	@echo "Running the suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs=4 --output-sync --keep-going BEFORE_SUITES=programs \
-		programs lint test-unit $(SUITES)
+	@$(MAKE) --no-print-directory --jobs=4 --output-sync --keep-going PREFETCH=1 \
+		images lint test-unit $(SUITES)
 	$(BIN)/pytest e2e/suites/demo
 
 test-unit: $(READY)
@@ -35,20 +36,30 @@ test-unit: $(READY)
 # Tracing every daemon makes the suites slower, so `make test` measures only the unit tests' own process.
 COVERED ?= test-unit-untraced $(SUITES)
 COVERAGE_FOLDER := $(CURDIR)/build/coverage-all
-coverage: programs ## The coverage of all tests, with the daemons' processes; COVERED picks the targets
+coverage: $(READY) ## The coverage of all tests, with the daemons' processes; COVERED picks the targets
 	@rm -rf $(COVERAGE_FOLDER) && mkdir -p $(COVERAGE_FOLDER)
 	@COVERAGE_FOLDER=$(COVERAGE_FOLDER) PYTHONPATH=$(CURDIR)/e2e/sandbox/coverage_startup:$(CURDIR) \
-		$(MAKE) --no-print-directory --jobs=3 --output-sync --keep-going $(COVERED)
+		$(MAKE) --no-print-directory --jobs=3 --output-sync --keep-going PREFETCH=1 $(COVERED)
 	$(BIN)/coverage combine --quiet --data-file=$(COVERAGE_FOLDER)/coverage $(COVERAGE_FOLDER)
 	$(BIN)/coverage report --data-file=$(COVERAGE_FOLDER)/coverage --skip-covered --fail-under=0
 
 test-unit-untraced: $(READY)
 	$(BIN)/pytest tests
 
-$(SUITES): test-%: $(READY) $(BEFORE_SUITES)
+$(SUITES): test-%: $(READY)
 	$(BIN)/pytest e2e/suites/$*
 
-programs: $(READY)
+# Suites that run side by side must not each start the same download. Those that need no image start while
+# the images are still being built.
+ifdef PREFETCH
+$(SUITES): programs
+$(IMAGE_SUITES): images
+endif
+
+programs: $(READY) ## Download Kubernetes and the sandbox's other programs into build/programs
+	@$(BIN)/python -m e2e install
+
+images: programs ## Build our image and the workloads' images
 	@$(BIN)/python -m e2e install --image
 
 check: lint test-unit ## Lint, types and the tests that need no cluster

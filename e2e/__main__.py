@@ -1,4 +1,4 @@
-"""`python -m e2e`: the commands behind `make demo`, `make down` and `make programs`."""
+"""`python -m e2e`: the commands behind `make demo`, `make down`, `make programs` and `make images`."""
 
 from contextlib import suppress
 
