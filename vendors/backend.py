@@ -93,9 +93,6 @@ class HardwareBackend(ABC):
     def device_edits(self, gpu: Gpu, *, admin: bool) -> ContainerEdits:
         """Return what a container needs for this GPU, or raise what is missing. Never wait for a driver."""
 
-    async def scan_with(self, options: ScanOptions) -> Sequence[Gpu]:
-        return await self.scan(options)
-
     def shared_edits(self) -> ContainerEdits:
         """Return what a container needs whichever GPUs it has. Never wait for a driver.
 

@@ -50,7 +50,8 @@ def test_sysfs_follows_an_intel_gpus_faults(simulate):
 
 
 def test_nvidia_smi_prints_a_name_with_shell_or_xml_syntax_as_text(simulate):
-    host, name = simulate("l4:2"), "L4 '$(echo no)' <&>"
+    host = simulate("l4:2")
+    name = "L4 '$(echo no)' <&>"
     with host.change() as machine:
         machine.cards[1].nvml["name"] = name
     listing, report = (

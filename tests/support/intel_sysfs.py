@@ -11,8 +11,10 @@ XE_IDLE = "tile0/gt{}/gtidle/idle_residency_ms"
 def write(folder, files):
     """Each file is replaced whole, because a reader of sysfs never sees half of a value."""
     for name, value in files.items():
-        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (fresh := path.with_name(f".{path.name}.new")).write_text(f"{value}\n")
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fresh = path.with_name(f".{path.name}.new")
+        fresh.write_text(f"{value}\n")
         fresh.replace(path)
 
 
@@ -27,7 +29,8 @@ def preloaded(host, library, **variables):
 @contextmanager
 def counting(counter, idle_share):
     """Advance an idle counter as a card does that is idle for that share of the time."""
-    stop, began = Event(), time.monotonic()
+    stop = Event()
+    began = time.monotonic()
 
     def advance():
         write(counter.parent, {counter.name: 1 + round((time.monotonic() - began) * 1000 * idle_share)})
@@ -37,7 +40,8 @@ def counting(counter, idle_share):
             advance()
 
     advance()
-    (thread := Thread(target=run)).start()
+    thread = Thread(target=run)
+    thread.start()
     try:
         yield
     finally:

@@ -52,7 +52,8 @@ def test_an_older_library_gives_what_it_has(simulate, scanner):
 
 
 def test_a_gpu_is_lost_for_as_long_as_a_sensor_says_so(simulate, scanner):
-    nvidia = scanner("nvidia", host := simulate("l4:2"))
+    host = simulate("l4:2")
+    nvidia = scanner("nvidia", host)
     with host.change() as machine:
         machine.cards[0].nvml["nvmlDeviceGetPowerUsage"] = 15
     assert nvidia.problems() == nvidia.problems() == ["Lost", None]

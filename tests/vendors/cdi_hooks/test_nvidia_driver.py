@@ -38,15 +38,18 @@ PROFILE = "etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 
 class Container:
     def __init__(self, bundle):
-        self.bundle, self.root = bundle, bundle / "rootfs"
+        self.bundle = bundle
+        self.root = bundle / "rootfs"
         self.root.mkdir(parents=True)
-        self.env, self.minors = [], [0]
+        self.env = []
+        self.minors = [0]
         self.state = json.dumps(
             {"annotations": {"bundle": "/", "x": '"bundle": "/",\\'}, "bundle": str(bundle)}
         )
 
     def path(self, name):
-        (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def add_driver(self, folder, version, stems=CUDA_SET):
@@ -258,7 +261,8 @@ def test_no_link_of_the_image_is_followed_onto_the_host(container, outside, way,
     container.env = ["LD_LIBRARY_PATH=/opt:/" + way.format(outside)]
     container.path(name).symlink_to(way.format(outside) + target)
     before = snapshot(outside)
-    (proc := container.path("proc")).mkdir()
+    proc = container.path("proc")
+    proc.mkdir()
     with_proc = "unshare", "--mount", "sh", "-c", 'mount --rbind /proc "$0" && exec "$@"', proc
     assert container.create(before=with_proc) == (0, "")
     assert snapshot(outside) == before
@@ -309,7 +313,8 @@ def cache_of(count, name):
     ids=["size", "entries", "growth"],
 )
 def test_a_cache_beyond_the_limits_is_refused_by_name(container, content, size, error):
-    (path := container.path("etc/ld.so.cache")).write_bytes(content)
+    path = container.path("etc/ld.so.cache")
+    path.write_bytes(content)
     os.truncate(path, size or len(content))
     code, said = container.create()
     assert code == 1
@@ -319,8 +324,10 @@ def test_a_cache_beyond_the_limits_is_refused_by_name(container, content, size, 
 def test_a_damaged_cache_or_library_never_stops_a_container(container, library):
     shutil.copy(library, container.path("opt/glibc-hwcaps/x86-64-v2/libm.so"))
     container.ldconfig("-c", "compat", "/opt")
-    cache, libcuda = container.root / "etc/ld.so.cache", container.root / COMPAT / "libcuda.so.580.1"
-    originals, dice = {cache: cache.read_bytes(), libcuda: library.read_bytes()}, random.Random(0)
+    cache = container.root / "etc/ld.so.cache"
+    libcuda = container.root / COMPAT / "libcuda.so.580.1"
+    originals = {cache: cache.read_bytes(), libcuda: library.read_bytes()}
+    dice = random.Random(0)
     for _ in range(60):
         shutil.rmtree(container.root / "usr", ignore_errors=True)
         container.add_driver(COMPAT, "580.1")

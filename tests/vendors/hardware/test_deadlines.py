@@ -48,7 +48,8 @@ def test_two_hung_gpus_of_eight_do_not_silence_the_others(simulate, scanner):
 
 
 def test_a_hang_that_the_second_try_does_not_repeat_blames_no_gpu(simulate, scanner):
-    host, others = simulate("l4"), set(children(os.getpid()))
+    host = simulate("l4")
+    others = set(children(os.getpid()))
     nvidia = scanner("nvidia", host, driver_timeout=1)
     nvidia.scan()
     (worker,) = set(children(os.getpid())) - others
@@ -58,7 +59,8 @@ def test_a_hang_that_the_second_try_does_not_repeat_blames_no_gpu(simulate, scan
 
 
 def test_a_pause_of_the_agent_with_its_nvml_process_is_not_a_hang(simulate, scanner):
-    host, others = simulate("l4"), set(children(os.getpid()))
+    host = simulate("l4")
+    others = set(children(os.getpid()))
     nvidia = scanner("nvidia", host, driver_timeout=1)
     nvidia.scan()
     (worker,) = set(children(os.getpid())) - others
@@ -78,7 +80,8 @@ def test_a_pause_of_the_agent_with_its_nvml_process_is_not_a_hang(simulate, scan
 
 
 def test_a_pause_does_not_end_a_program_such_as_a_reset(tmp_path):
-    os.mkfifo(fifo := tmp_path / "go")
+    fifo = tmp_path / "go"
+    os.mkfifo(fifo)
 
     async def paused_run():
         process = await child_process.start("cat", ["/bin/cat", fifo], {})
@@ -132,7 +135,9 @@ def test_processes_that_two_gpus_keep_from_dying_leave_the_others_readable(simul
 @pytest.fixture
 def blocked_reads(monkeypatch):
     """Maps an Intel GPU's address to the number of its next sensor reads that block until the test ends."""
-    counts, ended, read = {}, threading.Event(), Sensors.read
+    counts = {}
+    ended = threading.Event()
+    read = Sensors.read
 
     def blocking_read(sensors):
         if counts.get(address := sensors._folder.name):

@@ -36,7 +36,8 @@ def test_each_sign_of_a_platform_is_enough(root, files, name):
 
 
 def test_a_tegra_board_with_a_gpu_on_the_bus_is_supported(simulate):
-    write(root := simulate("l4").root, {"sys/devices/soc0/family": "Tegra"})
+    root = simulate("l4").root
+    write(root, {"sys/devices/soc0/family": "Tegra"})
     assert platforms.unsupported(Host(root)) is None
 
 
@@ -63,5 +64,6 @@ def test_the_agent_logs_the_platform_before_it_needs_a_cluster(root):
 
 
 def test_a_capture_from_windows_says_so(tmp_path, discover):
-    (path := tmp_path / "windows.xml").write_text(capture(card(element("driver_model/current_dm", "WDDM"))))
+    path = tmp_path / "windows.xml"
+    path.write_text(capture(card(element("driver_model/current_dm", "WDDM"))))
     assert "from Windows or WSL, which is not supported" in discover("--nvidia-smi-xml", path, output="table")

@@ -25,11 +25,9 @@ STORED = Path(__file__).parents[2] / "stored/v1/selftest/bundle.json"
 
 
 def test_a_bundle_replays_a_faulty_host_without_naming_its_workloads(simulate, gpuyard, discover, tmp_path):
-    host, bundle, copy = (
-        simulate("gb200:2,a100,geforce,b60,flex170"),
-        tmp_path / "bundle.json",
-        tmp_path / "copy",
-    )
+    host = simulate("gb200:2,a100,geforce,b60,flex170")
+    bundle = tmp_path / "bundle.json"
+    copy = tmp_path / "copy"
     partitions.write_mig(host.root, SLOTS[2], [(9, 0, [1, 2]), (20, 4, [1]), (19, 5, [])])
     with host.change() as machine:
         machine.cards[0].open_in = ["tenant-trainer"]
@@ -70,7 +68,8 @@ def test_a_host_on_which_nvml_fails_replays_too(simulate, gpuyard, scanner, tmp_
         if trouble == "mismatch":
             machine.nvml["nvmlInitWithFlags"] = 18
         if trouble == "lost and unbound":
-            machine.cards[0].faults, machine.cards[1].driver = ["lost"], "nouveau"
+            machine.cards[0].faults = ["lost"]
+            machine.cards[1].driver = "nouveau"
     report = selftest(gpuyard, host.root, "--save", tmp_path / "bundle.json")
     assert report["passed"] == (trouble == "container")
     copy = replay_bundle.create(tmp_path / "copy", tmp_path / "bundle.json")
@@ -84,8 +83,10 @@ def test_a_host_on_which_nvml_fails_replays_too(simulate, gpuyard, scanner, tmp_
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_bundle_of_version_1_opens_whole(tmp_path, encoding):
-    (path := tmp_path / "bundle.json").write_text(STORED.read_text(), encoding, newline="\r\n")
-    stored, read = json.loads(STORED.read_text()), read_bundle(path).model_dump(mode="json")
+    path = tmp_path / "bundle.json"
+    path.write_text(STORED.read_text(), encoding, newline="\r\n")
+    stored = json.loads(STORED.read_text())
+    read = read_bundle(path).model_dump(mode="json")
 
     def is_within(part, whole):
         if isinstance(part, dict):
@@ -115,7 +116,8 @@ def edited(tmp_path, changes):
         for part in parents:
             parent = parent[part]
         parent[last] = value
-    (file := tmp_path / "bundle.json").write_text(json.dumps(document))
+    file = tmp_path / "bundle.json"
+    file.write_text(json.dumps(document))
     return file
 
 
@@ -157,7 +159,8 @@ def test_a_bad_bundle_is_refused_before_anything_is_written(tmp_path, path, valu
     ids=["large", "not JSON"],
 )
 def test_a_file_that_is_no_bundle_is_refused(tmp_path, content, message):
-    (path := tmp_path / "bundle.json").write_bytes(content)
+    path = tmp_path / "bundle.json"
+    path.write_bytes(content)
     with pytest.raises(GpuyardError, match=message):
         read_bundle(path)
 

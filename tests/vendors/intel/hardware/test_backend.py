@@ -50,7 +50,8 @@ def test_a_pcie_serial_number_is_read_unless_it_is_a_placeholder(simulate, scann
     ],
 )
 def test_a_device_uid_is_the_serial_even_if_its_file_comes_late(simulate, scanner, text, serial):
-    intel = scanner("intel", host := simulate("b60:2"))
+    host = simulate("b60:2")
+    intel = scanner("intel", host)
     with host.change() as machine:
         machine.cards[1].device_serial = 0x0011223344AABBCC
     before = intel.scan()
@@ -136,7 +137,8 @@ def test_an_npu_is_not_taken_for_a_gpu(simulate, scanner):
     host = simulate("b60:2")
     with host.change() as machine:
         for card, device_id in zip(machine.cards, (0x7D1D, 0x674C), strict=True):
-            card.class_code, card.device_id = 0x1200, device_id
+            card.class_code = 0x1200
+            card.device_id = device_id
     assert [gpu.address for gpu in scanner("intel", host).scan()] == [SLOTS[1]]
 
 

@@ -76,6 +76,7 @@ def test_every_intel_device_has_a_memory_capacity_even_when_shared():
     [({}, False), ({"matchLabels": {}}, False), ({"matchLabels": {"gpuyard.dev/vendor": "intel"}}, True)],
 )
 def test_a_gpu_class_selects_an_integrated_gpu_only_by_a_label(selector, selected):
-    gpu_class, labels = GpuClass("pool", {"selector": selector}), {"gpuyard.dev/vendor": "intel"}
+    gpu_class = GpuClass("pool", {"selector": selector})
+    labels = {"gpuyard.dev/vendor": "intel"}
     assert gpu_class.selects(labels)
     assert gpu_class.selects(labels | {"gpuyard.dev/integrated": "true"}) is selected

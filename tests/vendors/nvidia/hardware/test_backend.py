@@ -9,7 +9,9 @@ from e2e.sandbox.names import SLOTS
 from e2e.sandbox.processes import children
 from gpuyard.domain.attributes import link_group
 
-NOT_SUPPORTED, DRIVER_NOT_LOADED, UNKNOWN = 3, 9, 999
+NOT_SUPPORTED = 3
+DRIVER_NOT_LOADED = 9
+UNKNOWN = 999
 
 
 def test_only_a_lost_gpu_is_unusable_until_it_is_healed(simulate, scanner):
@@ -22,13 +24,16 @@ def test_only_a_lost_gpu_is_unusable_until_it_is_healed(simulate, scanner):
 
 
 def test_a_call_that_blocks_in_c_costs_one_gpu_without_piling_up_processes(simulate, scanner):
-    host, before, workers = simulate("l4:3"), set(children(os.getpid())), set()
+    host = simulate("l4:3")
+    before = set(children(os.getpid()))
+    workers = set()
     nvidia = scanner("nvidia", host, driver_timeout=1)
     assert nvidia.problems() == [None] * 3
     host.fault(SLOTS[1], "hang")
     while len(workers) < 4:  # Each recheck of the hung GPU is a new process.
         assert nvidia.problems() == [None, "Hung", None]
-        workers |= (alive := set(children(os.getpid())) - before)
+        alive = set(children(os.getpid())) - before
+        workers |= alive
         assert len(alive) <= 2
     host.fault(SLOTS[1], "lost")
     with host.change() as machine:
@@ -39,7 +44,8 @@ def test_a_call_that_blocks_in_c_costs_one_gpu_without_piling_up_processes(simul
 
 
 def test_a_worker_that_is_killed_from_outside_costs_no_gpu(simulate, scanner):
-    nvidia, before = scanner("nvidia", simulate("l4:2")), set(children(os.getpid()))
+    nvidia = scanner("nvidia", simulate("l4:2"))
+    before = set(children(os.getpid()))
     nvidia.scan()
     (worker,) = set(children(os.getpid())) - before
     os.kill(worker, signal.SIGKILL)
@@ -134,7 +140,8 @@ def test_gpus_are_seen_with_the_reason_until_the_driver_works(simulate, scanner,
 def test_a_gpu_on_another_driver_or_none_is_seen_with_the_reason(simulate, scanner):
     host = simulate("l4:3")
     with host.change() as machine:
-        machine.cards[0].driver, machine.cards[1].driver = "vfio-pci", None
+        machine.cards[0].driver = "vfio-pci"
+        machine.cards[1].driver = None
     assert [gpu.problem and gpu.problem.message for gpu in scanner("nvidia", host).scan()] == [
         "the vfio-pci driver is bound; it needs nvidia",
         "no kernel driver is bound; it needs nvidia",

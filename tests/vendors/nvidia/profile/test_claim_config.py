@@ -7,7 +7,8 @@ from gpuyard.domain.device_config import DeviceConfig, DeviceKind, MpsConfig
 from gpuyard.vendors.nvidia.profile.claim_config import read_config
 from tests.support.claim_configs import mps, nvidia_config, time_slicing
 
-LIMIT, LIMITS = "defaultPinnedDeviceMemoryLimit", "defaultPerDevicePinnedMemoryLimit"
+LIMIT = "defaultPinnedDeviceMemoryLimit"
+LIMITS = "defaultPerDevicePinnedMemoryLimit"
 
 
 def test_a_config_with_no_sharing_has_the_defaults():

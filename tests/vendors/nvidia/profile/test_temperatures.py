@@ -72,7 +72,8 @@ def test_the_lower_of_the_two_limits_counts_until_the_gpu_is_five_degrees_below_
         found = []
         for celsius in readings:
             values = {"core_temperature": celsius, "core_temperature_limit": 89}
-            gpu, moment = Gpu("nvidia", PciDevice("slot", 1)), rules.CheckTime(1, "boot")
+            gpu = Gpu("nvidia", PciDevice("slot", 1))
+            moment = rules.CheckTime(1, "boot")
             record = rules.after_check(record, gpu, values, {}, settings, moment)
             found.append(bool(record.faults))
         return found

@@ -31,10 +31,8 @@ RESTART_THE_PROGRAM = {
 NOTHING = {37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161}
 RESET = {46, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158}
 
-SMALL, LARGE = (
-    PartitionProfile("1g.10gb", 19, 9984, 1, 7, {}, range(7), 1),
-    PartitionProfile("3g.40gb", 9, 40192, 3, 2, {}, (0, 4), 4),
-)
+SMALL = PartitionProfile("1g.10gb", 19, 9984, 1, 7, {}, range(7), 1)
+LARGE = PartitionProfile("3g.40gb", 9, 40192, 3, 2, {}, (0, 4), 4)
 PARTS = [
     Partition(SMALL, 0, "MIG-a", (1, 0)),
     Partition(SMALL, 1, "MIG-b", (2, 0)),
@@ -107,7 +105,8 @@ def test_the_instances_that_an_xid_does_not_affect_stay_advertised(mode, device,
         "external_allocations": (),
         "drivers_with_slices": (),
     }
-    faults, nvidia = {SLOTS[0]: heard(109, device).faults}, vendor_profiles()["nvidia"]
+    faults = {SLOTS[0]: heard(109, device).faults}
+    nvidia = vendor_profiles()["nvidia"]
     state = NodeState(AgentConfig(vendors=["nvidia"]), mode, {"nvidia": [CARD]}, faults, **known)
     assert list(map(nvidia.device_name, allocatable_devices(state, nvidia, mode))) == left
 

@@ -89,7 +89,8 @@ def test_the_simulated_nvidia_smi_shows_the_instances_that_nvml_has_now(simulate
     host = simulate("a100")
     partitions.write_mig(host.root, SLOTS[0], [(9, 0, [1, 2]), (19, 4, [1])])
     report = subprocess.check_output([host.root / "usr/bin/nvidia-smi", "-q", "-x"])
-    (captured,), (scanned,) = parse_capture(report).gpus(), scanner("nvidia", host).scan()
+    (captured,) = parse_capture(report).gpus()
+    (scanned,) = scanner("nvidia", host).scan()
     wanted = [("1c.3g.20gb", (1, 0)), ("2c.3g.20gb", (1, 1)), ("1g.5gb", (2, 0))]
     assert [(p.name, p.ids) for p in captured.partitions] == wanted
     assert [(p.name, p.ids) for p in scanned.partitions] == wanted

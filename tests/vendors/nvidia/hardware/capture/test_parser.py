@@ -92,7 +92,8 @@ def test_a_capture_as_people_save_it_reads_like_a_clean_one(saved):
 
 @given(st.dictionaries(st.sampled_from(LEAVES), st.sampled_from([None, "", "N/A", "[N/A]", "Unknown Error"])))
 def test_any_element_may_be_missing_empty_or_not_available(values):
-    (whole,), (gpu,) = gpus(SAMPLE), gpus(edited(values))
+    (whole,) = gpus(SAMPLE)
+    (gpu,) = gpus(edited(values))
     assert gpu.address == whole.address
     assert gpu.problem is None
     fields = {"serial": "serial", "uuid": "uuid", "product_name": "product_name", "total": "memory_mib"}
@@ -102,7 +103,8 @@ def test_any_element_may_be_missing_empty_or_not_available(values):
 
 @pytest.mark.parametrize("absent", [None, "[REDACTED]"])
 def test_a_capture_with_nothing_but_an_address_replays_as_a_usable_host(tmp_path, scanner, absent):
-    (path := tmp_path / "capture.xml").write_text(edited(dict.fromkeys(LEAVES, absent)))
+    path = tmp_path / "capture.xml"
+    path.write_text(edited(dict.fromkeys(LEAVES, absent)))
     driver = scanner("nvidia", replay_capture.create(tmp_path / "host", path))
     (gpu,) = driver.scan()
     assert gpu.address == "0001:3b:00.0"
@@ -114,7 +116,8 @@ def test_a_capture_with_nothing_but_an_address_replays_as_a_usable_host(tmp_path
 
 
 def test_a_replayed_host_reads_through_nvml_as_its_capture_does(tmp_path, scanner):
-    (path := tmp_path / "capture.xml").write_text(SAMPLE)
+    path = tmp_path / "capture.xml"
+    path.write_text(SAMPLE)
     (gpu,) = scanner("nvidia", replay_capture.create(tmp_path / "host", path)).scan()
     assert [replace(gpu, pci=replace(gpu.pci, binding=None), host_driver=None)] == gpus(SAMPLE)
 

@@ -24,7 +24,8 @@ def edits_of(scanner, tmp_path):
 
 
 def put(host, name, text=""):
-    (path := host.root / name).parent.mkdir(parents=True, exist_ok=True)
+    path = host.root / name
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return str(path)
 
@@ -47,7 +48,8 @@ def test_the_hook_links_each_name_of_a_library_to_its_one_mount(simulate, edits_
 
 def test_a_hook_that_was_deleted_is_installed_again(simulate, scanner, tmp_path):
     backend = scanner("nvidia", simulate("l4"), hook_dir=tmp_path / "hooks").backend
-    (program := Path(backend.shared_edits().hooks[0].host_path)).unlink()
+    program = Path(backend.shared_edits().hooks[0].host_path)
+    program.unlink()
     backend.shared_edits()
     assert program.stat().st_mode & 0o777 == 0o755
 
@@ -90,7 +92,8 @@ def test_forward_compatibility_is_off_for_the_gpus_that_do_not_allow_it(simulate
 def test_a_library_comes_with_its_loaders_file_whether_or_not_the_host_has_one(
     simulate, edits_of, library, on_host, in_container
 ):
-    host, target = simulate("l4"), f"/{in_container or on_host}"
+    host = simulate("l4")
+    target = f"/{in_container or on_host}"
     assert target not in sources(edits_of(host))
     put(host, f"{LIB}/{library}")
     edits = edits_of(host)

@@ -15,12 +15,14 @@ CUDA = "libcuda.so.570.86.15"
 
 
 def put(host, name, text=""):
-    (path := host.root / name).parent.mkdir(parents=True, exist_ok=True)
+    path = host.root / name
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
 
 
 def move(host, name, to):
-    (target := host.root / to).parent.mkdir(parents=True, exist_ok=True)
+    target = host.root / to
+    target.parent.mkdir(parents=True, exist_ok=True)
     (host.root / name).rename(target)
 
 
@@ -123,7 +125,8 @@ def test_an_absolute_link_stays_inside_the_drivers_root(simulate):
 
 
 def test_libraries_are_chosen_by_the_loaded_drivers_version(simulate):
-    host, inside = simulate("l4", driver_root="/run/nvidia/driver"), f"run/nvidia/driver/{LIB}"
+    host = simulate("l4", driver_root="/run/nvidia/driver")
+    inside = f"run/nvidia/driver/{LIB}"
     folder = host.root / inside
     for name in ("libnvidia-nvvm.so.550.1", "libc.so.6", "../nvvm"):
         (folder / name).touch()

@@ -27,7 +27,7 @@ from gpuyard.simulator.partitions import write_mig
 from gpuyard.vendors.hardware.host import Host
 from gpuyard.vendors.nvidia.hardware.mps.orders import MpsOrders
 from gpuyard.vendors.nvidia.hardware.mps.supervisor import supervise
-from tests.controller.clusterpolicy.components.test_agent import node, snapshot, spec
+from tests.controller.clusterpolicy.builders import node, snapshot, spec
 
 PROGRAM = Path(sys.executable).with_name("gpuyard")
 CONTROL = "usr/bin/nvidia-cuda-mps-control"
@@ -40,8 +40,11 @@ class Claim:
     """One claim on a simulated host, with the agent's side in this process and the pod's in another."""
 
     def __init__(self, stack, host, agent):
-        self.host, self._stack, self._agent = host, stack, agent
-        self.backend, self.scan = agent.backend, agent.scan
+        self.host = host
+        self._stack = stack
+        self._agent = agent
+        self.backend = agent.backend
+        self.scan = agent.scan
         self.folder = host.root / MPS_FOLDER.lstrip("/") / "claim"
         self.folder.mkdir(parents=True)
         # A socket's path may have 107 bytes at most, so the pod knows the folder by a short name.
@@ -165,7 +168,8 @@ def test_a_setting_that_an_older_driver_refuses_fails_the_prepare(claim_on, prog
 def test_the_real_daemon_finds_its_server(claim_on):
     claim = claim_on("real 550")
     # The real server is not run: as root, its libcuda would make device nodes on this machine.
-    (server := claim.host.root / SERVER).parent.mkdir(exist_ok=True)
+    server = claim.host.root / SERVER
+    server.parent.mkdir(exist_ok=True)
     server.write_text('#!/bin/sh\nls "$LD_LIBRARY_PATH" >"$CUDA_MPS_LOG_DIRECTORY/libraries"\n')
     server.chmod(0o755)
     claim.start_pod()
@@ -188,7 +192,8 @@ def test_an_earlier_releases_order_is_left_in_place(claim_on):
     stored = json.dumps({"version": 1, "devices": devices, "multiUser": True, "commands": []})
     (claim.folder / "0/pipe").mkdir(parents=True)
     (claim.folder / "0/order.json").write_text(stored)
-    (log := claim.folder / "0/control.log").write_bytes(b"\n" * 2**21)
+    log = claim.folder / "0/control.log"
+    log.write_bytes(b"\n" * 2**21)
     claim.start_pod()
     claim.prepare(MpsConfig(multi_user=True))
     assert (claim.folder / "0/order.json").read_text() == stored
@@ -222,11 +227,14 @@ def test_the_pod_ends_if_it_lacks_a_device_node_of_its_order(claim_on, scanner, 
 
 def test_the_agent_opens_only_regular_files_in_the_pods_folders(claim_on, scanner, tmp_path):
     claim = claim_on("stand-in 570")
-    (token := tmp_path / "token").write_text("the agent's token")
-    (group := claim.folder / "0").mkdir()
+    token = tmp_path / "token"
+    token.write_text("the agent's token")
+    group = claim.folder / "0"
+    group.mkdir()
     for name in (".order.json", "order.json"):
         (group / name).symlink_to(token)
-    orders, gpus = MpsOrders(Host(claim.host.root, driver_timeout=0.01)), claim.scan()
+    orders = MpsOrders(Host(claim.host.root, driver_timeout=0.01))
+    gpus = claim.scan()
     for _ in range(2):
         with pytest.raises(GpuyardError, match="has not started: its pod"):
             asyncio.run(orders.start("claim", 0, gpus, MpsConfig()))
@@ -240,7 +248,8 @@ def test_the_agent_opens_only_regular_files_in_the_pods_folders(claim_on, scanne
 @pytest.mark.parametrize("program", REAL)
 def test_the_pods_capabilities_let_the_real_daemon_serve_another_user(claim_on, program):
     claim = claim_on(program)
-    (server := claim.host.root / SERVER).parent.mkdir(exist_ok=True)
+    server = claim.host.root / SERVER
+    server.parent.mkdir(exist_ok=True)
     server.write_text('#!/bin/sh\nid -u >"$CUDA_MPS_LOG_DIRECTORY/../shm/user"\n')
     server.chmod(0o755)
     (container,) = plan(allowed=True).objects[1]["spec"]["template"]["spec"]["containers"]

@@ -42,7 +42,8 @@ class BlockedScan:
     """A scan that has read the first GPU, and is stuck in a sensor of the second."""
 
     def __init__(self, host, nvidia):
-        self.host, self.nvidia = host, nvidia
+        self.host = host
+        self.nvidia = nvidia
         self.gpus = nvidia.scan()
         set_answer(host, 1, SENSOR, "hang")
         self.task = nvidia.run(self._start())
@@ -117,14 +118,16 @@ def test_a_prepare_finds_a_gpu_that_was_rebound_without_waiting_for_the_scan(hos
     nvidia.run(hardware._scan())
     scan = BlockedScan(host, nvidia)
     with host.change() as machine:
-        machine.cards[0].minor, machine.cards[0].bindings = 5, 1
+        machine.cards[0].minor = 5
+        machine.cards[0].bindings = 1
     (gpu,) = nvidia.run(hardware.find_devices([GPU[0]]))
     assert gpu.nodes == ("/dev/nvidia5",)
     assert scan.finish()[0].nodes == gpu.nodes
 
 
 def test_a_change_during_a_scan_survives_the_death_of_their_process(host, nvidia):
-    create, others = "nvmlGpuInstanceCreateComputeInstance", set(children(os.getpid()))
+    create = "nvmlGpuInstanceCreateComputeInstance"
+    others = set(children(os.getpid()))
     set_answer(host, 0, create, "hang")
     scan = BlockedScan(host, nvidia)
 

@@ -105,7 +105,8 @@ def test_a_gpu_returns_from_vfio_in_legacy_persistence_mode(host, scanner):
 
 def test_passthrough_leaves_each_gpu_with_the_persistence_that_it_had(host, scanner):
     with host.change() as machine:
-        machine.cards[0].open_in, machine.cards[1].open_in = [], ["python3", persistence.DAEMON]
+        machine.cards[0].open_in = []
+        machine.cards[1].open_in = ["python3", persistence.DAEMON]
     nvidia = scanner("nvidia", host, driver_timeout=2)
     gpu, busy = nvidia.run(nvidia.backend.bind_to_vfio(nvidia.scan()[0]))
     nvidia.run(nvidia.backend.rebind_to_host(gpu, "nvidia"))

@@ -26,7 +26,8 @@ def test_a_setting_that_the_gpu_lacks_is_an_error(host, tune, settings):
 
 
 def test_a_gpu_that_lacks_a_setting_has_its_default_unless_it_says_otherwise(host, tune):
-    (unsupported := host.root / ".simulator/unsupported-settings").touch()
+    unsupported = host.root / ".simulator/unsupported-settings"
+    unsupported.touch()
     tune(exclusive=False, time_slice=0)
     unsupported.unlink()
     tune(exclusive=True)
