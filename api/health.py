@@ -1,4 +1,4 @@
-"""What can be wrong with a GPU that may still answer."""
+"""The names that users see for GPU health: taints, the kinds of fault, and the classes of Xid error."""
 
 from enum import StrEnum
 
@@ -7,7 +7,7 @@ from gpuyard.api.names import DOMAIN
 UNHEALTHY_TAINT = f"{DOMAIN}/unhealthy"
 CORDONED_TAINT = f"{DOMAIN}/cordoned"
 CLEAR_FAULTS_ANNOTATION = f"{DOMAIN}/clear-faults"
-"""On a PhysicalGPU: the IDs of the faults to clear, with commas between."""
+"""A user puts this on a PhysicalGPU, with the comma-separated IDs of the faults to clear."""
 
 MAX_FAULTS = 32
 
@@ -26,8 +26,8 @@ class FaultKind(StrEnum):
 
 class XidClass(StrEnum):
     HARDWARE = "hardware"
-    """The GPU leaves service."""
+    """The Xid is a fault, which takes the GPU out of service."""
     APPLICATION = "application"
-    """It is recorded against the GPU's pods."""
+    """The Xid is recorded in the history of the GPU's pods."""
     IGNORED = "ignored"
-    """It is only counted."""
+    """The Xid is only logged and counted."""

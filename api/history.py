@@ -1,12 +1,12 @@
-"""Where `kubectl gpu` asks the controller, and where that keeps the history."""
+"""The names, ports and paths of the controller's history, which `kubectl gpu` and the backup pod use too."""
 
 CONTROLLER_NAME = "gpuyard-controller"
-"""The name of its Deployment, its account and its Lease."""
+"""The name of the controller's Deployment, ServiceAccount and Lease."""
 
 FILE_NAME = "history.db"
 BACKUP_PORT = 8083
 BACKUP_PATH = "/v1/backup"
-"""Where the controller reaches a backup pod."""
+"""The controller reaches a backup pod at this port and path."""
 
 PORT = 8082
 FIND_PATH = "/v1/find"
@@ -17,6 +17,8 @@ USAGE_PATH = "/v1/usage"
 IDLE_PATH = "/v1/idle"
 READINGS_PATH = "/v1/readings"
 GROUPS = ("namespace", "workload", "pod", "model", "node", "cluster")
+"""What GPU-hours can be grouped by."""
 SUBJECTS = ("gpu", "chassis", "pod")
+"""What a timeline can be about."""
 INCOMPLETE_PREFIX = "Incomplete:"
 """This begins each line that says what an answer may lack."""

@@ -1,4 +1,4 @@
-"""What a GPU measures, in base units. What it cannot report is absent."""
+"""A GPU's measurements, in base units and for any vendor. One that the GPU cannot report is absent."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -11,26 +11,26 @@ from gpuyard.domain.health import HealthFault
 
 
 class Measure(StrEnum):
-    # From 0 to 1.
+    # These are ratios, from 0 to 1.
     BUSY = auto()
     MEMORY_BUSY = auto()
     ENCODER_BUSY = auto()
     DECODER_BUSY = auto()
-    # Bytes.
+    # These are in bytes.
     MEMORY_USED = auto()
     MEMORY_FREE = auto()
     MEMORY_RESERVED = auto()
     LINK_SENT = auto()
     LINK_RECEIVED = auto()
-    # Bytes a second.
+    # These are in bytes a second.
     PCIE_SENDING = auto()
     PCIE_RECEIVING = auto()
-    LINK_THROUGHPUT = auto()  # Both directions together.
-    # Degrees Celsius, watts, joules, hertz and seconds.
+    LINK_THROUGHPUT = auto()  # This is for both directions together.
+    # These are in degrees Celsius, watts, joules, hertz and seconds.
     CORE_TEMPERATURE = auto()
     MEMORY_TEMPERATURE = auto()
-    CORE_TEMPERATURE_LIMIT = auto()  # From there on, the card slows down to protect itself.
-    MEMORY_TEMPERATURE_LIMIT = auto()  # The highest that the card allows.
+    CORE_TEMPERATURE_LIMIT = auto()  # From this temperature on, the GPU slows down to protect itself.
+    MEMORY_TEMPERATURE_LIMIT = auto()  # This is the highest that the GPU allows.
     POWER = auto()
     POWER_LIMIT = auto()
     ENERGY = auto()
@@ -40,7 +40,7 @@ class Measure(StrEnum):
     MEMORY_CLOCK = auto()
     POWER_THROTTLED_FOR = auto()
     HEAT_THROTTLED_FOR = auto()
-    # Counts since the last reset.
+    # These are counts since the GPU's last reset.
     ECC_CORRECTED = auto()
     ECC_UNCORRECTED = auto()
     PCIE_REPLAYS = auto()
@@ -48,14 +48,14 @@ class Measure(StrEnum):
     LINK_DATA_ERRORS = auto()
     LINK_REPLAYS = auto()
     LINK_RECOVERIES = auto()
-    # Counts over the card's life.
+    # These are counts over the GPU's life.
     ECC_CORRECTED_EVER = auto()
     ECC_UNCORRECTED_EVER = auto()
     ROWS_REMAPPED_CORRECTED = auto()
     ROWS_REMAPPED_UNCORRECTED = auto()
     PAGES_RETIRED_CORRECTED = auto()
     PAGES_RETIRED_UNCORRECTED = auto()
-    # 0 or 1.
+    # These are 0 or 1.
     POWER_THROTTLED = auto()
     HEAT_THROTTLED = auto()
     OTHERWISE_THROTTLED = auto()
@@ -72,16 +72,16 @@ class Measure(StrEnum):
 @dataclass(frozen=True)
 class Sample:
     time: float
-    """On the monotonic clock, from before the card was asked."""
+    """When the GPU was asked, on the monotonic clock."""
     values: Mapping[str, float]
-    """By Measure."""
+    """The measurements, by `Measure`."""
     details: Mapping[str, str] = field(default_factory=dict)
-    """Facts that only this vendor's dialect reads."""
+    """Facts that only this vendor's profile reads."""
 
 
 @dataclass(frozen=True, order=True)
 class GpuContainer:
-    """A container that has a GPU. What is not known is empty."""
+    """A container that has a GPU. A field that is unknown is empty."""
 
     namespace: str
     pod: str
@@ -95,15 +95,16 @@ class GpuContainer:
 
 @dataclass(frozen=True)
 class GpuReport:
-    """All that the metrics say of one GPU."""
+    """What a vendor's profile is given to make one GPU's metrics from."""
 
     node: str
     gpu: Gpu
     sample: Sample
     faults: Sequence[HealthFault]
     last_xid: int | None
-    """That of its newest fault, or else an application's of the last few minutes."""
+    """The Xid of the GPU's newest fault, or else one that an application caused in the last few minutes."""
     containers: Sequence[GpuContainer]
+    """This is empty for a scrape that may not see the names of pods."""
 
 
 class Family(NamedTuple):

@@ -1,1 +1,1 @@
-"""Serial records, their export, and the history of each card."""
+"""The history of each GPU, the export of GPU serials, and the replacement for gpuid."""

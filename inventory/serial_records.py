@@ -1,4 +1,4 @@
-"""What is exported: one record for each serial of a node."""
+"""The records that exporters send: one for each GPU serial of a node, in gpuid's format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ def rfc3339(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class SerialBatch:
-    """One reading of one node."""
+    """The serials of one node at one time. The outbox stores these fields under their names."""
 
     cluster: str
     node: str
@@ -21,12 +21,15 @@ class SerialBatch:
     source: str
     """The pod that was read, as `namespace/name`."""
     serials: Sequence[Sequence[str]]
-    """Each GPU's chassis serial and its own."""
+    """For each GPU, the serial of its chassis and then the GPU's serial."""
     time: float
 
     def records(self) -> list[dict[str, str]]:
+        """Two GPUs on one board share a serial and give one record. A GPU without a serial gives none."""
         pairs = {
             ("unknown" if chassis in ("", "N/A") else chassis, gpu) for chassis, gpu in self.serials if gpu
         }
-        where, time = (self.cluster, self.node, self.machine, self.source), rfc3339(self.time)
-        return [dict(zip(FIELDS, (*where, *pair, time), strict=True)) for pair in sorted(pairs)]
+        origin = (self.cluster, self.node, self.machine, self.source)
+        return [
+            dict(zip(FIELDS, (*origin, *pair, rfc3339(self.time)), strict=True)) for pair in sorted(pairs)
+        ]

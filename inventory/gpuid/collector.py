@@ -1,4 +1,4 @@
-"""Decides which pods are read, and when."""
+"""Watches the selected pods, and decides when each one's GPUs are read."""
 
 import asyncio
 import logging
@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.json_types import Json
 from gpuyard.inventory.export_metrics import ExportMetrics
 from gpuyard.inventory.gpuid.rate_limit import RateLimiter
 from gpuyard.inventory.gpuid.serial_reader import SerialReader
@@ -15,23 +14,41 @@ from gpuyard.inventory.gpuid.settings import GpuidSettings
 from gpuyard.inventory.sinks.sink import Sink
 from gpuyard.kube.client import Client
 from gpuyard.kube.control_loop import ControlLoop, backoff_delays
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.kinds import POD
-from gpuyard.kube.watch import Watch
+from gpuyard.kube.objects import Pod
+from gpuyard.kube.store import Store
 
 log = logging.getLogger(__name__)
 
-_REST_SECONDS = 30 * 60
+_MIN_SECONDS_BETWEEN_READS = 30 * 60
 _MAX_JITTER_SECONDS = 0.2
-_LAST_RETRY_SECONDS = 60
-# A rollout changes hundreds of pods, and one listing serves for many changes.
-_GATHER_SECONDS = 0.2
+_MAX_RETRY_SECONDS = 60
+# A rollout changes hundreds of pods, and one reconcile serves for many changes.
+_DEBOUNCE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class _PodView:
+    uid: str
+    name: str
+    node: str
+    resource_version: str
+    is_ready: bool
 
 
 @dataclass
-class _Seen:
-    version: str
+class _ReadState:
+    """How far the collector has got with one pod."""
+
+    resource_version: str = ""
     task: asyncio.Task[None] | None = None
-    finished: float = float("-inf")
+    finished_at: float = float("-inf")
+
+    @property
+    def may_start(self) -> bool:
+        is_running = self.task is not None and not self.task.done()
+        return not is_running and time.monotonic() - self.finished_at > _MIN_SECONDS_BETWEEN_READS
 
 
 class SerialCollector:
@@ -40,62 +57,66 @@ class SerialCollector:
     def __init__(self, settings: GpuidSettings, client: Client, sink: Sink) -> None:
         self.metrics = ExportMetrics()
         self._settings = settings
-        self._client = client
-        self._throttle = RateLimiter(settings.qps, settings.burst)
-        self._reader = SerialReader(settings, client, self._throttle, sink)
-        self._path, self._query = POD.path(settings.namespace), {"labelSelector": settings.selector}
+        self._reader = SerialReader(settings, client, RateLimiter(settings.qps, settings.burst), sink)
         self._workers = asyncio.Semaphore(settings.workers)
-        self._seen: dict[str, _Seen] = {}
+        self._read_states: dict[str, _ReadState] = {}
+        """By pod UID."""
+        self._pods = Store[Pod, _PodView](_pod_view)
+        self._informer = Informer(
+            "pod watch", client, POD, self._pods, namespace=settings.namespace, labels=settings.selector
+        )
 
     async def run(self) -> None:
-        watch = Watch(self._client, self._path, self._query)
+        async with asyncio.TaskGroup() as group:
+            loop = ControlLoop("pods", lambda: self._reconcile(group), self._settings.resync or None)
+            self._pods.on_change(lambda: loop.trigger_after(_DEBOUNCE_SECONDS))
+            group.create_task(loop.run())
+            group.create_task(self._informer.loop.run())
 
-        async def follow() -> None:
-            if await watch.advance():
-                listing.trigger_after(_GATHER_SECONDS)
+    async def _reconcile(self, group: asyncio.TaskGroup) -> None:
+        pods = {pod.uid: pod for pod in self._pods.values()}
+        for uid, state in list(self._read_states.items()):
+            if uid in self._reader.unsent:
+                continue  # The serials have been read, and are still exported after their pod has gone.
+            if state.task and not (uid in pods and pods[uid].is_ready):
+                state.task.cancel()
+            if uid not in pods:
+                del self._read_states[uid]
+        for pod in pods.values():
+            state = self._read_states.setdefault(pod.uid, _ReadState())
+            has_changed = pod.resource_version != state.resource_version
+            state.resource_version = pod.resource_version
+            if (has_changed or self._settings.resync) and pod.is_ready and state.may_start:
+                state.task = group.create_task(self._read_with_retries(pod, state))
+        names = {pod.name for pod in pods.values()}
+        self.metrics.retain(lambda _node, name: name in names)
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                listing = ControlLoop("pods", lambda: self._review(group), self._settings.resync or None)
-                group.create_task(listing.run())
-                group.create_task(ControlLoop("pod watch", follow, 0).run())
-        finally:
-            await watch.close()
-
-    async def _review(self, group: asyncio.TaskGroup) -> None:
-        await self._throttle.wait()
-        listed = await self._client.list_or_none(self._path, self._query) or ()
-        pods = {pod["metadata"]["uid"]: pod for pod in listed}
-        for uid, seen in self._seen.items():
-            if seen.task and not (uid in pods and _qualifies(pods[uid])) and uid not in self._reader.unsent:
-                seen.task.cancel()
-        self._seen = {uid: s for uid, s in self._seen.items() if uid in pods or uid in self._reader.unsent}
-        for uid, pod in pods.items():
-            seen, version = self._seen.setdefault(uid, _Seen("")), pod["metadata"]["resourceVersion"]
-            prompted, seen.version = version != seen.version or self._settings.resync, version
-            idle = (not seen.task or seen.task.done()) and time.monotonic() - seen.finished > _REST_SECONDS
-            if prompted and idle and _qualifies(pod):
-                name, node = pod["metadata"]["name"], pod["spec"]["nodeName"]
-                seen.task = group.create_task(self._until_done(seen, uid, name, node))
-        names = {pod["metadata"]["name"] for pod in pods.values()}
-        self.metrics.retain(lambda _, pod: pod in names)
-
-    async def _until_done(self, seen: _Seen, uid: str, name: str, node: str) -> None:
-        for pause in backoff_delays(_LAST_RETRY_SECONDS):
+    async def _read_with_retries(self, pod: _PodView, state: _ReadState) -> None:
+        for delay in backoff_delays(_MAX_RETRY_SECONDS):
             await asyncio.sleep(random.uniform(0, _MAX_JITTER_SECONDS))
             try:
                 async with self._workers:
-                    if await self._reader.read(uid, name, node):
-                        self.metrics.count(node, name, success=True)
-                seen.finished = time.monotonic()
+                    if await self._reader.read(pod.uid, pod.name, pod.node):
+                        self.metrics.count(pod.node, pod.name, success=True)
+                state.finished_at = time.monotonic()
                 return
             except GpuyardError as error:
-                self.metrics.count(node, name, success=False)
-                log.error("failed to process pod", extra={"node": node, "pod": name, "err": str(error)})
-            await asyncio.sleep(pause)
+                self.metrics.count(pod.node, pod.name, success=False)
+                log.error(
+                    "failed to process pod", extra={"node": pod.node, "pod": pod.name, "err": str(error)}
+                )
+            await asyncio.sleep(delay)
 
 
-def _qualifies(pod: Json) -> bool:
+def _pod_view(pod: Pod) -> _PodView:
+    metadata = pod["metadata"]
     status = pod.get("status", {})
     ready = {container["name"] for container in status.get("containerStatuses", ()) if container.get("ready")}
-    return status.get("phase") == "Running" and all(c["name"] in ready for c in pod["spec"]["containers"])
+    all_ready = all(container["name"] in ready for container in pod["spec"]["containers"])
+    return _PodView(
+        uid=metadata["uid"],
+        name=metadata["name"],
+        node=pod["spec"].get("nodeName", ""),
+        resource_version=metadata["resourceVersion"],
+        is_ready=status.get("phase") == "Running" and all_ready,
+    )

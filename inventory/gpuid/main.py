@@ -1,4 +1,4 @@
-"""Puts the collector together and runs it until it is told to stop."""
+"""Runs the serial collector, with its probes and its leader election, until it is told to stop."""
 
 import asyncio
 import logging
@@ -22,29 +22,30 @@ from gpuyard.runtime.threads import call_in_daemon_thread
 
 log = logging.getLogger(__name__)
 
-_API_SECONDS = 30
+_API_TIMEOUT_SECONDS = 30
 
 
 class LeaseLost(GpuyardError):
-    pass
+    """Another replica has become the leader. Like gpuid, this one then exits."""
 
 
 async def run(settings: GpuidSettings) -> None:
-    """Any other GpuyardError is a failure to start."""
+    """Run until SIGTERM or SIGINT. Any GpuyardError other than LeaseLost is a failure to start."""
     serving = asyncio.create_task(_serve(settings))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signal_number, serving.cancel)
     with suppress(asyncio.CancelledError):
         await serving
 
 
 async def _serve(settings: GpuidSettings) -> None:
     async with AsyncExitStack() as stack:
-        client = await Client.connect(None if credentials.in_pod() else settings.kubeconfig, _API_SECONDS)
-        stack.push_async_callback(client.aclose)
-        collector = SerialCollector(
-            settings, client, await call_in_daemon_thread(open_sink, settings.destination)
+        client = await Client.connect(
+            None if credentials.in_pod() else settings.kubeconfig, _API_TIMEOUT_SECONDS
         )
+        stack.push_async_callback(client.aclose)
+        sink = await call_in_daemon_thread(open_sink, settings.destination)
+        collector = SerialCollector(settings, client, sink)
         registry = registry_of(collector.metrics.collect)
         pages = {
             "/healthz": lambda: endpoints.probe_response([]),
@@ -53,8 +54,10 @@ async def _serve(settings: GpuidSettings) -> None:
         }
         await stack.enter_async_context(endpoints.serve(pages, None, settings.port, setting="SERVER_PORT"))
         await _check_selector(client, settings)
-        if not (election := settings.election):
-            return await collector.run()
+        election = settings.election
+        if not election:
+            await collector.run()
+            return
         identity = f"{election.pod_name}_{uuid.uuid4()}"
         lease = LeaderElector(client, election.namespace, election.name, identity, election.timing)
         stack.push_async_callback(lease.release)
@@ -63,7 +66,7 @@ async def _serve(settings: GpuidSettings) -> None:
 
 
 async def _check_selector(client: Client, settings: GpuidSettings) -> None:
-    """The API server is the judge of it. Any other failure may pass, and is retried later."""
+    """Have the API server validate the selector. Any other failure may pass, and is retried later."""
     try:
         await client.get(POD.path(settings.namespace), {"labelSelector": settings.selector, "limit": 1})
     except ApiError as error:

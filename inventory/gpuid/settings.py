@@ -1,4 +1,4 @@
-"""gpuid's environment variables."""
+"""Reads and checks gpuid's environment variables."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -12,9 +12,10 @@ from gpuyard.api.export_settings import BUCKET_NAME, TABLE_NAME, SslMode
 from gpuyard.domain import export_destinations
 from gpuyard.kube.leader_election import LeaseTiming
 
-_DURATION = r"[-+]?(0|(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|μs|ms|s|m|h))+)"
+_GO_DURATION = r"[-+]?(0|(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|μs|ms|s|m|h))+)"
 _BOOLEANS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
-_LEVELS = {"debug": "debug", "warn": "warning", "warning": "warning", "error": "error"}
+_LOG_LEVELS = {"debug": "debug", "warn": "warning", "warning": "warning", "error": "error"}
+_MAX_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,13 @@ class GpuidSettings:
 
 
 def log_level(environment: Mapping[str, str]) -> str:
-    return _LEVELS.get(environment.get("LOG_LEVEL", "").strip().lower(), "info")
+    return _LOG_LEVELS.get(environment.get("LOG_LEVEL", "").strip().lower(), "info")
 
 
 def read(environment: Mapping[str, str]) -> GpuidSettings:
     env = _Variables(environment)
-    exporter, qps = (
-        env.choice("EXPORTER_TYPE", "stdout", ("stdout", "http", "postgres", "s3")),
-        env.rate("QPS", 50),
-    )
+    exporter = env.choice("EXPORTER_TYPE", "stdout", ("stdout", "http", "postgres", "s3"))
+    qps = env.rate("QPS", 50)
     settings = GpuidSettings(
         exporter=exporter,
         destination=_destination(env, exporter),
@@ -69,7 +68,7 @@ def read(environment: Mapping[str, str]) -> GpuidSettings:
         kubeconfig=env.optional("KUBECONFIG"),
         election=_election(env) if env.flag("LEADER_ELECTION") else None,
     )
-    if settings.timeout > 600:
+    if settings.timeout > _MAX_TIMEOUT_SECONDS:
         raise GpuyardError("TIMEOUT may be 10m at most")
     if settings.burst < qps:
         raise GpuyardError(f"BURST ({settings.burst}) must be at least QPS ({qps:g})")
@@ -83,7 +82,9 @@ def _election(env: "_Variables") -> LeaderElectionSettings:
         env.seconds("LEASE_RETRY_PERIOD", 2),
     )
     if not timing.duration > timing.renew_deadline > timing.retry_period:
-        raise GpuyardError("LEASE_DURATION must exceed LEASE_RENEW_DEADLINE, and that LEASE_RETRY_PERIOD")
+        raise GpuyardError(
+            "LEASE_DURATION must exceed LEASE_RENEW_DEADLINE, which must exceed LEASE_RETRY_PERIOD"
+        )
     namespace = env.text("LEASE_NAMESPACE", env.optional("POD_NAMESPACE") or "gpuid")
     return LeaderElectionSettings(
         namespace, env.text("LEASE_NAME", "gpuid-leader"), env.text("POD_NAME"), timing
@@ -94,7 +95,7 @@ def _destination(env: "_Variables", exporter: str) -> export_destinations.Destin
     match exporter:
         case "http":
             return export_destinations.Http(
-                env.shaped("HTTP_ENDPOINT", None, "(?i)https?://.+", "an http:// or https:// URL"),
+                env.matching("HTTP_ENDPOINT", None, "(?i)https?://.+", "an http:// or https:// URL"),
                 env.seconds("HTTP_TIMEOUT", export_destinations.Http.timeout),
                 env.optional("HTTP_AUTH_TOKEN"),
             )
@@ -107,13 +108,13 @@ def _destination(env: "_Variables", exporter: str) -> export_destinations.Destin
                 database=env.text("POSTGRES_DB"),
                 port=env.number("POSTGRES_PORT", defaults.port, 1, 65535),
                 ssl_mode=env.choice("POSTGRES_SSLMODE", defaults.ssl_mode, get_args(SslMode)),
-                table=env.shaped("POSTGRES_TABLE", defaults.table, TABLE_NAME, "a table's name"),
+                table=env.matching("POSTGRES_TABLE", defaults.table, TABLE_NAME, "a table's name"),
                 auto_migrate=env.flag("POSTGRES_AUTO_MIGRATE"),
                 authority=env.certificates("POSTGRES_CA_CERT"),
             )
         case "s3":
             return export_destinations.S3(
-                env.shaped("S3_BUCKET", None, BUCKET_NAME, "a bucket's name"),
+                env.matching("S3_BUCKET", None, BUCKET_NAME, "a bucket's name"),
                 env.optional("S3_PREFIX") or "",
                 env.text("S3_REGION", export_destinations.S3.region),
                 env.text("S3_PARTITION_PATTERN", export_destinations.S3.partition_pattern),
@@ -123,7 +124,7 @@ def _destination(env: "_Variables", exporter: str) -> export_destinations.Destin
 
 @dataclass(frozen=True)
 class _Variables:
-    """An empty one is unset. Text that may hold a secret is never quoted."""
+    """An empty variable counts as unset. No error quotes a value that may be a secret."""
 
     values: Mapping[str, str]
 
@@ -131,26 +132,31 @@ class _Variables:
         return self.values.get(name, "").strip("\ufeff \t\r\n") or None
 
     def text(self, name: str, default: str | None = None) -> str:
-        if not (value := self.optional(name) if self.values.get(name) else default):
+        value = self.optional(name) if self.values.get(name) else default
+        if not value:
             raise GpuyardError(f"{name} must be set, and not blank")
         return value
 
     def password(self, name: str) -> str:
+        """Spaces around a password are part of it, so only a line ending is removed."""
         self.text(name)
         return self.values[name].rstrip("\r\n")
 
     def certificates(self, name: str) -> str | None:
-        if (value := self.optional(name)) and "-----BEGIN CERTIFICATE-----" not in value:
+        value = self.optional(name)
+        if value and "-----BEGIN CERTIFICATE-----" not in value:
             raise GpuyardError(f"{name} must hold certificates in PEM, and not the name of a file")
         return value
 
-    def shaped(self, name: str, default: str | None, pattern: str, what: str) -> str:
-        if not re.fullmatch(pattern, value := self.text(name, default)):
-            raise GpuyardError(f"{name} must be {what}")
+    def matching(self, name: str, default: str | None, pattern: str, description: str) -> str:
+        value = self.text(name, default)
+        if not re.fullmatch(pattern, value):
+            raise GpuyardError(f"{name} must be {description}")
         return value
 
     def choice(self, name: str, default: str, choices: Collection[str]) -> Any:
-        if (value := self.text(name, default).lower()) not in choices:
+        value = self.text(name, default).lower()
+        if value not in choices:
             raise GpuyardError(f"{name} is {value!r:.40}, and must be one of {', '.join(choices)}")
         return value
 
@@ -158,19 +164,20 @@ class _Variables:
         return _BOOLEANS[self.choice(name, "false", _BOOLEANS)]
 
     def number(self, name: str, default: int, least: int, most: int) -> int:
-        what = f"a whole number from {least} to {most}"
-        if not least <= (value := int(self.shaped(name, str(default), r"\+?[0-9]{1,10}", what))) <= most:
-            raise GpuyardError(f"{name} must be {what}")
+        description = f"a whole number from {least} to {most}"
+        value = int(self.matching(name, str(default), r"\+?[0-9]{1,10}", description))
+        if not least <= value <= most:
+            raise GpuyardError(f"{name} must be {description}")
         return value
 
     def rate(self, name: str, default: int) -> float:
         return float(
-            self.shaped(name, str(default), r"(?=.*[1-9])[0-9]{0,10}\.?[0-9]{0,10}", "a number above 0")
+            self.matching(name, str(default), r"(?=.*[1-9])[0-9]{0,10}\.?[0-9]{0,10}", "a number above 0")
         )
 
     def seconds(self, name: str, default: float, *, may_be_zero: bool = False) -> float:
-        text = self.shaped(
-            name, f"{default:g}s", f"(?=.{{,40}}$){_DURATION}", "a duration such as 30s or 1m30s"
+        text = self.matching(
+            name, f"{default:g}s", f"(?=.{{,40}}$){_GO_DURATION}", "a duration such as 30s or 1m30s"
         )
         try:
             value = float(durationpy.from_str(text).total_seconds())

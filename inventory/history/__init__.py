@@ -1,1 +1,1 @@
-"""The history store, on SQLite or PostgreSQL. Everything here blocks."""
+"""The cluster's history of its GPUs, in SQLite or PostgreSQL. Every call in this package blocks."""

@@ -1,4 +1,4 @@
-"""Holds one copy of the history's SQLite file, for the one controller that has its token."""
+"""The backup pod's server. It keeps a copy of the history's SQLite file for one controller."""
 
 import asyncio
 import hashlib
@@ -24,15 +24,16 @@ log = logging.getLogger(__name__)
 
 _MAX_CHANGES_BYTES = 256 * 2**20
 _CHUNK_BYTES = 2**20
-_SCRATCH = "scratch-"
+_SCRATCH_PREFIX = "scratch-"
 
 
 def digest(token: str) -> str:
-    """A pod's arguments have this and not the token, since more people may read pods than the history."""
+    """The pod's arguments have this and not the token, since more people may read pods than the history."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
 async def receive(stream: StreamReader, path: Path) -> None:
+    """Write the stream to a file, and sync the file to disk."""
     with path.open("wb") as file:
         async for chunk in stream.iter_chunked(_CHUNK_BYTES):
             await asyncio.to_thread(file.write, chunk)
@@ -42,20 +43,22 @@ async def receive(stream: StreamReader, path: Path) -> None:
 
 class BackupServer:
     def __init__(self, folder: Path, token_digest: str) -> None:
-        """It fails here if the folder cannot be written, so that its pod never becomes ready."""
+        """This raises if the folder cannot be written, so that the pod never becomes ready."""
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for stale in folder.glob(f"{_SCRATCH}*"):
+        for stale in folder.glob(f"{_SCRATCH_PREFIX}*"):
             shutil.rmtree(stale, ignore_errors=True)
-        self._scratch = Path(mkdtemp(prefix=_SCRATCH, dir=folder)) / history.FILE_NAME
+        self._scratch = Path(mkdtemp(prefix=_SCRATCH_PREFIX, dir=folder)) / history.FILE_NAME
         self._file = folder / history.FILE_NAME
         self._token_digest = token_digest
         self._one_at_a_time = asyncio.Lock()
-        self.app = web.Application(middlewares=[self._guard], client_max_size=_MAX_CHANGES_BYTES)
+        self.app = web.Application(
+            middlewares=[self._authorize_and_serialize], client_max_size=_MAX_CHANGES_BYTES
+        )
         handlers = {"GET": self._send, "PUT": self._replace, "PATCH": self._change, "DELETE": self._delete}
         self.app.add_routes(web.route(verb, history.BACKUP_PATH, handle) for verb, handle in handlers.items())
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _authorize_and_serialize(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if not hmac.compare_digest(digest(token).encode(), self._token_digest.encode()):
             raise web.HTTPUnauthorized(text="the controller's token is needed")
@@ -92,7 +95,7 @@ class BackupServer:
         return web.Response(status=HTTPStatus.NO_CONTENT)
 
     def _take_snapshot(self) -> bool:
-        """Whether there is a copy. A damaged one is set aside, so that the next can take its place."""
+        """Return whether there is a backup. A damaged one is set aside, to make room for the next."""
         if not self._file.exists():
             return False
         try:
@@ -105,7 +108,7 @@ class BackupServer:
         return True
 
     def _install(self) -> None:
-        # Reading the old file settles its write-ahead log, which must not be applied to the new one.
+        # The old file's write-ahead log is removed first, or SQLite would apply it to the new file.
         with suppress(GpuyardError), replication.open_database(self._file) as db:
             db.execute("PRAGMA wal_checkpoint")
         _remove(self._file, ("-wal", "-shm"))

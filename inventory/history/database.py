@@ -1,4 +1,4 @@
-"""Opens the store, brings its schema up to date, and explains its failures."""
+"""Opens the history's database, migrates its schema, and turns its failures into readable errors."""
 
 import sqlite3
 import threading
@@ -23,21 +23,25 @@ _MIGRATION_LOCK = "SELECT pg_advisory_xact_lock(hashtext('gpuyard_version'))"
 
 
 class Database:
-    """In a folder, or at a PostgreSQL URL. It is opened when first needed, so it may be down at start."""
+    """SQLite or PostgreSQL. The connection is made at first use, so the server may be down at start."""
 
-    def __init__(self, place: Path | str) -> None:
-        self._is_sqlite = isinstance(place, Path)
-        self._name = str(place / FILE_NAME) if isinstance(place, Path) else "PostgreSQL"
-        self._engine = _sqlite(place) if isinstance(place, Path) else _postgres(place)
-        self._current = False
-        self._migrating, self._writing = threading.Lock(), threading.Lock()
+    def __init__(self, location: Path | str) -> None:
+        """`location` is a folder for SQLite's file, or a PostgreSQL URL."""
+        self._is_sqlite = isinstance(location, Path)
+        self._name = str(location / FILE_NAME) if isinstance(location, Path) else "PostgreSQL"
+        self._engine = _sqlite(location) if isinstance(location, Path) else _postgres(location)
+        self._is_migrated = False
+        self._migration_lock = threading.Lock()
+        self._write_lock = threading.Lock()
 
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[Connection]:
         try:
-            with self._migrating:
-                self._current = self._current or self._migrate()
-            with self._writing if write else nullcontext(), self._begin(write=write) as connection:
+            with self._migration_lock:
+                if not self._is_migrated:
+                    self._migrate()
+                    self._is_migrated = True
+            with self._write_lock if write else nullcontext(), self._begin(write=write) as connection:
                 yield connection
         except (SQLAlchemyError, OSError) as error:
             cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
@@ -59,18 +63,20 @@ class Database:
     @contextmanager
     def _begin(self, *, write: bool) -> Iterator[Connection]:
         with self._engine.begin() as connection:
-            # Left to itself, sqlite3 would begin only at the first change of a row.
-            first = f"BEGIN {'IMMEDIATE' * write}" if self._is_sqlite else libpq.STATEMENT_DEADLINE
-            connection.exec_driver_sql(first)
+            if self._is_sqlite:
+                # Left to itself, sqlite3 would begin the transaction only at the first change of a row.
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            else:
+                connection.exec_driver_sql(libpq.STATEMENT_DEADLINE)
             yield connection
 
-    def _migrate(self) -> bool:
+    def _migrate(self) -> None:
         config = Config()
         config.set_main_option(
             "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
         )
         with self._begin(write=True) as connection:
-            if not self._is_sqlite:  # Other clusters may be starting too.
+            if not self._is_sqlite:  # Other clusters' controllers may be migrating the same database.
                 connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
                 connection.exec_driver_sql(_MIGRATION_LOCK)
             config.attributes["connection"] = connection
@@ -80,7 +86,6 @@ class Database:
                 raise GpuyardError(
                     f"the history store ({self._name}) is from a later release, and is left as it is: {error}"
                 ) from None
-        return True
 
 
 def upsert(
@@ -92,7 +97,7 @@ def upsert(
 
 @cache
 def _upsert(dialect: str, table: TableClause, keys: tuple[str, ...], columns: tuple[str, ...]) -> Executable:
-    """Building it takes longer than running it."""
+    """The statement is cached, because building it takes longer than running it."""
     insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
     changes = {name: insert.excluded[name] for name in columns if name not in keys}
     return insert.on_conflict_do_update(index_elements=keys, set_=changes)
@@ -104,7 +109,7 @@ def _sqlite(folder: Path) -> Engine:
         connection = sqlite3.connect(
             folder / FILE_NAME, timeout=30, isolation_level=None, check_same_thread=False
         )
-        # A power cut may undo the last transactions, cursors included, so the journals are read again.
+        # A power cut may undo the last transactions. It undoes their cursors too, so nothing is lost.
         for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "temp_store = MEMORY"):
             connection.execute(f"PRAGMA {pragma}")
         return connection
@@ -116,15 +121,14 @@ def _postgres(url: str) -> Engine:
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
 
-    # libpq's own complaints quote the URL, and a password that is not escaped ends up in the host or port.
+    # libpq's own errors would quote the URL, or a host or port into which an unescaped password has spilled.
     try:
         given = conninfo_to_dict(url.strip())
     except psycopg.Error:
         given = {}
-    misread = "@" in f"{given.get('host')}{given.get('dbname')}" or str(given.get("port", "")).strip(
-        "0123456789,"
-    )
-    if not given or misread:
+    has_stray_at_sign = "@" in f"{given.get('host')}{given.get('dbname')}"
+    has_bad_port = bool(str(given.get("port", "")).strip("0123456789,"))
+    if not given or has_stray_at_sign or has_bad_port:
         raise GpuyardError(
             "the history's database is not given as postgresql://USER:PASSWORD@HOST/NAME, with any "
             "@, / or % in the password percent-encoded"

@@ -1,4 +1,4 @@
-"""A page of an agent's journal. It is checked, since one bad node must not stop the others' history."""
+"""Parses and validates a page of an agent's journal, so that one bad node cannot stop the others' history."""
 
 from typing import Annotated, Literal
 
@@ -15,6 +15,8 @@ _Count = Annotated[int, Field(ge=0, le=2**64)]
 
 
 class EntryData(BaseModel):
+    """The fields that an entry of any kind may have. PostgreSQL refuses a NUL, so texts lose theirs."""
+
     machine: _Text | None = None
     slot: _Text | None = None
     uuid: _Text | None = None
@@ -56,12 +58,13 @@ class JournalPage(BaseModel):
     id: _Text
     began: _Time
     complete_since: _Time = Field(alias="completeSince")
-    """Of what ended before this, some has been trimmed."""
+    """Some entries that ended before this time have been trimmed."""
     restarted: bool
+    """Whether the page starts at the journal's beginning, and not at the cursor that was asked for."""
     cursor: int = Field(ge=0, lt=2**63)
     spans: list[JournalEntry] = Field(max_length=journal.PAGE_SIZE * 5)
     now: _Time | None = None
-    """The time by the journal's clock, once that has agreed with a controller's."""
+    """The time by the journal's clock, once that clock has agreed with a controller's."""
 
     @property
     def is_last(self) -> bool:

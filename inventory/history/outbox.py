@@ -1,4 +1,4 @@
-"""The batches that wait for each exporter."""
+"""The queue of batches that wait for each exporter. It is in the history's database."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,14 +14,18 @@ from gpuyard.inventory.serial_records import SerialBatch
 class Backlog:
     records: int = 0
     since: float | None = None
+    """When the oldest batch was queued."""
 
 
 def enqueue(db: Connection, cluster: str, exporter: str, batches: Sequence[SerialBatch], now: float) -> None:
-    """Inside the transaction that moves the cursor, so a reading is either in both or in neither."""
+    """Queue batches inside the transaction that moves a journal's cursor, so that a crash loses none."""
+    if not batches:
+        return
     queue = {"cluster": cluster, "exporter": exporter}
-    if batches:
-        rows = [queue | {"queued": now, "records": len(b.records()), "batch": vars(b)} for b in batches]
-        db.execute(insert(outbox), rows)
+    rows = [
+        queue | {"queued": now, "records": len(batch.records()), "batch": vars(batch)} for batch in batches
+    ]
+    db.execute(insert(outbox), rows)
     nodes = [queue | {"node": node, "at": now} for node in {batch.node for batch in batches}]
     upsert(db, exported, ("cluster", "node", "exporter"), nodes)
 
@@ -29,10 +33,11 @@ def enqueue(db: Connection, cluster: str, exporter: str, batches: Sequence[Seria
 class Outbox:
     def __init__(self, database: Database, cluster: str, exporter: str) -> None:
         self._database = database
-        self._own = (outbox.c.cluster == cluster) & (outbox.c.exporter == exporter)
+        self._in_queue = (outbox.c.cluster == cluster) & (outbox.c.exporter == exporter)
 
     def oldest(self, count: int) -> dict[int, SerialBatch]:
-        query = select(outbox.c.id, outbox.c.batch).where(self._own).order_by(outbox.c.id).limit(count)
+        """Return the oldest batches, by ID."""
+        query = select(outbox.c.id, outbox.c.batch).where(self._in_queue).order_by(outbox.c.id).limit(count)
         with self._database.transaction(write=False) as db:
             return {id_: SerialBatch(**batch) for id_, batch in db.execute(query)}
 
@@ -41,24 +46,29 @@ class Outbox:
             db.execute(delete(outbox).where(outbox.c.id.in_(ids)))
 
     def trim(self, limit: int) -> tuple[Backlog, int]:
-        """What is left, and how many records had to go. The newest batch always stays."""
+        """Drop the oldest batches beyond `limit` records, though never the newest one.
+
+        Return the backlog that is left, and the number of records that were dropped.
+        """
         with self._database.transaction(write=False) as db:
-            if (before := self._backlog(db)).records <= limit:
+            before = self._backlog(db)
+            if before.records <= limit:
                 return before, 0
             # No batch is empty, so this many include all that must go, and one that stays.
-            oldest = select(outbox.c.id, outbox.c.records).where(self._own).order_by(outbox.c.id)
+            oldest = select(outbox.c.id, outbox.c.records).where(self._in_queue).order_by(outbox.c.id)
             rows = db.execute(oldest.limit(before.records - limit + 1)).all()
-        dropped, last = 0, None
-        for id_, records in rows[:-1]:
+        dropped = 0
+        last_dropped_id = None
+        for batch_id, records in rows[:-1]:
             if before.records - dropped > limit:
-                dropped, last = dropped + records, id_
+                dropped += records
+                last_dropped_id = batch_id
         with self._database.transaction() as db:
-            if last is not None:
-                db.execute(delete(outbox).where(self._own, outbox.c.id <= last))
+            if last_dropped_id is not None:
+                db.execute(delete(outbox).where(self._in_queue, outbox.c.id <= last_dropped_id))
             return self._backlog(db), dropped
 
     def _backlog(self, db: Connection) -> Backlog:
-        first = select(outbox.c.queued).where(self._own).order_by(outbox.c.id).limit(1)
-        return Backlog(
-            int(db.scalar(select(func.sum(outbox.c.records)).where(self._own)) or 0), db.scalar(first)
-        )
+        first = select(outbox.c.queued).where(self._in_queue).order_by(outbox.c.id).limit(1)
+        records = db.scalar(select(func.sum(outbox.c.records)).where(self._in_queue))
+        return Backlog(int(records or 0), db.scalar(first))

@@ -1,4 +1,4 @@
-"""Divides one slot's time among pods and states, so that the parts add up to the whole."""
+"""Divides one PCI slot's time among pods and states, so that the shares add up to the whole."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,9 @@ from typing import NamedTuple
 from gpuyard.domain.journal import EntryKind
 from gpuyard.inventory.history.timeline import HistoryEntry
 
-# An agent may hand over to the next for this long with no gap.
 SLACK_SECONDS = 2
+"""One agent may hand over to the next for this long without leaving a gap."""
+_ROUNDING_ERROR = 1e-5
 
 
 class UsageState(StrEnum):
@@ -22,58 +23,69 @@ class UsageState(StrEnum):
 
 class TimeShare(NamedTuple):
     state: UsageState
-    span: HistoryEntry
-    """The hold, or else one that describes the card."""
+    entry: HistoryEntry
+    """The pod's allocation if the state is `ALLOCATED`, or else an entry that describes the GPU."""
     seconds: float
     portion: float
-    """Of the card."""
+    """The fraction of the GPU that was in this state for those seconds."""
 
 
 def divide_slot_time(
-    spans: Sequence[HistoryEntry], gaps: Sequence[HistoryEntry], since: float, until: float
+    entries: Sequence[HistoryEntry], gaps: Sequence[HistoryEntry], since: float, until: float
 ) -> Iterator[TimeShare]:
-    """`gaps` are the node's. A slot counts while it has a card, a fault, or a gap that began with one."""
-    every = [*spans, *(gap for gap in gaps if any(_was_open(span, gap.started) for span in spans))]
-    changes: dict[float, list[int]] = {}
-    for number, span in enumerate(every):
-        start, end = max(span.started, since), min(until if span.ended is None else span.ended, until)
-        for moment in (start, end) if start < end else ():
-            changes.setdefault(moment, []).append(number)
-    cards = sorted((s for s in spans if s.kind == EntryKind.PLACEMENT), key=lambda s: s.started) or spans
-    open_: set[int] = set()
-    for start, end in pairwise(sorted(changes)):
-        open_.symmetric_difference_update(changes[start])
-        if current := [every[number] for number in open_]:
-            card = next((span for span in reversed(cards) if span.started <= start), cards[0])
-            yield from _parts(current, card, end - start)
+    """Cut the period wherever an entry starts or ends, and yield the shares of each piece.
+
+    `entries` are the slot's, and `gaps` are its node's. A slot's time counts while it has a GPU or a fault,
+    and during a gap that began while it had one.
+    """
+    relevant_gaps = [gap for gap in gaps if any(_was_open(entry, gap.started) for entry in entries)]
+    counted = [*entries, *relevant_gaps]
+    toggled_at: dict[float, list[int]] = {}
+    for index, entry in enumerate(counted):
+        start = max(entry.started, since)
+        end = entry.ended_by(until)
+        if start < end:
+            toggled_at.setdefault(start, []).append(index)
+            toggled_at.setdefault(end, []).append(index)
+    placements = [entry for entry in entries if entry.kind == EntryKind.PLACEMENT]
+    gpus = sorted(placements, key=lambda entry: entry.started) or entries
+    open_indexes: set[int] = set()
+    for start, end in pairwise(sorted(toggled_at)):
+        open_indexes.symmetric_difference_update(toggled_at[start])
+        if open_indexes:
+            gpu = next((entry for entry in reversed(gpus) if entry.started <= start), gpus[0])
+            yield from _shares([counted[index] for index in open_indexes], gpu, end - start)
 
 
-def _was_open(span: HistoryEntry, moment: float) -> bool:
-    return span.started <= moment and (span.ended is None or span.ended >= moment - SLACK_SECONDS)
+def _was_open(entry: HistoryEntry, moment: float) -> bool:
+    return entry.started <= moment and (entry.ended is None or entry.ended >= moment - SLACK_SECONDS)
 
 
-def _parts(current: Sequence[HistoryEntry], card: HistoryEntry, seconds: float) -> Iterator[TimeShare]:
-    holds = [span for span in current if span.kind == EntryKind.HOLD]
-    users = Counter(map(_grant, holds))
-    portions = [hold.data.get("portion", 1) / users[_grant(hold)] for hold in holds]
+def _shares(open_entries: Sequence[HistoryEntry], gpu: HistoryEntry, seconds: float) -> Iterator[TimeShare]:
+    allocations = [entry for entry in open_entries if entry.kind == EntryKind.HOLD]
+    pod_counts = Counter(map(_allocated_device, allocations))
+    portions = [entry.data.get("portion", 1) / pod_counts[_allocated_device(entry)] for entry in allocations]
     total = sum(portions)
-    for hold, portion in zip(holds, portions, strict=True):  # Another stack may share in ways we cannot see.
-        yield TimeShare(UsageState.ALLOCATED, hold, seconds, portion / max(total, 1))
-    if (rest := 1 - total) > 1e-5:
-        kinds = {span.kind for span in current}
-        withheld = not kinds.isdisjoint((EntryKind.FAULT, EntryKind.CORDON))
-        state = (
-            UsageState.UNKNOWN
-            if EntryKind.GAP in kinds
-            else UsageState.OUT_OF_SERVICE
-            if withheld
-            else UsageState.FREE
-        )
-        yield TimeShare(state, card, seconds, rest)
+    for allocation, portion in zip(allocations, portions, strict=True):
+        # The total may exceed 1, because another stack can share a GPU in ways that we cannot see.
+        yield TimeShare(UsageState.ALLOCATED, allocation, seconds, portion / max(total, 1))
+    if 1 - total > _ROUNDING_ERROR:
+        yield TimeShare(_unallocated_state(open_entries), gpu, seconds, 1 - total)
 
 
-def _grant(hold: HistoryEntry) -> object:
-    """The pods of one claim have its devices together."""
-    if "claim" not in hold.data:
-        return id(hold)
-    return hold.data.get("device"), hold.data.get("pod", "").partition("/")[0], hold.data["claim"]
+def _unallocated_state(open_entries: Sequence[HistoryEntry]) -> UsageState:
+    kinds = {entry.kind for entry in open_entries}
+    if EntryKind.GAP in kinds:
+        return UsageState.UNKNOWN
+    if EntryKind.FAULT in kinds or EntryKind.CORDON in kinds:
+        return UsageState.OUT_OF_SERVICE
+    return UsageState.FREE
+
+
+def _allocated_device(allocation: HistoryEntry) -> object:
+    """Return a key that is equal for the pods that have one device through one claim, and so split it."""
+    data = allocation.data
+    if "claim" not in data:
+        return id(allocation)
+    namespace = data.get("pod", "").partition("/")[0]
+    return data.get("device"), namespace, data["claim"]

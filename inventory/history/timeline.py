@@ -1,16 +1,19 @@
-"""What follows from spans, whichever order they arrived in."""
+"""Infers from history entries where a GPU really was, and when it was replaced, in any order of arrival."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import Any
 
 from gpuyard.domain.gpu import UnavailableReason
 from gpuyard.domain.journal import NO_USABLE_DRIVER, EntryKind
 
 REPLACEMENT = "replacement"
+"""The kind of entry that is derived from two placements. It is never stored."""
 
-_IDENTITY = ("uuid", "serial", "deviceID")
+_IDENTITY_FIELDS = ("uuid", "serial", "deviceID")
+_start_time = attrgetter("started")
 
 
 @dataclass(frozen=True)
@@ -23,82 +26,100 @@ class HistoryEntry:
     data: dict[str, Any]
 
     @property
+    def slot(self) -> str:
+        """The GPU's PCI address. It is empty for an entry about the whole node."""
+        return str(self.data.get("slot", ""))
+
+    @property
     def location(self) -> tuple[str, str, str]:
-        return self.cluster, self.node, self.data.get("slot", "")
+        return self.cluster, self.node, self.slot
 
     @property
     def gpu_identity(self) -> object:
-        """With neither UUID nor serial, it is known only by its slot."""
+        """A GPU with neither a UUID nor a serial is known only by its location."""
         return self.data.get("uuid") or self.data.get("serial") or self.location
 
+    def ended_by(self, limit: float) -> float:
+        """Return the entry's end, or `limit` if the entry lasts beyond that."""
+        return limit if self.ended is None else min(self.ended, limit)
+
     def touches(self, other: "HistoryEntry") -> bool:
-        """On one node, and at one time or back to back."""
-        ends = [span.ended for span in (self, other) if span.ended is not None]
-        together = all(end >= max(self.started, other.started) for end in ends)
-        return together and self.location[:2] == other.location[:2]
+        """Return whether the two are on one node, and overlap in time or follow each other directly."""
+        later_start = max(self.started, other.started)
+        meet = all(entry.ended is None or entry.ended >= later_start for entry in (self, other))
+        return meet and self.cluster == other.cluster and self.node == other.node
 
 
 def corrected_for_moves(
-    spans: Iterable[HistoryEntry], placements: Sequence[HistoryEntry]
+    entries: Iterable[HistoryEntry], placements: Sequence[HistoryEntry]
 ) -> Iterator[HistoryEntry]:
-    """A node that is off cannot say that its card was taken out. Its turning up elsewhere does."""
-    moves: dict[object, list[HistoryEntry]] = {}
+    """End each entry when its GPU shows up elsewhere, and drop those made after the GPU had left.
+
+    A node that is powered off cannot report that its GPU was taken out.
+    """
+    placements_by_gpu: dict[object, list[HistoryEntry]] = {}
     for placement in placements:
-        moves.setdefault(placement.gpu_identity, []).append(placement)
-    for span in spans:
-        known = moves.get(span.gpu_identity, ()) if "uuid" in span.data else ()
-        last = max((p for p in known if p.started <= span.started), key=lambda p: p.started, default=span)
-        doubtful = span.kind == EntryKind.FAULT or span.data.get("reason") == NO_USABLE_DRIVER
-        if doubtful and not _was_there(span, last, known):
-            continue  # Its old slot still took it to be there.
-        left = min(
-            (p.started for p in known if p.started > span.started and p.location != span.location),
-            default=None,
-        )
-        yield replace(span, ended=left) if left and (span.ended is None or span.ended > left) else span
+        placements_by_gpu.setdefault(placement.gpu_identity, []).append(placement)
+    for entry in entries:
+        # Only a UUID is sure to mean one GPU. Two GPUs on a board share a serial.
+        of_gpu = placements_by_gpu.get(entry.gpu_identity, []) if "uuid" in entry.data else []
+        may_be_remembered = entry.kind == EntryKind.FAULT or entry.data.get("reason") == NO_USABLE_DRIVER
+        if may_be_remembered and not _gpu_was_there(entry, of_gpu):
+            continue
+        moves = [
+            placement.started
+            for placement in of_gpu
+            if placement.started > entry.started and placement.location != entry.location
+        ]
+        yield replace(entry, ended=entry.ended_by(min(moves))) if moves else entry
 
 
-def _was_there(fault: HistoryEntry, last: HistoryEntry, known: Sequence[HistoryEntry]) -> bool:
-    if fault.data.get("fault") == UnavailableReason.LOST or last.ended is None or last.ended >= fault.started:
-        return last.location == fault.location
-    # With no driver a card cannot be told. Where it showed itself next says whether it was this one.
-    following = min((p for p in known if p.started > fault.started), key=lambda p: p.started, default=None)
-    return following is not None and following.location == fault.location
+def _gpu_was_there(entry: HistoryEntry, placements: Sequence[HistoryEntry]) -> bool:
+    """An agent that cannot reach a GPU makes entries under the identity that it remembers for the slot."""
+    earlier = (placement for placement in placements if placement.started <= entry.started)
+    last = max(earlier, key=_start_time, default=entry)
+    if entry.data.get("fault") == UnavailableReason.LOST or last.ended is None or last.ended >= entry.started:
+        return last.location == entry.location
+    # Without a driver no GPU can be identified. Where this one showed up next tells whether it was here.
+    later = (placement for placement in placements if placement.started > entry.started)
+    following = min(later, key=_start_time, default=None)
+    return following is not None and following.location == entry.location
 
 
 def before_their_serial(placements: Iterable[HistoryEntry]) -> Iterator[tuple[HistoryEntry, HistoryEntry]]:
-    """Each placement from before a card told its serial, with the first one in which it did.
+    """Pair each placement from before a GPU reported its serial with the first one in which it did.
 
-    A newer kernel can give a serial to a card that was known only by its slot. The same model in the same
-    slot of the same machine was taken for the same card until then, and so it still is.
+    A newer kernel can give a serial to a GPU that was known only by its slot. The same model in the same
+    slot of the same machine was taken for the same GPU until then, and so it still is.
     """
-    ordered = sorted(placements, key=lambda span: (span.location, span.started), reverse=True)
-    for _, in_slot in groupby(ordered, key=lambda span: span.location):
+    newest_first = sorted(placements, key=lambda entry: (entry.location, entry.started), reverse=True)
+    for _, in_slot in groupby(newest_first, key=lambda entry: entry.location):
         identified = None
-        for span in in_slot:
-            if span.gpu_identity != span.location:
-                # A card that has a UUID is nameless only while it has no driver, which `settled` deals with.
-                identified = None if "uuid" in span.data else span
-            elif identified and not _differ(span, identified, ("deviceID", "machine")):
-                yield span, identified
+        for entry in in_slot:
+            if entry.gpu_identity != entry.location:
+                # A GPU with a UUID lacks it only while it has no driver, which `corrected_for_moves` handles.
+                identified = None if "uuid" in entry.data else entry
+            elif identified and not _differ(entry, identified, ("deviceID", "machine")):
+                yield entry, identified
             else:
                 identified = None
 
 
 def replacements(placements: Iterable[HistoryEntry]) -> Iterator[tuple[HistoryEntry, HistoryEntry]]:
-    """Each card that a slot had, with the different one that it had next."""
-    ordered = sorted(placements, key=lambda span: (span.location, span.started))
-    for _, in_slot in groupby(ordered, key=lambda span: span.location):
+    """Pair each GPU that a slot had with the different one that it had next."""
+    oldest_first = sorted(placements, key=lambda entry: (entry.location, entry.started))
+    for _, in_slot in groupby(oldest_first, key=lambda entry: entry.location):
         for old, new in pairwise(in_slot):
-            # A new cloud machine under an old name has had no card changed.
-            if _differ(old, new, _IDENTITY) and not _differ(old, new, ("machine",)):
+            # A new cloud machine under an old node name is not a replacement of a GPU.
+            if _differ(old, new, _IDENTITY_FIELDS) and not _differ(old, new, ("machine",)):
                 yield old, new
 
 
-def _differ(old: HistoryEntry, new: HistoryEntry, keys: Iterable[str]) -> bool:
-    return any(old.data[key] != new.data[key] for key in keys if key in old.data and key in new.data)
-
-
 def replacement(old: HistoryEntry, new: HistoryEntry) -> HistoryEntry:
-    before = {key: old.data[key] for key in ("uuid", "serial", "model") if key in old.data}
-    return replace(new, kind=REPLACEMENT, ended=new.started, data=new.data | {"replaced": before})
+    replaced = {key: old.data[key] for key in ("uuid", "serial", "model") if key in old.data}
+    return replace(new, kind=REPLACEMENT, ended=new.started, data=new.data | {"replaced": replaced})
+
+
+def _differ(old: HistoryEntry, new: HistoryEntry, keys: Iterable[str]) -> bool:
+    """Return whether any of the fields that both entries have is different."""
+    return any(old.data[key] != new.data[key] for key in keys if key in old.data and key in new.data)

@@ -1,1 +1,1 @@
-"""Where records are sent. Each sink blocks, and imports its library only when it is used."""
+"""The destinations of exported serials. Each sink blocks, and its library is imported only when it is used."""

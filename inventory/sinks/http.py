@@ -1,4 +1,4 @@
-"""Each batch as one POST."""
+"""Sends each batch of serials as one HTTP POST."""
 
 import hashlib
 import json
@@ -21,7 +21,8 @@ class HttpSink:
 
     def __init__(self, settings: Http) -> None:
         headers = {"Content-Type": "application/json", "User-Agent": "gpuid-http-exporter/1.0"}
-        if token := (settings.token or "").strip():
+        token = (settings.token or "").strip()
+        if token:
             if not re.fullmatch(r"[ -~]+", token):
                 raise GpuyardError("the token has a character that cannot go in a header")
             headers["Authorization"] = f"Bearer {token}"
@@ -58,14 +59,16 @@ class HttpSink:
         self._client.close()
 
     def _post(self, batch: SerialBatch) -> int:
-        body, deadline = json.dumps(records := batch.records()).encode(), time.monotonic() + self._timeout
+        records = batch.records()
+        body = json.dumps(records).encode()
+        deadline = time.monotonic() + self._timeout
         headers = {
             "X-Records-Count": str(len(records)),
             "X-Timestamp": rfc3339(time.time()),
             "Idempotency-Key": hashlib.sha256(body).hexdigest()[:32],
         }
         with self._client.stream("POST", self._url, content=body, headers=headers) as response:
-            # Drained so that the connection can be used again, but not for ever.
+            # The body is read so that the connection can be reused, but only until the deadline.
             for _ in response.iter_raw():
                 if time.monotonic() > deadline:
                     break

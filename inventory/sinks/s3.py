@@ -1,4 +1,4 @@
-"""Each batch as one CSV object."""
+"""Stores each batch of serials as one CSV object in S3."""
 
 import base64
 import csv
@@ -22,8 +22,9 @@ from gpuyard.inventory.serial_records import FIELDS, SerialBatch, rfc3339
 from gpuyard.inventory.sinks.s3_transport import S3Transport
 from gpuyard.kube.proxies import describe_proxy
 
-_MAX_TAKEN = 1000
-_CONNECT_SECONDS, _READ_SECONDS = 10, 30
+_MAX_KEYS_TRIED = 1000
+_CONNECT_SECONDS = 10
+_READ_SECONDS = 30
 _CONFIG = Config(
     retries={"total_max_attempts": 1},
     # Many stores other than Amazon's refuse its newer checksums.
@@ -33,13 +34,13 @@ _CONFIG = Config(
 
 
 class S3Sink:
-    """A key names only a millisecond. If that one is another batch's, the next is taken."""
+    """An object's key is its time in milliseconds. If another batch has that key, the next one is tried."""
 
     max_batches = 1
 
     def __init__(self, settings: S3) -> None:
         self._settings = settings
-        self._conditional = True
+        self._supports_conditional_writes = True
         if any(not re.fullmatch("[!-~]*", key or "") for key in settings.keys or ()):
             raise GpuyardError("S3: a credential has a character that cannot go in a header")
         try:
@@ -70,7 +71,9 @@ class S3Sink:
         self._transport.close()
 
     def _store(self, batch: SerialBatch) -> None:
-        body, first = _csv(records := batch.records()), datetime.fromtimestamp(batch.time, UTC)
+        records = batch.records()
+        body = _csv(records)
+        batch_time = datetime.fromtimestamp(batch.time, UTC)
         metadata = {
             "source": "gpuid",
             "record_count": str(len(records)),
@@ -78,13 +81,14 @@ class S3Sink:
             "format": "csv",
             "columns": ",".join(FIELDS),
         }
-        for later in range(_MAX_TAKEN):
-            key = self._key(first + timedelta(milliseconds=later))
-            if (found := self._read(key, len(body))) is None:
+        for offset in range(_MAX_KEYS_TRIED):
+            key = self._key(batch_time + timedelta(milliseconds=offset))
+            found = self._read(key, len(body))
+            if found is None:
                 found = body if self._create(key, body, metadata) else self._read(key, len(body))
-            if found == body:
+            if found == body:  # An earlier attempt may have stored it, and then lost its response.
                 return
-        raise GpuyardError(f"S3: {_MAX_TAKEN} keys in a row are taken, up to {key}")
+        raise GpuyardError(f"S3: {_MAX_KEYS_TRIED} keys in a row are taken, up to {key}")
 
     def _key(self, at: datetime) -> str:
         partition = re.sub("%[YmdH]", lambda token: at.strftime(token[0]), self._settings.partition_pattern)
@@ -92,7 +96,7 @@ class S3Sink:
         return "/".join(filter(None, (self._settings.prefix.rstrip("/"), partition, name)))
 
     def _read(self, key: str, length: int) -> bytes | None:
-        """None if there is no such object, or we may only write. Empty if it has another length."""
+        """Return the object, or no bytes if its length differs. None means missing, or not ours to read."""
         try:
             found = self._client.get_object(Bucket=self._settings.bucket, Key=key)
             with closing(found["Body"]) as stream:
@@ -103,21 +107,19 @@ class S3Sink:
             return None
 
     def _create(self, key: str, body: bytes, metadata: dict[str, str]) -> bool:
-        """False if it exists."""
-        where = {
-            "Bucket": self._settings.bucket,
-            "Key": key,
-            **({"IfNoneMatch": "*"} if self._conditional else {}),
-        }
+        """Write the object, and return False if the key is taken."""
+        options = {"Bucket": self._settings.bucket, "Key": key}
+        if self._supports_conditional_writes:
+            options["IfNoneMatch"] = "*"
         # Amazon refuses an object without a checksum where the bucket has Object Lock. Every store takes MD5.
         digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
         try:
             self._client.put_object(
-                Body=body, ContentMD5=digest, ContentType="text/csv", Metadata=metadata, **where
+                Body=body, ContentMD5=digest, ContentType="text/csv", Metadata=metadata, **options
             )
         except ClientError as error:
-            if _status(error) == HTTPStatus.NOT_IMPLEMENTED and self._conditional:
-                self._conditional = False
+            if _status(error) == HTTPStatus.NOT_IMPLEMENTED and self._supports_conditional_writes:
+                self._supports_conditional_writes = False
                 return self._create(key, body, metadata)
             if _status(error) not in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT):
                 raise
@@ -126,8 +128,9 @@ class S3Sink:
 
 
 def _host_only(url: re.Match[str]) -> str:
-    """So that an outage reads the same whichever key was tried."""
-    return url[1] + '"' * url[0].endswith('"')
+    """Drop the path from a URL in an error, so that an outage has one message whichever key was tried."""
+    closing_quote = '"' if url[0].endswith('"') else ""
+    return url[1] + closing_quote
 
 
 def _status(error: ClientError) -> int:

@@ -24,7 +24,7 @@ class S3Transport:
         self._sessions: dict[Proxy | None, _Session] = {}
 
     def send(self, request: Any, **_: object) -> Any:
-        """A handler of the SDK's event `before-send`. Only the request shows the bucket's real host."""
+        """Handle the SDK's event `before-send`. Only the request shows the bucket's real host."""
         proxy = self.proxy = proxies.from_environment(request.url)
         if proxy not in self._sessions:
             self._sessions[proxy] = _Session(self._ca_bundle, proxy, self._timeout)

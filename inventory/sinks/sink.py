@@ -1,4 +1,4 @@
-"""What a sink is, and the one for each destination."""
+"""The interface of a destination for exported serials, and the function that opens one."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -13,27 +13,29 @@ log = logging.getLogger(__name__)
 
 
 class Sink(Protocol):
-    """Each call ends in bounded time. Its GpuyardError holds no secret."""
+    """Each call ends in bounded time, and no GpuyardError that it raises quotes a secret."""
 
     max_batches: int
-    """How many batches `send` should be given at most."""
+    """The most batches that one call of `send` should be given."""
 
     def send(self, batches: Sequence[SerialBatch]) -> None:
-        """It may be called from several threads, and again with the same batches."""
+        """Deliver the batches. This may be called from several threads, and again with the same batches."""
 
     def close(self) -> None: ...
 
 
 @contextmanager
 def redact_unexpected_errors() -> Iterator[None]:
-    """A library's surprise is a failed try like any other. Its text might hold a secret."""
+    """Turn a library's unexpected exception into a retryable error, without its text, which may hold a secret."""
     try:
         yield
     except GpuyardError:
         raise
     except Exception as error:
-        kind = type(error)
-        raise GpuyardError(f"the exporter failed with {kind.__module__}.{kind.__name__}") from None
+        error_type = type(error)
+        raise GpuyardError(
+            f"the exporter failed with {error_type.__module__}.{error_type.__name__}"
+        ) from None
 
 
 @redact_unexpected_errors()

@@ -1,4 +1,4 @@
-"""Records as log lines on standard output, whatever the log level."""
+"""Writes each serial as a JSON log line on standard output, whatever the log level."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpuyard.api.errors import GpuyardError
 from gpuyard.inventory.serial_records import SerialBatch
 
-_HEAD = {"level": "INFO", "msg": "gpu serial number reading", "service": "gpuid", "worker_id": 0}
+_GPUID_LOG_FIELDS = {"level": "INFO", "msg": "gpu serial number reading", "service": "gpuid", "worker_id": 0}
 
 
 class StdoutSink:
@@ -21,11 +21,13 @@ class StdoutSink:
         try:
             with self._lock:
                 for record in (record for batch in batches for record in batch.records()):
-                    # A line at a time, so that no log line lands inside one where the two streams are joined.
-                    sys.stdout.write(json.dumps({"time": record["time"], **_HEAD, **record}) + "\n")
+                    # Each line is flushed, so that no log line from standard error lands in the middle of it.
+                    sys.stdout.write(
+                        json.dumps({"time": record["time"], **_GPUID_LOG_FIELDS, **record}) + "\n"
+                    )
                     sys.stdout.flush()
         except OSError as error:
             raise GpuyardError(f"cannot write to standard output: {error.strerror}") from None
 
     def close(self) -> None:
-        """Nothing is open."""
+        """Standard output stays open."""

@@ -1,4 +1,4 @@
-"""Alembic runs this inside the transaction that `database` has begun."""
+"""Alembic's environment. Alembic runs it inside the transaction that `Database` has begun."""
 
 from alembic import context
 
