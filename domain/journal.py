@@ -1,4 +1,4 @@
-"""What the agent and the controller agree on about a node's journal: its endpoints, limits and kinds of entry."""
+"""The endpoints, limits and kinds of entry of a node's journal, which the agent and controller share."""
 
 from enum import StrEnum
 

@@ -52,9 +52,7 @@ class Reporting:
         self._journal_server = JournalServer(
             store, client, self.recorder, self.pod_tracker, attribution, monitor, hardware.values()
         )
-        self.metrics = AgentCollector(
-            settings, store, profiles, monitor, attribution, [self._nvsentinel_metrics]
-        )
+        self.metrics = AgentCollector(store, profiles, monitor, attribution, [self._nvsentinel_metrics])
         self._metrics_server = MetricsServer(client, self.metrics)
         monitor.on_application_fault = self.recorder.record_application_fault
         monitor.on_check = self.recorder.record_samples
@@ -65,13 +63,6 @@ class Reporting:
             self.recorder.loop,
         ]
 
-    # TRANSITION BEGIN
-    @property
-    def server(self):  # type: ignore
-        self.scrapes = self._metrics_server._access
-        return self
-
-    # TRANSITION END
     def handlers(self) -> dict[str, Handler]:
         """Return the HTTP endpoints, by path. What each answers depends on the caller's token."""
         return {"/metrics": self._metrics_server.handle, **self._journal_server.handlers()}

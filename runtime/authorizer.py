@@ -1,4 +1,4 @@
-"""Asks the API server whether a bearer token may read one of our HTTP endpoints, and asks as seldom as it can.
+"""Asks the API server whether a bearer token may read one of our HTTP endpoints, as seldom as it can.
 
 Any pod can reach those ports. So results are cached, unknown tokens are reviewed one at a time, and a caller
 whose tokens keep being denied gets no more reviews for a while.
@@ -68,7 +68,7 @@ def token_digest(token: str) -> bytes:
 
 
 class Authorizer:
-    """Allows the users who may `get` one subresource of PhysicalGPUs. The subresource exists only for RBAC."""
+    """Allows users who may `get` one subresource of PhysicalGPUs. The subresource exists only for RBAC."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Authorizer:
         return await asyncio.shield(self._reviews[digest])
 
     async def _renew(self, token: str, digest: bytes, allowed: _CachedReview) -> Denial | None:
-        """Review an allowed token again. Only a denial ends its trust, so that an outage changes no answer."""
+        """Review an allowed token again. Only a denial ends its trust, so an outage changes no answer."""
         allowed.reviewed_at = self._clock()
         allowed.valid_seconds = RETRY_SECONDS
         if digest not in self._reviews:
@@ -160,7 +160,7 @@ class Authorizer:
         now = self._clock()
         earlier = self._denied.pop(digest, None)
         if denial:
-            # The first denial is short, since a new role binding may take effect a moment after its first use.
+            # The first denial is short, since a new role binding may take a moment to take effect.
             seconds = min(earlier.valid_seconds * 2, _LONGEST_DENIAL_SECONDS) if earlier else 1
             self._allowed.pop(digest, None)
             _remember(self._denied, digest, _CachedReview(denial, seconds, now, now))

@@ -48,6 +48,3 @@ class ScrapeAccess:
             self._warned_at = time.monotonic()
             log.warning("a scrape from %s gets no names of pods: %s", request.remote, denial.reason)
         return denial is None
-
-
-AUTHORIZED = None  # TRANSITION

@@ -1,1 +1,1 @@
-"""The destinations of exported serials. Each sink blocks, and its library is imported only when it is used."""
+"""The destinations of exported serials. Each sink blocks, and its library is imported only on use."""

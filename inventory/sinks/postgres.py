@@ -1,4 +1,4 @@
-"""Inserts each serial as a row in PostgreSQL. Unless it creates the table, it needs only the right to insert."""
+"""Inserts each serial as a row in PostgreSQL. Unless it creates the table, it needs only INSERT."""
 
 import os
 import threading

@@ -26,7 +26,7 @@ class Sink(Protocol):
 
 @contextmanager
 def redact_unexpected_errors() -> Iterator[None]:
-    """Turn a library's unexpected exception into a retryable error, without its text, which may hold a secret."""
+    """Turn an unexpected exception into a retryable error, without its text, which may hold a secret."""
     try:
         yield
     except GpuyardError:

@@ -1,6 +1,5 @@
 """Reads and writes `health.json`, the file in which faults outlive the agent."""
 
-import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -11,9 +10,7 @@ from gpuyard.domain.health import HealthFault
 from gpuyard.kubeletplugin.health.rules import GpuHealth
 from gpuyard.kubeletplugin.storage import versioned_json
 from gpuyard.kubeletplugin.storage.machine_identity import origin_fields, was_written_here
-from gpuyard.kubeletplugin.storage.versioned_json import UnreadableFileError, optional, typed
-
-log = logging.getLogger(__name__)
+from gpuyard.kubeletplugin.storage.versioned_json import number, optional, typed
 
 VERSION = 1
 FILE_NAME = "health.json"
@@ -46,8 +43,8 @@ class HealthStore:
         self._machine_ids = machine_ids
 
     def read(self) -> StoredHealth:
-        fallback = read(self._fallback, self._node, self._machine_ids)
-        return fallback or read(self.path, self._node, self._machine_ids) or StoredHealth()
+        fallback = versioned_json.load(self._fallback, VERSION, self._decode)
+        return fallback or versioned_json.load(self.path, VERSION, self._decode) or StoredHealth()
 
     def write(self, contents: StoredHealth) -> None:
         document = {**origin_fields(self._node, self._machine_ids), "slots": _encode_slots(contents.slots)}
@@ -63,29 +60,21 @@ class HealthStore:
             raise
         self._fallback.unlink(missing_ok=True)
 
-    def _write_fallback(self, document: Mapping[str, object]) -> None:
-        with suppress(OSError):  # The state folder's error is the one to report.
-            versioned_json.write_volatile(self._fallback, VERSION, document)
-
-
-def read(path: Path, node: str, machine_ids: Collection[str] = ()) -> StoredHealth | None:
-    """Return None if the file is missing or unreadable. An unreadable file is kept under another name."""
-    try:
-        document = versioned_json.read(path, VERSION)
-        if document is None:
-            return None
+    def _decode(self, document: dict[str, object]) -> StoredHealth:
         slots = _decode_slots(document.get("slots"))
         unconfirmed = _decode_slots(document.get("unconfirmed", {}))
         # An earlier release stored no machine IDs, but each fault has the ID of its boot.
         boot_ids = {fault.epoch.partition("/")[0] for health in slots.values() for fault in health.faults}
-        if was_written_here(document, node, machine_ids) or not boot_ids.isdisjoint(machine_ids):
+        if was_written_here(document, self._node, self._machine_ids) or not boot_ids.isdisjoint(
+            self._machine_ids
+        ):
             return StoredHealth(slots, unconfirmed)
         identified = {address: health for address, health in slots.items() if health.gpu_id}
         return StoredHealth({}, unconfirmed | identified)
-    except (UnreadableFileError, ValueError) as error:
-        kept = versioned_json.set_aside(path)
-        log.warning("%s cannot be used: %s; it is kept as %s", path, error, kept.name)
-        return None
+
+    def _write_fallback(self, document: Mapping[str, object]) -> None:
+        with suppress(OSError):  # The state folder's error is the one to report.
+            versioned_json.write_volatile(self._fallback, VERSION, document)
 
 
 def _encode_slots(slots: Mapping[str, GpuHealth]) -> dict[str, object]:
@@ -123,12 +112,12 @@ def _decode_health(fields: dict[str, object]) -> GpuHealth:
     return GpuHealth(
         gpu_id=optional(fields.get("card"), str),
         faults=tuple(_decode_fault(typed(fault, dict)) for fault in typed(fields.get("faults", []), list)),
-        accepted={kind: _number(level) for kind, level in typed(fields.get("accepted", {}), dict).items()},
+        accepted={kind: number(level) for kind, level in typed(fields.get("accepted", {}), dict).items()},
         awaits_recovery=typed(fields.get("awaitsRecovery", False), bool),
         was_lost=typed(fields.get("wasLost", False), bool),
-        link_errors_at=_number(fields.get("linkErrorsAt", 0)),
+        link_errors_at=number(fields.get("linkErrorsAt", 0)),
         xids={int(xid): typed(count, int) for xid, count in typed(fields.get("xids", {}), dict).items()},
-        cleared_at=_number(fields.get("clearedAt", 0)),
+        cleared_at=number(fields.get("clearedAt", 0)),
         vendor=optional(fields.get("vendor"), str),
     )
 
@@ -138,14 +127,8 @@ def _decode_fault(fields: dict[str, object]) -> HealthFault:
         id=typed(fields.get("id"), str),
         kind=FaultKind(typed(fields.get("kind"), str)),
         message=typed(fields.get("message"), str),
-        since=min(_number(fields.get("since")), _MAX_TIME),
+        since=min(number(fields.get("since")), _MAX_TIME),
         epoch=typed(fields.get("epoch"), str),
         xid=optional(fields.get("xid"), int),
         device=optional(fields.get("device"), str),
     )
-
-
-def _number(value: object) -> float:
-    if not (isinstance(value, int | float) and 0 <= value < 2**64):
-        raise UnreadableFileError(f"it has {value!r:.40} where a number belongs")
-    return value

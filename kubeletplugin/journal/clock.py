@@ -6,22 +6,14 @@ controller's clock shows that it is wrong.
 
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.journal import CLOCK_SKEW_SECONDS, CLOCK_STEP_SECONDS
-from gpuyard.vendors.hardware.host import read_text
-
-# This is not under the host's root, because it must come from the kernel that gives the time since boot.
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+from gpuyard.kubeletplugin.storage.machine_identity import boot_id
 
 
 def uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-def boot_id() -> str:
-    return read_text(_BOOT_ID) or ""
 
 
 @dataclass(frozen=True)
@@ -55,7 +47,8 @@ class ClockCorrection:
 
 class JournalClock:
     def __init__(self) -> None:
-        self.setting = ClockSetting(boot_id(), time.time() - uptime())
+        # The boot ID must come from the kernel that gives the time since boot, and not from the host's root.
+        self.setting = ClockSetting(boot_id() or "", time.time() - uptime())
         self._last_skew: float | None = None
 
     def now(self) -> float:

@@ -9,7 +9,6 @@ from prometheus_client import Metric
 from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.domain.telemetry import GpuContainer, GpuReport
 from gpuyard.kubeletplugin.allocations import PodInfo
-from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
 from gpuyard.kubeletplugin.health.rules import GpuHealth
 from gpuyard.kubeletplugin.metrics.agent import gpu_counts
@@ -22,7 +21,6 @@ from gpuyard.vendors.profile import VendorProfile
 
 @dataclass(frozen=True)
 class AgentCollector:
-    settings: Settings
     store: StateStore
     profiles: Collection[VendorProfile]
     monitor: HealthMonitor
@@ -30,17 +28,6 @@ class AgentCollector:
     sources: list[CollectFunction] = field(default_factory=list)
     """The other parts of the agent that have metrics. None of their metrics may name a pod."""
 
-    # TRANSITION BEGIN
-    def __post_init__(self) -> None:
-        if not isinstance(self.sources, list):
-            shared = self.attribution.metrics
-            shared.sources.append(self.sources.collect)
-            vars(self).update(vars(shared))
-
-    def series(self, *, name_tenants: bool = True) -> Iterator[Metric]:
-        return self.collect(with_pod_names=name_tenants)
-
-    # TRANSITION END
     def collect(self, *, with_pod_names: bool = True) -> Iterator[Metric]:
         yield gpu_counts(self.store.state, self.profiles)
         for source in self.sources:

@@ -268,9 +268,3 @@ GPU_METRICS = (
         Measure.XIDS_WATCHED,
     ),
 )
-
-# TRANSITION
-from gpuyard.domain.telemetry import Family  # noqa: E402
-
-DERIVED = {Family(m.name, "gauge", m.documentation): tuple(m.labels) for m in GPU_METRICS}
-MEASURED: dict[Family, tuple[str, list[str]]] = {}

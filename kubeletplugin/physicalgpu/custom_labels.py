@@ -4,7 +4,6 @@ A PhysicalGPU is deleted together with its Node or the ClusterPolicy.
 """
 
 import asyncio
-import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -13,10 +12,8 @@ from gpuyard.kubeletplugin.physicalgpu.desired import AGENT_LABELS
 from gpuyard.kubeletplugin.state import NodeState, StateStore
 from gpuyard.kubeletplugin.storage import versioned_json
 from gpuyard.kubeletplugin.storage.machine_identity import origin_fields, was_written_here
-from gpuyard.kubeletplugin.storage.versioned_json import UnreadableFileError, typed
+from gpuyard.kubeletplugin.storage.versioned_json import typed
 from gpuyard.vendors.registry import VENDORS
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 FILE_NAME = "labels.json"
@@ -46,18 +43,15 @@ class CustomLabelStore:
 
 
 def load(path: Path, node_name: str, machine_ids: Collection[str]) -> LabelsByAddress:
-    try:
-        document = versioned_json.read(path, VERSION) or {"slots": {}}
+    def decode(document: dict[str, object]) -> LabelsByAddress:
         if not was_written_here(document, node_name, machine_ids):  # The file came with a disk image.
             return {}
         return {
             address: {key: typed(value, str) for key, value in typed(labels, dict).items()}
             for address, labels in typed(document.get("slots"), dict).items()
         }
-    except UnreadableFileError as error:
-        kept = versioned_json.set_aside(path)
-        log.warning("%s cannot be used: %s; it is kept as %s", path, error, kept.name)
-        return {}
+
+    return versioned_json.load(path, VERSION, decode) or {}
 
 
 def _labels_to_keep(state: NodeState) -> LabelsByAddress | None:

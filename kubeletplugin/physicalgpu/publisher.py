@@ -68,14 +68,6 @@ class PhysicalGpuPublisher:
         store.subscribe(self.loop.trigger, lambda state: [(gpu.uuid, gpu.serial) for gpu in state.whole_gpus])
         store.subscribe(self._read_labels_soon, lambda state: state.is_leader)
 
-    # TRANSITION BEGIN
-    @property
-    def labels_loop(self) -> ControlLoop:
-        return self.informer.loop
-
-    async def close(self) -> None: ...
-
-    # TRANSITION END
     def _read_labels_soon(self) -> None:
         """A subscriber must not update the state from inside the update that calls it."""
         asyncio.get_running_loop().call_soon(self._read_labels)

@@ -83,14 +83,16 @@ class TestXidClasses(Scenario):
         real_node.start_agent("--mode=dp", "--ignored-xids=120")
         real_node.wait_for_allocatable({NVIDIA_GPU: 5})
         real_node.run_pod_with_limits("sloppy", {NVIDIA_GPU: 1})
-        (held,) = until("its holder", lambda: real_node.consumer_samples(pod="sloppy", container="main"))
-        own = held.labels["slot"]
-        self.others = [slot for slot in SLOTS[:5] if slot != own]
+        (consumer,) = until(
+            "its consumer", lambda: real_node.consumer_samples(pod="sloppy", container="main")
+        )
+        slot_in_use = consumer.labels["slot"]
+        self.others = [slot for slot in SLOTS[:5] if slot != slot_in_use]
         for xid in (13, 31, 31, 94):
-            real_node.host.fault(own, f"xid={xid}")
+            real_node.host.fault(slot_in_use, f"xid={xid}")
         real_node.host.fault(self.others[3], "xid=120")
         until("all five", lambda: sum(real_node.metric_values("gpuyard_gpu_xid_errors_total")) == 5)
-        assert real_node.metric_values("gpuyard_gpu_xid_errors_total", xid="31", slot=own) == [2]
+        assert real_node.metric_values("gpuyard_gpu_xid_errors_total", xid="31", slot=slot_in_use) == [2]
         entries = env.controller.history(
             lambda found: len(entries_of_kind(found, "fault")) == 3, pod="default/sloppy"
         )
@@ -378,7 +380,7 @@ class TestFaultOnAFullDisk(Scenario):
     def test_it_is_saved(self, env, real_node):
         real_node.simulate("h100:2")
         real_node.state_dir.mkdir(parents=True, exist_ok=True)
-        # The mount goes with its folder, which the site removes at the end.
+        # The mount goes with its folder, which the environment removes at the end.
         real_node.sandbox.space.run("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", real_node.state_dir)
         self.disk = Path(f"/proc/{real_node.sandbox.space.pid}/root{real_node.state_dir}")
         real_node.start_agent()

@@ -17,11 +17,11 @@ from e2e.sandbox.waiting import until
 from e2e.suites.scenario import Scenario
 from gpuyard.controller.clusterpolicy import references
 from gpuyard.controller.clusterpolicy.components import monitoring
-from tests.controller.clusterpolicy.components.test_agent import snapshot, spec
+from tests.controller.clusterpolicy.builders import snapshot, spec
 
 
 def lint(text):
-    """The vendors' names are as they are."""
+    """Run promtool's linter, but for the vendors' metric names, which are not ours to choose."""
     ours = "".join(line for line in text.splitlines(True) if not re.match(r"(# \w+ )?(DCGM_|hw_)", line))
     assert programs.run("promtool", "check", "metrics", input=ours) == ""
 
@@ -181,7 +181,7 @@ class TestMetricsInPrometheus(Scenario):
                 query = re.sub(
                     r"\$(\w+)", lambda name: self.variables.get(name[1], "5m"), panel["targets"][0]["expr"]
                 )
-                until(query, lambda: any(not math.isnan(v) for _, v in self.prometheus.query(query)))  # noqa: B023
+                until(query, lambda q=query: any(not math.isnan(v) for _, v in self.prometheus.query(q)))
 
 
 class TestOptionalSeries(Scenario):

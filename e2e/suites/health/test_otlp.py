@@ -20,8 +20,9 @@ both = pytest.mark.parametrize("protocol", ["http", "grpc"])
 @pytest.fixture(scope="class")
 def gateway(env):
     def make(*arguments, **options):
-        env.callback((made := OtlpGateway(*arguments, **options)).stop)
-        return made
+        server = OtlpGateway(*arguments, **options)
+        env.callback(server.stop)
+        return server
 
     return make
 
@@ -39,7 +40,7 @@ def failures(node):
 class PushSteps(Scenario):
     def test_metrics_arrive(self, env, gateway, tmp_path):
         self.token = tmp_path / "token"
-        self.token.write_bytes("Bearer hunter-1\r\n".encode("utf-16"))
+        self.token.write_bytes("Bearer hunter-1\r\n".encode("utf-8-sig"))
         self.server = gateway(self.protocol)
         self.node = start(env, self.protocol, self.server.url, f"--otlp-header=Authorization={self.token}")
         self.node.host.fault(SLOTS[0], "xid=79")
@@ -90,9 +91,9 @@ class TestPushOverGrpc(PushSteps):
 
 class TlsSteps(Scenario):
     def issue(self, issuer):
-        own = issuer.issue_cert("agent.example")
-        own.cert_chain_pems[0].write_to_path(self.files[1])
-        own.private_key_pem.write_to_path(self.files[2])
+        issued = issuer.issue_cert("agent.example")
+        issued.cert_chain_pems[0].write_to_path(self.files[1])
+        issued.private_key_pem.write_to_path(self.files[2])
 
     def test_a_wrong_authority_is_refused(self, env, gateway, tmp_path):
         self.authority = trustme.CA()
@@ -101,7 +102,8 @@ class TlsSteps(Scenario):
 
         trustme.CA().cert_pem.write_to_path(self.files[0])
         self.issue(trustme.CA())
-        self.server = gateway(self.protocol, certificate := self.authority.issue_cert("gateway.example"))
+        self.certificate = self.authority.issue_cert("gateway.example")
+        self.server = gateway(self.protocol, self.certificate)
         flags = [
             f"--otlp-{flag}={file}"
             for flag, file in zip(("ca", "client-cert", "client-key"), self.files, strict=True)
@@ -109,7 +111,6 @@ class TlsSteps(Scenario):
         self.node = start(env, self.protocol, self.server.url, *flags, "--otlp-server-name=gateway.example")
         self.node.agent.logged("its certificate is refused")
         assert self.server.metrics == self.server.logs == []
-        self.certificate = certificate
 
     def test_a_rotated_authority_is_used(self):
         pems = [ca.cert_pem.bytes().decode() for ca in (trustme.CA(), self.authority)]
@@ -139,7 +140,9 @@ class TestTlsOverGrpc(TlsSteps):
 
 
 def test_a_name_that_differs_is_refused_unless_any_server_is_trusted(env, gateway, tmp_path):
-    (authority := trustme.CA()).cert_pem.write_to_path(file := tmp_path / "ca")
+    authority = trustme.CA()
+    file = tmp_path / "ca"
+    authority.cert_pem.write_to_path(file)
     server = gateway("http", authority.issue_cert("gateway.example"))
     start(env, "http", server.url, f"--otlp-ca={file}").agent.logged("IP address mismatch")
     start(env, "http", server.url, "--otlp-insecure-skip-verify")
@@ -164,20 +167,19 @@ def test_only_the_newest_lines_are_kept_for_a_gateway_that_is_away(gateway, capl
 
     async def run():
         settings = OtlpSettings(server.url, False, {}, None, None, None, None, False, 600)
-        own = pusher.OtlpPusher(settings, "node", list)
+        otlp = pusher.OtlpPusher(settings, "node", list)
         for number in range(pusher.MAX_LINES + 500):
             logging.getLogger("gpuyard.test").info("%d %s", number, "x" * 5000)
-        running = asyncio.create_task(own.loop.run())
-        await own.loop.run_and_wait()
+        running = asyncio.create_task(otlp.loop.run())
+        await otlp.loop.run_and_wait()
         back = gateway("http", port=server.port)
-        await own.loop.run_and_wait()
+        await otlp.loop.run_and_wait()
         running.cancel()
-        await own.finish()
-        return [line.body.string_value for line in back.lines() if line.severity_text == "INFO"], list(
-            own.series()
-        )
+        await otlp.finish()
+        lines = [line.body.string_value for line in back.lines() if line.severity_text == "INFO"]
+        return lines, {sample.name: sample.value for family in otlp.collect() for sample in family.samples}
 
-    lines, series = asyncio.run(run())
+    lines, counters = asyncio.run(run())
     assert lines[0].split()[0] == "500"
     assert max(map(len, lines)) == 2048
-    assert series[0][2] == 500
+    assert counters["gpuyard_agent_otlp_dropped_log_lines_total"] == 500

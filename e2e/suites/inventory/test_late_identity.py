@@ -1,12 +1,12 @@
-"""A card that was known only by its slot, until a newer kernel gave it a serial."""
+"""A GPU that was known only by its slot, until a newer kernel gave it a serial."""
 
 import pytest
 
 from e2e.suites.inventory.test_store import (
+    ingest,
     place,  # noqa: F401
-    pull,
-    scribe,  # noqa: F401
-    told,
+    timeline,
+    writer,  # noqa: F401
 )
 from gpuyard.domain.journal import EntryKind
 from gpuyard.inventory.history import queries
@@ -18,30 +18,28 @@ NAMELESS = {"slot": SLOT, "deviceID": "0x674c", "machine": "m1"}
 
 
 @pytest.fixture
-def live(scribe, tmp_path):  # noqa: F811
-    """Put each card in the slot for ten seconds, with a pod of its own."""
+def live(writer, tmp_path):  # noqa: F811
+    """Put each GPU in the slot for ten seconds, with a pod of its own."""
 
-    def run(*cards):
+    def run(*gpus):
         journal = JournalStore(tmp_path / "journal", "n1")
-        for n, card in enumerate(cards, 1):
-            holds = {f"ns/pod-{n}": card | {"pod": f"ns/pod-{n}"}}
-            journal.record(
-                {EntryKind.PLACEMENT: {SLOT: card | {"run": n}}, EntryKind.HOLD: holds}, 10 * n, {}
-            )
-        pull(scribe, journal, 50)
-        return [what for what, *_ in told(scribe, 50, SERIAL) if what not in ("placement", "gap")]
+        for n, gpu in enumerate(gpus, 1):
+            holds = {f"ns/pod-{n}": gpu | {"pod": f"ns/pod-{n}"}}
+            journal.record({EntryKind.PLACEMENT: {SLOT: gpu | {"run": n}}, EntryKind.HOLD: holds}, 10 * n, {})
+        ingest(writer, journal, 50)
+        return [what for what, *_ in timeline(writer, 50, SERIAL) if what not in ("placement", "gap")]
 
     return run
 
 
-def test_it_stays_one_gpu_with_one_history(scribe, live):  # noqa: F811
+def test_a_gpu_that_gains_a_serial_keeps_its_history(writer, live):  # noqa: F811
     assert live(NAMELESS, NAMELESS, NAMELESS | {"serial": SERIAL}) == ["ns/pod-1", "ns/pod-2", "ns/pod-3"]
     for name in (SERIAL, f"n1/{SLOT}"):
-        found = queries.find(scribe.database, name, 50)["gpus"]
+        found = queries.find(writer.database, name, 50)["gpus"]
         assert [(gpu["serial"], gpu["present"]) for gpu in found] == [(SERIAL, True)]
 
 
 @pytest.mark.parametrize("other", [{"deviceID": "0xe211"}, {"machine": "m0"}, {"serial": "0x0b"}])
-def test_it_gets_nothing_from_before_another_card_was_there(live, other):
+def test_it_gets_nothing_from_before_another_gpu_was_there(live, other):
     history = live(NAMELESS, NAMELESS | other, NAMELESS, NAMELESS | {"serial": SERIAL})
     assert [what for what in history if what != "replacement"] == ["ns/pod-3", "ns/pod-4"]

@@ -33,10 +33,10 @@ def test_with_both_kubeconfigs_it_lists_pods_from_the_real_kubelet(env, shared_k
         "certificate-authority": str(shared_kubelet.kubelet_root / "pki/kubelet.crt"),
         "tls-server-name": "node-0",
     }
-    own = kubeconfig(
+    kubelet_kubeconfig = kubeconfig(
         tmp_path / "kubelet", f"https://{shared_kubelet.address}:10250", {"token": "own"}, **trust
     )
-    flags = (f"--kubeconfig={node.kubeconfig}", f"--kubelet-kubeconfig={own}")
+    flags = (f"--kubeconfig={node.kubeconfig}", f"--kubelet-kubeconfig={kubelet_kubeconfig}")
     node.start_agent(*flags, kubeconfig=tmp_path / "never-read", env={"KUBELET_HOST": "overridden.invalid"})
     node.run_pod("train")
     node.wait_for_devices_annotation("train", {NVIDIA: [node.host.machine.cards[0].nvml["uuid"]]})

@@ -104,6 +104,9 @@ def _histogram_points(
 
 
 def _attributes(labels: dict[str, str]) -> dict[str, str]:
+    all_text = "".join(labels.values())
+    if len(all_text) <= MAX_TEXT and all_text.isascii():  # This is nearly always so, and much cheaper.
+        return labels
     return {name: _text(value) for name, value in labels.items()}
 
 

@@ -88,8 +88,6 @@ class OtlpPusher(logging.Handler):
         for counter in (self._dropped_lines, self._rejected_points, self._requests):
             yield from counter.collect()
 
-    series = collect  # TRANSITION
-
     async def finish(self) -> None:
         """Send the last log lines if the gateway is working, and disconnect."""
         logging.getLogger("gpuyard").removeHandler(self)

@@ -117,7 +117,3 @@ def _sensor_states(reports: Sequence[GpuReport]) -> Iterator[LabelledValue]:
                 labels = _labels(report) | {"hw_type": "temperature", "hw_sensor_location": location}
                 yield labels | {"hw_state": "ok"}, int(not is_critical)
                 yield labels | {"hw_state": "critical"}, int(is_critical)
-
-
-# TRANSITION
-series = collect

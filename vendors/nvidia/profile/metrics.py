@@ -105,7 +105,3 @@ def _labels(report: GpuReport) -> dict[str, str]:
                 "dra_device_name": container.device,
             }
     return {name: value for name, value in labels.items() if value}
-
-
-# TRANSITION
-series = collect
