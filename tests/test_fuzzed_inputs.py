@@ -23,7 +23,7 @@ from gpuyard.vendors.nvidia.profile import mig_parted
 from gpuyard.vendors.nvidia.profile.claim_config import read_config
 from gpuyard.vendors.registry import vendor_profiles
 from tests.fuzzing import WORDS, as_bytes, damaged_documents, damaged_texts
-from tests.kubeletplugin.health.test_rules import health_file
+from tests.kubeletplugin.health.test_store import health_file
 from tests.samples import SAMPLES
 from tests.support.claim_configs import mps, nvidia_config, time_slicing
 from tests.vendors.nvidia.hardware.capture.test_parser import SAMPLE

@@ -25,7 +25,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.credentials import ClientConfig
 from gpuyard.kube.errors import ApiError
 from gpuyard.kubeletplugin.config import OtlpSettings
-from gpuyard.kubeletplugin.metrics.otlp import credentials, transports
+from gpuyard.kubeletplugin.metrics.otlp.gateway import GatewayClient
 from gpuyard.kubeletplugin.pods import lister
 from tests.support.http_servers import ConnectProxy, Responder
 from tests.support.otlp_gateway import OtlpGateway
@@ -87,18 +87,15 @@ async def registry(url, authority):
         raise GpuyardError("it cannot be told whether the registry has the image")
 
 
-async def otlp_http(url, authority, kind=transports.Http):
-    settings = OtlpSettings(url, kind is transports.Grpc, {}, authority, None, None, None, False, 15)
-    loaded = credentials.load(settings)
-    transport = kind(settings, loaded, loaded.context())
-    try:
-        await transport.send("logs", b"")
-    finally:
-        await transport.close()
+async def otlp_http(url, authority, *, grpc=False):
+    with closing(
+        GatewayClient(OtlpSettings(url, grpc, {}, authority, None, None, None, False, 15))
+    ) as client:
+        await client.export([])
 
 
 async def otlp_grpc(url, authority):
-    await otlp_http(url, authority, transports.Grpc)
+    await otlp_http(url, authority, grpc=True)
 
 
 PROXIED = [api_server, api_session, http_sink, s3_sink, otlp_http, otlp_grpc, registry]

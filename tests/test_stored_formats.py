@@ -28,7 +28,7 @@ from gpuyard.kubeletplugin.physicalgpu import custom_labels
 from gpuyard.kubeletplugin.storage.undo_log import UndoLog
 from gpuyard.simulator.host import SimulatedHost
 from gpuyard.vendors.nvidia.hardware.mps import supervisor
-from tests.kubeletplugin.health.test_rules import health_file
+from tests.kubeletplugin.health.test_store import health_file
 from tests.samples import SAMPLES
 
 NODE, SERIAL, SAMPLE_TIME = "node-0", "0012345678901", 1_790_000_000
