@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from e2e.sandbox.chart import NAMESPACE
-from e2e.sandbox.kubeapi import Json
+from gpuyard.api.json_types import Json
 
 _LOG = "audit.log"
 _POLICY = "audit.json"

@@ -33,7 +33,6 @@ from e2e.sandbox.processes import (
 from e2e.sandbox.programs import GO_RUNTIME_LIMITS
 from e2e.sandbox.waiting import until
 from gpuyard.api.errors import GpuyardError
-from gpuyard.controller.clusterpolicy.components import builtin_device_classes
 from gpuyard.controller.devices import device_classes
 from gpuyard.kube.conditions import is_condition_true
 from gpuyard.vendors.registry import VENDORS
@@ -318,7 +317,7 @@ class Cluster:
             if dra
             else ()
         ):
-            self.api.create(CLASSES, builtin_device_classes.manifest(device_class, extended=True))
+            self.api.create(CLASSES, device_classes.manifest(device_class, extended=True))
         self.agent_kubeconfig = self.write_kubeconfig("agent", self.token())
 
     def _let_kubelets_read_claims(self) -> None:

@@ -22,7 +22,6 @@ from e2e.sandbox.kubeapi import (
     LAYOUTS,
     PHYSICAL_GPUS,
     SLICES,
-    Json,
     claims,
     pods,
 )
@@ -32,6 +31,7 @@ from e2e.sandbox.node_env import NodeEnv
 from e2e.sandbox.nodes import Node
 from e2e.sandbox.peer_crds import PeerKind
 from e2e.sandbox.waiting import NotYet, until
+from gpuyard.api.json_types import Json
 
 _node_numbers = count()
 

@@ -7,10 +7,11 @@ from typing import Any
 from e2e.sandbox.cluster import Cluster
 from e2e.sandbox.controller import Controller
 from e2e.sandbox.daemon import FORKED, KUBECTL_GPU
-from e2e.sandbox.kubeapi import AGENTS, EVENTS, LEASE, POLICIES, Json
+from e2e.sandbox.kubeapi import AGENTS, EVENTS, LEASE, POLICIES
 from e2e.sandbox.manifests import policy
 from e2e.sandbox.metrics import parse_samples
 from e2e.sandbox.waiting import NotYet, until, until_equal
+from gpuyard.api.json_types import Json
 
 NO_NODE = {"no": "node"}
 """A node selector that keeps the agents' DaemonSet off every node, for tests that run agents as processes."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from e2e.sandbox.kubeapi import Json
 from e2e.sandbox.names import NVIDIA, SLOTS
+from gpuyard.api.json_types import Json
 
 MIG = "mig.nvidia.com"
 """The DeviceClass of MIG partitions."""

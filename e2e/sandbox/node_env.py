@@ -14,12 +14,13 @@ from e2e.sandbox.agent import Agent
 from e2e.sandbox.cluster import Cluster
 from e2e.sandbox.daemon import FORKED
 from e2e.sandbox.hosts import HostFactory, host_factory
-from e2e.sandbox.kubeapi import EVENTS, PHYSICAL_GPUS, SLICES, Json, claim_templates, claims, pods
+from e2e.sandbox.kubeapi import EVENTS, PHYSICAL_GPUS, SLICES, claim_templates, claims, pods
 from e2e.sandbox.manifests import SLEEP_FOREVER, request
 from e2e.sandbox.metrics import parse_samples
 from e2e.sandbox.names import GPU, NVIDIA, SLOTS
 from e2e.sandbox.nodes import KubeletNode, Node
 from e2e.sandbox.waiting import NotYet, until, until_equal
+from gpuyard.api.json_types import Json
 from gpuyard.api.kubelet.dra_pb2 import NodePrepareResourceResponse
 from gpuyard.kubeletplugin.storage.atomic import locked
 from gpuyard.simulator.host import SimulatedHost

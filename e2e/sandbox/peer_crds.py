@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from e2e.sandbox.kubeapi import Json
 from e2e.sandbox.programs import PROJECT
+from gpuyard.api.json_types import Json
 
 UPSTREAM_FOLDER = Path(os.environ.get("PEER_CRDS") or PROJECT.parent / "shared/data/crds")
 """Each file is named as controller-gen names it, such as kueue.x-k8s.io_localqueues.yaml."""
