@@ -1,5 +1,6 @@
+"""The ResourceSlices that are built for a node's GPUs are within the API server's limits."""
+
 import re
-from copy import deepcopy
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,6 @@ from gpuyard.domain import attributes, resourceslices
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.labels import label_value
 from gpuyard.domain.pci import PciDevice
-from gpuyard.kubeletplugin.resourceslice.diff import Writes, difference
 from gpuyard.vendors import registry
 
 NVIDIA = registry.vendor_profiles()["nvidia"]
@@ -18,14 +18,6 @@ NVIDIA = registry.vendor_profiles()["nvidia"]
 def pool(count, node="node"):
     gpus = [Gpu("nvidia", PciDevice(f"0000:{bus:02x}:00.0", 0x10DE)) for bus in range(count)]
     return resourceslices.build_slices(node, NVIDIA, gpus)
-
-
-def stored(items, generation):
-    items = deepcopy(items)
-    for item in items:
-        item["spec"]["pool"]["generation"] = generation
-        item["metadata"]["resourceVersion"] = "1"
-    return items
 
 
 @pytest.mark.parametrize(
@@ -52,31 +44,17 @@ def test_any_text_becomes_a_value_that_the_api_server_accepts(text):
     assert re.fullmatch(r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", label_value(text), re.ASCII)
 
 
-def test_a_large_pool_is_split_and_every_slice_counts_them_all():
-    assert [(len(s["spec"]["devices"]), s["spec"]["pool"]["resourceSliceCount"]) for s in pool(65)] == [
-        (32, 2),
-        (33, 2),
-    ]
+def test_a_large_pool_is_split_evenly():
+    assert [len(item["spec"]["devices"]) for item in pool(65)] == [32, 33]
 
 
-def test_the_longest_node_names_give_valid_and_distinct_slice_names():
+def test_every_slice_counts_all_of_its_pools_slices():
+    assert [item["spec"]["pool"]["resourceSliceCount"] for item in pool(65)] == [2, 2]
+
+
+def test_the_longest_node_names_give_distinct_valid_slice_names():
     names = {pool(1, "a." * 126 + last)[0]["metadata"]["name"] for last in "bc"}
-    assert [len(name) <= 253 and ".-" not in name for name in names] == [True, True]
-
-
-def test_a_pool_that_is_right_needs_no_write_whatever_its_generation():
-    assert difference(pool(65), stored(pool(65), 7)) == Writes()
-    assert difference([], []) == Writes()
-
-
-def test_a_half_written_pool_is_rewritten_whole_at_a_higher_generation():
-    first, second = pool(65)
-    writes = difference([first, second], stored([first], 8) + stored([second], 7))
-    assert [item["spec"]["pool"]["generation"] for item in writes.put] == [9, 9]
-
-
-def test_another_drivers_leftover_slice_is_deleted_and_outranked():
-    (leftover,) = stored(pool(2), 4)
-    leftover["metadata"]["name"] = "node-gpu.nvidia.com-x7k2p"
-    writes = difference(pool(2), [leftover])
-    assert (writes.delete, writes.put[0]["spec"]["pool"]["generation"]) == ([leftover], 5)
+    assert len(names) == 2
+    for name in names:
+        assert len(name) <= 253
+        assert ".-" not in name

@@ -1,6 +1,7 @@
 """Kills this process after it has run a given number of lines of the agent's storage code.
 
-`main` runs `gpuyard` with a fuse that is lit by writing that number to the file in $FUSE.
+`main` runs `gpuyard`. It crashes in the next prepare or unprepare once the file that $CRASH_FILE names has
+that number.
 """
 
 import os
@@ -18,13 +19,14 @@ _WATCHED = (
 
 
 def crash_after_lines(lines):
-    """For the calling thread."""
+    """Only the lines that the calling thread runs are counted."""
 
     def trace(frame, event, _):
         nonlocal lines
         if not frame.f_code.co_filename.endswith(_WATCHED):
             return None
-        lines -= event == "line"
+        if event == "line":
+            lines -= 1
         if lines < 0:
             os.kill(os.getpid(), signal.SIGKILL)
         return trace
@@ -32,16 +34,16 @@ def crash_after_lines(lines):
     sys.settrace(trace)
 
 
-def _fused(method):
+def _crashing(method):
     def call(*arguments):
-        fuse = Path(os.environ["FUSE"])
-        if fuse.exists():
-            crash_after_lines(int(fuse.read_text()))
+        crash_file = Path(os.environ["CRASH_FILE"])
+        if crash_file.exists():
+            crash_after_lines(int(crash_file.read_text()))
         try:
             result = method(*arguments)
         finally:
             sys.settrace(None)
-        if fuse.exists():  # The work is done, but the kubelet never hears of it.
+        if crash_file.exists():  # The work is done, but the kubelet never hears of it.
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
@@ -52,5 +54,6 @@ def main():
     from gpuyard.cli.gpuyard.main import main
     from gpuyard.kubeletplugin.checkpoint.claim_store import ClaimStore
 
-    ClaimStore.prepare, ClaimStore.unprepare = _fused(ClaimStore.prepare), _fused(ClaimStore.unprepare)
+    ClaimStore.prepare = _crashing(ClaimStore.prepare)
+    ClaimStore.unprepare = _crashing(ClaimStore.unprepare)
     main()

@@ -1,3 +1,5 @@
+"""The agent recovers from an API server that fails, hangs or expires its watches."""
+
 import signal
 
 import pytest

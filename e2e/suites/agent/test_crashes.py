@@ -1,3 +1,5 @@
+"""The agent is killed at random lines of prepare and unprepare."""
+
 import random
 
 import grpc
@@ -13,17 +15,20 @@ def test_kills_at_random_lines_leave_the_prepared_claims_consistent(bare_node, t
     """As the kubelet does, run a pod once prepare has answered, and unprepare whatever was asked for."""
     bare_node.simulate("h100:3")
     claims = {name: bare_node.allocate(name, *(GPU[n] for n in gpus)) for name, gpus in WANTS.items()}
-    fuse_file = tmp_path / "fuse"
+    crash_file = tmp_path / "crash"
     chance = random.Random(20261225)
-    fused = {"command": [EntryPoint("tests.support.crash_injector:main")], "env": {"FUSE": str(fuse_file)}}
-    bare_node.start_agent(**fused)
+    crashing = {
+        "command": [EntryPoint("tests.support.crash_injector:main")],
+        "env": {"CRASH_FILE": str(crash_file)},
+    }
+    bare_node.start_agent(**crashing)
     running = {}
     asked = set()
     kills = 0
     refusals = 0
     while kills < KILLS:
         if chance.random() < 0.2:
-            fuse_file.write_text(str(chance.randrange(220)))
+            crash_file.write_text(str(chance.randrange(220)))
         batch = chance.sample(sorted(WANTS), chance.choice((1, 1, 2)))
         try:
             if chance.random() < 0.55:
@@ -43,9 +48,9 @@ def test_kills_at_random_lines_leave_the_prepared_claims_consistent(bare_node, t
                 asked.difference_update(batch)
         except grpc.RpcError:
             assert bare_node.agent.process.wait() == -9
-            fuse_file.unlink()
+            crash_file.unlink()
             kills += 1
-            bare_node.start_agent(**fused)
+            bare_node.start_agent(**crashing)
         nodes = [
             node
             for answer in running.values()

@@ -17,7 +17,7 @@ RESTRICTED = {"runAsUser": 107, "readOnlyRootFilesystem": True, "capabilities": 
 
 
 def decode(text):
-    """The objects of a stream, by version and in order."""
+    """Return a file's JSON objects in order, by API version."""
     objects = {}
     while text := text.lstrip():
         item, end = json.JSONDecoder().raw_decode(text)
@@ -27,7 +27,7 @@ def decode(text):
 
 
 def addresses(item):
-    """By request."""
+    """Return the devices' PCI addresses, by request."""
     return {
         entry["name"]: [
             d["attributes"]["resource.kubernetes.io/pciBusID"]["string"] for d in entry["devices"]
@@ -37,7 +37,7 @@ def addresses(item):
 
 
 def mounted(node):
-    """What the CDI specs would put into a container that has all of their devices."""
+    """Return the files that the CDI specs would put into a container that has all of their devices."""
     devices = [device["containerEdits"] for spec in node.cdi_specs() for device in spec["devices"]]
     return {
         mount["containerPath"].removeprefix(f"{FOLDER}/"): Path(mount["hostPath"]).read_text()
@@ -84,7 +84,7 @@ class TestMetadataFiles(Scenario):
         }
         spec = {
             "containers": [
-                {"name": name, "resources": {"claims": own}, **common} for name, own in wanted.items()
+                {"name": name, "resources": {"claims": names}, **common} for name, names in wanted.items()
             ],
             "resourceClaims": [
                 {"name": "first", "resourceClaimName": "named.claim"},

@@ -1,3 +1,5 @@
+"""The agent in `dp` mode, and while a node changes its mode."""
+
 import os
 import signal
 import socket
@@ -144,15 +146,15 @@ def test_a_pod_whose_prepare_failed_can_end_after_the_node_has_become_an_observe
     real_node.set_mode("none")
     real_node.wait_for_devices([])
     real_node.delete_pod("bad")
-    until("it to step aside", lambda: not list(real_node.sandbox.kubelet_root.glob("plugins_registry/*")))
+    until(
+        "the agent to deregister", lambda: not list(real_node.sandbox.kubelet_root.glob("plugins_registry/*"))
+    )
 
 
 class TestDevicePluginRestarts(Scenario):
     def test_it_registers_again_after_a_kubelet_restart(self, real_node):
         real_node.simulate("h100:4")
-
-    def test_a_new_agent_takes_over_once_the_old_one_stops(self, real_node):
-        old = real_node.start_agent("--mode=dp")
+        self.old = real_node.start_agent("--mode=dp")
         real_node.wait_for_allocatable({NVIDIA_GPU: 4})
         real_node.run_pod_with_limits("first", {NVIDIA_GPU: 1}, script=UNTIL_SIGNALLED)
 
@@ -161,9 +163,10 @@ class TestDevicePluginRestarts(Scenario):
         real_node.sandbox.start_kubelet()
         real_node.wait_for_allocatable({NVIDIA_GPU: 3})
 
+    def test_a_new_agent_takes_over_once_the_old_one_stops(self, real_node):
         real_node.start_agent("--mode=dp")
         assert not [line for line in real_node.agent.logs() if "device plugin" in line["msg"]]
-        old.process.stop()
+        self.old.process.stop()
         real_node.host.fault(SLOTS[2], "lost")
         real_node.wait_for_allocatable({NVIDIA_GPU: 2})
 
@@ -246,7 +249,7 @@ def test_the_plugin_never_shares_a_gpu_with_a_claim_from_before_the_mode_changed
         kubelet.wait_for({NVIDIA_GPU: uuids(bare_node)[1:]})
 
 
-def test_nothing_is_offered_while_a_vendors_plugin_offers_it_in_either_way(bare_node):
+def test_nothing_is_advertised_while_a_vendors_plugin_advertises_it_in_either_mode(bare_node):
     bare_node.simulate("h100")
     status = f"/api/v1/nodes/{bare_node.name}/status"
     bare_node.api.patch(status, {"status": {"allocatable": {f"{NVIDIA_GPU}.shared": "4"}}})
@@ -299,4 +302,4 @@ class TestObserver(Scenario):
             f"{claim['uid']}_{GPU[0]}"
         ]
         bare_node.unprepare(claim)
-        until("it to step aside", lambda: not list(bare_node.sandbox.kubelet_root.rglob("*.sock")))
+        until("the agent to deregister", lambda: not list(bare_node.sandbox.kubelet_root.rglob("*.sock")))

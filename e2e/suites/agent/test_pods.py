@@ -1,3 +1,5 @@
+"""Pods with claims on a real kubelet, through restarts, reboots and updates."""
+
 import json
 import signal
 

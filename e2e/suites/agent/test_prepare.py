@@ -1,3 +1,5 @@
+"""Prepare and unprepare, called as the kubelet would call them."""
+
 import json
 
 from e2e.sandbox.kubeapi import claims
@@ -159,10 +161,11 @@ def test_prepare_notices_a_rebind_that_no_rescan_has_seen(bare_node):
     }
 
 
-def test_a_claim_stays_on_its_card_when_minors_shift_or_a_neighbour_goes(bare_node):
+def test_a_claim_stays_on_its_gpu_when_minors_shift_or_a_neighbour_goes(bare_node):
     host = bare_node.simulate("h100:2")
     bare_node.start_agent()
-    answer = bare_node.prepare(claim := bare_node.allocate("a", GPU[1]))
+    claim = bare_node.allocate("a", GPU[1])
+    answer = bare_node.prepare(claim)
     bare_node.agent.process.stop()
     swap_minors(host)
     with host.change() as machine:
@@ -170,7 +173,7 @@ def test_a_claim_stays_on_its_card_when_minors_shift_or_a_neighbour_goes(bare_no
     bare_node.start_agent()
     bare_node.wait_for_devices([GPU[1]])
     until(
-        "the spec to follow the card",
+        "the spec to follow the GPU",
         lambda: bare_node.granted_device_nodes(answer) - SHARED == {"/dev/nvidia0"},
     )
     assert bare_node.prepare(claim) == answer
@@ -179,7 +182,8 @@ def test_a_claim_stays_on_its_card_when_minors_shift_or_a_neighbour_goes(bare_no
 def test_a_new_card_in_a_slot_is_recorded_as_a_replacement(bare_node):
     host = bare_node.simulate("h100")
     bare_node.start_agent()
-    bare_node.prepare(claim := bare_node.allocate("a", GPU[0]))
+    claim = bare_node.allocate("a", GPU[0])
+    bare_node.prepare(claim)
     bare_node.agent.process.stop()
     with host.change() as machine:
         old = dict(machine.cards[0].nvml)
@@ -208,10 +212,10 @@ class TestHungGpu(Scenario):
     def test_a_healthy_gpu_can_still_be_prepared(self, bare_node):
         self.host = bare_node.simulate("h100:2")
         bare_node.start_agent("--driver-timeout=2")
-        bare_node.prepare(on_hung := bare_node.allocate("on-hung", GPU[0]))
+        self.on_hung = bare_node.allocate("on-hung", GPU[0])
+        bare_node.prepare(self.on_hung)
         self.host.fault(SLOTS[0], "hang")
         assert not bare_node.prepare(bare_node.allocate("on-healthy", GPU[1])).error
-        self.on_hung = on_hung
 
     def test_the_hung_gpu_is_withdrawn(self, bare_node):
         bare_node.wait_for_devices([GPU[1]])
@@ -239,7 +243,7 @@ def test_a_claim_is_granted_nothing_while_the_checkpoint_cannot_be_written(bare_
     assert not bare_node.prepare(claim).error
 
 
-def test_a_claim_is_swept_only_if_neither_the_kubelet_nor_the_api_server_knows_it(bare_node):
+def test_a_claim_is_released_only_if_neither_the_kubelet_nor_the_api_server_knows_it(bare_node):
     bare_node.simulate("h100:3")
     bare_node.start_agent("--rescan-interval=0.05")
     forgotten, dying, live = (

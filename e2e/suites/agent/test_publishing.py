@@ -1,3 +1,5 @@
+"""The agent keeps the node's ResourceSlices equal to its usable GPUs."""
+
 import json
 
 import pytest

@@ -1,3 +1,5 @@
+"""The agent's registration, probes and shutdown, and two agents on one node."""
+
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +46,8 @@ class TestSigterm(Scenario):
         host = bare_node.simulate("h100,flex170")
         bare_node.start_agent()
         bare_node.wait_for_devices([GPU[0], FLEX[1]])
-        bare_node.prepare(claim := bare_node.allocate("a", GPU[0]))
+        claim = bare_node.allocate("a", GPU[0])
+        bare_node.prepare(claim)
         (worker,) = children(bare_node.agent.process.pid)
         host.fault(SLOTS[0], "hang")
         assert bare_node.agent.process.stop() == 0
@@ -68,8 +71,8 @@ def test_a_worker_that_is_stuck_in_c_dies_with_a_killed_agent(bare_node):
     bare_node.launch_agent()
 
     def with_nvml():  # At start the agent has other children too, for a moment.
-        own = children(bare_node.agent.process.pid)
-        return [pid for pid in own if "libnvidia-ml" in Path(f"/proc/{pid}/maps").read_text()]
+        pids = children(bare_node.agent.process.pid)
+        return [pid for pid in pids if "libnvidia-ml" in Path(f"/proc/{pid}/maps").read_text()]
 
     (worker,) = until("the worker to load NVML", with_nvml)
     bare_node.agent.process.stop(signal.SIGKILL)

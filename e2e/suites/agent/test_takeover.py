@@ -1,3 +1,5 @@
+"""The agent takes a node over from a vendor's DRA driver or device plugin."""
+
 import socket
 
 from e2e.sandbox.kubeapi import SLICES
@@ -76,8 +78,8 @@ def test_gpus_from_a_device_plugin_are_withheld_until_their_pods_end(bare_node):
         assert "another plugin prepared" in bare_node.prepare(bare_node.allocate("early", GPU[1])).error
         kubelet.containers = {}
         bare_node.wait_for_devices(GPU[:2] + FLEX[2:4])
-    offers = [line["devices"] for line in bare_node.agent.logs() if line["msg"] == "published"]
-    assert offers[:2] == [[FLEX[3]], [GPU[0]]]
+    published = [line["devices"] for line in bare_node.agent.logs() if line["msg"] == "published"]
+    assert published[:2] == [[FLEX[3]], [GPU[0]]]
 
 
 def test_prepare_asks_the_kubelet_again_while_a_device_plugin_is_on_the_node(bare_node):
@@ -122,7 +124,7 @@ def test_the_first_prepare_does_not_trust_what_a_starting_kubelet_said(bare_node
         assert "another plugin prepared" in bare_node.prepare(bare_node.allocate("new", GPU[0])).error
 
 
-def test_nothing_is_published_before_the_kubelet_has_said_who_holds_what(bare_node):
+def test_nothing_is_published_before_the_kubelet_has_listed_its_pods_devices(bare_node):
     bare_node.simulate("h100")
     (bare_node.sandbox.kubelet_root / "pods").mkdir()
     bare_node.start_agent()
@@ -133,7 +135,7 @@ def test_nothing_is_published_before_the_kubelet_has_said_who_holds_what(bare_no
         bare_node.wait_for_devices(GPU[:1])
 
 
-def test_a_restarted_kubelets_empty_list_does_not_free_a_held_gpu(bare_node):
+def test_a_restarted_kubelets_empty_list_does_not_free_a_gpu_in_use(bare_node):
     bare_node.simulate("flex170:2")
     with PodResources(bare_node.sandbox, old=from_device_plugin("gpu.intel.com/i915", "card1-0")):
         bare_node.start_agent()

@@ -1,3 +1,5 @@
+"""A GPUClass selects GPUs by their labels, and pods claim them through its DeviceClasses."""
+
 import pytest
 
 from e2e.sandbox.kubeapi import CLASSES, GPU_CLASSES, Refused

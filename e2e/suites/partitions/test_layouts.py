@@ -1,3 +1,5 @@
+"""GPUPartitionLayouts and the `mig.config` label partition GPUs without disturbing a pod."""
+
 import json
 import signal
 
@@ -200,9 +202,8 @@ class TestMigLabelInDevicePluginMode(Scenario):
         env.controller.start_with_policy("dp")
         real_node.simulate("h100,flex170")
         entry = {"devices": [0], "mig-enabled": True, "mig-devices": {"3g.40gb": 1, "1g.10gb+me": 1}}
-        (file := tmp_path / "config.yaml").write_text(
-            json.dumps({"version": "v1", "mig-configs": {"own": [entry]}}), "utf-16"
-        )
+        self.file = tmp_path / "config.yaml"
+        self.file.write_text(json.dumps({"version": "v1", "mig-configs": {"custom": [entry]}}), "utf-8-sig")
         env.callback(real_node.set_labels, {"nvidia.com/mig.config": None})
         real_node.set_labels({"nvidia.com/mig.config": "all-3g.40gb"})
         env.put_layout({"vendor": "intel", "sharing": {"shares": 3}})
@@ -214,11 +215,10 @@ class TestMigLabelInDevicePluginMode(Scenario):
             "gpu.count": "2",
         }
         real_node.wait_for_labels({f"nvidia.com/{key}": value for key, value in labels.items()})
-        self.file = file
 
     def test_the_mixed_strategy_advertises_a_resource_for_each_profile(self, env, real_node):
         env.controller.change_policy(nvidia={"migStrategy": "mixed"})
-        real_node.set_labels({"nvidia.com/mig.config": "own"})
+        real_node.set_labels({"nvidia.com/mig.config": "custom"})
         real_node.restart_agent("--mode=dp", "--mig-strategy=mixed", f"--mig-config={self.file}")
         real_node.wait_for_allocatable({"nvidia.com/mig-3g.40gb": 1, "nvidia.com/mig-1g.10gb.me": 1, I915: 3})
         real_node.wait_for_labels(

@@ -1,4 +1,4 @@
-"""An A100 changes its MIG mode only with a reset, which the agent does by itself once the card is idle."""
+"""An A100 changes its MIG mode only with a reset, which the agent does by itself once the GPU is idle."""
 
 from e2e.sandbox import product_image
 from e2e.sandbox.kubeapi import claims, pods

@@ -1,3 +1,5 @@
+"""MIG instances are created for claims, and destroyed when the claims end."""
+
 import signal
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,3 +1,5 @@
+"""GPUs are bound to VFIO for claims, and returned to their drivers."""
+
 import signal
 
 import pytest
@@ -109,7 +111,7 @@ class TestGpusLeftOnVfio(Scenario):
         env.controller.start_with_policy()
         self.node = env.add_node("flex170:3,l4")
         for index in range(4):
-            self.node.set_card(index, driver="vfio-pci", open_in=["qemu"] * (index == 2))
+            self.node.set_card(index, driver="vfio-pci", open_in=["qemu"] if index == 2 else [])
         env.put_layout({"vendor": "nvidia", "passthrough": True})
         self.node.start_agent()
         self.node.label_physical_gpu(1, {"gpuyard.dev/exclude": "true"})

@@ -1,3 +1,5 @@
+"""Time slicing, MPS, and GPUs that several claims share."""
+
 from uuid import uuid4
 
 from e2e.sandbox.daemon import FORKED

@@ -1,14 +1,20 @@
+"""A daemon refuses a bad flag at its start, names it, and quotes no secret."""
+
 import pytest
 from typer.testing import CliRunner
 
 from gpuyard.cli.gpuyard.main import app
 
-AGENT, CONTROLLER = ["agent", "--node-name=a"], ["controller", "--namespace=a"]
+AGENT = ["agent", "--node-name=a"]
+CONTROLLER = ["controller", "--namespace=a"]
 
 
 @pytest.mark.parametrize(
     ("command", "flag", "value"),
     [
+        (AGENT, "--config", "{"),
+        (AGENT, "--config", '{"vendors": ["amd"]}'),
+        ([*AGENT, "--no-vendor-metrics=intel"], "--vendor-metrics", "intel"),
         (AGENT, "--mode", "both"),
         (AGENT, "--vendors", "amd"),
         (AGENT, "--allow-ids", "0x56c0"),
@@ -36,4 +42,6 @@ def test_a_bad_flag_is_refused_by_name(command, flag, value):
     result = CliRunner().invoke(
         app, [*command, "--kubeconfig=/absent", f"{flag}={value}"], env={"TERM": "dumb"}
     )
-    assert (result.exit_code, flag in result.output, "hunter2" in result.output) == (2, True, False)
+    assert result.exit_code == 2
+    assert flag in result.output
+    assert "hunter2" not in result.output

@@ -1,3 +1,5 @@
+"""The partition planner, checked against an exhaustive search of an H100's placements."""
+
 from collections import Counter
 from dataclasses import replace
 from itertools import combinations
@@ -14,7 +16,7 @@ from gpuyard.domain.partitions.planner import LayoutPhase, PartsInUse, plan
 from gpuyard.domain.pci import PciDevice
 from gpuyard.vendors.nvidia.profile import mig_parted
 
-# An H100's, from a real listing.
+# These are an H100's profiles, from a real listing.
 PROFILES = [
     PartitionProfile(name, id_, mib, slices, most, {"multiprocessors": sms, "ofa-engines": ofa}, starts, size)
     for name, id_, mib, slices, most, sms, ofa, starts, size in (
@@ -27,18 +29,18 @@ PROFILES = [
         ("7g.80gb", 0, 81152, 7, 1, 132, 1, (0,), 8),
     )
 ]
-EVERY = [Partition(p, start, f"MIG-{p.id}-{start}") for p in PROFILES for start in p.starts]
+PLACEMENTS = [Partition(p, start, f"MIG-{p.id}-{start}") for p in PROFILES for start in p.starts]
 
 
-def cells(partition):
+def memory_slices(partition):
     return set(range(partition.start, partition.start + partition.profile.size))
 
 
-def exhaustive(chosen=(), rest=tuple(EVERY)):
+def exhaustive(chosen=(), rest=tuple(PLACEMENTS)):
     yield chosen
     for position, one in enumerate(rest):
         room = sum(other.profile == one.profile for other in chosen) < one.profile.max_instances
-        if room and not any(cells(one) & cells(other) for other in chosen):
+        if room and not any(memory_slices(one) & memory_slices(other) for other in chosen):
             yield from exhaustive((*chosen, one), rest[position + 1 :])
 
 
@@ -50,44 +52,49 @@ VALID = list(exhaustive())
 FEASIBLE = {frozenset(counts(one).items()) for one in VALID}
 
 
-def card(partitions=(), **fields):
+def h100(partitions=(), **fields):
     parts = Partitioning(MIG, True, False, 7, PROFILES, partitions, switchable=True)
     return Gpu("nvidia", PciDevice("0000:18:00.0", 0x10DE, 0x2330), partitioning=replace(parts, **fields))
 
 
 @given(st.dictionaries(st.sampled_from([p.name for p in PROFILES]), st.integers(1, 4), max_size=4))
 def test_the_planner_finds_a_layout_exactly_when_exhaustive_search_does(wanted):
-    found = plan(card(), DesiredLayout("", 0, MIG, wanted), PartsInUse())
+    found = plan(h100(), DesiredLayout("", 0, MIG, wanted), PartsInUse())
     assert (found.phase is not LayoutPhase.IMPOSSIBLE) == (frozenset(wanted.items()) in FEASIBLE)
 
 
-def test_it_finds_every_one_that_exists():
+def test_every_feasible_layout_has_an_arrangement():
     assert all(any(geometry.arrangements(PROFILES, dict(wanted))) for wanted in FEASIBLE if wanted)
 
 
 @given(st.sampled_from(VALID), st.sampled_from(VALID), st.data())
 def test_a_plan_spares_what_is_busy_whenever_any_arrangement_could(now, goal, data):
     busy = {p.key for p in now if data.draw(st.booleans())}
-    found = plan(card(now), DesiredLayout("", 0, MIG, counts(goal)), PartsInUse(placements=busy))
+    found = plan(h100(now), DesiredLayout("", 0, MIG, counts(goal)), PartsInUse(placements=busy))
     could = any(counts(one) == counts(goal) and busy <= {p.key for p in one} for one in VALID)
     assert (found.phase is not LayoutPhase.BLOCKED) == could
     if could:
         after = [*found.keep, *found.change.create]
         assert counts(after) == counts(goal)
-        assert not any(cells(one) & cells(other) for one, other in combinations(after, 2))
+        assert not any(memory_slices(one) & memory_slices(other) for one, other in combinations(after, 2))
         assert busy.isdisjoint(p.key for p in found.change.destroy)
 
 
 def test_names_overlap_exactly_where_their_partitions_do():
-    named = {names.device_name("gpu-a", p): p for p in EVERY}
+    named = {names.device_name("gpu-a", p): p for p in PLACEMENTS}
     for (one, a), (other, b) in combinations(named.items(), 2):
-        assert names.overlap(one, f"{other}-share-1") == bool(cells(a) & cells(b))
-    assert all(
-        names.overlap(name, whole) for name in named for whole in ("gpu-a", "gpu-a-vfio", "gpu-a-share-0")
-    )
-    assert [
-        names.overlap("gpu-a-share-0", other) for other in ("gpu-a-share-1", "gpu-a-share-0", "gpu-b")
-    ] == [False, True, False]
+        assert names.overlap(one, f"{other}-share-1") == bool(memory_slices(a) & memory_slices(b))
+
+
+@pytest.mark.parametrize("whole", ["gpu-a", "gpu-a-vfio", "gpu-a-share-0"])
+def test_every_partition_overlaps_its_whole_gpu(whole):
+    assert all(names.overlap(names.device_name("gpu-a", partition), whole) for partition in PLACEMENTS)
+
+
+def test_a_replica_overlaps_only_itself():
+    assert names.overlap("gpu-a-share-0", "gpu-a-share-0")
+    assert not names.overlap("gpu-a-share-0", "gpu-a-share-1")
+    assert not names.overlap("gpu-a-share-0", "gpu-b")
 
 
 def test_taking_the_first_free_placement_leaves_room_for_the_largest_that_could_remain():
@@ -120,10 +127,11 @@ mig-configs:
         ("mine", {"3g.40gb": 2}),
     ],
 )
-def test_the_stock_names_and_a_files_own_give_mig_parteds_layouts(name, wanted):
-    cards = [replace(card(), pci=PciDevice(address, 0x10DE, 0x2330)) for address in "ab"]
-    shape = mig_parted.shapes(name, FILE, cards)["b"]
-    assert (shape.error, shape.profiles if shape.technology else None) == (None, wanted)
+def test_a_label_value_gives_the_layout_that_mig_parted_would(name, wanted):
+    gpus = [replace(h100(), pci=PciDevice(address, 0x10DE, 0x2330)) for address in "ab"]
+    desired = mig_parted.shapes(name, FILE, gpus)["b"]
+    assert desired.error is None
+    assert (desired.profiles if desired.technology else None) == wanted
 
 
 @pytest.mark.parametrize(
@@ -139,7 +147,10 @@ def test_the_stock_names_and_a_files_own_give_mig_parteds_layouts(name, wanted):
         ("{3g", "[" * 500, "MIG configuration"),
     ],
 )
-def test_a_bad_file_changes_nothing_and_says_why(old, new, why):
-    (shape,) = mig_parted.shapes("all-disabled", FILE.replace(old, new), [gpu := card(EVERY[:1])]).values()
-    found = plan(gpu, shape, PartsInUse())
-    assert (found.phase, bool(found.change), why in found.message) == (LayoutPhase.IMPOSSIBLE, False, True)
+def test_a_bad_file_makes_the_layout_impossible(old, new, why):
+    gpu = h100(PLACEMENTS[:1])
+    (desired,) = mig_parted.shapes("all-disabled", FILE.replace(old, new), [gpu]).values()
+    found = plan(gpu, desired, PartsInUse())
+    assert found.phase is LayoutPhase.IMPOSSIBLE
+    assert not found.change
+    assert why in found.message

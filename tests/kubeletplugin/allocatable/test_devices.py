@@ -1,3 +1,5 @@
+"""DRA and the device plugin never advertise the same GPU."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,11 +15,11 @@ from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.registry import vendor_profiles
 
 GPUS = [Gpu("nvidia", PciDevice(slot, 0x10DE), uuid=f"GPU-{n}{n}") for n, slot in enumerate(SLOTS[:4])]
-some = st.sets(st.sampled_from(range(4)))
+subsets = st.sets(st.sampled_from(range(4)))
 
 
-@given(st.sampled_from(Mode), some, some, st.booleans(), st.booleans())
-def test_a_gpu_is_offered_one_way_and_only_while_the_other_is_shut_and_has_no_pod_on_it(
+@given(st.sampled_from(Mode), subsets, subsets, st.booleans(), st.booleans())
+def test_a_gpu_is_advertised_in_one_mode_only_once_the_other_has_released_it(
     mode, claimed, from_plugin, sliced, allocatable
 ):
     state = NodeState(
@@ -34,9 +36,10 @@ def test_a_gpu_is_offered_one_way_and_only_while_the_other_is_shut_and_has_no_po
         drivers_with_slices={NVIDIA} if sliced else set(),
         allocatable_resources=frozenset([NVIDIA_GPU] if allocatable else []),
     )
-    dialect, everything = vendor_profiles()["nvidia"], set(range(4))
-    in_slices = set(map(GPUS.index, allocatable_devices(state, dialect, Mode.DRA)))
-    listed = advertised_resources(state, dialect).get(NVIDIA_GPU, {}).values()
+    profile = vendor_profiles()["nvidia"]
+    everything = set(range(4))
+    in_slices = set(map(GPUS.index, allocatable_devices(state, profile, Mode.DRA)))
+    listed = advertised_resources(state, profile).get(NVIDIA_GPU, {}).values()
     healthy = {GPUS.index(device.gpus[0]) for device in listed if device.allocatable}
     assert in_slices == (everything - from_plugin if mode is Mode.DRA and not allocatable else set())
     assert healthy == (everything - claimed if mode is Mode.DP and not sliced else set())

@@ -1,6 +1,4 @@
-"""What is offered of a card, and the slices for it on each release of Kubernetes."""
-
-from dataclasses import replace
+"""The devices that one GPU is advertised as, and their slices on each release of Kubernetes."""
 
 import pytest
 
@@ -19,79 +17,93 @@ from gpuyard.kubeletplugin.state import NodeState, PhysicalGpuLabels
 from gpuyard.simulator.partitions import write_mig
 from gpuyard.vendors.registry import vendor_profiles
 
-DIALECT = vendor_profiles()["nvidia"]
+PROFILE = vendor_profiles()["nvidia"]
+BY_MEMORY = {"sharing": {"memoryMiB": 10_000}}
 
 
-def state(gpus, *groups, **fields):
-    rules = AgentConfig(["nvidia"], mig_on_demand=True, manage_binding=True)
-    known = {"cordons": (), "foreign": (), "classes": (), "entries": {}} | fields
-    return NodeState(rules, Mode.DRA, {"nvidia": gpus}, layouts=[Layout("a", 1, "", {}, groups)], **known)
+def node_state(gpus, *layout_groups, **fields):
+    config = AgentConfig(["nvidia"], mig_on_demand=True, manage_binding=True)
+    layouts = [Layout("a", 1, "", {}, layout_groups)]
+    known = {"cordons": (), "external_allocations": (), "classes": (), "physical_gpus": {}} | fields
+    return NodeState(config, Mode.DRA, {"nvidia": gpus}, layouts=layouts, **known)
 
 
-def offered(state, features=ALL_FEATURES):
-    return [DIALECT.device_name(gpu) for gpu in allocatable_devices(state, DIALECT, Mode.DRA, features)]
+def devices_of(state, features=ALL_FEATURES):
+    return allocatable_devices(state, PROFILE, Mode.DRA, features)
 
 
-@pytest.mark.parametrize("place", resourceslices.CounterPlacement)
-def test_sixteen_gpus_with_every_placement_are_within_each_releases_limits(simulate, scanner, place):
-    gpus = allocatable_devices(
-        state(scanner("nvidia", simulate("h100:16,l4")).scan()), DIALECT, Mode.DRA, ALL_FEATURES
-    )
-    specs = [item["spec"] for item in resourceslices.build_slices("node", DIALECT, gpus, None, place)]
+def advertised(state, features=ALL_FEATURES):
+    return list(map(PROFILE.device_name, devices_of(state, features)))
+
+
+def claims_on_first_gpu(*, shared):
+    return [PreparedClaim(NVIDIA, "uid", None, None, (PreparedDevice(GPU[0], shared=shared),))]
+
+
+@pytest.fixture
+def two_gpus(simulate, scanner):
+    return scanner("nvidia", simulate("l4:2")).scan()
+
+
+@pytest.mark.parametrize("placement", resourceslices.CounterPlacement)
+def test_sixteen_gpus_with_every_placement_are_within_each_releases_limits(simulate, scanner, placement):
+    gpus = devices_of(node_state(scanner("nvidia", simulate("h100:16,l4")).scan()))
+    specs = [item["spec"] for item in resourceslices.build_slices("node", PROFILE, gpus, None, placement)]
     devices = [device for spec in specs for device in spec.get("devices", ())]
-    sets = {own["name"]: own["counters"] for spec in specs for own in spec.get("sharedCounters", ())}
+    counters = {
+        entry["name"]: entry["counters"] for spec in specs for entry in spec.get("sharedCounters", ())
+    }
     assert len({device["name"] for device in devices}) == len(devices) == 16 * 27 + 2
     assert {spec["pool"]["resourceSliceCount"] for spec in specs} == {len(specs)}
     for spec in specs:
-        own, used = (
-            spec.get("sharedCounters", []),
-            [c for d in spec.get("devices", ()) for c in d["consumesCounters"]],
-        )
+        declared = spec.get("sharedCounters", [])
+        consumed = [entry for device in spec.get("devices", ()) for entry in device["consumesCounters"]]
         assert len(spec.get("devices", ())) <= 64
-        assert all(
-            0 < len(c["counters"]) <= 32 and c["counters"].keys() <= sets[c["counterSet"]].keys()
-            for c in used
-        )
-        if place is resourceslices.CounterPlacement.BESIDE:
-            assert sum(len(one["counters"]) for one in own) <= 32
-            assert sum(len(c["counters"]) for c in used) <= 1024
-            assert {c["counterSet"] for c in used} == {one["name"] for one in own}
+        for entry in consumed:
+            assert 0 < len(entry["counters"]) <= 32
+            assert entry["counters"].keys() <= counters[entry["counterSet"]].keys()
+        if placement is resourceslices.CounterPlacement.BESIDE:
+            assert sum(len(entry["counters"]) for entry in declared) <= 32
+            assert sum(len(entry["counters"]) for entry in consumed) <= 1024
+            assert {entry["counterSet"] for entry in consumed} == {entry["name"] for entry in declared}
         else:
-            assert bool(own) != bool(used)
-            assert len(own) <= 8
-    assert (
-        devices[0]["consumesCounters"][0]["counters"]
-        == devices[1]["consumesCounters"][0]["counters"]
-        == sets[GPU[0]]
-    )
+            assert bool(declared) != bool(consumed)
+            assert len(declared) <= 8
+    whole, vfio = devices[:2]
+    assert whole["consumesCounters"][0]["counters"] == counters[GPU[0]]
+    assert vfio["consumesCounters"][0]["counters"] == counters[GPU[0]]
 
 
 def test_a_shared_partition_in_a_class_has_as_many_attributes_as_a_device_may(simulate, scanner):
-    write_mig((host := simulate("h100")).root, SLOTS[0], [(0, 0, [7])])
-    pooled = {"classes": [GpuClass("all", {})], "entries": {SLOTS[0]: PhysicalGpuLabels({"a": "b"})}}
-    gpus = allocatable_devices(
-        state(scanner("nvidia", host).scan(), {"sharing": {"shares": 2}}, **pooled),
-        DIALECT,
-        Mode.DRA,
-        ALL_FEATURES,
+    host = simulate("h100")
+    write_mig(host.root, SLOTS[0], [(0, 0, [7])])
+    state = node_state(
+        scanner("nvidia", host).scan(),
+        {"sharing": {"shares": 2}},
+        classes=[GpuClass("all", {})],
+        physical_gpus={SLOTS[0]: PhysicalGpuLabels({"a": "b"})},
     )
-    ((device,),) = [item["spec"]["devices"] for item in resourceslices.build_slices("node", DIALECT, gpus)]
+    (only_slice,) = resourceslices.build_slices("node", PROFILE, devices_of(state))
+    (device,) = only_slice["spec"]["devices"]
     assert device["attributes"]["gpuyard.dev/classes"]["string"]
     assert len(device["attributes"]) + len(device["capacity"]) == 32
 
 
-def test_a_card_that_a_claim_has_in_another_form_is_not_offered_until_it_is_free(simulate, scanner):
-    gpus, shared = scanner("nvidia", simulate("l4:2")).scan(), {"sharing": {"memoryMiB": 10_000}}
-    held = state(gpus, shared, claims=[PreparedClaim(NVIDIA, "uid", None, None, (PreparedDevice(GPU[0]),))])
-    assert offered(held) == [GPU[1]]
-    assert offered(held, SliceFeatures()) == [f"{GPU[1]}-share-0", f"{GPU[1]}-share-1"]
-    part = [PreparedClaim(NVIDIA, "uid", None, None, (PreparedDevice(GPU[0], shared=True),))]
-    assert offered(replace(held, claims=part)) == GPU[:2]
-    assert offered(state(gpus, claims=part)) == [GPU[1], f"{GPU[1]}-vfio"]
+def test_a_gpu_that_a_claim_has_whole_is_not_advertised_as_shared(two_gpus):
+    state = node_state(two_gpus, BY_MEMORY, claims=claims_on_first_gpu(shared=False))
+    assert advertised(state) == [GPU[1]]
+    assert advertised(state, SliceFeatures()) == [f"{GPU[1]}-share-0", f"{GPU[1]}-share-1"]
 
 
-def test_replicas_are_preferred_one_from_each_gpu_and_the_least_used_first(simulate, scanner):
-    free = allocatable_devices(
-        state(scanner("nvidia", simulate("l4:2")).scan(), {"sharing": {"shares": 3}}), DIALECT, Mode.DRA
-    )
+def test_a_gpu_of_which_a_claim_has_a_share_stays_advertised_as_shared(two_gpus):
+    assert advertised(node_state(two_gpus, BY_MEMORY, claims=claims_on_first_gpu(shared=True))) == GPU[:2]
+
+
+def test_a_gpu_of_which_a_claim_has_a_share_is_not_advertised_whole(two_gpus):
+    state = node_state(two_gpus, claims=claims_on_first_gpu(shared=True))
+    assert advertised(state) == [GPU[1], f"{GPU[1]}-vfio"]
+
+
+def test_replicas_are_spread_over_the_gpus_from_the_least_used(two_gpus):
+    free = devices_of(node_state(two_gpus, {"sharing": {"shares": 3}}), SliceFeatures())
     assert [gpu.address for gpu in preferred_gpus(free[1:], [], 3)] == [SLOTS[1], SLOTS[0], SLOTS[1]]

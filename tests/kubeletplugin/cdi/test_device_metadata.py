@@ -15,21 +15,25 @@ from tests.samples import SAMPLES
 SAMPLE = SAMPLES / "agent/checkpoint-with-requests.json"
 
 
-def test_a_stored_request_gives_its_mount_and_is_written_back_whole(tmp_path):
+def test_a_stored_request_can_be_read_back_from_its_mount(tmp_path):
     loaded = file.load(SAMPLE)
-    (hold,) = loaded.claims.values()
-    (mount,) = device_metadata.mounts(tmp_path, hold, hold.devices[0].name)
+    (claim,) = loaded.claims.values()
+    (mount,) = device_metadata.mounts(tmp_path, claim, claim.devices[0].name)
     assert mount.container_path.endswith(f"/resourceclaimtemplates/gpu/card/{NVIDIA}-metadata.json")
-    assert device_metadata.read_mount(hold.key, mount) == device_metadata.MountedRequest(
+    assert device_metadata.read_mount(claim.key, mount) == device_metadata.MountedRequest(
         "card/large", None, "gpu"
     )
-    file.save(tmp_path / "saved.json", loaded)
+
+
+def test_a_stored_request_is_written_back_whole(tmp_path):
+    file.save(tmp_path / "saved.json", file.load(SAMPLE))
     assert json.loads((tmp_path / "saved.json").read_text()) == json.loads(SAMPLE.read_text())
 
 
 @pytest.mark.parametrize("name", ['"card/large"', '"gpu"'])
 def test_a_stored_name_that_would_leave_its_folder_is_damage(tmp_path, name):
-    (path := tmp_path / "checkpoint.json").write_text(SAMPLE.read_text().replace(name, '"../../etc"'))
+    path = tmp_path / "checkpoint.json"
+    path.write_text(SAMPLE.read_text().replace(name, '"../../etc"'))
     with pytest.raises(versioned_json.UnreadableFileError, match="where a name belongs"):
         file.load(path)
 

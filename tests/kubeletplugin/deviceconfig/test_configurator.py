@@ -1,4 +1,4 @@
-"""Claims for partitions, with crashes, on the simulated driver."""
+"""Prepares and unprepares claims for MIG instances on the simulated driver, and crashes at random lines."""
 
 import shutil
 import sys
@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from e2e.sandbox.names import GPU, NVIDIA, SLOTS
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.modes import Mode
-from gpuyard.domain.agent_config import AgentConfig, HealthSettings
+from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.partitions import names
 from gpuyard.kubeletplugin.allocations import PreparedClaim
 from gpuyard.kubeletplugin.checkpoint.claim_store import ClaimStore
@@ -28,6 +28,8 @@ from gpuyard.vendors.registry import vendor_profiles
 
 PARTS = ("1g10gb-19-0-0", "1g10gb-19-6-6", "2g20gb-14-0-1", "3g40gb-9-0-3", "3g40gb-9-4-7", "7g80gb-0-0-7")
 DEVICES = [GPU[0], *(f"{GPU[0]}-mig-{part}" for part in PARTS)]
+NO_RESOURCES = 23
+"""NVML_ERROR_INSUFFICIENT_RESOURCES"""
 
 
 class Crash(BaseException):
@@ -35,51 +37,53 @@ class Crash(BaseException):
 
 
 class Agent:
-    """All that it knows goes at a restart, but the NVML process, which is slow to start."""
+    """A restart loses everything but the backend, whose NVML process is slow to start."""
 
-    def __init__(self, host, folder, adapter):
-        self.node = StateStore("node", AgentConfig(["nvidia"], mig_on_demand=True))
-        self.node.update(mode=Mode.DRA)
-        told = SimpleNamespace(
-            host=Host(host.root), state_dir=folder, scan_interval=1, health=HealthSettings(1)
-        )
-        monitor = SimpleNamespace(examine=lambda *_: None, gated=list)
-        self.hardware = VendorHardware(told, self.node, vendor_profiles()["nvidia"], monitor, [])
-        self.hardware.backend, self.hardware.loop.run_and_wait = adapter, self.hardware._scan
-        self.ledger = ClaimStore(folder, folder / "cdi", list, print)
-        self.fitter = DeviceConfigurator(folder, self.node, self.holds, self.reserve)
+    def __init__(self, host, folder, backend):
+        self.store = StateStore("node", AgentConfig(["nvidia"], mig_on_demand=True))
+        self.store.update(mode=Mode.DRA)
+        node_settings = SimpleNamespace(host=Host(host.root), state_dir=folder, scan_interval=5)
+        monitor = SimpleNamespace(process_scan=lambda *_: None, with_fabric_problems=list)
+        self.hardware = VendorHardware(node_settings, self.store, vendor_profiles()["nvidia"], monitor, [])
+        self.hardware.backend = backend
+        self.hardware.loop.run_and_wait = self.hardware._scan
+        self.claim_store = ClaimStore(folder, folder / "cdi", list, print)
+        self.configurator = DeviceConfigurator(folder, self.store, self)
 
-    async def holds(self):
-        return list(self.ledger.claims().values())
+    async def refresh(self):
+        return list(self.claim_store.claims().values())
 
-    async def reserve(self, hold, spec=None):
-        if refused := self.ledger.prepare([(hold, spec)]):
-            raise GpuyardError(refused[hold.key])
+    async def reserve(self, claim, spec=None):
+        if refused := self.claim_store.prepare([(claim, spec)]):
+            raise GpuyardError(refused[claim.key])
 
     async def prepare(self, uid, name):
         (gpu,) = await self.hardware.find_devices([name])
-        wanted = device_request(
+        request = device_request(
             self.hardware.profile, AllocationResult("gpu", name, False, False, None, ()), gpu
         )
-        hold = PreparedClaim(NVIDIA, uid, None, None, (wanted.device,))
-        (gpu,) = await self.fitter.configure(self.hardware, hold, [wanted])
-        await self.reserve(hold, b"{}")
+        claim = PreparedClaim(NVIDIA, uid, None, None, (request.device,))
+        (gpu,) = await self.configurator.configure(self.hardware, claim, [request])
+        await self.reserve(claim, b"{}")
         return gpu.partition and gpu.partition.uuid
 
     async def unprepare(self, uid):
-        self.ledger.unprepare([(NVIDIA, uid)])
-        await self.fitter.undo_unused(self.hardware)
+        self.claim_store.unprepare([(NVIDIA, uid)])
+        await self.configurator.undo_unused(self.hardware)
 
 
 async def crashing(work, lines):
-    """After that many lines of the fitting."""
+    """Raise Crash after that many lines of the code that changes GPUs."""
 
     def trace(frame, event, _):
         nonlocal lines
-        if "/fitting/" not in frame.f_code.co_filename or frame.f_code.co_name == "exclusive":
+        is_watched = any(part in frame.f_code.co_filename for part in ("/deviceconfig/", "/undo_log.py"))
+        if not is_watched or frame.f_code.co_name == "exclusive":
             return None
-        if event == "line" and (lines := lines - 1) == 0:
-            raise Crash
+        if event == "line":
+            lines -= 1
+            if lines == 0:
+                raise Crash
         return trace
 
     before = sys.gettrace()
@@ -91,7 +95,7 @@ async def crashing(work, lines):
 
 
 @pytest.fixture
-def bench(simulate, scanner):
+def h100(simulate, scanner):
     host = simulate("h100")
     return host, scanner("nvidia", host)
 
@@ -99,33 +103,37 @@ def bench(simulate, scanner):
 @settings(max_examples=60)
 @given(
     st.lists(
-        st.tuples(st.sampled_from(DEVICES), st.booleans(), st.integers(0, 110), st.booleans()), max_size=14
+        st.tuples(st.sampled_from(DEVICES), st.booleans(), st.integers(0, 140), st.booleans()), max_size=14
     )
 )
-def test_no_sequence_of_claims_and_crashes_leaves_partitions_overlapping_or_behind(bench, tmp_path, steps):
-    (host, scanner), folder = bench, tmp_path / "state"
+def test_no_sequence_of_claims_and_crashes_leaves_partitions_overlapping_or_behind(h100, tmp_path, steps):
+    host, scanner = h100
+    folder = tmp_path / "state"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
 
     async def start():
-        await (agent := Agent(host, folder, scanner.backend)).hardware.loop.run_and_wait()
+        agent = Agent(host, folder, scanner.backend)
+        await agent.hardware.loop.run_and_wait()
         return agent
 
     def refuse_compute_instances(refuses):
         with host.change() as machine:
-            machine.cards[0].nvml["nvmlGpuInstanceCreateComputeInstance"] = 23 * refuses
+            machine.cards[0].nvml["nvmlGpuInstanceCreateComputeInstance"] = NO_RESOURCES if refuses else 0
 
     async def play():
-        agent, running = await start(), {}
-        for name, ending, lines, half in steps:
-            uid, before = f"uid{DEVICES.index(name)}", dict(running)
-            refuse_compute_instances(half and not lines % 3)
+        agent = await start()
+        running = {}
+        for name, ending, lines, may_fail in steps:
+            uid = f"uid{DEVICES.index(name)}"
+            refuse_compute_instances(may_fail and not lines % 3)
             if ending:
                 running.pop(name, None)
             try:
                 with suppress(GpuyardError):
                     uuid = await crashing(agent.unprepare(uid) if ending else agent.prepare(uid, name), lines)
-                    running |= {} if ending else {name: before.get(name, uuid)}
+                    if not ending:
+                        running.setdefault(name, uuid)
             except Crash:
                 agent = await start()
             (gpu,) = await scanner.backend.scan()

@@ -1,3 +1,5 @@
+"""Which free GPUs the device plugin prefers for a container."""
+
 from itertools import combinations
 
 from hypothesis import given
@@ -10,7 +12,7 @@ from gpuyard.kubeletplugin.deviceplugin.preferred_allocation import preferred_gp
 
 
 def gpus(*places):
-    """Each place is a link group, or "-" for none, and a NUMA node."""
+    """Each argument has two characters: a link group, or "-" for none, and a NUMA node."""
     return [
         Gpu(
             "any", PciDevice(f"0000:{n:02x}:00.0", 1, numa_node=int(numa)), link_group=link.strip("-") or None
@@ -33,7 +35,9 @@ def test_among_linked_or_unlinked_gpus_one_numa_node_is_preferred():
 
 def test_a_small_request_leaves_the_large_group_whole():
     free = gpus("a0", "a0", "a0", "b0", "b0", "-0")
-    assert (picked(free, 1), picked(free, 2), picked(free, 3)) == ([5], [3, 4], [0, 1, 2])
+    assert picked(free, 1) == [5]
+    assert picked(free, 2) == [3, 4]
+    assert picked(free, 3) == [0, 1, 2]
 
 
 def test_what_the_kubelet_requires_is_completed_by_its_neighbour():
@@ -42,12 +46,11 @@ def test_what_the_kubelet_requires_is_completed_by_its_neighbour():
 
 @given(st.lists(st.tuples(st.sampled_from("-abc"), st.sampled_from("01")), max_size=8), st.data())
 def test_no_other_choice_spans_fewer_link_groups(places, data):
-    free, size = gpus(*places), data.draw(st.integers(0, len(places)))
+    free = gpus(*places)
+    size = data.draw(st.integers(0, len(places)))
     required = data.draw(st.permutations(free))[: data.draw(st.integers(0, size))]
     chosen = preferred_gpus(free, required, size)
-    assert (len({gpu.address for gpu in chosen}), [gpu for gpu in required if gpu not in chosen]) == (
-        size,
-        [],
-    )
+    assert len({gpu.address for gpu in chosen}) == size
+    assert [gpu for gpu in required if gpu not in chosen] == []
     options = [option for option in combinations(free, size) if all(gpu in option for gpu in required)]
     assert len(set(map(link_group, chosen))) == min(len(set(map(link_group, option))) for option in options)

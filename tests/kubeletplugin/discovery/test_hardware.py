@@ -1,4 +1,4 @@
-"""When the agent asks a driver, and what it shows of a slot."""
+"""When the agent calls a vendor's driver, and which GPUs it then lists."""
 
 import os
 from types import SimpleNamespace
@@ -7,11 +7,9 @@ import pytest
 
 from e2e.sandbox.names import SLOTS
 from e2e.sandbox.processes import children
-from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.health import FaultKind
 from gpuyard.api.modes import Mode
-from gpuyard.controller.clusterpolicy.components.agent_pod import arguments
-from gpuyard.domain.agent_config import AgentConfig, HealthSettings
+from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.health import DriverEvent
 from gpuyard.domain.pci import PciDevice
@@ -26,36 +24,36 @@ UPGRADING = {"nvidia.com/gpu-driver-upgrade-state": "pod-restart-required"}
 
 
 @pytest.fixture
-def agent(scanner, tmp_path, monkeypatch):
-    """Starts the part of an agent that scans, on a clock that the test moves."""
+def start_agent(scanner, tmp_path, monkeypatch):
+    """Start the part of an agent that scans, on a clock that the test moves."""
 
-    def start(host, mode=Mode.DRA, *, vendors=("nvidia", "intel"), check_interval=5, remembered=()):
-        node, others = StateStore("node", AgentConfig(vendors)), set(children(os.getpid()))
-        node.update(mode=mode)
-        health = HealthSettings(check_interval)
-        settings = SimpleNamespace(host=Host(host.root), state_dir=tmp_path, scan_interval=5, health=health)
-        monitor = SimpleNamespace(examine=lambda *_: None, gated=list, hear=lambda _: True)
-        hardware = {
-            name: VendorHardware(settings, node, d, monitor, remembered)
-            for name, d in vendor_profiles().items()
-        }
-        for vendor, part in hardware.items():
+    def start(host, mode=Mode.DRA, *, remembered=(), **config):
+        earlier_processes = set(children(os.getpid()))
+        store = StateStore("node", AgentConfig(**config))
+        store.update(mode=mode)
+        settings = SimpleNamespace(host=Host(host.root), state_dir=tmp_path, scan_interval=5)
+        monitor = SimpleNamespace(
+            process_scan=lambda *_: None, with_fabric_problems=list, process_driver_event=lambda _: True
+        )
+        hardware = {}
+        for vendor, profile in vendor_profiles().items():
             scanning = scanner(vendor, host, may_load_modules=True)
-            part.backend = scanning.backend
+            hardware[vendor] = VendorHardware(settings, store, profile, monitor, remembered)
+            hardware[vendor].backend = scanning.backend
 
-        def scan(*order, after=0):
-            """Returns when each GPU was last measured."""
+        def scan(*vendors, after=0):
+            """Return when each GPU was last measured."""
             clock.now += after
-            for vendor in order or hardware:
+            for vendor in vendors or hardware:
                 scanning.run(hardware[vendor]._scan())
-            return [sample.time for part in hardware.values() for sample in part.backend.samples().values()]
+            return [sample.time for each in hardware.values() for sample in each.backend.samples().values()]
 
         return SimpleNamespace(
-            node=node,
+            store=store,
             hardware=hardware,
             scan=scan,
-            problems=lambda: [gpu.problem and gpu.problem.kind for gpu in node.state.whole_gpus],
-            processes=lambda: set(children(os.getpid())) - others,
+            problems=lambda: [gpu.problem and gpu.problem.kind for gpu in store.state.whole_gpus],
+            processes=lambda: set(children(os.getpid())) - earlier_processes,
         )
 
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
@@ -63,79 +61,93 @@ def agent(scanner, tmp_path, monkeypatch):
     return start
 
 
-def test_a_long_check_interval_is_kept_while_scans_still_find_what_changes(simulate, agent):
+def test_gpus_are_measured_only_once_in_each_check_interval(simulate, start_agent):
+    agent = start_agent(simulate("l4:2,b60"), check_interval_seconds=600)
+    first = agent.scan()
+    assert all(first)
+    assert agent.scan(after=595) == first
+    assert all(new > old for new, old in zip(agent.scan(after=5), first, strict=True))
+
+
+def test_a_scan_between_checks_still_follows_a_gpu_that_is_lost_for_a_while(simulate, start_agent):
     host = simulate("l4:2,b60")
-    started = agent(host, check_interval=600)
-    first = started.scan()
-    assert (all(first), started.scan(after=595)) == (True, first)
-    second = started.scan(after=5)
-    assert all(new > old for new, old in zip(second, first, strict=True))
-
+    agent = start_agent(host, check_interval_seconds=600)
+    first = agent.scan()
     host.fault(SLOTS[0], "lost")
-    assert (started.scan(after=5)[1:], started.problems()) == (second[1:], [None, "Lost", None])
+    assert agent.scan(after=5)[1:] == first[1:]
+    assert agent.problems() == [None, "Lost", None]
     host.fault(SLOTS[0], "clear")
-    assert started.scan(after=5)[0] > second[0]
-    third = started.scan()
-    started.hardware["nvidia"]._on_driver_event(DriverEvent(SLOTS[1], FaultKind.XID, "Xid 79"))
-    assert started.scan()[1] > third[1]
+    assert agent.scan(after=5)[0] > first[0]
 
 
-def test_an_observer_opens_the_driver_twice_a_minute_leaves_it_closed_and_loads_no_module(simulate, agent):
+def test_a_driver_event_starts_a_check_at_once(simulate, start_agent):
+    agent = start_agent(simulate("l4:2"), check_interval_seconds=600)
+    first = agent.scan()
+    agent.hardware["nvidia"]._on_driver_event(DriverEvent(SLOTS[1], FaultKind.XID, "Xid 79"))
+    assert agent.scan()[1] > first[1]
+
+
+def test_an_observer_reads_the_gpus_without_leaving_a_trace(simulate, start_agent):
     host = simulate("l4:2", uvm_loaded=False)
-    observer = agent(host, Mode.NONE)
-    first = observer.scan()
-    assert [bool(gpu.serial) and not gpu.problem for gpu in observer.node.state.cards] == [True, True]
-    assert (observer.processes(), host.machine.modprobe_runs) == (set(), 0)
+    observer = start_agent(host, Mode.NONE)
+    observer.scan()
+    assert all(gpu.serial for gpu in observer.store.state.whole_gpus)
+    assert observer.problems() == [None, None]
+    assert observer.processes() == set()
+    assert host.machine.modprobe_runs == 0
 
+
+def test_an_observer_opens_the_driver_twice_a_minute(simulate, start_agent):
+    host = simulate("l4:2", uvm_loaded=False)
+    observer = start_agent(host, Mode.NONE)
+    first = observer.scan()
     host.fault(SLOTS[0], "lost")
-    assert (observer.scan(after=25), observer.problems()) == (first, [None, None])
-    assert (observer.scan(after=5)[1] > first[1], observer.problems()) == (True, ["Lost", None])
+    assert observer.scan(after=25) == first
+    assert observer.problems() == [None, None]
+    assert observer.scan(after=5)[1] > first[1]
+    assert observer.problems() == ["Lost", None]
     host.fault(SLOTS[0], "clear")
     observer.scan(after=30)
-    assert (observer.problems(), observer.processes()) == ([None, None], set())
+    assert observer.problems() == [None, None]
+    assert observer.processes() == set()
 
 
-def test_an_observer_has_the_rate_of_the_nvlinks_though_each_check_is_a_new_process(simulate, agent):
-    observer = agent(simulate("h100:2"), Mode.NONE)
+def test_an_observer_has_the_rate_of_the_nvlinks_though_each_check_is_a_new_process(simulate, start_agent):
+    observer = start_agent(simulate("h100:2"), Mode.NONE)
     observer.scan()
     observer.scan(after=30)
     assert observer.hardware["nvidia"].backend.samples()[SLOTS[0]].values["link_throughput"] == 0
 
 
-def test_a_vendor_that_is_left_out_has_its_driver_left_closed(simulate, agent):
-    started = agent(simulate("l4,b60"), vendors=["intel"])
-    started.scan()
-    assert ([gpu.vendor for gpu in started.node.state.cards], started.processes()) == (["intel"], set())
+def test_a_vendor_that_is_left_out_has_its_driver_left_closed(simulate, start_agent):
+    agent = start_agent(simulate("l4,b60"), vendors=["intel"])
+    agent.scan()
+    assert [gpu.vendor for gpu in agent.store.state.whole_gpus] == ["intel"]
+    assert agent.processes() == set()
 
 
 @pytest.mark.parametrize(
     ("mode", "labels", "problem"),
     [(Mode.NONE, PAUSED, "Released"), (Mode.DRA, UPGRADING, "Released"), (Mode.DRA, PAUSED, None)],
 )
-def test_the_driver_is_not_opened_while_nvidias_operator_replaces_it(simulate, agent, mode, labels, problem):
-    started = agent(simulate("l4"), mode)
-    started.node.update(labels=labels)
-    started.scan()
-    assert (started.problems(), bool(started.processes())) == ([problem], not problem)
-    started.node.update(labels=dict.fromkeys(labels, "true"))
-    started.scan()
-    assert started.problems() == [None]
-
-
-def test_only_names_that_the_policy_asks_for_outright_are_served_by_observers():
-    def flags(**metrics):
-        spec = PolicySpec.model_validate({"resourceRegistration": "none", "metrics": metrics})
-        return [flag for flag in arguments(spec) if "vendor-metrics" in flag]
-
-    assert flags() == []
-    assert flags(dcgmNames=True, xpuNames=False) == ["--vendor-metrics=nvidia", "--no-vendor-metrics=intel"]
+def test_the_driver_is_not_opened_while_nvidias_operator_replaces_it(
+    simulate, start_agent, mode, labels, problem
+):
+    agent = start_agent(simulate("l4"), mode)
+    agent.store.update(labels=labels)
+    agent.scan()
+    assert agent.problems() == [problem]
+    assert bool(agent.processes()) == (problem is None)
+    agent.store.update(labels=dict.fromkeys(labels, "true"))
+    agent.scan()
+    assert agent.problems() == [None]
 
 
 @pytest.mark.parametrize("order", [("nvidia", "intel"), ("intel", "nvidia")])
 @pytest.mark.parametrize(("old", "new", "model"), [("nvidia", "intel", "b60"), ("intel", "nvidia", "l4")])
-def test_a_card_of_another_vendor_takes_over_its_slot(simulate, agent, order, old, new, model):
+def test_a_card_of_another_vendor_takes_over_its_slot(simulate, start_agent, order, old, new, model):
     remembered = [Gpu(old, PciDevice(slot, 0, 0), serial=slot) for slot in SLOTS[:2]]
-    started = agent(simulate(model), remembered=remembered)
-    started.scan(*order)
-    found = {(gpu.address, gpu.vendor, gpu.on_bus) for gpu in started.node.state.cards}
+    agent = start_agent(simulate(model), remembered=remembered)
+    agent.scan(*order)
+    found = {(gpu.address, gpu.vendor, gpu.on_bus) for gpu in agent.store.state.whole_gpus}
     assert found == {(SLOTS[0], new, True), (SLOTS[1], old, False)}

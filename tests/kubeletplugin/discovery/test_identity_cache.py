@@ -1,4 +1,8 @@
+"""What the agent remembers of a card that no longer reports its identity."""
+
 from dataclasses import replace
+
+import pytest
 
 from e2e.sandbox.names import SLOTS
 from gpuyard.domain.gpu import Gpu, Unavailability, UnavailableReason
@@ -14,21 +18,23 @@ VERSION_1 = """{"version": 1, "cards": [{"vendor": "nvidia", "pciAddress": "0000
 
 
 def test_version_1_of_the_file_opens(tmp_path):
-    (path := tmp_path / "cards.json").write_text(VERSION_1)
+    path = tmp_path / "cards.json"
+    path.write_text(VERSION_1)
     assert identity_cache.load(path, "node") == [CARD]
 
 
-def test_an_unreadable_file_is_kept_and_stops_nothing(tmp_path):
-    (path := tmp_path / "cards.json").write_text(VERSION_1[:40])
+def test_an_unreadable_file_is_set_aside(tmp_path):
+    path = tmp_path / "cards.json"
+    path.write_text(VERSION_1[:40])
     assert identity_cache.load(path, "node") == []
     assert [kept.read_text() for kept in tmp_path.iterdir()] == [VERSION_1[:40]]
 
 
-def test_a_card_that_stops_answering_or_vanishes_keeps_its_identity():
-    for scanned in ([SILENT], []):
-        assert [
-            (gpu.serial, gpu.problem.kind) for gpu in identity_cache.merge_with_scan([CARD], scanned)
-        ] == [("1", "Lost")]
+@pytest.mark.parametrize("scanned", [[SILENT], []], ids=["unresponsive", "vanished"])
+def test_a_lost_card_keeps_its_identity(scanned):
+    (gpu,) = identity_cache.merge_with_scan([CARD], scanned)
+    assert gpu.serial == "1"
+    assert gpu.problem.kind == "Lost"
 
 
 def test_a_silent_card_of_another_model_does_not_inherit_the_slots_identity():
@@ -42,8 +48,10 @@ def test_a_card_that_moved_is_not_lost_from_its_old_slot():
 
 
 def test_cards_that_came_with_a_disk_image_are_not_ours(tmp_path):
-    identity_cache.save(path := tmp_path / "cards.json", "template", [CARD])
-    assert (identity_cache.load(path, "template"), identity_cache.load(path, "clone")) == ([CARD], [])
+    path = tmp_path / "cards.json"
+    identity_cache.save(path, "template", [CARD])
+    assert identity_cache.load(path, "template") == [CARD]
+    assert identity_cache.load(path, "clone") == []
 
 
 def test_a_serial_that_fails_to_read_once_is_kept_for_the_same_uuid_only():
@@ -58,3 +66,17 @@ def test_a_dead_card_keeps_its_driver_version_only_until_its_neighbours_have_ano
     for neighbours, version in (([], "570"), (["570"], "570"), (["580"], None)):
         living = [replace(CARD, driver_version=each) for each in neighbours]
         assert identity_cache.without_outdated(dead, [dead, *living]).driver_version == version
+
+
+def test_saving_another_card_in_a_slot_reports_the_replacement(tmp_path):
+    cache = identity_cache.IdentityCache(tmp_path, "node", ())
+    new = replace(CARD, uuid="GPU-b", serial="2")
+    assert cache.update({"nvidia": [CARD]}) == []
+    assert cache.update({"nvidia": [new]}) == [(CARD, new)]
+
+
+def test_a_vendor_that_has_not_been_scanned_keeps_its_cards(tmp_path):
+    cache = identity_cache.IdentityCache(tmp_path, "node", ())
+    cache.update({"nvidia": [CARD]})
+    cache.update({"intel": []})
+    assert cache.load() == [CARD]

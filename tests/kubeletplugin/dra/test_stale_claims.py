@@ -1,4 +1,4 @@
-"""What a claim keeps from being offered once it is prepared and no longer allocated."""
+"""When a prepared claim counts as stale, and which devices it then keeps from being advertised."""
 
 import asyncio
 from dataclasses import replace
@@ -18,10 +18,26 @@ from gpuyard.kubeletplugin.state import NodeState, StateStore
 from gpuyard.vendors.registry import vendor_profiles
 from tests.vendors.nvidia.profile.test_xids import CARD, NAMES
 
-HOLD = PreparedClaim(NVIDIA, "uid", "tenant", "claim", (PreparedDevice(GPU[0]),))
+CLAIM = PreparedClaim(NVIDIA, "uid", "tenant", "claim", (PreparedDevice(GPU[0]),))
+PROFILE = vendor_profiles()["nvidia"]
 
 
-@pytest.mark.parametrize(
+def state_with_stale_claim(device):
+    return NodeState(
+        AgentConfig(["nvidia"]),
+        Mode.DRA,
+        {"nvidia": [CARD]},
+        cordons=(),
+        layouts=(),
+        classes=(),
+        physical_gpus={},
+        external_allocations=(),
+        claims=[replace(CLAIM, devices=(device,))],
+        stale_claims=frozenset([CLAIM.key]),
+    )
+
+
+stale_devices = pytest.mark.parametrize(
     ("device", "left"),
     [
         (PreparedDevice(NAMES[0]), NAMES[1:]),
@@ -29,14 +45,19 @@ HOLD = PreparedClaim(NVIDIA, "uid", "tenant", "claim", (PreparedDevice(GPU[0]),)
         (PreparedDevice(NAMES[0], admin=True), NAMES),
     ],
 )
-def test_only_what_a_prepare_would_refuse_is_withheld_and_no_tenant_is_named(device, left):
-    known = {"cordons": (), "layouts": (), "classes": (), "entries": {}, "foreign": ()}
-    held = {"claims": [replace(HOLD, devices=(device,))], "stale_claims": frozenset([HOLD.key])}
-    state = NodeState(AgentConfig(["nvidia"]), Mode.DRA, {"nvidia": [CARD]}, **known, **held)
-    nvidia = vendor_profiles()["nvidia"]
-    assert list(map(nvidia.device_name, allocatable_devices(state, nvidia, Mode.DRA))) == left
-    said = "\n".join(summary(state, nvidia))
-    assert ("is withheld" in said, "tenant" in said) == (left != NAMES, False)
+
+
+@stale_devices
+def test_only_what_a_prepare_would_refuse_is_withheld(device, left):
+    devices = allocatable_devices(state_with_stale_claim(device), PROFILE, Mode.DRA)
+    assert list(map(PROFILE.device_name, devices)) == left
+
+
+@stale_devices
+def test_the_summary_reports_a_withheld_gpu_without_naming_the_tenant(device, left):
+    text = "\n".join(summary(state_with_stale_claim(device), PROFILE))
+    assert ("is withheld" in text) == (left != NAMES)
+    assert "tenant" not in text
 
 
 def allocated(device, uid="uid", node="node"):
@@ -44,38 +65,53 @@ def allocated(device, uid="uid", node="node"):
     return {"metadata": {"uid": uid}, "status": {"allocation": {"devices": {"results": [result]}}}}
 
 
-@pytest.mark.parametrize(
-    ("listed", "answers", "stale"),
-    [
-        (True, [], []),
-        (False, [allocated(GPU[0]), {"metadata": {"uid": "uid"}}, allocated(GPU[0])], [False, True, False]),
-        (False, [allocated(GPU[1]), allocated(GPU[0], "new"), allocated(GPU[0], node="other")], [True] * 3),
-        (False, [GpuyardError("no answer"), None, GpuyardError("no answer")], [False, True, True]),
-    ],
-)
-def test_a_claim_is_stale_while_the_kubelet_does_not_list_it_and_it_is_not_allocated_here(
-    listed, answers, stale
-):
-    asked, node = [], StateStore("node", AgentConfig(["nvidia"]))
+def staleness_after_three_checks(listed_by_kubelet, api_answers):
+    """Each answer must be asked for exactly once."""
+    store = StateStore("node", AgentConfig(["nvidia"]))
+    unused_answers = list(api_answers)
 
-    async def find(path):
-        asked.append(path)
-        if isinstance(answer := answers[len(asked) - 1], GpuyardError):
+    async def get_or_none(_path):
+        answer = unused_answers.pop(0)
+        if isinstance(answer, GpuyardError):
             raise answer
         return answer
 
-    async def holds():
-        node.update(claims=[HOLD])
+    async def refresh_claims():
+        store.update(claims=[CLAIM])
 
-    async def verdicts():
-        node.update(usage=KubeletUsage(claims=frozenset([HOLD.key] * listed)))
-        chore, found = StaleClaimDetector(node, SimpleNamespace(find=find, timeout=1), holds, 600).loop, []
-        assert node.state.stale_claims is None
-        running = asyncio.create_task(chore.run())
-        for _ in range(3):
-            await chore.run_and_wait()
-            found.append(bool(node.state.stale_claims))
-        running.cancel()
-        return found
+    async def run_checks():
+        store.update(usage=KubeletUsage(claims=frozenset(listed_by_kubelet)))
+        client = SimpleNamespace(get_or_none=get_or_none, timeout=1)
+        loop = StaleClaimDetector(store, client, refresh_claims, 600).loop
+        assert store.state.stale_claims is None
+        staleness = []
+        async with asyncio.TaskGroup() as group:
+            running = group.create_task(loop.run())
+            for _ in range(3):
+                await loop.run_and_wait()
+                staleness.append(bool(store.state.stale_claims))
+            running.cancel()
+        return staleness
 
-    assert (asyncio.run(verdicts()), len(asked)) == (stale or [False] * 3, len(answers))
+    staleness = asyncio.run(run_checks())
+    assert unused_answers == []
+    return staleness
+
+
+def test_a_claim_that_the_kubelet_lists_is_not_even_fetched():
+    assert staleness_after_three_checks([CLAIM.key], []) == [False, False, False]
+
+
+def test_an_unlisted_claim_is_stale_only_while_it_is_not_allocated():
+    answers = [allocated(GPU[0]), {"metadata": {"uid": "uid"}}, allocated(GPU[0])]
+    assert staleness_after_three_checks([], answers) == [False, True, False]
+
+
+def test_an_unlisted_claim_that_is_allocated_differently_is_stale():
+    answers = [allocated(GPU[1]), allocated(GPU[0], "new"), allocated(GPU[0], node="other")]
+    assert staleness_after_three_checks([], answers) == [True, True, True]
+
+
+def test_a_claim_keeps_its_staleness_while_the_api_server_fails():
+    answers = [GpuyardError("no answer"), None, GpuyardError("no answer")]
+    assert staleness_after_three_checks([], answers) == [False, True, True]

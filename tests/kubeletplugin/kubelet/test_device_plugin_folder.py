@@ -19,7 +19,8 @@ class Machine(ExitStack):
         super().__init__()
         # Socket paths are limited to 107 bytes.
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        self.root, self.fixed = folder / "root", folder / "kubelet/device-plugins"
+        self.root = folder / "root"
+        self.fixed = folder / "kubelet/device-plugins"
         self.under_root = self.root / "device-plugins"
 
     def start_kubelet(self, device_plugin_dir):
@@ -56,7 +57,7 @@ def test_on_microk8s_a_link_makes_them_one_folder(machine):
     assert machine.found() == machine.under_root
 
 
-def test_a_socket_under_the_root_is_found_when_it_appears_and_wins_while_it_answers(machine):
+def test_a_socket_under_the_root_wins_while_it_answers(machine):
     machine.listen(machine.fixed)
     kubelet = machine.start_kubelet(machine.under_root)
     assert machine.found() == machine.under_root
@@ -85,5 +86,6 @@ def test_the_agents_pod_has_a_volume_for_a_folder_outside_the_root(root, given, 
     (container,) = pod["containers"]
     sources = {volume["name"]: volume["hostPath"]["path"] for volume in pod["volumes"]}
     targets = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
-    assert (sources.get("device-plugins"), targets.get("device-plugins")) == (mounted, mounted)
+    assert sources.get("device-plugins") == mounted
+    assert targets.get("device-plugins") == mounted
     assert (f"--device-plugin-dir={given}" in container["args"]) == bool(given)
