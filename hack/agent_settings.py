@@ -11,7 +11,7 @@ PATH = "api/clusterpolicy/agent_settings.py"
 
 _HEAD = '''\
 # Made by `make generate`; do not edit.
-"""The ClusterPolicy fields that are marked `ForAgent`, with the policy's defaults and without pydantic."""
+"""The ClusterPolicy fields that are marked `ForAgent`, with their defaults, as a plain dataclass."""
 
 from dataclasses import dataclass
 

@@ -1,5 +1,5 @@
 # Made by `make generate`; do not edit.
-"""The ClusterPolicy fields that are marked `ForAgent`, with the policy's defaults and without pydantic."""
+"""The ClusterPolicy fields that are marked `ForAgent`, with their defaults, as a plain dataclass."""
 
 from dataclasses import dataclass
 

@@ -1,8 +1,8 @@
 """Marks the ClusterPolicy fields that the agent uses, and collects them.
 
 `make generate` turns the marked fields into the dataclass in `agent_settings.py`, and the controller passes
-their values to the agent. A field is therefore declared once, with one default, and the agent needs no
-pydantic to read it.
+their values to the agent. A field is therefore declared once, with one default, and the agent does not
+import the policy's models, which would make it start more than a tenth slower.
 """
 
 from collections.abc import Iterator

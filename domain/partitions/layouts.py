@@ -20,7 +20,7 @@ GROUP_FIELDS = {
     "sharing",
     "passthrough",
 }
-"""The fields of a layout's group. The agent does not import the CRD's model, to save pydantic's memory."""
+"""The fields of a layout's group. The agent does not import the CRD's model, which would slow its start."""
 
 
 @dataclass(frozen=True)

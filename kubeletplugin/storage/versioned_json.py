@@ -1,6 +1,6 @@
 """Reads and writes the JSON files in the state folder, and checks the types of their fields.
 
-Each file has a version. The agent decodes them by hand, because importing pydantic would cost it memory.
+Each file has a version. They are decoded with plain functions, since building models would slow the start.
 """
 
 import json

@@ -82,8 +82,9 @@ def test_a_bad_config_is_refused_with_the_settings_name(text, error):
         AgentConfig.from_json(text)
 
 
-def test_the_agent_does_not_import_pydantic():
+def test_the_agent_does_not_build_the_custom_resources_models():
     script = (
-        "import sys, gpuyard.cli.gpuyard.main, gpuyard.kubeletplugin.main; print('pydantic' in sys.modules)"
+        "import sys, gpuyard.cli.gpuyard.main, gpuyard.kubeletplugin.main"
+        "; print('gpuyard.api.fields' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
