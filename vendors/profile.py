@@ -89,7 +89,7 @@ class VendorProfile:
         return ()
 
     def layouts_from_label(
-        self, name: str, file: str | GpuyardError | None, gpus: Sequence[Gpu]
+        self, name: str, file: str | bytes | GpuyardError | None, gpus: Sequence[Gpu]
     ) -> Mapping[str, DesiredLayout]:
         """Return the layout, by PCI address, that the value `name` of `upstream.layout_label` asks for.
 

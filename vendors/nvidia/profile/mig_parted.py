@@ -24,7 +24,7 @@ Entry = Mapping[str, Any]
 
 
 def shapes(
-    name: str, file: str | GpuyardError | None, gpus: Sequence[Gpu]
+    name: str, file: str | bytes | GpuyardError | None, gpus: Sequence[Gpu]
 ) -> dict[str, DesiredLayout]:
     """Return each GPU's layout by PCI address.
 
@@ -32,7 +32,7 @@ def shapes(
     error, so nothing is changed.
     """
     blank = DesiredLayout(f"{LAYOUT_LABEL}={name}")
-    configs = _configs(file) if isinstance(file, str) else file or {}
+    configs = _configs(file) if isinstance(file, str | bytes) else file or {}
 
     def layout_of(index: int, gpu: Gpu) -> DesiredLayout:
         if isinstance(configs, GpuyardError):
@@ -88,7 +88,7 @@ def _filters(entry: Entry) -> list[int]:
 
 
 @lru_cache(maxsize=1)
-def _configs(text: str) -> Mapping[str, Sequence[Entry]] | GpuyardError:
+def _configs(text: str | bytes) -> Mapping[str, Sequence[Entry]] | GpuyardError:
     try:
         document = _mapping(load_yaml(text, _SOURCE), "it", "version", "mig-configs")
         _expect(document.get("version") == "v1", "version", "v1")

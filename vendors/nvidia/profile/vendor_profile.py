@@ -97,7 +97,7 @@ class NvidiaProfile(VendorProfile):
         return {**feature_labels(gpus, machine, strategy), **serial_labels(serials)}
 
     def layouts_from_label(
-        self, name: str, file: str | GpuyardError | None, gpus: Sequence[Gpu]
+        self, name: str, file: str | bytes | GpuyardError | None, gpus: Sequence[Gpu]
     ) -> Mapping[str, DesiredLayout]:
         return mig_parted.shapes(name, file, gpus)
 
