@@ -64,8 +64,8 @@ class NodeState:
     """The labels that people last put on each PhysicalGPU, by PCI address. They apply while it is missing."""
     on_demand_partitions: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """The names of the partitions that were created for claims, by vendor."""
-    mig_config: str | GpuyardError | None = None
-    """The text of the file that --mig-config names, or why it cannot be read."""
+    mig_config: bytes | GpuyardError | None = None
+    """The content of the file that --mig-config names, or why it cannot be read."""
     partition_failures: Mapping[str, str] = field(default_factory=dict)
     """Why the last attempt to apply a layout failed, by PCI address."""
     reset_failures: Mapping[str, str] = field(default_factory=dict)

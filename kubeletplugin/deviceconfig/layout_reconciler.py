@@ -72,7 +72,7 @@ class LayoutReconciler:
     def _load_mig_config(self) -> None:
         if self._mig_config_file:
             config = _read_mig_config(self._mig_config_file)
-            if str(config) != str(self._store.state.mig_config):  # Two errors are never equal objects.
+            if repr(config) != repr(self._store.state.mig_config):  # Exceptions compare by identity.
                 self._store.update(mig_config=config)
 
     async def _reconcile(self) -> None:
@@ -177,7 +177,7 @@ class LayoutReconciler:
         return {hardware.profile.device_name(device) for device in devices if not stays(device)}
 
 
-def _read_mig_config(path: Path) -> str | GpuyardError:
+def _read_mig_config(path: Path) -> bytes | GpuyardError:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -185,4 +185,4 @@ def _read_mig_config(path: Path) -> str | GpuyardError:
         return GpuyardError(f"cannot read the MIG configuration {path}: {error.strerror}")
     if len(data) > MAX_FILE_BYTES:
         return GpuyardError(f"the MIG configuration is larger than {MAX_FILE_BYTES // 1024} KiB")
-    return data.decode("utf-8-sig", errors="replace")
+    return data

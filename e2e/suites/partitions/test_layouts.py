@@ -203,7 +203,7 @@ class TestMigLabelInDevicePluginMode(Scenario):
         real_node.simulate("h100,flex170")
         entry = {"devices": [0], "mig-enabled": True, "mig-devices": {"3g.40gb": 1, "1g.10gb+me": 1}}
         self.file = tmp_path / "config.yaml"
-        self.file.write_text(json.dumps({"version": "v1", "mig-configs": {"custom": [entry]}}), "utf-8-sig")
+        self.file.write_text(json.dumps({"version": "v1", "mig-configs": {"custom": [entry]}}), "utf-16")
         env.callback(real_node.set_labels, {"nvidia.com/mig.config": None})
         real_node.set_labels({"nvidia.com/mig.config": "all-3g.40gb"})
         env.put_layout({"vendor": "intel", "sharing": {"shares": 3}})
