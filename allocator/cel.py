@@ -1,7 +1,7 @@
-"""Device selectors, evaluated by Google's CEL library with the types that Kubernetes adds."""
+"""Evaluates CEL device selectors with Google's CEL library, plus the types that Kubernetes adds to it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import cache
 from typing import Any
@@ -9,146 +9,156 @@ from typing import Any
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
 
-from gpuyard.allocator.device import Device, amount
-from gpuyard.api.errors import GpuyardError
+from gpuyard.allocator.device import Device, parse_amount
+from gpuyard.allocator.errors import CelError, Unsupported
 from gpuyard.api.json_types import Json
 
-# With these, an expression may read an attribute that it does not name.
-_INDIRECT = re.compile(r"\b(exists|exists_one|existsOne|all|map|filter|size|join|format|replace)\b|[+{\\]")
-_VERSION = re.compile(r"([0-9]+)\.([0-9]+)\.([0-9]+)(?:-([^+]+))?(?:\+.+)?")
-
-
-class CelError(GpuyardError):
-    """The scheduler would stop at it too."""
-
-
-class Unsupported(GpuyardError):
-    """We cannot tell what the scheduler would do."""
+# With one of these, an expression may read an attribute whose name does not appear in it.
+_INDIRECT_ACCESS = re.compile(
+    r"\b(exists|exists_one|existsOne|all|map|filter|size|join|format|replace)\b|[+{\\]"
+)
+_SEMVER = re.compile(r"([0-9]+)\.([0-9]+)\.([0-9]+)(?:-([^+]+))?(?:\+.+)?")
 
 
 class Selector:
-    """A fleet has few kinds of device, so it is run once for each set of the values that it names."""
+    """A compiled selector.
+
+    A fleet has few kinds of device, so the result is cached by the values that the expression can read.
+    """
 
     def __init__(self, expression: str) -> None:
         self._expression = expression
         self._words = set(re.findall(r"\w+", expression))
-        self._reads_all = bool(_INDIRECT.search(expression))
-        self._domains = re.findall(r"""['"]([a-z0-9.-]+)['"]""", expression)
-        self._relevant: dict[tuple[str, ...], list[str]] = {}
+        self._may_read_anything = bool(_INDIRECT_ACCESS.search(expression))
+        self._quoted_domains = re.findall(r"""['"]([a-z0-9.-]+)['"]""", expression)
+        self._readable_names: dict[tuple[str, ...], list[str]] = {}
         self._results: dict[object, bool] = {}
         try:
             self._program = _environment().compile(expression)
         except RuntimeError as error:
-            why = str(error).partition("\n")[0].rpartition(": ")[2]
-            raise Unsupported(f"the selector {expression!r:.200} cannot be evaluated here: {why}") from None
+            cause = str(error).partition("\n")[0].rpartition(": ")[2]
+            raise Unsupported(f"the selector {expression!r:.200} cannot be evaluated here: {cause}") from None
 
     def __call__(self, device: Device) -> bool:
-        attributes, capacity = (self._named(device.body.get(part, {})) for part in ("attributes", "capacity"))
-        key = device.driver, device.is_shared, repr(attributes), repr(capacity)
+        attributes = self._readable(device.body.get("attributes", {}))
+        capacity = self._readable(device.body.get("capacity", {}))
+        key = (device.driver, device.is_shared, repr(attributes), repr(capacity))
         if key not in self._results:
             self._results[key] = self._evaluate(device, attributes, capacity)
         return self._results[key]
 
-    def _named(self, listed: Json) -> Json:
-        if (names := self._relevant.get(key := tuple(listed))) is None:
-            names = self._relevant[key] = [
-                n for n in key if self._reads_all or n.rpartition("/")[2] in self._words
+    def _readable(self, values: Mapping[str, Json]) -> Json:
+        """Return those of a device's attributes or capacities that the expression can read."""
+        all_names = tuple(values)
+        names = self._readable_names.get(all_names)
+        if names is None:
+            names = [
+                name
+                for name in all_names
+                if self._may_read_anything or name.rpartition("/")[2] in self._words
             ]
-        return {name: listed[name] for name in names}
+            self._readable_names[all_names] = names
+        return {name: values[name] for name in names}
 
     def _evaluate(self, device: Device, attributes: Json, capacity: Json) -> bool:
-        def by_domain(listed: Json, value: Callable[[Json], object]) -> Json:
-            found: Json = {
-                domain: {} for domain in (device.driver, *self._domains)
-            }  # An unknown one is empty.
-            for name, own in listed.items():
-                domain, _, id_ = name.rpartition("/")
-                found.setdefault(domain or device.driver, {})[id_] = value(own)
-            return found
-
-        given = {
+        variable = {
             "driver": device.driver,
             "allowMultipleAllocations": device.is_shared,
-            "attributes": by_domain(attributes, _attribute),
-            "capacity": by_domain(capacity, lambda own: _quantity(own["value"])),
+            "attributes": self._by_domain(device.driver, attributes, _attribute_value),
+            "capacity": self._by_domain(device.driver, capacity, lambda entry: _quantity(entry["value"])),
         }
-        result = self._program.eval(data={"device": given})
+        result = self._program.eval(data={"device": variable})
         if result.type() == cel.Type.BOOL:
             return bool(result.value())
-        why = (
-            str(result.value()).partition(": ")[2]
-            if result.type() == cel.Type.ERROR
-            else "it is not true or false"
-        )
-        why = re.sub("^Key not found in map : ", "the device has no ", why)
+        if result.type() == cel.Type.ERROR:
+            cause = str(result.value()).partition(": ")[2]
+            cause = re.sub("^Key not found in map : ", "the device has no ", cause)
+        else:
+            cause = "its result is neither true nor false"
         raise CelError(
-            f"the selector {self._expression!r:.200} fails on {device.node}/{device.body['name']}: {why}"
+            f"the selector {self._expression!r:.200} fails on {device.node}/{device.body['name']}: {cause}"
         )
 
-
-selector = cache(Selector)
-
-
-def _attribute(typed: Json) -> object:
-    ((kind, value),) = typed.items()
-    return _version(value) if kind == "version" else value
-
-
-# The library cannot be given a type, so these are bytes: a letter, and the value's one spelling.
+    def _by_domain(self, driver: str, values: Json, convert: Callable[[Json], object]) -> Json:
+        # In Kubernetes, a domain that the device lacks is an empty map and not an error.
+        domains: Json = {domain: {} for domain in (driver, *self._quoted_domains)}
+        for qualified_name, value in values.items():
+            domain, _, name = qualified_name.rpartition("/")
+            domains.setdefault(domain or driver, {})[name] = convert(value)
+        return domains
 
 
-def _quantity(text: str | Decimal | int) -> bytes:
-    return f"q{(amount(text) if isinstance(text, str) else Decimal(text)).normalize():f}".encode()
+compile_selector = cache(Selector)
 
 
-def _version(text: str) -> bytes:
-    if not _VERSION.fullmatch(text):
+def _attribute_value(attribute: Json) -> object:
+    ((value_type, value),) = attribute.items()
+    return _semver(value) if value_type == "version" else value
+
+
+# The library accepts no custom types, so quantities and versions are passed as bytes: the letter q or v,
+# then the value in canonical form, which makes == work.
+
+
+def _quantity(value: str | Decimal | int) -> bytes:
+    amount = parse_amount(value) if isinstance(value, str) else Decimal(value)
+    return f"q{amount.normalize():f}".encode()
+
+
+def _semver(text: str) -> bytes:
+    if not _SEMVER.fullmatch(text):
         raise ValueError(f"{text!r} is not a semantic version")
     return f"v{text.partition('+')[0]}".encode()
 
 
-def _value(encoded: bytes | bytearray) -> Any:
-    kind, text = encoded[:1], encoded[1:].decode()
-    if kind == b"q" or not (match := _VERSION.fullmatch(text)):
+def _decode(encoded: bytes | bytearray) -> Any:
+    """Return a quantity as a Decimal, and a version as a tuple that sorts by semver's precedence."""
+    text = encoded[1:].decode()
+    version = _SEMVER.fullmatch(text)
+    if encoded.startswith(b"q") or not version:
         return Decimal(text)
-    early = [
-        (0, int(part), "") if part.isdigit() else (1, 0, part) for part in (match[4] or "").split(".") if part
-    ]
-    return int(match[1]), int(match[2]), int(match[3]), not early, early
+    identifiers = filter(None, (version[4] or "").split("."))
+    prerelease = [(0, int(part), "") if part.isdigit() else (1, 0, part) for part in identifiers]
+    return int(version[1]), int(version[2]), int(version[3]), not prerelease, prerelease
 
 
-def _compare(one: bytes, other: bytes) -> int:
-    if one[:1] != other[:1]:
+def _compare(left: bytes, right: bytes) -> int:
+    if left[:1] != right[:1]:
         raise ValueError("a quantity cannot be compared with a version")
-    return int(_value(one) > _value(other)) - int(_value(one) < _value(other))
+    if _decode(left) == _decode(right):
+        return 0
+    return 1 if _decode(left) > _decode(right) else -1
 
 
 @cache
 def _environment() -> cel.Env:
-    text, ours, whole, truth = cel.Type.STRING, cel.Type.BYTES, cel.Type.INT, cel.Type.BOOL
+    string = cel.Type.STRING
+    encoded = cel.Type.BYTES
+    # Each entry has the result's type, the arguments' types and the implementation.
     functions: dict[str, tuple[cel.Type, list[cel.Type], Callable[..., object]]] = {
-        "quantity": (ours, [text], _quantity),
-        "semver": (ours, [text], _version),
-        "compareTo": (whole, [ours, ours], _compare),
-        "isGreaterThan": (truth, [ours, ours], lambda one, other: _compare(one, other) > 0),
-        "isLessThan": (truth, [ours, ours], lambda one, other: _compare(one, other) < 0),
-        "major": (whole, [ours], lambda own: _value(own)[0]),
-        "minor": (whole, [ours], lambda own: _value(own)[1]),
-        "patch": (whole, [ours], lambda own: _value(own)[2]),
-        "asInteger": (whole, [ours], lambda own: int(_value(own))),
-        "asApproximateFloat": (cel.Type.DOUBLE, [ours], lambda own: float(_value(own))),
+        "quantity": (encoded, [string], _quantity),
+        "semver": (encoded, [string], _semver),
+        "compareTo": (cel.Type.INT, [encoded, encoded], _compare),
+        "isGreaterThan": (cel.Type.BOOL, [encoded, encoded], lambda left, right: _compare(left, right) > 0),
+        "isLessThan": (cel.Type.BOOL, [encoded, encoded], lambda left, right: _compare(left, right) < 0),
+        "major": (cel.Type.INT, [encoded], lambda version: _decode(version)[0]),
+        "minor": (cel.Type.INT, [encoded], lambda version: _decode(version)[1]),
+        "patch": (cel.Type.INT, [encoded], lambda version: _decode(version)[2]),
+        "asInteger": (cel.Type.INT, [encoded], lambda quantity: int(_decode(quantity))),
+        "asApproximateFloat": (cel.Type.DOUBLE, [encoded], lambda quantity: float(_decode(quantity))),
     }
-    declared = [
-        cel.FunctionDecl(name, [cel.Overload(f"ours_{name}", result, takes, takes != [text], body)])
-        for name, (result, takes, body) in functions.items()
-    ]
-    extensions = [
-        ext_bindings.ExtBindings(),
-        ext_lists.ExtLists(),
-        ext_optional.ExtOptional(),
-        ext_strings.ExtStrings(),
-    ]
+    declarations = []
+    for name, (result_type, argument_types, implementation) in functions.items():
+        is_method = argument_types != [string]
+        overload = cel.Overload(f"gpuyard_{name}", result_type, argument_types, is_method, implementation)
+        declarations.append(cel.FunctionDecl(name, [overload]))
     return cel.NewEnv(
-        variables={"device": cel.Type.Map(text, cel.Type.DYN)},
-        extensions=[*extensions, cel.CelExtension("kubernetes", declared)],
+        variables={"device": cel.Type.Map(string, cel.Type.DYN)},
+        extensions=[
+            ext_bindings.ExtBindings(),
+            ext_lists.ExtLists(),
+            ext_optional.ExtOptional(),
+            ext_strings.ExtStrings(),
+            cel.CelExtension("kubernetes", declarations),
+        ],
     )

@@ -1,49 +1,53 @@
-"""What a pod asks for, in one form whether by a claim or as an extended resource."""
+"""Turns a pod's ResourceClaims and extended resources into one form of device request."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from gpuyard.allocator import device_plugins
-from gpuyard.allocator.cel import selector
-from gpuyard.allocator.device import Device
+from gpuyard.allocator.cel import compile_selector
+from gpuyard.allocator.device import Device, is_extended_resource
+from gpuyard.allocator.errors import MissingClass
 from gpuyard.allocator.snapshot import Snapshot
-from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
-from gpuyard.kube.scheduling import runs_kubelet_1_34
+from gpuyard.kube.objects import ResourceClaimSpec, Toleration
 
+DeviceFilter = Callable[[Device], bool]
 
-class MissingClass(GpuyardError):
-    pass
+NO_CLAIM = ""
+"""The claim of a request for an extended resource."""
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceRequest:
     claim: str
     name: str
-    """The request's, or `request/subrequest`."""
-    wanted: str
-    """The class or the resource."""
-    selects: Callable[[Device], bool]
+    """The request's name, or `request/subrequest`."""
+    class_name: str
+    """The DeviceClass or the extended resource that is requested."""
+    selects: DeviceFilter
     count: int | None = 1
-    """None for all that a node has."""
-    admin: bool = False
-    tolerations: list[Json] = field(default_factory=list)
+    """None asks for all matching devices of a node."""
+    admin_access: bool = False
+    tolerations: Sequence[Toleration] = ()
     capacity: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Constraint:
+    """A claim's `matchAttribute` or `distinctAttribute`."""
+
     claim: str
-    requests: Sequence[str]
+    request_names: Sequence[str]
+    """If this is empty, the constraint applies to all of the claim's requests."""
     attribute: str
     distinct: bool
 
-    def binds(self, need: DeviceRequest) -> bool:
-        named = (
-            not self.requests or need.name in self.requests or need.name.partition("/")[0] in self.requests
-        )
-        return named and need.claim == self.claim
+    def applies_to(self, request: DeviceRequest) -> bool:
+        if request.claim != self.claim:
+            return False
+        names = self.request_names
+        return not names or request.name in names or request.name.partition("/")[0] in names
 
     def __str__(self) -> str:
         return f"{'distinctAttribute' if self.distinct else 'matchAttribute'} {self.attribute}"
@@ -52,74 +56,93 @@ class Constraint:
 @dataclass(frozen=True)
 class PodRequests:
     requests: Sequence[Sequence[DeviceRequest]]
-    """Of each, any one will do."""
+    """Each request is a list of alternatives, as in `firstAvailable`. Any one of them satisfies it."""
     constraints: Sequence[Constraint] = ()
 
 
-def of(stock: Snapshot, claims: Mapping[str, Json], resources: Mapping[str, int]) -> PodRequests:
-    """`claims` has the specs of those that are not allocated yet."""
-    requests, constraints = list[list[DeviceRequest]](), []
-    for claim, spec in claims.items():
+def pod_requests(
+    snapshot: Snapshot, pending_claims: Mapping[str, ResourceClaimSpec], resources: Mapping[str, int]
+) -> PodRequests:
+    """Combine a pod's unallocated claims, given by name, with its extended resources."""
+    requests = []
+    constraints = []
+    for claim, spec in pending_claims.items():
         for request in spec.get("devices", {}).get("requests", ()):
-            forms = {f"{request['name']}/{own['name']}": own for own in request.get("firstAvailable", ())}
-            forms = forms or {request["name"]: request["exactly"]}
-            requests.append([_requested(stock, claim, name, form) for name, form in forms.items()])
-        for own in spec.get("devices", {}).get("constraints", ()):
-            attribute = own.get("matchAttribute") or own.get("distinctAttribute", "")
-            constraints.append(
-                Constraint(claim, own.get("requests", ()), attribute, "distinctAttribute" in own)
-            )
-    return PodRequests(requests + [[need] for need in _extended(stock, resources)], constraints)
+            requests.append(_alternatives(snapshot, claim, request))
+        for constraint in spec.get("devices", {}).get("constraints", ()):
+            attribute = constraint.get("matchAttribute") or constraint.get("distinctAttribute", "")
+            distinct = "distinctAttribute" in constraint
+            constraints.append(Constraint(claim, constraint.get("requests", ()), attribute, distinct))
+    requests += [[request] for request in _extended_resource_requests(snapshot, resources)]
+    return PodRequests(requests, constraints)
 
 
-def members(stock: Snapshot, name: str, more: Sequence[Json] = ()) -> Callable[[Device], bool]:
-    """Whether a device is in that class, and passes the further selectors too."""
-    if name not in stock.classes:
-        raise MissingClass(f"there is no DeviceClass {name}{suggestion(name, [*stock.classes])}")
-    listed = (*stock.classes[name].get("spec", {}).get("selectors", ()), *more)
-    tests = [selector(own["cel"]["expression"]) for own in listed]
-    return lambda device: "/" not in device.driver and all(test(device) for test in tests)
+def class_filter(snapshot: Snapshot, name: str, extra_selectors: Sequence[Json] = ()) -> DeviceFilter:
+    """Return a test of whether a device is in that DeviceClass and passes the extra selectors."""
+    if name not in snapshot.classes:
+        raise MissingClass(f"there is no DeviceClass {name}{did_you_mean(name, list(snapshot.classes))}")
+    entries = (*snapshot.classes[name].get("spec", {}).get("selectors", ()), *extra_selectors)
+    selectors = [compile_selector(entry["cel"]["expression"]) for entry in entries]
+    return lambda device: not device.is_from_device_plugin and all(select(device) for select in selectors)
 
 
-def suggestion(name: str, known: Sequence[str]) -> str:
-    near = [own for own in known if own.startswith(f"{name}.")] or get_close_matches(name, known)
-    return f"; did you mean {near[0]}?" if near else ""
+def did_you_mean(name: str, known: Sequence[str]) -> str:
+    """Return a clause that suggests the closest known name, or nothing if none is close."""
+    close = [candidate for candidate in known if candidate.startswith(f"{name}.")]
+    close = close or get_close_matches(name, known)
+    return f"; did you mean {close[0]}?" if close else ""
 
 
-def _requested(stock: Snapshot, claim: str, name: str, form: Json) -> DeviceRequest:
-    selects = members(stock, form["deviceClassName"], form.get("selectors", ()))
-    count = None if form.get("allocationMode") == "All" else form.get("count", 1)
-    rest = (
-        bool(form.get("adminAccess")),
-        form.get("tolerations", []),
-        form.get("capacity", {}).get("requests", {}),
+def _alternatives(snapshot: Snapshot, claim: str, request: Json) -> list[DeviceRequest]:
+    if not request.get("firstAvailable"):
+        return [_parse_request(snapshot, claim, request["name"], request["exactly"])]
+    return [
+        _parse_request(snapshot, claim, f"{request['name']}/{subrequest['name']}", subrequest)
+        for subrequest in request["firstAvailable"]
+    ]
+
+
+def _parse_request(snapshot: Snapshot, claim: str, name: str, body: Json) -> DeviceRequest:
+    return DeviceRequest(
+        claim=claim,
+        name=name,
+        class_name=body["deviceClassName"],
+        selects=class_filter(snapshot, body["deviceClassName"], body.get("selectors", ())),
+        count=None if body.get("allocationMode") == "All" else body.get("count", 1),
+        admin_access=bool(body.get("adminAccess")),
+        tolerations=body.get("tolerations", []),
+        capacity=body.get("capacity", {}).get("requests", {}),
     )
-    return DeviceRequest(claim, name, form["deviceClassName"], selects, count, *rest)
 
 
-def _extended(stock: Snapshot, resources: Mapping[str, int]) -> Iterator[DeviceRequest]:
-    by_age = sorted(stock.classes.values(), key=lambda own: own["metadata"]["creationTimestamp"])
-    classes = {own.get("spec", {}).get("extendedResourceName"): own["metadata"]["name"] for own in by_age}
-    shown = {name for node in stock.nodes.values() for name in node.get("status", {}).get("capacity", ())}
+def _extended_resource_requests(snapshot: Snapshot, resources: Mapping[str, int]) -> Iterator[DeviceRequest]:
+    # If several classes name the same extended resource, the newest one serves it.
+    class_by_resource = {}
+    for item in sorted(snapshot.classes.values(), key=lambda item: item["metadata"]["creationTimestamp"]):
+        if resource := item.get("spec", {}).get("extendedResourceName"):
+            class_by_resource[resource] = item["metadata"]["name"]
+    on_nodes: set[str] = set()
+    for node in snapshot.nodes.values():
+        on_nodes.update(node.get("status", {}).get("capacity", ()))
+
     for resource, count in resources.items():
-        if resource in classes or (resource in shown and device_plugins.vendor_of(resource)):
-            yield DeviceRequest(
-                "", resource, resource, _served(stock, resource, classes.get(resource)), count
-            )
-        elif resource not in shown:
-            off = "; DRA serves such requests only with the feature gate DRAExtendedResource" * (
-                not any(classes)
-            )
-            near = suggestion(resource, [name for name in (*classes, *shown) if name and "/" in name])
-            raise MissingClass(f"no device plugin and no DeviceClass offers {resource}{off}{near}")
+        if resource in class_by_resource or (resource in on_nodes and device_plugins.vendor_of(resource)):
+            selects = _resource_filter(snapshot, resource, class_by_resource.get(resource))
+            yield DeviceRequest(NO_CLAIM, resource, resource, selects, count)
+        elif resource not in on_nodes:
+            message = f"no device plugin and no DeviceClass provides {resource}"
+            if not class_by_resource:
+                message += "; DRA serves such requests only with the feature gate DRAExtendedResource"
+            known = list(filter(is_extended_resource, (*class_by_resource, *on_nodes)))
+            raise MissingClass(message + did_you_mean(resource, known))
 
 
-def _served(stock: Snapshot, resource: str, class_: str | None) -> Callable[[Device], bool]:
-    in_class = members(stock, class_) if class_ else lambda _: False
-    by_plugin = {name for name, node in stock.nodes.items() if left_to_plugin(node, resource)}
-    return lambda device: device.driver == resource if device.node in by_plugin else in_class(device)
-
-
-def left_to_plugin(node: Json, resource: str) -> bool:
-    shown = node.get("status", {}).get("allocatable", {}).get(resource)
-    return shown is not None and (shown != "0" or runs_kubelet_1_34(node))
+def _resource_filter(snapshot: Snapshot, resource: str, class_name: str | None) -> DeviceFilter:
+    """Select the device plugin's devices on nodes that have one, and the class's devices elsewhere."""
+    in_class = class_filter(snapshot, class_name) if class_name else lambda _: False
+    plugin_nodes = {
+        name
+        for name, node in snapshot.nodes.items()
+        if device_plugins.is_left_to_device_plugin(node, resource)
+    }
+    return lambda device: device.driver == resource if device.node in plugin_nodes else in_class(device)

@@ -1,157 +1,205 @@
-"""Whether a demand can be met on a node: the scheduler's search, with any of its rules switched off."""
+"""The scheduler's backtracking search for devices that satisfy a pod's requests on one node.
 
+Each of the scheduler's rules can be switched off, which is how `diagnosis` finds the one that blocks a pod.
+"""
+
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
+from functools import cache
 from typing import NamedTuple
 
-from gpuyard.allocator.cel import Unsupported
-from gpuyard.allocator.device import Counter, Device, anywhere
-from gpuyard.allocator.requests import DeviceRequest, PodRequests
+from gpuyard.allocator.device import CounterKey, Device
+from gpuyard.allocator.errors import Unsupported
+from gpuyard.allocator.requests import NO_CLAIM, DeviceRequest, PodRequests
 from gpuyard.allocator.snapshot import Snapshot
 
-MAX_DEVICES = 32
-"""Of one claim."""
+MAX_DEVICES_PER_CLAIM = 32
 
 _MAX_STEPS = 500_000
+# A request may consume nothing of a shared device, and would then fit any number of times.
+_MAX_COUNTED_SHARES = MAX_DEVICES_PER_CLAIM * 16
 
 
 @dataclass(frozen=True)
 class Rules:
-    claims: bool = True
-    """What others have is not to be had."""
-    service: bool = True
-    """Nor is what is cordoned, unhealthy or tainted."""
+    """The scheduler's rules that a search obeys."""
+
+    allocations: bool = True
+    """Devices and capacity that other claims have are not available."""
+    taints: bool = True
+    """Devices that are cordoned, unhealthy or tainted are not available."""
     constraints: bool = True
-    places: bool = True
-    """A partition needs its own memory slices, and not just as many."""
+    """The claims' `matchAttribute` and `distinctAttribute` constraints must hold."""
+    placements: bool = True
+    """A partition needs its particular memory slices to be free, and not just as many slices."""
 
 
-REAL = Rules()
+ALL_RULES = Rules()
+WITHOUT_CONSTRAINTS = Rules(constraints=False)
 
 
-class Pick(NamedTuple):
-    need: DeviceRequest
+class Candidate(NamedTuple):
+    """A device that matches a request, with the capacity that the request would consume of it."""
+
+    request: DeviceRequest
     device: Device
-    charge: Mapping[str, Decimal]
+    consumption: Mapping[str, Decimal]
 
 
-Picks = tuple[Pick, ...]
+Chosen = tuple[Candidate, ...]
 
 
 class Search:
-    def __init__(self, stock: Snapshot, demand: PodRequests) -> None:
-        self._stock = stock
-        self._demand = demand
-        self._matching: dict[tuple[DeviceRequest, str], list[Pick]] = {}
-        self._left: dict[tuple[bool, bool], dict[Counter, Decimal]] = {}
+    def __init__(self, snapshot: Snapshot, pod: PodRequests) -> None:
+        self._snapshot = snapshot
+        self._pod = pod
+        self._candidates: dict[tuple[DeviceRequest, str], list[Candidate]] = {}
+        self._free_counters_by_rules: dict[tuple[bool, bool], dict[CounterKey, Decimal]] = {}
         self._steps = 0
 
-    def matching(self, need: DeviceRequest, node: str) -> list[Pick]:
-        if (need, node) not in self._matching:
-            selected = filter(need.selects, self._stock.devices.get(node, ()))
-            charged = ((device, device.charge(need.capacity)) for device in selected)
-            self._matching[need, node] = [Pick(need, *own) for own in charged if own[1] is not None]  # type: ignore[arg-type]
-        return self._matching[need, node]
+    def candidates(self, request: DeviceRequest, node: str) -> list[Candidate]:
+        """Return the node's devices that match the request, whether or not they are free."""
+        if (request, node) not in self._candidates:
+            candidates = []
+            for device in filter(request.selects, self._snapshot.devices.get(node, ())):
+                consumption = device.consumption(request.capacity)
+                if consumption is not None:
+                    candidates.append(Candidate(request, device, consumption))
+            self._candidates[request, node] = candidates
+        return self._candidates[request, node]
 
-    def fits(self, node: str, rules: Rules = REAL) -> bool:
-        return self._fill(node, rules, self._demand.requests, ())
+    def fits(self, node: str, rules: Rules = ALL_RULES) -> bool:
+        """Return whether all of the pod's requests can be satisfied on the node."""
+        return self._satisfy(node, rules, self._pod.requests, ())
 
-    def max_allocatable(self, need: DeviceRequest, node: str) -> int:
-        """How many could be had at once now, taken in the order in which the node offers them."""
-        picks, rules = Picks(), replace(REAL, constraints=False)
-        count = 0
-        for pick in self.matching(need, node):
-            if not (pick.device.is_shared or pick.device.counters):
-                count += self.allows((), pick, rules)
-            while (pick.device.is_shared or pick.device.counters) and self.allows(picks, pick, rules):
-                picks += (pick,)
-                if len(picks) > MAX_DEVICES * 16:  # It may consume nothing.
-                    break
-        return count + len(picks)
+    def max_allocatable(self, request: DeviceRequest, node: str) -> int:
+        """Count the matching devices that could be allocated together now, taken in the slices' order."""
+        independent = 0
+        chosen: Chosen = ()
+        for candidate in self.candidates(request, node):
+            if candidate.device.is_shared or candidate.device.counters:
+                while self.allows(chosen, candidate, WITHOUT_CONSTRAINTS):
+                    chosen += (candidate,)
+                    if len(chosen) > _MAX_COUNTED_SHARES:
+                        break
+            elif self.allows((), candidate, WITHOUT_CONSTRAINTS):
+                independent += 1
+        return independent + len(chosen)
 
-    def allows(self, picks: Picks, pick: Pick, rules: Rules) -> bool:
-        need, device, charge = pick
-        if rules.service and device.withheld(need.tolerations):
+    def allows(self, chosen: Chosen, candidate: Candidate, rules: Rules) -> bool:
+        """Return whether the candidate can be allocated in addition to those that are already chosen."""
+        request, device, _ = candidate
+        if rules.taints and device.out_of_service_reason(request.tolerations):
             return False
-        same = [own for own in picks if own.device is device]
+        same_device = [earlier for earlier in chosen if earlier.device is device]
+        is_allocated = rules.allocations and device.claim_count > 0
         if device.is_shared:
-            before = [device.consumed] * rules.claims + [own.charge for own in same]
-            if not device.has_room(
-                charge, {name: Decimal(sum(b.get(name, 0) for b in before)) for name in charge}
-            ):
+            if not _has_capacity(candidate, same_device, rules):
                 return False
-        elif any(own.need.claim == need.claim or not need.admin for own in same) or (
-            rules.claims and device.claims and not need.admin
-        ):
+        elif request.admin_access:
+            if any(earlier.request.claim == request.claim for earlier in same_device):
+                return False
+        elif same_device or is_allocated:
             return False
-        counted = same or (device.is_shared and device.claims and rules.claims)
-        if device.counters and not counted and not self._has_counters(picks, device, rules):
+        # A device consumes its counters only once, however many claims share it.
+        already_counted = same_device or (device.is_shared and is_allocated)
+        if device.counters and not already_counted and not self._has_counters(chosen, device, rules):
             return False
-        return not rules.constraints or self._agrees(picks, pick)
+        return not rules.constraints or self._meets_constraints(chosen, candidate)
 
-    def _fill(
-        self, node: str, rules: Rules, requests: Sequence[Sequence[DeviceRequest]], picks: Picks
+    def _satisfy(
+        self, node: str, rules: Rules, requests: Sequence[Sequence[DeviceRequest]], chosen: Chosen
     ) -> bool:
-        return not requests or any(
-            self._fill(node, rules, requests[1:], more)
-            for need in requests[0]
-            for more in self._ways(need, node, rules, picks)
-        )
+        if not requests:
+            return True
+        for alternative in requests[0]:
+            for extended in self._ways_to_satisfy(alternative, node, rules, chosen):
+                if self._satisfy(node, rules, requests[1:], extended):
+                    return True
+        return False
 
-    def _ways(self, need: DeviceRequest, node: str, rules: Rules, picks: Picks) -> Iterator[Picks]:
-        listed = [pick for pick in self.matching(need, node) if not (rules.service and pick.device.withdrawn)]
-        count = len(listed) if need.count is None else need.count
-        if not count or (
-            need.claim and count + sum(own.need.claim == need.claim for own in picks) > MAX_DEVICES
-        ):
+    def _ways_to_satisfy(
+        self, request: DeviceRequest, node: str, rules: Rules, chosen: Chosen
+    ) -> Iterator[Chosen]:
+        """Yield `chosen` extended by each combination of devices that satisfies the request."""
+        candidates = self.candidates(request, node)
+        if rules.taints:
+            candidates = [candidate for candidate in candidates if not candidate.device.withdrawn_reason]
+        count = len(candidates) if request.count is None else request.count
+        if not count:
             return
-        open_ = [pick for pick in listed if self.allows(picks, pick, rules)]
-        again = need.count is not None and any(pick.device.is_shared for pick in open_)
+        in_claim = sum(earlier.request.claim == request.claim for earlier in chosen)
+        if request.claim != NO_CLAIM and in_claim + count > MAX_DEVICES_PER_CLAIM:
+            return
+        available = [candidate for candidate in candidates if self.allows(chosen, candidate, rules)]
+        # A request for a number of devices can get the same shared device more than once.
+        may_repeat = request.count is not None and any(candidate.device.is_shared for candidate in available)
 
-        def choose(start: int, left: int, picks: Picks) -> Iterator[Picks]:
-            if not left:
-                yield picks
-            for at in range(start, len(open_) - (0 if again else left - 1)) if left else ():
+        def choose(start: int, missing: int, chosen: Chosen) -> Iterator[Chosen]:
+            if not missing:
+                yield chosen
+                return
+            end = len(available) if may_repeat else len(available) - missing + 1
+            for index in range(start, end):
                 self._steps += 1
                 if self._steps > _MAX_STEPS:
-                    raise Unsupported("there are too many ways to meet its requests")
-                if self.allows(picks, open_[at], rules):
-                    yield from choose(
-                        at + (not (again and open_[at].device.is_shared)), left - 1, (*picks, open_[at])
-                    )
+                    raise Unsupported("there are too many combinations of devices to try")
+                candidate = available[index]
+                if self.allows(chosen, candidate, rules):
+                    next_start = index if may_repeat and candidate.device.is_shared else index + 1
+                    yield from choose(next_start, missing - 1, (*chosen, candidate))
 
-        yield from choose(0, count, picks)
+        yield from choose(0, count, chosen)
 
-    def _has_counters(self, picks: Picks, device: Device, rules: Rules) -> bool:
-        asked: dict[Counter, Decimal] = {}
-        card = next(iter(device.counters))[:3]
-        for own in (
-            device,
-            *{p.device for p in picks if p.device.counters and next(iter(p.device.counters))[:3] == card},
-        ):
-            for counter, amount in own.counters.items():
-                key = counter if rules.places else anywhere(counter)
-                asked[key] = asked.get(key, 0) + amount
-        left = self._remaining(rules)
-        return all(amount <= left.get(counter, 0) for counter, amount in asked.items())
+    def _has_counters(self, chosen: Chosen, device: Device, rules: Rules) -> bool:
+        siblings = {earlier.device for earlier in chosen if earlier.device.counter_set == device.counter_set}
+        needed: dict[CounterKey, Decimal] = {}
+        for consumer in (device, *siblings):
+            for counter, amount in consumer.counters.items():
+                key = counter if rules.placements else _without_placement(counter)
+                needed[key] = needed.get(key, 0) + amount
+        free = self._free_counters(rules)
+        return all(amount <= free.get(counter, 0) for counter, amount in needed.items())
 
-    def _remaining(self, rules: Rules) -> Mapping[Counter, Decimal]:
-        if (left := self._left.get((rules.claims, rules.places))) is None:
-            left = self._left[rules.claims, rules.places] = {}
-            for counter, amount in self._stock.capacity.items():
-                key = counter if rules.places else anywhere(counter)
-                left[key] = (
-                    left.get(key, 0) + amount - (self._stock.spent.get(counter, 0) if rules.claims else 0)
-                )
-        return left
+    def _free_counters(self, rules: Rules) -> Mapping[CounterKey, Decimal]:
+        cache_key = (rules.allocations, rules.placements)
+        if cache_key not in self._free_counters_by_rules:
+            free: dict[CounterKey, Decimal] = {}
+            for counter, capacity in self._snapshot.counter_capacity.items():
+                key = counter if rules.placements else _without_placement(counter)
+                in_use = self._snapshot.counters_in_use.get(counter, 0) if rules.allocations else 0
+                free[key] = free.get(key, 0) + capacity - in_use
+            self._free_counters_by_rules[cache_key] = free
+        return self._free_counters_by_rules[cache_key]
 
-    def _agrees(self, picks: Picks, pick: Pick) -> bool:
-        for constraint in (own for own in self._demand.constraints if own.binds(pick.need)):
-            value = pick.device.attribute(constraint.attribute)
-            others = (
-                own.device.attribute(constraint.attribute) for own in picks if constraint.binds(own.need)
-            )
-            if value is None or any((other == value) == constraint.distinct for other in others):
+    def _meets_constraints(self, chosen: Chosen, candidate: Candidate) -> bool:
+        for constraint in self._pod.constraints:
+            if not constraint.applies_to(candidate.request):
+                continue
+            value = candidate.device.attribute(constraint.attribute)
+            if value is None:
                 return False
+            for earlier in chosen:
+                if constraint.applies_to(earlier.request):
+                    differs = earlier.device.attribute(constraint.attribute) != value
+                    if differs != constraint.distinct:
+                        return False
         return True
+
+
+def _has_capacity(candidate: Candidate, same_device: Sequence[Candidate], rules: Rules) -> bool:
+    """Return whether a shared device has room for the candidate beside its other shares."""
+    in_use = dict(candidate.device.consumed_capacity) if rules.allocations else {}
+    for earlier in same_device:
+        for name, amount in earlier.consumption.items():
+            in_use[name] = in_use.get(name, 0) + amount
+    return candidate.device.has_room(candidate.consumption, in_use)
+
+
+@cache
+def _without_placement(counter: CounterKey) -> CounterKey:
+    """Merge a GPU's numbered memory slices into one counter, as if a partition could lie in any of them."""
+    counter_set, name = counter
+    return counter_set, re.sub("(?<=^memory-slice)-[0-9]+$", "", name)

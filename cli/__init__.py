@@ -1,1 +1,1 @@
-"""The `gpuyard` command."""
+"""The two programs: `gpuyard`, and the kubectl plugin `kubectl gpu`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuyard.domain.agent_config import HealthSettings
+from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.health import HealthFault
 from gpuyard.domain.partitioning import Partition
@@ -15,7 +15,7 @@ def current_faults(gpu: Gpu, values: rules.Measurements) -> Sequence[HealthFault
     """The faults that an agent with the default policy would raise in its first check."""
     # The judge takes a record's time of 0 for an NVLink error at that moment, so this one is later.
     moment = rules.CheckTime(now=1, epoch="")
-    return rules.after_check(rules.GpuHealth(), gpu, values, {}, HealthSettings(), moment).faults
+    return rules.after_check(rules.GpuHealth(), gpu, values, {}, AgentConfig(), moment).faults
 
 
 def is_from_capture(partition: Partition) -> bool:

@@ -1,4 +1,8 @@
-"""The `gpuyard` command. Each subcommand imports what it needs when it runs, to keep start-up short."""
+"""The entry point of `gpuyard`.
+
+Every command's module is imported for its flags. So each one imports its logic only when it runs, which keeps
+the start short and the agent small.
+"""
 
 import sys
 from typing import Annotated
@@ -6,24 +10,21 @@ from typing import Annotated
 import typer
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.cli.gpuyard import (
-    agent,
-    controller,
-    helm_hooks,
-    history_backup,
-    inventory,
-    metrics_proxy,
-    node,
-    simulate,
-)
-from gpuyard.cli.gpuyard.discover import command as discover
-from gpuyard.cli.gpuyard.selftest import command as selftest
+from gpuyard.cli.gpuyard import helm_hooks, inventory, simulate
+from gpuyard.cli.gpuyard.agent import agent
+from gpuyard.cli.gpuyard.controller import controller
+from gpuyard.cli.gpuyard.discover.command import discover
+from gpuyard.cli.gpuyard.history_backup import history_backup
+from gpuyard.cli.gpuyard.metrics_proxy import metrics_proxy
+from gpuyard.cli.gpuyard.mps import mps
+from gpuyard.cli.gpuyard.reset import reset
+from gpuyard.cli.gpuyard.runtime import runtime
+from gpuyard.cli.gpuyard.selftest.command import selftest
+from gpuyard.cli.gpuyard.validate import validate
+from gpuyard.cli.gpuyard.verify import verify
+from gpuyard.cli.help import PlainCommand, PlainGroup
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(cls=PlainGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 def _show_version(wanted: bool) -> None:
@@ -35,31 +36,26 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _top(
+def _root(
     version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version)
     ] = False,
 ) -> None:
-    """One Kubernetes DRA driver and operator for NVIDIA and Intel GPUs."""
+    """Run gpuyard, one Kubernetes DRA driver and operator for NVIDIA and Intel GPUs."""
 
 
-app.command()(agent.agent)
-app.command()(controller.controller)
-app.command()(helm_hooks.crds)
-app.command()(helm_hooks.pre_upgrade)
-app.command()(helm_hooks.teardown)
 for command in (
-    node.mps,
-    node.runtime,
-    node.validate,
-    node.reset,
-    node.verify,
-    metrics_proxy.metrics_proxy,
-    history_backup.history_backup,
+    agent,
+    controller,
+    discover,
+    selftest,
+    helm_hooks.crds,
+    helm_hooks.pre_upgrade,
+    helm_hooks.teardown,
 ):
-    app.command(rich_help_panel="Run by the controller's pods")(command)
-app.command()(discover.discover)
-app.command()(selftest.selftest)
+    app.command(cls=PlainCommand)(command)
+for command in (mps, runtime, validate, reset, verify, metrics_proxy, history_backup):
+    app.command(cls=PlainCommand, rich_help_panel="Run by the controller's pods")(command)
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(simulate.app, name="simulate")
 

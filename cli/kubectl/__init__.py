@@ -1,1 +1,1 @@
-"""The `kubectl gpu` plugin."""
+"""The `kubectl gpu` plugin. It talks to the API server, and imports neither the agent nor the controller."""

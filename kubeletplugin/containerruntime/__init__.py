@@ -1,1 +1,1 @@
-"""The node's container runtimes: checked by the agent, and configured by `gpuyard runtime`."""
+"""The node's container runtimes. The agent only checks them, and `gpuyard runtime` configures them."""

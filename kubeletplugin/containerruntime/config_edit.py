@@ -1,6 +1,5 @@
-"""Edits of TOML and JSON settings that leave the rest as it is, and can be undone."""
+"""Edits TOML and JSON config files so that everything else in them stays, and the edit can be undone."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -16,10 +15,10 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.domain.documents import MAX_DEPTH, is_too_deep
 
 MAX_BYTES = 2**20
-# tomllib's time and memory grow with the square of a dotted key's parts.
-_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
-_LONG_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_PART}\.){{{MAX_DEPTH}}}")
-# A string is matched too, so that a # inside it is not taken for a comment.
+# tomllib's time and memory grow with the square of the number of parts in a dotted key.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_TOO_LONG_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_DEPTH}}}")
+# Only the comment is captured. Strings are matched so that a # inside one is not taken for a comment.
 _STRING_OR_COMMENT = re.compile(
     r"""(?s)"{3}(?:[^\\]|\\.)*?"{3,5}|'{3}.*?'{3,5}|"(?:[^"\\]|\\.)*+"|'[^']*+'|(#[^\r\n]*+)"""
 )
@@ -30,57 +29,36 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Edit:
+    """A change of one setting. The fields are stored under these names in the undo file."""
+
     key: Sequence[str]
     value: Any
-    """None removes it."""
+    """The new value. None removes the setting."""
     before: Any = None
     existing: int = 0
-    """How many of the tables on the way to it were there."""
+    """How many of the tables that lead to the key existed before. Undoing removes the others if empty."""
 
 
 def parse(data: bytes, name: str) -> Document:
+    """Parse JSON if `name` ends in .json, and otherwise TOML."""
     if len(data) > MAX_BYTES:
         raise GpuyardError(f"{name} is larger than {MAX_BYTES // 2**20} MiB")
+    wrong_shape = GpuyardError(f"{name} must be a table of settings, {MAX_DEPTH} levels deep at most")
+    text = _decode(data)
+    if _TOO_LONG_KEY.search(text):
+        raise wrong_shape
     try:
-        if _LONG_KEY.search(text := _decode(data)):
-            raise RecursionError
         if _is_json(name):
-            document = json.loads(text.strip() or "{}", object_pairs_hook=_table)
+            document = json.loads(text.strip() or "{}", object_pairs_hook=_refuse_duplicate_keys)
         else:
             document = tomllib.loads(text)
-        if isinstance(document, dict) and not is_too_deep(document):
-            return document
     except ValueError as error:
         raise GpuyardError(f"{name} cannot be read: {error}") from None
     except RecursionError:
-        pass
-    raise GpuyardError(f"{name} must be a table of settings, {MAX_DEPTH} levels deep at most")
-
-
-def _is_json(name: str) -> bool:
-    return name.lower().endswith(".json")
-
-
-def _table(pairs: list[tuple[str, Any]]) -> Document:
-    """Docker would merge two tables of one name, of which an edit would keep only the last."""
-    table: Document = {}
-    for key, value in pairs:
-        if key in table and table[key] != value:
-            raise ValueError(f"it has the key {key!r:.60} twice")
-        table[key] = value
-    return table
-
-
-def _decode(data: bytes) -> str:
-    """A byte that is not UTF-8 becomes a lone surrogate, which `_encode` turns into that byte again."""
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        return data.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape")
-    return data.decode(encoding)
-
-
-def _encode(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+        raise wrong_shape from None
+    if not isinstance(document, dict) or is_too_deep(document):
+        raise wrong_shape
+    return document
 
 
 def read(path: Path) -> Document:
@@ -89,22 +67,23 @@ def read(path: Path) -> Document:
 
 
 def find(document: Any, key: Sequence[str]) -> Any:
+    """Return the value at that key, or None if there is none."""
     for part in key:
         document = document.get(part) if isinstance(document, dict) else None
     return document
 
 
-def leaves(document: Document, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Yields each value that is not a table, with its whole key."""
+def leaves(document: Document, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Yield each value that is not a table, with its whole key."""
     for name, value in document.items():
         if isinstance(value, dict):
-            yield from leaves(value, (*key, name))
+            yield from leaves(value, (*prefix, name))
         else:
-            yield (*key, name), value
+            yield (*prefix, name), value
 
 
 def merged(*layers: Document) -> Document:
-    """Returns a copy in which a later layer's value wins, and tables of one name are merged."""
+    """Return a copy in which a later layer's value wins, and tables of the same name are merged."""
     result: Document = {}
     for layer in layers:
         for name, value in layer.items():
@@ -116,80 +95,113 @@ def merged(*layers: Document) -> Document:
     return result
 
 
-def table_settings(document: Document, key: Key, table: Document) -> dict[Key, Any]:
-    """A table that is there already is edited value by value, so it keeps its comments and its other keys."""
+def table_values(document: Document, key: Key, table: Document) -> dict[Key, Any]:
+    """Return the values that put `table` at `key`.
+
+    A table that already exists is edited value by value, so that it keeps its comments and its other keys.
+    """
     return dict(leaves(table, key)) if find(document, key) is not None else {key: table}
 
 
-def edits(document: Document, wanted: dict[Key, Any]) -> list[Edit]:
-    """Those that would change anything."""
+def plan_edits(document: Document, values: dict[Key, Any]) -> list[Edit]:
+    """Return an edit for each of the values that the document does not already have."""
+    edits = []
+    for key, value in values.items():
+        before = find(document, key)
+        if before != value:
+            existing_tables = sum(find(document, key[:depth]) is not None for depth in range(1, len(key)))
+            edits.append(Edit(key, value, before, existing_tables))
+    return edits
+
+
+def plan_undo(document: Document, edits: Sequence[Edit]) -> list[Edit]:
+    """Return the edits that undo these. A value that someone has changed since is theirs, and stays."""
     return [
-        Edit(
-            key,
-            value,
-            find(document, key),
-            sum(find(document, key[:n]) is not None for n in range(1, len(key))),
-        )
-        for key, value in wanted.items()
-        if find(document, key) != value
+        Edit(edit.key, edit.before, None, edit.existing)
+        for edit in edits
+        if find(document, edit.key) == edit.value
     ]
 
 
-def reverse(document: Document, made: Sequence[Edit]) -> list[Edit]:
-    """A value that somebody has changed since is theirs."""
-    return [Edit(e.key, e.before, None, e.existing) for e in made if find(document, e.key) == e.value]
+def rewrite(data: bytes, name: str, edits: Sequence[Edit]) -> bytes:
+    """Apply the edits to a file's content, and keep every byte of its other values and of its comments.
 
-
-def rewrite(data: bytes, name: str, changes: Sequence[Edit]) -> bytes:
-    """Returns a file that means just what was intended, and has each byte of a value or a comment."""
-    if not changes:
+    The result is parsed again, and accepted only if it means exactly what was intended.
+    """
+    if not edits:
         return data
-    _apply(intended := parse(data, name), changes)
-    for write in (_as_json,) if _is_json(name) else (_in_place, _laid_out_anew):
+    intended = parse(data, name)
+    _apply(intended, edits)
+    writers = [_write_json] if _is_json(name) else [_write_toml_in_place, _write_toml_afresh]
+    for write in writers:
         with suppress(GpuyardError, ValueError, TypeError, KeyError, tomlkit.exceptions.TOMLKitError):
-            if parse(result := _encode(write(_decode(data), changes, intended)), name) == intended:
+            result = write(_decode(data), edits, intended).encode(errors="surrogateescape")
+            if parse(result, name) == intended:
                 return result
-    raise GpuyardError(f"{name} cannot be edited without a change to its other settings, so it is left")
+    raise GpuyardError(f"{name} cannot be edited without changing its other settings, so it is left as it is")
 
 
-def _as_json(text: str, _: Sequence[Edit], intended: Document) -> str:
-    # An escaped surrogate and a byte that is not UTF-8 are read alike, so a file may have only one kind.
-    has_bytes = re.search("[\udc80-\udcff]", text) is not None
-    if has_bytes and re.search(r"(?i)\\udc[89a-f]", text):
-        raise ValueError
-    return json.dumps(intended, indent=4, ensure_ascii=not has_bytes) + "\n"
+def _is_json(name: str) -> bool:
+    return name.lower().endswith(".json")
 
 
-def _in_place(text: str, changes: Sequence[Edit], _: Document) -> str:
-    _apply(styled := tomlkit.parse(text), changes)
-    # tomlkit drops the comments of a table that it removes.
+def _decode(data: bytes) -> str:
+    """A byte that is not UTF-8 becomes a lone surrogate, which `rewrite` turns back into that byte."""
+    return data.decode("utf-8-sig", errors="surrogateescape")
+
+
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> Document:
+    """Docker merges two tables of the same name, whereas an edit would keep only the last."""
+    table: Document = {}
+    for key, value in pairs:
+        if key in table and table[key] != value:
+            raise ValueError(f"it has the key {key!r:.60} twice")
+        table[key] = value
+    return table
+
+
+def _write_json(text: str, edits: Sequence[Edit], intended: Document) -> str:
+    has_raw_bytes = re.search("[\udc80-\udcff]", text) is not None
+    if has_raw_bytes and re.search(r"(?i)\\udc[89a-f]", text):
+        raise ValueError("an escaped surrogate and a byte that is not UTF-8 are read alike")
+    return json.dumps(intended, indent=4, ensure_ascii=not has_raw_bytes) + "\n"
+
+
+def _write_toml_in_place(text: str, edits: Sequence[Edit], intended: Document) -> str:
+    styled = tomlkit.parse(text)
+    _apply(styled, edits)
     result = tomlkit.dumps(styled)
-    return _comments_lost(text, result) + result
+    # tomlkit drops the comments of a table that it removes, so those move to the top.
+    return _lost_comments(text, result) + result
 
 
-def _laid_out_anew(text: str, _: Sequence[Edit], intended: Document) -> str:
+def _write_toml_afresh(text: str, edits: Sequence[Edit], intended: Document) -> str:
     """tomlkit cannot edit every mix of dotted keys, inline tables and tables that are out of order."""
-    return _comments_lost(text, "") + tomlkit.dumps(intended)
+    return _lost_comments(text, "") + tomlkit.dumps(intended)
 
 
-def _comments_lost(before: str, after: str) -> str:
+def _lost_comments(before: str, after: str) -> str:
     kept = set(_STRING_OR_COMMENT.findall(after))
-    return "".join(f"{text}\n" for text in _STRING_OR_COMMENT.findall(before) if text and text not in kept)
+    comments = filter(None, _STRING_OR_COMMENT.findall(before))
+    return "".join(f"{comment}\n" for comment in comments if comment not in kept)
 
 
-def _apply(document: MutableMapping[str, Any], changes: Sequence[Edit]) -> None:
-    for change in changes:
+def _apply(document: MutableMapping[str, Any], edits: Sequence[Edit]) -> None:
+    for edit in edits:
+        *parents, name = edit.key
         tables = [document]
-        for part in change.key[:-1]:
+        for part in parents:
             if part not in tables[-1]:
                 tables[-1][part] = {}
-            if not isinstance(inner := tables[-1][part], MutableMapping):
-                raise GpuyardError(f"{'.'.join(change.key)} cannot be set, as {part} is not a table")
-            tables.append(inner)
-        if change.value is not None:
-            tables[-1][change.key[-1]] = change.value
+            table = tables[-1][part]
+            if not isinstance(table, MutableMapping):
+                raise GpuyardError(f"{'.'.join(edit.key)} cannot be set, as {part} is not a table")
+            tables.append(table)
+        if edit.value is not None:
+            tables[-1][name] = edit.value
             continue
-        tables[-1].pop(change.key[-1], None)
-        for depth in range(len(tables) - 1, change.existing, -1):
+        tables[-1].pop(name, None)
+        # Remove the tables that were created for this setting, from the innermost one outwards.
+        for depth in range(len(parents), edit.existing, -1):
             if not tables[depth]:
-                del tables[depth - 1][change.key[depth - 1]]
+                del tables[depth - 1][parents[depth - 1]]

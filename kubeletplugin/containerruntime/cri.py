@@ -1,7 +1,6 @@
-"""Asks a runtime for the settings that it really runs with, whichever files they came from."""
+"""Asks a container runtime, over the CRI, for the settings that it actually runs with."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,20 @@ from gpuyard.api.kubelet.cri_pb2 import StatusRequest
 from gpuyard.api.kubelet.cri_pb2_grpc import RuntimeServiceStub
 from gpuyard.kubeletplugin.kubelet.sockets import dial
 
-_CALL_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 async def running_config(socket: Path) -> dict[str, Any]:
-    """Empty if it answers, and does not tell."""
+    """Return the runtime's configuration, which is empty if the runtime responds but does not reveal it."""
     try:
         async with dial(socket) as channel:
-            answer = await RuntimeServiceStub(channel).Status(
-                StatusRequest(verbose=True), timeout=_CALL_SECONDS
+            status = await RuntimeServiceStub(channel).Status(
+                StatusRequest(verbose=True), timeout=_TIMEOUT_SECONDS
             )
     except grpc.aio.AioRpcError as error:
         raise GpuyardError(f"the runtime does not answer on {socket.name} ({error.code().name})") from None
-    with suppress(ValueError, TypeError):
-        return {**json.loads(answer.info.get("config", ""))}
-    return {}
+    try:
+        config = json.loads(status.info.get("config", ""))
+    except ValueError:
+        return {}
+    return config if isinstance(config, dict) else {}

@@ -9,8 +9,8 @@ from importlib.metadata import version
 
 from gpuyard.cli.gpuyard.selftest.steps import VendorSelftest
 from gpuyard.domain.gpu import Gpu
+from gpuyard.runtime.threads import start_daemon_thread
 from gpuyard.vendors.hardware import pci, platforms
-from gpuyard.vendors.hardware.blocking import apart
 from gpuyard.vendors.hardware.host import Host, read_text
 from gpuyard.vendors.selftest.bundle import (
     CARD_FILE,
@@ -40,7 +40,7 @@ def record(host: Host, tests: Sequence[VendorSelftest], findings: Sequence[Findi
     # Reading a sensor of a hung card never returns, and the bundle then has the files before that one.
     files: list[dict[str, str]] = [{} for _ in bundle.cards]
     readers = [
-        apart(partial(_read_sysfs, host, c.address, into))
+        start_daemon_thread(partial(_read_sysfs, host, c.address, into))
         for c, into in zip(bundle.cards, files, strict=True)
     ]
     wait(readers, _SYSFS_SECONDS)

@@ -9,7 +9,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.cli.gpuyard.host_health import current_faults
 from gpuyard.cli.gpuyard.selftest import containers
 from gpuyard.cli.gpuyard.selftest.compare import Verdict, compare_facts, compare_sensors
-from gpuyard.domain.agent_config import HealthSettings
+from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.container_edits import ContainerEdits
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.validation_stages import DRIVER_STAGE, StageSkipped
@@ -107,7 +107,7 @@ class VendorSelftest:
         first, later, interval = (
             self.scan_seconds[0],
             min(self.scan_seconds[1:]),
-            HealthSettings.check_interval_seconds,
+            AgentConfig().check_interval_seconds,
         )
         message = f"the first scan took {first:.3f} s, and a later one {later:.3f} s"
         if later > interval:

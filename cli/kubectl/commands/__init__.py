@@ -1,1 +1,1 @@
-"""The flags of each subcommand. Each imports what it needs when it runs, to keep start-up short."""
+"""One module or package for each command of `kubectl gpu`, named after it and listed in `main.COMMANDS`."""

@@ -1,108 +1,67 @@
-"""`find`, `history`, `report`, `usage` and `idle`, which the controller answers."""
+"""`kubectl gpu history`: the timeline of a GPU, a chassis or a pod."""
 
-import re
-import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from gpuyard.api import history as api
-from gpuyard.cli.kubectl import accounts, records
-from gpuyard.cli.kubectl.shared import times
+from gpuyard.api.history import TIMELINE_PATH
 from gpuyard.cli.kubectl.shared.command import GPU_HELP, command, group
-from gpuyard.cli.kubectl.shared.output import CommandResult, Output
-
-if TYPE_CHECKING:
-    from gpuyard.cli.kubectl.shared.session import Session
+from gpuyard.cli.kubectl.shared.history_tables import cluster_column_if_uniform, describe_entry
+from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Entry, Table
+from gpuyard.cli.kubectl.shared.session import Session
+from gpuyard.cli.kubectl.shared.times import TIME_HELP, parse_time
 
 app = group()
 
-When = Annotated[str | None, typer.Option(help="Such as 30d, 1h30m or 2026-11-01.", metavar="WHEN")]
-AnyGpu = Annotated[str | None, typer.Argument(metavar="[GPU]", help=GPU_HELP)]
+_COLUMNS: dict[str, Cell] = {
+    "START": "start",
+    "END": lambda entry: entry["end"] or "now",
+    "KIND": "kind",
+    "CLUSTER": "cluster",
+    "NODE": "node",
+    "SLOT": "slot",
+    "SERIAL": "serial",
+    "UUID": "uuid",
+    "POD UID": "podUID",
+    "DEVICE": "device",
+    "DETAILS": describe_entry,
+}
+_CSV_NAMES = {"POD UID": "poduid", "DETAILS": "what"}
 
 
-@command(app, asks=True)
-async def find(
-    session: "Session", gpu: Annotated[str, typer.Argument(metavar="GPU", help=GPU_HELP)]
-) -> CommandResult:
-    """Where a GPU is, or was last seen."""
-    return records.places(await session.ask(api.FIND_PATH, gpu=gpu))
-
-
-@command(app, asks=True)
+@command(app, queries_controller=True)
 async def history(
-    session: "Session",
-    gpu: AnyGpu = None,
-    chassis: Annotated[str | None, typer.Option(help="All the GPUs of a chassis.", metavar="NUMBER")] = None,
-    pod: Annotated[
-        str | None, typer.Option(help="The GPUs that a pod had.", metavar="[NAMESPACE/]NAME")
+    session: Session,
+    gpu: Annotated[str | None, typer.Argument(metavar="[GPU]", help=GPU_HELP)] = None,
+    chassis: Annotated[
+        str | None, typer.Option(help="Show all GPUs of the chassis with this serial.", metavar="NUMBER")
     ] = None,
-    since: When = None,
+    pod: Annotated[
+        str | None, typer.Option(help="Show the GPUs that this pod used.", metavar="[NAMESPACE/]NAME")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(help=f"Leave out what ended before this time. {TIME_HELP}", metavar="WHEN")
+    ] = None,
 ) -> CommandResult:
-    """Where a GPU has been, and who had it. With its faults and replacements, and the gaps in that record."""
+    """Show where a GPU has been, which pods used it, and its faults, cordons and replacements.
+
+    The timeline also shows the gaps during which nothing was recorded.
+    """
     if sum(map(bool, (gpu, chassis, pod))) != 1:
         raise typer.BadParameter("give one of GPU, --chassis and --pod")
-    pod = pod and (pod if "/" in pod else f"{session.effective_namespace()}/{pod}")
-    start = times.parse_time(since, "--since") if since else None
-    return records.timeline(
-        await session.ask(api.TIMELINE_PATH, gpu=gpu, chassis=chassis, pod=pod, since=start)
-    )
+    if pod and "/" not in pod:
+        pod = f"{session.effective_namespace()}/{pod}"
+    start = parse_time(since, "--since") if since else None
+    answer = await session.query_controller(TIMELINE_PATH, gpu=gpu, chassis=chassis, pod=pod, since=start)
+    return render_timeline(answer)
 
 
-@command(app, asks=True, output=Output.JSON)
-async def report(
-    session: "Session",
-    gpu: AnyGpu = None,
-    serial: Annotated[str | None, typer.Option(help="The same.", metavar="SERIAL")] = None,
-) -> CommandResult:
-    """A card's record for its maker. It has faults, error counts and firmware, and no tenant's name."""
-    if bool(gpu) == bool(serial):
-        raise typer.BadParameter("give one of GPU and --serial")
-    return records.report(await session.ask(api.REPORT_PATH, gpu=gpu or serial))
-
-
-@command(app, asks=True, api_timeout=600)
-async def usage(
-    session: "Session",
-    month: Annotated[str | None, typer.Option(help="In UTC. Unset is this one.", metavar="YYYY-MM")] = None,
-    since: When = None,
-    until: When = None,
-    by: Annotated[str, typer.Option(help=f"Any of {', '.join(api.GROUPS)}.", metavar="LIST")] = "namespace",
-) -> CommandResult:
-    """Allocated and busy GPU-hours. With those that were free, out of service or unknown."""
-    if month and (since or until):
-        raise typer.BadParameter("--month goes with neither --since nor --until")
-    start, end = times.parse_month(month)
-    start, end = (
-        times.parse_time(since, "--since") if since else start,
-        times.parse_time(until, "--until") if until else end,
-    )
-    if start >= min(end, time.time()):
-        raise typer.BadParameter("that time has not begun, or ends before it begins")
-    keys, namespace = by.lower().replace(",", " ").split(), _namespace(session)
-    if unknown := [key for key in keys if key not in api.GROUPS]:
-        raise typer.BadParameter(f"{unknown[0]!r:.40} is none of {', '.join(api.GROUPS)}", param_hint="--by")
-    # Names of pods and workloads mean nothing outside their namespace.
-    keys = list(dict.fromkeys(["namespace"] * bool(namespace or {"pod", "workload"} & {*keys}) + keys))
-    return accounts.usage(
-        await session.ask(api.USAGE_PATH, since=start, until=end, by=",".join(keys)), keys, namespace
-    )
-
-
-@command(app, asks=True, api_timeout=600)
-async def idle(
-    session: "Session",
-    for_: Annotated[str, typer.Option("--for", help="Up to now.", metavar="DURATION")] = "12h",
-    below: Annotated[str, typer.Option(help="Mean utilisation.", metavar="PERCENT")] = "5%",
-) -> CommandResult:
-    """The GPUs that pods have, and leave idle."""
-    match = re.fullmatch(r"([0-9]{1,3}(\.[0-9]{1,6})?) ?%?", below.strip())
-    if not (match and 0 < float(match[1]) <= 100):
-        raise typer.BadParameter(f"{below!r:.40} is not like 5%", param_hint="--below")
-    query = {"for": times.parse_duration(for_, "--for"), "below": float(match[1]) / 100}
-    return accounts.idle(await session.ask(api.IDLE_PATH, **query), _namespace(session))
-
-
-def _namespace(session: "Session") -> str | None:
-    """These are about the fleet, so the context's does not narrow them."""
-    return None if session.everywhere else session.namespace
+def render_timeline(answer: Entry) -> CommandResult:
+    entries = answer["entries"]
+    wide_only = {"UUID", "POD UID", "DEVICE"} | cluster_column_if_uniform(entries)
+    parts: list[str | Table] = [Table(entries, _COLUMNS, wide_only=wide_only, csv_names=_CSV_NAMES)]
+    if not entries:
+        parts.append("Nothing is recorded for that time.")
+    if answer["truncated"]:
+        parts += ["", f"These are the last {len(entries)} entries; there are earlier ones."]
+    return CommandResult(answer, parts)

@@ -1,4 +1,4 @@
-"""What `kubectl gpu smoke` does."""
+"""`kubectl gpu smoke`: validates GPUs on demand, either whole nodes or one device of a class."""
 
 import asyncio
 import secrets
@@ -6,144 +6,197 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
+from typing import Annotated
+
+import typer
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
-from gpuyard.api.maintenance import VALIDATE_ANNOTATION, VALIDATION_ANNOTATION
-from gpuyard.cli.kubectl.shared import cluster
-from gpuyard.cli.kubectl.shared.output import CommandResult, Table
-from gpuyard.domain import node_annotations
+from gpuyard.api.maintenance import VALIDATE_ANNOTATION
+from gpuyard.cli.kubectl.shared.cluster import if_allowed, list_required
+from gpuyard.cli.kubectl.shared.command import Selector, command, group
+from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Table
+from gpuyard.cli.kubectl.shared.physicalgpus import list_gpu_rows
+from gpuyard.cli.kubectl.shared.session import Session
+from gpuyard.cli.kubectl.shared.validations import last_validation
+from gpuyard.domain.node_annotations import parse_termination_message
 from gpuyard.domain.validation_stages import StageResult, ValidationStage, overall_result
 from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import CLUSTER_POLICY, DEVICE_CLASS, GPU_CLASS, NODE, POD, RESOURCE_CLAIM, Kind
+from gpuyard.kube.kinds import CLUSTER_POLICY, DEVICE_CLASS, GPU_CLASS, NODE, POD, RESOURCE_CLAIM
+from gpuyard.kube.objects import Node, Pod
 from gpuyard.kube.pods import RESTRICTED_SECURITY_CONTEXT, describe_pod_problem, terminated_state
+from gpuyard.vendors.registry import vendor_profiles
+
+app = group()
 
 _POLL_SECONDS = 0.5
+_COLUMNS: dict[str, Cell] = {
+    "NODE": "node",
+    "VENDOR": "vendor",
+    "STAGE": "name",
+    "RESULT": "result",
+    "MESSAGE": "message",
+}
 
 
-async def of_nodes(
-    client: Client, names: Sequence[str], selector: str | None, seconds: float
+@command(app)
+async def smoke(
+    session: Session,
+    nodes: Annotated[
+        list[str] | None, typer.Argument(metavar="[NODE]...", help="Test the free GPUs of these nodes.")
+    ] = None,
+    selector: Selector = None,
+    class_name: Annotated[
+        str | None,
+        typer.Option(
+            "--class",
+            help="Test one device of this GPUClass or DeviceClass, from an ordinary pod in your namespace.",
+            metavar="NAME",
+        ),
+    ] = None,
+    image: Annotated[
+        str | None,
+        typer.Option(
+            "--image", help="With --class, run this image in place of the agent's.", metavar="IMAGE"
+        ),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(help="Wait this long for the results.", metavar="SECONDS", min=1)
+    ] = 360,
 ) -> CommandResult:
-    """The controller does the work, so the result is the node's condition too."""
-    with_gpus = {card.node for card in await cluster.cards(client)}
+    """Test that free GPUs work, by running the validator in a pod. The exit code is 3 unless all pass."""
+    if sum(map(bool, (nodes, selector, class_name))) != 1:
+        raise typer.BadParameter("give one of NODE, --selector and --class")
+    client = await session.client()
+    if class_name:
+        return await validate_class(client, class_name, session.effective_namespace(), image, timeout)
+    return await validate_nodes(client, nodes or [], selector, timeout)
+
+
+async def validate_nodes(
+    client: Client, nodes: Sequence[str], selector: str | None, seconds: float
+) -> CommandResult:
+    """Ask the controller to validate the nodes, so that the result also becomes each Node's condition."""
+    gpu_nodes = {row.node for row in await list_gpu_rows(client)}
     if selector:
-        names = [
-            own["name"]
-            for own in await client.list_metadata(NODE.path(), {"labelSelector": selector})
-            if own["name"] in with_gpus
-        ]
-    if absent := sorted(set(names) - with_gpus):
-        raise GpuyardError(f"{absent[0]} has no GPU that gpuyard knows")
-    if not names:
+        selected = await client.list_metadata(NODE.path(), {"labelSelector": selector})
+        nodes = [metadata["name"] for metadata in selected if metadata["name"] in gpu_nodes]
+    if unknown := sorted(set(nodes) - gpu_nodes):
+        raise GpuyardError(f"{unknown[0]} has no GPU that gpuyard knows")
+    if not nodes:
         raise GpuyardError("no node with a GPU is selected")
-    request, deadline, found = (
-        secrets.token_hex(8),
-        time.monotonic() + seconds,
-        dict[str, Sequence[ValidationStage]](),
-    )
-    for name in names:
-        await _request(client, name, request)
-    for name in names:
-        while (last := await _last(client, name)).request != request:
-            if time.monotonic() > deadline:
+
+    request_id = secrets.token_hex(8)
+    deadline = time.monotonic() + seconds
+    for node in nodes:
+        await _request_validation(client, node, request_id)
+    results: dict[str, Sequence[ValidationStage]] = {}
+    for node in nodes:
+        while node not in results:
+            validation = last_validation((await client.get(NODE.path(name=node)))["metadata"])
+            if validation.request == request_id:
+                results[node] = validation.stages
+            elif time.monotonic() > deadline:
                 raise GpuyardError(
-                    f"after {seconds:g} s {name} has no result; it needs a policy, "
+                    f"{node} has no result after {seconds:g} s; a validation needs a ClusterPolicy, "
                     "and a node that is ready and not in maintenance"
                 )
-            await asyncio.sleep(_POLL_SECONDS)
-        found[name] = last.stages
-    return _answer(found)
+            else:
+                await asyncio.sleep(_POLL_SECONDS)
+    return _render(results)
 
 
 async def validate_class(
-    client: Client, name: str, namespace: str, image: str | None, seconds: float
+    client: Client, class_name: str, namespace: str, image: str | None, seconds: float
 ) -> CommandResult:
-    """As a tenant would get it: in their namespace, under their quota, and not as root."""
-    if pooled := await client.get_or_none(GPU_CLASS.path(name=name)):
-        name = _variant(pooled.get("status", {}).get("deviceClassNames", []), name)
-    elif not await client.get_or_none(DEVICE_CLASS.path(name=name)):
-        raise GpuyardError(f"there is no GPUClass or DeviceClass {name}")
-    own, deadline = f"gpuyard-smoke-{secrets.token_hex(4)}", time.monotonic() + seconds
+    """Claim a device as a workload would: in its namespace, under its quota, and not as root."""
+    device_class = await _resolve_device_class(client, class_name)
+    pod_name = f"gpuyard-smoke-{secrets.token_hex(4)}"
+    image = image or await _agent_image(client)
+    pod = await _run_validator_pod(client, namespace, pod_name, device_class, image, seconds)
+    stages = parse_termination_message((terminated_state(pod) or {}).get("message", ""))
+    if not stages:
+        cause = describe_pod_problem(pod) or f"it did not end within {seconds:g} s"
+        raise GpuyardError(f"a pod with a claim for {device_class} gave no result: {cause}")
+
+    node = pod["spec"]["nodeName"]
+    result = _render({node: stages})
+    # Only the controller's validations are stored, so this failure would otherwise show nowhere but here.
+    if overall_result(stages) is StageResult.FAILED:
+        patched_node = await if_allowed(_request_validation(client, node, pod_name))
+        if patched_node:
+            note = f"The controller now validates {node}, and `kubectl gpu status` will show a failure."
+            return replace(result, parts=[*result.parts, note])
+    return result
+
+
+async def _run_validator_pod(
+    client: Client, namespace: str, name: str, device_class: str, image: str, seconds: float
+) -> Pod:
+    """Return the pod as it was when it ended or the time ran out. It and its claim are then deleted."""
+    deadline = time.monotonic() + seconds
+    claim_spec = {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": device_class}}]}}
+    async with AsyncExitStack() as cleanup:
+        await client.create(
+            RESOURCE_CLAIM.path(namespace), RESOURCE_CLAIM.manifest(name, namespace, claim_spec)
+        )
+        cleanup.push_async_callback(client.delete, RESOURCE_CLAIM.path(namespace, name), {})
+        pod = await client.create(POD.path(namespace), POD.manifest(name, namespace, _pod_spec(name, image)))
+        cleanup.push_async_callback(client.delete, POD.path(namespace, name), {})
+        while not terminated_state(pod) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            pod = await client.get(POD.path(namespace, name))
+    return pod
+
+
+def _pod_spec(claim_name: str, image: str) -> Json:
     container = {
         "name": "validate",
-        "image": image or await _agent_image(client),
+        "image": image,
         "args": ["validate", "--report=/dev/termination-log"],
         "securityContext": RESTRICTED_SECURITY_CONTEXT,
         "resources": {"claims": [{"name": "gpu"}]},
     }
-    specs: dict[Kind, Json] = {
-        RESOURCE_CLAIM: {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": name}}]}},
-        POD: {
-            "restartPolicy": "Never",
-            "containers": [container],
-            "resourceClaims": [{"name": "gpu", "resourceClaimName": own}],
-            "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
-        },
+    taints = [profile.upstream.node_taint for profile in vendor_profiles().values()]
+    return {
+        "restartPolicy": "Never",
+        "containers": [container],
+        "resourceClaims": [{"name": "gpu", "resourceClaimName": claim_name}],
+        "tolerations": [{"key": taint, "operator": "Exists"} for taint in taints if taint],
     }
-    async with AsyncExitStack() as made:
-        for kind, spec in specs.items():
-            pod = await client.create(kind.path(namespace), kind.manifest(own, namespace, spec))
-            made.push_async_callback(client.delete, kind.path(namespace, own), {})
-        while not terminated_state(pod) and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
-            pod = await client.get(POD.path(namespace, own))
-    if not (
-        stages := node_annotations.parse_termination_message((terminated_state(pod) or {}).get("message", ""))
-    ):
-        why = describe_pod_problem(pod) or f"it did not end within {seconds:g} s"
-        raise GpuyardError(f"a pod with a claim for {name} gave no result: {why}")
-    answer = _answer({(node := pod["spec"]["nodeName"]): stages})
-    # Only the controller's result is kept, so the failure would otherwise show nowhere but here.
-    asked = (
-        await cluster.if_allowed(_request(client, node, own))
-        if overall_result(stages) is StageResult.FAILED
-        else None
-    )
-    if asked:
-        note = f"The controller now validates {node}, and `kubectl gpu status` will show a failure."
-        return replace(answer, parts=[*answer.parts, note])
-    return answer
 
 
-async def _last(client: Client, node: str) -> node_annotations.ValidationRecord:
-    return node_annotations.parse_validation(
-        (await client.get(NODE.path(name=node)))["metadata"].get("annotations", {}).get(VALIDATION_ANNOTATION)
-    )
-
-
-async def _request(client: Client, node: str, request: str) -> Json:
+async def _request_validation(client: Client, node: str, request_id: str) -> Node:
     return await client.patch(
-        NODE.path(name=node), {"metadata": {"annotations": {VALIDATE_ANNOTATION: request}}}
+        NODE.path(name=node), {"metadata": {"annotations": {VALIDATE_ANNOTATION: request_id}}}
     )
 
 
-def _variant(variants: Sequence[str], name: str) -> str:
-    """A class whose GPUs are shared may have no whole one."""
+async def _resolve_device_class(client: Client, name: str) -> str:
+    gpu_class = await client.get_or_none(GPU_CLASS.path(name=name))
+    if not gpu_class:
+        if not await client.get_or_none(DEVICE_CLASS.path(name=name)):
+            raise GpuyardError(f"there is no GPUClass or DeviceClass {name}")
+        return name
+    variants: list[str] = gpu_class.get("status", {}).get("deviceClassNames", [])
     if not variants:
         raise GpuyardError(f"the GPUClass {name} has no DeviceClass yet")
-    return next((own for own in variants if own.startswith(f"{name}.time-slicing.")), variants[0])
+    # If the class's GPUs are shared, it may have no whole GPU to claim.
+    return next((variant for variant in variants if variant.startswith(f"{name}.time-slicing.")), variants[0])
 
 
 async def _agent_image(client: Client) -> str:
-    images = [
-        image
-        for policy in await cluster.list_required(client, CLUSTER_POLICY)
-        if (image := policy.get("status", {}).get("image"))
-    ]
-    if not images:
-        raise GpuyardError("no policy is in force, so give --image")
-    return str(images[0])
+    for policy in await list_required(client, CLUSTER_POLICY):
+        if image := policy.get("status", {}).get("image"):
+            return str(image)
+    raise GpuyardError("no ClusterPolicy is active, so the agent's image is unknown; give --image")
 
 
-def _answer(found: Mapping[str, Sequence[ValidationStage]]) -> CommandResult:
-    rows = [{"node": node, **asdict(own)} for node, stages in found.items() for own in stages]
+def _render(results: Mapping[str, Sequence[ValidationStage]]) -> CommandResult:
+    rows = [{"node": node, **asdict(stage)} for node, stages in results.items() for stage in stages]
     nodes = [
-        {"node": node, "result": overall_result(stages), "stages": list(map(asdict, stages))}
-        for node, stages in found.items()
+        {"node": node, "result": overall_result(stages), "stages": [asdict(stage) for stage in stages]}
+        for node, stages in results.items()
     ]
-    table = Table(
-        rows, {"NODE": "node", "VENDOR": "vendor", "STAGE": "name", "RESULT": "result", "MESSAGE": "message"}
-    )
-    return CommandResult(
-        {"nodes": nodes}, [table], any(own["result"] is not StageResult.PASSED for own in nodes)
-    )
+    all_passed = all(node["result"] is StageResult.PASSED for node in nodes)
+    return CommandResult({"nodes": nodes}, [Table(rows, _COLUMNS)], found_problem=not all_passed)

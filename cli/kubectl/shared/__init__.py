@@ -1,0 +1,1 @@
+"""The code that several commands of `kubectl gpu` use."""

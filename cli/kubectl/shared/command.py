@@ -1,51 +1,81 @@
-"""What every subcommand has: kubectl's flags, a session, an answer in any format, and its exit code."""
+"""Makes a coroutine a command, with kubectl's common flags, a session, output formats and an exit code."""
 
 import inspect
 from collections.abc import Awaitable, Callable
+from dataclasses import is_dataclass
 from typing import Annotated, Any
 
 import typer
 
 from gpuyard.cli import options
+from gpuyard.cli.help import PlainCommand
 from gpuyard.cli.kubectl.shared.output import CommandResult, Output
 from gpuyard.cli.options import option
 
-BAD_NEWS = 3
-"""The command has worked, and what it has found is bad. 1 is a failure, and 2 a bad flag."""
+EXIT_FOUND_PROBLEM = 3
+"""The command worked, and found something wrong. In contrast, 1 means that it failed, and 2 a bad flag."""
 
-Body = Callable[..., Awaitable[CommandResult]]
+CommandFunction = Callable[..., Awaitable[CommandResult]]
 
-Selector = Annotated[str | None, typer.Option("--selector", "-l", help="Nodes by label.", metavar="SELECTOR")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
-GPU_HELP = "A serial or a UUID, the start of one, or NODE/PCI_ADDRESS."
+GPU_HELP = "The GPU's serial or UUID, a unique prefix of either, or NODE/PCI_ADDRESS."
+Selector = Annotated[
+    str | None,
+    typer.Option("--selector", "-l", help="Include only the nodes with these labels.", metavar="SELECTOR"),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would be done, and change nothing.")]
 
-_COMMON = {
+# The keys are fields of Session.
+_COMMON_FLAGS = {
     "output": Annotated[
         Output,
-        typer.Option("--output", "-o", help="What to print.", metavar="|".join(Output), case_sensitive=False),
+        typer.Option(
+            "--output",
+            "-o",
+            help="Print the result in this format.",
+            metavar="|".join(Output),
+            case_sensitive=False,
+        ),
     ],
     "namespace": Annotated[
         str | None,
-        typer.Option("--namespace", "-n", help="Of the pods, where any are meant.", metavar="NAME"),
+        typer.Option(
+            "--namespace", "-n", help="Use this namespace, if the command deals with pods.", metavar="NAME"
+        ),
     ],
-    "everywhere": Annotated[bool, typer.Option("--all-namespaces", "-A", help="The pods of all of them.")],
+    "all_namespaces": Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="Include the pods of every namespace.")
+    ],
     "kubeconfig": options.Kubeconfig,
-    "context": Annotated[str | None, option("--context", "The kubeconfig's context.", metavar="NAME")],
+    "context": Annotated[
+        str | None, option("--context", "Use this context of the kubeconfig.", metavar="NAME")
+    ],
     "api_timeout": options.ApiTimeout,
 }
-_FOR_THE_CONTROLLER = {
-    "home": Annotated[
-        str | None, option("--controller-namespace", "If not the one in the policy's status.", metavar="NAME")
+_CONTROLLER_FLAGS = {
+    "controller_namespace": Annotated[
+        str | None,
+        option(
+            "--controller-namespace",
+            "Look for the controller in this namespace. The default comes from the ClusterPolicy's status.",
+            metavar="NAME",
+        ),
     ],
     "local_port": Annotated[
         int | None,
-        option("--local-port", "Ask a controller on this machine, at its --history-port.", min=1, max=65535),
+        option(
+            "--local-port",
+            "Query a controller that runs on this machine, at its --history-port.",
+            metavar="PORT",
+            min=1,
+            max=65535,
+        ),
     ],
 }
+_DEFAULTS = {"output": Output.TABLE, "all_namespaces": False, "api_timeout": 30}
 
 
 def group(help: str | None = None) -> typer.Typer:
-    """With plain help, which takes half the time."""
+    """Return a Typer with plain help, which starts in half the time of rich's."""
     return typer.Typer(
         help=help,
         no_args_is_help=True,
@@ -57,38 +87,60 @@ def group(help: str | None = None) -> typer.Typer:
 
 
 def command(
-    app: typer.Typer, name: str | None = None, *, asks: bool = False, **defaults: object
-) -> Callable[[Body], Body]:
-    """For a coroutine that takes a Session and its own flags. With `asks`, it talks to the controller."""
-    shared = _COMMON | (_FOR_THE_CONTROLLER if asks else {})
-    defaults = {"output": Output.TABLE, "everywhere": False, "api_timeout": 30} | defaults
+    app: typer.Typer, name: str | None = None, *, queries_controller: bool = False, **defaults: object
+) -> Callable[[CommandFunction], CommandFunction]:
+    """Register a coroutine that takes a Session and then its flags. Its docstring becomes the help.
 
-    def add(body: Body) -> Body:
-        def run(**given: Any) -> None:
+    A parameter whose type is a dataclass stands for one flag for each field, so that commands can share
+    flags. `defaults` overrides the defaults of the common flags.
+    """
+    session_flags = _COMMON_FLAGS | _CONTROLLER_FLAGS if queries_controller else _COMMON_FLAGS
+    defaults = _DEFAULTS | defaults
+
+    def register(function: CommandFunction) -> CommandFunction:
+        _session, *declared = inspect.signature(function).parameters.values()
+        flag_sets: dict[str, Any] = {}
+        parameters: list[inspect.Parameter] = []
+        for parameter in declared:
+            if is_dataclass(parameter.annotation):
+                flag_sets[parameter.name] = parameter.annotation
+                parameters += inspect.signature(flag_sets[parameter.name]).parameters.values()
+            else:
+                parameters.append(parameter)
+        keyword_only = inspect.Parameter.KEYWORD_ONLY
+        parameters = [parameter.replace(kind=keyword_only) for parameter in parameters]
+        for key, annotation in session_flags.items():
+            parameters.append(
+                inspect.Parameter(key, keyword_only, default=defaults.get(key), annotation=annotation)
+            )
+
+        def run(**values: Any) -> None:
             import asyncio
             import gc
 
-            gc.disable()  # It would walk a fleet's objects again and again while they are being read.
-            raise typer.Exit(asyncio.run(_run(body, {key: given.pop(key) for key in shared}, given)))
+            session_values = {key: values.pop(key) for key in session_flags}
+            for key, flag_set in flag_sets.items():
+                values[key] = flag_set(
+                    **{field: values.pop(field) for field in flag_set.__dataclass_fields__}
+                )
+            # The collector would walk a fleet's objects again and again while they are being parsed.
+            gc.disable()
+            raise typer.Exit(asyncio.run(_run(function, session_values, values)))
 
-        more = [
-            inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(key), annotation=form)
-            for key, form in shared.items()
-        ]
-        parameters = [*list(inspect.signature(body).parameters.values())[1:], *more]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {own.name: own.annotation for own in parameters}
-        app.command(name or body.__name__, help=body.__doc__)(run)
-        return body
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        app.command(name or function.__name__, cls=PlainCommand, help=function.__doc__)(run)
+        return function
 
-    return add
+    return register
 
 
-async def _run(body: Body, shared: dict[str, Any], own: dict[str, Any]) -> int:
+async def _run(function: CommandFunction, session_values: dict[str, Any], values: dict[str, Any]) -> int:
+    # `kubectl gpu --help` imports this module, and needs no Kubernetes client.
     from gpuyard.cli.kubectl.shared.render import print_result
     from gpuyard.cli.kubectl.shared.session import Session
 
-    async with Session(**shared) as session:
-        answer = await body(session, **own)
-    print_result(answer, session.output)
-    return BAD_NEWS * answer.found_problem
+    async with Session(**session_values) as session:
+        result = await function(session, **values)
+    print_result(result, session.output)
+    return EXIT_FOUND_PROBLEM if result.found_problem else 0

@@ -1,15 +1,16 @@
-"""Asks the controller, through a port-forward to the replica that leads."""
+"""Queries the controller's history server.
+
+The server listens only on its pod's loopback, so the way in is a port-forward, which Kubernetes RBAC guards.
+"""
 
 import asyncio
-import io
 import json
-from collections.abc import Awaitable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 from http import HTTPStatus
-from http.client import HTTPException, HTTPResponse
-from types import SimpleNamespace
-from typing import Any
 from urllib.parse import urlencode
+
+import aiohttp
 
 from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
@@ -19,69 +20,90 @@ from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import CLUSTER_POLICY, LEASE
 from gpuyard.kube.streams import PodStreams
 
-_MAX_BYTES = 64 * 2**20
-_USUAL_NAMESPACE = "gpuyard"
+_MAX_RESPONSE_MIB = 64
+_DEFAULT_NAMESPACE = "gpuyard"
 
 
-def request(path: str, query: Mapping[str, str]) -> bytes:
-    return f"GET {path}?{urlencode(query, errors='replace')} HTTP/1.0\r\nHost: localhost\r\n\r\n".encode()
+async def query_local(port: int, path: str, query: Mapping[str, str], seconds: float) -> Json:
+    """Query a controller that runs on this machine."""
+    try:
+        return await _get(aiohttp.ClientSession(f"http://127.0.0.1:{port}"), path, query, seconds)
+    except aiohttp.ClientConnectorError:
+        raise GpuyardError(f"no controller listens on port {port} of this machine") from None
 
 
-async def directly(asked: bytes, port: int, seconds: float) -> Json:
-    async def exchange() -> bytes:
-        try:
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        except ConnectionError:
-            raise GpuyardError(f"no controller listens on port {port} of this machine") from None
-        try:
-            writer.write(asked)
-            return await reader.read()
-        finally:
-            writer.close()
-
-    return await _answer(exchange(), seconds)
-
-
-async def forwarded(asked: bytes, client: Client, namespace: str | None) -> Json:
+async def query_leader(client: Client, namespace: str | None, path: str, query: Mapping[str, str]) -> Json:
+    """Query the controller replica that holds the leader's Lease, through a port-forward."""
     namespace = namespace or await find_controller_namespace(client)
     try:
-        lease = await client.get_or_none(LEASE.path(namespace, history.CONTROLLER_NAME)) or {}
-        if not (holder := lease.get("spec", {}).get("holderIdentity")):
-            raise GpuyardError(
-                f"no controller is running in the namespace {namespace}; is gpuyard installed? If it is in "
-                "another, set --controller-namespace"
-            )
-        pod = PodStreams(client, namespace, holder.rpartition("_")[0])
-        return await _answer(pod.ask(history.PORT, asked, _MAX_BYTES), client.timeout)
+        pod = PodStreams(client, namespace, await _leader_pod_name(client, namespace))
+        return await _get(pod.forward(history.PORT), path, query, client.timeout)
     except ApiError as error:
         if error.status == HTTPStatus.NOT_FOUND:
-            raise GpuyardError("the controller that led has gone; try again in a moment") from None
-        if error.status != HTTPStatus.FORBIDDEN:
-            raise
-        raise GpuyardError(
-            f"you may not read the history; ask for the Role {namespace}/gpuyard-history-reader"
-        ) from None
+            raise GpuyardError("the controller's leading pod has gone; try again in a moment") from None
+        if error.status == HTTPStatus.FORBIDDEN:
+            raise GpuyardError(
+                f"you may not read the history; ask for the Role {namespace}/gpuyard-history-reader"
+            ) from None
+        raise
 
 
 async def find_controller_namespace(client: Client) -> str:
-    with suppress(ApiError):  # One who may read only the history may not list policies.
+    """Return the namespace in a ClusterPolicy's status, or else the chart's usual one."""
+    with suppress(ApiError):  # The history reader's Role does not allow listing policies.
         for policy in await client.list_or_none(CLUSTER_POLICY.path()) or ():
             if namespace := policy.get("status", {}).get("namespace"):
                 return str(namespace)
-    return _USUAL_NAMESPACE
+    return _DEFAULT_NAMESPACE
 
 
-async def _answer(exchange: Awaitable[bytes], seconds: float) -> Json:
+async def _leader_pod_name(client: Client, namespace: str) -> str:
+    lease = await client.get_or_none(LEASE.path(namespace, history.CONTROLLER_NAME))
+    identity = lease and lease.get("spec", {}).get("holderIdentity")
+    if not identity:
+        raise GpuyardError(
+            f"no controller is running in the namespace {namespace}; is gpuyard installed? "
+            "If it is in another namespace, set --controller-namespace"
+        )
+    # The identity is the pod's name, an underscore and a random suffix.
+    return str(identity).rpartition("_")[0]
+
+
+async def _get(
+    connection: AbstractAsyncContextManager[aiohttp.ClientSession],
+    path: str,
+    query: Mapping[str, str],
+    seconds: float,
+) -> Json:
+    # An argument may have bytes that are not UTF-8, which aiohttp would drop from a query.
+    url = f"{path}?{urlencode(query, errors='replace')}"
     try:
-        async with asyncio.timeout(seconds):
-            raw = await exchange
-    except TimeoutError:
-        raise GpuyardError(f"there was no answer within {seconds:g} s; see --api-timeout") from None
-    socket: Any = SimpleNamespace(makefile=lambda _: io.BytesIO(raw))
-    try:
-        (response := HTTPResponse(socket)).begin()
+        async with (
+            asyncio.timeout(seconds),
+            connection as session,
+            # aiohttp's default limit of five minutes would undercut a longer --api-timeout.
+            session.get(url, allow_redirects=False, timeout=aiohttp.ClientTimeout()) as response,
+        ):
+            body = await _read_limited(response)
         if response.status != HTTPStatus.OK:
-            raise GpuyardError(response.read().decode(errors="replace"))
-        return dict(json.loads(response.read()))
-    except (HTTPException, ValueError):
+            raise GpuyardError(body.decode(errors="replace"))
+        return dict(json.loads(body))
+    except TimeoutError:
+        raise GpuyardError(
+            f"the controller gave no answer within {seconds:g} s; raise --api-timeout to wait longer"
+        ) from None
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientError, ValueError):
         raise GpuyardError("the controller's answer broke off; try again") from None
+
+
+async def _read_limited(response: aiohttp.ClientResponse) -> bytearray:
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > _MAX_RESPONSE_MIB * 2**20:
+            raise GpuyardError(
+                f"the controller's answer is larger than {_MAX_RESPONSE_MIB} MiB; ask about a shorter period"
+            )
+    return body

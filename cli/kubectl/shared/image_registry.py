@@ -1,8 +1,7 @@
-"""Asks a registry, as nobody, whether it has an image."""
+"""Asks a container registry anonymously whether it has an image."""
 
 import re
 import ssl
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -12,39 +11,43 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.kube import proxies
 from gpuyard.kube.tls import relax_to_go_verification
 
-_MANIFESTS = ", ".join(
-    f"application/vnd.{name}+json"
-    for name in (
-        "oci.image.index.v1",
-        "oci.image.manifest.v1",
-        "docker.distribution.manifest.list.v2",
-        "docker.distribution.manifest.v2",
-    )
+_MANIFEST_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
 )
+_IMAGE = re.compile(r"(?P<registry>[^/]*[.:][^/]*|localhost)/(?P<repository>[^:@]+)[:@](?P<reference>.+)")
+_LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1)(:[0-9]+)?")
 
 
 async def has_image(image: str, seconds: float) -> bool | None:
-    """None if that cannot be told, as where it needs a password."""
-    if not (match := re.fullmatch(r"([^/]*[.:][^/]*|localhost)/([^:@]+)[:@](.+)", image)):
+    """Return None if there is no clear answer, as when the registry needs a password or is unreachable."""
+    parts = _IMAGE.fullmatch(image)
+    if not parts:
         return None
-    local = re.fullmatch(r"(localhost|127\.0\.0\.1)(:[0-9]+)?", match[1])
-    url = f"{'http' if local else 'https'}://{match[1]}/v2/{match[2]}/manifests/{match[3]}"
-    with suppress(httpx.HTTPError, httpx.InvalidURL, GpuyardError, ValueError, KeyError, TypeError):
-        answer = await _request("HEAD", url, seconds)
-        if challenge := dict(re.findall(r'(\w+)="([^"]*)"', answer.headers.get("WWW-Authenticate", ""))):
-            granted = (await _request("GET", challenge.pop("realm"), seconds, params=challenge)).json()
-            token = granted.get("token") or granted["access_token"]
-            answer = await _request("HEAD", url, seconds, headers={"Authorization": f"Bearer {token}"})
-        return answer.is_success or (False if answer.status_code == HTTPStatus.NOT_FOUND else None)
-    return None
+    scheme = "http" if _LOOPBACK.fullmatch(parts["registry"]) else "https"
+    url = f"{scheme}://{parts['registry']}/v2/{parts['repository']}/manifests/{parts['reference']}"
+    try:
+        response = await _request("HEAD", url, seconds)
+        challenge = dict(re.findall(r'(\w+)="([^"]*)"', response.headers.get("WWW-Authenticate", "")))
+        if challenge:
+            grant = (await _request("GET", challenge.pop("realm"), seconds, params=challenge)).json()
+            token = grant.get("token") or grant["access_token"]
+            response = await _request("HEAD", url, seconds, headers={"Authorization": f"Bearer {token}"})
+    except (httpx.HTTPError, httpx.InvalidURL, GpuyardError, ValueError, KeyError, TypeError):
+        return None
+    if response.is_success:
+        return True
+    return False if response.status_code == HTTPStatus.NOT_FOUND else None
 
 
 async def _request(method: str, url: str, seconds: float, **options: Any) -> httpx.Response:
-    """The registry and its token service may be on different sides of a proxy."""
+    # The proxy is chosen for each URL, as a registry and its token service may be on different sides of it.
     proxy = proxies.from_environment(url)
     async with httpx.AsyncClient(
         timeout=seconds,
-        headers={"Accept": _MANIFESTS},
+        headers={"Accept": ", ".join(_MANIFEST_TYPES)},
         verify=relax_to_go_verification(ssl.create_default_context()),
         proxy=proxy.url if proxy else None,
         trust_env=False,

@@ -1,7 +1,7 @@
-"""What a command has to say, for a program and for a person."""
+"""The result of a command, as data for programs and as text and tables for people."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -10,9 +10,9 @@ from gpuyard.domain.text import join_truncated
 
 Entry = Mapping[str, Any]
 Cell = str | Callable[[Any], object]
-"""A key of the entry, or a function of it."""
+"""Says how a column gets its value from an entry: by this key, or by calling this function."""
 
-_NAMED = 5
+_MAX_NAMES = 5
 
 
 class Output(StrEnum):
@@ -28,50 +28,63 @@ class Output(StrEnum):
 
 
 class RedText(str):
-    """A cell that is shown in red."""
+    """A cell that a terminal shows in red."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """A column whose name starts with `+` is shown only when wide, and in CSV. With no entry, none is."""
+    """A table with a row for each entry. If it has no entries, people are not shown its headings either."""
 
     entries: Sequence[Any]
     columns: Mapping[str, Cell]
     shown: bool = True
-    """False if it is only for CSV, and the lines say the same."""
+    """False if the table is only for CSV, because the result's lines of text already tell people the same."""
+    wide_only: Collection[str] = ()
+    """The headings of the columns that appear only with `-o wide` and in CSV."""
+    csv_names: Mapping[str, str] = field(default_factory=dict)
+    """Scripts rely on the names of CSV columns. By default, a name is the heading in snake case."""
+
+    def headings(self, *, wide: bool) -> list[str]:
+        return [heading for heading in self.columns if wide or heading not in self.wide_only]
 
     def rows(self, *, wide: bool) -> list[list[object]]:
-        cells = {name.lstrip("+"): cell for name, cell in self.columns.items() if wide or name[0] != "+"}
-        body = (
-            [e.get(cell) if isinstance(cell, str) else cell(e) for cell in cells.values()]
-            for e in self.entries
-        )
-        return [[*cells], *body]
+        cells = [self.columns[heading] for heading in self.headings(wide=wide)]
+        return [
+            [entry.get(cell) if isinstance(cell, str) else cell(entry) for cell in cells]
+            for entry in self.entries
+        ]
 
 
 @dataclass(frozen=True)
 class CommandResult:
     data: Entry
+    """What `-o json` and `-o yaml` print."""
     parts: Sequence[str | Table]
-    """CSV has the first table."""
+    """The lines and tables that people see. `-o csv` prints the first table."""
     found_problem: bool = False
 
     @property
     def incomplete_notes(self) -> list[str]:
         """The lines that say what an answer from the history may lack."""
-        return [f"{INCOMPLETE_PREFIX} {each['message']}" for each in self.data.get("incomplete", ())]
+        return [f"{INCOMPLETE_PREFIX} {gap['message']}" for gap in self.data.get("incomplete", ())]
 
 
 def format_duration(seconds: float) -> str:
-    hours, minutes = divmod(int(max(seconds, 0)) // 60, 60)
+    """Format a duration the way kubectl formats an age, such as 3d4h, 2h05m or 40s."""
+    whole_seconds = int(max(seconds, 0))
+    hours, minutes = divmod(whole_seconds // 60, 60)
     if hours >= 48:
         return f"{hours // 24}d{hours % 24}h"
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m" if minutes else f"{int(max(seconds, 0))}s"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m" if minutes else f"{whole_seconds}s"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return the count with its noun, such as "1 GPU" or "8,000 GPUs"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def some(names: Iterable[str]) -> str:
-    return join_truncated(sorted(set(names)), _NAMED)
+def join_names(names: Iterable[str]) -> str:
+    """List the first few distinct names in order, and say how many more there are."""
+    return join_truncated(sorted(set(names)), _MAX_NAMES)

@@ -1,4 +1,4 @@
-"""Prints an answer. Only a terminal gets colour and folding, and nothing is ever cut."""
+"""Prints a command's result. Only a terminal gets colour and wrapped lines, and nothing is ever cut off."""
 
 import csv
 import json
@@ -12,53 +12,66 @@ from gpuyard.cli.kubectl.shared.output import CommandResult, Output, RedText, Ta
 from gpuyard.domain.text import escape_csv_formula, printable
 
 _GAP = "  "
-_NARROWEST = 24
-_BOLD, _RED = "1", "31"
+_EMPTY_CELL = "-"
+_MIN_LAST_COLUMN_WIDTH = 24
+_ANSI_BOLD = "1"
+_ANSI_RED = "31"
 
 
-def print_result(answer: CommandResult, output: Output) -> None:
+def print_result(result: CommandResult, output: Output) -> None:
     if output is Output.JSON:
-        print(json.dumps(answer.data, indent=2))
+        print(json.dumps(result.data, indent=2))
     elif output is Output.YAML:
         import yaml
 
-        print(yaml.safe_dump(json.loads(json.dumps(answer.data)), sort_keys=False), end="")
+        # The trip through JSON turns enums and Counters into plain values, which safe_dump insists on.
+        print(yaml.safe_dump(json.loads(json.dumps(result.data)), sort_keys=False), end="")
     elif output is Output.CSV:
-        table = next((part for part in answer.parts if isinstance(part, Table)), None)
-        head, *rows = (table or Table(answer.parts, {"message": str})).rows(wide=True)
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(str(name).lower().replace(" ", "_") for name in head)
-        writer.writerows(map(_for_a_sheet, row) for row in rows)
-        for line in answer.incomplete_notes:  # A sheet has no place for it.
-            print(printable(line), file=sys.stderr)
+        _print_csv(result)
     else:
-        for line in lines(answer, wide=output is Output.WIDE):
+        for line in text_lines(result, wide=output is Output.WIDE):
             print(line)
 
 
-def lines(answer: CommandResult, *, wide: bool) -> Iterator[str]:
+def text_lines(result: CommandResult, *, wide: bool) -> Iterator[str]:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    for part in (*answer.parts, *answer.incomplete_notes):
+    for part in (*result.parts, *result.incomplete_notes):
         if isinstance(part, str):
-            yield from _folded(printable(part), width)
+            yield from _wrap(printable(part), width)
         elif part.shown and part.entries:
-            yield from _table([list(map(_text, row)) for row in part.rows(wide=wide)], width)
+            rows = [[_format_cell(cell) for cell in row] for row in part.rows(wide=wide)]
+            yield from _table_lines(part.headings(wide=wide), rows, width)
 
 
-def _for_a_sheet(cell: object) -> object:
+def _print_csv(result: CommandResult) -> None:
+    tables = (part for part in result.parts if isinstance(part, Table))
+    table = next(tables, None) or Table(result.parts, {"message": str})
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(
+        table.csv_names.get(heading, heading.lower().replace(" ", "_"))
+        for heading in table.headings(wide=True)
+    )
+    writer.writerows(map(_format_csv_cell, row) for row in table.rows(wide=True))
+    for note in result.incomplete_notes:  # CSV has no place for a note.
+        print(printable(note), file=sys.stderr)
+
+
+def _format_csv_cell(cell: object) -> object:
     if isinstance(cell, float):
         return f"{cell:.6f}".rstrip("0").rstrip(".")
-    return cell if cell is None or isinstance(cell, int) else escape_csv_formula(printable(str(cell)))
+    if cell is None or isinstance(cell, int):
+        return cell
+    return escape_csv_formula(printable(str(cell)))
 
 
-def _text(cell: object) -> str:
+def _format_cell(cell: object) -> str:
     if isinstance(cell, float):
         return f"{cell:,.2f}"
-    text = "-" if cell in (None, "") else printable(str(cell))
+    text = _EMPTY_CELL if cell in (None, "") else printable(str(cell))
     return RedText(text) if isinstance(cell, RedText) else text
 
 
-def _folded(text: str, width: int) -> list[str]:
+def _wrap(text: str, width: int) -> list[str]:
     if len(text) <= width:
         return [text]
     indent = text[: len(text) - len(text.lstrip())] + _GAP
@@ -67,33 +80,39 @@ def _folded(text: str, width: int) -> list[str]:
     )
 
 
-def _table(rows: Sequence[Sequence[str]], width: int) -> Iterator[str]:
-    """Padded by hand, as rich takes seconds over thousands of rows. The last column is the one that folds."""
-    *widths, last = (max(map(len, column)) for column in zip(*rows, strict=True))
+def _table_lines(headings: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> Iterator[str]:
+    """Align the columns, and wrap the last one. rich would take seconds to do that for thousands of rows."""
+    *widths, last_width = (max(map(len, column)) for column in zip(headings, *rows, strict=True))
     indent = sum(widths) + len(_GAP) * len(widths)
-    if width - indent < min(last, _NARROWEST):
-        yield from _blocks(rows, width)
+    if width - indent < min(last_width, _MIN_LAST_COLUMN_WIDTH):
+        yield from _block_lines(headings, rows, width)
         return
-    for number, (*cells, text) in enumerate(rows):
-        first, *more = [own.strip() for own in _folded(text, width - indent)]
-        padded = (_painted(cell) + " " * (own - len(cell)) for cell, own in zip(cells, widths, strict=True))
-        line = _GAP.join((*padded, first if more else _painted(text)))
-        yield line if number else _paint(line, _BOLD)
-        yield from (" " * indent + own for own in more)
+    for row in (headings, *rows):
+        *cells, last_cell = row
+        first_line, *continuation = [line.strip() for line in _wrap(last_cell, width - indent)]
+        padded = [_colour(cell) + " " * (size - len(cell)) for cell, size in zip(cells, widths, strict=True)]
+        line = _GAP.join((*padded, first_line if continuation else _colour(last_cell)))
+        yield _with_style(line, _ANSI_BOLD) if row is headings else line
+        for text in continuation:
+            yield " " * indent + text
 
 
-def _blocks(rows: Sequence[Sequence[str]], width: int) -> Iterator[str]:
-    longest = max(map(len, rows[0]))
-    for number, row in enumerate(rows[1:]):
-        yield from [""] * bool(number)
-        for name, cell in zip(rows[0], row, strict=True):
-            yield from _folded(f"{name:{longest}}{_GAP}{cell}", width) if cell != "-" else ()
+def _block_lines(headings: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> Iterator[str]:
+    """Show each row as a block with a line for each cell, for a terminal that is too narrow for the table."""
+    heading_width = max(map(len, headings))
+    for number, row in enumerate(rows):
+        if number > 0:
+            yield ""
+        for heading, cell in zip(headings, row, strict=True):
+            if cell != _EMPTY_CELL:
+                yield from _wrap(f"{heading:{heading_width}}{_GAP}{cell}", width)
 
 
-def _painted(cell: str) -> str:
-    return _paint(cell, _RED) if isinstance(cell, RedText) else cell
+def _colour(cell: str) -> str:
+    return _with_style(cell, _ANSI_RED) if isinstance(cell, RedText) else cell
 
 
-def _paint(text: str, code: str) -> str:
-    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not sys.stdout.isatty()
-    return text if plain else f"\x1b[{code}m{text}\x1b[0m"
+def _with_style(text: str, ansi_code: str) -> str:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not sys.stdout.isatty():
+        return text
+    return f"\x1b[{ansi_code}m{text}\x1b[0m"

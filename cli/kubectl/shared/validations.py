@@ -1,19 +1,25 @@
-"""The nodes' last validations, which `kubectl gpu smoke` and the controller leave in an annotation."""
+"""Reads the result of each node's last validation, which the controller keeps in a Node annotation."""
 
-from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import VALIDATION_ANNOTATION
-from gpuyard.domain import node_annotations
+from gpuyard.domain.node_annotations import ValidationRecord, parse_validation
 from gpuyard.domain.validation_stages import StageResult, ValidationStage
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import NODE
+from gpuyard.kube.objects import ObjectMeta
 
 
-def failed_stages(metadata: Json) -> list[ValidationStage]:
-    last = node_annotations.parse_validation(metadata.get("annotations", {}).get(VALIDATION_ANNOTATION))
-    return [stage for stage in last.stages if stage.result is StageResult.FAILED]
+def last_validation(node_metadata: ObjectMeta) -> ValidationRecord:
+    return parse_validation(node_metadata.get("annotations", {}).get(VALIDATION_ANNOTATION))
 
 
-async def failures(client: Client, selector: str | None) -> dict[str, list[ValidationStage]]:
-    """By node, for those whose last validation failed."""
-    nodes = await client.list_metadata(NODE.path(), {"labelSelector": selector or ""})
-    return {node["name"]: stages for node in nodes if (stages := failed_stages(node))}
+def failed_stages(node_metadata: ObjectMeta) -> list[ValidationStage]:
+    return [stage for stage in last_validation(node_metadata).stages if stage.result is StageResult.FAILED]
+
+
+async def list_failed_validations(client: Client, selector: str | None) -> dict[str, list[ValidationStage]]:
+    """Return the failed stages of each node whose last validation failed."""
+    failures = {}
+    for metadata in await client.list_metadata(NODE.path(), {"labelSelector": selector or ""}):
+        if stages := failed_stages(metadata):
+            failures[metadata["name"]] = stages
+    return failures

@@ -1,20 +1,27 @@
-"""Waits for the cluster, and says meanwhile what for."""
+"""Waits for a change in the cluster, and meanwhile tells the user what it is waiting for."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-_POLL_SECONDS = 0.5
+_MIN_POLL_SECONDS = 0.5
+_MAX_POLL_SECONDS = 5
+# A wait that is shorter than this is not worth a line of output.
 _QUIET_SECONDS = 2
 
 
-async def outwait(
-    blocker: Callable[[], Awaitable[str | None]], seconds: float, say: Callable[[str], None]
+async def wait_until_unblocked(
+    find_blocker: Callable[[], Awaitable[str | None]], seconds: float, report: Callable[[str], None]
 ) -> str | None:
-    """Returns what still blocks once the time is up."""
-    began, said = time.monotonic(), None
-    while (state := await blocker()) and (waited := time.monotonic() - began) <= seconds:
-        if state != said and waited > _QUIET_SECONDS:
-            say(f"waiting: {(said := state)}")
-        await asyncio.sleep(min(_POLL_SECONDS + waited / 20, 5))
-    return state
+    """Poll until `find_blocker` returns None. If the time runs out first, return the last blocker."""
+    started = time.monotonic()
+    reported = None
+    while True:
+        blocker = await find_blocker()
+        waited = time.monotonic() - started
+        if not blocker or waited > seconds:
+            return blocker
+        if blocker != reported and waited > _QUIET_SECONDS:
+            report(blocker)
+            reported = blocker
+        await asyncio.sleep(min(_MIN_POLL_SECONDS + waited / 20, _MAX_POLL_SECONDS))

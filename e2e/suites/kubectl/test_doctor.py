@@ -50,7 +50,7 @@ def test_each_finding_comes_with_its_fix(env):
     }
     assert all(own["fix"] for own in found.values())
     assert found["gates"]["fix"].startswith("Upgrade"), "the gate that is off would crash this scheduler"
-    assert "default/theirs offers GPUs on" in found["rivals"]["message"]
+    assert "default/theirs advertises GPUs on" in found["rivals"]["message"]
     assert "is not installed" in env.kubectl_gpu("doctor", "--kueue", code=3).stdout
     env.api.delete(path)
 
@@ -119,7 +119,7 @@ class TestMigration(Scenario):
         said = env.kubectl_gpu(
             "migrate", "start", self.node_env.name, "--force", "--timeout=0", code=3
         ).stdout
-        assert "a plugin still offers" in said
+        assert "a device plugin still advertises" in said
         assert self.node_env.devices() == {}
         self.node_env.wait_for_labels(
             {"gpuyard.dev/mode": "dra", "nvidia.com/gpu.deploy.device-plugin": "false"}

@@ -71,7 +71,7 @@ FILES = {
 def containerd(tmp_path, monkeypatch):
     programs.install()
     monkeypatch.setattr(reconciler, "STATE_FOLDER", str(tmp_path / "state"))
-    monkeypatch.setattr(reconciler, "settle", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(reconciler, "wait_until_running", lambda *_: asyncio.sleep(0))
     (tmp_path / "conf.d").mkdir()
 
     class Stopped(Containerd):
@@ -93,7 +93,7 @@ def containerd(tmp_path, monkeypatch):
         def dump(self):
             return self._dump(str(self.main))
 
-        def converge(self, wanted):
+        def reconcile(self, wanted):
             return asyncio.run(reconciler.RuntimeReconciler(self, 1).reconcile(wanted))
 
     return Stopped(Host(tmp_path.parents[-1]), str(Stopped.main), str(tmp_path / "containerd.sock"))

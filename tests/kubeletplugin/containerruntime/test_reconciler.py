@@ -9,8 +9,10 @@ import pytest
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kubeletplugin.containerruntime import cri, reconciler
-from gpuyard.kubeletplugin.containerruntime.base import ConfigNotLoaded, Crio, CrioHook, DesiredConfig, Docker
+from gpuyard.kubeletplugin.containerruntime.base import ConfigNotLoaded, DesiredConfig
 from gpuyard.kubeletplugin.containerruntime.containerd import Containerd
+from gpuyard.kubeletplugin.containerruntime.crio import Crio, CrioHook
+from gpuyard.kubeletplugin.containerruntime.docker import Docker
 from gpuyard.vendors.hardware.host import Host
 from tests.samples import SAMPLES
 
@@ -37,9 +39,9 @@ FILES = {
 @pytest.fixture
 def daemon(tmp_path, monkeypatch):
     async def settle(runtime, wanted, _):
-        await runtime.confirm(wanted)
+        await runtime.confirm_running(wanted)
 
-    monkeypatch.setattr(reconciler, "settle", settle)
+    monkeypatch.setattr(reconciler, "wait_until_running", settle)
     for name in ("sys", "toolkit"):
         (tmp_path / name).mkdir()
     (tmp_path / PROGRAM[1:]).touch()
@@ -51,18 +53,18 @@ def daemon(tmp_path, monkeypatch):
             def pid(self):
                 return 42
 
-            def check(self, candidate, wanted):
+            def validate(self, candidate, wanted):
                 if self.refusal:
                     raise GpuyardError(self.refusal)
 
             def reload(self):
                 self.reloads += 1
 
-            async def confirm(self, wanted):
+            async def confirm_running(self, wanted):
                 if self.trouble:
                     raise self.trouble
 
-            def converge(self, wanted):
+            def reconcile(self, wanted):
                 return asyncio.run(reconciler.RuntimeReconciler(self, 1).reconcile(wanted))
 
             def content(self):
@@ -79,7 +81,7 @@ def daemon(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("version", PLUGINS)
-@pytest.mark.parametrize("saved", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize("saved", [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_containerd_keeps_its_settings_and_comments_and_the_handler_is_like_runc(daemon, version, saved):
     text = CONTAINERD.format(version=version, plugin=PLUGINS[version])
     own = daemon(Containerd, original := text.replace("\n", saved[1]).encode(saved[0]))
@@ -212,12 +214,13 @@ def test_bytes_that_are_not_utf_8_outlive_an_edit_and_its_undoing(daemon, kind, 
 @pytest.mark.parametrize(
     ("kind", "content", "complaint"),
     [
+        (Containerd, "version = 2".encode("utf-16"), "config.toml cannot be read"),
         (Containerd, "version = 2".encode("utf-16") + b"\x00\xd8", "config.toml cannot be read"),
         (Docker, b'{"labels": ["\xe9", "\\udce9"]}', "daemon.json cannot be edited"),
         (Docker, b'{"features": {"a": true}, "features": {"b": true}}', "daemon.json .* 'features' twice"),
         (Docker, b'{"runtimes": {"nvidia": {"runtimeType": "io.containerd.kata.v2"}}}', "of another type"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_file_that_an_edit_would_garble_is_named_and_left(daemon, kind, content, complaint):
     runtime = daemon(kind, content)
@@ -297,8 +300,8 @@ def test_a_containerd_that_has_cdi_on_by_itself_or_serves_no_kubelet_is_left(dae
 
 def test_restoring_finds_a_daemon_whose_socket_the_policy_no_longer_names(daemon):
     runtime = daemon(Containerd, FILES[Containerd])
-    runtime.given_socket = "/run/k8s/containerd.sock"
+    runtime.socket_override = "/run/k8s/containerd.sock"
     runtime.reconcile(WANTED)
-    runtime.given_socket = None
+    runtime.socket_override = None
     runtime.reconcile(None)
     assert runtime.socket == runtime.host.path("/run/k8s/containerd.sock")

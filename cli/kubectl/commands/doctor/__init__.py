@@ -1,1 +1,1 @@
-"""`kubectl gpu doctor`."""
+"""`kubectl gpu doctor`: checks that a cluster is set up for gpuyard, and says how to fix what is not."""

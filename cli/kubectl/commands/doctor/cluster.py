@@ -1,168 +1,152 @@
-"""The checks of the cluster as a whole."""
+"""The cluster-wide checks: versions, feature gates, Pod Security, other plugins and the policy."""
 
 import re
 from collections.abc import AsyncIterator, Sequence
 from http import HTTPStatus
 
-from gpuyard.api.json_types import Json
 from gpuyard.api.labels import MANAGED_BY
-from gpuyard.api.names import DOMAIN
 from gpuyard.cli.kubectl.commands.doctor.findings import Finding, Result
-from gpuyard.cli.kubectl.shared.output import counted, some
+from gpuyard.cli.kubectl.shared import feature_gates
+from gpuyard.cli.kubectl.shared.output import counted, join_names
 from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import DAEMON_SET, DEVICE_CLASS, NAMESPACE, NODE, POD, RESOURCE_SLICE
+from gpuyard.kube.kinds import DAEMON_SET, NAMESPACE, NODE, POD, RESOURCE_SLICE
+from gpuyard.kube.objects import DaemonSet, GenericObject
+from gpuyard.kube.pods import namespaced_name
 from gpuyard.kube.versions import miscounts_capacity, parse_version
+from gpuyard.vendors.registry import vendor_profiles
 
-_FOR_DRA, _OLDEST = (1, 34, 2), (1, 31)
-_ENFORCE = "pod-security.kubernetes.io/enforce"
-_COUNTERS = {"sharedCounters": [{"name": "probe", "counters": {"one": {"value": "1"}}}]}
-_GATES: dict[str, tuple[Json, str]] = {
-    "DRADeviceTaints": (
-        {"taints": [{"key": "probe", "effect": "NoSchedule"}]},
-        "a bad GPU is withdrawn, so that no monitor can claim it either",
-    ),
-    "DRAPartitionableDevices": (_COUNTERS, "MIG instances come only from layouts"),
-    "DRAConsumableCapacity": (
-        {"allowMultipleAllocations": True},
-        "a claim cannot ask for an amount of a shared GPU",
-    ),
-    "DRAExtendedResource": (
-        {"extendedResourceName": f"{DOMAIN}/probe"},
-        "pods that ask for nvidia.com/gpu need dp mode",
-    ),
+_MIN_VERSION = (1, 31)
+_MIN_VERSION_FOR_DRA = (1, 34, 2)
+_ENFORCE_LABEL = "pod-security.kubernetes.io/enforce"
+_COST_OF_GATE_OFF = {
+    feature_gates.DEVICE_TAINTS: "an unhealthy GPU is withdrawn, so not even a monitoring pod can claim it",
+    feature_gates.PARTITIONABLE_DEVICES: "MIG instances come only from layouts, and are not made on demand",
+    feature_gates.CONSUMABLE_CAPACITY: "a claim cannot ask for an amount of a shared GPU",
+    feature_gates.EXTENDED_RESOURCE: "pods that ask for GPUs in resources.limits need a node in dp mode",
 }
-_PLUGIN_FOLDERS = re.compile("/(device-plugins|plugins_registry)/?$")
-_RIVALS = re.compile(
-    "nvidia.*(device-plugin|dra-driver)|(k8s-)?dra-driver-(nvidia-)?gpu|intel-gpu-(plugin|resource-driver)"
-)
+_KUBELET_PLUGIN_FOLDER = re.compile("/(device-plugins|plugins_registry)/?$")
+# The policy's `errors` repeat these conditions, which other findings already report.
+_REPORTED_CONDITIONS = ("Ready", "NodesCapable", "KueueReady")
 
 
-async def versions(client: Client, server: str) -> AsyncIterator[Finding]:
-    if parse_version(server) < _OLDEST:
+async def check_versions(client: Client, server: str) -> AsyncIterator[Finding]:
+    if parse_version(server) < _MIN_VERSION:
         yield Finding("kubernetes", Result.FAILED, f"{server} is too old", "Upgrade to 1.34.2 or later.")
         return
-    old = [
-        row["Name"]
-        for row in await client.list_table(NODE.path()) or ()
-        if () < parse_version(row["Version"]) < _FOR_DRA
-    ]
-    if parse_version(server) < _FOR_DRA or old:
-        what = f"the kubelet of {some(old)}" if parse_version(server) >= _FOR_DRA else server
-        fix = "Upgrade to 1.34.2 or later, or use dp mode: --set policy.spec.resourceRegistration=dp"
-        yield Finding("kubernetes", Result.WARNING, f"{what} is too old for DRA", fix)
+    old_kubelets = []
+    for row in await client.list_table(NODE.path()) or ():
+        version = parse_version(row["Version"])
+        if version and version < _MIN_VERSION_FOR_DRA:
+            old_kubelets.append(row["Name"])
+    fix = "Upgrade to 1.34.2 or later, or use dp mode: --set policy.spec.resourceRegistration=dp"
+    if parse_version(server) < _MIN_VERSION_FOR_DRA:
+        yield Finding("kubernetes", Result.WARNING, f"{server} is too old for DRA", fix)
+    elif old_kubelets:
+        message = f"the kubelet of {join_names(old_kubelets)} is too old for DRA"
+        yield Finding("kubernetes", Result.WARNING, message, fix)
     else:
         yield Finding("kubernetes", Result.OK, server)
 
 
-async def gates(client: Client, server: str) -> AsyncIterator[Finding]:
-    if not await client.get_or_none(RESOURCE_SLICE.path(), {"limit": 1}):
+async def check_feature_gates(client: Client, server: str) -> AsyncIterator[Finding]:
+    if not await feature_gates.serves_dra(client):
         fix = f"Enable {RESOURCE_SLICE.api_version} and the gate DynamicResourceAllocation, or use dp mode."
         yield Finding("gates", Result.WARNING, "the cluster does not serve DRA", fix)
         return
-    off = [name for name in _GATES if not await is_on(client, name)]
-    harmful = "DRAConsumableCapacity" if miscounts_capacity(server) else None
-    upgrade = "Upgrade to 1.35 or later"
-    for name in off:
-        fix = (
-            f"Add --feature-gates={name}=true to the API server, scheduler, controller manager and kubelets."
+    enabled = [gate for gate in _COST_OF_GATE_OFF if await feature_gates.is_gate_on(client, gate)]
+    buggy_gate = feature_gates.CONSUMABLE_CAPACITY if miscounts_capacity(server) else None
+    for gate, cost in _COST_OF_GATE_OFF.items():
+        if gate in enabled:
+            continue
+        if gate == buggy_gate:
+            fix = "Upgrade to 1.35 or later before you turn it on, because it can crash this scheduler."
+        else:
+            fix = (
+                f"Add --feature-gates={gate}=true "
+                "to the API server, scheduler, controller manager and kubelets."
+            )
+        yield Finding("gates", Result.WARNING, f"{gate} is off: {cost}", fix)
+    if buggy_gate in enabled:
+        message = (
+            f"this scheduler mishandles {buggy_gate}: a claim can crash it, "
+            "and gpuyard advertises each share of a GPU as a separate device"
         )
-        if name == harmful:
-            fix = f"{upgrade} before you turn it on: with it, this scheduler can crash."
-        yield Finding("gates", Result.WARNING, f"{name} is off: {_GATES[name][1]}", fix)
-    if harmful and harmful not in off:
-        message = f"this scheduler mishandles {harmful}: shares are replicas, and a claim can crash it"
-        yield Finding("gates", Result.WARNING, message, f"{upgrade}, or turn that gate off.")
-    if on := [name for name in _GATES if name not in off]:
-        yield Finding("gates", Result.OK, f"the API server has {', '.join(on)}")
+        yield Finding("gates", Result.WARNING, message, "Upgrade to 1.35 or later, or turn that gate off.")
+    if enabled:
+        yield Finding("gates", Result.OK, f"the API server has {', '.join(enabled)}")
 
 
-async def is_on(client: Client, gate: str) -> bool:
-    """The server drops the fields of a gate that is off, even in a dry run."""
-    fields, kind = _GATES[gate][0], DEVICE_CLASS if gate == "DRAExtendedResource" else RESOURCE_SLICE
-    pool = {"driver": f"probe.{DOMAIN}", "allNodes": True, "pool": {"name": "probe", "resourceSliceCount": 1}}
-    spec = pool | (fields if fields is _COUNTERS else {"devices": [{"name": "probe", **fields}]})
-    body = {"metadata": {"generateName": "probe-"}, "spec": spec if kind is RESOURCE_SLICE else fields}
-    kept = (await client.create(kind.path(), body, dry_run=True))["spec"]
-    return fields.keys() <= {*kept, *(kept.get("devices") or [{}])[0]}
-
-
-async def pod_security(client: Client, namespace: str, *, installed: bool) -> AsyncIterator[Finding]:
-    found = await client.get_or_none(NAMESPACE.path(name=namespace))
-    level = found and found["metadata"].get("labels", {}).get(_ENFORCE)
-    if not (found and (level or installed)):
+async def check_pod_security(client: Client, namespace: str, *, installed: bool) -> AsyncIterator[Finding]:
+    stored = await client.get_or_none(NAMESPACE.path(name=namespace))
+    level = stored["metadata"].get("labels", {}).get(_ENFORCE_LABEL) if stored else None
+    if not stored or not (level or installed):
         yield Finding("pod-security", Result.OK, f"the namespace {namespace} will be labelled privileged")
         return
     container = {"name": "probe", "image": "probe", "securityContext": {"privileged": True}}
-    body = {"metadata": {"generateName": "probe-"}, "spec": {"containers": [container]}}
+    probe = {"metadata": {"generateName": "probe-"}, "spec": {"containers": [container]}}
     try:
-        await client.create(POD.path(namespace), body, dry_run=True)
-        yield Finding("pod-security", Result.OK, f"the namespace {namespace} admits privileged pods")
+        await client.create(POD.path(namespace), probe, dry_run=True)
     except ApiError as error:
-        if error.status != HTTPStatus.FORBIDDEN or "PodSecurity" not in str(error):
+        # RBAC and quota answer 403 Forbidden too, and only the message names the admission plugin.
+        if error.status != HTTPStatus.FORBIDDEN or "PodSecurity" not in error.server_message:
             raise
         message = (
             f"the namespace {namespace} enforces {level or 'a default level'}, and the agent is privileged"
         )
-        fix = f"kubectl label namespace {namespace} {_ENFORCE}=privileged --overwrite"
+        fix = f"kubectl label namespace {namespace} {_ENFORCE_LABEL}=privileged --overwrite"
         yield Finding("pod-security", Result.FAILED, message, fix)
+    else:
+        yield Finding("pod-security", Result.OK, f"the namespace {namespace} admits privileged pods")
 
 
-async def rivals(client: Client) -> AsyncIterator[Finding]:
-    found = [own for own in await client.list_or_none(DAEMON_SET.path()) or () if _is_rival(own)]
-    for own in found:
-        name, count = "{namespace}/{name}".format(**own["metadata"]), own["status"]["currentNumberScheduled"]
+async def check_competing_plugins(client: Client) -> AsyncIterator[Finding]:
+    competitors = list(filter(_is_vendor_plugin, await client.list_or_none(DAEMON_SET.path()) or ()))
+    for daemon_set in competitors:
+        name = namespaced_name(daemon_set)
+        nodes = counted(daemon_set["status"]["currentNumberScheduled"], "node")
         fix = (
             "Install with --set policy.spec.resourceRegistration=none, and see `kubectl gpu migrate plan`. "
-            f"The agent offers nothing on a node until {name} has left it."
+            f"The agent advertises nothing on a node until {name} has left it."
         )
-        yield Finding(
-            "rivals", Result.WARNING, f"the DaemonSet {name} offers GPUs on {counted(count, 'node')}", fix
-        )
-    if not found:
+        yield Finding("rivals", Result.WARNING, f"the DaemonSet {name} advertises GPUs on {nodes}", fix)
+    if not competitors:
         yield Finding("rivals", Result.OK, "no DaemonSet runs a vendor's device plugin or DRA driver")
 
 
-async def installation(policies: Sequence[Json]) -> AsyncIterator[Finding]:
+async def check_policies(policies: Sequence[GenericObject]) -> AsyncIterator[Finding]:
     if not policies:
-        yield Finding("gpuyard", Result.OK, "it has no ClusterPolicy here yet")
+        yield Finding("gpuyard", Result.OK, "the cluster has no ClusterPolicy yet")
     for policy in policies:
-        name, status, ready = (
-            policy["metadata"]["name"],
-            policy.get("status", {}),
-            conditions_by_type(policy).get("Ready"),
-        )
+        name = policy["metadata"]["name"]
+        conditions = conditions_by_type(policy)
+        ready = conditions.get("Ready")
         fix = f"kubectl describe gpupolicy {name}"
         if not ready:
-            yield Finding(
-                "gpuyard",
-                Result.FAILED,
-                f"no controller has seen the policy {name}",
-                "Read the controller's log.",
-            )
+            message = f"no controller has seen the policy {name}"
+            yield Finding("gpuyard", Result.FAILED, message, "Read the controller's log.")
         elif ready["status"] == "True":
             yield Finding("gpuyard", Result.OK, f"the policy {name} is ready")
         else:
             result = Result.WARNING if ready["reason"] == "Ignored" else Result.FAILED
             yield Finding("gpuyard", result, f"the policy {name}: {ready['message']}", fix)
-        told = {
-            conditions_by_type(policy).get(own, {}).get("message")
-            for own in ("Ready", "NodesCapable", "KueueReady")
-        }
-        for text in (own for own in status.get("errors", ()) if own not in told):
-            yield Finding("gpuyard", Result.WARNING, text.splitlines()[0], fix)
+        reported = {conditions.get(kind, {}).get("message") for kind in _REPORTED_CONDITIONS}
+        for error in policy.get("status", {}).get("errors", ()):
+            if error not in reported:
+                yield Finding("gpuyard", Result.WARNING, error.splitlines()[0], fix)
 
 
-def _is_rival(item: Json) -> bool:
-    pod = item["spec"]["template"]["spec"]
-    if MANAGED_BY.items() <= item["metadata"].get("labels", {}).items() or not item["status"].get(
-        "currentNumberScheduled"
-    ):
+def _is_vendor_plugin(daemon_set: DaemonSet) -> bool:
+    """Recognize a vendor's running plugin by its mount of the kubelet's folder, and by its name or image."""
+    metadata = daemon_set["metadata"]
+    is_ours = MANAGED_BY.items() <= metadata.get("labels", {}).items()
+    if is_ours or not daemon_set["status"].get("currentNumberScheduled"):
         return False
-    registers = any(
-        _PLUGIN_FOLDERS.search(own.get("hostPath", {}).get("path", "")) for own in pod.get("volumes", ())
-    )
-    return registers and any(
-        _RIVALS.search(own) for own in (item["metadata"]["name"], *(c["image"] for c in pod["containers"]))
-    )
+    pod = daemon_set["spec"]["template"]["spec"]
+    host_paths = [volume.get("hostPath", {}).get("path", "") for volume in pod.get("volumes", ())]
+    if not any(map(_KUBELET_PLUGIN_FOLDER.search, host_paths)):
+        return False
+    names = [metadata["name"], *(container["image"] for container in pod["containers"])]
+    patterns = [profile.upstream.component_name_pattern for profile in vendor_profiles().values()]
+    return any(re.search(pattern, name) for pattern in filter(None, patterns) for name in names)

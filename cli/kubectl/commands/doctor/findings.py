@@ -1,4 +1,4 @@
-"""What one check has found."""
+"""The result of one check. Its fields are keys in the JSON output."""
 
 from dataclasses import dataclass
 from enum import StrEnum

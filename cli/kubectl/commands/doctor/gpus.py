@@ -1,52 +1,52 @@
-"""The checks of the GPUs themselves: whether each node has one in service, and passed its last validation."""
+"""The checks of the GPUs: whether they are in service, and whether their nodes passed the last validation."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 
 from gpuyard.api.physicalgpu.names import ManagementState
 from gpuyard.cli.kubectl.commands.doctor.findings import Finding, Result
-from gpuyard.cli.kubectl.shared import cluster, validations
-from gpuyard.cli.kubectl.shared.cluster import Card
-from gpuyard.cli.kubectl.shared.output import counted, some
-from gpuyard.domain.validation_stages import ValidationStage
+from gpuyard.cli.kubectl.shared.cluster import node_statuses
+from gpuyard.cli.kubectl.shared.output import counted, join_names
+from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpuRow, list_gpu_rows_or_none
+from gpuyard.cli.kubectl.shared.validations import list_failed_validations
 from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import PHYSICAL_GPU
 
-_CAUSES = 5
+_MAX_CAUSES = 5
 
 
-async def check(client: Client, selector: str | None) -> AsyncIterator[Finding]:
-    cards = cluster.described(await client.list_table(PHYSICAL_GPU.path()) or ())
-    nodes = await cluster.node_states(client, selector) if cards else {}
-    cards = [card for card in cards if card.node in nodes]
-    failures = await validations.failures(client, selector) if cards else {}
-    down = {name for name, words in nodes.items() if "Ready" not in words}
-    for finding in (*in_service(cards, down), *validated(failures)):
+async def check_gpus(client: Client, selector: str | None) -> AsyncIterator[Finding]:
+    rows = await list_gpu_rows_or_none(client)
+    if not rows:
+        return
+    nodes = await node_statuses(client, selector)
+    rows = [row for row in rows if row.node in nodes]
+    if not rows:
+        return
+    unready_nodes = {name for name, status in nodes.items() if "Ready" not in status}
+    for finding in _check_in_service(rows, unready_nodes):
         yield finding
+    if failures := await list_failed_validations(client, selector):
+        first = min(failures)
+        message = f"the last validation of {join_names(failures)} failed; on {first}, {failures[first][0]}"
+        yield Finding("validation", Result.FAILED, message, f"Fix that, and run: kubectl gpu smoke {first}")
 
 
-def in_service(cards: Sequence[Card], down: set[str]) -> Iterator[Finding]:
-    """An excluded GPU, as all of an observer's are, is not gpuyard's to hand out."""
-    managed = [card for card in cards if card.management != ManagementState.EXCLUDED]
-    by_cause: dict[str, list[Card]] = {}
-    for card in managed:
-        if (
-            cause := "the node is not ready"
-            if card.node in down
-            else card.withheld and (card.cause or card.withheld)
-        ):
-            by_cause.setdefault(cause, []).append(card)
-    usable = len(managed) - sum(map(len, by_cause.values()))
+def _check_in_service(rows: Sequence[PhysicalGpuRow], unready_nodes: Collection[str]) -> Iterator[Finding]:
+    # gpuyard does not advertise an excluded GPU. On a node in the mode `none`, all are excluded.
+    managed = [row for row in rows if row.management_state != ManagementState.EXCLUDED]
+    nodes_by_cause: dict[str, list[str]] = {}
+    usable = 0
+    for row in managed:
+        if row.node in unready_nodes:
+            nodes_by_cause.setdefault("the node is not ready", []).append(row.node)
+        elif row.out_of_service_reason:
+            nodes_by_cause.setdefault(row.short_message or row.out_of_service_reason, []).append(row.node)
+        else:
+            usable += 1
     result = Result.WARNING if usable else Result.FAILED
-    for cause, affected in sorted(by_cause.items(), key=lambda pair: (-len(pair[1]), pair[0]))[:_CAUSES]:
-        where = some(card.node for card in affected)
-        message = f"{counted(len(affected), 'GPU')} on {where} cannot be used: {cause}"
-        yield Finding("gpus", result, message, f"kubectl gpu node {min(card.node for card in affected)}")
+    most_frequent_first = sorted(nodes_by_cause, key=lambda cause: (-len(nodes_by_cause[cause]), cause))
+    for cause in most_frequent_first[:_MAX_CAUSES]:
+        nodes = nodes_by_cause[cause]
+        message = f"{counted(len(nodes), 'GPU')} on {join_names(nodes)} cannot be used: {cause}"
+        yield Finding("gpus", result, message, f"kubectl gpu node {min(nodes)}")
     if usable:
         yield Finding("gpus", Result.OK, f"in service: {usable:,} of {counted(len(managed), 'GPU')}")
-
-
-def validated(failures: Mapping[str, Sequence[ValidationStage]]) -> Iterator[Finding]:
-    if failures:
-        first = min(failures)
-        message = f"the last validation of {some(failures)} failed; on {first}, {failures[first][0]}"
-        yield Finding("validation", Result.FAILED, message, f"Mend that, and run: kubectl gpu smoke {first}")

@@ -1,124 +1,165 @@
-"""The checks of the nodes: CDI in the runtime, and the kubelet's root."""
+"""The checks of the nodes: CDI in the container runtime, the kubelet's root and the driver's files.
+
+Where an agent advertises GPUs, it has checked these itself. Elsewhere they are judged from the outside.
+"""
 
 import asyncio
 import re
 from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import NamedTuple
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.json_types import Json
+from gpuyard.api.physicalgpu.names import ManagementState
 from gpuyard.cli.kubectl.commands.doctor.findings import Finding, Result
-from gpuyard.cli.kubectl.shared import cluster
-from gpuyard.cli.kubectl.shared.output import counted, some
+from gpuyard.cli.kubectl.shared.cluster import list_required
+from gpuyard.cli.kubectl.shared.output import counted, join_names
+from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu, fetch_gpus, list_gpu_rows_or_none
 from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import NODE, PHYSICAL_GPU
+from gpuyard.kube.kinds import NODE
+from gpuyard.kube.objects import Node, NodeSystemInfo
 from gpuyard.kube.versions import parse_version
 
-_USUAL_ROOT = "/var/lib/kubelet"
-_KINDS_OF_NODE = 10
-_SECONDS = 5
-# From which version a runtime has CDI, and from which it is on by default.
-_RUNTIMES = {"containerd": ((1, 7), (2,)), "cri-o": ((1, 23), (1, 23)), "docker": ((25,), (28, 3))}
-_NOTICES = {"runtime": "CDIDisabled", "kubelet-root": "WrongKubeletRoot", "driver-files": "DriverIncomplete"}
+
+class _CdiSupport(NamedTuple):
+    available_from: tuple[int, ...]
+    on_by_default_from: tuple[int, ...]
 
 
-async def check(client: Client, selector: str | None, policy: Json | None) -> AsyncIterator[Finding]:
-    """Where an agent offers GPUs, it has looked for itself."""
-    nodes = {
-        own["metadata"]["name"]: own
-        for own in await cluster.list_required(client, NODE, {"labelSelector": selector or ""})
+class _AgentCheck(NamedTuple):
+    name: str
+    warning_reason: str
+    all_clear: str
+    fix: str
+
+
+_DEFAULT_KUBELET_ROOT = "/var/lib/kubelet"
+_MAX_KUBELETS_ASKED = 10
+_KUBELET_TIMEOUT_SECONDS = 5
+_CDI_SUPPORT = {
+    "containerd": _CdiSupport((1, 7), (2,)),
+    "cri-o": _CdiSupport((1, 23), (1, 23)),
+    "docker": _CdiSupport((25,), (28, 3)),
+}
+_AGENT_CHECKS = (
+    _AgentCheck(
+        "runtime",
+        "CDIDisabled",
+        "no problem with CDI",
+        "Turn CDI on as the finding says. Until then, pods on those nodes get no GPU.",
+    ),
+    _AgentCheck(
+        "kubelet-root",
+        "WrongKubeletRoot",
+        "no problem with the kubelet's root",
+        "Upgrade the Helm release with the value of agent.kubeletRoot that the finding names.",
+    ),
+    _AgentCheck(
+        "driver-files",
+        "DriverIncomplete",
+        "no driver file missing",
+        "Install the missing parts of the driver on those nodes.",
+    ),
+)
+
+
+async def check_nodes(client: Client, selector: str | None, *, installed: bool) -> AsyncIterator[Finding]:
+    listed = await list_required(client, NODE, {"labelSelector": selector or ""})
+    nodes = {node["metadata"]["name"]: node for node in listed}
+    rows = [row for row in await list_gpu_rows_or_none(client) or () if row.node in nodes]
+    # The agent copies its warnings to each of its PhysicalGPUs, so one of each node is enough.
+    agent_rows = {
+        row.node: row for row in rows if installed and row.management_state != ManagementState.EXCLUDED
     }
-    cards = [
-        own
-        for own in cluster.described(await client.list_table(PHYSICAL_GPU.path()) or ())
-        if own.node in nodes
-    ]
-    watched = {card.node: card for card in cards if policy and card.management != "Excluded"}
-    if watched:
-        statuses = [(own.node, own.item["status"]) for own in await cluster.whole(client, watched.values())]
-        for name, reason in _NOTICES.items():
-            for finding in _noticed(name, reason, statuses):
+    if agent_rows:
+        gpus = await fetch_gpus(client, agent_rows.values())
+        for check in _AGENT_CHECKS:
+            for finding in _report_agent_warnings(check, gpus):
                 yield finding
-    with_gpus = {card.node for card in cards}
-    if others := [own for name, own in nodes.items() if name not in watched and name in (with_gpus or nodes)]:
-        for finding in (*_runtimes(others), *await _roots(client, others)):
-            yield finding
+
+    # Before any agent has run, every node may turn out to have GPUs.
+    gpu_nodes = {row.node for row in rows} or nodes.keys()
+    unchecked = [node for name, node in nodes.items() if name in gpu_nodes and name not in agent_rows]
+    for finding in (*_check_runtime_versions(unchecked), *await _check_kubelet_roots(client, unchecked)):
+        yield finding
 
 
-def _noticed(name: str, reason: str, statuses: Sequence[tuple[str, Json]]) -> Iterator[Finding]:
-    found: dict[str, list[str]] = {}
-    for node, status in statuses:
-        for notice in (own for own in status["nodeInfo"].get("notices", ()) if own["reason"] == reason):
-            found.setdefault(notice["message"], []).append(node)
-    for message, nodes in found.items():
-        what, _, fix = message.partition("; ")
-        yield Finding(name, Result.FAILED, f"on {some(nodes)}, {what}", fix)
-    if not found:
-        yield Finding(
-            name, Result.OK, f"the agents on {counted(len(statuses), 'node')} have found nothing wrong"
-        )
+def _report_agent_warnings(check: _AgentCheck, gpus: Sequence[PhysicalGpu]) -> Iterator[Finding]:
+    nodes_by_message: dict[str, list[str]] = {}
+    for physical in gpus:
+        for notice in physical.status["nodeInfo"].get("notices", ()):
+            if notice["reason"] == check.warning_reason:
+                nodes_by_message.setdefault(notice["message"], []).append(physical.node)
+    for message, nodes in nodes_by_message.items():
+        yield Finding(check.name, Result.FAILED, f"on {join_names(nodes)}, {message}", check.fix)
+    if not nodes_by_message:
+        message = f"the agents on {counted(len(gpus), 'node')} have found {check.all_clear}"
+        yield Finding(check.name, Result.OK, message)
 
 
-def _runtimes(nodes: Sequence[Json]) -> Iterator[Finding]:
-    by_runtime: dict[str, list[str]] = {}
+def _check_runtime_versions(nodes: Sequence[Node]) -> Iterator[Finding]:
+    nodes_by_runtime: dict[str, list[str]] = {}
     for node in nodes:
-        by_runtime.setdefault(_info(node).get("containerRuntimeVersion", ""), []).append(
-            node["metadata"]["name"]
-        )
-    for runtime, names in sorted(by_runtime.items()):
-        name, _, spelt = runtime.partition("://")
-        what = f"{name or 'the runtime'} {spelt}".strip() + f" on {some(names)}"
-        setting = f"policy.spec.runtime.configure={{{name.replace('-', '')}}}"
-        look = f"Once installed, the agent looks. To have CDI turned on: --set '{setting}'"
-        if name not in _RUNTIMES:
-            yield Finding(
-                "runtime",
-                Result.UNKNOWN,
-                f"{what} is not known to have CDI",
-                "See that it reads /var/run/cdi.",
+        runtime = _node_info(node).get("containerRuntimeVersion", "")
+        nodes_by_runtime.setdefault(runtime, []).append(node["metadata"]["name"])
+    for runtime, node_names in sorted(nodes_by_runtime.items()):
+        name, _, version = runtime.partition("://")
+        subject = f"{name or 'the runtime'} {version}".strip() + f" on {join_names(node_names)}"
+        support = _CDI_SUPPORT.get(name)
+        if not support:
+            fix = "Make sure that the runtime reads CDI specs from /var/run/cdi."
+            yield Finding("runtime", Result.UNKNOWN, f"{subject} is not known to have CDI", fix)
+        elif parse_version(version) < support.available_from:
+            fix = f"Upgrade {name} to {'.'.join(map(str, support.available_from))} or later."
+            yield Finding("runtime", Result.FAILED, f"{subject} has no CDI", fix)
+        elif parse_version(version) < support.on_by_default_from:
+            setting = f"policy.spec.runtime.configure={{{name.replace('-', '')}}}"
+            fix = (
+                f"The agent checks this once it is installed. To have gpuyard turn CDI on: --set '{setting}'"
             )
-        elif parse_version(spelt) < _RUNTIMES[name][0]:
-            least = ".".join(map(str, _RUNTIMES[name][0]))
-            yield Finding("runtime", Result.FAILED, f"{what} has no CDI", f"Upgrade it to {least} or later.")
-        elif parse_version(spelt) < _RUNTIMES[name][1]:
-            yield Finding("runtime", Result.UNKNOWN, f"{what} has CDI off unless it was turned on", look)
+            yield Finding("runtime", Result.UNKNOWN, f"{subject} has CDI off unless it was turned on", fix)
         else:
-            yield Finding("runtime", Result.OK, f"{what} has CDI on by default")
+            yield Finding("runtime", Result.OK, f"{subject} has CDI on by default")
 
 
-async def _roots(client: Client, nodes: Sequence[Json]) -> list[Finding]:
-    """From the command line of one kubelet of each kind, which may hold secrets and is not shown."""
-
-    async def root(name: str) -> str | None:
-        try:
-            async with asyncio.timeout(_SECONDS):
-                line = await client.get_text(f"{NODE.path(name=name)}/proxy/debug/pprof/cmdline", 2**16)
-        except (GpuyardError, TimeoutError):
-            return None
-        if given := re.search("\0--root-dir[=\0]([^\0]+)", line):
-            return given[1].rstrip("/")
-        return _USUAL_ROOT if line.partition("\0")[0].endswith("kubelet") else None  # k3s embeds its own.
-
-    kinds = {
-        (_info(own).get("kubeletVersion"), _info(own).get("osImage")): own["metadata"]["name"]
-        for own in nodes
+async def _check_kubelet_roots(client: Client, nodes: Sequence[Node]) -> list[Finding]:
+    """Ask one kubelet for each combination of kubelet version and operating system."""
+    samples = {
+        (_node_info(node).get("kubeletVersion"), _node_info(node).get("osImage")): node["metadata"]["name"]
+        for node in nodes
     }
-    names = list(kinds.values())[:_KINDS_OF_NODE]
-    roots, found = await asyncio.gather(*map(root, names)), []
-    for path in dict.fromkeys(roots):
-        asked = some(name for name, own in zip(names, roots, strict=True) if own == path)
-        if path is None:
-            fix = f"If its --root-dir is not {_USUAL_ROOT}, install with --set agent.kubeletRoot=DIR"
-            found.append(
-                Finding("kubelet-root", Result.UNKNOWN, f"the kubelet of {asked} does not tell", fix)
-            )
-        else:
-            usual = path == _USUAL_ROOT
-            fix = "" if usual else f"Install with --set agent.kubeletRoot={path}"
-            found.append(
-                Finding("kubelet-root", Result.OK if usual else Result.WARNING, f"{path} on {asked}", fix)
-            )
-    return found
+    node_names = list(samples.values())[:_MAX_KUBELETS_ASKED]
+    roots = await asyncio.gather(*(_read_kubelet_root(client, name) for name in node_names))
+    nodes_by_root: dict[str | None, list[str]] = {}
+    for name, root in zip(node_names, roots, strict=True):
+        nodes_by_root.setdefault(root, []).append(name)
+    return [_judge_kubelet_root(root, join_names(names)) for root, names in nodes_by_root.items()]
 
 
-def _info(node: Json) -> Json:
-    return dict(node.get("status", {}).get("nodeInfo", {}))
+def _judge_kubelet_root(root: str | None, nodes: str) -> Finding:
+    if root is None:
+        fix = f"If it is not {_DEFAULT_KUBELET_ROOT}, install with --set agent.kubeletRoot=DIR"
+        return Finding(
+            "kubelet-root", Result.UNKNOWN, f"cannot read the kubelet's --root-dir on {nodes}", fix
+        )
+    if root != _DEFAULT_KUBELET_ROOT:
+        fix = f"Install with --set agent.kubeletRoot={root}"
+        return Finding("kubelet-root", Result.WARNING, f"{root} on {nodes}", fix)
+    return Finding("kubelet-root", Result.OK, f"{root} on {nodes}")
+
+
+async def _read_kubelet_root(client: Client, node: str) -> str | None:
+    """Read --root-dir from the kubelet's command line, which may have secrets and is never shown."""
+    try:
+        async with asyncio.timeout(_KUBELET_TIMEOUT_SECONDS):
+            command_line = await client.get_text(f"{NODE.path(name=node)}/proxy/debug/pprof/cmdline", 2**16)
+    except (GpuyardError, TimeoutError):
+        return None
+    if flag := re.search("\0--root-dir[=\0]([^\0]+)", command_line):
+        return flag[1].rstrip("/")
+    # k3s embeds the kubelet in its own program, whose command line does not have the kubelet's flags.
+    program = command_line.partition("\0")[0]
+    return _DEFAULT_KUBELET_ROOT if program.endswith("kubelet") else None
+
+
+def _node_info(node: Node) -> NodeSystemInfo:
+    return node.get("status", {}).get("nodeInfo", {})

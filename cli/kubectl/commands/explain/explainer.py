@@ -1,226 +1,208 @@
-"""`kubectl gpu explain`. It names nothing of any other namespace."""
+"""Finds the step at which a pod is stuck: in Kueue, in the scheduler, or on its node."""
 
-import asyncio
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from http import HTTPStatus
 
-from gpuyard.allocator import requests, snapshot
-from gpuyard.allocator.cel import CelError, Unsupported
-from gpuyard.allocator.diagnosis import Cause, Finding, diagnose
+from gpuyard.allocator.diagnosis import Cause, Diagnosis, diagnose
+from gpuyard.allocator.errors import CelError, MissingClass, Unsupported
+from gpuyard.allocator.requests import pod_requests
+from gpuyard.allocator.snapshot import INEXACT_NOTE, Snapshot
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
+from gpuyard.cli.kubectl.shared.allocator_snapshot import read_snapshot
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
-from gpuyard.cli.kubectl.shared.output import CommandResult, RedText, Table
 from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import EVENT, JOB, POD, RESOURCE_CLAIM, RESOURCE_CLAIM_TEMPLATE, Kind, is_terminating
+from gpuyard.kube.kinds import EVENT, RESOURCE_CLAIM, RESOURCE_CLAIM_TEMPLATE, Kind, is_terminating
+from gpuyard.kube.objects import Event, GenericObject, Job, Pod, ResourceClaimSpec
 from gpuyard.kube.pods import describe_pod_problem, extended_resources
 
-_WORKLOADS = [
-    Kind(f"kueue.x-k8s.io/{version}", "Workload", "workloads") for version in ("v1beta2", "v1beta1")
+_KUEUE_GROUP = "kueue.x-k8s.io"
+KUEUE_QUEUE_LABEL = f"{_KUEUE_GROUP}/queue-name"
+_WORKLOAD_KINDS = [
+    Kind[GenericObject](f"{_KUEUE_GROUP}/{version}", "Workload", "workloads")
+    for version in ("v1beta2", "v1beta1")
 ]
-_KUEUE = "kueue.x-k8s.io/"
-_NOT_OURS = re.compile(
+# The scheduler and the container runtime give these causes only in their messages, and with no code.
+_NON_GPU_SHORTAGE = re.compile(
     "Insufficient (cpu|memory|ephemeral)|Too many pods|[Vv]olume|free ports|pod (anti-)?affinity|spread"
 )
+_CDI_FAILURE = re.compile(r"\bCDI\b")
+
+
+class _MissingClaim(GpuyardError):
+    """The pod refers to a ResourceClaim or a ResourceClaimTemplate that does not exist."""
 
 
 class Explainer:
-    """It reads the fleet once, and only if it has to."""
+    """It reads the fleet's devices at most once, and only if a pod waits for the scheduler."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._stock: snapshot.Snapshot | None = None
+        self._snapshot: Snapshot | None = None
 
-    async def explain(self, pod: Json) -> Finding:
+    async def explain(self, pod: Pod) -> Diagnosis:
         if pod["spec"].get("nodeName"):
-            return await self._placed(pod)
-        gates = [own["name"] for own in pod["spec"].get("schedulingGates", ())]
-        if any(gate.startswith(_KUEUE) for gate in gates):
-            return await self.queued(pod)
+            return await self._explain_scheduled_pod(pod)
+        gates = [gate["name"] for gate in pod["spec"].get("schedulingGates", ())]
+        if any(gate.startswith(f"{_KUEUE_GROUP}/") for gate in gates):
+            return await self.explain_kueue_wait(pod)
         if gates:
-            return Finding(
-                Cause.OTHER, f"It has the scheduling gate {gates[0]}.", "Whatever set that removes it."
+            return Diagnosis(
+                Cause.OTHER,
+                f"The pod has the scheduling gate {gates[0]}.",
+                "It waits until the controller that added the gate removes it.",
             )
-        found, said = (
-            await self.explain_allocation(pod),
-            conditions_by_type(pod).get("PodScheduled", {}).get("message", ""),
-        )
-        if found.cause is not Cause.NONE:
-            return found
-        if _NOT_OURS.search(said):
-            return replace(found, cause=Cause.OTHER, message=f"{found.message} Something else is short.")
-        why = "why the scheduler disagrees" if said else "why the scheduler has not looked at it"
-        return replace(found, cause=Cause.UNKNOWN, message=f"{found.message} It cannot be told {why}.")
+        diagnosis = await self.explain_allocation(pod)
+        if diagnosis.cause is not Cause.NONE:
+            return diagnosis
 
-    async def explain_allocation(self, pod: Json) -> Finding:
-        claims, bound = dict[str, Json](), []
-        made = {
-            own["name"]: own.get("resourceClaimName")
-            for own in pod.get("status", {}).get("resourceClaimStatuses", ())
-        }
-        for own in pod["spec"].get("resourceClaims", ()):
-            name = own.get("resourceClaimName") or made.get(own["name"])
-            kind, name = (
-                (RESOURCE_CLAIM, name)
-                if name
-                else (RESOURCE_CLAIM_TEMPLATE, own["resourceClaimTemplateName"])
-            )
-            item = await self._client.get_or_none(kind.path(pod["metadata"]["namespace"], name))
-            if not item or is_terminating(item):
-                return Finding(Cause.MISSING_CLAIM, f"There is no {kind.name} {name}.", "Create it.", False)
-            if allocated := item.get("status", {}).get("allocation"):
-                bound += (
-                    [allocated["nodeSelector"]["nodeSelectorTerms"]] if "nodeSelector" in allocated else []
-                )
-            else:
-                claims[name if kind is RESOURCE_CLAIM else own["name"]] = item["spec"].get(
-                    "spec", item["spec"]
-                )
+        verdict = scheduler_message(pod)
+        cause = Cause.UNKNOWN
+        if not verdict:
+            addition = "The scheduler has not tried the pod yet, and the reason is unknown."
+        elif _NON_GPU_SHORTAGE.search(verdict):
+            cause = Cause.OTHER
+            addition = "Something other than GPUs keeps it from being scheduled."
+        else:
+            addition = "The scheduler disagrees, and the reason is unknown."
+        return replace(diagnosis, cause=cause, message=f"{diagnosis.message} {addition}")
+
+    async def explain_allocation(self, pod: Pod) -> Diagnosis:
+        """Work out whether the pod's devices could be allocated now, and if not, why."""
         try:
-            self._stock = own = self._stock or await snapshot.read(self._client)
-            found = diagnose(
-                own, requests.of(own, claims, extended_resources(pod["spec"])), pod["spec"], bound
+            pending_claims, allocated_terms = await self._read_claims(pod)
+        except _MissingClaim as error:
+            return Diagnosis(
+                Cause.MISSING_CLAIM, _sentence(error), "Create it, or correct the pod.", fits=False
             )
-        except requests.MissingClass as error:
-            return Finding(
-                Cause.MISSING_CLASS, _sentence(error), "`kubectl gpu free` lists what there is.", False
-            )
+        try:
+            if not self._snapshot:
+                self._snapshot = await read_snapshot(self._client)
+            requests = pod_requests(self._snapshot, pending_claims, extended_resources(pod["spec"]))
+            diagnosis = diagnose(self._snapshot, requests, pod["spec"], allocated_terms)
+        except MissingClass as error:
+            advice = "`kubectl gpu free` lists the classes and resources that exist."
+            return Diagnosis(Cause.MISSING_CLASS, _sentence(error), advice, fits=False)
         except CelError as error:
-            return Finding(
-                Cause.CEL_ERROR, _sentence(error), "Guard what only some devices have with has().", False
-            )
+            advice = "If only some devices have an attribute, test for it with has() first."
+            return Diagnosis(Cause.CEL_ERROR, _sentence(error), advice, fits=False)
         except Unsupported as error:
-            return Finding(Cause.UNKNOWN, f"It cannot be told, as {error}.")
+            return Diagnosis(Cause.UNKNOWN, f"The cause is unknown, because {error}.")
         except ApiError as error:
             if error.status != HTTPStatus.FORBIDDEN:
                 raise
-            return Finding(
+            return Diagnosis(
                 Cause.UNKNOWN,
-                "It cannot be told, as you may not list the GPUs.",
+                "The cause is unknown, because you may not list the cluster's GPUs.",
                 "Ask for the ClusterRole gpuyard-tenant.",
             )
-        guess = [] if own.exact or not found.counts else [snapshot.GUESS]
-        return replace(found, message=" ".join((found.message, *guess, *own.caveats)))
+        sentences = [diagnosis.message]
+        if diagnosis.counts and not self._snapshot.exact:
+            sentences.append(INEXACT_NOTE)
+        return replace(diagnosis, message=" ".join(sentences + self._snapshot.caveats))
 
-    async def queued(self, item: Json) -> Finding:
-        """For a pod or a Job."""
-        metadata, said = item["metadata"], ""
-        for kind in _WORKLOADS:
-            for workload in (
-                await if_allowed(self._client.list_or_none(kind.path(metadata["namespace"]))) or ()
-            ):
-                if any(
-                    own["uid"] == metadata["uid"] for own in workload["metadata"].get("ownerReferences", ())
-                ):
-                    held = (own for own in conditions_by_type(workload).values() if own["status"] == "False")
-                    said = said or next(
-                        (own["message"] for own in held if own["type"] == "QuotaReserved"), ""
-                    )
-        queue = metadata.get("labels", {}).get(f"{_KUEUE}queue-name", "(none)")
-        message = f"Kueue has not admitted it to the queue {queue}" + (f": {said}" if said else ".")
-        return Finding(
-            Cause.KUEUE, message, "It starts when the queue has quota; see `kubectl describe localqueue`."
+    async def explain_kueue_wait(self, item: Pod | Job) -> Diagnosis:
+        queue = item["metadata"].get("labels", {}).get(KUEUE_QUEUE_LABEL, "(none)")
+        message = f"Kueue has not admitted this workload to the queue {queue}"
+        reason = await self._kueue_reason(item)
+        return Diagnosis(
+            Cause.KUEUE,
+            f"{message}: {reason}" if reason else f"{message}.",
+            "It will start when the queue has quota; see `kubectl describe localqueue`.",
         )
 
-    async def _placed(self, pod: Json) -> Finding:
-        status, node = pod["status"], pod["spec"]["nodeName"]
+    async def _kueue_reason(self, item: Pod | Job) -> str | None:
+        """Return why the item's Workload has no quota, if the user may read Workloads."""
+        metadata = item["metadata"]
+        for kind in _WORKLOAD_KINDS:
+            workloads = await if_allowed(self._client.list_or_none(kind.path(metadata["namespace"])))
+            for workload in workloads or ():
+                owners = {owner["uid"] for owner in workload["metadata"].get("ownerReferences", ())}
+                reserved = conditions_by_type(workload).get("QuotaReserved", {})
+                if metadata["uid"] in owners and reserved.get("status") == "False" and reserved["message"]:
+                    return reserved["message"]
+        return None
+
+    async def _read_claims(self, pod: Pod) -> tuple[dict[str, ResourceClaimSpec], list[list[Json]]]:
+        """Return the unallocated claims' specs by name, and the allocated claims' node selector terms."""
+        namespace = pod["metadata"]["namespace"]
+        generated_names = {
+            status["name"]: status.get("resourceClaimName")
+            for status in pod.get("status", {}).get("resourceClaimStatuses", ())
+        }
+        pending: dict[str, ResourceClaimSpec] = {}
+        allocated_terms = []
+        for reference in pod["spec"].get("resourceClaims", ()):
+            claim_name = reference.get("resourceClaimName") or generated_names.get(reference["name"])
+            if not claim_name:  # The claim has not been generated from its template yet.
+                template_name = reference["resourceClaimTemplateName"]
+                template = await self._client.get_or_none(
+                    RESOURCE_CLAIM_TEMPLATE.path(namespace, template_name)
+                )
+                if not template or is_terminating(template):
+                    raise _MissingClaim(f"there is no ResourceClaimTemplate {template_name}")
+                pending[reference["name"]] = template["spec"]["spec"]
+                continue
+            claim = await self._client.get_or_none(RESOURCE_CLAIM.path(namespace, claim_name))
+            if not claim or is_terminating(claim):
+                raise _MissingClaim(f"there is no ResourceClaim {claim_name}")
+            allocation = claim.get("status", {}).get("allocation")
+            if not allocation:
+                pending[claim_name] = claim["spec"]
+            elif "nodeSelector" in allocation:
+                allocated_terms.append(allocation["nodeSelector"]["nodeSelectorTerms"])
+        return pending, allocated_terms
+
+    async def _explain_scheduled_pod(self, pod: Pod) -> Diagnosis:
+        status = pod["status"]
+        node = pod["spec"]["nodeName"]
         if is_terminating(pod):
-            message = f"It is ending on {node}, which needs that node's agent if it has a claim."
-            return Finding(Cause.UNKNOWN, message, f"If that lasts, see `kubectl gpu node {node}`.")
+            return Diagnosis(
+                Cause.UNKNOWN,
+                f"The pod is terminating on {node}. If it has a claim, it needs that node's agent to finish.",
+                f"If that takes long, see `kubectl gpu node {node}`.",
+            )
         if status.get("reason") == "UnexpectedAdmissionError":
-            return Finding(
+            return Diagnosis(
                 Cause.PREPARE_FAILED,
-                f"{node} has refused it: {status.get('message')}",
-                "Delete it, and make it anew.",
+                f"The kubelet of {node} has rejected the pod: {status.get('message')}",
+                "Delete the pod and create it again.",
             )
-        if trouble := describe_pod_problem(pod):
-            ours = re.search(r"\bCDI\b", trouble)
-            return Finding(
-                Cause.PREPARE_FAILED if ours else Cause.OTHER,
-                f"On {node}, {trouble}",
-                "See `kubectl gpu doctor`." * bool(ours),
-            )
+        if problem := describe_pod_problem(pod):
+            if _CDI_FAILURE.search(problem):
+                return Diagnosis(Cause.PREPARE_FAILED, f"On {node}, {problem}", "See `kubectl gpu doctor`.")
+            return Diagnosis(Cause.OTHER, f"On {node}, {problem}")
         if status.get("phase") != "Pending":
-            return Finding(Cause.NONE, f"It is {status.get('phase')} on {node}.")
+            return Diagnosis(Cause.NONE, f"The pod is {status.get('phase')} on {node}.")
+
+        event = await self._last_kubelet_event(pod)
+        if event.get("reason") == "FailedPrepareDynamicResources":
+            # The kubelet wraps the agent's error in several clauses that tell the user nothing.
+            agent_error = re.sub("^.*?(?=cannot prepare claim)", "", event["message"])
+            advice = "The kubelet tries again about once a minute."
+            return Diagnosis(Cause.PREPARE_FAILED, f"On {node}, {agent_error}", advice)
+        if event.get("type") == "Warning":
+            return Diagnosis(Cause.OTHER, f"On {node}, {event['reason']}: {event['message']}")
+        return Diagnosis(Cause.UNKNOWN, f"The pod is starting on {node}, and nothing has failed so far.")
+
+    async def _last_kubelet_event(self, pod: Pod) -> Event:
+        """Return the pod's latest Event that is not the scheduler's, or an empty one."""
         query = {"fieldSelector": f"involvedObject.uid={pod['metadata']['uid']}"}
-        events = (
-            await if_allowed(self._client.list_or_none(EVENT.path(pod["metadata"]["namespace"]), query)) or []
-        )
-        told = [own for own in events if own["reason"] != "Scheduled" and own["reason"] != "FailedScheduling"]
-        last = max(told, key=lambda own: own.get("lastTimestamp") or own.get("eventTime") or "", default={})
-        if last.get("reason") == "FailedPrepareDynamicResources":
-            message = f"On {node}, {re.sub('^.*?(?=cannot prepare claim)', '', last['message'])}"
-            return Finding(Cause.PREPARE_FAILED, message, "The kubelet tries again about once a minute.")
-        if last.get("type") == "Warning":
-            return Finding(Cause.OTHER, f"On {node}, {last['reason']}: {last['message']}")
-        return Finding(
-            Cause.UNKNOWN, f"It is starting on {node}. Nothing has failed so far, so no more can be told."
+        events = await if_allowed(self._client.list_or_none(EVENT.path(pod["metadata"]["namespace"]), query))
+        return max(
+            (event for event in events or () if event["reason"] not in ("Scheduled", "FailedScheduling")),
+            key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "",
+            default=Event(),
         )
 
 
-async def of_pod(client: Client, namespace: str, name: str) -> CommandResult:
-    if not (pod := await client.get_or_none(POD.path(namespace, name))):
-        raise GpuyardError(f"there is no pod {name} in the namespace {namespace}")
-    return _one(pod, await Explainer(client).explain(pod))
-
-
-async def of_job(client: Client, namespace: str, name: str) -> CommandResult:
-    """A Job that waits for Kueue has no pod yet."""
-    if not (job := await client.get_or_none(JOB.path(namespace, name))):
-        raise GpuyardError(f"there is no Job {name} in the namespace {namespace}")
-    if job["spec"].get("suspend"):
-        queued = f"{_KUEUE}queue-name" in job["metadata"].get("labels", {})
-        return _one(
-            job, await Explainer(client).queued(job) if queued else Finding(Cause.OTHER, "It is suspended.")
-        )
-    query = {"labelSelector": f"batch.kubernetes.io/controller-uid={job['metadata']['uid']}"}
-    if not (pods := await client.list_or_none(POD.path(namespace), query)):
-        return _one(
-            job, Finding(Cause.UNKNOWN, "It has no pod, so it cannot be told.", "See `kubectl describe job`.")
-        )
-    pod = min(pods, key=lambda own: own["status"].get("phase") != "Pending")
-    return _one(pod, await Explainer(client).explain(pod))
-
-
-async def of_pending(client: Client, namespace: str | None, selector: str | None) -> CommandResult:
-    query = {"fieldSelector": "status.phase=Pending", "labelSelector": selector or ""}
-    pods = await client.list_or_none(POD.path(namespace), query) or ()
-    explainer, entries = Explainer(client), []
-    for pod in (own for own in pods if own["spec"].get("resourceClaims") or extended_resources(own["spec"])):
-        entries.append(_entry(pod, await explainer.explain(pod)))
-        await asyncio.sleep(0)  # So that it can be interrupted.
-    nothing = ["No pod that asks for a GPU is Pending."] * (not entries)
-    return CommandResult({"pods": entries}, [_table(entries, shown=True), *nothing], bool(entries))
-
-
-def _one(item: Json, found: Finding) -> CommandResult:
-    entry = _entry(item, found)
-    head = f"{entry['namespace']}/{entry['name']}" + f": {found.cause}" * (found.cause is not Cause.NONE)
-    unsure = found.cause in (Cause.UNKNOWN, Cause.OTHER) and entry["scheduler"]
-    lines = [head, found.message, found.advice, f"The scheduler says: {entry['scheduler']}" if unsure else ""]
-    return CommandResult(
-        entry, [_table([entry], shown=False), *filter(None, lines)], found.cause is not Cause.NONE
-    )
-
-
-def _entry(item: Json, found: Finding) -> Json:
-    said = conditions_by_type(item).get("PodScheduled", {}).get("message")
-    where = {key: item["metadata"][key] for key in ("namespace", "name")}
-    return where | asdict(replace(found, counts=dict(found.counts))) | {"scheduler": said}
-
-
-def _table(entries: Sequence[Json], *, shown: bool) -> Table:
-    return Table(
-        entries,
-        {"NAMESPACE": "namespace", "NAME": "name", "CAUSE": lambda e: RedText(e["cause"]), "WHY": "message"},
-        shown,
-    )
+def scheduler_message(item: Pod | Job) -> str | None:
+    return conditions_by_type(item).get("PodScheduled", {}).get("message")
 
 
 def _sentence(error: Exception) -> str:
     text = str(error)
-    return text[:1].upper() + text[1:] + "." * (not text.endswith("?"))
+    return text[:1].upper() + text[1:] + ("" if text.endswith("?") else ".")

@@ -1,207 +1,246 @@
-"""Moves nodes between a device plugin and DRA. Each step follows from the Node, so it can be run again."""
+"""Moves nodes between a device plugin and DRA.
+
+Each step follows from the Node's labels, annotation and status, so an interrupted run can simply be repeated.
+"""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from gpuyard.allocator import device_plugins
-from gpuyard.allocator.requests import left_to_plugin
+from gpuyard.allocator.device_plugins import gpu_resources, is_left_to_device_plugin
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.json_types import Json
 from gpuyard.api.modes import MODE_LABEL, Mode, labelled_mode
 from gpuyard.api.names import DOMAIN
-from gpuyard.cli.kubectl.commands.migrate import plan
-from gpuyard.cli.kubectl.commands.migrate.saved_state import OPERATORS_SWITCH, SavedState, annotation_patch
-from gpuyard.cli.kubectl.shared import cluster
-from gpuyard.cli.kubectl.shared.output import CommandResult, Table, some
-from gpuyard.cli.kubectl.shared.waiting import outwait
+from gpuyard.api.physicalgpu.names import ConditionType, Phase
+from gpuyard.cli.kubectl.commands.migrate.plan import default_mode, uses_device_plugin
+from gpuyard.cli.kubectl.commands.migrate.saved_state import (
+    SavedState,
+    annotation_patch,
+    device_plugin_switch_labels,
+)
+from gpuyard.cli.kubectl.shared.cluster import list_required
+from gpuyard.cli.kubectl.shared.output import CommandResult, Table, join_names
+from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu, list_gpus
+from gpuyard.cli.kubectl.shared.session import Session
+from gpuyard.cli.kubectl.shared.waiting import wait_until_unblocked
 from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import is_condition_true
 from gpuyard.kube.kinds import DEVICE_CLASS, NODE, POD, RESOURCE_SLICE
 from gpuyard.kube.node_taints import set_taint
+from gpuyard.kube.objects import Node, Pod
 from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, namespaced_name
 from gpuyard.kube.scheduling import runs_kubelet_1_34
 from gpuyard.vendors.registry import vendor_profiles
 
 TAINT = f"{DOMAIN}/migrating"
-"""Not a cordon, which could not be told from a person's."""
+"""This is used in place of a cordon, which could not be told from one that a person had set."""
 
-# The kubelet's five minutes, which nothing on the Node shows, and its next look at them.
-_FORGETTING_SECONDS = 315
+# The kubelet remembers a stopped plugin for five minutes, which the Node does not show. The other 15 s are
+# for its next status update.
+_KUBELET_GRACE_SECONDS = 315
+
+_FindBlocker = Callable[[Node], Awaitable[str | None]]
+"""Returns what a step still waits for, or None once it is done."""
 
 
 @dataclass(frozen=True)
-class Mover:
+class NodeMigration:
+    session: Session
     client: Client
-    say: Callable[[str], None]
-    at_once: int
-    seconds: float
+    max_parallel: int
+    step_timeout: float
     dry_run: bool
 
-    async def start(self, names: Sequence[str], selector: str | None, *, force: bool) -> CommandResult:
-        nodes, cards = await plan.chosen(self.client, names, selector)
-        if not force and (planned := await plan.plan(self.client, nodes, cards)).found_problem:
-            return CommandResult(
-                planned.data, [*planned.parts, "Nothing was changed. Edit those, or use --force."], True
-            )
-        return await self._each(nodes, self._to_dra, "DRA")
+    async def move_to_dra(self, nodes: Sequence[str]) -> CommandResult:
+        return await self._move_all(nodes, self._move_node_to_dra, "DRA")
 
-    async def back(self, names: Sequence[str], selector: str | None) -> CommandResult:
-        nodes, _ = await plan.chosen(self.client, names, selector)
-        return await self._each(nodes, self._to_plugin, "a device plugin")
+    async def move_to_device_plugin(self, nodes: Sequence[str]) -> CommandResult:
+        return await self._move_all(nodes, self._move_node_to_plugin, "a device plugin")
 
-    async def _each(
-        self, nodes: Mapping[str, Json], move: Callable[[str], Awaitable[None]], goal: str
+    async def _move_all(
+        self, nodes: Sequence[str], move_node: Callable[[str], Awaitable[None]], destination: str
     ) -> CommandResult:
-        """It starts on no further node once one is stuck."""
-        turns, results = asyncio.Semaphore(self.at_once), dict.fromkeys(nodes, "not started")
+        """Move a few nodes at a time, and start no further node once one is stuck."""
+        turns = asyncio.Semaphore(self.max_parallel)
+        results = dict.fromkeys(nodes, "not started")
+        stuck = []
 
-        async def one(name: str) -> None:
+        async def move_in_turn(name: str) -> None:
             async with turns:
-                if any(own.startswith("stuck") for own in results.values()):
+                if stuck:
                     return
                 try:
-                    await move(name)
-                    results[name] = f"would move to {goal}" if self.dry_run else f"served by {goal}"
+                    await move_node(name)
                 except GpuyardError as error:
+                    stuck.append(name)
                     results[name] = f"stuck: {error}"
-                self.say(f"{name}: {results[name]}")
+                else:
+                    results[name] = (
+                        f"would move to {destination}" if self.dry_run else f"served by {destination}"
+                    )
+                self.session.report(f"{name}: {results[name]}")
 
-        await asyncio.gather(*map(one, nodes))
+        await asyncio.gather(*map(move_in_turn, nodes))
         entries = [{"node": name, "result": result} for name, result in results.items()]
-        bad = any(own.startswith("stuck") for own in results.values())
-        lines = ["Run it again to go on; what has moved stays so."] * bad
-        table = Table(entries, {"NODE": "node", "RESULT": "result"}, shown=False)
-        return CommandResult({"nodes": entries, "dryRun": self.dry_run}, [table, *lines], bad)
+        parts: list[str | Table] = [Table(entries, {"NODE": "node", "RESULT": "result"}, shown=False)]
+        if stuck:
+            parts.append("Run the command again to continue. Nodes that have moved stay as they are.")
+        return CommandResult({"nodes": entries, "dryRun": self.dry_run}, parts, found_problem=bool(stuck))
 
-    async def _to_dra(self, name: str) -> None:
-        node = await self._ready(name)
-        labels = node["metadata"].get("labels", {})
-        wanted = {MODE_LABEL: Mode.DRA.value} | (
-            {OPERATORS_SWITCH: "false"} if OPERATORS_SWITCH in labels else {}
+    async def _move_node_to_dra(self, name: str) -> None:
+        node = await self._get_ready_node(name)
+        current_labels = node["metadata"].get("labels", {})
+        labels: dict[str, str | None] = {MODE_LABEL: Mode.DRA.value}
+        for switch in device_plugin_switch_labels():
+            if switch in current_labels:
+                labels[switch] = "false"
+        saved = SavedState.of(node) or SavedState({key: current_labels.get(key) for key in labels})
+        if self.dry_run:
+            return
+        await self._relabel_under_taint(name, labels, saved, self._await_plugin_stopped)
+        await self._wait(name, self._await_resources_removed)
+        await self._save(name, SavedState(saved.labels))
+
+    async def _move_node_to_plugin(self, name: str) -> None:
+        node = await self._get_ready_node(name)
+        if runs_kubelet_1_34(node):
+            pods = [pod for pod in await self._pods(name) if pod["status"].get("extendedResourceClaimStatus")]
+            if pods:
+                raise GpuyardError(
+                    f"Kubernetes 1.34 would count the GPUs of these pods twice, "
+                    f"so end them first: {_names(pods)}"
+                )
+        previous = SavedState.of(node)
+        saved = SavedState(previous.labels if previous else {MODE_LABEL: Mode.DP.value})
+        labels = dict(saved.labels)
+        # The policy's mode may have become dra since the labels were saved.
+        restored_mode = labelled_mode({MODE_LABEL: labels.get(MODE_LABEL) or ""}) or await default_mode(
+            self.client
         )
-        note = SavedState.of(node) or SavedState({key: labels.get(key) for key in wanted})
-        if not self.dry_run:
-            await self._switch(
-                name, {"labels": wanted, "annotations": annotation_patch(note)}, self._plugin_stopped
-            )
-            await self._until(name, self._forgotten)
-            await self._keep(name, SavedState(note.labels))
-
-    async def _to_plugin(self, name: str) -> None:
-        node, usual = await self._ready(name), await plan.default_mode(self.client)
-        if shaky := [
-            p
-            for p in await self._pods(name)
-            if p["status"].get("extendedResourceClaimStatus") and runs_kubelet_1_34(node)
-        ]:
-            raise GpuyardError(
-                f"Kubernetes 1.34 would count their GPUs twice, so end these first: {_named(shaky)}"
-            )
-        note = SavedState((SavedState.of(node) or SavedState({MODE_LABEL: Mode.DP.value})).labels)
-        labels = dict(note.labels)
-        if (labelled_mode({MODE_LABEL: labels.get(MODE_LABEL) or ""}) or usual) == Mode.DRA:
+        if restored_mode == Mode.DRA:
             labels[MODE_LABEL] = Mode.DP.value
-        if not self.dry_run:
-            await self._switch(
-                name, {"labels": labels, "annotations": annotation_patch(note)}, self._slices_gone
-            )
-            await self._until(name, self._plugin_started)
-            await self._keep(name, None)
+        if self.dry_run:
+            return
+        await self._relabel_under_taint(name, labels, saved, self._await_slices_withdrawn)
+        await self._wait(name, self._await_plugin_started)
+        await self._save(name, None)
 
-    async def _switch(
-        self, name: str, metadata: Json, blocker: Callable[[Json], Awaitable[str | None]]
+    async def _relabel_under_taint(
+        self, name: str, labels: dict[str, str | None], saved: SavedState, find_blocker: _FindBlocker
     ) -> None:
-        """The scheduler learns late that one way has shut, and the kubelet would reject its pods."""
+        """Change the node's mode, and keep new pods off it until the old mode has stopped.
+
+        The scheduler learns of the change late. The kubelet would reject pods sent for the old mode.
+        """
+        metadata = {"labels": labels, "annotations": annotation_patch(saved)}
         try:
             await set_taint(self.client, name, TAINT, wanted=True, metadata=metadata)
-            await self._until(name, blocker)
+            await self._wait(name, find_blocker)
         finally:
             await set_taint(self.client, name, TAINT, wanted=False)
 
-    async def _plugin_stopped(self, node: Json) -> str | None:
-        if live := [name for name, count in device_plugins.offered(node).items() if count]:
-            return f"a plugin still offers {some(live)}; if it is a vendor's, take its DaemonSet off the node"
+    async def _await_plugin_stopped(self, node: Node) -> str | None:
+        if advertised := [resource for resource, count in gpu_resources(node).items() if count]:
+            return (
+                f"a device plugin still advertises {join_names(advertised)}; "
+                "if it is a vendor's, take its DaemonSet off the node"
+            )
         name = node["metadata"]["name"]
-        free = [own for own in await cluster.gpus(self.client, name) if own.gpu.on_bus and _is_free(own.item)]
-        return None if not free or await self._slices(name) else "its agent has published no slice yet"
+        has_free_gpu = any(
+            physical.gpu.on_bus and _is_free(physical) for physical in await list_gpus(self.client, name)
+        )
+        if has_free_gpu and not await self._has_slices(name):
+            return "the agent has published no ResourceSlice yet"
+        return None
 
-    async def _forgotten(self, node: Json) -> str | None:
-        """On Kubernetes 1.34, DRA serves no request for a resource that the Node still lists."""
-        name, classes = node["metadata"]["name"], await self.client.list_or_none(DEVICE_CLASS.path()) or ()
-        served = {own["spec"].get("extendedResourceName") for own in classes}
-        if not (
-            stale := [
-                own for own in device_plugins.offered(node) if own in served and left_to_plugin(node, own)
-            ]
-        ):
+    async def _await_resources_removed(self, node: Node) -> str | None:
+        """Remove the stopped plugin's resources from the Node as soon as that is safe.
+
+        On Kubernetes 1.34, DRA serves no request for an extended resource that the Node still lists.
+        """
+        name = node["metadata"]["name"]
+        classes = await self.client.list_or_none(DEVICE_CLASS.path()) or ()
+        served_by_dra = {device_class["spec"].get("extendedResourceName") for device_class in classes}
+        stale = [
+            resource
+            for resource in gpu_resources(node)
+            if resource in served_by_dra and is_left_to_device_plugin(node, resource)
+        ]
+        if not stale:
             return None
-        if old := [pod for pod in await self._pods(name) if plan.holds_from_plugin(pod)]:
-            return f"claims work, but Kubernetes 1.34 serves {some(stale)} only after {_named(old)} has ended"
-        note = SavedState.of(node) or SavedState({})
-        if not (since := note.plugin_gone):
-            await self._keep(name, SavedState(note.labels, since := int(time.time())))
-        if time.time() < since + _FORGETTING_SECONDS:
-            return f"claims work, and {some(stale)} will when the kubelet forgets the plugin, in five minutes"
-        gone = dict.fromkeys(stale)
+        if old_pods := list(filter(uses_device_plugin, await self._pods(name))):
+            return (
+                f"claims work, but Kubernetes 1.34 serves {join_names(stale)} "
+                f"only after {_names(old_pods)} has ended"
+            )
+        saved = SavedState.of(node) or SavedState({})
+        if not saved.plugin_gone_at:
+            saved = SavedState(saved.labels, int(time.time()))
+            await self._save(name, saved)
+        if time.time() < saved.plugin_gone_at + _KUBELET_GRACE_SECONDS:
+            return (
+                f"claims work, and requests for {join_names(stale)} will work in five minutes, "
+                "when the kubelet forgets the plugin"
+            )
+        removed = dict.fromkeys(stale)
         await self.client.patch(
-            f"{NODE.path(name=name)}/status", {"status": {"capacity": gone, "allocatable": gone}}
+            f"{NODE.path(name=name)}/status", {"status": {"capacity": removed, "allocatable": removed}}
         )
         return None
 
-    async def _slices_gone(self, node: Json) -> str | None:
-        return (
-            "its agent has not withdrawn its slices yet"
-            if await self._slices(node["metadata"]["name"])
-            else None
-        )
+    async def _await_slices_withdrawn(self, node: Node) -> str | None:
+        if await self._has_slices(node["metadata"]["name"]):
+            return "the agent has not withdrawn its ResourceSlices yet"
+        return None
 
-    async def _plugin_started(self, node: Json) -> str | None:
-        return (
-            None
-            if any(device_plugins.offered(node, "capacity").values()) and await self._is_serving(node)
-            else "no device plugin offers its GPUs yet"
-        )
+    async def _await_plugin_started(self, node: Node) -> str | None:
+        if any(gpu_resources(node, "capacity").values()):
+            # With no free GPU, even a running plugin has nothing allocatable.
+            gpus = await list_gpus(self.client, node["metadata"]["name"])
+            if any(gpu_resources(node).values()) or not any(map(_is_free, gpus)):
+                return None
+        return "no device plugin advertises the node's GPUs yet"
 
-    async def _is_serving(self, node: Json) -> bool:
-        cards = await cluster.gpus(self.client, node["metadata"]["name"])
-        return any(device_plugins.offered(node).values()) or not any(_is_free(own.item) for own in cards)
+    async def _wait(self, name: str, find_blocker: _FindBlocker) -> None:
+        async def check_node() -> str | None:
+            return await find_blocker(await self.client.get(NODE.path(name=name)))
 
-    async def _until(self, name: str, blocker: Callable[[Json], Awaitable[str | None]]) -> None:
-        async def look() -> str | None:
-            return await blocker(await self.client.get(NODE.path(name=name)))
+        def report(blocker: str) -> None:
+            self.session.report_waiting(f"{blocker} ({name})")
 
-        if state := await outwait(look, self.seconds, lambda text: self.say(f"{text} ({name})")):
-            raise GpuyardError(state)
+        if blocker := await wait_until_unblocked(check_node, self.step_timeout, report):
+            raise GpuyardError(blocker)
 
-    async def _keep(self, name: str, note: SavedState | None) -> None:
-        await self.client.patch(NODE.path(name=name), {"metadata": {"annotations": annotation_patch(note)}})
+    async def _save(self, name: str, state: SavedState | None) -> None:
+        await self.client.patch(NODE.path(name=name), {"metadata": {"annotations": annotation_patch(state)}})
 
-    async def _ready(self, name: str) -> Json:
-        if not is_condition_true(node := await self.client.get(NODE.path(name=name)), "Ready"):
+    async def _get_ready_node(self, name: str) -> Node:
+        node = await self.client.get(NODE.path(name=name))
+        if not is_condition_true(node, "Ready"):
             raise GpuyardError("the node is not ready")
         return node
 
-    async def _pods(self, name: str) -> list[Json]:
-        return await cluster.list_required(
-            self.client, POD, {"fieldSelector": f"spec.nodeName={name},{UNFINISHED_PODS_SELECTOR}"}
+    async def _pods(self, name: str) -> list[Pod]:
+        query = {"fieldSelector": f"spec.nodeName={name},{UNFINISHED_PODS_SELECTOR}"}
+        return await list_required(self.client, POD, query)
+
+    async def _has_slices(self, name: str) -> bool:
+        gpu_drivers = {profile.driver for profile in vendor_profiles().values()}
+        slices = await self.client.list_or_none(
+            RESOURCE_SLICE.path(), {"fieldSelector": f"spec.nodeName={name}"}
         )
-
-    async def _slices(self, name: str) -> list[Json]:
-        drivers = {own.driver for own in vendor_profiles().values()}
-        listed = (
-            await self.client.list_or_none(RESOURCE_SLICE.path(), {"fieldSelector": f"spec.nodeName={name}"})
-            or ()
-        )
-        return [own for own in listed if own["spec"]["driver"] in drivers]
+        return any(resource_slice["spec"]["driver"] in gpu_drivers for resource_slice in slices or ())
 
 
-def _is_free(item: Json) -> bool:
-    """One that a pod still has is offered the new way only afterwards."""
-    taken = is_condition_true(item, "InUse") or is_condition_true(item, "Cordoned")
-    return item["status"].get("phase") == "Ready" and not taken
+def _is_free(physical: PhysicalGpu) -> bool:
+    """A GPU that a pod still uses is advertised in the new mode only after that pod has ended."""
+    return (
+        physical.status.get("phase") == Phase.READY
+        and not is_condition_true(physical.body, ConditionType.IN_USE)
+        and not is_condition_true(physical.body, ConditionType.CORDONED)
+    )
 
 
-def _named(pods: Sequence[Json]) -> str:
-    return some(map(namespaced_name, pods))
+def _names(pods: Sequence[Pod]) -> str:
+    return join_names(map(namespaced_name, pods))

@@ -1,163 +1,195 @@
-"""What on a cluster depends on a device plugin's names, and whether DRA can serve it."""
+"""Finds the workloads that rely on a device plugin, and has the migration planner judge them."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from gpuyard.allocator import device_plugins
+from gpuyard.allocator.device_plugins import gpu_resources, vendor_of
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import labelled_mode
-from gpuyard.cli.kubectl.commands.doctor.cluster import is_on
-from gpuyard.cli.kubectl.shared import cluster
-from gpuyard.cli.kubectl.shared.cluster import Card
+from gpuyard.cli.kubectl.shared import feature_gates
+from gpuyard.cli.kubectl.shared.cluster import list_required
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, RedText, Table, counted
+from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpuRow, fetch_gpus, list_gpu_rows
+from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.migration import MigrationPlanner
 from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import CLUSTER_POLICY, DEVICE_CLASS, NODE, POD, RESOURCE_SLICE, Kind
+from gpuyard.kube.conditions import is_condition_true
+from gpuyard.kube.kinds import CLUSTER_POLICY, DEVICE_CLASS, NODE, POD, Kind
+from gpuyard.kube.objects import GenericObject, Node, ObjectMeta, Pod, PodSpec
 from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, controller_kinds, extended_resources
 from gpuyard.kube.scheduling import required_node_terms
 from gpuyard.vendors.node_labels import node_labels
 from gpuyard.vendors.registry import vendor_profiles
 
-_OWNERS = (
-    *(Kind("apps/v1", name, f"{name.lower()}s") for name in ("Deployment", "StatefulSet", "DaemonSet")),
-    *(Kind("batch/v1", name, f"{name.lower()}s") for name in ("Job", "CronJob")),
+_WORKLOAD_KINDS = (
+    Kind[GenericObject]("apps/v1", "Deployment", "deployments"),
+    Kind[GenericObject]("apps/v1", "StatefulSet", "statefulsets"),
+    Kind[GenericObject]("apps/v1", "DaemonSet", "daemonsets"),
+    Kind[GenericObject]("batch/v1", "Job", "jobs"),
+    Kind[GenericObject]("batch/v1", "CronJob", "cronjobs"),
 )
-# Their pods are told of through the owner's manifest.
-_KNOWN = {"ReplicaSet", *(kind.name for kind in _OWNERS)}
-_VENDORS_LABELS = ("nvidia.com/", "gpu.intel.com/", "intel.feature.node.kubernetes.io/")
-_SET_BY_HAND = ("nvidia.com/gpu.deploy.", "nvidia.com/mig.config")
-_COLUMNS: dict[str, Cell] = {
+# A pod that one of these controls is reported through its workload's manifest.
+_REPORTED_CONTROLLERS = {"ReplicaSet", *(kind.name for kind in _WORKLOAD_KINDS)}
+_NODE_COLUMNS: dict[str, Cell] = {
+    "NODE": "node",
+    "MODE": "mode",
+    "PLUGIN RESOURCES": "offers",
+    "PODS USING THEM": "pods",
+}
+_DEPENDENCY_COLUMNS: dict[str, Cell] = {
     "NAMESPACE": "namespace",
     "MANIFEST": "manifest",
     "NEEDS": "needs",
-    "UNDER DRA": lambda own: own["outlook"] if own["served"] else RedText(own["outlook"]),
+    "UNDER DRA": lambda entry: entry["outlook"] if entry["served"] else RedText(entry["outlook"]),
 }
 
 
-async def chosen(
-    client: Client, names: Sequence[str], selector: str | None
-) -> tuple[dict[str, Json], list[Card]]:
-    """The Nodes with GPUs among them, and those GPUs. With neither names nor a selector, all."""
-    cards = await cluster.cards(client)
-    with_gpus = {card.node for card in cards}
-    if absent := sorted(set(names) - with_gpus):
+@dataclass(frozen=True)
+class NodeSelection:
+    nodes: dict[str, Node]
+    gpus: list[PhysicalGpuRow]
+
+
+async def select_nodes(client: Client, names: Sequence[str], selector: str | None) -> NodeSelection:
+    """Select the GPU nodes that have those names and match the selector. Either may be left out."""
+    rows = await list_gpu_rows(client)
+    gpu_nodes = {row.node for row in rows}
+    if unknown := sorted(set(names) - gpu_nodes):
         raise GpuyardError(
-            f"{absent[0]} has no GPU that gpuyard knows; its agent must run there, if only as an observer"
+            f"{unknown[0]} has no GPU that gpuyard knows; its agent must run there, if only in the mode none"
         )
-    listed = {
-        own["metadata"]["name"]: own
-        for own in await cluster.list_required(client, NODE, {"labelSelector": selector or ""})
-    }
-    if not (found := {name: own for name, own in sorted(listed.items()) if name in (names or with_gpus)}):
+    wanted = set(names) or gpu_nodes
+    listed = await list_required(client, NODE, {"labelSelector": selector or ""})
+    by_name = {node["metadata"]["name"]: node for node in listed}
+    nodes = {name: by_name[name] for name in sorted(wanted & by_name.keys())}
+    if not nodes:
         raise GpuyardError("no node with a GPU is selected")
-    return found, [card for card in cards if card.node in found]
+    return NodeSelection(nodes, [row for row in rows if row.node in nodes])
 
 
 async def default_mode(client: Client) -> str:
-    policies = [
-        own
-        for own in await cluster.list_required(client, CLUSTER_POLICY)
-        if own.get("status", {}).get("agents")
-    ]
-    return str(policies[0]["spec"]["resourceRegistration"]) if policies else "unknown"
+    """Return the mode of the nodes that have no mode label."""
+    for policy in await list_required(client, CLUSTER_POLICY):
+        if policy.get("status", {}).get("agents"):
+            return str(policy["spec"]["resourceRegistration"])
+    return "unknown"
 
 
-async def plan(client: Client, nodes: Mapping[str, Json], cards: Sequence[Card]) -> CommandResult:
-    if not await client.get_or_none(RESOURCE_SLICE.path(), {"limit": 1}):
+def uses_device_plugin(pod: Pod) -> bool:
+    served_by_dra = pod.get("status", {}).get("extendedResourceClaimStatus")
+    return not served_by_dra and any(map(vendor_of, extended_resources(pod["spec"])))
+
+
+async def plan_migration(client: Client, selection: NodeSelection) -> CommandResult:
+    if not await feature_gates.serves_dra(client):
         raise GpuyardError("the cluster does not serve DRA; see `kubectl gpu doctor`")
-    mapped = any(
-        "extendedResourceName" in own["spec"] for own in await cluster.list_required(client, DEVICE_CLASS)
+    planner = await _build_planner(client, selection)
+    workloads, pods = await asyncio.gather(
+        asyncio.gather(*(list_required(client, kind) for kind in _WORKLOAD_KINDS)),
+        list_required(client, POD, {"fieldSelector": UNFINISHED_PODS_SELECTOR}),
     )
-    gate, usual = mapped or await is_on(client, "DRAExtendedResource"), await default_mode(client)
-    owners, pods = await asyncio.gather(
-        asyncio.gather(*(cluster.list_required(client, kind) for kind in _OWNERS)),
-        cluster.list_required(client, POD, {"fieldSelector": UNFINISHED_PODS_SELECTOR}),
+    dependencies = []
+    for kind, metadata, pod_spec in _manifests(workloads, pods):
+        for dependency in planner.dependencies(extended_resources(pod_spec), _selected_labels(pod_spec)):
+            dependencies.append(
+                {
+                    "namespace": metadata["namespace"],
+                    "manifest": f"{kind}/{metadata['name']}",
+                    "needs": dependency.name,
+                    "served": dependency.works_under_dra,
+                    "outlook": dependency.explanation,
+                }
+            )
+    nodes = _node_entries(selection, pods, await default_mode(client))
+
+    broken = {(entry["namespace"], entry["manifest"]) for entry in dependencies if not entry["served"]}
+    outcome = (
+        f"{counted(len(broken), 'workload')} would need an edit" if broken else "no workload needs an edit"
     )
-    gpus = await cluster.whole(client, cards)
-    kept = {key for name in nodes for key in node_labels((c.gpu for c in gpus if c.node == name), "any")}
-    shown = {key for node in nodes.values() for key in node["metadata"].get("labels", ())}
-    offered = {name for node in nodes.values() for name in device_plugins.offered(node)}
-    manifests = [(kind.name, own) for kind, items in zip(_OWNERS, owners, strict=True) for own in items]
-    manifests += [("Pod", pod) for pod in pods if _KNOWN.isdisjoint(controller_kinds(pod))]
-    found = [
-        {"namespace": item["metadata"]["namespace"], "manifest": f"{kind}/{item['metadata']['name']}", **own}
-        for kind, item in manifests
-        if _is_live(kind, item)
-        for own in _dependencies(_pod_spec(item), offered, shown, kept, gate=gate)
+    parts: list[str | Table] = [
+        f"To move {counted(len(nodes), 'node')} to DRA, {outcome}. Running pods keep their GPUs.",
+        Table(dependencies, _DEPENDENCY_COLUMNS, shown=False),  # CSV takes the first table.
+        Table(nodes, _NODE_COLUMNS),
     ]
-    holding = [pod["spec"].get("nodeName") for pod in pods if holds_from_plugin(pod)]
-    moves = [
+    if dependencies:
+        parts += ["", Table(dependencies, _DEPENDENCY_COLUMNS)]
+    return CommandResult({"nodes": nodes, "manifests": dependencies}, parts, found_problem=bool(broken))
+
+
+async def _build_planner(client: Client, selection: NodeSelection) -> MigrationPlanner:
+    # A class that has kept the field proves that the gate is on, and saves a dry run that needs more rights.
+    classes = await list_required(client, DEVICE_CLASS)
+    gate_is_on = any("extendedResourceName" in device_class["spec"] for device_class in classes)
+    gate_is_on = gate_is_on or await feature_gates.is_gate_on(client, feature_gates.EXTENDED_RESOURCE)
+
+    gpus_by_node: dict[str, list[Gpu]] = {name: [] for name in selection.nodes}
+    for physical in await fetch_gpus(client, selection.gpus):
+        gpus_by_node[physical.node].append(physical.gpu)
+    nodes = selection.nodes.values()
+    labels = {key for node in nodes for key in node["metadata"].get("labels", ())}
+    return MigrationPlanner(
+        plugin_resources={resource for node in nodes for resource in gpu_resources(node)},
+        class_by_resource={
+            profile.upstream.class_resource: profile.driver for profile in vendor_profiles().values()
+        },
+        dra_serves_resources=gate_is_on,
+        generated_labels=set(filter(_is_generated_by_vendor, labels)),
+        # Only the keys matter, so any name of a machine will do.
+        kept_labels={key for gpus in gpus_by_node.values() for key in node_labels(gpus, "any")},
+    )
+
+
+def _is_generated_by_vendor(label: str) -> bool:
+    for profile in vendor_profiles().values():
+        if label.startswith(tuple(profile.upstream.node_label_prefixes)):
+            return not label.startswith(tuple(profile.upstream.manual_label_prefixes))
+    return False
+
+
+def _manifests(
+    workloads: Sequence[Sequence[GenericObject]], pods: Sequence[Pod]
+) -> Iterator[tuple[str, ObjectMeta, PodSpec]]:
+    """Yield the kind, the metadata and the pod spec of everything that someone would have to edit."""
+    for kind, items in zip(_WORKLOAD_KINDS, workloads, strict=True):
+        for item in items:
+            if kind.name == "Job" and not _is_standalone_running_job(item):
+                continue
+            spec = item["spec"]["jobTemplate"]["spec"] if kind.name == "CronJob" else item["spec"]
+            yield kind.name, item["metadata"], spec["template"]["spec"]
+    for pod in pods:
+        if _REPORTED_CONTROLLERS.isdisjoint(controller_kinds(pod)):
+            yield "Pod", pod["metadata"], pod["spec"]
+
+
+def _is_standalone_running_job(job: GenericObject) -> bool:
+    """A Job that has ended creates no more pods, and a CronJob's Job is reported through the CronJob."""
+    has_ended = is_condition_true(job, "Complete") or is_condition_true(job, "Failed")
+    owners = job["metadata"].get("ownerReferences", ())
+    return not has_ended and not any(
+        owner["kind"] == "CronJob" and owner.get("controller") for owner in owners
+    )
+
+
+def _selected_labels(pod_spec: PodSpec) -> set[str]:
+    keys = set(pod_spec.get("nodeSelector", ()))
+    for term in required_node_terms(pod_spec.get("affinity", {})):
+        keys.update(requirement["key"] for requirement in term.get("matchExpressions", ()))
+    return keys
+
+
+def _node_entries(selection: NodeSelection, pods: Sequence[Pod], unlabelled_mode: str) -> list[Json]:
+    plugin_pods = Counter(pod["spec"].get("nodeName") for pod in pods if uses_device_plugin(pod))
+    return [
         {
             "node": name,
-            "mode": labelled_mode(node["metadata"].get("labels", {})) or usual,
-            "pods": holding.count(name),
-        }
-        | {
+            "mode": labelled_mode(node["metadata"].get("labels", {})) or unlabelled_mode,
+            "pods": plugin_pods[name],
             "offers": ", ".join(
-                f"{count} {own}" for own, count in device_plugins.offered(node).items() if count
-            )
+                f"{count} {resource}" for resource, count in gpu_resources(node).items() if count
+            ),
         }
-        for name, node in nodes.items()
+        for name, node in selection.nodes.items()
     ]
-    unserved = sum(not own["served"] for own in found)
-    verdict = (
-        f"{counted(unserved, 'need')} would not be met there"
-        if unserved
-        else "every manifest can stay as it is"
-    )
-    return CommandResult(
-        {"nodes": moves, "manifests": found},
-        [
-            f"{counted(len(nodes), 'node')}; under DRA, {verdict}. Running pods keep their GPUs.",
-            Table(found, _COLUMNS, shown=False),
-            Table(moves, {"NODE": "node", "MODE": "mode", "PLUGIN OFFERS": "offers", "ITS PODS": "pods"}),
-            *[""] * bool(found),
-            Table(found, _COLUMNS),
-        ],
-        bool(unserved),
-    )
-
-
-def holds_from_plugin(pod: Json) -> bool:
-    through_dra = pod.get("status", {}).get("extendedResourceClaimStatus")
-    return not through_dra and any(map(device_plugins.vendor_of, extended_resources(pod["spec"])))
-
-
-def _is_live(kind: str, item: Json) -> bool:
-    """A Job that has ended makes no more pods, and one of a CronJob is told of through that."""
-    ended = any(
-        c["type"] in ("Complete", "Failed") and c["status"] == "True"
-        for c in item.get("status", {}).get("conditions", ())
-    )
-    return kind != "Job" or not (ended or "CronJob" in controller_kinds(item))
-
-
-def _pod_spec(item: Json) -> Json:
-    spec = item["spec"].get("jobTemplate", item)["spec"]
-    return dict(spec["template"]["spec"] if "template" in spec else spec)
-
-
-def _dependencies(
-    pod: Json, offered: set[str], shown: set[str], kept: set[str], *, gate: bool
-) -> Iterator[Json]:
-    classes = {own.upstream.class_resource: own.driver for own in vendor_profiles().values()}
-    for resource in sorted(extended_resources(pod).keys() & offered):
-        if resource not in classes:
-            outlook = "no class has that name; use a claim, or a GPUClass's resource"
-        else:
-            outlook = (
-                f"served by the class {classes[resource]}"
-                if gate
-                else "needs the feature gate DRAExtendedResource"
-            )
-        yield {"needs": resource, "served": gate and resource in classes, "outlook": outlook}
-    terms = required_node_terms(pod.get("affinity", {}))
-    keys = {
-        *pod.get("nodeSelector", ()),
-        *(own["key"] for term in terms for own in term.get("matchExpressions", ())),
-    }
-    for key in sorted(
-        own for own in keys & shown if own.startswith(_VENDORS_LABELS) and not own.startswith(_SET_BY_HAND)
-    ):
-        outlook = "the label stays" if key in kept else "gpuyard does not write that label in dra mode"
-        yield {"needs": key, "served": key in kept, "outlook": outlook}
