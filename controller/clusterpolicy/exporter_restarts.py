@@ -1,117 +1,142 @@
-"""Restarts a vendor's daemon when a GPU comes back: a container has only the devices that it started with."""
+"""Restarts a vendor's exporter when a GPU comes back, since a container keeps the devices it started with."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 
-from gpuyard.api.json_types import Json
 from gpuyard.api.modes import MODE_LABEL, Mode
-from gpuyard.controller.cache.cluster import ClusterCache
+from gpuyard.controller.framework.context import Context
+from gpuyard.controller.framework.reconciler import Reconciler
 from gpuyard.controller.workloads.exporters import exporter_labels
 from gpuyard.kube import kinds
-from gpuyard.kube.client import Client, label_selector
-from gpuyard.kube.control_loop import ControlLoop
+from gpuyard.kube.client import label_selector
+from gpuyard.kube.consumers import ClaimAllocation
 from gpuyard.kube.kinds import is_terminating
-from gpuyard.runtime.events import EventRecorder, node_reference
+from gpuyard.kube.objects import Pod
+from gpuyard.runtime.events import node_reference
 from gpuyard.vendors.exporter import VendorExporter
-from gpuyard.vendors.registry import vendor_profiles
+from gpuyard.vendors.registry import vendor_exporters, vendor_profile
 
-PAUSE_SECONDS = 120
-AT_ONCE = 3
-TRIES = 3
-
-_MAX_RESULTS = 32
+_SECONDS_BETWEEN_RESTARTS = 120
+_MAX_CONCURRENT_RESTARTS = 3
+_MAX_ATTEMPTS = 3
+# A node that has gone never gets its pod back, and must not hold up the other nodes for ever.
+_RESTART_TIMEOUT_SECONDS = 600
+_MAX_DEVICES_IN_A_CLAIM = 32
 _RESYNC_SECONDS = 30
-# A node that has gone never gets its pod back, and must not hold up the others for ever.
-_PATIENCE_SECONDS = 600
+_BATCH_SECONDS = 0.5
 
 
 @dataclass
 class RestartState:
-    """One daemon on one node."""
+    """What is remembered about one exporter on one node."""
 
-    pod: str = ""
-    went: set[str] = field(default_factory=set)
-    """The devices that have been unusable since that pod started."""
-    restarted: float = float("-inf")
+    pod_uid: str = ""
+    lost: set[str] = field(default_factory=set)
+    """The pod's devices that have been unusable at some time since it started."""
+    restarted_at: float = float("-inf")
     restarting: bool = False
-    tries: int = 0
+    attempts: int = 0
 
-    def wants_restart(self, pod: str, listed: set[str], usable: Collection[str], mode: str) -> bool:
-        """For a pod that runs."""
-        if pod != self.pod:
-            self.pod, self.went, self.restarting = pod, set(), False
-        self.went |= listed.difference(usable)
-        wanted = not listed.issuperset(usable) or (mode == "Always" and not self.went.isdisjoint(usable))
-        self.tries = self.tries if wanted else 0
-        return wanted
+    def wants_restart(self, pod_uid: str, started_with: set[str], usable: Collection[str], mode: str) -> bool:
+        """Record a running pod's state, and return whether `mode` asks for its restart."""
+        if pod_uid != self.pod_uid:
+            self.pod_uid = pod_uid
+            self.lost = set()
+            self.restarting = False
+        self.lost |= started_with.difference(usable)
+        lacks_device = not started_with.issuperset(usable)
+        device_returned = not self.lost.isdisjoint(usable)
+        if lacks_device or (mode == "Always" and device_returned):
+            return True
+        self.attempts = 0
+        return False
 
-    def may_restart(self, others: Collection["RestartState"], now: float) -> bool:
-        busy = sum(other.restarting and now - other.restarted < _PATIENCE_SECONDS for other in others)
-        return busy < AT_ONCE and self.tries < TRIES and now - self.restarted >= PAUSE_SECONDS
-
-
-class ExporterRestarter:
-    def __init__(self, client: Client, observer: ClusterCache, events: EventRecorder, namespace: str) -> None:
-        self.daemons: Mapping[str, VendorExporter] = {}
-        self.loop = ControlLoop("vendor daemons", self._pass, _RESYNC_SECONDS, longest_wait=client.timeout)
-        self._client = client
-        self._observer = observer
-        self._events = events
-        self._namespace = namespace
-        self._tracks: dict[tuple[str, str], RestartState] = {}
-        for index in (observer.slices, observer.daemon_sets):
-            index.on_change(lambda: self.loop.trigger_after(0.5))
-
-    async def _pass(self) -> None:
-        nodes = {node.name for node in self._observer.nodes.values()}
-        self._tracks = {key: track for key, track in self._tracks.items() if key[1] in nodes}
-        for vendor, daemon in self.daemons.items():
-            if daemon.settings.restart_on_device_recovery != "Disabled" and self._observer.slices.sync_count:
-                await self._review(vendor_profiles()[vendor].driver, daemon)
-
-    async def _review(self, driver: str, daemon: VendorExporter) -> None:
-        query = {"labelSelector": label_selector(exporter_labels(daemon) | {MODE_LABEL: Mode.DRA})}
-        pods, usable = (
-            await self._client.list_or_none(kinds.POD.path(self._namespace), query),
-            dict[str, set[str]](),
+    def may_restart(self, all_states: Collection["RestartState"], now: float) -> bool:
+        in_progress = sum(
+            s.restarting and now - s.restarted_at < _RESTART_TIMEOUT_SECONDS for s in all_states
         )
-        for item in self._observer.slices.values():
+        return (
+            in_progress < _MAX_CONCURRENT_RESTARTS
+            and self.attempts < _MAX_ATTEMPTS
+            and now - self.restarted_at >= _SECONDS_BETWEEN_RESTARTS
+        )
+
+
+class ExporterRestarter(Reconciler):
+    """It acts only in `dra` mode, where an exporter's claim is allocated once, when its pod is created."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, "vendor daemons", resync_seconds=_RESYNC_SECONDS)
+        self._namespace = context.installation.namespace
+        self._states: dict[tuple[str, str], RestartState] = {}
+        """The state by the exporter's name and the node's name."""
+        self.watch(self.cache.policy)
+        # A DaemonSet's status changes when one of its pods starts.
+        for store in (self.cache.slices, self.cache.objects(kinds.DAEMON_SET)):
+            store.on_change(partial(self.loop.trigger_after, _BATCH_SECONDS))
+
+    async def reconcile(self) -> None:
+        self._states = {key: state for key, state in self._states.items() if self.cache.nodes.get(key[1])}
+        spec = self.cache.policy.spec
+        if not spec or not self.cache.slices.has_synced:
+            return
+        for vendor, exporter in vendor_exporters(spec, self.context.installation.kubelet_root).items():
+            if exporter.settings.restart_on_device_recovery != "Disabled":
+                await self._reconcile_exporter(exporter, vendor_profile(vendor).driver)
+
+    async def _reconcile_exporter(self, exporter: VendorExporter, driver: str) -> None:
+        query = {"labelSelector": label_selector(exporter_labels(exporter) | {MODE_LABEL: Mode.DRA})}
+        pods = await self.client.list_or_none(kinds.POD.path(self._namespace), query) or []
+        usable_by_node: dict[str, set[str]] = {}
+        for item in self.cache.slices.values():
             if item.driver == driver:
-                usable.setdefault(item.pool, set()).update(item.usable)
-        for pod in pods or ():
+                usable_by_node.setdefault(item.pool, set()).update(item.usable)
+        for pod in pods:
             if pod["status"].get("phase") == "Running" and not is_terminating(pod):
-                await self._tend(daemon, pod, usable.get(pod["spec"]["nodeName"], set()))
+                await self._reconcile_pod(exporter, pod, usable_by_node.get(pod["spec"]["nodeName"], set()))
                 self.loop.report_progress()
 
-    async def _tend(self, daemon: VendorExporter, pod: Json, usable: set[str]) -> None:
-        metadata, node, now = pod["metadata"], pod["spec"]["nodeName"], time.monotonic()
-        path = kinds.POD.path(self._namespace, metadata["name"])
-        if (noted := metadata.get("annotations", {}).get(daemon.devices_annotation)) is None:
-            noted = ",".join(sorted(await self._allocated(pod) & usable))
-            await self._client.patch(path, {"metadata": {"annotations": {daemon.devices_annotation: noted}}})
-        track, listed = (
-            self._tracks.setdefault((daemon.name, node), RestartState()),
-            set(filter(None, noted.split(","))),
-        )
-        if len(usable) > _MAX_RESULTS:  # Its successor's claim could not be allocated.
+    async def _reconcile_pod(self, exporter: VendorExporter, pod: Pod, usable: set[str]) -> None:
+        started_with = await self._devices_at_start(exporter, pod, usable)
+        if (
+            len(usable) > _MAX_DEVICES_IN_A_CLAIM
+        ):  # The claim of the pod's replacement could not be allocated.
             return
-        wanted = track.wants_restart(
-            metadata["uid"], listed, usable, daemon.settings.restart_on_device_recovery
-        )
-        if wanted and track.may_restart(self._tracks.values(), now):
-            await self._client.delete(path, {"uid": metadata["uid"]})
-            track.restarted, track.restarting, track.tries = now, True, track.tries + 1
-            last = "; if that does not help, it is left as it is" * (track.tries == TRIES)
-            message = f"restarted {metadata['name']}, since a GPU has come back{last}"
-            self._events.normal("MonitorRestarted", message, node_reference(node))
+        name = pod["metadata"]["name"]
+        uid = pod["metadata"]["uid"]
+        node = pod["spec"]["nodeName"]
+        state = self._states.setdefault((exporter.name, node), RestartState())
+        if not state.wants_restart(uid, started_with, usable, exporter.settings.restart_on_device_recovery):
+            return
+        now = time.monotonic()
+        if not state.may_restart(self._states.values(), now):
+            return
+        await self.client.delete(kinds.POD.path(self._namespace, name), {"uid": uid})
+        state.restarted_at = now
+        state.restarting = True
+        state.attempts += 1
+        message = f"restarted {name}, because a GPU has come back"
+        if state.attempts == _MAX_ATTEMPTS:
+            message += "; if that does not help, the pod is not restarted again"
+        self.context.events.normal("MonitorRestarted", message, node_reference(node))
 
-    async def _allocated(self, pod: Json) -> set[str]:
-        names = [status.get("resourceClaimName") for status in pod["status"].get("resourceClaimStatuses", ())]
-        claims = [
-            await self._client.get(kinds.RESOURCE_CLAIM.path(self._namespace, name)) for name in names if name
-        ]
-        allocations = [claim.get("status", {}).get("allocation", {}) for claim in claims]
-        return {
-            result["device"] for own in allocations for result in own.get("devices", {}).get("results", ())
-        }
+    async def _devices_at_start(self, exporter: VendorExporter, pod: Pod, usable: set[str]) -> set[str]:
+        """Return the usable devices that the pod had when it was first seen, and note them on the pod."""
+        annotation = pod["metadata"].get("annotations", {}).get(exporter.devices_annotation)
+        if annotation is None:
+            annotation = ",".join(sorted(await self._allocated_devices(pod) & usable))
+            patch = {"metadata": {"annotations": {exporter.devices_annotation: annotation}}}
+            await self.client.patch(kinds.POD.path(self._namespace, pod["metadata"]["name"]), patch)
+        return set(filter(None, annotation.split(",")))
+
+    async def _allocated_devices(self, pod: Pod) -> set[str]:
+        devices: set[str] = set()
+        for claim_status in pod["status"].get("resourceClaimStatuses", ()):
+            name = claim_status.get("resourceClaimName")
+            if name:
+                claim = await self.client.get(kinds.RESOURCE_CLAIM.path(self._namespace, name))
+                allocation = ClaimAllocation.from_object(claim)
+                devices.update(key[2] for key in (*allocation.devices, *allocation.unoccupied_devices))
+        return devices

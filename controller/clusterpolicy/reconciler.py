@@ -1,248 +1,192 @@
-"""One pass: from the policy and the cluster as they are, to what should be."""
+"""Reconciles the ClusterPolicy.
+
+Each reconcile takes a snapshot of the cluster, asks every component for a plan, applies the difference, and
+writes the policy's status. When the policy is deleted, it removes everything in a safe order instead.
+"""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from http import HTTPStatus
 
+from prometheus_client import Metric
 from pydantic import ValidationError
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
-from gpuyard.controller import consumers
-from gpuyard.controller.cache import managed_kinds
-from gpuyard.controller.cache.cluster import ClusterCache
-from gpuyard.controller.cache.kopf_source import Watches
 from gpuyard.controller.clusterpolicy import references, status, teardown
-from gpuyard.controller.clusterpolicy.component import WAITING_FOR_CACHE, Component, Plan
-from gpuyard.controller.clusterpolicy.components import agent_scheduling, gpu_classes, kmm, runtimes
+from gpuyard.controller.clusterpolicy.component import WAITING_FOR_CACHE
+from gpuyard.controller.clusterpolicy.components import agent_scheduling
 from gpuyard.controller.clusterpolicy.components.registry import COMPONENTS
-from gpuyard.controller.clusterpolicy.exporter_restarts import ExporterRestarter
-from gpuyard.controller.clusterpolicy.mps_allocator import MpsAllocator
 from gpuyard.controller.clusterpolicy.namespace_labels import label_patch
+from gpuyard.controller.clusterpolicy.plan_applier import PlanApplier
 from gpuyard.controller.clusterpolicy.pod_rejections import PodRejectionFinder, with_rejections
 from gpuyard.controller.clusterpolicy.policy_objects import PolicyObjects
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
+from gpuyard.controller.clusterpolicy.snapshot_reader import SnapshotReader
 from gpuyard.controller.clusterpolicy.status import READY
-from gpuyard.controller.config import Installation, Settings
-from gpuyard.controller.disruption.reconciler import EvictionReconciler
-from gpuyard.controller.framework.apply import ApplyResult, apply_and_prune
+from gpuyard.controller.consumers import list_claim_consumers, workloads_only
+from gpuyard.controller.framework.apply_condition import condition_after_apply
 from gpuyard.controller.framework.conditions import ConditionResult
-from gpuyard.controller.gpupartitionlayout.reconciler import GpuPartitionLayoutReconciler
-from gpuyard.controller.history.reconciler import HistoryReconciler
-from gpuyard.controller.maintenance import unreadable
-from gpuyard.controller.maintenance.reconciler import MaintenanceReconciler
-from gpuyard.inventory.history.database import Database
+from gpuyard.controller.framework.context import Context
+from gpuyard.controller.framework.reconciler import Reconciler
+from gpuyard.domain.unreadable import unreadable_reason
 from gpuyard.kube import kinds
-from gpuyard.kube.client import Client
-from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import is_terminating
-from gpuyard.runtime.events import EventRecorder
+from gpuyard.kube.objects import GenericObject
 from gpuyard.runtime.metrics import CallMetrics
 
-_EVICTION = "EvictionReady"
 _NO_POLICY = PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
-# For the pods that have claims, which matter only now and then, and for a kind that has no watch yet.
-_POLL_SECONDS = 2
-_REFERENCE_SECONDS = 10
+_MAINTENANCE_READY = "MaintenanceReady"
+# Neither the pods that have claims nor the Secrets and ConfigMaps that a policy names cause a trigger.
+_CLAIM_POLL_SECONDS = 2
+_REFERENCE_POLL_SECONDS = 10
+# A listing that fails causes no trigger either.
+_SYNC_POLL_SECONDS = 0.5
 
 
-class ClusterPolicyReconciler:
-    def __init__(
-        self,
-        client: Client,
-        installation: Installation,
-        settings: Settings,
-        events: EventRecorder,
-        database: Database,
-    ) -> None:
-        self.loop = ControlLoop(
-            "reconcile", self._pass, settings.resync_interval, longest_wait=client.timeout
-        )
-        self.observer = ClusterCache(client, installation, self.loop)
-        mps_allocator = MpsAllocator(client, self.observer.claims, installation.namespace)
-        self.watches = Watches(client, [*self.observer.indexes, mps_allocator.index])
-        self.inventory = HistoryReconciler(
-            client, self.observer, database, settings, installation.namespace, self.loop.trigger
-        )
-        self.warden = EvictionReconciler(
-            client, self.observer, events, installation.namespace, self.loop.trigger
-        )
-        self.lifecycle = MaintenanceReconciler(
-            client, self.observer, self.warden, events, installation, self.loop.trigger
-        )
-        self.restarts = ExporterRestarter(client, self.observer, events, installation.namespace)
-        self.side_chores = (
-            self.restarts.loop,
-            mps_allocator.loop,
-            GpuPartitionLayoutReconciler(client, self.observer).loop,
-            self.observer.taint_rules.loop,
-        )
-        self.passes = CallMetrics("gpuyard_controller_reconcile", "passes over the policy", [{}])
-        self._client = client
-        self._installation = installation
-        self._policies = PolicyObjects(client, events)
-        self._refusals = PodRejectionFinder(client, installation.namespace, self.loop.trigger_after)
-        self._namespace_path = kinds.NAMESPACE.path(name=installation.namespace)
-        self._retry: str | None = None
+class ClusterPolicyReconciler(Reconciler):
+    has_standby_metrics = True
 
-    async def _pass(self) -> None:
-        if not all(index.sync_count for index in self.observer.essential):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, "reconcile", resync_seconds=context.settings.resync_interval)
+        self._policies = PolicyObjects(context)
+        self._snapshots = SnapshotReader(context, self.trigger)
+        self._rejections = PodRejectionFinder(
+            context.client, context.installation.namespace, self.loop.trigger_after
+        )
+        self._timings = CallMetrics("gpuyard_controller_reconcile", "reconciles of the policy", [{}])
+        self.cache.on_spec_change(kinds.CLUSTER_POLICY, self.trigger)
+        context.reconcilers.on_conditions_change(self.trigger)
+
+    def metrics(self) -> Iterable[Metric]:
+        return self._timings.collect()
+
+    async def reconcile(self) -> None:
+        if not (self._snapshots.has_synced and self.cache.objects(kinds.CLUSTER_POLICY).has_synced):
+            self.loop.requeue_after(_SYNC_POLL_SECONDS)
             return
-        self._retry, began = None, time.monotonic()
+        started = time.monotonic()
+        applier = PlanApplier(self.context)
+        failed = False
         try:
-            await self._reconcile(await self._policies.adopt_active())
-        except ApiError as error:
-            if error.status == HTTPStatus.CONFLICT:
-                self.loop.trigger()
-            else:
-                self._retry = str(error)
+            await self._reconcile(await self._policies.adopt_active(), applier)
+            if applier.retryable_error:
+                raise GpuyardError(applier.retryable_error)
+        except GpuyardError as error:
+            failed = not (isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT)
+            raise
         finally:
-            self.passes.observe(seconds=time.monotonic() - began, errors=bool(self._retry))
-        if self._retry:
-            raise GpuyardError(self._retry)
+            self._timings.observe(seconds=time.monotonic() - started, errors=failed)
 
-    async def _reconcile(self, policy: Json | None) -> None:
-        namespace, (spec, invalid) = await self._client.get(self._namespace_path), _read(policy)
-        snapshot = await self.observer.snapshot(spec, namespace)
-        snapshot = replace(snapshot, runtime_holdup=self.lifecycle.runtimes.holdup)
-        own = [k for k in managed_kinds.CUSTOM_RESOURCE_KINDS if f"{k.plural}.{k.group}" in snapshot.crds]
-        if not self.watches.cover([*own, *snapshot.managed]):
-            self.loop.trigger_after(_POLL_SECONDS)
-        if not invalid:
-            self.inventory.follow(spec if policy else None)
-            self.warden.follow(spec if policy and not is_terminating(policy) else None)
-            self.lifecycle.follow(spec if policy else None, leaving=not policy or is_terminating(policy))
-            self.restarts.daemons = snapshot.exporters
-        if references.need_polling(snapshot.references):  # A watch would need the right to read every Secret.
-            self.loop.requeue_after(_REFERENCE_SECONDS)
-        if not policy:  # A node's own label may still say dra.
-            await self._report_classes(replace(snapshot, nodes={}), ApplyResult())
-        if not (policy or any(snapshot.managed.values())):
-            await self._label(namespace, {})
+    async def _reconcile(self, policy: GenericObject | None, applier: PlanApplier) -> None:
+        spec, invalid = _read_spec(policy)
+        snapshot = await self._snapshots.read(spec)
+        if references.need_polling(snapshot.references):
+            self.loop.requeue_after(_REFERENCE_POLL_SECONDS)
+        if not policy:
+            await self._remove_leftovers(snapshot, applier)
             return
-        leaving = not policy or is_terminating(policy)
-        if leaving or agent_scheduling.deselected_nodes(snapshot):
-            snapshot = replace(
-                snapshot, consumers=await consumers.list_claim_consumers(self._client, snapshot.slices)
-            )
-        holdup = policy and leaving and self.lifecycle.holdup()
-        if (leaving and snapshot.consumers) or holdup or agent_scheduling.stranded_consumers(snapshot):
-            self.loop.trigger_after(_POLL_SECONDS)
-        if leaving and not (holdup or consumers.workloads_only(snapshot.consumers)):
-            await self._tear_down(policy, snapshot, namespace)
-        elif policy and invalid:
-            await self._policies.write_status(policy, {READY: invalid})
-        elif policy:
-            await self._label(namespace, self._installation.namespace_labels)
-            await self._policies.write_status(
-                policy, await self._build(policy, snapshot, leaving=leaving), snapshot
-            )
 
-    async def _build(self, policy: Json, snapshot: Snapshot, *, leaving: bool) -> dict[str, ConditionResult]:
-        verdicts, earlier = {}, status.stored_conditions(policy)
-        refusals = await self._refusals.find(snapshot.managed.get(kinds.DAEMON_SET, ()))
+        waiting = None
+        if is_terminating(policy):
+            snapshot = await self._with_consumers(snapshot)
+            waiting = self._deletion_blocker(snapshot)
+            if not waiting:
+                await self._tear_down(policy, snapshot, applier)
+                return
+        elif agent_scheduling.deselected_nodes(snapshot):
+            snapshot = await self._with_consumers(snapshot)
+        if waiting or agent_scheduling.stranded_consumers(snapshot):
+            self.loop.trigger_after(_CLAIM_POLL_SECONDS)
+
+        if invalid:
+            await self._policies.write_status(policy, {READY: invalid})
+            return
+        # While a deletion waits, everything goes on working.
+        await self._label_namespace(self.context.installation.namespace_labels)
+        stored = status.stored_conditions(policy)
+        results = await self._apply_components(snapshot, applier, stored)
+        essential = {component.condition_type for component in COMPONENTS if component.essential}
+        ready = waiting or status.readiness(snapshot, results, essential, stored.get(READY))
+        await self._policies.write_status(policy, {READY: ready} | results, snapshot)
+
+    async def _apply_components(
+        self, snapshot: Snapshot, applier: PlanApplier, stored: Mapping[str, ConditionResult]
+    ) -> dict[str, ConditionResult]:
+        """Apply each component's plan, and return every condition except `Ready`."""
+        results: dict[str, ConditionResult | None] = {}
+        rejections = await self._rejections.find(snapshot.objects(kinds.DAEMON_SET))
         for component in COMPONENTS:
             plan = component.plan(snapshot)
-            outcome = await self._converge(component, plan, snapshot)
-            refused = [
-                r for r in refusals if kinds.DAEMON_SET in component.kinds and component.owns(r.daemon_set)
-            ]
-            refusals = [refusal for refusal in refusals if refusal not in refused]
-            judged = with_rejections(_judge(plan, outcome), refused)
-            if verdict := earlier.get(component.condition_type) if plan is WAITING_FOR_CACHE else judged:
-                verdicts[component.condition_type] = verdict
-            if component is gpu_classes.COMPONENT:
-                await self._report_classes(snapshot, outcome)
-        verdicts |= await self.inventory.verdicts(earlier)
-        if snapshot.spec.health.evict_pods and (verdict := self.warden.verdict or earlier.get(_EVICTION)):
-            verdicts[_EVICTION] = verdict
+            applied = await applier.apply(component, plan, snapshot)
+            rejected = []
+            if kinds.DAEMON_SET in component.kinds:
+                rejected = [rejection for rejection in rejections if component.owns(rejection.daemon_set)]
+                rejections = [rejection for rejection in rejections if rejection not in rejected]
+            if plan is WAITING_FOR_CACHE:
+                results[component.condition_type] = stored.get(component.condition_type)
+                continue
+            planned = (applied.wrote and plan.condition_after_write) or plan.condition
+            result = condition_after_apply(planned, applied, accepts_foreign=plan.accepts_foreign_objects)
+            results[component.condition_type] = with_rejections(result, rejected)
+        results.update(self.context.reconcilers.conditions(stored))
         # The DaemonSets that no component owns are those of the GPUDrivers.
-        if verdict := with_rejections(self.lifecycle.verdict(), refusals):
-            verdicts["MaintenanceReady"] = verdict
-        verdicts[status.CRD_CURRENT] = status.crd_condition(snapshot)
-        essential = {c.condition_type for c in COMPONENTS if c.essential}
-        ready = status.readiness(snapshot, verdicts, essential, earlier.get(READY))
-        if leaving:
-            tenants = consumers.workloads_only(snapshot.consumers)
-            ready = (
-                teardown.claims_in_use(tenants)
-                if tenants
-                else ConditionResult("False", "NodesInUse", self.lifecycle.holdup() or "")
-            )
-        return {READY: ready} | verdicts
+        results[_MAINTENANCE_READY] = with_rejections(results.get(_MAINTENANCE_READY), rejections)
+        results[status.CRD_CURRENT] = status.crd_condition(snapshot)
+        return {name: result for name, result in results.items() if result}
 
-    async def _report_classes(self, snapshot: Snapshot, outcome: ApplyResult) -> None:
-        def trouble(name: str) -> str | None:
-            unread = snapshot.unreadable.get(kinds.DEVICE_CLASS)
-            return gpu_classes.obstacle(snapshot) or unread or outcome.problem_with(kinds.DEVICE_CLASS, name)
+    def _deletion_blocker(self, snapshot: Snapshot) -> ConditionResult | None:
+        """Return the `Ready` condition of a deleted policy whose teardown may not start yet."""
+        workloads = workloads_only(snapshot.consumers)
+        if workloads:
+            return teardown.claims_in_use(workloads)
+        blocker = self.context.reconcilers.teardown_blocker()
+        return ConditionResult("False", "NodesInUse", blocker) if blocker else None
 
-        await self.observer.roster.report(snapshot.gpu_classes or (), trouble, gpu_classes.note(snapshot))
-
-    async def _tear_down(self, policy: Json | None, snapshot: Snapshot, namespace: Json) -> None:
-        async def remove(component: Component) -> list[str]:
-            plan = kmm.leaving(snapshot) if component is kmm.COMPONENT else Plan()
-            return (await self._converge(component, plan, snapshot)).failures
-
-        await self._converge(runtimes.COMPONENT, restoring := runtimes.restoring(snapshot), snapshot)
-        waiting = restoring.condition or await teardown.remove_objects(self._client, snapshot, remove)
-        if not policy:  # Slices may then be those of agents that run on their hosts.
-            return
-        if waiting := waiting or await teardown.remove_slices(self._client, snapshot):
-            self.loop.trigger_after(_POLL_SECONDS)
+    async def _tear_down(self, policy: GenericObject, snapshot: Snapshot, applier: PlanApplier) -> None:
+        waiting = await teardown.remove_objects(self.client, snapshot, applier)
+        waiting = waiting or await teardown.remove_slices(self.client, snapshot)
+        if waiting:
+            self.loop.trigger_after(_CLAIM_POLL_SECONDS)
             await self._policies.write_status(policy, {READY: waiting})
-        else:
-            await self.inventory.clear(snapshot.spec)
-            await self.lifecycle.clear()
-            await self.warden.budget.remove()
-            await self._label(namespace, {})
+            return
+        async with self.context.reconcilers.torn_down(snapshot.spec):
+            await self._label_namespace({})
             await self._policies.set_finalizer(policy, wanted=False)
 
-    async def _converge(self, component: Component, plan: Plan, snapshot: Snapshot) -> ApplyResult:
-        if plan.frozen:
-            return ApplyResult()
-        if errors := [snapshot.unreadable[kind] for kind in component.kinds if kind in snapshot.unreadable]:
-            # The remains of a Kueue that we were never asked to use are no trouble of ours.
-            if not (component.essential or component.plan(snapshot).condition):
-                return ApplyResult()
-            self._retry = errors[0]
-            return ApplyResult(failures=errors[:1])
-        stored = {
-            kind: [
-                i
-                for i in snapshot.managed[kind]
-                if component.owns(i) and not i["metadata"]["name"].startswith(tuple(plan.kept_prefixes))
-            ]
-            for kind in component.kinds
-            if kind in snapshot.managed
-        }
-        outcome = await apply_and_prune(self._client, stored, plan.objects)
-        self._retry = outcome.retryable_error or self._retry
-        return outcome
+    async def _remove_leftovers(self, snapshot: Snapshot, applier: PlanApplier) -> None:
+        """Clean up after a policy that went without a teardown, because its finalizer was removed by hand.
 
-    async def _label(self, namespace: Json, labels: Mapping[str, str]) -> None:
-        if patch := label_patch(namespace, labels):
-            await self._client.patch(self._namespace_path, patch)
+        ResourceSlices stay, because without a policy they may belong to agents that run on their hosts.
+        """
+        if not any(snapshot.managed.values()):
+            await self._label_namespace({})
+            return
+        snapshot = await self._with_consumers(snapshot)
+        if snapshot.consumers:
+            self.loop.trigger_after(_CLAIM_POLL_SECONDS)
+        if not workloads_only(snapshot.consumers):
+            await teardown.remove_objects(self.client, snapshot, applier)
+
+    async def _with_consumers(self, snapshot: Snapshot) -> Snapshot:
+        return replace(snapshot, consumers=await list_claim_consumers(self.client, snapshot.slices))
+
+    async def _label_namespace(self, labels: Mapping[str, str]) -> None:
+        namespace = self._snapshots.namespace
+        patch = label_patch(namespace, labels) if namespace else None
+        if patch:
+            path = kinds.NAMESPACE.path(name=self.context.installation.namespace)
+            self.cache.record_write(kinds.NAMESPACE, await self.client.patch(path, patch))
 
 
-def _judge(plan: Plan, outcome: ApplyResult) -> ConditionResult | None:
-    if outcome.failures:
-        return ConditionResult("False", "ApplyFailed", "; ".join(outcome.failures))
-    verdict = (outcome.wrote and plan.condition_after_write) or plan.condition
-    if not (verdict and outcome.foreign):
-        return verdict
-    note = f"left alone, as gpuyard did not make it: {', '.join(outcome.foreign)}"
-    if plan.accepts_foreign_objects:
-        return replace(verdict, message=f"{verdict.message}; {note}")
-    return ConditionResult("False", "NameTaken", note + (f"; {verdict.message}" if verdict.is_error else ""))
-
-
-def _read(policy: Json | None) -> tuple[PolicySpec, ConditionResult | None]:
-    """Only another release's CRD lets an invalid policy in."""
+def _read_spec(policy: GenericObject | None) -> tuple[PolicySpec, ConditionResult | None]:
+    """Return the spec, and the `Ready` condition if it is invalid. Only another release's CRD admits that."""
+    if not policy:
+        return _NO_POLICY, None
     try:
-        return PolicySpec.model_validate(policy.get("spec")) if policy else _NO_POLICY, None
+        return PolicySpec.model_validate(policy.get("spec")), None
     except ValidationError as error:
-        return _NO_POLICY, ConditionResult("False", "Invalid", unreadable.unreadable_reason(error, "spec"))
+        return _NO_POLICY, ConditionResult("False", "Invalid", unreadable_reason(error, "spec"))

@@ -12,7 +12,6 @@ from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.controller.cache.views import AgentPod, CrdView, NodeView, RuntimePod, SliceView
 from gpuyard.controller.clusterpolicy.references import References
 from gpuyard.controller.config import AGENT_NAME, Installation
-from gpuyard.controller.consumers import GpuConsumer
 from gpuyard.controller.devices.counting import CountedDevice, TaintTest
 from gpuyard.controller.devices.device_classes import (
     DeviceClass,
@@ -22,6 +21,7 @@ from gpuyard.controller.devices.device_classes import (
 from gpuyard.controller.devices.gpuclass_resolution import ResolvedGpuClass
 from gpuyard.controller.kueue.config import KueueConfig
 from gpuyard.domain.text import join_truncated
+from gpuyard.kube.consumers import GpuConsumer
 from gpuyard.kube.kinds import DAEMON_SET, Kind
 from gpuyard.kube.objects import DaemonSet, ObjectT, PodSpec
 from gpuyard.kube.taint_rules import TaintRule, TaintRuleListing

@@ -1,1 +1,1 @@
-"""From GPUClasses to DeviceClasses."""
+"""Reconciles GPUClasses: generates their DeviceClasses, and writes their status."""

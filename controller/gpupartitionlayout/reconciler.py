@@ -1,26 +1,25 @@
-"""Says in each GPUPartitionLayout's status how far its GPUs are. The agents do the work."""
+"""Writes each GPUPartitionLayout's status, from what the agents report in the PhysicalGPUs."""
 
 from collections.abc import Iterator, Sequence
 
 from gpuyard.api.gpupartitionlayout.crd import MAX_LISTED
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import ConditionType
-from gpuyard.controller.cache.cluster import ClusterCache
-from gpuyard.controller.cache.physicalgpu import PhysicalGpuView, group_by_node
-from gpuyard.controller.framework.status import write_status
-from gpuyard.domain.partitions import layouts as shapes
-from gpuyard.domain.partitions.layouts import DesiredLayout, Layout
+from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
+from gpuyard.controller.cache.views import NodeView
+from gpuyard.controller.framework.conditions import ConditionResult
+from gpuyard.controller.framework.context import Context
+from gpuyard.controller.framework.reconciler import Reconciler
+from gpuyard.domain.partitions.layouts import DesiredLayout, Layout, desired_by_address
 from gpuyard.domain.partitions.planner import FAILING, MODE_CHANGE_PENDING, LayoutPhase
 from gpuyard.domain.pci import pci_order
-from gpuyard.kube.client import Client
-from gpuyard.kube.conditions import conditions_by_type, make_condition
-from gpuyard.kube.control_loop import ControlLoop
+from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.kinds import GPU_PARTITION_LAYOUT
+from gpuyard.kube.objects import GenericObject
 from gpuyard.vendors.registry import vendor_profiles
 
 _WAITING = "Waiting"
-# The worst first.
-_STEPS = (
+_STEPS_WORST_FIRST = (
     LayoutPhase.IMPOSSIBLE,
     FAILING,
     MODE_CHANGE_PENDING,
@@ -30,84 +29,81 @@ _STEPS = (
     _WAITING,
     LayoutPhase.SETTLED,
 )
-_GATHER_SECONDS = 0.5
-# Every agent in the fleet is sent each new status.
-_SECONDS_A_GPU = 0.001
+# Every agent in the cluster is sent each new status, so changes are batched for longer in a larger cluster.
+_BATCH_SECONDS = 0.5
+_BATCH_SECONDS_PER_GPU = 0.001
 
 
-class GpuPartitionLayoutReconciler:
-    def __init__(self, client: Client, observer: ClusterCache) -> None:
-        self.loop = ControlLoop("layout status", self._pass, None, longest_wait=client.timeout)
-        self._client = client
-        self._observer = observer
-        for index in (observer.layouts, observer.physical_gpus, observer.nodes):
-            index.on_change(
-                lambda: self.loop.trigger_after(
-                    _GATHER_SECONDS + observer.physical_gpus.size * _SECONDS_A_GPU
-                )
-            )
+class GpuPartitionLayoutReconciler(Reconciler):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, "layout status")
+        self._layouts = self.cache.objects(GPU_PARTITION_LAYOUT)
+        self.watch(self._layouts, self.cache.physical_gpus, self.cache.nodes)
 
-    async def _pass(self) -> None:
-        observer = self._observer
-        if not (
-            (items := observer.layouts.values())
-            and observer.physical_gpus.sync_count
-            and observer.nodes.sync_count
-        ):
+    def trigger(self, debounce: float = 1) -> None:
+        batch_seconds = _BATCH_SECONDS + self.cache.physical_gpus.size * _BATCH_SECONDS_PER_GPU
+        self.loop.trigger_after(debounce * batch_seconds)
+
+    async def reconcile(self) -> None:
+        items = self._layouts.values()
+        if not items:
             return
-        steps: dict[str, list[Json]] = {}
-        for slot, shape in self._followers(list(map(Layout.from_object, items))):
-            steps.setdefault(shape.source, []).append(_step(slot, shape))
+        layouts = [Layout.from_object(item) for item in items]
+        steps_by_layout: dict[str, list[Json]] = {}
+        for node in self.cache.nodes.values():
+            for layout_name, step in _steps_of_node(node, self.cache.gpus_of(node.name), layouts):
+                steps_by_layout.setdefault(layout_name, []).append(step)
         for item in items:
-            await write_status(
-                self._client,
-                GPU_PARTITION_LAYOUT,
-                item,
-                status(item, steps.get(item["metadata"]["name"], [])),
-            )
-
-    def _followers(self, layouts: Sequence[Layout]) -> Iterator[tuple[PhysicalGpuView, DesiredLayout]]:
-        slots, known = group_by_node(self._observer.physical_gpus.values()), vendor_profiles()
-        for node in self._observer.nodes.values():
-            own = {slot.gpu.address: slot for slot in slots.get(node.name, ()) if slot.gpu}
-            gpus = [gpu for address in sorted(own, key=pci_order) if (gpu := own[address].gpu)]
-            for vendor, dialect in known.items():
-                cards = [gpu for gpu in gpus if gpu.vendor == vendor]
-                for address, shape in shapes.desired_by_address(
-                    layouts, node.labels, cards, dialect.upstream.partition_technology
-                ).items():
-                    if (
-                        conditions_by_type(own[address].item).get(ConditionType.SELECTED, {}).get("status")
-                        != "False"
-                    ):
-                        yield own[address], shape
+            steps = steps_by_layout.get(item["metadata"]["name"], [])
+            await self.context.status.write(GPU_PARTITION_LAYOUT, item, status(item, steps))
 
 
-def status(item: Json, steps: Sequence[Json]) -> Json:
-    ordered = sorted(steps, key=lambda own: (_STEPS.index(own["step"]), own["node"], own["slot"]))
-    settled = sum(own["step"] == LayoutPhase.SETTLED for own in steps)
+def status(item: GenericObject, steps: Sequence[Json]) -> Json:
+    """Return a layout's status, given the progress of each GPU that follows it."""
+    ordered = sorted(steps, key=lambda gpu: (_STEPS_WORST_FIRST.index(gpu["step"]), gpu["node"], gpu["slot"]))
+    settled = sum(gpu["step"] == LayoutPhase.SETTLED for gpu in steps)
     if not steps:
-        verdict = "False", "NoGPUs", "it selects no GPU that gpuyard manages and no older layout has"
+        message = "the layout selects no GPU that gpuyard manages and that no older layout already selects"
+        ready = ConditionResult("False", "NoGPUs", message)
     elif settled == len(steps):
-        verdict = "True", LayoutPhase.SETTLED.value, f"GPUs that have their shape: {settled}"
+        message = f"every selected GPU is partitioned as the layout asks, {settled} in all"
+        ready = ConditionResult("True", LayoutPhase.SETTLED.value, message)
     else:
         worst = ordered[0]
-        verdict = "False", worst["step"], f"{worst['node']}/{worst['slot']}: {worst.get('message', '')}"
+        message = f"{worst['node']}/{worst['slot']}: {worst.get('message', '')}"
+        ready = ConditionResult("False", worst["step"], message)
     return {
         "observedGeneration": item["metadata"]["generation"],
-        "conditions": [make_condition(item, "Ready", *verdict)],
+        "conditions": [ready.to_condition(item, "Ready")],
         "selected": len(steps),
         "settled": settled,
         "gpus": ordered[:MAX_LISTED],
     }
 
 
-def _step(slot: PhysicalGpuView, shape: DesiredLayout) -> Json:
-    assert slot.gpu
-    said = conditions_by_type(slot.item).get(ConditionType.CONFIGURED, {})
-    step, message = said.get("reason"), said.get("message")
-    if slot.layout != (shape.source, shape.generation) or step not in _STEPS:
-        step, message = _WAITING, "its agent has not acted yet, or the GPU does not answer"
-    return {"node": slot.node, "slot": slot.gpu.address, "step": step} | (
-        {"message": message} if message else {}
-    )
+def _steps_of_node(
+    node: NodeView, views: Sequence[PhysicalGpuView], layouts: Sequence[Layout]
+) -> Iterator[tuple[str, Json]]:
+    """Yield the name of the layout and the progress of each of the node's GPUs that follows one."""
+    by_address = {view.gpu.address: view for view in views if view.gpu}
+    gpus = sorted((view.gpu for view in views if view.gpu), key=lambda gpu: pci_order(gpu.address))
+    for vendor, profile in vendor_profiles().items():
+        of_vendor = [gpu for gpu in gpus if gpu.vendor == vendor]
+        technology = profile.upstream.partition_technology
+        for address, desired in desired_by_address(layouts, node.labels, of_vendor, technology).items():
+            view = by_address[address]
+            if conditions_by_type(view.item).get(ConditionType.SELECTED, {}).get("status") != "False":
+                yield desired.source, _step(view, address, desired)
+
+
+def _step(view: PhysicalGpuView, address: str, desired: DesiredLayout) -> Json:
+    configured = conditions_by_type(view.item).get(ConditionType.CONFIGURED, {})
+    step = configured.get("reason")
+    message = configured.get("message")
+    if view.layout != (desired.source, desired.generation) or step not in _STEPS_WORST_FIRST:
+        step = _WAITING
+        message = "the node's agent has not acted yet, or the GPU does not respond"
+    entry = {"node": view.node, "slot": address, "step": step}
+    if message:
+        entry["message"] = message
+    return entry

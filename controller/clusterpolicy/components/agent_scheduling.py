@@ -7,13 +7,13 @@ from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import UNVALIDATED_TAINT
 from gpuyard.controller.clusterpolicy.components.nfd import GPU_LABEL, selects_agents
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
-from gpuyard.controller.consumers import GpuConsumer
 from gpuyard.controller.workloads.scheduling import (
     DRIVER_DEPENDENT_LABELS,
     agent_node_selector,
     is_schedulable_on,
 )
 from gpuyard.kube import kinds
+from gpuyard.kube.consumers import GpuConsumer
 from gpuyard.kube.objects import PodSpec, Toleration
 from gpuyard.kube.scheduling import required_node_terms
 

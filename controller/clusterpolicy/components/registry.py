@@ -1,9 +1,8 @@
-"""The components, in the order in which they are applied: Kueue's and KMM's webhooks may be slow."""
+"""Lists the components, in the order in which they are applied."""
 
 from gpuyard.controller.clusterpolicy.components import (
     agent,
     builtin_device_classes,
-    gpu_classes,
     kmm,
     kueue_queues,
     monitoring,
@@ -15,18 +14,17 @@ from gpuyard.controller.clusterpolicy.components import (
     vendor_exporters,
 )
 
-_MODULES = (
-    agent,
-    builtin_device_classes,
-    mps,
-    gpu_classes,
-    node_capabilities,
-    runtimes,
-    otlp,
-    vendor_exporters,
-    monitoring,
-    nfd,
-    kmm,
-    kueue_queues,
+COMPONENTS = (
+    agent.COMPONENT,
+    builtin_device_classes.COMPONENT,
+    mps.COMPONENT,
+    node_capabilities.COMPONENT,
+    runtimes.COMPONENT,
+    otlp.COMPONENT,
+    vendor_exporters.COMPONENT,
+    monitoring.COMPONENT,
+    nfd.COMPONENT,
+    # These come last, because their projects' admission webhooks may be slow.
+    kmm.COMPONENT,
+    kueue_queues.COMPONENT,
 )
-COMPONENTS = tuple(module.COMPONENT for module in _MODULES)
