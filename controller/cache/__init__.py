@@ -1,0 +1,1 @@
+"""The in-memory copy of the cluster from which every reconciler reads."""

@@ -1,216 +1,252 @@
-"""Reads the cluster. What grows with the fleet comes from the indexes.
+"""ClusterCache, from which every reconciler reads.
 
-The policy and our own objects are listed afresh, so that no write is repeated because a watch lags.
+A watch lags behind our own writes. The one rule for that: whoever writes an object gives the server's answer
+to `record_write`, and the store then ignores older events. So no reconcile repeats a write.
 """
 
 import asyncio
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
-from gpuyard.api.clusterpolicy.spec import PolicySpec
-from gpuyard.api.json_types import Json
+from pydantic_core import from_json
+
 from gpuyard.api.labels import MANAGED_BY
-from gpuyard.controller.cache import managed_kinds, physicalgpu, views
-from gpuyard.controller.cache.index import Index
+from gpuyard.api.names import DOMAIN
+from gpuyard.controller.cache import views
+from gpuyard.controller.cache.kopf_source import CustomResourceFeed, KopfSource
+from gpuyard.controller.cache.managed_kinds import (
+    MANAGED_KINDS,
+    NAMESPACED_KINDS,
+    OPTIONAL_KINDS,
+    SELECTED_BY_LABEL,
+)
+from gpuyard.controller.cache.physicalgpu import ClaimView, PhysicalGpuView
+from gpuyard.controller.cache.policy import ActivePolicy
 from gpuyard.controller.cache.taint_rules import TaintRules
-from gpuyard.controller.cache.views import AgentPod, CrdView, NodeView, SliceView
-from gpuyard.controller.clusterpolicy import references
-from gpuyard.controller.clusterpolicy.snapshot import Snapshot
-from gpuyard.controller.config import AGENT_NAME, Installation
-from gpuyard.controller.framework.apply import is_ours
-from gpuyard.controller.gpuclass.reconciler import GpuClassReconciler
-from gpuyard.controller.kueue.config import KueueConfig
+from gpuyard.controller.config import AGENT_NAME
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, label_selector
-from gpuyard.kube.control_loop import ControlLoop
-from gpuyard.kube.errors import ApiError
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.kinds import Kind
-from gpuyard.kube.taint_rules import TaintRuleListing
+from gpuyard.kube.objects import KubeObject, ObjectT
+from gpuyard.kube.store import Store
 
-# The least pause between two passes that each look at the whole fleet. Every pod in it may wake them.
-_PAUSE_SECONDS, _SECONDS_A_NODE = 0.05, 0.0004
+ViewT = TypeVar("ViewT")
+
+# The API server starts or stops serving a kind a moment after its CRD has changed.
+_CRD_LAG_SECONDS = 1
+
+
+class _Selection(NamedTuple):
+    kind: Kind[Any]
+    namespace: str | None = None
+    labels: str = ""
+    fields: str = ""
 
 
 class ClusterCache:
-    def __init__(self, client: Client, installation: Installation, reconcile: ControlLoop) -> None:
-        changed = partial(self.nudge, reconcile)
-        rolled = partial(changed, leisure=5)  # A rollout changes pods for minutes on end.
+    """Numerous kinds are kept as small views, and the others as whole objects.
+
+    A kind that the cluster does not serve has stores that are synced and empty. Ask for every store before
+    `run` is called, which in practice means in a reconciler's constructor.
+    """
+
+    def __init__(self, client: Client, namespace: str, kubeconfig: str | None) -> None:
         self._client = client
-        self._installation = installation
-        here, ours = f"metadata.namespace={installation.namespace}", label_selector(MANAGED_BY)
-        kueue = "metadata.namespace={},metadata.name={}".format(*installation.kueue_config.split("/"))
-        self.crds = Index(kinds.CRD, CrdView.from_object, changed)
-        self.nodes = Index(kinds.NODE, NodeView.from_object, changed)
-        self.slices = Index(kinds.RESOURCE_SLICE, SliceView.from_object, changed)
-        names = AGENT_NAME, views.DRIVER_POD_NAME, views.RUNTIME_POD_NAME
-        pods = f"app.kubernetes.io/name in ({','.join(names)})"  # A kind has one watch.
-        self.agent_pods = Index(kinds.POD, AgentPod.from_object, rolled, labels=pods, fields=here)
-        self.driver_pods = Index(kinds.POD, views.DriverPod.from_object, labels=pods, fields=here)
-        self.runtime_pods = Index(kinds.POD, views.RuntimePod.from_object, rolled, labels=pods, fields=here)
-        self.drivers = Index(kinds.GPU_DRIVER, _itself)
-        self.firmware = Index(kinds.GPU_FIRMWARE_UPDATE, _itself)
-        self.recovery = Index(kinds.GPU_RECOVERY_PLAN, _itself)
-        self.kmm_modules = Index(kinds.KMM_MODULE, _itself, changed, fields=here)
-        self._kueue = Index(kinds.CONFIG_MAP, KueueConfig.of, changed, fields=kueue)
-        self._classes = Index(kinds.DEVICE_CLASS, _class_summary, changed)
-        self.physical_gpus = Index(kinds.PHYSICAL_GPU, physicalgpu.PhysicalGpuView.from_object)
-        self.claims = Index(kinds.RESOURCE_CLAIM, physicalgpu.ClaimView.from_object)
-        self.cordons = Index(kinds.GPU_CORDON, _itself)
-        self.layouts = Index(kinds.GPU_PARTITION_LAYOUT, _itself)
-        self._gpu_classes = Index(kinds.GPU_CLASS, _itself, changed)
-        self.daemon_sets = Index(kinds.DAEMON_SET, views.version, rolled, fields=here)
-        self.essential: list[Index[Any]] = [self.crds, self.nodes, self.agent_pods, self._kueue]
-        """No pass runs until these have been listed."""
-        others = (
-            kinds.CLUSTER_POLICY,
-            kinds.RUNTIME_CLASS,
-            kinds.NAMESPACE,
-            kinds.NODE_FEATURE_RULE,
-            kinds.RESOURCE_FLAVOR,
-            kinds.CLUSTER_QUEUE,
+        self._namespace = namespace
+        self._kopf = KopfSource(client, kubeconfig)
+        self._stores: dict[_Selection, list[Store[Any, Any]]] = {}
+        self._sources: dict[_Selection, Informer[Any] | CustomResourceFeed] = {}
+        self._objects: dict[Kind[Any], Store[Any, Any]] = {}
+
+        self.crds = self.watch(kinds.CRD, views.CrdView.from_object)
+        self.nodes = self.watch(kinds.NODE, views.NodeView.from_object)
+        self.slices = self.watch(kinds.RESOURCE_SLICE, views.SliceView.from_object)
+        self.claims = self.watch(kinds.RESOURCE_CLAIM, ClaimView.from_claim)
+        self.physical_gpus = self.watch(kinds.PHYSICAL_GPU, PhysicalGpuView.from_object)
+        pods = f"{views.NAME_LABEL} in ({AGENT_NAME},{views.DRIVER_POD_NAME},{views.RUNTIME_POD_NAME})"
+        self.agent_pods = self.watch(kinds.POD, views.AgentPod.from_object, namespace=namespace, labels=pods)
+        self.driver_pods = self.watch(
+            kinds.POD, views.DriverPod.from_object, namespace=namespace, labels=pods
         )
-        self.indexes: list[Index[Any]] = [
-            *(
-                *self.essential,
-                self.slices,
-                self._classes,
-                self.physical_gpus,
-                self.claims,
-                self.cordons,
-                self.layouts,
-                self._gpu_classes,
-                self.daemon_sets,
-            ),
-            *(self.driver_pods, self.runtime_pods, self.drivers, self.firmware, self.recovery),
-            self.kmm_modules,
-            *(Index(kind, views.intent, changed) for kind in others),
-            Index(kinds.RESOURCE_CLAIM_TEMPLATE, views.intent, changed, fields=here),
-            Index(kinds.SERVICE, views.intent, changed, fields=here),
-            Index(kinds.SERVICE_MONITOR, views.intent, changed, fields=here),
-            Index(kinds.PROMETHEUS_RULE, views.intent, changed, fields=here),
-            Index(kinds.LOCAL_QUEUE, views.intent, changed, labels=ours),
-        ]
-        self.taint_rules = TaintRules(client, changed)
-        self._probed: tuple[int, bool] | None = None
-        self._defined = self.crds.add_index(lambda definition: [definition.name])
-        self.gpus_by_node = self.physical_gpus.add_index(lambda slot: [slot.node])
-        self.nodes_by_name = self.nodes.add_index(lambda node: [node.name])
+        self.runtime_pods = self.watch(
+            kinds.POD, views.RuntimePod.from_object, namespace=namespace, labels=pods
+        )
+
+        self.gpus_by_node = self.physical_gpus.add_index(lambda gpu: [gpu.node])
         self.claimed_gpus = self.claims.add_index(lambda claim: claim.gpus)
-        # Slots and claims change with every pod, so only these parts of them wake a pass.
-        self.roster = GpuClassReconciler(client, self._gpu_classes, self.physical_gpus, changed)
-        self._notices = self.physical_gpus.add_index(lambda slot: slot.notices, lambda _: changed())
-        self.physical_gpus.add_index(lambda slot: [_phase(slot)], lambda _: changed())
-        self._mps = self.claims.add_index(lambda claim: claim.mps, lambda _: changed())
-        for index in (self.physical_gpus, self.claims):
-            index.when_listed = changed
+        """The claims that occupy a GPU or a part of it, by the whole GPU's device."""
+        self.policy = ActivePolicy(
+            self.objects(kinds.CLUSTER_POLICY), lambda: self.serves(kinds.CLUSTER_POLICY)
+        )
+        self.taint_rules = TaintRules(client)
+        for kind in (*MANAGED_KINDS, kinds.NAMESPACE):
+            self.objects(kind)
+        self.crds.on_change(self._recheck_custom_kinds)
+        # Every informer lists again after a restart of the API server, which may have turned an API on.
+        self.nodes.on_sync(self._recheck_built_in_kinds)
 
-    def nudge(self, chore: ControlLoop, leisure: float = 1) -> None:
-        """With more `leisure` for a chore that nobody waits for."""
-        chore.trigger_debounced(leisure * (_PAUSE_SECONDS + self.nodes.size * _SECONDS_A_NODE))
+    def watch(
+        self,
+        kind: Kind[ObjectT],
+        make_view: Callable[[ObjectT], ViewT | None],
+        *,
+        namespace: str | None = None,
+        labels: str = "",
+        fields: str = "",
+    ) -> Store[ObjectT, ViewT]:
+        """Return a new store of views. Stores with equal selectors share one watch."""
+        return self._add_store(_Selection(kind, namespace, labels, fields), make_view)
 
-    def node(self, name: str) -> NodeView | None:
-        return next(iter(self.nodes_by_name.get(name, {}).values()), None)
+    def objects(self, kind: Kind[ObjectT]) -> Store[ObjectT, ObjectT]:
+        """Return the store of a kind's whole objects: a custom resource of ours, or a kind that we make."""
+        if kind not in self._objects:
+            make_view = _if_labelled if kind in SELECTED_BY_LABEL else _whole
+            self._objects[kind] = self._add_store(self._selection(kind), make_view)
+        return self._objects[kind]
 
-    def knows(self, index: Index[Any]) -> bool:
-        """Whether it has been listed, or has no CRD to be listed from."""
-        return bool(index.sync_count or self.lacks(index.kind))
+    def on_spec_change(self, kind: Kind[Any], handler: Callable[[], None]) -> None:
+        """Call `handler` when one of `objects(kind)` comes, goes, or changes in anything but its status."""
+        self._add_store(self._selection(kind), _without_status).on_change(handler)
 
-    def lacks(self, kind: Kind) -> bool:
-        """Whether its CRD is known to be absent."""
-        return bool(self.crds.sync_count) and f"{kind.plural}.{kind.group}" not in self._defined
+    def gpus_of(self, node: str) -> list[PhysicalGpuView]:
+        return list(self.gpus_by_node.get(node, {}).values())
 
-    async def snapshot(self, spec: PolicySpec, namespace: Json) -> Snapshot:
-        listed = dict(
-            zip(
-                managed_kinds.MANAGED_KINDS,
-                await asyncio.gather(*map(self._made, managed_kinds.MANAGED_KINDS)),
-                strict=True,
+    def record_write(self, kind: Kind[ObjectT], written: ObjectT) -> None:
+        """Show the server's answer to our write of a Node, or of one of `objects(kind)`, at once."""
+        store = self.nodes if kind is kinds.NODE else self._objects[kind]
+        store.record_write(written)
+
+    def record_deletion(self, kind: Kind[ObjectT], item: ObjectT) -> None:
+        """Drop an object that we have deleted, unless the watch has already brought a later state of it."""
+        store = self._objects[kind]
+        metadata = item["metadata"]
+        cached = store.get(metadata["name"], metadata.get("namespace"))
+        if cached and cached["metadata"]["resourceVersion"] == metadata["resourceVersion"]:
+            store.apply_event(item, deleted=True)
+
+    def serves(self, kind: Kind[Any]) -> bool:
+        """Return whether the kind has been listed, and its CRD has not been removed since."""
+        source = self._sources.get(self._selection(kind))
+        return bool(source and source.served) and not (kind in OPTIONAL_KINDS and self.lacks_crd(kind))
+
+    def list_error(self, kind: Kind[Any]) -> str | None:
+        """Return why `objects(kind)` could never be listed. A later outage leaves the cache usable."""
+        source = self._sources.get(self._selection(kind))
+        return str(source.error) if source and source.error and not source.served else None
+
+    def has_answer(self, kind: Kind[Any]) -> bool:
+        """Return whether `objects(kind)` has either synced or failed to."""
+        return self.objects(kind).has_synced or self.list_error(kind) is not None
+
+    def lacks_crd(self, kind: Kind[Any]) -> bool:
+        """Return whether the kind's CRD is known to be absent."""
+        return self.crds.has_synced and self.crds.get(f"{kind.plural}.{kind.group}") is None
+
+    async def run(self) -> None:
+        """Keep every store current, on the leader and on a standby alike."""
+        for selection, stores in self._stores.items():
+            self._sources[selection] = self._make_source(selection, stores)
+        async with asyncio.TaskGroup() as group:
+            for source in self._sources.values():
+                group.create_task(source.loop.run())
+            group.create_task(self._kopf.run())
+            group.create_task(self.taint_rules.run())
+
+    def stall_problems(self, stall_timeout: float) -> list[str]:
+        """Return the reasons for which `/healthz` should fail."""
+        stalls = {
+            source.loop.name: source.loop.stall_problem(stall_timeout) for source in self._sources.values()
+        }
+        problems = [f"{name}: {problem}" for name, problem in stalls.items() if problem]
+        return problems + self._kopf.stall_problems(stall_timeout)
+
+    def readiness_problems(self) -> list[str]:
+        """Return the reasons for which `/readyz` should fail."""
+        errors = [*self._errors(optional=False), *self._kopf.problems()]
+        essential: dict[Kind[Any], Store[Any, Any]] = {
+            kinds.CRD: self.crds,
+            kinds.NODE: self.nodes,
+            kinds.POD: self.agent_pods,
+            kinds.CLUSTER_POLICY: self.objects(kinds.CLUSTER_POLICY),
+        }
+        starting = [f"{kind.plural}: starting" for kind, store in essential.items() if not store.has_synced]
+        return [f"watch: {error}" for error in errors] + starting
+
+    def readiness_notes(self) -> list[str]:
+        """Return the failing watches of other projects' kinds, which must not hold up our own rollout."""
+        return [f"watch: {error}" for error in self._errors(optional=True)]
+
+    def _errors(self, *, optional: bool) -> list[str]:
+        sources = [source for source in self._sources.values() if (source.kind in OPTIONAL_KINDS) == optional]
+        return [str(source.error) for source in sources if source.error]
+
+    def _selection(self, kind: Kind[Any]) -> _Selection:
+        return _Selection(
+            kind,
+            namespace=self._namespace if kind in NAMESPACED_KINDS else None,
+            labels=label_selector(MANAGED_BY) if kind in SELECTED_BY_LABEL else "",
+            fields=f"metadata.name={self._namespace}" if kind is kinds.NAMESPACE else "",
+        )
+
+    def _add_store(self, selection: _Selection, make_view: Callable[[Any], Any]) -> Store[Any, Any]:
+        if self._sources:
+            raise RuntimeError(
+                f"a store of {selection.kind.plural} was asked for after the cache had started"
             )
-        )
-        made = {kind: items for kind, items in listed.items() if isinstance(items, list)}
-        has_dra = listed[kinds.DEVICE_CLASS] is not None
-        taint_rules = await self.taint_rules.read() if has_dra else TaintRuleListing()
-        notices: dict[str, dict[str, str]] = {}
-        for reason, node, message in sorted(self._notices):
-            notices.setdefault(reason, {})[node] = message
-        return Snapshot(
-            gpu_classes=() if self.lacks(kinds.GPU_CLASS) else self.roster.resolved(),
-            mps_claims=frozenset(self._mps) if self.claims.sync_count else None,
-            notices=notices if self.physical_gpus.sync_count else None,
-            physical_gpus=self.physical_gpus.values() if self.knows(self.physical_gpus) else None,
-            foreign_classes={c.name: c.resource for c in self._classes.values() if not c.ours},
-            spec=spec,
-            installation=self._installation,
-            managed=made,
-            unreadable={kind: error for kind, error in listed.items() if isinstance(error, str)},
-            slices=await self._current_slices() if has_dra else (),
-            taint_rules=taint_rules,
-            extended_resources=has_dra and await self._keeps_extended_resources(made),
-            nodes={node.name: node for node in self.nodes.values()},
-            agents=self.agent_pods.values(),
-            runtime_pods=self.runtime_pods.values(),
-            crds={definition.name: definition for definition in self.crds.values()},
-            namespace_labels=namespace["metadata"].get("labels", {}),
-            references=await references.read(self._client, self._installation.namespace, spec),
-            kueue_config=next(iter(self._kueue.values()), None),
+        store = Store(make_view)
+        self._stores.setdefault(selection, []).append(store)
+        return store
+
+    def _make_source(
+        self, selection: _Selection, stores: list[Store[Any, Any]]
+    ) -> Informer[Any] | CustomResourceFeed:
+        kind = selection.kind
+        # kopf spends a task and a queue on each object, which thousands of PhysicalGPUs cannot afford.
+        if kind.group == DOMAIN and kind is not kinds.PHYSICAL_GPU:
+            return self._kopf.add(kind, stores)
+        return Informer(
+            f"watch of {kind.plural}",
+            self._client,
+            kind,
+            *stores,
+            namespace=selection.namespace,
+            labels=selection.labels,
+            fields=selection.fields,
+            parse_json=from_json,
         )
 
-    async def _made(self, kind: Kind) -> list[Json] | str | None:
-        """An error is returned: Kueue's webhook being down must not hold up the agent."""
-        if kind in managed_kinds.OPTIONAL_KINDS and self.lacks(kind):
-            return None
-        path = kind.path(self._installation.namespace if kind in managed_kinds.NAMESPACED_KINDS else None)
-        try:
-            items = await self._client.list_or_none(path, {"labelSelector": label_selector(MANAGED_BY)})
-        except ApiError as error:
-            return str(error)
-        return None if items is None else [item for item in items if is_ours(item)]
+    def _recheck_custom_kinds(self) -> None:
+        for source in self._sources.values():
+            is_custom = source.kind in OPTIONAL_KINDS or source.kind.group == DOMAIN
+            if is_custom and bool(source.served) == self.lacks_crd(source.kind):
+                source.loop.trigger()
+                source.loop.trigger_after(_CRD_LAG_SECONDS)
 
-    async def _current_slices(self) -> list[SliceView]:
-        """kopf does not notice a built-in API that is turned on after it has started."""
-        return self.slices.values() if self.slices.sync_count else await list_slices(self._client)
-
-    async def _keeps_extended_resources(self, made: dict[Kind, list[Json]]) -> bool:
-        """With its gate off, the server drops the field in silence. Its restart shows as a new listing."""
-        if any("extendedResourceName" in item["spec"] for item in made.get(kinds.DEVICE_CLASS, ())):
-            return True
-        if not self._probed or self._probed[0] != self._classes.sync_count:
-            listings, spec = self._classes.sync_count, {"extendedResourceName": "gpuyard.dev/probe"}
-            body = kinds.DEVICE_CLASS.manifest("probe.gpuyard.dev", None, spec)
-            try:
-                kept = await self._client.create(kinds.DEVICE_CLASS.path(), body, dry_run=True)
-            except ApiError as error:
-                if error.retryable:
-                    raise
-                kept = body  # An admission policy refused the probe, and the real classes will tell.
-            self._probed = listings, "extendedResourceName" in kept["spec"]
-        return self._probed[1]
+    def _recheck_built_in_kinds(self) -> None:
+        if self.nodes.sync_count > 1:
+            self.taint_rules.recheck()
+            for source in self._sources.values():
+                if source.served is False:
+                    source.loop.trigger()
 
 
-async def list_slices(client: Client) -> list[SliceView]:
-    return [
-        summary
-        for item in await client.list_or_none(kinds.RESOURCE_SLICE.path()) or ()
-        if (summary := SliceView.from_object(item))
-    ]
+def _whole(item: KubeObject) -> KubeObject:
+    return item
 
 
-class _ClassSummary(NamedTuple):
-    name: str
-    ours: bool
-    resource: str | None
-    intent: object
+def _if_labelled(item: KubeObject) -> KubeObject | None:
+    """A webhook may take our label off as we write an object, and the watch would then never report it."""
+    return item if MANAGED_BY.items() <= item["metadata"].get("labels", {}).items() else None
 
 
-def _class_summary(body: Json) -> _ClassSummary:
-    resource = body.get("spec", {}).get("extendedResourceName")
-    return _ClassSummary(body["metadata"]["name"], is_ours(body), resource, views.intent(body))
-
-
-def _phase(slot: physicalgpu.PhysicalGpuView) -> tuple[object, ...]:
-    """The policy's `Ready` condition quotes these while no GPU is usable."""
-    return slot.item["status"].get("phase"), slot.item["status"].get("message"), slot.faults
-
-
-def _itself(body: Json) -> Json:
-    return body
+def _without_status(item: KubeObject) -> object:
+    metadata = {
+        key: value
+        for key, value in item["metadata"].items()
+        if key not in ("resourceVersion", "managedFields")
+    }
+    content = {
+        key: value for key, value in item.items() if key not in ("apiVersion", "kind", "metadata", "status")
+    }
+    return metadata, content

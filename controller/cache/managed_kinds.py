@@ -1,18 +1,11 @@
-"""The kinds that are ours, and those of which a policy makes objects."""
+"""The kinds of which the controller makes objects."""
+
+from typing import Any
 
 from gpuyard.kube import kinds
+from gpuyard.kube.kinds import Kind
 
-CUSTOM_RESOURCE_KINDS = (
-    kinds.CLUSTER_POLICY,
-    kinds.PHYSICAL_GPU,
-    kinds.GPU_CORDON,
-    kinds.GPU_PARTITION_LAYOUT,
-    kinds.GPU_CLASS,
-    kinds.GPU_DRIVER,
-    kinds.GPU_FIRMWARE_UPDATE,
-    kinds.GPU_RECOVERY_PLAN,
-)
-NAMESPACED_KINDS = (
+NAMESPACED_KINDS: tuple[Kind[Any], ...] = (
     kinds.RESOURCE_CLAIM_TEMPLATE,
     kinds.CONFIG_MAP,
     kinds.DAEMON_SET,
@@ -21,18 +14,29 @@ NAMESPACED_KINDS = (
     kinds.PROMETHEUS_RULE,
     kinds.KMM_MODULE,
 )
-OPTIONAL_KINDS = (
-    *(kinds.SERVICE_MONITOR, kinds.PROMETHEUS_RULE, kinds.KMM_MODULE),
-    *(kinds.NODE_FEATURE_RULE, kinds.RESOURCE_FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE),
+"""The kinds whose objects go in the controller's own namespace."""
+
+OPTIONAL_KINDS: tuple[Kind[Any], ...] = (
+    kinds.SERVICE_MONITOR,
+    kinds.PROMETHEUS_RULE,
+    kinds.KMM_MODULE,
+    kinds.NODE_FEATURE_RULE,
+    kinds.RESOURCE_FLAVOR,
+    kinds.CLUSTER_QUEUE,
+    kinds.LOCAL_QUEUE,
 )
-"""Their CRDs may be absent."""
-MANAGED_KINDS = tuple(
+"""The kinds that belong to other projects, whose CRDs may be absent."""
+
+MANAGED_KINDS: tuple[Kind[Any], ...] = tuple(
     dict.fromkeys((*NAMESPACED_KINDS, kinds.DEVICE_CLASS, kinds.RUNTIME_CLASS, *OPTIONAL_KINDS))
 )
 
-IMMUTABLE_FIELDS = {
+SELECTED_BY_LABEL: tuple[Kind[Any], ...] = (kinds.CONFIG_MAP, kinds.LOCAL_QUEUE)
+"""Other people's objects of these kinds may be large or numerous, so only those with our label are cached."""
+
+IMMUTABLE_FIELDS: dict[Kind[Any], str] = {
     kinds.DAEMON_SET: "selector",
     kinds.SERVICE: "clusterIP",
     kinds.LOCAL_QUEUE: "clusterQueue",
 }
-"""To change this field of the spec, an object is made anew."""
+"""To change this field of its spec, an object has to be deleted and created again."""

@@ -1,52 +1,83 @@
-"""Reads the DeviceTaintRules for each pass, and starts a pass when they change.
+"""Caches the DeviceTaintRules, whose API version changes as a cluster is upgraded."""
 
-kopf does not watch them, because the version that is served changes when the cluster is upgraded.
-"""
-
+import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
 
-from gpuyard.kube import taint_rules
 from gpuyard.kube.client import Client
-from gpuyard.kube.control_loop import ControlLoop
-from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import Kind
-from gpuyard.kube.watch import Watch, watch_seconds
+from gpuyard.kube.control_loop import ControlLoop, cancel_and_wait
+from gpuyard.kube.informer import Informer
+from gpuyard.kube.kinds import TAINT_RULE_VERSIONS
+from gpuyard.kube.objects import GenericObject
+from gpuyard.kube.scheduling import tolerates
+from gpuyard.kube.store import Store
+from gpuyard.kube.taint_rules import TaintRule, TaintRuleListing
 
-# Only a pass that finds the rules served has anything for this chore to do, and that wakes it.
-_IDLE_SECONDS = 3600
+# An informer tells its store nothing when a request is forbidden, so its state is also checked on a timer.
+_UNSETTLED_CHECK_SECONDS = 1
+_CHECK_SECONDS = 30
 
 
 class TaintRules:
-    def __init__(self, client: Client, changed: Callable[[], None]) -> None:
-        longest_step = watch_seconds(client.timeout) + 2 * client.timeout
-        self.loop = ControlLoop("device taint rules", self._follow, 0, longest_wait=longest_step)
-        self._client = client
-        self._changed = changed
-        self._served: Kind | None = None
-        self._watched: Kind | None = None
-        self._watch: Watch | None = None
+    """Watches the newest version that the cluster serves, and keeps checking for the newer ones."""
 
-    async def read(self) -> taint_rules.TaintRuleListing:
-        listing = await taint_rules.list_taint_rules(self._client, self._served)
-        self._served = None if listing.forbidden else listing.kind
-        if self._served != self._watched:
-            self.loop.trigger()
-        return listing
+    def __init__(self, client: Client) -> None:
+        self.listing = TaintRuleListing()
+        self.has_synced = False
+        self.loop = ControlLoop("device taint rules", self._choose_version, _CHECK_SECONDS)
+        self._handlers: list[Callable[[], None]] = []
+        self._tasks: dict[Informer[GenericObject], asyncio.Task[None]] = {}
+        self._stores: dict[Informer[GenericObject], Store[GenericObject, TaintRule]] = {}
+        for kind in TAINT_RULE_VERSIONS:
+            store = Store(_blocking_rule, self.loop.trigger)
+            self._stores[Informer(f"watch of {kind.plural}", client, kind, store)] = store
 
-    async def _follow(self) -> None:
-        if self._watched != self._served:
-            if self._watch:
-                await self._watch.close()
-            self._watched = self._served
-            self._watch = Watch(self._client, self._served.path(), {}) if self._served else None
-        if not self._watch:
-            self.loop.requeue_after(_IDLE_SECONDS)
+    def on_change(self, handler: Callable[[], None]) -> None:
+        self._handlers.append(handler)
+
+    def recheck(self) -> None:
+        """Ask again which versions are served. A restart of the API server may have changed that."""
+        for informer in self._tasks:
+            informer.loop.trigger()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as self._group:
+            await self.loop.run()
+
+    async def _choose_version(self) -> None:
+        needed = []
+        for informer in self._stores:
+            needed.append(informer)
+            if informer not in self._tasks:
+                self._tasks[informer] = self._group.create_task(informer.loop.run())
+            if informer.served is not False or _is_forbidden(informer):
+                break
+        await cancel_and_wait([self._tasks.pop(older) for older in list(self._tasks) if older not in needed])
+        self._read(needed[-1])
+
+    def _read(self, informer: Informer[GenericObject]) -> None:
+        if informer.served is None or informer.error:
+            self.loop.requeue_after(_UNSETTLED_CHECK_SECONDS)
+        if _is_forbidden(informer):
+            listing = TaintRuleListing(informer.kind, forbidden=True)
+        elif informer.served:
+            listing = TaintRuleListing(informer.kind, self._stores[informer].values())
+        elif informer.served is False:
+            listing = TaintRuleListing()
+        else:
             return
-        try:
-            if await self._watch.advance():
-                self._changed()
-        except ApiError as error:
-            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
-                self._changed()  # The pass finds out which version there is now.
-            raise
+        if listing != self.listing or not self.has_synced:
+            self.listing = listing
+            self.has_synced = True
+            for handler in self._handlers:
+                handler()
+
+
+def _is_forbidden(informer: Informer[GenericObject]) -> bool:
+    return informer.error is not None and informer.error.status == HTTPStatus.FORBIDDEN
+
+
+def _blocking_rule(item: GenericObject) -> TaintRule | None:
+    """Leave out a rule whose taint keeps no pod off a device."""
+    rule = TaintRule.from_object(item)
+    return None if tolerates((), rule.taint) else rule

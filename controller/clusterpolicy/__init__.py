@@ -1,0 +1,1 @@
+"""Reconciles the ClusterPolicy: the agent's DaemonSet, the DeviceClasses and the integrations."""

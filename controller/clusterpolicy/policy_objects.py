@@ -1,4 +1,4 @@
-"""The ClusterPolicy objects themselves: which one counts, its finalizer, its status and its Events."""
+"""Writes to the ClusterPolicy objects themselves: their finalizer, their status and their Events."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,98 +9,122 @@ from gpuyard.controller.cache.policy import FINALIZER, has_finalizer, select_act
 from gpuyard.controller.clusterpolicy import status, stored_defaults
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
 from gpuyard.controller.framework.conditions import ConditionResult
-from gpuyard.kube.client import Client
+from gpuyard.controller.framework.context import Context
 from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.kinds import CLUSTER_POLICY, is_terminating
-from gpuyard.runtime.events import EventRecorder
+from gpuyard.kube.objects import GenericObject
 
 NO_CRD = f"the CRD {crd.NAME} is not installed; {status.CRD_FIX}"
 
 
-def _subject(policy: Json) -> dict[str, str]:
-    names = {key: policy["metadata"][key] for key in ("name", "uid")}
-    return {"apiVersion": CLUSTER_POLICY.api_version, "kind": CLUSTER_POLICY.name, **names}
-
-
 class PolicyObjects:
-    def __init__(self, client: Client, events: EventRecorder) -> None:
-        self._client = client
-        self._events = events
-        self._written: dict[str, tuple[str, Json]] = {}
-        self._migrated: tuple[str, str] | None = None
+    def __init__(self, context: Context) -> None:
+        self._client = context.client
+        self._cache = context.cache
+        self._events = context.events
+        self._status = context.status
+        self._migrated_version: tuple[str, str] | None = None
 
-    async def adopt_active(self) -> Json | None:
-        """The policy in force, with its finalizer on. The others are told that they are ignored."""
-        policies = await self._list()
-        if not (chosen := select_active_policy(policies)):
+    async def adopt_active(self) -> GenericObject | None:
+        """Return the policy in force, with our finalizer on it. Tell the others that they are ignored."""
+        policies = await self._policies()
+        active = select_active_policy(policies)
+        if active is None:
             return None
-        guarded = await self._without_stored_default(await self.set_finalizer(chosen, wanted=True))
-        message = f"this policy is ignored: a cluster has one, and {chosen['metadata']['name']} is in force"
-        for other in (policy for policy in policies if policy is not chosen):
-            if not is_terminating(released := await self.set_finalizer(other, wanted=False)):
-                await self.write_status(
-                    released, {status.READY: ConditionResult("False", "Ignored", message)}
-                )
-        return guarded
+        adopted = await self._remove_stored_default(await self.set_finalizer(active, wanted=True))
+        message = f"this policy is ignored: a cluster has one, and {active['metadata']['name']} is in force"
+        for policy in policies:
+            if policy is not active:
+                released = await self.set_finalizer(policy, wanted=False)
+                if not is_terminating(released):
+                    await self.write_status(
+                        released, {status.READY: ConditionResult("False", "Ignored", message)}
+                    )
+        return adopted
 
-    async def _without_stored_default(self, policy: Json) -> Json:
-        """The former CRD puts the value back, so one try is made for each version of the policy."""
-        metadata = policy["metadata"]
-        version = metadata["uid"], metadata["resourceVersion"]
-        if version == self._migrated or not stored_defaults.has_defaulted_unknown_xids(policy):
-            return policy
-        change = {"metadata": {"resourceVersion": version[1]}, "spec": stored_defaults.WITHOUT_UNKNOWN_XIDS}
-        written = await self._client.patch(CLUSTER_POLICY.path(name=metadata["name"]), change)
-        self._migrated = version
-        if written["spec"] != policy["spec"]:
-            message = "removed spec.health.xids.unknown, a former default; an unknown Xid now only warns"
-            self._events.normal("StoredDefaultRemoved", message, _subject(policy))
-        return written
-
-    async def _list(self) -> Sequence[Json]:
-        """A missing CRD is not taken for "no policy", which would remove everything."""
-        if (policies := await self._client.list_or_none(CLUSTER_POLICY.path())) is None:
-            raise GpuyardError(NO_CRD)
-        uids = {policy["metadata"]["uid"] for policy in policies}
-        self._written = {uid: written for uid, written in self._written.items() if uid in uids}
-        return policies
-
-    async def set_finalizer(self, policy: Json, *, wanted: bool) -> Json:
+    async def set_finalizer(self, policy: GenericObject, *, wanted: bool) -> GenericObject:
         if has_finalizer(policy) == wanted:
             return policy
         metadata = policy["metadata"]
-        others = [name for name in metadata.get("finalizers", []) if name != FINALIZER]
-        change = {"resourceVersion": metadata["resourceVersion"], "finalizers": others + [FINALIZER] * wanted}
-        return await self._client.patch(CLUSTER_POLICY.path(name=metadata["name"]), {"metadata": change})
+        finalizers = [name for name in metadata.get("finalizers", []) if name != FINALIZER]
+        if wanted:
+            finalizers.append(FINALIZER)
+        patch = {"metadata": {"resourceVersion": metadata["resourceVersion"], "finalizers": finalizers}}
+        written = await self._client.patch(CLUSTER_POLICY.path(name=metadata["name"]), patch)
+        if is_terminating(policy) and not finalizers:
+            self._cache.record_deletion(CLUSTER_POLICY, policy)
+        else:
+            self._cache.record_write(CLUSTER_POLICY, written)
+        return written
 
     async def write_status(
-        self, policy: Json, verdicts: Mapping[str, ConditionResult], snapshot: Snapshot | None = None
+        self,
+        policy: GenericObject,
+        conditions: Mapping[str, ConditionResult],
+        snapshot: Snapshot | None = None,
     ) -> None:
-        metadata, wanted = policy["metadata"], status.status(policy, verdicts, snapshot)
-        stored = policy.get("status", {})
-        # An older CRD drops the fields that it lacks. Writing them again would not help.
-        if wanted == stored or self._written.get(metadata["uid"]) == (metadata["resourceVersion"], wanted):
-            return
-        body = {"metadata": {"uid": metadata["uid"]}, "status": dict.fromkeys(stored) | wanted}
-        written = await self._client.patch(f"{CLUSTER_POLICY.path(name=metadata['name'])}/status", body)
-        self._written[metadata["uid"]] = written["metadata"]["resourceVersion"], wanted
-        self._announce(policy, verdicts, written["status"].get("ignoredFields", []))
+        wanted = status.status(policy, conditions, snapshot)
+        written = await self._status.write(CLUSTER_POLICY, policy, wanted, raise_conflict=True)
+        if written:
+            self._announce_conditions(policy, conditions)
+            self._announce_ignored_fields(policy, written["status"].get("ignoredFields", []))
 
-    def _announce(
-        self, policy: Json, verdicts: Mapping[str, ConditionResult], ignored: Sequence[Json]
-    ) -> None:
-        subject = _subject(policy)
-        before = {name: (c["status"], c["reason"]) for name, c in conditions_by_type(policy).items()}
-        changed = [
-            verdict
-            for name, verdict in verdicts.items()
-            if before.get(name) != (verdict.status, verdict.reason)
-            and (name == status.READY or verdict.is_error or name in before)
-        ]
-        for verdict in dict.fromkeys(changed):
-            (self._events.warning if verdict.is_error else self._events.normal)(
-                verdict.reason, verdict.message, subject
-            )
+    async def _policies(self) -> Sequence[GenericObject]:
+        """Having no policy removes everything, so the API server has to confirm it. So must the CRD exist."""
+        policies: list[GenericObject] | None = self._cache.objects(CLUSTER_POLICY).values()
+        if not policies:
+            policies = await self._client.list_or_none(CLUSTER_POLICY.path())
+            if policies is None:
+                raise GpuyardError(NO_CRD)
+            for policy in policies:
+                self._cache.record_write(CLUSTER_POLICY, policy)
+        return policies
+
+    async def _remove_stored_default(self, policy: GenericObject) -> GenericObject:
+        """The former CRD puts the value back, so only one attempt is made for each version of the policy."""
+        metadata = policy["metadata"]
+        version = metadata["uid"], metadata["resourceVersion"]
+        if version == self._migrated_version or not stored_defaults.has_defaulted_unknown_xids(policy):
+            return policy
+        patch = {
+            "metadata": {"resourceVersion": metadata["resourceVersion"]},
+            "spec": stored_defaults.WITHOUT_UNKNOWN_XIDS,
+        }
+        written = await self._client.patch(CLUSTER_POLICY.path(name=metadata["name"]), patch)
+        self._cache.record_write(CLUSTER_POLICY, written)
+        self._migrated_version = version
+        if written["spec"] != policy["spec"]:
+            message = "removed spec.health.xids.unknown, a former default; an unknown Xid now only warns"
+            self._events.normal("StoredDefaultRemoved", message, _reference(policy))
+        return written
+
+    def _announce_conditions(self, policy: GenericObject, conditions: Mapping[str, ConditionResult]) -> None:
+        """Record an Event for each change. A new condition is news only if it is `Ready` or an error."""
+        stored = conditions_by_type(policy)
+        changed = []
+        for name, result in conditions.items():
+            if name in stored:
+                is_news = stored[name]["status"] != result.status or stored[name]["reason"] != result.reason
+            else:
+                is_news = name == status.READY or result.is_error
+            if is_news and result not in changed:
+                changed.append(result)
+        for result in changed:
+            record = self._events.warning if result.is_error else self._events.normal
+            record(result.reason, result.message, _reference(policy))
+
+    def _announce_ignored_fields(self, policy: GenericObject, ignored: Sequence[Json]) -> None:
         if ignored and ignored != policy.get("status", {}).get("ignoredFields"):
             fields = ", ".join(entry["field"] for entry in ignored)
-            self._events.warning("FieldsIgnored", f"these have no effect: {fields}", subject)
+            self._events.warning(
+                "FieldsIgnored", f"these fields have no effect: {fields}", _reference(policy)
+            )
+
+
+def _reference(policy: GenericObject) -> Json:
+    return {
+        "apiVersion": CLUSTER_POLICY.api_version,
+        "kind": CLUSTER_POLICY.name,
+        "name": policy["metadata"]["name"],
+        "uid": policy["metadata"]["uid"],
+    }

@@ -1,87 +1,117 @@
-"""The policy's exporters, each with a courier of its own so that none waits for another."""
+"""Runs a worker for each of the policy's exporters, so that none waits for another."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
-from gpuyard.api.clusterpolicy.inventory import Exporter, Inventory
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from gpuyard.api.clusterpolicy.inventory import Exporter
 from gpuyard.controller.export.credentials import resolve_destination
 from gpuyard.controller.export.worker import ExportWorker
 from gpuyard.controller.framework.conditions import ConditionResult
+from gpuyard.controller.framework.context import Context
+from gpuyard.controller.framework.reconciler import Reconciler
 from gpuyard.controller.framework.worker_set import WorkerSet
 from gpuyard.controller.history.async_database import AsyncDatabase
-from gpuyard.domain.telemetry import Family, Series
+from gpuyard.controller.history.reconciler import HistoryReconciler
 from gpuyard.inventory.export_metrics import ExportMetrics
-from gpuyard.inventory.history.database import Database
-from gpuyard.kube.client import Client
-from gpuyard.kube.control_loop import STARTING, ControlLoop
-
-_WAITING = Family("gpuyard_export_backlog_records", "gauge", "Records in the outbox.")
-_AGE = Family("gpuyard_export_backlog_age_seconds", "gauge", "How long the oldest has waited.")
-_DROPPED = Family("gpuyard_export_dropped_records_total", "counter", "Records that found it full.")
+from gpuyard.kube.control_loop import STARTING
 
 
-class ExportReconciler:
-    def __init__(
-        self, client: Client, database: Database, namespace: str, cluster: Callable[[], str]
-    ) -> None:
-        self.settings: Inventory | None = None
-        self.tally = ExportMetrics()
-        self.loop = ControlLoop("exporters", self._muster, None)
-        self._resolve = partial(resolve_destination, client, namespace)
-        self._database = database
-        self._cluster = cluster
-        self._crew = WorkerSet(self._courier)
+class _WorkerSettings(NamedTuple):
+    exporter: Exporter
+    max_backlog: int
+
+
+class ExportReconciler(Reconciler):
+    has_standby_metrics = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, "exporters")
+        self._history = context.get(HistoryReconciler)
+        self._metrics = ExportMetrics()
+        self._workers = WorkerSet(self._make_worker)
+        self._history.on_outbox_change(self.loop.trigger)
+        self.watch(self.cache.policy, debounce=0)
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as self._group:
-                await self.loop.run()
+                await super().run()
         finally:
-            self._crew.sync(self._group, {})
+            self._workers.sync(self._group, {})
 
-    def verdict(self) -> ConditionResult | None:
-        """None until every exporter has been tried."""
-        couriers, names = (
-            self._crew.workers,
-            [e.name for e in self.settings.exporters] if self.settings else [],
+    async def reconcile(self) -> None:
+        spec = self.cache.policy.spec
+        wanted = {}
+        if spec and self._history.cluster_id:
+            max_backlog = spec.inventory.max_backlog
+            wanted = {
+                exporter.name: _WorkerSettings(exporter, max_backlog) for exporter in spec.inventory.exporters
+            }
+        self._workers.sync(self._group, wanted)
+        for worker in self._workers.workers.values():
+            worker.loop.trigger()
+
+    def conditions(self) -> Mapping[str, ConditionResult | None]:
+        spec = self.cache.policy.spec
+        names = [exporter.name for exporter in spec.inventory.exporters] if spec else []
+        if not names:
+            return {}
+        workers = self._workers.workers
+        if any(name not in workers or workers[name].loop.problem == STARTING for name in names):
+            return {"ExportReady": None}
+        return {"ExportReady": _readiness({name: workers[name] for name in names})}
+
+    def metrics(self) -> Iterator[Metric]:
+        labels = ["exporter"]
+        waiting = GaugeMetricFamily(
+            "gpuyard_export_backlog_records", "Records that wait to be exported.", labels=labels
         )
-        if any(name not in couriers or couriers[name].loop.problem == STARTING for name in names):
-            return None
-        failing = {name: courier for name in names if (courier := couriers[name]).loop.problem}
-        troubles = [
-            f"{name}: {courier.loop.problem}; records waiting: {courier.backlog.records}"
-            + f", dropped: {courier.dropped}" * bool(courier.dropped)
-            for name, courier in failing.items()
-        ]
-        if troubles:
-            dropping = any(courier.dropped for courier in failing.values())
-            return ConditionResult("False", "BacklogFull" if dropping else "Backlog", ". ".join(troubles))
-        lost = [
-            f"; {name} has dropped {couriers[name].dropped} records"
-            for name in names
-            if couriers[name].dropped
-        ]
-        return ConditionResult("True", "Delivering", f"the exporters are {', '.join(names)}{''.join(lost)}")
+        age = GaugeMetricFamily(
+            "gpuyard_export_backlog_age_seconds", "How long the oldest record has waited.", labels=labels
+        )
+        dropped = CounterMetricFamily(
+            "gpuyard_export_dropped_records_total",
+            "Records dropped because the backlog was full.",
+            labels=labels,
+        )
+        for name, worker in self._workers.workers.items():
+            waiting.add_metric([name], worker.backlog.records)
+            age.add_metric([name], time.time() - worker.backlog.since if worker.backlog.since else 0)
+            dropped.add_metric([name], worker.dropped)
+        yield from (waiting, age, dropped)
+        self._metrics.retain(lambda node, _: self.cache.nodes.get(node) is not None)
+        yield from self._metrics.collect()
 
-    def series(self) -> Iterator[Series]:
-        for name, courier in self._crew.workers.items():
-            labels, since = {"exporter": name}, courier.backlog.since
-            yield _WAITING, labels, courier.backlog.records
-            yield _AGE, labels, time.time() - since if since else 0
-            yield _DROPPED, labels, courier.dropped
-        yield from self.tally.series()
-
-    async def _muster(self) -> None:
-        settings = self.settings if self._cluster() else None
-        wanted = {e.name: (e, settings.max_backlog) for e in settings.exporters} if settings else {}
-        self._crew.sync(self._group, wanted)
-        for courier in self._crew.workers.values():
-            courier.loop.trigger()
-
-    def _courier(self, name: str, terms: tuple[Exporter, int]) -> ExportWorker:
-        resolve = partial(self._resolve, terms[0])
+    def _make_worker(self, name: str, settings: _WorkerSettings) -> ExportWorker:
         return ExportWorker(
-            name, resolve, AsyncDatabase(self._database), self._cluster(), terms[1], self.tally
+            name,
+            partial(resolve_destination, self.client, self.context.installation.namespace, settings.exporter),
+            AsyncDatabase(self.context.database),
+            self._history.cluster_id,
+            settings.max_backlog,
+            self._metrics,
         )
+
+
+def _readiness(workers: Mapping[str, ExportWorker]) -> ConditionResult:
+    failing = {name: worker for name, worker in workers.items() if worker.loop.problem}
+    if failing:
+        reason = "BacklogFull" if any(worker.dropped for worker in failing.values()) else "Backlog"
+        message = ". ".join(_describe_failure(name, worker) for name, worker in failing.items())
+        return ConditionResult("False", reason, message)
+    message = f"the exporters are {', '.join(workers)}"
+    for name, worker in workers.items():
+        if worker.dropped:
+            message += f"; {name} has dropped {worker.dropped} records"
+    return ConditionResult("True", "Delivering", message)
+
+
+def _describe_failure(name: str, worker: ExportWorker) -> str:
+    text = f"{name}: {worker.loop.problem}; records waiting: {worker.backlog.records}"
+    return f"{text}, dropped: {worker.dropped}" if worker.dropped else text

@@ -1,4 +1,4 @@
-"""Carries one exporter's batches from the outbox to its sink."""
+"""Sends one exporter's batches from the outbox to its sink."""
 
 import logging
 import time
@@ -17,7 +17,8 @@ from gpuyard.runtime.threads import call_in_daemon_thread
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 60
-_LAST_RETRY_SECONDS = 30
+_MAX_RETRY_SECONDS = 30
+# A long backlog is sent in rounds, between which it is measured and the Secret is read again.
 _ROUND_SECONDS = 5
 
 
@@ -27,66 +28,74 @@ class ExportWorker:
     def __init__(
         self,
         name: str,
-        resolve: Callable[[], Awaitable[Destination]],
-        store: AsyncDatabase,
-        cluster: str,
-        limit: int,
-        tally: ExportMetrics,
+        resolve_destination: Callable[[], Awaitable[Destination]],
+        database: AsyncDatabase,
+        cluster_id: str,
+        max_backlog: int,
+        metrics: ExportMetrics,
     ) -> None:
         self.backlog = Backlog()
         self.dropped = 0
-        self.loop = ControlLoop(f"exporter {name}", self._attempt, _IDLE_SECONDS)
+        """The number of records that were dropped because the backlog was full."""
+        self.loop = ControlLoop(f"exporter {name}", self._step, _IDLE_SECONDS)
         self._name = name
-        self._resolve = resolve
-        self._store = store
-        self._outbox = Outbox(store.database, cluster, name)
-        self._limit = limit
-        self._tally = tally
-        self._open: tuple[Destination, Sink] | None = None
-        self._retries = backoff_delays(_LAST_RETRY_SECONDS)
-        self._not_before = 0.0
+        self._resolve_destination = resolve_destination
+        self._database = database
+        self._outbox = Outbox(database.database, cluster_id, name)
+        self._max_backlog = max_backlog
+        self._metrics = metrics
+        self._destination: Destination | None = None
+        self._sink: Sink | None = None
+        self._retry_delays = backoff_delays(_MAX_RETRY_SECONDS)
+        self._next_attempt = 0.0
 
     async def run(self) -> None:
         try:
             await self.loop.run()
         finally:
-            self._close()
+            self._close_sink()
 
-    async def _attempt(self) -> None:
-        self.backlog, dropped = await self._store.call(self._outbox.trim, self._limit)
+    async def _step(self) -> None:
+        self.backlog, dropped = await self._database.call(self._outbox.trim, self._max_backlog)
         if dropped:
             self.dropped += dropped
             log.error("the backlog is full", extra={"exporter": self._name, "dropped": dropped})
-        # New batches wake us, and must not cut a back-off short.
-        if (pause := self._not_before - time.monotonic()) > 0:
-            self.loop.requeue_after(pause)
+        # New batches trigger a step, so that the backlog is trimmed, but must not cut a back-off short.
+        remaining = self._next_attempt - time.monotonic()
+        if remaining > 0:
+            self.loop.requeue_after(remaining)
             raise GpuyardError(self.loop.problem)
         try:
-            await self._deliver(await self._sink())
+            await self._send_batches(await self._open_sink())
         except GpuyardError:
-            self.loop.requeue_after(pause := next(self._retries))
-            self._not_before = time.monotonic() + pause
-            for first in (await self._store.call(self._outbox.oldest, 1)).values():
-                self._tally.count(first.node, first.source, success=False)
+            await self._back_off()
             raise
-        self._retries = backoff_delays(_LAST_RETRY_SECONDS)
+        self._retry_delays = backoff_delays(_MAX_RETRY_SECONDS)
 
-    async def _sink(self) -> Sink:
+    async def _back_off(self) -> None:
+        delay = next(self._retry_delays)
+        self.loop.requeue_after(delay)
+        self._next_attempt = time.monotonic() + delay
+        for batch in (await self._database.call(self._outbox.oldest, 1)).values():
+            self._metrics.count(batch.node, batch.source, success=False)
+
+    async def _open_sink(self) -> Sink:
         """The Secret is read each time, so a new password needs no restart."""
-        destination = await self._resolve()
-        if not self._open or self._open[0] != destination:
-            self._close()
-            self._open = destination, await call_in_daemon_thread(open_sink, destination)
-        return self._open[1]
+        destination = await self._resolve_destination()
+        if self._sink is None or destination != self._destination:
+            self._close_sink()
+            self._sink = await call_in_daemon_thread(open_sink, destination)
+            self._destination = destination
+        return self._sink
 
-    async def _deliver(self, sink: Sink) -> None:
+    async def _send_batches(self, sink: Sink) -> None:
         deadline = time.monotonic() + _ROUND_SECONDS
-        while batches := await self._store.call(self._outbox.oldest, sink.max_batches):
+        while batches := await self._database.call(self._outbox.oldest, sink.max_batches):
             with redact_unexpected_errors():
                 await call_in_daemon_thread(sink.send, list(batches.values()))
-            await self._store.call(self._outbox.remove, list(batches))
+            await self._database.call(self._outbox.remove, list(batches))
             for batch in batches.values():
-                self._tally.count(batch.node, batch.source, success=True)
+                self._metrics.count(batch.node, batch.source, success=True)
                 log_completed(batch, self._name)
             sent = sum(len(batch.records()) for batch in batches.values())
             self.backlog = replace(self.backlog, records=max(self.backlog.records - sent, 0))
@@ -95,7 +104,8 @@ class ExportWorker:
                 return
         self.backlog = Backlog()
 
-    def _close(self) -> None:
-        opened, self._open = self._open, None
-        if opened:
-            opened[1].close()
+    def _close_sink(self) -> None:
+        sink = self._sink
+        self._sink = None
+        if sink:
+            sink.close()

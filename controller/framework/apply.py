@@ -1,4 +1,4 @@
-"""The one apply-and-prune.
+"""Creates, updates and deletes the objects that the controller makes, until they are as wanted.
 
 Each object carries an annotation with a digest of what we asked for, and one of what the server made of
 that. So defaults, dropped fields and webhooks cause no second write, while any later edit is noticed.
@@ -14,155 +14,205 @@ from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import Any
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.names import DOMAIN
+from gpuyard.controller.cache.cluster import ClusterCache
 from gpuyard.controller.cache.managed_kinds import IMMUTABLE_FIELDS
-from gpuyard.kube.client import Client
+from gpuyard.controller.framework.context import Context
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import Kind, is_terminating
+from gpuyard.kube.kinds import Kind
+from gpuyard.kube.objects import ObjectT
 
 log = logging.getLogger(__name__)
 
 APPLIED_ANNOTATION = f"{DOMAIN}/applied"
-RECORD_VERSION = 1
+
+_RECORD_VERSION = 1
+
+_Object = Mapping[str, Any]
+"""An object of any of the managed kinds, which share nothing but their metadata."""
 
 
 @dataclass
 class ApplyResult:
     wrote: bool = False
     foreign: list[str] = field(default_factory=list)
-    """Objects that we want, and somebody else has made."""
+    """The kind and name of each wanted object that somebody else has made."""
     failures: list[str] = field(default_factory=list)
     retryable_error: str | None = None
-    """A failure that may pass by itself."""
+    """One of those failures that may pass by itself."""
+    _failures_by_title: dict[str, str] = field(default_factory=dict, init=False)
 
-    def problem_with(self, kind: Kind, name: str) -> str | None:
-        """With one object."""
-        if (title := f"{kind.name} {name}") in self.foreign:
+    def add_failure(self, title: str, message: str) -> None:
+        self.failures.append(message)
+        self._failures_by_title[title] = message
+
+    def problem_with(self, kind: Kind[Any], name: str) -> str | None:
+        """Return why the named object is not as wanted, if it is not."""
+        title = f"{kind.name} {name}"
+        if title in self.foreign:
             return f"{title} exists, and gpuyard did not make it"
-        return next((text for text in self.failures if text.startswith((f"{title}:", f"{title} "))), None)
+        return self._failures_by_title.get(title)
 
 
-def is_ours(item: Json) -> bool:
-    """A copy that somebody made under another name has our annotation too, and is theirs."""
-    return _record(item).get("name") == _name(item)
+def is_ours(item: _Object) -> bool:
+    """A copy that somebody made under another name has our annotation too, but is theirs."""
+    return _applied_record(item).get("name") == _name(item)
+
+
+def managed_objects(cache: ClusterCache, kind: Kind[ObjectT]) -> list[ObjectT]:
+    """Return the cached objects of that kind that we made and that still have our label, sorted by name."""
+    labelled = [
+        item
+        for item in cache.objects(kind).values()
+        if MANAGED_BY.items() <= item["metadata"].get("labels", {}).items()
+    ]
+    return sorted(filter(is_ours, labelled), key=_name)
 
 
 async def apply_and_prune(
-    client: Client, stored: Mapping[Kind, Sequence[Json]], wanted: Sequence[Json]
+    context: Context, stored: Mapping[Kind[Any], Sequence[_Object]], wanted: Sequence[Json]
 ) -> ApplyResult:
-    """One object's failure does not stop the rest."""
-    outcome = ApplyResult()
-    by_kind = {kind: {_name(w): w for w in wanted if w["kind"] == kind.name} for kind in stored}
+    """Delete the `stored` objects that are not `wanted`, and then write the wanted ones that differ.
+
+    Kinds are written in the order of `stored`, and deleted in the reverse. One object's failure does not
+    stop the rest, but a conflict is raised, since it shows that what we know is out of date.
+    """
+    applier = _Applier(context)
+    wanted_by_kind = {
+        kind: {_name(item): item for item in wanted if item["kind"] == kind.name} for kind in stored
+    }
     for kind, items in reversed(list(stored.items())):
         for item in items:
-            if _name(item) not in by_kind[kind] and not is_terminating(item):
-                await _attempt(outcome, kind, item, _remove(client, kind, item))
+            if _name(item) not in wanted_by_kind[kind] and "deletionTimestamp" not in item["metadata"]:
+                await applier.attempt(kind, item, applier.delete(kind, item))
     for kind, items in stored.items():
-        known = {_name(item): item for item in items}
-        for name, item in by_kind[kind].items():
-            await _attempt(outcome, kind, item, _put(client, kind, item, known.get(name), outcome))
-    return outcome
+        stored_by_name = {_name(item): item for item in items}
+        for name, item in wanted_by_kind[kind].items():
+            await applier.attempt(kind, item, applier.put(kind, item, stored_by_name.get(name)))
+    return applier.result
 
 
-async def _attempt(outcome: ApplyResult, kind: Kind, item: Json, write: Awaitable[bool]) -> None:
-    try:
-        outcome.wrote |= await write
-    except ApiError as error:
-        if error.status == HTTPStatus.CONFLICT:  # What we know is out of date, so the pass starts over.
-            raise
-        outcome.failures.append(f"{kind.name} {_name(item)}: {error}")
-        outcome.retryable_error = str(error) if error.retryable else outcome.retryable_error
+class _Applier:
+    def __init__(self, context: Context) -> None:
+        self.result = ApplyResult()
+        self._client = context.client
+        self._cache = context.cache
 
+    async def attempt(self, kind: Kind[Any], item: _Object, write: Awaitable[None]) -> None:
+        try:
+            await write
+        except ApiError as error:
+            if error.status == HTTPStatus.CONFLICT:
+                raise
+            self.result.add_failure(_title(kind, item), f"{_title(kind, item)}: {error}")
+            if error.retryable:
+                self.result.retryable_error = str(error)
 
-async def _remove(client: Client, kind: Kind, item: Json) -> bool:
-    await client.delete(_path(kind, item), {"uid": item["metadata"]["uid"]})
-    log.info("removed", extra={"kind": kind.name, "object": _name(item)})
-    return True
+    async def delete(self, kind: Kind[Any], item: _Object) -> None:
+        await self._client.delete(_path(kind, item), {"uid": item["metadata"]["uid"]})
+        self._cache.record_deletion(kind, item)
+        self.result.wrote = True
+        log.info("removed", extra={"kind": kind.name, "object": _name(item)})
 
+    async def put(self, kind: Kind[Any], wanted: _Object, known: _Object | None) -> None:
+        wanted = _with_metadata(wanted, labels=wanted["metadata"]["labels"] | MANAGED_BY)
+        # The caller knows only the objects that have our label, which somebody may have taken off.
+        stored = known or await self._client.get_or_none(_path(kind, wanted))
+        title = _title(kind, wanted)
+        if stored and not is_ours(stored):
+            self.result.foreign.append(title)
+            return
+        if stored and "deletionTimestamp" in stored["metadata"]:
+            self.result.add_failure(title, f"{title} is being deleted, and is made again once it has gone")
+            return
+        record = {
+            "version": _RECORD_VERSION,
+            "name": _name(wanted),
+            "labels": sorted(wanted["metadata"]["labels"]),
+            "asked": _digest(wanted, wanted),
+        }
+        if stored and _applied_record(stored) == record | {"stored": _digest(stored, wanted)}:
+            return
+        if stored and _changes_immutable_field(kind, stored, wanted):
+            await self.delete(kind, stored)
+            stored = None
+        written = await self._write(kind, wanted, stored, record | {"stored": record["asked"]})
+        self._cache.record_write(kind, written)
+        self.result.wrote = True
+        stored_digest = _digest(written, wanted)
+        if stored_digest != record["asked"]:
+            annotations = {APPLIED_ANNOTATION: json.dumps(record | {"stored": stored_digest})}
+            metadata = {"uid": written["metadata"]["uid"], "annotations": annotations}
+            self._cache.record_write(
+                kind, await self._client.patch(_path(kind, wanted), {"metadata": metadata})
+            )
+        log.info("updated" if stored else "made", extra={"kind": kind.name, "object": _name(wanted)})
 
-async def _put(client: Client, kind: Kind, wanted: Json, stored: Json | None, outcome: ApplyResult) -> bool:
-    wanted = _with(wanted, labels=wanted["metadata"]["labels"] | MANAGED_BY)
-    # The listing was by label, which somebody may have taken off.
-    stored = stored or await client.get_or_none(_path(kind, wanted))
-    if stored and not is_ours(stored):
-        outcome.foreign.append(f"{kind.name} {_name(stored)}")
-        return False
-    if stored and is_terminating(stored):
-        outcome.failures.append(
-            f"{kind.name} {_name(stored)} is being deleted, and is made again once it has gone"
+    async def _write(self, kind: Kind[Any], wanted: _Object, stored: _Object | None, record: Json) -> Any:
+        annotations = {APPLIED_ANNOTATION: json.dumps(record)}
+        if not stored:
+            body = _with_metadata(wanted, annotations=annotations)
+            return await self._client.create(kind.path(wanted["metadata"].get("namespace")), body)
+        our_earlier_labels = _applied_record(stored).get("labels") or ()
+        stored_labels = stored["metadata"].get("labels", {})
+        others_labels = {key: value for key, value in stored_labels.items() if key not in our_earlier_labels}
+        body = _with_metadata(
+            stored,
+            labels=others_labels | wanted["metadata"]["labels"],
+            annotations=stored["metadata"]["annotations"] | annotations,
         )
-        return False
-    record = {
-        "version": RECORD_VERSION,
-        "name": _name(wanted),
-        "labels": sorted(wanted["metadata"]["labels"]),
-        "asked": _digest(wanted, wanted),
-    }
-    if stored and _record(stored) == record | {"stored": _digest(stored, wanted)}:
-        return False
-    if (
-        stored
-        and (fixed := IMMUTABLE_FIELDS.get(kind))
-        and stored["spec"].get(fixed) != wanted["spec"][fixed]
-    ):
-        await _remove(client, kind, stored)
-        stored = None
-    written = await _write(client, kind, wanted, stored, record | {"stored": record["asked"]})
-    if (digest := _digest(written, wanted)) != record["asked"]:
-        annotations = {APPLIED_ANNOTATION: json.dumps(record | {"stored": digest})}
-        metadata = {"uid": written["metadata"]["uid"], "annotations": annotations}
-        await client.patch(_path(kind, wanted), {"metadata": metadata})
-    log.info("updated" if stored else "made", extra={"kind": kind.name, "object": _name(wanted)})
-    return True
+        content = _content_key(wanted)
+        body |= {
+            "apiVersion": kind.api_version,
+            "kind": kind.name,
+            content: stored.get(content, {}) | wanted[content],
+        }
+        return await self._client.replace(_path(kind, wanted), body)
 
 
-async def _write(client: Client, kind: Kind, wanted: Json, stored: Json | None, record: Json) -> Json:
-    labels, annotations = wanted["metadata"]["labels"], {APPLIED_ANNOTATION: json.dumps(record)}
-    if not stored:
-        body = _with(wanted, annotations=annotations)
-        return await client.create(kind.path(wanted["metadata"].get("namespace")), body)
-    before, earlier = stored["metadata"], _record(stored).get("labels")
-    others = {k: v for k, v in before.get("labels", {}).items() if k not in (earlier or ())}
-    body = _with(stored, labels=others | labels, annotations=before["annotations"] | annotations)
-    content = _content(wanted)
-    body |= {
-        "apiVersion": kind.api_version,
-        "kind": kind.name,
-        content: stored.get(content, {}) | wanted[content],
-    }
-    return await client.replace(_path(kind, wanted), body)
+def _changes_immutable_field(kind: Kind[Any], stored: _Object, wanted: _Object) -> bool:
+    name = IMMUTABLE_FIELDS.get(kind)
+    return name is not None and stored["spec"].get(name) != wanted["spec"][name]
 
 
-def _digest(item: Json, wanted: Json) -> str:
-    """Of those parts of `item` that `wanted` sets."""
-    labels, spec = item["metadata"].get("labels", {}), item.get(_content(wanted), {})
+def _digest(item: _Object, wanted: _Object) -> str:
+    """Return a digest of those parts of `item` that `wanted` sets."""
+    labels = item["metadata"].get("labels", {})
+    content_key = _content_key(wanted)
+    content = item.get(content_key, {})
     parts = (
         {key: labels.get(key) for key in wanted["metadata"]["labels"]},
-        {k: spec.get(k) for k in wanted[_content(wanted)]},
+        {key: content.get(key) for key in wanted[content_key]},
     )
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _content(wanted: Json) -> str:
+def _content_key(wanted: _Object) -> str:
+    """A ConfigMap has `data`, and a RuntimeClass has `scheduling`, where other kinds have `spec`."""
     return next(key for key in ("data", "scheduling", "spec") if key in wanted)
 
 
-def _record(item: Json) -> Json:
+def _applied_record(item: _Object) -> Json:
     with suppress(KeyError, ValueError, TypeError, RecursionError):
         return {**json.loads(item["metadata"]["annotations"][APPLIED_ANNOTATION])}
     return {}
 
 
-def _with(item: Json, **metadata: Mapping[str, str]) -> Json:
-    return item | {"metadata": item["metadata"] | metadata}
+def _with_metadata(item: _Object, **metadata: Mapping[str, str]) -> Json:
+    return {**item, "metadata": item["metadata"] | metadata}
 
 
-def _name(item: Json) -> str:
+def _name(item: _Object) -> str:
     return "/".join(filter(None, (item["metadata"].get("namespace"), item["metadata"]["name"])))
 
 
-def _path(kind: Kind, item: Json) -> str:
+def _title(kind: Kind[Any], item: _Object) -> str:
+    return f"{kind.name} {_name(item)}"
+
+
+def _path(kind: Kind[Any], item: _Object) -> str:
     return kind.path(item["metadata"].get("namespace"), item["metadata"]["name"])

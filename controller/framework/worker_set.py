@@ -1,4 +1,4 @@
-"""Chores that come and go with what they are for."""
+"""Runs one background task for each of a changing set of things, such as nodes or exporters."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
@@ -9,23 +9,26 @@ class Worker(Protocol):
     def run(self) -> Coroutine[None, None, None]: ...
 
 
-K = TypeVar("K")
-M = TypeVar("M", bound=Worker)
+SettingsT = TypeVar("SettingsT")
+WorkerT = TypeVar("WorkerT", bound=Worker)
 
 
-class WorkerSet(Generic[K, M]):
-    """One member runs for each name, and is replaced when the terms that it was made with change."""
+class WorkerSet(Generic[SettingsT, WorkerT]):
+    """One worker runs for each name. It is replaced when the settings that it was made with change."""
 
-    def __init__(self, make: Callable[[str, K], M]) -> None:
-        self.workers: dict[str, M] = {}
-        self._make = make
-        self._running: dict[str, tuple[K, asyncio.Task[None]]] = {}
+    def __init__(self, make_worker: Callable[[str, SettingsT], WorkerT]) -> None:
+        self.workers: dict[str, WorkerT] = {}
+        self._make_worker = make_worker
+        self._running: dict[str, tuple[SettingsT, asyncio.Task[None]]] = {}
 
-    def sync(self, group: asyncio.TaskGroup, wanted: Mapping[str, K]) -> None:
-        for name, (terms, task) in list(self._running.items()):
-            if wanted.get(name) != terms or task.done():
+    def sync(self, group: asyncio.TaskGroup, wanted: Mapping[str, SettingsT]) -> None:
+        """Stop the workers that are no longer `wanted`, and start the missing ones in `group`."""
+        for name, (settings, task) in list(self._running.items()):
+            if wanted.get(name) != settings or task.done():
                 task.cancel()
-                del self._running[name], self.workers[name]
+                del self._running[name]
+                del self.workers[name]
         for name in wanted.keys() - self._running.keys():
-            self.workers[name] = member = self._make(name, wanted[name])
-            self._running[name] = wanted[name], group.create_task(member.run())
+            worker = self._make_worker(name, wanted[name])
+            self.workers[name] = worker
+            self._running[name] = wanted[name], group.create_task(worker.run())

@@ -1,0 +1,1 @@
+"""The work of the Jobs that the chart runs before an upgrade and before an uninstall."""

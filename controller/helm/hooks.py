@@ -10,8 +10,8 @@ from gpuyard.api.history import CONTROLLER_NAME
 from gpuyard.api.json_types import Json
 from gpuyard.api.names import DOMAIN
 from gpuyard.controller import consumers
-from gpuyard.controller.cache.cluster import list_slices
 from gpuyard.controller.cache.policy import has_finalizer
+from gpuyard.controller.cache.views import SliceView
 from gpuyard.controller.clusterpolicy import status
 from gpuyard.controller.helm import field_managers
 from gpuyard.kube import kinds
@@ -68,7 +68,7 @@ async def tear_down(client: Client, seconds: float) -> None:
     deadline, deleted = time.monotonic() + seconds, False
     while policies := await client.list_or_none(kinds.CLUSTER_POLICY.path()):
         if found := consumers.workloads_only(
-            await consumers.list_claim_consumers(client, await list_slices(client))
+            await consumers.list_claim_consumers(client, await _list_slices(client))
         ):
             state = "The policy goes once they have ended" if deleted else "Nothing was removed"
             raise GpuyardError(
@@ -102,3 +102,8 @@ def _holdup(policy: Json) -> str:
         else "is the controller running?"
     )
     return f"the policy {policy['metadata']['name']} is still there: {why}"
+
+
+async def _list_slices(client: Client) -> list[SliceView]:
+    slices = await client.list_or_none(kinds.RESOURCE_SLICE.path())
+    return [view for view in map(SliceView.from_object, slices or ()) if view]

@@ -1,1 +1,1 @@
-"""What the controller does with each node's GPUs: status, labels, history and export."""
+"""Copies each agent's journal into the history database, and answers queries about it."""

@@ -1,4 +1,4 @@
-"""The history store, from the event loop."""
+"""Runs the history database's blocking calls without blocking the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,16 +9,16 @@ from gpuyard.runtime.threads import call_in_daemon_thread
 
 T = TypeVar("T")
 
-_AT_ONCE = 2
+_MAX_THREADS = 2
 
 
 class AsyncDatabase:
-    """Each user has its own, so that a thousand journals wait in line without holding up a query."""
+    """Each user has its own instance, so that a thousand journals wait in line without holding up a query."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._threads = asyncio.Semaphore(_AT_ONCE)
+        self._threads = asyncio.Semaphore(_MAX_THREADS)
 
-    async def call(self, method: Callable[..., T], *arguments: Any) -> T:
+    async def call(self, function: Callable[..., T], *arguments: Any) -> T:
         async with self._threads:
-            return await call_in_daemon_thread(method, *arguments)
+            return await call_in_daemon_thread(function, *arguments)

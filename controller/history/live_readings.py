@@ -1,4 +1,4 @@
-"""Asks the agents what their GPUs are doing now."""
+"""Asks the agents what their GPUs are doing at this moment, for `kubectl gpu top`."""
 
 import asyncio
 from collections.abc import Mapping
@@ -10,13 +10,13 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.controller.agent_client import AgentClient
 
-_AT_ONCE = 100
-_SECONDS = 3
+_MAX_CONCURRENT_AGENTS = 100
+_TIMEOUT_SECONDS = 3
 
 _Number = Annotated[float, Field(allow_inf_nan=False)]
 
 
-class _Gpu(BaseModel):
+class _GpuReading(BaseModel):
     slot: str = Field(max_length=32)
     model: str | None = Field(None, max_length=512)
     pods: list[Annotated[str, Field(max_length=512)]] = Field(max_length=1024)
@@ -27,20 +27,24 @@ class _Gpu(BaseModel):
     watts: _Number | None = None
 
 
-class _Answer(BaseModel):
-    gpus: list[_Gpu] = Field(max_length=256)
+class _AgentAnswer(BaseModel):
+    gpus: list[_GpuReading] = Field(max_length=256)
 
 
 async def gather(agents: Mapping[str, AgentClient]) -> Json:
-    turns, gpus, silent = asyncio.Semaphore(_AT_ONCE), list[Json](), list[str]()
+    """Return every GPU's readings, and the nodes whose agents gave no usable answer in time."""
+    turns = asyncio.Semaphore(_MAX_CONCURRENT_AGENTS)
+    gpus: list[Json] = []
+    silent_nodes: list[str] = []
 
     async def ask(node: str, agent: AgentClient) -> None:
         try:
-            async with turns, asyncio.timeout(_SECONDS):
-                answer = _Answer.model_validate_json(await agent.readings())
-            gpus.extend({"node": node, **gpu.model_dump(by_alias=True)} for gpu in answer.gpus)
+            async with turns, asyncio.timeout(_TIMEOUT_SECONDS):
+                answer = _AgentAnswer.model_validate_json(await agent.readings())
         except (GpuyardError, TimeoutError, ValidationError):
-            silent.append(node)
+            silent_nodes.append(node)
+        else:
+            gpus.extend({"node": node, **gpu.model_dump(by_alias=True)} for gpu in answer.gpus)
 
-    await asyncio.gather(*(ask(*pair) for pair in agents.items()))
-    return {"gpus": gpus, "silent": sorted(silent)}
+    await asyncio.gather(*(ask(node, agent) for node, agent in agents.items()))
+    return {"gpus": gpus, "silent": sorted(silent_nodes)}

@@ -1,0 +1,1 @@
+"""Labels each Node with its GPUs."""

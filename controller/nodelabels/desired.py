@@ -1,6 +1,6 @@
-"""The change that a node's labels need, as data."""
+"""Works out which of a Node's labels have to be set or removed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.modes import Mode, labelled_mode
@@ -9,88 +9,98 @@ from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView, complete_gpu_list
 from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.maintenance import mig_reset
-from gpuyard.domain import serials
-from gpuyard.domain.gpu import UnavailableReason
 from gpuyard.domain.partitions.planner import FAILING, MODE_CHANGE_PENDING, LayoutPhase
-from gpuyard.kube.conditions import conditions_by_type, is_condition_true
+from gpuyard.domain.serials import GPUID_LABEL_PREFIX
+from gpuyard.kube.conditions import is_condition_true
 from gpuyard.vendors.node_labels import node_labels
-from gpuyard.vendors.registry import VENDORS, vendor_profiles
+from gpuyard.vendors.registry import VENDORS, vendor_profile
 
 LabelChanges = dict[str, str | None]
-"""None removes."""
+"""The new value of each label, by key. None removes the label."""
 
-_NEUTRAL = tuple(f"{DOMAIN}/{subject}." for subject in ("gpu", *VENDORS))
+_OUR_PREFIXES = tuple(f"{DOMAIN}/{subject}." for subject in ("gpu", *VENDORS))
 
 
 def label_changes(
-    node: NodeView, slots: Sequence[PhysicalGpuView], spec: PolicySpec, *, leaving: bool = False
+    node: NodeView, views: Sequence[PhysicalGpuView], spec: PolicySpec, *, leaving: bool = False
 ) -> LabelChanges:
-    ours = {key for key in node.labels if key in node.managed_labels or key.startswith(_NEUTRAL)}
-    others_serials = {key for key in node.labels if key.startswith(serials.GPUID_LABEL_PREFIX)} - ours
-    wanted = _wanted(node, slots, spec) if spec.inventory.node_labels and not leaving else {}
+    """With `leaving`, return the changes that remove our labels."""
+    wanted = _wanted_labels(node, views, spec) if spec.inventory.node_labels and not leaving else {}
     if wanted is None:
         return {}
-    if (labelled_mode(node.labels) or spec.resource_registration) is Mode.NONE:
-        # Even one that we wrote earlier: another stack that writes the same value leaves no trace.
-        free = _NEUTRAL if others_serials else (*_NEUTRAL, serials.GPUID_LABEL_PREFIX)
-        return {key: value for key, value in _difference(node, wanted, ours).items() if key.startswith(free)}
-    # gpuid leaves its labels when it is uninstalled, and one that is stale names a card that is not there.
-    taken_over = any(key.startswith(serials.GPUID_LABEL_PREFIX) for key in wanted)
-    return _difference(node, wanted, ours | others_serials if taken_over else ours)
-
-
-def _wanted(node: NodeView, slots: Sequence[PhysicalGpuView], spec: PolicySpec) -> dict[str, str] | None:
-    """None while that cannot be told."""
-    if (gpus := complete_gpu_list(slots)) is not None:
-        machine = next(slot.node_info.get("machine") for slot in slots if slot.gpu)
-        mode = labelled_mode(node.labels) or spec.resource_registration
-        strategy = spec.nvidia.mig_strategy if mode is Mode.DP else None
-        own = node_labels((gpu for gpu in gpus if gpu.vendor in spec.vendors), machine, strategy)
-        return own | dict(_layout_states(node, slots, spec))
-    # Objects that are missing prove nothing about the hardware, unless its vendor is no longer ours.
-    return None if slots or any(f"{DOMAIN}/{vendor}.count" in node.labels for vendor in spec.vendors) else {}
-
-
-def _layout_states(
-    node: NodeView, slots: Sequence[PhysicalGpuView], spec: PolicySpec
-) -> Iterator[tuple[str, str]]:
-    """The answer to a label that asks for a layout. Nothing is rebooted, so it is never `rebooting`."""
-    for vendor, dialect in vendor_profiles().items():
-        if vendor not in spec.vendors or not (
-            value := node.labels.get(key := dialect.upstream.layout_label or "")
-        ):
-            continue
-        own = [
-            s
-            for s in slots
-            if s.gpu and s.gpu.vendor == vendor and is_condition_true(s.item, ConditionType.SELECTED)
-        ]
-        # A card that is lost or passed through follows no layout, and must not hold up the answer.
-        own = [s for s in own if s.gpu and s.gpu.on_bus and not s.gpu.pci.on_vfio and not _is_lost(s)]
-        steps = {
-            conditions_by_type(slot.item).get(ConditionType.CONFIGURED, {}).get("reason")
-            if slot.layout[0] == f"{key}={value}"
-            or slot.layout[1]  # A GPUPartitionLayout may outrank the label.
-            else None
-            for slot in own
-            if (slot.gpu and slot.gpu.partitioning)
-            or not is_condition_true(slot.item, ConditionType.DRIVER_READY)
+    ours = {key for key in node.labels if key in node.managed_labels or key.startswith(_OUR_PREFIXES)}
+    others_serials = {key for key in node.labels if key.startswith(GPUID_LABEL_PREFIX)} - ours
+    if _mode(node, spec) is Mode.NONE:
+        # Vendors' labels are left alone even if we wrote them earlier, since another program that writes
+        # the same value leaves no trace in managedFields.
+        writable = _OUR_PREFIXES if others_serials else (*_OUR_PREFIXES, GPUID_LABEL_PREFIX)
+        return {
+            key: value for key, value in _difference(node, wanted, ours).items() if key.startswith(writable)
         }
-        stuck = MODE_CHANGE_PENDING in steps and not mig_reset.will_reset(node, slots, spec)
-        failed = stuck or steps & {LayoutPhase.IMPOSSIBLE, FAILING} or not (steps or value == "all-disabled")
-        yield (
-            f"{key}.state",
-            "failed" if failed else "success" if steps <= {LayoutPhase.SETTLED} else "pending",
-        )
+    # gpuid leaves its labels behind when it is uninstalled, and a stale one names a GPU that is not there.
+    if any(key.startswith(GPUID_LABEL_PREFIX) for key in wanted):
+        ours |= others_serials
+    return _difference(node, wanted, ours)
 
 
-def _is_lost(slot: PhysicalGpuView) -> bool:
-    return conditions_by_type(slot.item).get(ConditionType.HEALTHY, {}).get("reason") in (
-        UnavailableReason.LOST,
-        UnavailableReason.HUNG,
-    )
+def _wanted_labels(
+    node: NodeView, views: Sequence[PhysicalGpuView], spec: PolicySpec
+) -> dict[str, str] | None:
+    """Return None while the node's GPUs are not fully known."""
+    gpus = complete_gpu_list(views)
+    if gpus is None:
+        # Missing objects prove nothing about the hardware, unless the policy no longer covers its vendor.
+        had_gpus = any(f"{DOMAIN}/{vendor}.count" in node.labels for vendor in spec.vendors)
+        return None if views or had_gpus else {}
+    machine = next(view.node_info.get("machine") for view in views if view.gpu)
+    strategy = spec.nvidia.mig_strategy if _mode(node, spec) is Mode.DP else None
+    labels = node_labels((gpu for gpu in gpus if gpu.vendor in spec.vendors), machine, strategy)
+    for vendor in spec.vendors:
+        layout_label = vendor_profile(vendor).upstream.layout_label
+        if layout_label and node.labels.get(layout_label):
+            labels[f"{layout_label}.state"] = _layout_state(node, views, spec, vendor, layout_label)
+    return labels
 
 
-def _difference(node: NodeView, wanted: Mapping[str, str], ours: set[str]) -> LabelChanges:
-    differing = {key: value for key, value in wanted.items() if node.labels.get(key) != value}
-    return {**dict.fromkeys(ours - wanted.keys()), **differing}
+def _layout_state(
+    node: NodeView, views: Sequence[PhysicalGpuView], spec: PolicySpec, vendor: str, layout_label: str
+) -> str:
+    """Return the answer to a label that asks for a layout. We reboot nothing, so it is never `rebooting`."""
+    requested = node.labels[layout_label]
+    phases = {
+        _layout_phase(view, f"{layout_label}={requested}") for view in views if _follows_layout(view, vendor)
+    }
+    if not phases:
+        return "success" if requested == vendor_profile(vendor).upstream.unpartitioned_layout else "failed"
+    is_stuck = MODE_CHANGE_PENDING in phases and not mig_reset.will_reset(node, views, spec)
+    if is_stuck or LayoutPhase.IMPOSSIBLE in phases or FAILING in phases:
+        return "failed"
+    return "success" if phases == {LayoutPhase.SETTLED} else "pending"
+
+
+def _follows_layout(view: PhysicalGpuView, vendor: str) -> bool:
+    """A GPU that is lost or passed through follows no layout, and must not hold up the answer."""
+    gpu = view.gpu
+    if not (gpu and gpu.vendor == vendor and is_condition_true(view.item, ConditionType.SELECTED)):
+        return False
+    if not gpu.on_bus or gpu.pci.on_vfio or view.is_lost_or_hung:
+        return False
+    # Until its driver is ready, a GPU may still turn out to support partitions.
+    return bool(gpu.partitioning) or not is_condition_true(view.item, ConditionType.DRIVER_READY)
+
+
+def _layout_phase(view: PhysicalGpuView, requested: str) -> str | None:
+    """Return None while the agent has not yet seen the label."""
+    name, generation = view.layout
+    # Only a GPUPartitionLayout has a generation, and it outranks the label.
+    return view.reason(ConditionType.CONFIGURED) if name == requested or generation else None
+
+
+def _mode(node: NodeView, spec: PolicySpec) -> Mode:
+    return labelled_mode(node.labels) or spec.resource_registration
+
+
+def _difference(node: NodeView, wanted: Mapping[str, str], removable: set[str]) -> LabelChanges:
+    changes: LabelChanges = dict.fromkeys(removable - wanted.keys())
+    changes.update({key: value for key, value in wanted.items() if node.labels.get(key) != value})
+    return changes

@@ -1,0 +1,1 @@
+"""Writes the controller's part of each PhysicalGPU's status."""

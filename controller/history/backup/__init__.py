@@ -1,0 +1,1 @@
+"""Keeps a copy of the history's SQLite file outside the controller's pod."""
