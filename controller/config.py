@@ -1,4 +1,4 @@
-"""What the controller is told at start: facts about the cluster, which hold under any policy."""
+"""The controller's configuration, which comes from its flags and holds under any ClusterPolicy."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 AGENT_NAME = "gpuyard-agent"
-"""The name of its DaemonSet, and of its account."""
+"""The name of the agent's DaemonSet and of its ServiceAccount."""
 
 
 @dataclass(frozen=True)
 class Installation:
+    """Facts about the cluster and its nodes, from which the controller builds the pods that it deploys."""
+
     namespace: str
     image: str
     pull_policy: str = "IfNotPresent"
@@ -21,21 +23,21 @@ class Installation:
     host_root: str = "/"
     kubelet_root: str = "/var/lib/kubelet"
     device_plugin_dir: str | None = None
-    """None leaves it to each agent to find."""
+    """With None, each agent finds the folder by itself."""
     cdi_dir: str = "/var/run/cdi"
     driver_root: str | None = None
     driver_access: Mapping[str, Any] = field(default_factory=dict)
-    """As the chart's value of that name."""
+    """The chart's value `driverAccess`."""
     pods_from_kubelet: bool = False
     namespace_labels: Mapping[str, str] = field(default_factory=dict)
     kueue_config: str = "kueue-system/kueue-manager-config"
-    """A ConfigMap, as `namespace/name`."""
+    """The ConfigMap with Kueue's configuration, as `namespace/name`."""
 
 
 class BackupMode(StrEnum):
     ON = "on"
     RESTORE = "restore"
-    """Earlier backups are moved into the store, which is itself persistent."""
+    """Earlier backups are moved into the database, which is itself persistent."""
     OFF = "off"
 
 
@@ -45,13 +47,13 @@ class HistoryBackup:
     pod_name: str
     kubelet_root: str
     storage_class: str
-    """Empty for the cluster's default, if it has one."""
+    """It is empty for the cluster's default StorageClass, if there is one."""
     size: str
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Of the process itself."""
+    """The settings of the controller's own process."""
 
     kubeconfig: str | None
     pod_name: str | None

@@ -40,7 +40,7 @@ async def run(settings: Settings, installation: Installation) -> None:
         await stack.enter_async_context(
             endpoints.serve(pages, settings.metrics_address, settings.metrics_port)
         )
-        queries = context.get(HistoryReconciler).query_handlers
+        queries = context.get(HistoryReconciler).queries.handlers()
         await stack.enter_async_context(
             endpoints.serve(
                 {}, "127.0.0.1", settings.history_port, queries, name="history", setting="--history-port"

@@ -1,4 +1,4 @@
-"""`gpuyard controller`."""
+"""The command `gpuyard controller`, which checks its flags and then runs the controller."""
 
 import json
 import re
@@ -15,17 +15,21 @@ from gpuyard.cli.gpuyard.json_logs import json_logging
 from gpuyard.cli.options import option, seconds_option
 from gpuyard.controller.config import BackupMode, HistoryBackup, Installation, Settings
 
-_RESOURCES = '{"requests": {"cpu": "10m", "memory": "128Mi"}}'
-_DRIVER_ACCESS: dict[str, type] = {
+_DEFAULT_AGENT_RESOURCES = '{"requests": {"cpu": "10m", "memory": "128Mi"}}'
+_DRIVER_ACCESS_TYPES: dict[str, type] = {
     "runtimeClassName": str,
     "gpuDraEnabled": bool,
     "nriPlugin": dict,
-    **dict.fromkeys(("additionalHostVolumes", "additionalVolumeMounts", "extraEnv"), list),
+    "additionalHostVolumes": list,
+    "additionalVolumeMounts": list,
+    "extraEnv": list,
 }
 _DNS_LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
-def _shaped(pattern: str, what: str) -> Any:
+def _must_match(pattern: str, what: str) -> Any:
+    """Return an option's callback that refuses any other value."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise typer.BadParameter(f"{value!r:.80} is not {what}")
@@ -37,25 +41,34 @@ def _shaped(pattern: str, what: str) -> Any:
 def controller(
     namespace: Annotated[
         str,
-        option("--namespace", "Where the agents run.", callback=_shaped(_DNS_LABEL, "a namespace's name")),
+        option(
+            "--namespace",
+            "The namespace in which the controller and the agents run.",
+            callback=_must_match(_DNS_LABEL, "a namespace's name"),
+        ),
     ],
     agent_image: Annotated[
-        str, option("--agent-image", "If not the image of --pod-name.", metavar="IMAGE")
+        str,
+        option(
+            "--agent-image", "The agent's image. The default is the image of --pod-name.", metavar="IMAGE"
+        ),
     ] = "",
     pull_policy: Annotated[
         str,
         option(
             "--pull-policy",
-            "For the agent's image.",
-            callback=_shaped("Always|IfNotPresent|Never", "Always, IfNotPresent or Never"),
+            "The pull policy of the agent's image.",
+            callback=_must_match("Always|IfNotPresent|Never", "Always, IfNotPresent or Never"),
         ),
     ] = Installation.pull_policy,
-    pull_secrets: Annotated[str, option("--pull-secrets", "For the agent's image.", metavar="NAME,...")] = "",
+    pull_secrets: Annotated[
+        str, option("--pull-secrets", "The Secrets with which to pull the agent's image.", metavar="NAME,...")
+    ] = "",
     agent_resources: Annotated[
-        str, option("--agent-resources", "The agent's requests and limits.", metavar="JSON")
-    ] = _RESOURCES,
+        str, option("--agent-resources", "The agent's resource requests and limits.", metavar="JSON")
+    ] = _DEFAULT_AGENT_RESOURCES,
     agent_priority_class: Annotated[
-        str, option("--agent-priority-class", "Empty for none.", metavar="NAME")
+        str, option("--agent-priority-class", "The agent's PriorityClass, or empty for none.", metavar="NAME")
     ] = "system-node-critical",
     host_root: options.HostRoot = Path(Installation.host_root),
     driver_root: options.DriverRoot = None,
@@ -63,90 +76,123 @@ def controller(
     device_plugin_dir: options.DevicePluginDir = None,
     cdi_dir: options.CdiDir = Path(Installation.cdi_dir),
     driver_access: Annotated[
-        str, option("--driver-access", "In the mode none, the chart's value of that name.", metavar="JSON")
+        str,
+        option(
+            "--driver-access",
+            "How an agent in the mode none reaches the GPU driver. This is the chart's value driverAccess.",
+            metavar="JSON",
+        ),
     ] = "{}",
     pods_from_kubelet: Annotated[
-        bool, option("--pods-from-kubelet", "Agents list pods from their kubelet, not the API server.")
+        bool,
+        option("--pods-from-kubelet", "Have the agents list pods from their kubelet, not the API server."),
     ] = False,
     history_dir: Annotated[
         Path | None,
-        option("--history-dir", "For the history's SQLite file; a temporary one if unset.", metavar="DIR"),
+        option(
+            "--history-dir",
+            "The folder for the history's SQLite file. The default is a temporary folder.",
+            metavar="DIR",
+        ),
     ] = None,
     history_ephemeral: Annotated[
-        bool, option("--history-ephemeral", "That folder goes with the pod, which status should say.")
+        bool,
+        option(
+            "--history-ephemeral", "Report in the policy's status that --history-dir is lost with the pod."
+        ),
     ] = False,
     history_backup: Annotated[
         BackupMode,
         option(
             "--history-backup",
-            "Keep a copy of that folder on a volume or the node, or only restore earlier copies.",
+            "With on, keep a copy of the history on a volume or the node. With restore, only read earlier copies.",
             case_sensitive=False,
         ),
     ] = BackupMode.OFF,
     history_backup_class: Annotated[
         str,
-        option("--history-backup-class", "That volume's StorageClass, if not the default.", metavar="NAME"),
+        option(
+            "--history-backup-class",
+            "The StorageClass of the backup's volume, if not the default one.",
+            metavar="NAME",
+        ),
     ] = "",
     history_backup_size: Annotated[
-        str, option("--history-backup-size", "That volume's size.", metavar="QUANTITY")
+        str, option("--history-backup-size", "The size of the backup's volume.", metavar="QUANTITY")
     ] = "10Gi",
     history_database: Annotated[
         str | None,
         option(
             "--history-database",
-            "PostgreSQL instead. Set it by its variable, as it has a password.",
+            "Keep the history in this PostgreSQL database. Use the variable, since the URL has a password.",
             metavar="URL",
         ),
     ] = None,
     history_port: Annotated[
-        int, option("--history-port", "On loopback, for `kubectl gpu`.", min=0, max=65535)
+        int,
+        option(
+            "--history-port", "The loopback port on which `kubectl gpu` reads the history.", min=0, max=65535
+        ),
     ] = history.PORT,
     namespace_labels: Annotated[
         str,
         option(
             "--namespace-labels",
-            "Put on the namespace while there is a policy.",
+            "The labels to put on the namespace while there is a ClusterPolicy.",
             metavar="KEY=VALUE,...",
-            callback=_shaped(r"([\w./-]+=[\w.-]*(,|$))*", "a list of KEY=VALUE"),
+            callback=_must_match(r"([\w./-]+=[\w.-]*(,|$))*", "a list of KEY=VALUE"),
         ),
     ] = "",
     kueue_config: Annotated[
         str,
         option(
             "--kueue-config",
-            "The ConfigMap with Kueue's configuration.",
+            "The ConfigMap that holds Kueue's configuration.",
             metavar="NAMESPACE/NAME",
-            callback=_shaped(f"{_DNS_LABEL}/[a-z0-9.-]+", "NAMESPACE/NAME"),
+            callback=_must_match(f"{_DNS_LABEL}/[a-z0-9.-]+", "NAMESPACE/NAME"),
         ),
     ] = Installation.kueue_config,
-    pod_name: Annotated[str | None, option("--pod-name", "This pod's name.", metavar="NAME")] = None,
+    pod_name: Annotated[
+        str | None, option("--pod-name", "The name of the pod in which the controller runs.", metavar="NAME")
+    ] = None,
     kubeconfig: options.Kubeconfig = None,
     metrics_port: options.MetricsPort = 8081,
     metrics_address: options.MetricsAddress = None,
-    resync_interval: Annotated[float, seconds_option("--resync-interval", "How often to look unasked.")] = 60,
+    resync_interval: Annotated[
+        float, seconds_option("--resync-interval", "How often to reconcile when nothing has changed.")
+    ] = 60,
     lease_duration: Annotated[
-        int, option("--lease-duration", "How long a dead leader is waited for.", metavar="SECONDS", min=3)
+        int,
+        option(
+            "--lease-duration",
+            "How long a standby waits before it replaces a dead leader.",
+            metavar="SECONDS",
+            min=3,
+        ),
     ] = 15,
     api_timeout: options.ApiTimeout = 10,
     stall_timeout: options.StallTimeout = 60,
     log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
-    """Keep the cluster as its ClusterPolicy says. The paths are those on the nodes."""
+    """Run the controller, which keeps the cluster as its ClusterPolicy says.
+
+    The flags for the host, the driver, the kubelet and CDI give paths on the GPU nodes.
+    """
     installation = Installation(
         namespace=namespace,
         image=agent_image,
         pull_policy=pull_policy,
         pull_secrets=pull_secrets.replace(",", " ").split(),
-        resources=_object(agent_resources, "--agent-resources", _RESOURCES),
+        resources=_json_object(agent_resources, "--agent-resources", _DEFAULT_AGENT_RESOURCES),
         priority_class=agent_priority_class,
-        host_root=_on_the_node(host_root, "--host-root"),
-        kubelet_root=_on_the_node(kubelet_root, "--kubelet-root"),
-        device_plugin_dir=_on_the_node(device_plugin_dir, "--device-plugin-dir")
+        host_root=_absolute_path(host_root, "--host-root"),
+        kubelet_root=_absolute_path(kubelet_root, "--kubelet-root"),
+        device_plugin_dir=_absolute_path(device_plugin_dir, "--device-plugin-dir")
         if device_plugin_dir
         else None,
-        cdi_dir=_on_the_node(cdi_dir, "--cdi-dir"),
+        cdi_dir=_absolute_path(cdi_dir, "--cdi-dir"),
         driver_root=driver_root,
-        driver_access=_driver_access(driver_access),
+        driver_access=_parse_driver_access(driver_access),
         pods_from_kubelet=pods_from_kubelet,
         namespace_labels=dict(re.findall("([^=,]+)=([^,]*)", namespace_labels)),
         kueue_config=kueue_config,
@@ -174,7 +220,8 @@ def controller(
         history_port=history_port,
         history_backup=backup,
     )
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until kopf takes the signal over.
+    # The controller installs its own handler once it has started.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 
     import asyncio
     import gc
@@ -188,24 +235,25 @@ def controller(
         asyncio.run(run(settings, installation))
 
 
-def _object(text: str, flag: str, example: str) -> dict[str, Any]:
+def _json_object(text: str, flag: str, example: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError, RecursionError):
         raise typer.BadParameter(f"give a JSON object such as {example}", param_hint=flag) from None
 
 
-def _driver_access(text: str) -> dict[str, Any]:
-    access = _object(text, flag := "--driver-access", '{"runtimeClassName": "nvidia"}')
+def _parse_driver_access(text: str) -> dict[str, Any]:
+    flag = "--driver-access"
+    access = _json_object(text, flag, '{"runtimeClassName": "my-runtime"}')
     for key, value in access.items():
-        if not isinstance(value, _DRIVER_ACCESS.get(key, ())):
+        if not isinstance(value, _DRIVER_ACCESS_TYPES.get(key, ())):
             raise typer.BadParameter(f"{key!r:.40} is unknown, or is of the wrong type", param_hint=flag)
     if access.get("gpuDraEnabled") and access.get("nriPlugin", {}).get("enabled"):
         raise typer.BadParameter("NRI cannot be combined with DRA", param_hint=flag)
     return access
 
 
-def _on_the_node(path: Path, flag: str) -> str:
+def _absolute_path(path: Path, flag: str) -> str:
     if not path.is_absolute():
         raise typer.BadParameter(f"{path} is not an absolute path", param_hint=flag)
     return str(path)

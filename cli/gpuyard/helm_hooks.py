@@ -1,4 +1,4 @@
-"""`gpuyard crds`, `gpuyard pre-upgrade` and `gpuyard teardown`."""
+"""The commands behind the chart's hooks: `gpuyard crds`, `gpuyard pre-upgrade` and `gpuyard teardown`."""
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 
 def crds(
-    apply: Annotated[bool, option("--apply", "Apply them to the cluster instead.")] = False,
+    apply: Annotated[
+        bool, option("--apply", "Apply the CRDs to the cluster, and do not print them.")
+    ] = False,
     kubeconfig: options.Kubeconfig = None,
     api_timeout: options.ApiTimeout = 10,
 ) -> None:
@@ -23,8 +25,8 @@ def crds(
     if apply:
         from gpuyard.controller.helm.hooks import apply_crds
 
-        _connected(kubeconfig, api_timeout, apply_crds)
-        print(f"Applied {' and '.join(definitions())}.")
+        _run_with_client(kubeconfig, api_timeout, apply_crds)
+        print(f"Applied {', '.join(definitions())}.")
     else:
         import yaml
 
@@ -37,12 +39,15 @@ def pre_upgrade(
         str | None, option("--policy", "The ClusterPolicy of the release, if it has one.", metavar="NAME")
     ] = None,
     changed_fields: Annotated[
-        str, option("--changed-fields", "The fields of its spec that the upgrade changes.", metavar="JSON")
+        str,
+        option(
+            "--changed-fields", "The fields of the policy's spec that the upgrade changes.", metavar="JSON"
+        ),
     ] = "[]",
     kubeconfig: options.Kubeconfig = None,
     api_timeout: options.ApiTimeout = 10,
 ) -> None:
-    """Apply the CRDs, and give Helm back the patched fields that it is about to change."""
+    """Prepare a Helm upgrade: apply the CRDs, and let Helm change fields that others have patched."""
     from pydantic import TypeAdapter, ValidationError
 
     from gpuyard.controller.helm.hooks import prepare_upgrade
@@ -52,37 +57,46 @@ def pre_upgrade(
     except ValidationError:
         example = '[["disruption", "paused"]]'
         raise typer.BadParameter(f"give a list such as {example}", param_hint="--changed-fields") from None
-    _connected(kubeconfig, api_timeout, lambda client: prepare_upgrade(client, namespace, policy, changed))
+    _run_with_client(
+        kubeconfig, api_timeout, lambda client: prepare_upgrade(client, namespace, policy, changed)
+    )
     print("The cluster is ready for the upgrade.")
 
 
 def teardown(
-    timeout: Annotated[float, seconds_option("--timeout", "How long to wait for the controller.")] = 240,
+    timeout: Annotated[
+        float, seconds_option("--timeout", "How long to wait for the controller to clean up.")
+    ] = 240,
     job: Annotated[
         str | None,
-        option("--job", "Act only if an uninstall has made this Job.", metavar="NAMESPACE/NAME"),
+        option(
+            "--job", "Do nothing unless this Job was created as an uninstall hook.", metavar="NAMESPACE/NAME"
+        ),
     ] = None,
     kubeconfig: options.Kubeconfig = None,
     api_timeout: options.ApiTimeout = 10,
 ) -> None:
-    """Delete every ClusterPolicy and wait until what it made has gone. Refuses while pods have claims."""
+    """Delete every ClusterPolicy, and wait until what it made has gone. Refuse while pods have GPU claims."""
     from gpuyard.controller.helm.hooks import reason_not_an_uninstall, tear_down
 
     namespace, _, name = (job or "").partition("/")
     if job is not None and not (namespace and name):
         raise typer.BadParameter(f"{job!r:.80} is not NAMESPACE/NAME", param_hint="--job")
 
-    async def act(client: "Client") -> None:
-        if job and (why := await reason_not_an_uninstall(client, namespace, name)):
-            print(f"Nothing was removed: {why}.")
+    async def uninstall(client: "Client") -> None:
+        reason = await reason_not_an_uninstall(client, namespace, name) if job else None
+        if reason:
+            print(f"Nothing was removed: {reason}.")
         else:
             await tear_down(client, timeout)
             print("No policy is left.")
 
-    _connected(kubeconfig, api_timeout, act)
+    _run_with_client(kubeconfig, api_timeout, uninstall)
 
 
-def _connected(kubeconfig: str | None, timeout: float, act: Callable[["Client"], Awaitable[None]]) -> None:
+def _run_with_client(
+    kubeconfig: str | None, timeout: float, action: Callable[["Client"], Awaitable[None]]
+) -> None:
     import asyncio
     from contextlib import aclosing
 
@@ -90,6 +104,6 @@ def _connected(kubeconfig: str | None, timeout: float, act: Callable[["Client"],
 
     async def run() -> None:
         async with aclosing(await Client.connect(kubeconfig, timeout)) as client:
-            await act(client)
+            await action(client)
 
     asyncio.run(run())

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from gpuyard.api.crds import definitions
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.history import CONTROLLER_NAME
-from gpuyard.api.json_types import Json
 from gpuyard.api.names import DOMAIN
 from gpuyard.controller import consumers
 from gpuyard.controller.cache.policy import has_finalizer
@@ -18,9 +17,11 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.kinds import is_terminating
+from gpuyard.kube.objects import GenericObject
 
 _POLL_SECONDS = 0.5
-_CHART_VALUES = ("metadata", "annotations", f"{DOMAIN}/chart-values")
+_CHART_VALUES_FIELD = ("metadata", "annotations", f"{DOMAIN}/chart-values")
+_TEARDOWN_REASONS = ("TearingDown", "NodesInUse", "Restoring", "NodeFailed")
 
 
 async def apply_crds(client: Client) -> None:
@@ -39,12 +40,12 @@ async def prepare_upgrade(
     )
     if policy:
         # The other fields keep their managers, or Helm would remove them along with a section of its own.
-        fields = [_CHART_VALUES, *(("spec", *field) for field in changed)]
+        fields = [_CHART_VALUES_FIELD, *(("spec", *field) for field in changed)]
         await field_managers.release_to_helm(client, kinds.CLUSTER_POLICY.path(name=policy), fields)
 
 
 async def reason_not_an_uninstall(client: Client, namespace: str, job_name: str) -> str | None:
-    """None if the Job was made by a program that runs it as a hook, and so only to uninstall.
+    """Return None if the Job was made by a program that runs it as a hook, and so only to uninstall.
 
     Helm's record of the release would not tell: Argo CD keeps none, Flux may keep it in another namespace,
     and it still says `uninstalling` after an uninstall that was refused.
@@ -65,45 +66,44 @@ async def reason_not_an_uninstall(client: Client, namespace: str, job_name: str)
 
 async def tear_down(client: Client, seconds: float) -> None:
     """Delete every policy and wait for the controller to clean up, unless a pod would be stranded."""
-    deadline, deleted = time.monotonic() + seconds, False
+    deadline = time.monotonic() + seconds
+    has_deleted = False
     while policies := await client.list_or_none(kinds.CLUSTER_POLICY.path()):
-        if found := consumers.workloads_only(
-            await consumers.list_claim_consumers(client, await _list_slices(client))
-        ):
-            state = "The policy goes once they have ended" if deleted else "Nothing was removed"
-            raise GpuyardError(
-                f"these pods have GPU claims, and could not end without the agent: {consumers.join_names(found)}. "
-                f"{state}; delete them and try again"
-            )
-        if pools := [
-            item["metadata"]["name"] for item in await client.list_or_none(kinds.GPU_DRIVER.path()) or ()
-        ]:
-            raise GpuyardError(
-                f"these GPUDrivers would be left with no controller: {', '.join(pools)}; delete them first"
-            )
-        # The one in force goes last, or another would take its place.
+        await _refuse_if_pods_have_claims(client, has_deleted=has_deleted)
+        await _refuse_if_drivers_exist(client)
+        # The policy in force goes last, or another would take its place.
         for policy in sorted(policies, key=has_finalizer):
             if not is_terminating(policy):
                 metadata = policy["metadata"]
                 await client.delete(
                     kinds.CLUSTER_POLICY.path(name=metadata["name"]), {"uid": metadata["uid"]}
                 )
-        deleted = True
+        has_deleted = True
         if time.monotonic() > deadline:
-            raise GpuyardError(f"after {seconds:g} s, {_holdup(policies[0])}")
+            raise GpuyardError(f"after {seconds:g} s, {_describe_remaining(policies[0])}")
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _holdup(policy: Json) -> str:
+async def _refuse_if_pods_have_claims(client: Client, *, has_deleted: bool) -> None:
+    listed = await client.list_or_none(kinds.RESOURCE_SLICE.path())
+    slices = [view for view in map(SliceView.from_object, listed or ()) if view]
+    workloads = consumers.workloads_only(await consumers.list_claim_consumers(client, slices))
+    if workloads:
+        state = "The policy goes once they have ended" if has_deleted else "Nothing was removed"
+        raise GpuyardError(
+            "these pods have GPU claims, and could not end without the agent: "
+            f"{consumers.join_names(workloads)}. {state}; delete them and try again"
+        )
+
+
+async def _refuse_if_drivers_exist(client: Client) -> None:
+    drivers = await client.list_or_none(kinds.GPU_DRIVER.path())
+    if drivers:
+        names = ", ".join(driver["metadata"]["name"] for driver in drivers)
+        raise GpuyardError(f"these GPUDrivers would be left with no controller: {names}; delete them first")
+
+
+def _describe_remaining(policy: GenericObject) -> str:
     ready = conditions_by_type(policy).get(status.READY, {})
-    why = (
-        ready["message"]
-        if ready.get("reason") in ("TearingDown", "NodesInUse", "Restoring", "NodeFailed")
-        else "is the controller running?"
-    )
-    return f"the policy {policy['metadata']['name']} is still there: {why}"
-
-
-async def _list_slices(client: Client) -> list[SliceView]:
-    slices = await client.list_or_none(kinds.RESOURCE_SLICE.path())
-    return [view for view in map(SliceView.from_object, slices or ()) if view]
+    cause = ready["message"] if ready.get("reason") in _TEARDOWN_REASONS else "is the controller running?"
+    return f"the policy {policy['metadata']['name']} is still there: {cause}"

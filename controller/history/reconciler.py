@@ -10,12 +10,12 @@ from gpuyard.api.history import CONTROLLER_NAME
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.framework.reconciler import Reconciler
-from gpuyard.controller.history import query_server
 from gpuyard.controller.history.async_database import AsyncDatabase
 from gpuyard.controller.history.backup.reconciler import HistoryBackupReconciler
 from gpuyard.controller.history.clock import HistoryClock
 from gpuyard.controller.history.ingester import JournalIngester
 from gpuyard.controller.history.journal_reader import IngestTarget
+from gpuyard.controller.history.query_server import QueryServer
 from gpuyard.inventory.history.coverage import IngestProgress
 from gpuyard.inventory.history.writer import HistoryWriter
 from gpuyard.kube.errors import ApiError
@@ -48,9 +48,7 @@ class HistoryReconciler(Reconciler):
             on_catching_up=lambda: self.loop.trigger_after(_FOLLOW_UP_SECONDS),
         )
         self._ingester = JournalIngester(context, self._target, on_node_deleted=self.loop.trigger)
-        self.query_handlers = query_server.handlers(
-            context.database, self._ingester.agents, self._progress, self._clock.now
-        )
+        self.queries = QueryServer(context.database, self._ingester.agents, self._progress, self._clock.now)
         self.cache.policy.on_change(self._on_policy_change)
         self.cache.nodes.on_sync(self.loop.trigger)
         self._backup.on_restore(self.loop.trigger)

@@ -21,7 +21,7 @@ from gpuyard.runtime.threads import call_in_daemon_thread
 _CONNECT_SECONDS = 5
 _CHANGES_SECONDS = 30
 _WHOLE_FILE_SECONDS = 1800
-_SCRATCH = "transfer-"
+_SCRATCH_PREFIX = "transfer-"
 
 
 class BackupClient:
@@ -31,7 +31,7 @@ class BackupClient:
         self._headers = {"Authorization": f"Bearer {token}"}
 
     async def restore(self, url: str, began: float = 0) -> None:
-        """Add the copy, if there is one, to the store."""
+        """Add the pod's copy, if it has one, to the database. The copy covers no time before `began`."""
         with self._scratch() as file:
             async with self._request("GET", url, _WHOLE_FILE_SECONDS) as response:
                 if response.status == HTTPStatus.NO_CONTENT:
@@ -51,33 +51,36 @@ class BackupClient:
                     self._is_logging = True
 
     async def save_changes(self, url: str) -> bool:
-        """Bring the copy of the last `save_all` up to date. False if that takes another `save_all`."""
-        logged = (
-            await call_in_daemon_thread(replication.read_changes, self._database.file)
-            if self._is_logging
-            else None
-        )
-        if logged and logged[0]:
-            async with self._request("PATCH", url, _CHANGES_SECONDS, json=logged[0]):
-                await call_in_daemon_thread(replication.forget_changes, self._database.file, logged[1])
-        return logged is not None
+        """Bring the copy of the last `save_all` up to date. Return False if that takes another `save_all`."""
+        if not self._is_logging:
+            return False
+        logged = await call_in_daemon_thread(replication.read_changes, self._database.file)
+        if logged is None:
+            return False
+        changes, last_change = logged
+        if changes:
+            async with self._request("PATCH", url, _CHANGES_SECONDS, json=changes):
+                await call_in_daemon_thread(replication.forget_changes, self._database.file, last_change)
+        return True
 
     async def delete(self, url: str) -> None:
         async with self._request("DELETE", url, _CHANGES_SECONDS):
             pass
 
     async def stop_logging(self) -> None:
-        """The log would grow without bound while no copy takes the changes."""
+        """Stop logging changes, since the log would grow without bound while no copy takes them."""
         self._is_logging = False
         await call_in_daemon_thread(self._database.create)
         await call_in_daemon_thread(replication.stop_logging, self._database.file)
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
-        (folder := self._database.file.parent).mkdir(mode=0o700, parents=True, exist_ok=True)
-        for stale in folder.glob(f"{_SCRATCH}*"):
+        """Yield a temporary path beside the database. What a killed transfer left there is removed first."""
+        folder = self._database.file.parent
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for stale in folder.glob(f"{_SCRATCH_PREFIX}*"):
             shutil.rmtree(stale, ignore_errors=True)
-        with TemporaryDirectory(prefix=_SCRATCH, dir=folder, ignore_cleanup_errors=True) as name:
+        with TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=folder, ignore_cleanup_errors=True) as name:
             yield Path(name, FILE_NAME)
 
     @asynccontextmanager
@@ -85,10 +88,11 @@ class BackupClient:
         self, verb: str, url: str, seconds: float, **body: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
-        with translate_errors(what := f"{verb} {url}", seconds, "the backup pod"):
+        description = f"{verb} {url}"
+        with translate_errors(description, seconds, "the backup pod"):
             async with aiohttp.request(
                 verb, url, headers=self._headers, timeout=timeout, allow_redirects=False, **body
             ) as response:
                 if response.status not in (HTTPStatus.OK, HTTPStatus.NO_CONTENT):
-                    raise await error_from_response(what, response)
+                    raise await error_from_response(description, response)
                 yield response

@@ -12,7 +12,7 @@ NAME = "gpuyard-history-backups"
 
 _KEY = "backups.json"
 _VERSION = 1
-_MAX_PLACES = 16
+_MAX_LOCATIONS = 16
 
 
 class BackupList:
@@ -23,24 +23,28 @@ class BackupList:
         self._path = CONFIG_MAP.path(namespace, NAME)
 
     async def read(self) -> None:
-        if not (stored := await self._client.get_or_none(self._path)):
+        stored = await self._client.get_or_none(self._path)
+        if not stored:
             self.locations = []
             return
         try:
             document = json.loads(stored["data"][_KEY])
-            places = [BackupLocation(each["kind"], str(each["name"])) for each in document["backups"]]
-            readable = document["version"] == _VERSION and all(p.kind in ("claim", "node") for p in places)
+            locations = [BackupLocation(entry["kind"], str(entry["name"])) for entry in document["backups"]]
+            has_known_kinds = all(location.kind in ("claim", "node") for location in locations)
+            readable = document["version"] == _VERSION and has_known_kinds
         except (KeyError, TypeError, ValueError, RecursionError):
             readable = False
         if not readable:
             problem = "is damaged or from a later release; correct or delete it"
             raise GpuyardError(f"the ConfigMap {self._namespace}/{NAME} {problem}")
-        self.locations = places
+        self.locations = locations
 
-    async def write(self, places: Sequence[BackupLocation]) -> None:
-        if (kept := list(dict.fromkeys(places))[-_MAX_PLACES:]) == self.locations:
+    async def write(self, locations: Sequence[BackupLocation]) -> None:
+        """Store the list if it has changed. Only the last few locations are kept."""
+        kept = list(dict.fromkeys(locations))[-_MAX_LOCATIONS:]
+        if kept == self.locations:
             return
-        backups = [{"kind": place.kind, "name": place.name} for place in kept]
+        backups = [{"kind": location.kind, "name": location.name} for location in kept]
         data = {_KEY: json.dumps({"version": _VERSION, "backups": backups})}
         body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": NAME}, "data": data}
         await self._client.apply(self._path, body, manager="gpuyard")

@@ -10,7 +10,6 @@ from datetime import datetime
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.history import CONTROLLER_NAME
-from gpuyard.api.json_types import Json
 from gpuyard.controller.config import BackupMode, HistoryBackup
 from gpuyard.controller.history.backup.client import BackupClient
 from gpuyard.controller.history.backup.pods import (
@@ -22,6 +21,7 @@ from gpuyard.controller.history.backup.pods import (
 from gpuyard.inventory.history.database import Database
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import POD
+from gpuyard.kube.objects import Pod
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,14 @@ _POLL_SECONDS = 1
 
 
 async def copy_history(client: Client, database: Database, settings: HistoryBackup, namespace: str) -> None:
-    """It gives up in the end, since an upgrade that never finishes would keep the old agents for good."""
-    deadline, pods = time.monotonic() + POD_START_SECONDS, None
+    """Give up in the end, since an upgrade that never finishes would keep the old agents for good."""
+    deadline = time.monotonic() + POD_START_SECONDS
+    pods = None
     while True:
         try:
-            pods = pods or BackupPods(
-                client, settings, namespace, await client.get(POD.path(namespace, settings.pod_name))
-            )
+            if pods is None:
+                controller = await client.get(POD.path(namespace, settings.pod_name))
+                pods = BackupPods(client, settings, namespace, controller)
             await _copy(pods, BackupClient(database, pods.token))
             return
         except (GpuyardError, OSError) as error:
@@ -46,25 +47,25 @@ async def copy_history(client: Client, database: Database, settings: HistoryBack
 
 
 async def _copy(pods: BackupPods, client: BackupClient) -> None:
-    started = {
-        BackupLocation("emptyDir", pod["spec"]["nodeName"], pod["metadata"]["uid"]): pod["status"][
-            "startTime"
-        ]
-        for pod in await pods.pods_named(CONTROLLER_NAME)
-        if _has_only_an_empty_dir(pod)
-    }
-    if not started:
+    start_times = {}
+    for pod in await pods.pods_named(CONTROLLER_NAME):
+        if _has_only_an_empty_dir(pod):
+            location = BackupLocation("emptyDir", pod["spec"]["nodeName"], pod["metadata"]["uid"])
+            start_times[location] = datetime.fromisoformat(pod["status"]["startTime"]).timestamp()
+    if not start_times:
         return
-    urls, problems = await pods.run_only(started)
+    urls, problems = await pods.run_only(start_times)
     if problems:
         raise GpuyardError("; ".join(problems.values()))
-    for place, url in urls.items():
-        await client.restore(url, datetime.fromisoformat(started[place]).timestamp())
-        log.info("copied the history from %s", place)
+    for location, url in urls.items():
+        await client.restore(url, start_times[location])
+        log.info("copied the history from %s", location)
     await pods.run_only(())
 
 
-def _has_only_an_empty_dir(pod: Json) -> bool:
+def _has_only_an_empty_dir(pod: Pod) -> bool:
     arguments = controller_container(pod).get("args", ())
-    unprotected = "--history-ephemeral" in arguments and f"--history-backup={BackupMode.ON}" not in arguments
-    return unprotected and pod["status"].get("phase") == "Running"
+    is_unprotected = (
+        "--history-ephemeral" in arguments and f"--history-backup={BackupMode.ON}" not in arguments
+    )
+    return is_unprotected and pod["status"].get("phase") == "Running"
