@@ -105,7 +105,7 @@ def controller(
         BackupMode,
         option(
             "--history-backup",
-            "With on, keep a copy of the history on a volume or the node. With restore, only read earlier copies.",
+            "With on, back the history up on a volume or the node. With restore, only read backups.",
             case_sensitive=False,
         ),
     ] = BackupMode.OFF,

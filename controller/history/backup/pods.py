@@ -1,4 +1,4 @@
-"""The locations that can hold a copy of the history, and the pods through which the controller reaches them."""
+"""The locations that can hold a copy of the history, and the pods through which we reach them."""
 
 import hashlib
 import secrets
