@@ -49,7 +49,7 @@ class SnapshotReader:
             cache.on_spec_change(kind, trigger)
         for rolling in (cache.agent_pods, cache.runtime_pods, cache.objects(kinds.DAEMON_SET)):
             rolling.on_change(partial(trigger, _ROLLOUT_DEBOUNCE))
-        self._runtime_rollouts.on_change(trigger)
+        self._runtime_rollouts.on_delay_change(trigger)
 
         # PhysicalGPUs and claims change with every pod, so only these parts of them cause a trigger.
         self._notices = cache.physical_gpus.add_index(lambda gpu: gpu.notices, lambda _: trigger())
@@ -85,7 +85,7 @@ class SnapshotReader:
             taint_rules=cache.taint_rules.listing,
             agents=cache.agent_pods.values(),
             runtime_pods=cache.runtime_pods.values(),
-            runtime_holdup=self._runtime_rollouts.holdup,
+            runtime_holdup=self._runtime_rollouts.delay,
             crds={crd.name: crd for crd in cache.crds.values()},
             namespace_labels=namespace["metadata"].get("labels", {}) if namespace else {},
             kueue_config=next(iter(self._kueue_config.values()), None),

@@ -73,7 +73,7 @@ def test_a_claim_is_billed_for_the_capacity_that_it_consumes(sharing, taken, por
 
 
 def published(server, prepared=(), sharing=BY_COUNT, gpu_count=1):
-    """Return the names of each slice's devices, from an API server of that version which keeps every field."""
+    """Return each slice's device names, from an API server of that version which keeps every field."""
     gpus = [replace(T4, pci=PciDevice(slot, 0x10DE)) for slot in SLOTS[:gpu_count]]
     group = {"shares": sharing.shares} if sharing.shares else {"memoryMiB": sharing.memory_mib}
     state = NodeState(
