@@ -1,1 +1,1 @@
-"""Takes pods off GPUs: who has one, how they are evicted, and on how many nodes at a time."""
+"""Takes pods off GPUs: the drainer, the budget that limits it, and evictions from unhealthy GPUs."""

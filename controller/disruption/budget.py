@@ -1,112 +1,138 @@
-"""Which nodes are being disrupted, and why. Every cause draws on the one limit."""
+"""The disruption budget: which nodes are being disrupted, and why. All causes share one limit."""
 
 import asyncio
 import json
 import time
 from collections.abc import Callable
+from enum import StrEnum
 
 from pydantic import BaseModel, Field, ValidationError
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.json_types import Json
+from gpuyard.controller.framework.context import Context
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import CONFIG_MAP
+from gpuyard.kube.objects import ConfigMap
 
 NAME = "gpuyard-disruptions"
 KEY = "ledger.json"
 VERSION = 1
 
-Places = dict[str, dict[str, float]]
-"""By node, since when each cause has had it."""
+Disruptions = dict[str, dict[str, float]]
+"""For each node, the time at which each cause reserved it."""
+
+
+class Cause(StrEnum):
+    DRAIN = "drain"
+    UNHEALTHY = "unhealthy"
+    MAINTENANCE = "maintenance"
 
 
 class _Ledger(BaseModel):
     version: int = Field(ge=VERSION, le=VERSION)
-    nodes: Places
+    nodes: Disruptions
 
 
 class DisruptionBudget:
-    """A place is stored before it is used, and only over the version that was read. So neither a restart
+    """Keeps the reservations in a ConfigMap.
+
+    A reservation is stored before it is used, and only over the version that was read. So neither a restart
     nor two leaders can exceed the limit.
     """
 
     def __init__(self, client: Client, namespace: str) -> None:
-        self.disrupted: Places = {}
+        self.disrupted: Disruptions = {}
         self._client = client
         self._namespace = namespace
         self._path = CONFIG_MAP.path(namespace, NAME)
-        self._stored: Json | None = None
-        self._read = False
-        self._turn = asyncio.Lock()
+        self._config_map: ConfigMap | None = None
+        self._is_loaded = False
+        self._lock = asyncio.Lock()
+        self._release_handlers: list[Callable[[], None]] = []
+
+    def on_release(self, handler: Callable[[], None]) -> None:
+        """Call `handler` whenever a reservation has ended, which may make room for a node that waits."""
+        self._release_handlers.append(handler)
 
     async def nodes_disrupted_by(self, cause: str) -> list[str]:
-        async with self._turn:
+        async with self._lock:
             await self._load()
-            return [node for node, own in self.disrupted.items() if cause in own]
+            return [node for node, causes in self.disrupted.items() if cause in causes]
 
     async def has_room(self, node: str, limit: int) -> bool:
-        async with self._turn:
+        async with self._lock:
             await self._load()
-            return len(self.disrupted.keys() | {node}) <= limit
+            return self._fits(node, limit)
 
     async def reserve(self, node: str, cause: str, limit: int | None) -> bool:
-        """With no limit it always has room, and still counts against the others."""
-        async with self._turn:
-            return await self._take(node, cause, limit)
-
-    async def _take(self, node: str, cause: str, limit: int | None) -> bool:
-        await self._load()
-        if cause not in self.disrupted.get(node, {}):
-            if limit is not None and len(self.disrupted.keys() | {node}) > limit:
+        """Return whether `cause` now has the node. With no limit it does, and still counts against others."""
+        async with self._lock:
+            await self._load()
+            causes = self.disrupted.get(node, {})
+            if cause in causes:
+                return True
+            if limit is not None and not self._fits(node, limit):
                 return False
-            await self._store(self.disrupted | {node: self.disrupted.get(node, {}) | {cause: time.time()}})
-        return True
+            await self._store(self.disrupted | {node: causes | {cause: time.time()}})
+            return True
 
     async def release(self, cause: str, is_over: Callable[[str, float], bool]) -> None:
-        """`is_over` is given each node that the cause has, and for how many seconds it has had it."""
-        async with self._turn:
-            await self._release(cause, is_over)
-
-    async def _release(self, cause: str, is_over: Callable[[str, float], bool]) -> None:
-        await self._load()
-        over = {
-            n for n, own in self.disrupted.items() if cause in own and is_over(n, time.time() - own[cause])
-        }
-        if over:
-            left = {
-                n: {c: t for c, t in own.items() if c != cause or n not in over}
-                for n, own in self.disrupted.items()
-            }
-            await self._store({node: own for node, own in left.items() if own})
+        """End those reservations of `cause` for which `is_over(node, seconds_reserved)` is true."""
+        async with self._lock:
+            await self._load()
+            remaining: Disruptions = {}
+            for node, causes in self.disrupted.items():
+                kept = dict(causes)
+                if cause in causes and is_over(node, time.time() - causes[cause]):
+                    del kept[cause]
+                if kept:
+                    remaining[node] = kept
+            if remaining != self.disrupted:
+                await self._store(remaining)
+                for handler in self._release_handlers:
+                    handler()
 
     def invalidate(self) -> None:
-        """It is read again when it is next needed."""
-        self._read = False
+        """Read the ConfigMap again when it is next needed."""
+        self._is_loaded = False
 
     async def remove(self) -> None:
         await self._client.delete(self._path, {})
-        self.disrupted, self._read = {}, False
+        self.disrupted = {}
+        self.invalidate()
+
+    def _fits(self, node: str, limit: int) -> bool:
+        return len(self.disrupted.keys() | {node}) <= limit
 
     async def _load(self) -> None:
-        if self._read:
+        if self._is_loaded:
             return
-        self._stored = await self._client.get_or_none(self._path)
+        self._config_map = await self._client.get_or_none(self._path)
+        self.disrupted = self._parse(self._config_map) if self._config_map else {}
+        self._is_loaded = True
+
+    def _parse(self, config_map: ConfigMap) -> Disruptions:
         try:
-            text = (self._stored.get("data") or {}).get(KEY, "") if self._stored else None
-            self.disrupted = {} if text is None else _Ledger.model_validate_json(text).nodes
+            return _Ledger.model_validate_json((config_map.get("data") or {}).get(KEY, "")).nodes
         except ValidationError:
             raise GpuyardError(
-                f"the ConfigMap {self._namespace}/{NAME} is not a ledger of version {VERSION}, so nothing "
-                "is disrupted unasked; delete it to start afresh"
+                f"cannot parse the ConfigMap {self._namespace}/{NAME} (expected version {VERSION}), so "
+                "automatic evictions and maintenance are paused; delete it to reset the disruption budget"
             ) from None
-        self._read = True
 
-    async def _store(self, places: Places) -> None:
-        self._read = False  # Unless the write is known to have worked.
-        data = {"data": {KEY: json.dumps({"version": VERSION, "nodes": places}, indent=1)}}
-        if self._stored:
-            self._stored = await self._client.replace(self._path, self._stored | data)
+    async def _store(self, disrupted: Disruptions) -> None:
+        # If the write fails, it may still have been stored.
+        self.invalidate()
+        data = {KEY: json.dumps({"version": VERSION, "nodes": disrupted}, indent=1)}
+        if self._config_map:
+            self._config_map = await self._client.replace(self._path, {**self._config_map, "data": data})
         else:
-            body = {"metadata": {"name": NAME}} | data
-            self._stored = await self._client.create(CONFIG_MAP.path(self._namespace), body)
-        self.disrupted, self._read = places, True
+            body = {"metadata": {"name": NAME}, "data": data}
+            self._config_map = await self._client.create(CONFIG_MAP.path(self._namespace), body)
+        self.disrupted = disrupted
+        self._is_loaded = True
+
+
+def shared_budget(context: Context) -> DisruptionBudget:
+    """Pass this to `Context.get` for the controller's one budget."""
+    return DisruptionBudget(context.client, context.installation.namespace)

@@ -1,6 +1,6 @@
-"""A GPUCordon's status, as data."""
+"""Computes a GPUCordon's status from its GPUs and from how far its drain is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpuyard.api.gpucordon.crd import MAX_GPUS, MAX_PODS
@@ -8,89 +8,107 @@ from gpuyard.api.gpucordon.names import CORDONED, DRAINED
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
-from gpuyard.controller.disruption.drainer import TERMINATING
+from gpuyard.controller.disruption.drainer import DrainOptions, Eviction
+from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.domain.cordon import Cordon
 from gpuyard.domain.physicalgpu_status import without_unknowns
 from gpuyard.domain.text import join_truncated
-from gpuyard.kube.conditions import conditions_by_type, is_condition_true, make_condition
+from gpuyard.kube.conditions import conditions_by_type, is_condition_true
+from gpuyard.kube.objects import GenericObject
 
-_NAMED = 5
+_MAX_NAMED = 5
+_TERMINATING = "ending"
+"""The `state` of a pod in `status.pods` that is terminating."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class DrainProgress:
-    pods: Mapping[str, str]
-    """Those that are left, each with its state."""
+    options: DrainOptions
+    evictions: list[Eviction] = field(default_factory=list)
+    """One for each pod that is left."""
     doubt: str | None = None
-    needs: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By pod, the settings that its eviction lacks."""
+    """Why there may be more pods."""
+    disrupted_nodes: set[str] = field(default_factory=set)
+    """The nodes on which pods are terminating."""
 
 
-def is_cordoned(slot: PhysicalGpuView) -> bool:
-    """By its agent's word. Before that, an evicted pod's successor could be given the same GPU."""
-    return is_condition_true(slot.item, ConditionType.CORDONED)
+def is_cordoned(view: PhysicalGpuView) -> bool:
+    """Return whether the agent has confirmed it. Until then, an evicted pod's successor could get the GPU."""
+    return is_condition_true(view.item, ConditionType.CORDONED)
 
 
-def is_drained(item: Json, slots: Sequence[PhysicalGpuView]) -> bool:
-    """Whether the status says so, of this spec and of these GPUs."""
+def is_reported_drained(item: GenericObject, gpus: Sequence[PhysicalGpuView]) -> bool:
+    """Return whether the stored status says `Drained`, for the present spec and for these GPUs."""
     status = item.get("status", {})
-    current = status.get("observedGeneration") == item["metadata"]["generation"]
-    return current and is_condition_true(item, DRAINED) and status.get("gpus") == _gpus(slots)
+    is_current = status.get("observedGeneration") == item["metadata"]["generation"]
+    return is_current and is_condition_true(item, DRAINED) and status.get("gpus") == _listed_gpus(gpus)
 
 
-def status(item: Json, slots: Sequence[PhysicalGpuView], progress: DrainProgress) -> Json:
-    verdicts = {CORDONED: _cordoned(slots)}
+def cordon_status(item: GenericObject, gpus: Sequence[PhysicalGpuView], progress: DrainProgress) -> Json:
+    conditions = [_cordoned(gpus).to_condition(item, CORDONED)]
     if Cordon.of(item).drain:
-        verdicts[DRAINED] = _drained(verdicts[CORDONED], progress)
+        conditions.append(_drained(gpus, progress).to_condition(item, DRAINED))
     return {
         "observedGeneration": item["metadata"]["generation"],
-        "conditions": [make_condition(item, name, *verdict) for name, verdict in verdicts.items()],
-        "gpus": _gpus(slots),
-        "pods": _pods(progress),
+        "conditions": conditions,
+        "gpus": _listed_gpus(gpus),
+        "pods": _listed_pods(progress),
     }
 
 
-def _pods(progress: DrainProgress) -> list[Json]:
-    """Those that wait for a setting come first, so that the limit does not hide them."""
-    names = sorted(progress.pods, key=lambda name: (not progress.needs.get(name), name))[:MAX_PODS]
+def _listed_pods(progress: DrainProgress) -> list[Json]:
+    pods = [
+        without_unknowns(
+            {
+                "name": consumer.name,
+                "state": blocker or _TERMINATING,
+                "needs": progress.options.missing_settings(consumer) or None,
+            }
+        )
+        for consumer, blocker in progress.evictions
+    ]
+    # The pods that wait for a setting come first, so that the limit does not hide them.
+    return sorted(pods, key=lambda pod: ("needs" not in pod, pod["name"]))[:MAX_PODS]
+
+
+def _listed_gpus(gpus: Sequence[PhysicalGpuView]) -> list[Json]:
     return [
         without_unknowns(
-            {"name": name, "state": progress.pods[name], "needs": progress.needs.get(name) or None}
+            {"node": view.node, "slot": view.gpu.address, "serial": view.gpu.serial, "uuid": view.gpu.uuid}
         )
-        for name in names
+        for view in sorted(gpus, key=lambda view: view.name)[:MAX_GPUS]
+        if view.gpu
     ]
 
 
-def _gpus(slots: Sequence[PhysicalGpuView]) -> list[Json]:
-    return [
-        without_unknowns({"node": slot.node, "slot": gpu.address, "serial": gpu.serial, "uuid": gpu.uuid})
-        for slot in sorted(slots, key=lambda slot: slot.name)[:MAX_GPUS]
-        if (gpu := slot.gpu)
-    ]
-
-
-def _cordoned(slots: Sequence[PhysicalGpuView]) -> tuple[str, str, str]:
-    if not slots:
-        return "False", "NoMatch", "no node has such a GPU now; it is cordoned wherever it appears"
-    if not (waiting := [slot for slot in slots if not is_cordoned(slot)]):
-        return "True", "Cordoned", "no new pod gets these GPUs"
-    said = conditions_by_type(waiting[0].item).get(ConditionType.CORDONED, {})
-    if said.get("reason") == "ObservedOnly":
-        return "False", "ObservedOnly", f"{waiting[0].node}: {said['message']}"
-    return "False", "WaitingForAgent", f"the agent on {waiting[0].node} has not acted on it yet"
-
-
-def _drained(cordoned: tuple[str, str, str], progress: DrainProgress) -> tuple[str, str, str]:
-    if cordoned[1] == "NoMatch":
-        return "True", "NoMatch", "no node has such a GPU now"
-    if blocked := sorted(name for name, state in progress.pods.items() if state != TERMINATING):
-        return "False", "Blocked", join_truncated([f"{n}: {progress.pods[n]}" for n in blocked], _NAMED, "; ")
-    if progress.pods:
-        return "False", "Evicting", f"pods that are still ending: {len(progress.pods)}"
-    if cordoned[0] != "True":
-        return cordoned
-    return (
-        ("Unknown", "AgentUnreachable", progress.doubt)
-        if progress.doubt
-        else ("True", "Drained", "no pod is left")
+def _cordoned(gpus: Sequence[PhysicalGpuView]) -> ConditionResult:
+    if not gpus:
+        return ConditionResult(
+            "False", "NoMatch", "no node has such a GPU now; it is cordoned wherever it appears"
+        )
+    unconfirmed = next((view for view in gpus if not is_cordoned(view)), None)
+    if not unconfirmed:
+        return ConditionResult("True", "Cordoned", "no new pod gets these GPUs")
+    reported = conditions_by_type(unconfirmed.item).get(ConditionType.CORDONED, {})
+    if reported.get("reason") == "ObservedOnly":
+        return ConditionResult("False", "ObservedOnly", f"{unconfirmed.node}: {reported['message']}")
+    return ConditionResult(
+        "False", "WaitingForAgent", f"the agent on {unconfirmed.node} has not acted on the cordon yet"
     )
+
+
+def _drained(gpus: Sequence[PhysicalGpuView], progress: DrainProgress) -> ConditionResult:
+    if not gpus:
+        return ConditionResult("True", "NoMatch", "no node has such a GPU now")
+    blockers = sorted(f"{consumer.name}: {blocker}" for consumer, blocker in progress.evictions if blocker)
+    if blockers:
+        return ConditionResult("False", "Blocked", join_truncated(blockers, _MAX_NAMED, "; "))
+    if progress.evictions:
+        return ConditionResult(
+            "False", "Evicting", f"pods that are still terminating: {len(progress.evictions)}"
+        )
+    if not all(map(is_cordoned, gpus)):
+        return _cordoned(gpus)
+    if progress.doubt:
+        return ConditionResult("Unknown", "AgentUnreachable", progress.doubt)
+    return ConditionResult("True", "Drained", "no pod is left")

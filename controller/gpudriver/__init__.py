@@ -1,0 +1,1 @@
+"""Installs and upgrades the driver that each GPUDriver describes."""

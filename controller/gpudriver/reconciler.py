@@ -1,326 +1,183 @@
-"""Keeps NVIDIA's driver on the nodes of each GPUDriver, and has the engine replace it."""
+"""Keeps each GPUDriver's DaemonSets, node labels and status, and asks maintenance for its upgrades."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from gpuyard.api.fields import resolve_count
-from gpuyard.api.gpudriver.crd import MAX_LISTED_NODES, PodDeletion
+from prometheus_client import Metric
+
+from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.json_types import Json
-from gpuyard.api.maintenance import DRIVER_LABEL, DRIVER_LOADING_LABEL, RETRY_ANNOTATION, MaintenanceStep
-from gpuyard.api.physicalgpu.names import ConditionType
-from gpuyard.controller.cache.cluster import ClusterCache
-from gpuyard.controller.cache.physicalgpu import PhysicalGpuView, complete_gpu_list
-from gpuyard.controller.cache.views import DriverPod, NodeView
-from gpuyard.controller.framework.apply import apply_and_prune, is_ours
-from gpuyard.controller.framework.status import write_status
-from gpuyard.controller.gpudriver import daemonsets
-from gpuyard.controller.gpudriver.daemonsets import DriverAssignment, DriverPool
-from gpuyard.controller.maintenance.rollout import (
-    DrainOptions,
-    FleetSnapshot,
-    MaintenanceFailed,
-    NodeTask,
-    Rollout,
-    RolloutStrategy,
-    WaitReasons,
-    pci_addresses,
+from gpuyard.api.labels import PART_LABEL
+from gpuyard.api.maintenance import DRIVER_LABEL, RETRY_ANNOTATION
+from gpuyard.controller.framework.apply import apply_and_prune, managed_objects
+from gpuyard.controller.framework.context import Context
+from gpuyard.controller.gpudriver.configmaps import with_configs
+from gpuyard.controller.gpudriver.daemonsets import (
+    DRIVER_PART,
+    daemon_set_name,
+    desired_daemon_sets,
+    template_digest,
 )
+from gpuyard.controller.gpudriver.fleet import DriverFleet
+from gpuyard.controller.gpudriver.node_labels import desired_labels
+from gpuyard.controller.gpudriver.rollout import upgrade_rollout
+from gpuyard.controller.gpudriver.status import driver_status, node_step, upgrade_metrics
+from gpuyard.controller.maintenance.node_labels import set_node_labels
+from gpuyard.controller.maintenance.reconciler import DEBOUNCE
+from gpuyard.controller.maintenance.resource_reconciler import MaintenanceResourceReconciler
+from gpuyard.controller.maintenance.rollout import Rollout
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot
+from gpuyard.controller.maintenance.source import Priority
 from gpuyard.controller.maintenance.unreadable import UnreadableResource, held_rollouts
-from gpuyard.domain.node_annotations import ActiveMaintenance
-from gpuyard.domain.telemetry import Family, Series
-from gpuyard.kube.client import Client, label_selector, timestamp
-from gpuyard.kube.conditions import is_condition_true, make_condition
-from gpuyard.kube.kinds import DAEMON_SET, GPU_DRIVER, NODE, POD
-from gpuyard.vendors.nvidia.maintenance import driver
-from gpuyard.vendors.nvidia.maintenance.driver_pod import OFED_CONTAINER, awaited_ofed
-from gpuyard.vendors.nvidia.profile.readings import VENDOR
-
-_MAX_RESTARTS = 10
-_FAILED, _WAITING, _INSTALLING, _ALONE, _DONE = "Failed", "Waiting", "Installing", "LeftAlone", "Done"
-_ORDER = (_FAILED, *MaintenanceStep, _INSTALLING, _WAITING, _ALONE, _DONE)
-_STATES = {_FAILED: "upgrade-failed", _WAITING: "upgrade-required", _DONE: "upgrade-done"} | {
-    step.value: state for step, state in driver.STATES.items()
-}
-_GAUGES = {
-    steps: Family(f"gpu_operator_nodes_upgrades_{name}", "gauge", f"Nodes whose driver upgrade {meaning}.")
-    for name, steps, meaning in (
-        ("in_progress", tuple(MaintenanceStep), "is under way"),
-        ("done", (_DONE,), "is done"),
-        ("failed", (_FAILED,), "has failed"),
-        ("pending", (_WAITING,), "has not started"),
-    )
-}
+from gpuyard.domain.driver_upgrade import DriverPool, pool_name
+from gpuyard.kube.kinds import DAEMON_SET, GPU_DRIVER, POD
+from gpuyard.kube.objects import DaemonSet, GenericObject
 
 
-class GpuDriverReconciler:
-    def __init__(self, client: Client, observer: ClusterCache) -> None:
-        self._client = client
-        self._observer = observer
-        self._pools: list[DriverPool] = []
-        self._placed: dict[str, DriverAssignment] = {}
-        self._pods: dict[str, DriverPod] = {}
-        self._failures: dict[str, str] = {}
-        """By pool, why one of its DaemonSets could not be written."""
-        self._steps = Counter[str]()
-        self.has_sets = True
+@dataclass(frozen=True)
+class _Applied:
+    """The GPUDrivers as they were when their DaemonSets were last written."""
 
-    @property
+    generations: Mapping[str, int] = field(default_factory=dict)
+    """By UID."""
+    pools: Sequence[DriverPool] = ()
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """By pool, why one of its DaemonSets could not be written."""
+
+
+class GpuDriverReconciler(MaintenanceResourceReconciler):
+    priority = Priority.DRIVER
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, "drivers", GPU_DRIVER)
+        self._applied = _Applied()
+        self._nodes_by_step: Counter[str] = Counter()
+        self.watch(
+            self.cache.driver_pods, self.cache.claims, self.cache.objects(DAEMON_SET), debounce=DEBOUNCE
+        )
+        self.maintenance.watch(self.cache.driver_pods, debounce=DEBOUNCE)
+
+    async def run(self) -> None:
+        try:
+            await super().run()
+        finally:
+            # Another replica may write the DaemonSets before this one leads again.
+            self._applied = _Applied()
+
+    async def reconcile(self) -> None:
+        items = self.resources.values()
+        has_remains = self._stored_daemon_sets() or any(
+            node.has_our_driver for node in self.cache.nodes.values()
+        )
+        if not self.cache.policy.spec or not (items or has_remains):
+            self._applied = _Applied()
+            return
+        namespace = self.context.installation.namespace
+        pools = [await with_configs(self.client, namespace, DriverPool.from_object(item)) for item in items]
+        fleet = DriverFleet.plan(
+            FleetSnapshot.from_cache(self.context), pools, self.cache.driver_pods.values()
+        )
+        daemon_sets = desired_daemon_sets(fleet.plans.values(), self.context.installation)
+        applied = _Applied(_generations(items), pools, await self._apply(fleet, daemon_sets))
+        if applied != self._applied:
+            self._applied = applied
+            self.maintenance.trigger()
+        await self._recreate_failing_pods(fleet, daemon_sets)
+
+        steps = {
+            name: node_step(fleet, plan, self.maintenance.wait_reasons) for name, plan in fleet.plans.items()
+        }
+        self._nodes_by_step = Counter(entry.step for entry in steps.values())
+        pool_names = {pool.name for pool in pools}
+        for name, node in fleet.snapshot.nodes.items():
+            step = steps[name].step if name in steps else None
+            await set_node_labels(self.context, node, desired_labels(fleet, node, step, pool_names))
+        for item, pool in zip(items, pools, strict=True):
+            pool_steps = [steps[plan.node.name] for plan in fleet.members(pool)]
+            status = driver_status(item, pool, pool_steps, applied.failures.get(pool.name))
+            await self.context.status.write(GPU_DRIVER, item, status)
+
+    def is_up_to_date(self) -> bool:
+        """An upgrade must not delete a driver pod before the DaemonSet has the new template."""
+        return _generations(self.resources.values()) == self._applied.generations
+
+    async def rollouts(self, snapshot: FleetSnapshot) -> list[Rollout]:
+        fleet = DriverFleet.plan(snapshot, self._applied.pools, self.cache.driver_pods.values())
+        rollouts = held_rollouts(snapshot, self.unreadable())
+        for pool in self._applied.pools:
+            item = self.resources.get(pool.name)
+            if item and not pool.unreadable:
+                retry = item["metadata"].get("annotations", {}).get(RETRY_ANNOTATION, "")
+                failure = self._applied.failures.get(pool.name)
+                rollouts.append(
+                    upgrade_rollout(self.context, fleet, pool, retry=retry, apply_failure=failure)
+                )
+        return rollouts
+
     def unreadable(self) -> list[UnreadableResource]:
+        unreadable = []
+        for pool in self._applied.pools:
+            item = self.resources.get(pool.name)
+            if item and pool.unreadable:
+                unreadable.append(UnreadableResource(GPU_DRIVER, item, pool.owner, pool.unreadable))
+        return unreadable
+
+    def metrics(self) -> Iterable[Metric]:
+        return upgrade_metrics(self._nodes_by_step) if self._applied.pools else ()
+
+    def teardown_blocker(self) -> str | None:
+        names = sorted(item["metadata"]["name"] for item in self.resources.values())
+        if names:
+            return f"deletion would leave GPUDrivers with no controller; delete first: {', '.join(names)}"
+        for node in self.cache.nodes.values():
+            if node.has_our_driver:
+                return f"deletion waits for the driver on {node.name}, which goes once its GPUs are idle"
+        return None
+
+    async def tear_down(self, spec: PolicySpec) -> None:
+        await apply_and_prune(self.context, {DAEMON_SET: self._stored_daemon_sets()}, [])
+
+    def _stored_daemon_sets(self) -> list[DaemonSet]:
         return [
-            UnreadableResource(GPU_DRIVER, p.item, p.owner, p.unreadable) for p in self._pools if p.unreadable
+            item
+            for item in managed_objects(self.cache, DAEMON_SET)
+            if item["metadata"]["labels"].get(PART_LABEL) == DRIVER_PART
         ]
 
-    def series(self) -> Iterator[Series]:
-        if self._pools:
-            yield from (
-                (family, {}, sum(self._steps[step] for step in steps)) for steps, family in _GAUGES.items()
-            )
-
-    async def rollouts(self, view: FleetSnapshot) -> list[Rollout]:
-        found = map(DriverPool.of, self._observer.drivers.values())
-        self._pools = [await pool.with_configs(self._client, view.installation.namespace) for pool in found]
-        self._placed = dict(daemonsets.placements(view, self._pools)) if self._pools else {}
-        self._pods = daemonsets.pods_by_node(self._observer.driver_pods.values())
-        if self._pools or self.has_sets:
-            await self._converge(view)
-        rollouts = [self._rollout(view, pool) for pool in self._pools if not pool.unreadable]
-        return rollouts + held_rollouts(view, self.unreadable)
-
-    async def report(self, view: FleetSnapshot, waiting: WaitReasons) -> None:
-        steps: dict[str, list[Json]] = {pool.name: [] for pool in self._pools}
-        for name, node in view.nodes.items():
-            step = None
-            if placement := self._placed.get(name):
-                steps[placement.pool.name].append(step := self._step(view, node, placement, waiting))
-            await self._label(view, node, placement, step["step"] if step else None)
-        self._steps = Counter(own["step"] for some in steps.values() for own in some)
-        for pool in self._pools:
-            status = _status(pool, steps[pool.name], self._failures.get(pool.name))
-            await write_status(self._client, GPU_DRIVER, pool.item, status)
-
-    async def clear(self, namespace: str) -> None:
-        """Once no node has a driver of ours."""
-        await apply_and_prune(self._client, {DAEMON_SET: await self._sets(namespace)}, [])
-
-    async def _sets(self, namespace: str) -> list[Json]:
-        query = {"labelSelector": label_selector(daemonsets.PART)}
-        return list(filter(is_ours, await self._client.list_or_none(DAEMON_SET.path(namespace), query) or ()))
-
-    async def _converge(self, view: FleetSnapshot) -> None:
-        """A DaemonSet stays, as it is, while any node's label still chooses it."""
-        stored, wanted = (
-            await self._sets(view.installation.namespace),
-            daemonsets.daemon_sets(view, self._placed),
-        )
-        kept = {
-            daemonsets.set_name(group)
-            for node in view.nodes.values()
-            if (group := node.labels.get(DRIVER_LABEL))
+    async def _apply(self, fleet: DriverFleet, desired: Sequence[Json]) -> dict[str, str]:
+        """Write the DaemonSets, and return the failures by pool."""
+        stored = self._stored_daemon_sets()
+        # A DaemonSet that is no longer desired stays as it is while any node's label still selects it.
+        groups = {node.labels.get(DRIVER_LABEL) for node in fleet.snapshot.nodes.values()}
+        kept = {daemon_set_name(group) for group in groups if group} - {
+            item["metadata"]["name"] for item in desired
         }
-        kept -= {item["metadata"]["name"] for item in wanted}
-        outcome = await apply_and_prune(
-            self._client, {DAEMON_SET: [i for i in stored if i["metadata"]["name"] not in kept]}, wanted
-        )
-        self._failures = {
-            daemonsets.pool_name(metadata["labels"]): trouble
-            for metadata in (item["metadata"] for item in (*stored, *wanted))
-            if (trouble := outcome.problem_with(DAEMON_SET, f"{metadata['namespace']}/{metadata['name']}"))
-        }
-        self.has_sets = bool(stored or wanted)
-        await self._remake_failing_pods(view, wanted)
+        changeable = [item for item in stored if item["metadata"]["name"] not in kept]
+        result = await apply_and_prune(self.context, {DAEMON_SET: changeable}, desired)
+        failures = {}
+        for item in (*stored, *desired):
+            metadata = item["metadata"]
+            problem = result.problem_with(DAEMON_SET, f"{metadata['namespace']}/{metadata['name']}")
+            if problem:
+                failures[pool_name(metadata["labels"])] = problem
+        return failures
 
-    async def _remake_failing_pods(self, view: FleetSnapshot, daemon_sets: Sequence[Json]) -> None:
+    async def _recreate_failing_pods(self, fleet: DriverFleet, daemon_sets: Sequence[Json]) -> None:
         """A new mirror, CA or pull secret restarts no driver, but may be just what a failing pod lacks."""
-        templates = {item["metadata"]["name"]: daemonsets.template_digest(item) for item in daemon_sets}
-        for name, placement in self._placed.items():
-            if placement.left_alone or placement.pool.name in self._failures:
+        templates = {item["metadata"]["name"]: template_digest(item) for item in daemon_sets}
+        for name, plan in fleet.plans.items():
+            if plan.left_alone or plan.pool.name in self._applied.failures:
                 continue
-            pod = self._pods.get(name)
-            if (
-                not (pod and pod.problem)
-                or pod.started
-                or pod.terminating
-                or daemonsets.is_loaded(view, name)
-            ):
+            pod = fleet.pods.get(name)
+            if not pod or not pod.problem or pod.started or pod.terminating or plan.is_loaded:
                 continue
-            same_driver = (pod.group, pod.digest) == (placement.group, placement.pool.revision)
-            if same_driver and pod.template != templates[daemonsets.set_name(pod.group)]:
-                await self._client.delete(POD.path(view.installation.namespace, pod.name), {"uid": pod.uid})
-
-    def _rollout(self, view: FleetSnapshot, pool: DriverPool) -> Rollout:
-        policy, tasks = pool.spec.upgrade_policy, {}
-        members = {name: placement for name, placement in self._placed.items() if placement.pool is pool}
-        nodes, revision = (
-            [name for name, placement in members.items() if not placement.left_alone],
-            pool.revision,
-        )
-        for name, placement in members.items():
-            current = view.active(name, pool.owner)
-            # Once the old pod may have gone, the node has to be seen through.
-            touched = current and current.step.reached(MaintenanceStep.ACTING)
-            if current and touched and pool.bad_reference:
-                revision = current.revision
-            if touched or (self._is_outdated(view, name) and not _upgrade_obstacle(view, name, placement)):
-                cards = [s for s in view.vendor_gpus(name, VENDOR) if s.gpu and not s.gpu.pci.on_vfio]
-                pod = self._pods.get(name)
-                tasks[name] = NodeTask(
-                    pci_addresses(cards) if daemonsets.is_loaded(view, name) else (), pod.uid if pod else ""
+            is_same_driver = pod.group == plan.group and pod.digest == plan.pool.revision
+            if is_same_driver and pod.template != templates[daemon_set_name(pod.group)]:
+                await self.client.delete(
+                    POD.path(self.context.installation.namespace, pod.name), {"uid": pod.uid}
                 )
-        paused = "it is paused" if policy.paused else self._failures.get(pool.name)
-        manner = RolloutStrategy(
-            canaries=policy.canaries,
-            paused=paused,
-            max_parallel=policy.max_parallel_upgrades or None,
-            max_unavailable=resolve_count(policy.max_unavailable, len(nodes)),
-            job_selector=policy.wait_for_completion.pod_selector,
-            job_timeout=policy.wait_for_completion.timeout_seconds,
-            gpu_drain=_removal(policy.pod_deletion, "podDeletion"),
-            node_drain=_removal(policy.drain, "drain", policy.drain.pod_selector)
-            if policy.drain.enable
-            else None,
-            action_timeout=policy.timeout_seconds,
-            keeps_failed=True,
-        )
-        retry = pool.item["metadata"].get("annotations", {}).get(RETRY_ANNOTATION, "")
-        act, flaw = partial(self._replace, view), partial(_wrong_version, pool.spec.version)
-        return Rollout(pool.owner, revision, VENDOR, manner, tasks, act, nodes, retry, flaw)
-
-    def _is_outdated(self, view: FleetSnapshot, name: str) -> bool:
-        return daemonsets.is_outdated(view, view.nodes[name], self._placed[name], self._pods.get(name))
-
-    async def _replace(self, view: FleetSnapshot, name: str, current: ActiveMaintenance) -> str | None:
-        placement, pod, node = self._placed[name], self._pods.get(name), view.nodes[name]
-        group = placement.group or node.labels.get(DRIVER_LABEL)
-        if node.labels.get(DRIVER_LABEL) != group or driver.REQUESTED_ANNOTATION in node.annotations:
-            metadata = {
-                "labels": {DRIVER_LABEL: group},
-                "annotations": {driver.REQUESTED_ANNOTATION: None},
-            }
-            await self._client.patch(NODE.path(name=name), {"metadata": metadata})
-        if not pod or pod.terminating:
-            return "the old driver pod is ending" if pod else "the new driver pod has not been placed yet"
-        # The DaemonSet of a node that is left alone is not updated, so a further pod would be no different.
-        is_stale = not placement.left_alone and (pod.digest, pod.group) != (current.revision, group)
-        if pod.uid == current.subject or is_stale:
-            await self._client.delete(POD.path(view.installation.namespace, pod.name), {"uid": pod.uid})
-            return "the old driver pod is ending"
-        if pod.restarts > _MAX_RESTARTS and not pod.ready:
-            raise MaintenanceFailed(_unready(pod, placement.pool))
-        return None if pod.ready else _unready(pod, placement.pool)
-
-    def _step(
-        self, view: FleetSnapshot, node: NodeView, placement: DriverAssignment, waiting: WaitReasons
-    ) -> Json:
-        pod, owner = self._pods.get(node.name), placement.pool.owner
-        if current := view.active(node.name, owner):
-            found = {
-                "step": _FAILED if current.failed else current.step.value,
-                "since": timestamp(current.since),
-                "blocker": current.blocker,
-            }
-        elif placement.left_alone:
-            found = {"step": _ALONE, "blocker": placement.left_alone}
-        elif self._is_outdated(view, node.name):
-            obstacle = _upgrade_obstacle(view, node.name, placement)
-            found = {"step": _WAITING, "blocker": obstacle or waiting.get((owner, node.name), "")}
-        elif not (pod and pod.ready):
-            found = {
-                "step": _INSTALLING,
-                "blocker": _unready(pod, placement.pool) if pod else "its pod has not been placed yet",
-            }
-        else:
-            found = {"step": _DONE}
-        return {"node": node.name, **{key: value[:1024] for key, value in found.items() if value}}
-
-    async def _label(
-        self, view: FleetSnapshot, node: NodeView, placement: DriverAssignment | None, step: str | None
-    ) -> None:
-        group, pod = node.labels.get(DRIVER_LABEL), self._pods.get(node.name)
-        # Neither a driver that starts nor one that ends can unload the module while NVML is open.
-        loading = not (pod and pod.started and not pod.terminating)
-        if placement and placement.group and not daemonsets.may_have_driver(view, node.name):
-            group = placement.group  # Nothing is disturbed.
-        elif group and not placement and self._may_lose_driver(view, node):
-            cards, loading = view.vendor_gpus(node.name, VENDOR), True
-            if not (
-                node.ready and any(is_condition_true(slot.item, ConditionType.DRIVER_READY) for slot in cards)
-            ):
-                group = None
-        if not (group or node.labels.keys() & {DRIVER_LABEL, DRIVER_LOADING_LABEL}):
-            return
-        loading = loading if group else bool(pod)
-        state = _STATES.get(step) if step and group else None
-        wanted = {
-            DRIVER_LABEL: group,
-            DRIVER_LOADING_LABEL: VENDOR if loading else None,
-            driver.STATE_LABEL: state,
-        }
-        if changes := {key: value for key, value in wanted.items() if node.labels.get(key) != value}:
-            await self._client.patch(NODE.path(name=node.name), {"metadata": {"labels": changes}})
-
-    def _may_lose_driver(self, view: FleetSnapshot, node: NodeView) -> bool:
-        """Its pool or its cards have gone. Objects that are missing prove nothing about them."""
-        slots = view.gpus_by_node.get(node.name, ())
-        pooled = any(pool.name == daemonsets.pool_name(node.labels) for pool in self._pools)
-        pooled = pooled and node.labels.get(driver.DEPLOY_LABEL, "true") == "true"
-        in_use = any(
-            slot.name in view.gpus_in_use for slot in slots if slot.gpu and slot.gpu.vendor == VENDOR
-        )
-        return not in_use and (not pooled or bool(complete_gpu_list(slots)))
 
 
-def _removal(rules: PodDeletion, section: str, selector: str = "") -> DrainOptions:
-    removal = DrainOptions(rules.timeout_seconds, selector=selector, skip_label=driver.SPARE_LABEL)
-    return removal.allowing(rules, f"upgradePolicy.{section}")
-
-
-def _upgrade_obstacle(view: FleetSnapshot, node: str, placement: DriverAssignment) -> str | None:
-    if not placement.pool.spec.upgrade_policy.auto_upgrade:
-        return "upgradePolicy.autoUpgrade is off"
-    return daemonsets.upgrade_obstacle(view, node)
-
-
-def _unready(pod: DriverPod, pool: DriverPool) -> str:
-    if pod.initializing == OFED_CONTAINER:
-        return f"the driver pod {pod.name} waits for {awaited_ofed(pool.spec)}"
-    return f"the driver pod {pod.name} is not ready" + (f": {pod.problem}" if pod.problem else "")
-
-
-def _wrong_version(version: str, slot: PhysicalGpuView, _: ActiveMaintenance) -> str | None:
-    """An old module that could not be unloaded goes on answering."""
-    running = (slot.gpu and slot.gpu.driver_version) or ""
-    if re.fullmatch("[0-9.]+", version) and not f"{running}.".startswith(f"{version}."):
-        return f"it runs the driver {running}, and not {version}"
-    return None
-
-
-def _status(pool: DriverPool, steps: Sequence[Json], failure: str | None) -> Json:
-    ordered = sorted(steps, key=lambda own: (_ORDER.index(own["step"]), own["node"]))
-    counts: Mapping[str, int] = Counter(own["step"] for own in steps)
-    desired, done = len(steps) - counts[_ALONE], counts[_DONE]
-    if pool.unreadable:
-        verdict = "False", "Invalid", pool.unreadable
-    elif pool.bad_reference:
-        verdict = "False", "BadReference", pool.bad_reference
-    elif failure:
-        verdict = "False", "ApplyFailed", failure
-    elif done == desired:
-        alone = f"; left alone: {counts[_ALONE]}" * bool(counts[_ALONE])
-        verdict = "True", "Current" if desired else "NoNodes", f"nodes that run it: {done}{alone}"
-    else:
-        worst = ordered[0]
-        reason = "Upgrading" if worst["step"] in tuple(MaintenanceStep) else worst["step"]
-        verdict = (
-            "False",
-            reason,
-            f"{done} of {desired} nodes run it; {worst['node']}: {worst.get('blocker', worst['step'])}",
-        )
-    return {
-        "observedGeneration": pool.item["metadata"]["generation"],
-        "conditions": [make_condition(pool.item, "Ready", *verdict)],
-        "desired": desired,
-        "current": done,
-        "nodes": ordered[:MAX_LISTED_NODES],
-    }
+def _generations(items: Iterable[GenericObject]) -> dict[str, int]:
+    return {item["metadata"]["uid"]: item["metadata"]["generation"] for item in items}

@@ -1,0 +1,1 @@
+"""Carries out GPURecoveryPlans: lists the GPUs that need a reset, and resets those that are approved."""

@@ -1,23 +1,27 @@
-"""What a PhysicalGPU says of a card's fitness for work."""
+"""Reads from a PhysicalGPU whether its GPU is expected to work, and whether it does."""
 
 from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.kube.conditions import conditions_by_type, is_condition_true
 
 
-def is_expected_to_work(slot: PhysicalGpuView) -> bool:
-    """To work once it has a driver. One bad card must not keep a node's others out of service."""
-    if not (slot.gpu and slot.gpu.on_bus) or slot.gpu.pci.on_vfio:
+def is_expected_to_work(view: PhysicalGpuView) -> bool:
+    """Return whether the GPU should work once it has a driver.
+
+    A GPU that is known to be bad is not, so that it cannot keep the node's other GPUs out of service.
+    """
+    if not view.gpu or not view.gpu.on_bus or view.gpu.pci.on_vfio:
         return False
-    unhealthy = conditions_by_type(slot.item).get(ConditionType.HEALTHY, {}).get("status") == "False"
-    return is_condition_true(slot.item, ConditionType.SELECTED) and not (
-        unhealthy or is_condition_true(slot.item, ConditionType.CORDONED)
-    )
+    is_unhealthy = conditions_by_type(view.item).get(ConditionType.HEALTHY, {}).get("status") == "False"
+    if is_unhealthy or is_condition_true(view.item, ConditionType.CORDONED):
+        return False
+    return is_condition_true(view.item, ConditionType.SELECTED)
 
 
-def unready_reason(slot: PhysicalGpuView) -> str | None:
-    found = conditions_by_type(slot.item)
+def unready_reason(view: PhysicalGpuView) -> str | None:
+    conditions = conditions_by_type(view.item)
     for name in (ConditionType.PRESENT, ConditionType.DRIVER_READY, ConditionType.HEALTHY):
-        if not is_condition_true(slot.item, name):
-            return str(found.get(name, {}).get("message") or f"its {name} is not true")
+        condition = conditions.get(name, {})
+        if condition.get("status") != "True":
+            return condition.get("message") or f"the GPU's condition {name} is not true"
     return None

@@ -1,7 +1,7 @@
-"""Runs a Job once. Its name follows from what it is for, so a restart finds it and starts no second."""
+"""Runs each maintenance Job once. A Job's name follows from its purpose, so a restart finds it again."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.labels import MANAGED_BY, PART_LABEL
@@ -11,16 +11,19 @@ from gpuyard.domain.digest import digest
 from gpuyard.kube.client import Client, label_selector
 from gpuyard.kube.conditions import conditions_by_type, is_condition_true
 from gpuyard.kube.kinds import JOB, POD
+from gpuyard.kube.objects import Job
 from gpuyard.kube.pods import describe_pod_problem
 
 PREFLIGHT_SECONDS = 300
 
 _LABELS = MANAGED_BY | {PART_LABEL: "maintenance"}
-_OWNER, _TRIAL = f"{DOMAIN}/owner", f"{DOMAIN}/trial"
+_OWNER_LABEL = f"{DOMAIN}/owner"
+_PREFLIGHT_LABEL = f"{DOMAIN}/trial"
 
 
-def job_name(words: str, *identity: object) -> str:
-    return f"{re.sub('[^a-z0-9]+', '-', words)[:50].strip('-')}-{digest(words, *identity)}"
+def job_name(readable: str, *identity: object) -> str:
+    """Return a name that starts with `readable`, and differs for each `identity`."""
+    return f"{re.sub('[^a-z0-9]+', '-', readable)[:50].strip('-')}-{digest(readable, *identity)}"
 
 
 class JobRunner:
@@ -29,57 +32,65 @@ class JobRunner:
         self._namespace = namespace
 
     async def run(
-        self, name: str, owner: str, node: str, pod: Json, seconds: int, *, trial: bool = False
+        self, name: str, owner: str, node: str, pod: Json, deadline_seconds: int, *, preflight: bool = False
     ) -> str | None:
-        """What it is waited for; None once it has succeeded."""
-        if not (job := await self._client.get_or_none(JOB.path(self._namespace, name))):
-            labels = _LABELS | {_OWNER: digest(owner), _TRIAL: str(trial).lower()}
+        """Create the Job if it is missing. Return what it is waiting for, or None once it has succeeded.
+
+        Raises MaintenanceFailed if it has failed. A `preflight` Job changes nothing, and may be cut short.
+        """
+        job = await self._client.get_or_none(JOB.path(self._namespace, name))
+        if not job:
+            labels = _LABELS | {_OWNER_LABEL: digest(owner), _PREFLIGHT_LABEL: str(preflight).lower()}
             spec = {
                 "backoffLimit": 0,
-                "activeDeadlineSeconds": seconds,
+                "activeDeadlineSeconds": deadline_seconds,
                 "template": {"spec": pod | {"nodeName": node}},
             }
-            job = await self._client.create(
-                JOB.path(self._namespace), JOB.manifest(name, self._namespace, spec, labels)
-            )
+            manifest = JOB.manifest(name, self._namespace, spec, labels)
+            job = await self._client.create(JOB.path(self._namespace), manifest)
         if is_condition_true(job, "Complete"):
             return None
-        own = await self._client.list_or_none(
+        pods = await self._client.list_or_none(
             POD.path(self._namespace), {"labelSelector": f"job-name={name}"}
         )
-        why = next(filter(None, map(describe_pod_problem, own or ())), None)
+        problem = next(filter(None, map(describe_pod_problem, pods or ())), None)
         if not is_condition_true(job, "Failed"):
-            return f"the Job {name} {f'waits: {why}' if why else 'runs'}"
+            return f"the Job {name} waits: {problem}" if problem else f"the Job {name} runs"
         if conditions_by_type(job)["Failed"].get("reason") == "DeadlineExceeded":
-            why = f"it did not end within {seconds} s; can its images be pulled?"
-        raise MaintenanceFailed(f"the Job {name} failed: {why or 'its pod has gone'}")
+            problem = f"it did not end within {deadline_seconds} s; can its images be pulled?"
+        raise MaintenanceFailed(f"the Job {name} failed: {problem or 'its pod has gone'}")
 
-    async def running_on(self, node: str) -> str | None:
-        own = (job for job in await self._list() if job["spec"]["template"]["spec"]["nodeName"] == node)
-        return next((job["metadata"]["name"] for job in own if _must_run_on(job)), None)
-
-    async def prune(self, owners: Collection[str]) -> bool:
-        """Those of all other owners, once they have ended. Returns whether any Job is left."""
-        wanted, left = set(map(digest, owners)), False
+    async def unfinished_on(self, node: str) -> str | None:
+        """Return a blocker that names a Job on the node which must not be cut short."""
         for job in await self._list():
-            if job["metadata"]["labels"].get(_OWNER) in wanted or _must_run_on(job):
-                left = True
+            if job["spec"]["template"]["spec"]["nodeName"] == node and _must_finish(job):
+                return f"waiting for the Job {job['metadata']['name']} to end"
+        return None
+
+    async def prune(self, current_owners: Callable[[], Iterable[str]]) -> bool:
+        """Delete the Jobs whose owners have gone, and return whether any Job is left.
+
+        The owners are asked for after the listing, so that a Job which is created meanwhile has its owner.
+        """
+        jobs = await self._list()
+        kept_owners = {digest(owner) for owner in current_owners()}
+        is_any_left = False
+        for job in jobs:
+            metadata = job["metadata"]
+            if metadata["labels"].get(_OWNER_LABEL) in kept_owners or _must_finish(job):
+                is_any_left = True
             else:
                 await self._client.delete(
-                    JOB.path(self._namespace, job["metadata"]["name"]), {"uid": job["metadata"]["uid"]}
+                    JOB.path(self._namespace, metadata["name"]), {"uid": metadata["uid"]}
                 )
-        return left
+        return is_any_left
 
-    async def _list(self) -> list[Json]:
-        return (
-            await self._client.list_or_none(
-                JOB.path(self._namespace), {"labelSelector": label_selector(_LABELS)}
-            )
-            or []
-        )
+    async def _list(self) -> list[Job]:
+        query = {"labelSelector": label_selector(_LABELS)}
+        return await self._client.list_or_none(JOB.path(self._namespace), query) or []
 
 
-def _must_run_on(job: Json) -> bool:
+def _must_finish(job: Job) -> bool:
     """A flash that is cut short can ruin a card."""
-    ended = is_condition_true(job, "Complete") or is_condition_true(job, "Failed")
-    return not ended and job["metadata"]["labels"].get(_TRIAL) != "true"
+    has_ended = is_condition_true(job, "Complete") or is_condition_true(job, "Failed")
+    return not has_ended and job["metadata"]["labels"].get(_PREFLIGHT_LABEL) != "true"

@@ -1,8 +1,8 @@
-"""Which of our KMM Modules each node has, and which it should have.
+"""Says which of gpuyard's Kernel Module Management (KMM) Modules each node has, and which it should have.
 
-KMM acts on an edit or the deletion of a Module on all of its nodes at once, and `version` can be neither
-added to a Module nor protects a node whose kernel mapping goes. So what a Module loads is never edited. Each
-revision of `kernelModule` is a Module of its own, and a node's label chooses one of them.
+KMM acts on an edit or the deletion of a Module on all of its nodes at once. Its `version` field cannot be
+added to an existing Module, and does not protect a node whose kernel mapping goes. So what a Module loads is
+never edited. Each revision of `kernelModule` is a Module of its own, and a node's label chooses one of them.
 """
 
 import re
@@ -18,38 +18,38 @@ from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.workloads.scheduling import agent_node_selector, is_schedulable_on
 from gpuyard.domain.digest import digest
 from gpuyard.kube.kinds import is_terminating
-from gpuyard.vendors.intel.maintenance.kmm import module_container
-from gpuyard.vendors.intel.profile.models import VENDOR
-from gpuyard.vendors.intel.profile.upstream import PCI_LABEL
+from gpuyard.kube.objects import GenericObject, PodSpec
+from gpuyard.vendors.maintenance_lookup import kernel_module_provider
 
 FIRST_MODULE_NAME = "gpuyard-gpu"
 MODULE_LABEL = f"{DOMAIN}/kernel-module"
-"""On a Node. Its value is the revision of the Module that selects the node."""
+"""On a Node, the revision of the Module that selects the node."""
 VERSION_LABEL = f"{DOMAIN}/kernel-module-version"
-"""On a Module it keeps the `version` that KMM is not given. On a Node it allows that version."""
-OWNER = f"kernel-module/{VENDOR}"
+"""On a Module, the `version` that KMM is not given. On a Node, it allows that version."""
+OWNER = f"kernel-module/{kernel_module_provider().vendor}"
 
-_KMM = "kmm.node.kubernetes.io"
+_KMM_DOMAIN = "kmm.node.kubernetes.io"
 _NAME_VARIABLE = re.compile(r"\$MOD_NAME\b|\$\{MOD_NAME\}")
-_MODPROBE = ("moduleName", "modulesLoadingOrder", "firmwarePath")
+_MODPROBE_FIELDS = ("moduleName", "modulesLoadingOrder", "firmwarePath")
 
 
 @dataclass(frozen=True)
 class ModuleDriver:
-    """What a Module loads, as the `container` of its `moduleLoader`."""
+    """What a Module loads, in the form of its `moduleLoader.container`."""
 
     container: Json
 
     @classmethod
-    def of(cls, container: Json) -> Self:
-        """Keeps only what the policy can set, since the API server adds KMM's defaults."""
-        kept = {key: container.get(key) for key in ("kernelMappings", "registryTLS", "version")}
-        modprobe = {key: container.get("modprobe", {}).get(key) for key in _MODPROBE}
-        copy = _without_empty(kept | {"modprobe": modprobe})
-        for mapping in copy.get("kernelMappings", ()):  # An image must not depend on its Module's name.
-            if image := mapping.get("containerImage"):
-                mapping["containerImage"] = _NAME_VARIABLE.sub(FIRST_MODULE_NAME, image)
-        return cls(copy)
+    def from_container(cls, container: Json) -> Self:
+        """Keep only what the policy can set, because the API server adds KMM's defaults."""
+        fields = {key: container.get(key) for key in ("kernelMappings", "registryTLS", "version")}
+        fields["modprobe"] = {key: container.get("modprobe", {}).get(key) for key in _MODPROBE_FIELDS}
+        kept = _without_empty(fields)
+        # An image must not depend on its Module's name, which differs from revision to revision.
+        for mapping in kept.get("kernelMappings", ()):
+            if "containerImage" in mapping:
+                mapping["containerImage"] = _NAME_VARIABLE.sub(FIRST_MODULE_NAME, mapping["containerImage"])
+        return cls(kept)
 
     @cached_property
     def revision(self) -> str:
@@ -64,14 +64,15 @@ class ModuleDriver:
         return {key: value for key, value in self.container.items() if key != "version"}
 
     @property
-    def replaced(self) -> set[str]:
+    def replaced_modules(self) -> set[str]:
         """The in-tree modules that KMM may unload before it loads this one."""
         return {name for mapping in self._mappings for name in mapping.get("inTreeModulesToRemove", ())}
 
     def for_kernel(self, kernel: str) -> Json | None:
-        """Returns the part that matters to a node with this kernel, or None if no mapping serves it."""
+        """Return the part that matters to a node with this kernel, or None if no mapping serves it."""
         for mapping in self._mappings:
-            if not (pattern := _pattern(mapping.get("regexp", ""))):
+            pattern = _compile(mapping.get("regexp", ""))
+            if not pattern:  # Which mapping KMM chooses is then unknown, so all of them matter.
                 return self.without_version
             if pattern.search(kernel.removesuffix("+")):
                 return self.without_version | {"kernelMappings": [mapping | {"regexp": ""}]}
@@ -84,18 +85,16 @@ class ModuleDriver:
 
 @dataclass(frozen=True)
 class Module:
-    item: Json
+    item: GenericObject
 
     @property
     def name(self) -> str:
-        return str(self.item["metadata"]["name"])
+        return self.item["metadata"]["name"]
 
     @cached_property
     def driver(self) -> ModuleDriver:
-        container = self.item["spec"].get("moduleLoader", {}).get("container", {})
-        return ModuleDriver.of(
-            {"version": self.item["metadata"].get("labels", {}).get(VERSION_LABEL)} | container
-        )
+        version = self.item["metadata"].get("labels", {}).get(VERSION_LABEL)
+        return ModuleDriver.from_container({"version": version} | self._container)
 
     @property
     def revision(self) -> str:
@@ -103,26 +102,26 @@ class Module:
 
     @property
     def selects_by_label(self) -> bool:
-        """False for a Module that an earlier release made, which selects all the nodes with an Intel GPU."""
+        """This is false for an earlier release's Module, which selects every node with such a GPU."""
         return MODULE_LABEL in self.item["spec"]["selector"]
 
     @property
     def needs_version_label(self) -> bool:
-        """True for an earlier release's Module with a `version`, which KMM loads only under that label."""
-        return bool(self.item["spec"].get("moduleLoader", {}).get("container", {}).get("version"))
+        """KMM loads an earlier release's Module that has a `version` only on nodes with its own label."""
+        return bool(self._container.get("version"))
 
     def is_loaded_on(self, node: NodeView) -> bool:
-        return f"{_KMM}/{self.item['metadata']['namespace']}.{self.name}.ready" in node.labels
+        return f"{_KMM_DOMAIN}/{self.item['metadata']['namespace']}.{self.name}.ready" in node.labels
 
     def is_used_by(self, node: NodeView) -> bool:
         return node.labels.get(MODULE_LABEL) == self.revision or self.is_loaded_on(node)
 
     def unlabelled(self, nodes: Iterable[NodeView]) -> list[NodeView]:
-        """Returns the nodes that would lose the driver if the Module came to select by label now."""
+        """Return the nodes that would lose the driver if the Module came to select by label now."""
         if self.selects_by_label or is_terminating(self.item):
             return []
         spec = self.item["spec"]
-        pod = {"nodeSelector": spec["selector"], "tolerations": spec.get("tolerations", [])}
+        pod: PodSpec = {"nodeSelector": spec["selector"], "tolerations": spec.get("tolerations", [])}
         return [
             node
             for node in nodes
@@ -130,50 +129,61 @@ class Module:
             and (self.is_loaded_on(node) or is_schedulable_on(pod, node))
         ]
 
+    @property
+    def _container(self) -> Json:
+        container: Json = self.item["spec"].get("moduleLoader", {}).get("container", {})
+        return container
+
 
 def wanted_driver(spec: PolicySpec) -> ModuleDriver | None:
-    module = spec.kernel_module
-    return ModuleDriver.of(module_container(module)) if module and VENDOR in spec.vendors else None
+    provider = kernel_module_provider()
+    if not spec.kernel_module or provider.vendor not in spec.vendors:
+        return None
+    return ModuleDriver.from_container(provider.module_container(spec.kernel_module))
 
 
 def find_module(modules: Sequence[Module], revision: str | None) -> Module | None:
-    return next((m for m in modules if m.revision == revision and not is_terminating(m.item)), None)
+    return next(
+        (module for module in modules if module.revision == revision and not is_terminating(module.item)),
+        None,
+    )
 
 
 def is_selected(spec: PolicySpec, node: NodeView) -> bool:
-    return (agent_node_selector(spec) | {PCI_LABEL: "true"}).items() <= node.labels.items()
+    selector = agent_node_selector(spec) | {kernel_module_provider().node_label: "true"}
+    return selector.items() <= node.labels.items()
 
 
 def is_current(node: NodeView, wanted: ModuleDriver, modules: Sequence[Module]) -> bool:
     """An edit that concerns only other kernels leaves a node on the Module that it has."""
-    if (revision := node.labels.get(MODULE_LABEL)) == wanted.revision:
+    revision = node.labels.get(MODULE_LABEL)
+    if revision == wanted.revision:
         return True
-    if not (module := find_module(modules, revision)):
+    module = find_module(modules, revision)
+    if not module:
         return wanted.for_kernel(node.kernel_version) is None
     if module.needs_version_label and not module.is_loaded_on(node):
         return False
-    had = module.driver
     # A new version may stand for a new image behind the same tag. Gaining or losing one changes no driver.
-    has_new_version = had.version and wanted.version and had.version != wanted.version
-    return not has_new_version and had.for_kernel(node.kernel_version) == wanted.for_kernel(
-        node.kernel_version
-    )
+    if module.driver.version and wanted.version and module.driver.version != wanted.version:
+        return False
+    return module.driver.for_kernel(node.kernel_version) == wanted.for_kernel(node.kernel_version)
 
 
-def obstacle(node: NodeView, wanted: ModuleDriver, namespace: str) -> str | None:
-    """Returns why a node that is not current stays as it is."""
+def change_obstacle(node: NodeView, wanted: ModuleDriver, namespace: str) -> str | None:
+    """Return why a node that is not current stays as it is."""
     if wanted.for_kernel(node.kernel_version) is None:  # A typo must not cost a fleet its driver.
         return f"no kernel mapping matches {node.kernel_version}"
     # KMM's label counts too, but is not asked for: KMM unloads an earlier release's Module when it changes.
-    allowed = map(node.labels.get, (VERSION_LABEL, f"{_KMM}/version-module.{namespace}.{FIRST_MODULE_NAME}"))
-    if wanted.version and wanted.version not in allowed:
+    labels = VERSION_LABEL, f"{_KMM_DOMAIN}/version-module.{namespace}.{FIRST_MODULE_NAME}"
+    if wanted.version and all(node.labels.get(label) != wanted.version for label in labels):
         return f"it lacks the label {VERSION_LABEL}={wanted.version}"
     return None
 
 
 @lru_cache(maxsize=256)
-def _pattern(regexp: str) -> re.Pattern[str] | None:
-    """Returns None for an RE2 expression that Python would refuse or misread."""
+def _compile(regexp: str) -> re.Pattern[str] | None:
+    """Return None for an RE2 expression that Python would refuse or misread."""
     try:
         return None if "[:" in regexp else re.compile(regexp)
     except re.error:
@@ -181,6 +191,8 @@ def _pattern(regexp: str) -> re.Pattern[str] | None:
 
 
 def _without_empty(value: Any) -> Any:
+    """Return a deep copy without the keys whose values are empty."""
     if isinstance(value, dict):
-        return {key: kept for key, inner in value.items() if (kept := _without_empty(inner))}
-    return list(map(_without_empty, value)) if isinstance(value, list) else value
+        copies = {key: _without_empty(inner) for key, inner in value.items()}
+        return {key: inner for key, inner in copies.items() if inner}
+    return [_without_empty(inner) for inner in value] if isinstance(value, list) else value

@@ -1,206 +1,193 @@
-"""Moves nodes from one KMM Module to another, or off theirs, as a maintenance of each."""
+"""Moves each node from one KMM Module to another, or off its Module, in a maintenance."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from gpuyard.api.maintenance import MaintenanceStep
-from gpuyard.controller.cache.cluster import ClusterCache
-from gpuyard.controller.cache.physicalgpu import complete_gpu_list
 from gpuyard.controller.cache.views import NodeView
+from gpuyard.controller.disruption.drainer import DrainOptions
 from gpuyard.controller.framework.apply import is_ours
-from gpuyard.controller.maintenance import kmm_modules
+from gpuyard.controller.framework.context import Context
 from gpuyard.controller.maintenance.kmm_modules import (
     MODULE_LABEL,
     OWNER,
     Module,
     ModuleDriver,
+    change_obstacle,
     find_module,
+    is_current,
+    is_selected,
     wanted_driver,
 )
-from gpuyard.controller.maintenance.rollout import (
-    DrainOptions,
-    FleetSnapshot,
-    NodeTask,
-    Rollout,
-    RolloutStrategy,
-    pci_addresses,
-)
+from gpuyard.controller.maintenance.node_labels import set_node_labels
+from gpuyard.controller.maintenance.rollout import NodeTask, Rollout, RolloutStrategy
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot
+from gpuyard.controller.maintenance.source import Priority, RolloutSource
 from gpuyard.domain.node_annotations import ActiveMaintenance
-from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import NODE
-from gpuyard.vendors.intel.profile.models import VENDOR
+from gpuyard.kube.kinds import KMM_MODULE
+from gpuyard.vendors.maintenance_lookup import kernel_module_provider
 
 _UNLOADED = "none"
-_EVICTING_SECONDS = _UNLOADING_SECONDS = 600
+"""The revision of the rollout that takes the driver off the nodes."""
+_DRAIN_TIMEOUT = 600
+_UNLOAD_TIMEOUT = 600
 # KMM does not put the in-tree driver back, so there is no GPU to wait for afterwards.
-_UNLOADING_STEPS = (MaintenanceStep.EVICTING, MaintenanceStep.RELEASING, MaintenanceStep.ACTING)
+_UNLOAD_STEPS = (MaintenanceStep.EVICTING, MaintenanceStep.RELEASING, MaintenanceStep.ACTING)
+_VENDOR = kernel_module_provider().vendor
 
 
-class KernelModuleRollouts:
-    def __init__(self, client: Client, observer: ClusterCache) -> None:
-        self._client = client
-        self._observer = observer
+class KernelModuleRollouts(RolloutSource):
+    priority = Priority.KERNEL_MODULE
 
-    @property
-    def _modules(self) -> list[Module]:
-        return [Module(item) for item in self._observer.kmm_modules.values() if is_ours(item)]
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._nodes = context.cache.nodes
+        self._stored = context.cache.objects(KMM_MODULE)
 
-    @property
     def has_work(self) -> bool:
-        return bool(self._modules) or any(
-            MODULE_LABEL in node.labels for node in self._observer.nodes.values()
-        )
+        return bool(self._modules()) or any(MODULE_LABEL in node.labels for node in self._nodes.values())
 
-    def holdup(self) -> str | None:
-        """Returns why the policy cannot go yet."""
-        modules, nodes = self._modules, self._observer.nodes.values()
-        held = [node for module in modules for node in module.unlabelled(nodes)]
-        held += [
-            node
-            for node in nodes
-            if MODULE_LABEL in node.labels or any(m.is_loaded_on(node) for m in modules)
-        ]
-        if not held:
+    def teardown_blocker(self) -> str | None:
+        modules = self._modules()
+        nodes = self._nodes.values()
+        remaining = [node.name for node in nodes if MODULE_LABEL in node.labels]
+        for module in modules:
+            remaining += [
+                node.name for node in (*module.unlabelled(nodes), *filter(module.is_loaded_on, nodes))
+            ]
+        if not remaining:
             return None
         return (
-            f"deletion waits for KMM's driver on {min(node.name for node in held)}, which goes once no pod "
-            f"has its Intel GPUs; if that node has no agent, drain it and remove its label {MODULE_LABEL}"
+            f"deletion waits for KMM's driver on {min(remaining)}, which goes once no pod uses the node's "
+            f"{_VENDOR} GPUs; if that node has no agent, drain it and remove its label {MODULE_LABEL}"
         )
 
-    async def rollouts(self, view: FleetSnapshot, *, leaving: bool) -> list[Rollout]:
-        wanted, modules = None if leaving else wanted_driver(view.spec), self._modules
-        if not self.has_work and not any(view.active(name, OWNER) for name in view.states):
+    async def rollouts(self, snapshot: FleetSnapshot) -> list[Rollout]:
+        is_under_way = any(snapshot.active(name, OWNER) for name in snapshot.states)
+        if not is_under_way and not self.has_work():
             return []
-        held = await self._prepare(view, wanted, modules)
-        tasks = {
-            node.name: _task(view, node)
-            for node in view.nodes.values()
-            if not held and await self._needs_maintenance(view, node, wanted, modules)
-        }
-        if not (tasks or any(view.active(name, OWNER) for name in view.states)):
+        wanted = None if snapshot.policy_terminating else wanted_driver(snapshot.spec)
+        modules = self._modules()
+        held = await self._adopt_nodes(snapshot, wanted, modules)
+        tasks = {}
+        if not held:
+            for node in snapshot.nodes.values():
+                if await self._needs_maintenance(snapshot, node, wanted, modules):
+                    tasks[node.name] = NodeTask(snapshot.host_gpu_addresses(node.name, _VENDOR))
+        if not tasks and not is_under_way:
             return []
         revision = wanted.revision if wanted else _UNLOADED
-        manner, act = _manner(view, revision), partial(self._move, view, wanted, modules)
-        return [Rollout(OWNER, revision, VENDOR, manner, tasks, act, held=held)]
+        action = partial(self._switch_module, snapshot, wanted, modules)
+        return [Rollout(OWNER, revision, _VENDOR, _strategy(snapshot, revision), tasks, action, held=held)]
 
-    async def _prepare(
-        self, view: FleetSnapshot, wanted: ModuleDriver | None, modules: Sequence[Module]
+    def _modules(self) -> list[Module]:
+        return [Module(item) for item in self._stored.values() if is_ours(item)]
+
+    async def _adopt_nodes(
+        self, snapshot: FleetSnapshot, wanted: ModuleDriver | None, modules: Sequence[Module]
     ) -> str | None:
-        """Labels the nodes of an earlier release's Module. Returns why no node may be moved yet."""
-        if not self._observer.knows(self._observer.kmm_modules):
+        """Label the nodes of an earlier release's Module. Return why no node may be moved yet."""
+        if not self._stored.has_synced:
             return "KMM's Modules have not been listed yet"
         for module in modules:
-            for node in module.unlabelled(view.nodes.values()):
-                await self._label(node, module.revision)
+            for node in module.unlabelled(snapshot.nodes.values()):
+                await self._choose_module(node, module.revision)
         if not all(module.selects_by_label for module in modules):
             return f"the Module does not select its nodes by {MODULE_LABEL} yet"
-        return (
-            "the new Module has not been made yet"
-            if wanted and not find_module(modules, wanted.revision)
-            else None
-        )
+        if wanted and not find_module(modules, wanted.revision):
+            return "the new Module has not been made yet"
+        return None
 
     async def _needs_maintenance(
-        self, view: FleetSnapshot, node: NodeView, wanted: ModuleDriver | None, modules: Sequence[Module]
+        self, snapshot: FleetSnapshot, node: NodeView, wanted: ModuleDriver | None, modules: Sequence[Module]
     ) -> bool:
-        """A node on which nothing would be unloaded gets its label here, and needs none."""
-        current = view.active(node.name, OWNER)
-        # Once the old driver may have gone, the node has to be seen through.
-        if current and (current.step.reached(MaintenanceStep.ACTING) or not _has_settled(node, modules)):
+        """A node on which nothing would be unloaded needs no maintenance, and gets its label here."""
+        active = snapshot.active(node.name, OWNER)
+        # Once the old driver may have gone, the maintenance has to run to its end.
+        if active and (active.step.reached(MaintenanceStep.ACTING) or not _has_settled(node, modules)):
             return True
-        if not _is_due(view, node, wanted, modules):
+        if not _needs_change(snapshot, node, wanted, modules):
             return False
-        if current or _would_unload(view, node, wanted, modules):
+        if active or _would_unload(snapshot, node, wanted, modules):
             return True
-        if not view.state(node.name).current:
-            await self._label(node, wanted.revision if wanted else None)
+        if not snapshot.state(node.name).current:
+            await self._choose_module(node, wanted.revision if wanted else None)
         return False
 
-    async def _move(
+    async def _switch_module(
         self,
-        view: FleetSnapshot,
+        snapshot: FleetSnapshot,
         wanted: ModuleDriver | None,
         modules: Sequence[Module],
         name: str,
         _: ActiveMaintenance,
     ) -> str | None:
-        node, target = view.nodes[name], find_module(modules, wanted.revision) if wanted else None
-        revision = target.revision if target else None
-        old = [module.name for module in modules if module is not target and module.is_loaded_on(node)]
-        # The two Modules know nothing of each other, so the new one is held back until the old one has gone.
-        await self._label(node, None if old else revision)
+        node = snapshot.nodes[name]
+        target = find_module(modules, wanted.revision) if wanted else None
+        old = next((module for module in modules if module is not target and module.is_loaded_on(node)), None)
         if old:
-            return f"KMM has not unloaded the Module {old[0]} yet; see its worker pod on the node"
+            # The two Modules know nothing of each other, so the new one waits until the old one has gone.
+            await self._choose_module(node, None)
+            return f"KMM has not unloaded the Module {old.name} yet; see its worker pod on the node"
+        await self._choose_module(node, target.revision if target else None)
         if target and not target.is_loaded_on(node):
             return f"KMM has not loaded the Module {target.name} yet; see its build and worker pods"
         return None
 
-    async def _label(self, node: NodeView, revision: str | None) -> None:
-        if node.labels.get(MODULE_LABEL) != revision:
-            await self._client.patch(
-                NODE.path(name=node.name), {"metadata": {"labels": {MODULE_LABEL: revision}}}
-            )
-
-
-def _task(view: FleetSnapshot, node: NodeView) -> NodeTask:
-    return NodeTask(
-        pci_addresses([s for s in view.vendor_gpus(node.name, VENDOR) if s.gpu and not s.gpu.pci.on_vfio])
-    )
+    async def _choose_module(self, node: NodeView, revision: str | None) -> None:
+        await set_node_labels(self._context, node, {MODULE_LABEL: revision})
 
 
 def _has_settled(node: NodeView, modules: Sequence[Module]) -> bool:
-    """Returns whether the Modules that are loaded are just those that the node's label chooses."""
+    """Return whether the Modules that are loaded are just those that the node's label chooses."""
     return all(
         module.is_loaded_on(node) == (node.labels.get(MODULE_LABEL) == module.revision) for module in modules
     )
 
 
-def _is_due(
-    view: FleetSnapshot, node: NodeView, wanted: ModuleDriver | None, modules: Sequence[Module]
+def _needs_change(
+    snapshot: FleetSnapshot, node: NodeView, wanted: ModuleDriver | None, modules: Sequence[Module]
 ) -> bool:
     if not wanted and MODULE_LABEL not in node.labels:
         return False
-    # Only an agent can tell who has the GPUs. During a maintenance its description is often in flux.
-    if not (view.active(node.name, OWNER) or complete_gpu_list(view.gpus_by_node.get(node.name, ()))):
+    # Only an agent can tell which pods use the GPUs. During a maintenance its inventory is often in flux.
+    if not snapshot.active(node.name, OWNER) and not snapshot.has_complete_inventory(node.name):
         return False
-    return not wanted or bool(
-        kmm_modules.is_selected(view.spec, node)
-        and view.vendor_gpus(node.name, VENDOR)
-        and not kmm_modules.is_current(node, wanted, modules)
-        and not kmm_modules.obstacle(node, wanted, view.installation.namespace)
+    if not wanted:
+        return True
+    return bool(
+        is_selected(snapshot.spec, node)
+        and snapshot.vendor_gpus(node.name, _VENDOR)
+        and not is_current(node, wanted, modules)
+        and not change_obstacle(node, wanted, snapshot.installation.namespace)
     )
 
 
 def _would_unload(
-    view: FleetSnapshot, node: NodeView, wanted: ModuleDriver | None, modules: Sequence[Module]
+    snapshot: FleetSnapshot, node: NodeView, wanted: ModuleDriver | None, modules: Sequence[Module]
 ) -> bool:
-    """The first load unloads a driver too, where the in-tree one has a card."""
-    replaced = wanted.replaced if wanted else set()
-    had_module = MODULE_LABEL in node.labels  # KMM may have loaded it a moment ago.
-    return any(module.is_loaded_on(node) for module in modules) or any(
-        (slot.gpu and slot.gpu.pci.driver in replaced) or (had_module and slot.name in view.gpus_in_use)
-        for slot in view.vendor_gpus(node.name, VENDOR)
-    )
+    if any(module.is_loaded_on(node) for module in modules):
+        return True
+    gpus = snapshot.vendor_gpus(node.name, _VENDOR)
+    # The first load unloads a driver too, where the in-tree one has a GPU.
+    replaced = wanted.replaced_modules if wanted else set()
+    if any(view.gpu and view.gpu.pci.driver in replaced for view in gpus):
+        return True
+    # KMM may have loaded the node's Module a moment ago.
+    return MODULE_LABEL in node.labels and any(map(snapshot.is_in_use, gpus))
 
 
-def _manner(view: FleetSnapshot, revision: str) -> RolloutStrategy:
-    """One node goes first, whatever the budget, so that a bad image costs only that one."""
-    has_worked = any(record.outcome(OWNER, revision) for record in view.states.values())
-    manner = RolloutStrategy(
-        max_parallel=None if has_worked else 1,
-        keeps_failed=True,
-        stops_at_failure=True,
+def _strategy(snapshot: FleetSnapshot, revision: str) -> RolloutStrategy:
+    # One node goes first, whatever the budget allows, so that a bad image costs only that one.
+    has_worked = any(state.outcome(OWNER, revision) for state in snapshot.states.values())
+    strategy = partial(
+        RolloutStrategy, max_parallel=None if has_worked else 1, keeps_failed=True, stops_at_failure=True
     )
-    if revision == _UNLOADED or not (module := view.spec.kernel_module):
-        return replace(
-            manner,
-            gpu_drain=DrainOptions(_EVICTING_SECONDS, evicts=False),
-            needs_idle=True,
-            steps=_UNLOADING_STEPS,
-            action_timeout=_UNLOADING_SECONDS,
-        )
-    removal = DrainOptions(_EVICTING_SECONDS).allowing(
-        view.spec.disruption.pod_deletion, "disruption.podDeletion"
+    module = snapshot.spec.kernel_module
+    if revision == _UNLOADED or not module:
+        drain = DrainOptions(_DRAIN_TIMEOUT, evicts=False)
+        return strategy(gpu_drain=drain, needs_idle=True, steps=_UNLOAD_STEPS, action_timeout=_UNLOAD_TIMEOUT)
+    drain = DrainOptions(_DRAIN_TIMEOUT).allowing(
+        snapshot.spec.disruption.pod_deletion, "disruption.podDeletion"
     )
-    return replace(manner, gpu_drain=removal, action_timeout=module.timeout_seconds)
+    return strategy(gpu_drain=drain, action_timeout=module.timeout_seconds)

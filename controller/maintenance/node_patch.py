@@ -1,6 +1,7 @@
-"""The one patch that takes a Node from one record to the next.
+"""Builds the one patch that takes a Node from one maintenance state to the next.
 
-A cordon and the note that it is ours are written together, and removed together.
+The cordon and the note that gpuyard set it are written together, and removed together. So a crash can
+neither leave a cordon behind nor lift somebody else's.
 """
 
 from gpuyard.api.json_types import Json
@@ -10,52 +11,65 @@ from gpuyard.api.maintenance import (
     MaintenanceStep,
     maintenance_mode_label,
 )
-from gpuyard.domain import node_annotations as records
-from gpuyard.domain.node_annotations import MaintenanceState
+from gpuyard.domain.node_annotations import MaintenanceState, parse_maintenance_state, to_annotation
+from gpuyard.kube.objects import Node, Taint
 
-_RESTRAINTS = {
-    **dict.fromkeys((MaintenanceStep.EVICTING, MaintenanceStep.DRAINING), AgentMaintenanceMode.WITHHELD),
-    **dict.fromkeys((MaintenanceStep.RELEASING, MaintenanceStep.ACTING), AgentMaintenanceMode.RELEASED),
+_AGENT_MODES = {
+    MaintenanceStep.EVICTING: AgentMaintenanceMode.WITHHELD,
+    MaintenanceStep.DRAINING: AgentMaintenanceMode.WITHHELD,
+    MaintenanceStep.RELEASING: AgentMaintenanceMode.RELEASED,
+    MaintenanceStep.ACTING: AgentMaintenanceMode.RELEASED,
 }
 
 
-def state_of(body: Json) -> MaintenanceState:
-    return records.parse_maintenance_state(
-        body["metadata"].get("annotations", {}).get(MAINTENANCE_ANNOTATION)
-    )
+def state_annotation(node: Node) -> str | None:
+    return node["metadata"].get("annotations", {}).get(MAINTENANCE_ANNOTATION)
 
 
-def transition_patch(
-    body: Json, after: MaintenanceState, taint: str | None, *, cordons: bool = True
-) -> Json | None:
-    """None if the node is as it should be. `taint` is the key that the work wants beside the cordon."""
-    before, spec = state_of(body).current, body.get("spec", {})
-    taints, cordoned = spec.get("taints") or [], spec.get("unschedulable", False)
-    labels: dict[str, str | None] = {maintenance_mode_label(before.vendor): None} if before else {}
-    if current := after.current:
-        lacking = taint and all((own["key"], own["effect"]) != (taint, "NoSchedule") for own in taints)
-        ours = {
-            "cordoned": current.cordoned or (cordons and not cordoned),
-            "taint": current.taint or (taint if lacking else None),
-        }
-        after = after.model_copy(update={"current": current.model_copy(update=ours)})
-        labels[maintenance_mode_label(current.vendor)] = _RESTRAINTS.get(current.step) if cordons else None
-        adding = [{"key": taint, "effect": "NoSchedule"}] if lacking and ours["taint"] == taint else []
-        wanted = cordons or cordoned, [*taints, *adding]
-    else:
-        lifted = (before.taint, "NoSchedule") if before else None
-        wanted = (
-            cordoned and not (before and before.cordoned),
-            [t for t in taints if (t["key"], t["effect"]) != lifted],
-        )
-    same_labels = all(body["metadata"].get("labels", {}).get(key) == value for key, value in labels.items())
-    if after == state_of(body) and wanted == (cordoned, taints) and same_labels:
+def state_of(node: Node) -> MaintenanceState:
+    return parse_maintenance_state(state_annotation(node))
+
+
+def transition_patch(node: Node, state: MaintenanceState, taint: str | None, *, cordons: bool) -> Json | None:
+    """Return None if the node is in `state` already. `taint` is a key that the work wants on the node."""
+    old_state = state_of(node)
+    old_taints = node.get("spec", {}).get("taints") or []
+    was_cordoned = node.get("spec", {}).get("unschedulable", False)
+    previous = old_state.current
+    taints = list(old_taints)
+    is_cordoned = was_cordoned
+    labels: dict[str, str | None] = {maintenance_mode_label(previous.vendor): None} if previous else {}
+
+    if state.current:
+        active = state.current
+        if cordons and not was_cordoned:
+            active = active.model_copy(update={"cordoned": True})
+            is_cordoned = True
+        # The state has room for one taint only, and a taint that it does not name would never be removed.
+        if taint and active.taint in (None, taint) and not any(_has_key(other, taint) for other in taints):
+            active = active.model_copy(update={"taint": taint})
+            taints.append({"key": taint, "effect": "NoSchedule"})
+        labels[maintenance_mode_label(active.vendor)] = _AGENT_MODES.get(active.step) if cordons else None
+        state = state.model_copy(update={"current": active})
+    elif previous:
+        is_cordoned = was_cordoned and not previous.cordoned
+        taints = [other for other in taints if not _has_key(other, previous.taint)]
+
+    old_labels = node["metadata"].get("labels", {})
+    has_labels = all(old_labels.get(key) == value for key, value in labels.items())
+    if state == old_state and is_cordoned == was_cordoned and taints == old_taints and has_labels:
         return None
-    metadata = {
-        "resourceVersion": body["metadata"]["resourceVersion"],
-        "annotations": {
-            MAINTENANCE_ANNOTATION: records.to_annotation(after) if after.current or after.done else None
+    return {
+        "metadata": {
+            "resourceVersion": node["metadata"]["resourceVersion"],
+            "annotations": {
+                MAINTENANCE_ANNOTATION: to_annotation(state) if state.current or state.done else None
+            },
+            "labels": labels,
         },
-        "labels": labels,
+        "spec": {"unschedulable": is_cordoned or None, "taints": taints or None},
     }
-    return {"metadata": metadata, "spec": {"unschedulable": wanted[0] or None, "taints": wanted[1] or None}}
+
+
+def _has_key(taint: Taint, key: str | None) -> bool:
+    return taint["key"] == key and taint["effect"] == "NoSchedule"

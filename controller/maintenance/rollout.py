@@ -1,136 +1,92 @@
-"""What the engine is given to do."""
+"""How a source of work tells the maintenance state machine what to do, on which nodes, and how fast."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from gpuyard.api.clusterpolicy.spec import PolicySpec
-from gpuyard.api.eviction import EvictionRules
 from gpuyard.api.maintenance import MaintenanceStep
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
-from gpuyard.controller.cache.views import NodeView
-from gpuyard.controller.config import Installation
-from gpuyard.controller.disruption.drainer import EvictionPermission
-from gpuyard.domain.node_annotations import ActiveMaintenance, MaintenanceState
-
-EMPTY_STATE = MaintenanceState()
+from gpuyard.controller.disruption.drainer import DrainOptions
+from gpuyard.domain.node_annotations import ActiveMaintenance
 
 NodeAction = Callable[[str, ActiveMaintenance], Awaitable[str | None]]
-"""Called for a node until it returns no blocker, also after a restart. It may raise Failure."""
+"""Does the work on a node, and returns what it waits for.
+
+It is called until it returns None, also after a restart of the controller. It may raise MaintenanceFailed.
+"""
 WaitReasons = Mapping[tuple[str, str], str]
-"""By owner and node, why work has not started."""
+"""Why work has not started, by owner and node."""
 
 
 class MaintenanceFailed(Exception):
-    """Of a node's maintenance, where a GpuyardError is only tried again."""
+    """Raised when a step has failed for good. A GpuyardError, in contrast, is retried."""
 
 
 class MaintenancePostponed(Exception):
-    """A pod that must not be evicted has turned up, so the node is given back until that pod has gone."""
-
-
-@dataclass(frozen=True)
-class DrainOptions:
-    """Which pods may be evicted, and how long they have. 0 is for ever."""
-
-    timeout_seconds: int = 0
-    evicts: bool = True
-    force: bool = False
-    delete_empty_dir: bool = False
-    selector: str = ""
-    skipped_namespaces: Collection[str] = ()
-    skip_label: str | None = None
-    section: str = ""
-    """The path of the section that has `force` and `deleteEmptyDir`."""
-
-    def allowing(self, rules: EvictionRules, section: str) -> "DrainOptions":
-        return replace(self, force=rules.force, delete_empty_dir=rules.delete_empty_dir, section=section)
-
-    @property
-    def permission(self) -> EvictionPermission:
-        return EvictionPermission(self.force, self.delete_empty_dir, self.section)
+    """Raised when a pod that must not be evicted has turned up. The node is returned until that has gone."""
 
 
 @dataclass(frozen=True)
 class RolloutStrategy:
+    """How many nodes a rollout takes at a time, and how it treats each. A timeout of 0 seconds is none."""
+
     canaries: int = 0
+    """How many nodes must pass validation before the others start."""
     hold_after_canaries: bool = False
     paused: str | None = None
     """Why no further node starts."""
     max_parallel: int | None = None
     max_unavailable: int | None = None
-    """Among `Rollout.nodes`, whatever made them so."""
+    """How many of `Rollout.nodes` may be cordoned or not ready, for whatever reason."""
     job_selector: str = ""
+    """The pods that match this label selector may finish before anything is evicted."""
     job_timeout: int = 0
-    gpu_drain: DrainOptions = DrainOptions()
+    gpu_drain: DrainOptions = field(default_factory=DrainOptions)
+    """How the pods that use the task's GPUs are evicted."""
     node_drain: DrainOptions | None = None
-    """Of the node's other pods too, if `removal` runs out of time."""
+    """How the node's other pods are evicted too, if `gpu_drain` times out."""
     action_timeout: int = 0
     return_timeout: int = 300
+    """How long the GPUs have to become healthy after the action."""
     keeps_failed: bool = False
-    """A failed node stays cordoned, and keeps its place. Otherwise it is given back."""
+    """Whether a failed node stays cordoned and in the budget. Otherwise it is returned to service."""
     stops_at_failure: bool = False
     taint: str | None = None
+    """The key of a NoSchedule taint that a node gets beside its cordon."""
     steps: Sequence[MaintenanceStep] = tuple(MaintenanceStep)
     """The steps that a node goes through, in their usual order."""
     cordons: bool = True
-    """Off, the node stays schedulable and its agent goes on offering its GPUs."""
+    """If false, the node stays schedulable and its agent goes on advertising its GPUs."""
     needs_idle: bool = False
-    """A node starts only while no pod has the task's GPUs."""
+    """Whether a node starts only while no pod uses the task's GPUs."""
 
 
 @dataclass(frozen=True)
 class NodeTask:
     slots: Sequence[str]
-    """The GPUs whose pods have to go."""
+    """The PCI addresses of the GPUs whose pods have to go."""
     subject: str = ""
+    """What the action is to replace. It is stored with the maintenance."""
     heals: Sequence[str] = ()
-    """The GPUs that must work afterwards, though they did not before."""
+    """The PCI addresses of the GPUs that must work afterwards, though they did not before."""
     needs_ready_node: bool = True
-    """Off, the task only clears an earlier failure from the record, so its node may be down."""
+    """It is false for a task that only clears an earlier failure, whose node may be down."""
 
 
 @dataclass(frozen=True)
 class Rollout:
     owner: str
+    """Identifies the work in the Nodes' annotations, such as `driver/<pool>`."""
     revision: str
     vendor: str
     strategy: RolloutStrategy
     tasks: Mapping[str, NodeTask]
-    """By node. One that is under way and has no task any longer is given back."""
+    """The nodes that need the work. A node in progress that loses its task is returned to service."""
     action: NodeAction
     nodes: Collection[str] = ()
-    """All that it concerns, done or not."""
+    """All the nodes that the rollout concerns, whether they are done or not."""
     retry: str = ""
+    """A new value starts the failed nodes over."""
     verify_gpu: Callable[[PhysicalGpuView, ActiveMaintenance], str | None] = lambda *_: None
-    """Why a GPU that has come back is still not as it should be."""
+    """Returns why a GPU that is healthy again is still not as the work should have left it."""
     held: str | None = None
-    """Why a node that is under way neither goes on nor is given back."""
-
-
-@dataclass(frozen=True)
-class FleetSnapshot:
-    """The cluster at the start of a pass."""
-
-    spec: PolicySpec
-    installation: Installation
-    nodes: Mapping[str, NodeView]
-    gpus_by_node: Mapping[str, Sequence[PhysicalGpuView]]
-    states: Mapping[str, MaintenanceState]
-    """It follows the engine's own writes."""
-    gpus_in_use: Collection[str] = field(default_factory=set)
-    """The names of the slots that pods or claims have."""
-
-    def vendor_gpus(self, node: str, vendor: str) -> list[PhysicalGpuView]:
-        return [
-            s for s in self.gpus_by_node.get(node, ()) if s.gpu and s.gpu.vendor == vendor and s.gpu.on_bus
-        ]
-
-    def state(self, node: str) -> MaintenanceState:
-        return self.states.get(node, EMPTY_STATE)
-
-    def active(self, node: str, owner: str) -> ActiveMaintenance | None:
-        return found if (found := self.state(node).current) and found.owner == owner else None
-
-
-def pci_addresses(slots: Collection[PhysicalGpuView]) -> list[str]:
-    return sorted(slot.gpu.address for slot in slots if slot.gpu)
+    """Why the nodes in progress neither go on nor are returned to service."""

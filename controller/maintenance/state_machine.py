@@ -1,62 +1,86 @@
-"""Takes nodes through maintenance, a step at a time. All that it knows is on the Nodes and in the budget.
+"""Takes nodes through maintenance, one step at a time.
 
-A node has its place in the budget before its record is written, and until that has been removed.
+All of its state is in the Nodes' annotations and in the disruption budget, so a new controller goes on where
+the last one stopped. A node is reserved in the budget before its annotation is written, and until that has
+been removed.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from http import HTTPStatus
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import MAINTENANCE_ANNOTATION, MaintenanceStep
 from gpuyard.controller.cache.views import NodeView
-from gpuyard.controller.disruption.budget import DisruptionBudget
-from gpuyard.controller.maintenance import concurrency, node_patch
+from gpuyard.controller.disruption.budget import Cause, DisruptionBudget
+from gpuyard.controller.maintenance.concurrency import node_obstacle, rollout_obstacle
+from gpuyard.controller.maintenance.node_patch import state_annotation, state_of, transition_patch
 from gpuyard.controller.maintenance.rollout import (
-    EMPTY_STATE,
     MaintenanceFailed,
     MaintenancePostponed,
     NodeTask,
     Rollout,
     RolloutStrategy,
-    WaitReasons,
 )
-from gpuyard.domain import node_annotations as records
-from gpuyard.domain.node_annotations import ActiveMaintenance, MaintenanceOutcome, MaintenanceState
+from gpuyard.controller.maintenance.snapshot import EMPTY_STATE, stored_states
+from gpuyard.domain.node_annotations import (
+    ActiveMaintenance,
+    MaintenanceOutcome,
+    MaintenanceState,
+    parse_maintenance_state,
+    readable_maintenance_state,
+)
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import NODE
+from gpuyard.kube.objects import Node
+from gpuyard.runtime.events import EventRecorder, node_reference
 
 log = logging.getLogger(__name__)
 
-CAUSE = "maintenance"
-
-_AT_ONCE = 8
+_CONCURRENT_NODES = 8
 _MAX_BLOCKER = 1000
-_VALIDATING_SECONDS = 900
-_RELEASING_SECONDS = 300
+_MAX_NAMED = 5
+_RELEASING_TIMEOUT = 300
+_VALIDATING_TIMEOUT = 900
 
 
 class StepRunner(Protocol):
-    async def work(self, node: str, current: ActiveMaintenance, rollout: Rollout) -> str | None:
-        """Do what there is to do of its step. Returns what it waits for, or raises Failure."""
+    async def run_step(self, node: str, active: ActiveMaintenance, rollout: Rollout) -> str | None:
+        """Do what can be done of the node's step. Return what it waits for, or None once it is done."""
 
-    async def blocker(self, node: str, rollout: Rollout) -> str | None:
-        """Names the pods that must not be evicted, and so keep the work from starting."""
+    async def start_blocker(self, node: str, rollout: Rollout) -> str | None:
+        """Name the pods that must not be evicted, and so keep the work from starting."""
 
-    async def unfinished(self, node: str) -> str | None:
-        """Something that was begun, and must not be walked away from."""
+    async def unfinished_job(self, node: str) -> str | None:
+        """Name a Job that has to end before the node may be returned to service."""
 
-    def sound(self, node: str, vendor: str) -> list[str]:
-        """The cards that are not known to be bad."""
+    def expected_gpus(self, node: str, vendor: str) -> list[str]:
+        """Return the PCI addresses of the GPUs that are not known to be bad."""
 
-    def is_proven(self, node: str, vendor: str) -> bool:
-        """By the validation that has just ended."""
+    def passed_validation(self, node: str, vendor: str) -> bool:
+        """Return whether the validation that has just ended has tested the vendor's GPUs, and passed."""
+
+
+@dataclass
+class AdvanceResult:
+    """The nodes on which work could not start, by owner and node."""
+
+    waiting: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The reason for each of them."""
+    blocked: dict[tuple[str, str], str] = field(default_factory=dict)
+    """Only those that wait for pods which must not be evicted."""
+
+
+class _Transition(NamedTuple):
+    active: ActiveMaintenance | None
+    """None returns the node to service."""
+    outcome: MaintenanceOutcome | None = None
+
+
+_CANCELLED = _Transition(None)
 
 
 class MaintenanceStateMachine:
@@ -64,122 +88,130 @@ class MaintenanceStateMachine:
         self,
         client: Client,
         budget: DisruptionBudget,
-        steps: StepRunner,
-        tell: Callable[[str, str, str], None],
+        events: EventRecorder,
+        update_cache: Callable[[Node], None],
         clock: Callable[[], float] = time.time,
     ) -> None:
-        """`tell` is given a node, a reason and a message."""
+        """`update_cache` is given each Node that is read or written, so that the cache is never behind."""
         self.states: dict[str, MaintenanceState] = {}
-        """Of the nodes that have one, as of `look` and our own writes since."""
-        self.blocked: dict[tuple[str, str], str] = {}
-        """By owner and node, the pods that kept work from starting in the last `advance`."""
+        """The state of each node that has one, as of `refresh` and the writes since."""
         self._client = client
         self._budget = budget
-        self._steps = steps
-        self._tell = tell
+        self._events = events
+        self._update_cache = update_cache
         self._clock = clock
-        self._fresh: dict[str, Json] = {}
-
-    async def refresh(self, nodes: Mapping[str, NodeView]) -> None:
-        """A watch may lag behind our writes, so a node is read afresh until it has caught up."""
-        self.states.clear()
-        for name, node in nodes.items():
-            with suppress(GpuyardError):  # Its work says so, once it has any.
-                if text := node.annotations.get(MAINTENANCE_ANNOTATION):
-                    self.states[name] = records.parse_maintenance_state(text)
-        lagging = (
-            name for name, body in self._fresh.items() if name in nodes and not _agree(body, nodes[name])
-        )
-        involved = {*lagging, *await self._budget.nodes_disrupted_by(CAUSE), *self.active}
-
-        async def read(name: str) -> None:
-            self.states.pop(name, None)
-            if body := await self._client.get_or_none(NODE.path(name=name)):
-                fresh[name] = body
-                with suppress(GpuyardError):
-                    self.states[name] = node_patch.state_of(body)
-
-        fresh: dict[str, Json] = {}
-        await _each(read, involved)
-        self._fresh = fresh
+        self._nodes: dict[str, Node] = {}
+        """The Nodes in maintenance. A patch needs their taints and versions, which the cache lacks."""
 
     @property
-    def active(self) -> list[str]:
-        return [name for name, record in self.states.items() if record.current]
+    def active_nodes(self) -> list[str]:
+        return [name for name, state in self.states.items() if state.current]
+
+    async def refresh(self, nodes: Mapping[str, NodeView]) -> None:
+        """Load every node's state. Call this before the rollouts for `advance` are made.
+
+        A node that may be in maintenance is read from the API server, because a write to it may have been
+        stored although its answer was lost.
+        """
+        states = stored_states(nodes.values())
+        bodies: dict[str, Node] = {}
+
+        async def read(name: str) -> None:
+            states.pop(name, None)
+            body = await self._client.get_or_none(NODE.path(name=name))
+            if body:
+                bodies[name] = body
+                self._update_cache(body)
+                state = readable_maintenance_state(state_annotation(body))
+                if state:
+                    states[name] = state
+
+        reserved = await self._budget.nodes_disrupted_by(Cause.MAINTENANCE)
+        await _for_each(read, {*reserved, *(name for name, state in states.items() if state.current)})
+        self.states = states
+        self._nodes = bodies
 
     async def advance(
-        self, rollouts: Sequence[Rollout], nodes: Mapping[str, NodeView], limit: int
-    ) -> WaitReasons:
-        """After `look`. Whoever made the rollouts has seen the records as they were then."""
-        by_owner, under_way = {rollout.owner: rollout for rollout in rollouts}, set(self.active)
+        self, rollouts: Sequence[Rollout], nodes: Mapping[str, NodeView], limit: int, steps: StepRunner
+    ) -> AdvanceResult:
+        """Move the nodes in maintenance on, and then start further ones, in the order of `rollouts`."""
+        by_owner = {rollout.owner: rollout for rollout in rollouts}
+        touched = set(self.active_nodes)
 
-        async def go_on(name: str) -> None:
-            await self._budget.reserve(name, CAUSE, None)  # In case the ledger was lost.
-            await self._go_on(name, by_owner)
+        async def resume(name: str) -> None:
+            await self._budget.reserve(name, Cause.MAINTENANCE, None)  # The ledger may have been deleted.
+            await self._run_ready_steps(name, by_owner, steps)
 
-        await _each(go_on, under_way)
-        await self._budget.release(CAUSE, lambda name, _: not self.states.get(name, EMPTY_STATE).current)
-        waiting: dict[tuple[str, str], str] = {}
-        blocked: dict[tuple[str, str], str] = {}
+        await _for_each(resume, touched)
+        await self._budget.release(Cause.MAINTENANCE, lambda name, _: not self._state(name).current)
+
+        result = AdvanceResult()
         for rollout in rollouts:
-            obstacle, unavailable = self._obstacle(rollout, nodes)
+            if not rollout.tasks:
+                continue
+            obstacle = rollout_obstacle(rollout, self.states)
+            unavailable = self._count_unavailable(rollout, nodes)
             for name in sorted(rollout.tasks.keys() & nodes.keys()):
-                record = self.states.get(name, EMPTY_STATE)
-                if record.current and record.current.owner == rollout.owner:
+                state = self._state(name)
+                if state.current and state.current.owner == rollout.owner:
                     continue
-                why = obstacle or concurrency.node_obstacle(rollout, nodes[name], unavailable, record)
-                why = why or ("it has just been given back" if name in under_way else None)
-                # A blocked node takes no place and no cordon, so the nodes behind it go ahead.
-                if not why and await self._budget.has_room(name, limit):
-                    why = await self._steps.blocker(name, rollout)
-                    blocked |= {(rollout.owner, name): why[:_MAX_BLOCKER]} if why else {}
-                if why := why or await self._admit(nodes[name], rollout, by_owner, limit):
-                    waiting[rollout.owner, name] = why
-                else:
-                    obstacle, unavailable = self._obstacle(rollout, nodes)
-                    under_way.add(name)
-        self.blocked = blocked
-        return waiting
+                reason = obstacle or node_obstacle(rollout, nodes[name], unavailable, state)
+                if not reason and name in touched:
+                    reason = "the node has just come out of a maintenance"
+                # A blocked node is neither reserved nor cordoned, so the nodes behind it go ahead.
+                if not reason and await self._budget.has_room(name, limit):
+                    reason = await steps.start_blocker(name, rollout)
+                    if reason:
+                        result.blocked[rollout.owner, name] = reason[:_MAX_BLOCKER]
+                reason = reason or await self._reserve(nodes[name], limit)
+                if reason:
+                    result.waiting[rollout.owner, name] = reason
+                    continue
+                first = self._first_step(name, rollout, rollout.tasks[name], steps)
+                await self._write(name, _Transition(first), by_owner)
+                await self._run_ready_steps(name, by_owner, steps)
+                touched.add(name)
+                obstacle = rollout_obstacle(rollout, self.states)
+                unavailable = self._count_unavailable(rollout, nodes)
+        return result
 
-    def _obstacle(self, rollout: Rollout, nodes: Mapping[str, NodeView]) -> tuple[str | None, int]:
-        if not rollout.tasks:
-            return None, 0
-        out = {
-            name
-            for name in rollout.nodes
-            if (own := nodes.get(name)) and (own.unschedulable or not own.ready)
-        }
-        return concurrency.rollout_obstacle(rollout, self.states), len(
-            out | set(self.active).intersection(rollout.nodes)
-        )
+    def _state(self, name: str) -> MaintenanceState:
+        return self.states.get(name, EMPTY_STATE)
 
-    async def _admit(
-        self, node: NodeView, rollout: Rollout, by_owner: Mapping[str, Rollout], limit: int
-    ) -> str | None:
+    def _count_unavailable(self, rollout: Rollout, nodes: Mapping[str, NodeView]) -> int:
+        unavailable = set(self.active_nodes).intersection(rollout.nodes)
+        for name in rollout.nodes:
+            node = nodes.get(name)
+            if node and (node.unschedulable or not node.ready):
+                unavailable.add(name)
+        return len(unavailable)
+
+    async def _reserve(self, node: NodeView, limit: int) -> str | None:
+        """Reserve the node in the budget and read it afresh. Return why its maintenance cannot start."""
         try:
-            records.parse_maintenance_state(node.annotations.get(MAINTENANCE_ANNOTATION))
+            parse_maintenance_state(node.annotations.get(MAINTENANCE_ANNOTATION))
         except GpuyardError as error:
             return str(error)
-        if not await self._budget.reserve(node.name, CAUSE, limit):
-            taken = ", ".join(sorted(self._budget.disrupted)[:5]) or "nobody"
-            return f"disruption.maxUnavailable is {limit}, and the budget is taken by {taken}"
+        if not await self._budget.reserve(node.name, Cause.MAINTENANCE, limit):
+            others = ", ".join(sorted(self._budget.disrupted)[:_MAX_NAMED]) or "nobody"
+            return f"disruption.maxUnavailable is {limit}, and the budget is taken by {others}"
         body = await self._client.get_or_none(NODE.path(name=node.name))
-        if not body or node_patch.state_of(body) != self.states.get(node.name, EMPTY_STATE):
+        if not body or state_of(body) != self._state(node.name):
             return "the node has just changed"
-        self._fresh[node.name] = body
-        current = self._begin(node.name, rollout, rollout.tasks[node.name])
-        await self._write(node.name, current, None, by_owner)
-        await self._go_on(node.name, by_owner)
+        self._nodes[node.name] = body
         return None
 
-    def _begin(
-        self, node: str, rollout: Rollout, task: NodeTask, earlier: ActiveMaintenance | None = None
+    def _first_step(
+        self,
+        node: str,
+        rollout: Rollout,
+        task: NodeTask,
+        steps: StepRunner,
+        earlier: ActiveMaintenance | None = None,
     ) -> ActiveMaintenance:
-        """Starting over keeps the cordon's owner, and what worked before anything was touched."""
-        expected, now = (
-            earlier.expected if earlier else self._steps.sound(node, rollout.vendor),
-            self._clock(),
-        )
+        """A node that starts over remembers whose cordon it has, and which GPUs worked at the very start."""
+        expected = earlier.expected if earlier else steps.expected_gpus(node, rollout.vendor)
+        now = self._clock()
         return ActiveMaintenance(
             owner=rollout.owner,
             revision=rollout.revision,
@@ -195,145 +227,150 @@ class MaintenanceStateMachine:
             expected=sorted({*expected, *task.heals}),
         )
 
-    async def _go_on(self, name: str, by_owner: Mapping[str, Rollout]) -> None:
-        """Through as many steps as are ready."""
-        while current := self.states[name].current:
-            after, outcome = await self._next(name, current, by_owner.get(current.owner))
-            await self._write(name, after, outcome, by_owner)
-            if after and after.since == current.since and after.step is current.step:
+    async def _run_ready_steps(self, name: str, by_owner: Mapping[str, Rollout], steps: StepRunner) -> None:
+        """Run the node's steps until one has to wait, or the maintenance has ended."""
+        while active := self._state(name).current:
+            transition = await self._next(name, active, by_owner.get(active.owner), steps)
+            await self._write(name, transition, by_owner)
+            after = transition.active
+            if after and after.step is active.step and after.since == active.since:
                 return
 
     async def _next(
-        self, name: str, current: ActiveMaintenance, rollout: Rollout | None
-    ) -> tuple[ActiveMaintenance | None, MaintenanceOutcome | None]:
+        self, name: str, active: ActiveMaintenance, rollout: Rollout | None, steps: StepRunner
+    ) -> _Transition:
         if rollout and rollout.held:
-            return _with(current, blocker=rollout.held[:_MAX_BLOCKER]), None
-        task = rollout and rollout.tasks.get(name)
-        stands = (
-            rollout
-            and rollout.revision == current.revision
-            and not (current.failed and rollout.retry != current.retry)
-        )
-        if not (rollout and task and stands):
-            if blocker := await self._steps.unfinished(name):
-                return _with(current, blocker=blocker), None
-            return (self._begin(name, rollout, task, current) if rollout and task else None), None
+            return _waiting(active, rollout.held)
+        task = rollout.tasks.get(name) if rollout else None
+        if rollout and task and not _must_start_over(active, rollout):
+            return await self._run_step(name, active, rollout, steps)
+        blocker = await steps.unfinished_job(name)
+        if blocker:
+            return _waiting(active, blocker)
+        if rollout and task:
+            return _Transition(self._first_step(name, rollout, task, steps, active))
+        return _CANCELLED
+
+    async def _run_step(
+        self, name: str, active: ActiveMaintenance, rollout: Rollout, steps: StepRunner
+    ) -> _Transition:
+        """A failed node that is kept still runs its step, and so goes on once its blocker has gone."""
+        strategy = rollout.strategy
         try:
-            if blocker := await self._steps.work(name, current, rollout):
-                return self._blocked(current, rollout, blocker[:_MAX_BLOCKER]), None
+            blocker = await steps.run_step(name, active, rollout)
+            if blocker:
+                return self._wait_or_time_out(active, strategy, blocker[:_MAX_BLOCKER])
         except MaintenancePostponed:
-            return None, None
+            return _CANCELLED
         except MaintenanceFailed as failure:
-            if rollout.strategy.keeps_failed:
-                return _with(
-                    current, blocker=str(failure)[:_MAX_BLOCKER], failed=True, retry=rollout.retry
-                ), None
-            return None, MaintenanceOutcome(revision=current.revision, failure=str(failure)[:_MAX_BLOCKER])
-        # Only a timeout of Evicting leads to Draining.
-        later = (
-            s
-            for s in rollout.strategy.steps
-            if not current.step.reached(s) and s is not MaintenanceStep.DRAINING
-        )
-        if following := next(later, None):
-            return self._entering(current, following), None
-        proven = current.step is MaintenanceStep.VALIDATING and self._steps.is_proven(name, current.vendor)
-        return None, MaintenanceOutcome(revision=current.revision, proven=proven)
+            message = str(failure)[:_MAX_BLOCKER]
+            if strategy.keeps_failed:
+                changes = {"blocker": message, "failed": True, "retry": rollout.retry}
+                return _Transition(active.model_copy(update=changes))
+            return _Transition(None, MaintenanceOutcome(revision=active.revision, failure=message))
+        for step in strategy.steps:
+            # Only a timeout of Evicting leads to Draining.
+            if not active.step.reached(step) and step is not MaintenanceStep.DRAINING:
+                return self._enter(active, step)
+        proven = active.step is MaintenanceStep.VALIDATING and steps.passed_validation(name, active.vendor)
+        return _Transition(None, MaintenanceOutcome(revision=active.revision, proven=proven))
 
-    def _blocked(self, current: ActiveMaintenance, rollout: Rollout, blocker: str) -> ActiveMaintenance:
-        """A node that has failed goes on by itself once its blocker has gone."""
-        manner = rollout.strategy
-        seconds = {
-            MaintenanceStep.WAITING_FOR_JOBS: manner.job_timeout,
-            MaintenanceStep.EVICTING: manner.gpu_drain.timeout_seconds,
-            MaintenanceStep.DRAINING: manner.node_drain.timeout_seconds if manner.node_drain else 1,
-            MaintenanceStep.RELEASING: _RELEASING_SECONDS,
-            MaintenanceStep.ACTING: manner.action_timeout,
-            MaintenanceStep.RETURNING: manner.return_timeout,
-            MaintenanceStep.VALIDATING: _VALIDATING_SECONDS,
-        }[current.step]
-        if not seconds or self._clock() - current.since < seconds:
-            return _with(current, blocker=blocker)
-        if current.step is MaintenanceStep.WAITING_FOR_JOBS:
-            return self._entering(current, MaintenanceStep.EVICTING)
-        if current.step is MaintenanceStep.EVICTING and manner.node_drain:
-            return self._entering(current, MaintenanceStep.DRAINING)
-        raise MaintenanceFailed(f"after {seconds} s of {current.step}: {blocker}")
+    def _wait_or_time_out(
+        self, active: ActiveMaintenance, strategy: RolloutStrategy, blocker: str
+    ) -> _Transition:
+        timeout = _timeout(strategy, active.step)
+        if not timeout or self._clock() - active.since < timeout:
+            return _waiting(active, blocker)
+        if active.step is MaintenanceStep.WAITING_FOR_JOBS:
+            return self._enter(active, MaintenanceStep.EVICTING)
+        if active.step is MaintenanceStep.EVICTING and strategy.node_drain:
+            return self._enter(active, MaintenanceStep.DRAINING)
+        raise MaintenanceFailed(f"after {timeout} s of {active.step}: {blocker}")
 
-    def _entering(self, current: ActiveMaintenance, step: MaintenanceStep) -> ActiveMaintenance:
-        return _with(current, step=step, since=self._clock(), blocker="", failed=False)
+    def _enter(self, active: ActiveMaintenance, step: MaintenanceStep) -> _Transition:
+        changes = {"step": step, "since": self._clock(), "blocker": "", "failed": False}
+        return _Transition(active.model_copy(update=changes))
 
-    async def _write(
-        self,
-        name: str,
-        current: ActiveMaintenance | None,
-        outcome: MaintenanceOutcome | None,
-        by_owner: Mapping[str, Rollout],
-    ) -> None:
-        before = node_patch.state_of(self._fresh[name])
-        done = {owner: own for owner, own in before.done.items() if owner in by_owner}
-        if before.current and not current:
+    async def _write(self, name: str, transition: _Transition, by_owner: Mapping[str, Rollout]) -> None:
+        active, outcome = transition
+        before = state_of(self._nodes[name])
+        done = {owner: earlier for owner, earlier in before.done.items() if owner in by_owner}
+        if before.current and not active:
             done.pop(before.current.owner, None)
-            done |= {before.current.owner: outcome} if outcome else {}
-        rollout = by_owner.get(current.owner) if current else None
-        after = MaintenanceState(current=current, done=done)
-        # Work that was called off may still wait for its Job. If it concerns no vendor, it had no cordon.
-        manner = rollout.strategy if rollout else RolloutStrategy(cordons=bool(current and current.vendor))
-        if change := node_patch.transition_patch(
-            self._fresh[name], after, manner.taint, cordons=manner.cordons
-        ):
-            self._fresh[name] = await self._client.patch(NODE.path(name=name), change)
-            self.states[name] = node_patch.state_of(self._fresh[name])
-            self._report(name, before.current, current, outcome)
+            if outcome:
+                done[before.current.owner] = outcome
+        if active and active.owner in by_owner:
+            strategy = by_owner[active.owner].strategy
+        else:
+            # Cancelled work may still wait for its Job. If it concerns no vendor, it had no cordon.
+            strategy = RolloutStrategy(cordons=bool(active and active.vendor))
+        after = MaintenanceState(current=active, done=done)
+        patch = transition_patch(self._nodes[name], after, strategy.taint, cordons=strategy.cordons)
+        if patch:
+            written = await self._client.patch(NODE.path(name=name), patch)
+            self._nodes[name] = written
+            self.states[name] = state_of(written)
+            self._update_cache(written)
+            self._announce(name, before.current, transition)
 
-    def _report(
-        self,
-        name: str,
-        before: ActiveMaintenance | None,
-        after: ActiveMaintenance | None,
-        outcome: MaintenanceOutcome | None,
-    ) -> None:
+    def _announce(self, name: str, before: ActiveMaintenance | None, transition: _Transition) -> None:
+        after, outcome = transition
+        node = node_reference(name)
         if after and (not before or before.step is not after.step):
             log.info("%s", after.step, extra={"node": name, "work": after.owner})
-        if after and not before:
-            self._tell(name, "Started", f"{after.owner} has started")
-        elif before and (
-            why := after.blocker
-            if after and after.failed and not before.failed
-            else outcome and outcome.failure
-        ):
-            self._tell(name, "Failed", f"{before.owner} has failed: {why}")
-        elif before and not after:
-            self._tell(name, "Ended", f"{before.owner} {'is done' if outcome else 'was called off'}")
+        if not before:
+            if after:
+                self._events.normal("GPUMaintenanceStarted", f"{after.owner} has started", node)
+        elif after:
+            if after.failed and not before.failed:
+                self._events.warning(
+                    "GPUMaintenanceFailed", f"{before.owner} has failed: {after.blocker}", node
+                )
+        elif outcome and outcome.failure:
+            self._events.warning(
+                "GPUMaintenanceFailed", f"{before.owner} has failed: {outcome.failure}", node
+            )
+        else:
+            ending = "is done" if outcome else "was called off"
+            self._events.normal("GPUMaintenanceEnded", f"{before.owner} {ending}", node)
 
 
-def is_conflict(error: GpuyardError) -> bool:
-    """Somebody else wrote first. The next pass starts from what they left."""
-    return isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT
+def _waiting(active: ActiveMaintenance, blocker: str) -> _Transition:
+    return _Transition(active.model_copy(update={"blocker": blocker[:_MAX_BLOCKER]}))
 
 
-def _with(current: ActiveMaintenance, **changes: Any) -> ActiveMaintenance:
-    return current.model_copy(update=changes)
+def _must_start_over(active: ActiveMaintenance, rollout: Rollout) -> bool:
+    return rollout.revision != active.revision or (active.failed and rollout.retry != active.retry)
 
 
-def _agree(body: Json, node: NodeView) -> bool:
-    return bool(
-        body["metadata"].get("annotations", {}).get(MAINTENANCE_ANNOTATION)
-        == node.annotations.get(MAINTENANCE_ANNOTATION)
-    )
+def _timeout(strategy: RolloutStrategy, step: MaintenanceStep) -> int:
+    return {
+        MaintenanceStep.WAITING_FOR_JOBS: strategy.job_timeout,
+        MaintenanceStep.EVICTING: strategy.gpu_drain.timeout_seconds,
+        # If the drain is switched off while it runs, the step fails at once.
+        MaintenanceStep.DRAINING: strategy.node_drain.timeout_seconds if strategy.node_drain else 1,
+        MaintenanceStep.RELEASING: _RELEASING_TIMEOUT,
+        MaintenanceStep.ACTING: strategy.action_timeout,
+        MaintenanceStep.RETURNING: strategy.return_timeout,
+        MaintenanceStep.VALIDATING: _VALIDATING_TIMEOUT,
+    }[step]
 
 
-async def _each(work: Callable[[str], Awaitable[None]], names: Collection[str]) -> None:
-    """One node's trouble holds up no other. It is raised at the end, so that nothing starts on a guess."""
-    due, errors = iter(sorted(names)), list[GpuyardError]()
+async def _for_each(work: Callable[[str], Awaitable[None]], names: Collection[str]) -> None:
+    """Work on several nodes at a time.
+
+    One node's error holds up no other. It is raised at the end, so that nothing new starts on a guess.
+    """
+    remaining = iter(sorted(names))
+    errors: list[GpuyardError] = []
 
     async def worker() -> None:
-        for name in due:
+        for name in remaining:
             try:
                 await work(name)
             except GpuyardError as error:
                 errors.append(error)
 
-    await asyncio.gather(*(worker() for _ in range(min(_AT_ONCE, len(names)))))
+    await asyncio.gather(*(worker() for _ in range(min(_CONCURRENT_NODES, len(names)))))
     if errors:
         raise errors[0]

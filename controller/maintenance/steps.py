@@ -1,125 +1,238 @@
 """What each step of a maintenance does to a node, and what it waits for."""
 
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from http import HTTPStatus
 
-from gpuyard.api.json_types import Json
-from gpuyard.api.labels import PART_LABEL
 from gpuyard.api.maintenance import MaintenanceStep
 from gpuyard.api.physicalgpu.names import ConditionType
-from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
-from gpuyard.controller.disruption.drainer import TERMINATING, Drainer
-from gpuyard.controller.disruption.gpu_pods import Finder, GpuConsumer
-from gpuyard.controller.maintenance import gpu_readiness
+from gpuyard.controller.disruption.budget import Cause
+from gpuyard.controller.disruption.drainer import Drainer, DrainOptions
+from gpuyard.controller.framework.context import Context
+from gpuyard.controller.maintenance.blocked_nodes import BlockedNodeCache
+from gpuyard.controller.maintenance.gpu_readiness import is_expected_to_work, unready_reason
 from gpuyard.controller.maintenance.jobs import JobRunner
 from gpuyard.controller.maintenance.rollout import (
-    DrainOptions,
-    FleetSnapshot,
     MaintenanceFailed,
     MaintenancePostponed,
     Rollout,
     RolloutStrategy,
-    pci_addresses,
 )
-from gpuyard.controller.maintenance.state_machine import CAUSE
-from gpuyard.controller.validation.runner import ValidationRunner
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot, pci_addresses
+from gpuyard.controller.maintenance.validation_run import (
+    last_validation,
+    validation_pod_name,
+    validation_token,
+)
 from gpuyard.controller.workloads.exporters import exporter_labels
-from gpuyard.domain.digest import digest
 from gpuyard.domain.gpu import UnavailableReason
 from gpuyard.domain.node_annotations import ActiveMaintenance
 from gpuyard.domain.text import join_truncated
-from gpuyard.domain.validation_stages import StageResult, overall_result
-from gpuyard.kube.client import Client, label_selector
-from gpuyard.kube.conditions import conditions_by_type, is_condition_true
+from gpuyard.domain.validation_stages import StageResult, ValidationStage, overall_result
+from gpuyard.kube.client import label_selector
+from gpuyard.kube.conditions import is_condition_true
+from gpuyard.kube.consumers import GpuConsumer
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import POD
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, controller_kinds, namespaced_name
-from gpuyard.vendors import registry
+from gpuyard.kube.objects import Pod
+from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, describe_pod_problem, namespaced_name
+from gpuyard.vendors.registry import vendor_exporters
 
-_NAMED = 10
-# The budget does not limit how many nodes are blocked, so the more there are, the less often each is asked.
-_RECHECK_SECONDS, _SECONDS_A_BLOCKED_NODE = 2, 0.1
+_MAX_NAMED = 10
 
 
 class NodeSteps:
-    view: FleetSnapshot
-    """Set before each pass."""
+    """The state machine's `StepRunner`. Each reconcile makes one for its snapshot."""
 
-    def __init__(
-        self,
-        client: Client,
-        finder: Finder,
-        evictor: Drainer,
-        jobs: JobRunner,
-        validator: ValidationRunner,
-        blocking: dict[str, list[str]],
-    ) -> None:
-        """`blocking` gets, by node, the pods that were last in the way."""
-        self._blocking = blocking
-        self._client = client
-        self._finder = finder
-        self._evictor = evictor
-        self._jobs = jobs
-        self._validator = validator
-        self._blockers: dict[tuple[str, str], tuple[RolloutStrategy, float, str]] = {}
-        """By owner and node: the manner that was tried, until when the answer holds, and the answer."""
+    def __init__(self, context: Context, snapshot: FleetSnapshot, blocked_nodes: BlockedNodeCache) -> None:
+        self._client = context.client
+        self._consumers = context.consumers
+        self._drainer = context.get(Drainer)
+        self._namespace = context.installation.namespace
+        self._jobs = JobRunner(context.client, self._namespace)
+        self._snapshot = snapshot
+        self._blocked_nodes = blocked_nodes
 
-    async def work(self, node: str, current: ActiveMaintenance, rollout: Rollout) -> str | None:
-        manner = rollout.strategy
-        match current.step:
+    async def run_step(self, node: str, active: ActiveMaintenance, rollout: Rollout) -> str | None:
+        strategy = rollout.strategy
+        match active.step:
             case MaintenanceStep.WAITING_FOR_JOBS:
-                pods = (
-                    await self._pods(node, manner.job_selector)
-                    if manner.job_selector and current.slots
-                    else []
-                )
-                return (
-                    f"waiting for {join_truncated(list(map(namespaced_name, pods)), _NAMED)}"
-                    if pods
-                    else None
-                )
+                return await self._wait_for_jobs(node, active, strategy)
             case MaintenanceStep.EVICTING:
-                return await self._empty(node, current, manner)
+                return await self._drain(node, active, strategy)
             case MaintenanceStep.DRAINING:
-                return await self._empty(node, current, manner, others=bool(manner.node_drain))
+                return await self._drain(node, active, strategy, strategy.node_drain)
             case MaintenanceStep.RELEASING:
-                return await self._released(node, current, manner)
+                return await self._wait_for_release(node, active, strategy)
             case MaintenanceStep.ACTING:
-                return await rollout.action(node, current)
+                return await rollout.action(node, active)
             case MaintenanceStep.RETURNING:
-                return self._returned(node, current, rollout)
+                return self._wait_for_gpus(node, active, rollout)
             case MaintenanceStep.VALIDATING:
-                return await self._validated(node, current)
+                return await self._wait_for_validation(node, active)
 
-    async def blocker(self, node: str, rollout: Rollout) -> str | None:
-        manner, key, now = rollout.strategy, (rollout.owner, node), time.monotonic()
-        if not (slots := rollout.tasks[node].slots) or MaintenanceStep.EVICTING not in manner.steps:
+    async def start_blocker(self, node: str, rollout: Rollout) -> str | None:
+        addresses = rollout.tasks[node].slots
+        if not addresses or MaintenanceStep.EVICTING not in rollout.strategy.steps:
             return None
-        if (known := self._blockers.get(key)) and known[0] == manner and now < known[1]:
-            return known[2]
-        self._blockers = {k: entry for k, entry in self._blockers.items() if k != key and now < entry[1]}
-        found = await self._finder.find(node, self._concerned(node, slots))
-        if not (refusals := await self._refusals(node, found.occupants, manner)):
+        blocker = self._blocked_nodes.get(rollout, node)
+        if not blocker:
+            found = await self._consumers.on_node(node, self._snapshot.gpus_at(node, addresses))
+            refusals = await self._refusals(node, found.consumers, rollout.strategy)
+            if refusals:
+                blocker = join_truncated(refusals, _MAX_NAMED, "; ")
+                self._blocked_nodes.put(rollout, node, blocker)
+        return blocker
+
+    async def unfinished_job(self, node: str) -> str | None:
+        return await self._jobs.unfinished_on(node)
+
+    def expected_gpus(self, node: str, vendor: str) -> list[str]:
+        return pci_addresses(filter(is_expected_to_work, self._snapshot.vendor_gpus(node, vendor)))
+
+    def passed_validation(self, node: str, vendor: str) -> bool:
+        return overall_result(self._validated_stages(node, vendor)) is StageResult.PASSED
+
+    async def _wait_for_jobs(
+        self, node: str, active: ActiveMaintenance, strategy: RolloutStrategy
+    ) -> str | None:
+        if not strategy.job_selector or not active.slots:
             return None
-        pause = _RECHECK_SECONDS + len(self._blockers) * _SECONDS_A_BLOCKED_NODE
-        self._blockers[key] = manner, now + pause, (text := join_truncated(refusals, _NAMED, "; "))
-        return text
+        pods = await self._list_pods(node, strategy.job_selector)
+        return f"waiting for {_names(pods)}" if pods else None
 
-    async def unfinished(self, node: str) -> str | None:
-        return f"waiting for the Job {name} to end" if (name := await self._jobs.running_on(node)) else None
-
-    def sound(self, node: str, vendor: str) -> list[str]:
-        return pci_addresses(
-            list(filter(gpu_readiness.is_expected_to_work, self.view.vendor_gpus(node, vendor)))
+    async def _drain(
+        self,
+        node: str,
+        active: ActiveMaintenance,
+        strategy: RolloutStrategy,
+        node_drain: DrainOptions | None = None,
+    ) -> str | None:
+        """Evict the pods of the GPUs. With `node_drain`, evict the node's other pods too, by its rules."""
+        if not active.slots:
+            return None
+        found = await self._consumers.on_node(node, self._snapshot.gpus_at(node, active.slots))
+        if await self._refusals(node, found.consumers, strategy):
+            raise MaintenancePostponed
+        consumers = {consumer.name: consumer for consumer in found.consumers}
+        if node_drain:
+            for pod in await self._list_pods(node, node_drain.selector):
+                if self._drainer.is_drained_with_node(pod, node_drain):
+                    consumers.setdefault(
+                        namespaced_name(pod), GpuConsumer(namespaced_name(pod), node, pod=pod)
+                    )
+        options = node_drain or strategy.gpu_drain
+        evictions = await self._drainer.drain(
+            node, consumers.values(), Cause.MAINTENANCE, options, timed_out=active.failed
         )
+        remaining = [
+            f"{consumer.name}: {blocker}" if blocker else f"{consumer.name} is terminating"
+            for consumer, blocker in evictions
+        ]
+        return join_truncated(remaining, _MAX_NAMED, "; ") or found.doubt
 
-    def is_proven(self, node: str, vendor: str) -> bool:
-        stages = self._validator.last(self.view.nodes[node]).stages
-        return overall_result([stage for stage in stages if stage.vendor == vendor]) is StageResult.PASSED
+    async def _refusals(
+        self, node: str, consumers: Collection[GpuConsumer], strategy: RolloutStrategy
+    ) -> list[str]:
+        """Name the pods that no step would evict, apart from those that the work was told to wait for."""
+        refused = []
+        for consumer in consumers:
+            refusal = self._refusal(consumer, strategy)
+            if refusal:
+                refused.append((consumer, refusal))
+        if refused and strategy.job_selector:
+            with suppress(MaintenanceFailed):  # The step WaitingForJobs reports a bad selector.
+                awaited = set(map(namespaced_name, await self._list_pods(node, strategy.job_selector)))
+                refused = [
+                    (consumer, refusal) for consumer, refusal in refused if consumer.name not in awaited
+                ]
+        for consumer, refusal in refused:
+            self._drainer.report_blocked(node, consumer, Cause.MAINTENANCE, refusal)
+        return [f"{consumer.name}: {refusal}" for consumer, refusal in refused]
 
-    async def _pods(self, node: str, selector: str) -> list[Json]:
+    def _refusal(self, consumer: GpuConsumer, strategy: RolloutStrategy) -> str | None:
+        pod = consumer.living_pod
+        if not pod or self._drainer.is_validation_pod(pod):
+            return None
+        if strategy.needs_idle:
+            return "this work evicts no pod, and starts once the GPUs are idle"
+        if strategy.gpu_drain.only_waits_for(pod):
+            return None
+        if strategy.node_drain and not strategy.node_drain.refusal(consumer):
+            return None
+        return strategy.gpu_drain.refusal(consumer)
+
+    async def _wait_for_release(
+        self, node: str, active: ActiveMaintenance, strategy: RolloutStrategy
+    ) -> str | None:
+        gpus = self._snapshot.vendor_gpus(node, active.vendor)
+        if any(view.reason(ConditionType.DRIVER_READY) != UnavailableReason.RELEASED for view in gpus):
+            return "the agent has not released the driver yet"
+        # A pod may have been scheduled just before the GPUs were withdrawn.
+        blocker = await self._drain(node, active, strategy)
+        if blocker:
+            return blocker
+        exporters = await self._exporter_pods(node, active.vendor)
+        if exporters:
+            return f"waiting for {_names(exporters)} to end"
+        # If only some GPUs were drained, the pods of the others rightly have theirs open.
+        if not active.slots or len(active.slots) < len(
+            self._snapshot.host_gpu_addresses(node, active.vendor)
+        ):
+            return None
+        found = await self._consumers.on_node(
+            node, self._snapshot.gpus_at(node, active.slots), openers_of=active.vendor
+        )
+        if found.processes:
+            return f"the GPUs are still open in {join_truncated(found.processes, _MAX_NAMED)}"
+        return found.doubt
+
+    async def _exporter_pods(self, node: str, vendor: str) -> list[Pod]:
+        """Return the node's pods of the vendor's exporter, which keeps all of the vendor's GPUs open."""
+        exporter = vendor_exporters(self._snapshot.spec, self._snapshot.installation.kubelet_root).get(vendor)
+        if not exporter:
+            return []
+        pods = await self._list_pods(node, label_selector(exporter_labels(exporter)))
+        return [pod for pod in pods if pod["metadata"]["namespace"] == self._namespace]
+
+    def _wait_for_gpus(self, node: str, active: ActiveMaintenance, rollout: Rollout) -> str | None:
+        views = {view.gpu.address: view for view in self._snapshot.gpus(node) if view.gpu}
+        for address in active.expected:
+            view = views.get(address)
+            if not view:
+                return f"{address} has no PhysicalGPU"
+            # A cordon excuses a GPU, unless the work was to heal it.
+            if (
+                is_condition_true(view.item, ConditionType.CORDONED)
+                and address not in rollout.tasks[node].heals
+            ):
+                continue
+            problem = unready_reason(view) or rollout.verify_gpu(view, active)
+            if problem:
+                return f"{address}: {problem}"
+        return None
+
+    async def _wait_for_validation(self, node: str, active: ActiveMaintenance) -> str | None:
+        token = validation_token(active)
+        if node in self._snapshot.nodes and last_validation(self._snapshot.nodes[node]).token == token:
+            stages = self._validated_stages(node, active.vendor)
+            failures = [str(stage) for stage in stages if stage.result is StageResult.FAILED]
+            if failures:
+                raise MaintenanceFailed("; ".join(failures))
+            return None
+        name = validation_pod_name(node, token)
+        pod = await self._client.get_or_none(POD.path(self._namespace, name))
+        if not pod:
+            return "the validation has not started yet"
+        problem = describe_pod_problem(pod)
+        return f"the pod {name} waits: {problem}" if problem else f"the pod {name} runs"
+
+    def _validated_stages(self, node: str, vendor: str) -> list[ValidationStage]:
+        return [
+            stage for stage in last_validation(self._snapshot.nodes[node]).stages if stage.vendor == vendor
+        ]
+
+    async def _list_pods(self, node: str, selector: str) -> list[Pod]:
         query = {
             "fieldSelector": f"spec.nodeName={node},{UNFINISHED_PODS_SELECTOR}",
             "labelSelector": selector,
@@ -131,128 +244,6 @@ class NodeSteps:
                 raise MaintenanceFailed(f"{selector!r} is not a label selector") from None
             raise
 
-    def _concerned(self, node: str, wanted: Sequence[str]) -> list[PhysicalGpuView]:
-        return [
-            slot for slot in self.view.gpus_by_node.get(node, ()) if slot.gpu and slot.gpu.address in wanted
-        ]
 
-    async def _refusals(
-        self, node: str, occupants: Collection[GpuConsumer], manner: RolloutStrategy
-    ) -> list[str]:
-        """Names the pods that no step would evict, apart from those that the work was told to wait for."""
-        refused = [(pod, why) for pod in occupants if (why := self._refusal(pod, manner))]
-        if refused and manner.job_selector:
-            with suppress(MaintenanceFailed):  # The step WaitingForJobs reports a bad selector.
-                awaited = set(map(namespaced_name, await self._pods(node, manner.job_selector)))
-                refused = [(pod, why) for pod, why in refused if pod.name not in awaited]
-        for occupant, why in refused:
-            self._evictor.report_blocked(node, occupant, CAUSE, why)
-        return [f"{occupant.name}: {why}" for occupant, why in refused]
-
-    def _refusal(self, occupant: GpuConsumer, manner: RolloutStrategy) -> str | None:
-        if not (pod := occupant.living_pod) or self._is_validator(pod):
-            return None
-        if manner.needs_idle:
-            return "this work evicts no pod, and starts once the GPUs are idle"
-        if _is_waited_for(pod, manner.gpu_drain):
-            return None
-        if manner.node_drain and not manner.node_drain.permission.refusal(occupant):
-            return None
-        return manner.gpu_drain.permission.refusal(occupant)
-
-    def _is_validator(self, pod: Json) -> bool:
-        """The validator removes its own pod once a maintenance has begun."""
-        metadata = pod["metadata"]
-        is_ours = metadata["namespace"] == self.view.installation.namespace
-        return bool(is_ours and metadata.get("labels", {}).get(PART_LABEL) == "validation")
-
-    async def _empty(
-        self, node: str, current: ActiveMaintenance, manner: RolloutStrategy, *, others: bool = False
-    ) -> str | None:
-        if not current.slots:
-            return None
-        removal = manner.node_drain if others and manner.node_drain else manner.gpu_drain
-        found = await self._finder.find(node, self._concerned(node, current.slots))
-        if await self._refusals(node, found.occupants, manner):
-            raise MaintenancePostponed
-        pods = {own.name: own for own in found.occupants}
-        for pod in await self._pods(node, removal.selector) if others else ():
-            if _is_drained(pod, removal) and pod["metadata"]["namespace"] != self.view.installation.namespace:
-                pods.setdefault(namespaced_name(pod), GpuConsumer(namespaced_name(pod), frozenset(), pod))
-        states = []
-        for own in pods.values():
-            if (living := own.living_pod) and (_is_waited_for(living, removal) or self._is_validator(living)):
-                state = "it is waited for, and not evicted"
-            elif current.failed:  # Once its time is up, nothing more is asked of a pod.
-                state = removal.permission.refusal(own) or "it is still there"
-            else:
-                state = await self._evictor.evict(node, own, CAUSE, removal.permission)
-            states.append(f"{own.name} is {state}" if state == TERMINATING else f"{own.name}: {state}")
-        self._blocking[node] = sorted(pods)[:_NAMED]
-        return join_truncated(states, _NAMED, "; ") or found.doubt
-
-    async def _released(self, node: str, current: ActiveMaintenance, manner: RolloutStrategy) -> str | None:
-        cards = self.view.vendor_gpus(node, current.vendor)
-        reasons = {
-            conditions_by_type(slot.item).get(ConditionType.DRIVER_READY, {}).get("reason") for slot in cards
-        }
-        if reasons - {UnavailableReason.RELEASED}:
-            return "the agent has not let go of the driver yet"
-        if blocker := await self._empty(node, current, manner):  # One may have slipped in.
-            return blocker
-        if monitors := await self._monitors(node, current.vendor):
-            return f"waiting for {join_truncated(list(map(namespaced_name, monitors)), _NAMED)} to end"
-        # With only some of its cards emptied, the others' pods rightly have theirs open.
-        if not current.slots or len(current.slots) < sum(not s.gpu.pci.on_vfio for s in cards if s.gpu):
-            return None
-        found = await self._finder.find(node, self._concerned(node, current.slots), openers_of=current.vendor)
-        return (
-            f"the GPUs are still open in {join_truncated(found.processes, _NAMED)}"
-            if found.processes
-            else found.doubt
-        )
-
-    async def _monitors(self, node: str, vendor: str) -> list[Json]:
-        """Returns the node's pods of the vendor's exporter, which has all of the vendor's cards open."""
-        installation = self.view.installation
-        daemon = registry.vendor_exporters(self.view.spec, installation.kubelet_root).get(vendor)
-        pods = await self._pods(node, label_selector(exporter_labels(daemon))) if daemon else []
-        return [pod for pod in pods if pod["metadata"]["namespace"] == installation.namespace]
-
-    def _returned(self, node: str, current: ActiveMaintenance, rollout: Rollout) -> str | None:
-        """A cordon excuses a card, unless the work was to heal it."""
-        slots = {slot.gpu.address: slot for slot in self.view.gpus_by_node.get(node, ()) if slot.gpu}
-        for address in current.expected:
-            if not (slot := slots.get(address)):
-                return f"{address} has no PhysicalGPU"
-            excused = (
-                is_condition_true(slot.item, ConditionType.CORDONED)
-                and address not in rollout.tasks[node].heals
-            )
-            if not excused and (
-                flaw := gpu_readiness.unready_reason(slot) or rollout.verify_gpu(slot, current)
-            ):
-                return f"{address}: {flaw}"
-        return None
-
-    async def _validated(self, node: str, current: ActiveMaintenance) -> str | None:
-        if node not in self.view.nodes:
-            return "the Node has not been seen yet"
-        token = digest(current.owner, current.since)
-        if blocker := await self._validator.run(self.view, node, token, insisting=True):
-            return blocker
-        stages = self._validator.last(self.view.nodes[node]).stages
-        if failed := [
-            str(own) for own in stages if own.vendor == current.vendor and own.result is StageResult.FAILED
-        ]:
-            raise MaintenanceFailed("; ".join(failed))
-        return None
-
-
-def _is_drained(pod: Json, removal: DrainOptions) -> bool:
-    skipped = pod["metadata"].get("labels", {}).get(removal.skip_label) == "true"
-    return not skipped and {"DaemonSet", "Node"}.isdisjoint(controller_kinds(pod))
-
-
-def _is_waited_for(pod: Json, removal: DrainOptions) -> bool:
-    return not removal.evicts or pod["metadata"]["namespace"] in removal.skipped_namespaces
+def _names(pods: Iterable[Pod]) -> str:
+    return join_truncated([namespaced_name(pod) for pod in pods], _MAX_NAMED)

@@ -1,122 +1,186 @@
-"""Validates the nodes that are due, and shows on each Node how its validation and maintenance stand."""
+"""Validates the nodes that are due, and shows on each Node how its validation and its maintenance stand."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 
-from gpuyard.api import maintenance
-from gpuyard.api.json_types import Json
-from gpuyard.api.maintenance import MAINTENANCE_CONDITION, UNVALIDATED_TAINT, VALIDATED_CONDITION
-from gpuyard.controller.cache.physicalgpu import complete_gpu_list
+from prometheus_client import Metric
+
+from gpuyard.api.clusterpolicy.spec import PolicySpec
+from gpuyard.api.maintenance import (
+    DRIVER_LOADING_LABEL,
+    MAINTENANCE_ANNOTATION,
+    MAINTENANCE_CONDITION,
+    UNVALIDATED_TAINT,
+    VALIDATE_ANNOTATION,
+    VALIDATED_CONDITION,
+    VALIDATION_ANNOTATION,
+    MaintenanceStep,
+)
 from gpuyard.controller.cache.views import NodeView
-from gpuyard.controller.maintenance.rollout import FleetSnapshot
-from gpuyard.controller.validation import pod_spec
-from gpuyard.controller.validation.runner import ValidationRunner
+from gpuyard.controller.framework.conditions import ConditionResult
+from gpuyard.controller.framework.context import Context
+from gpuyard.controller.framework.reconciler import Reconciler
+from gpuyard.controller.maintenance.reconciler import DEBOUNCE, failure_condition, poll_interval
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot
+from gpuyard.controller.maintenance.validation_run import last_validation, validation_token
+from gpuyard.controller.validation.results import hardware_digest
+from gpuyard.controller.validation.runner import ValidationRun, ValidationRunner
 from gpuyard.domain.digest import digest
+from gpuyard.domain.metric_families import LabelledValue, gauge
 from gpuyard.domain.node_annotations import ActiveMaintenance, ValidationRecord
-from gpuyard.domain.telemetry import Family, Series
 from gpuyard.domain.validation_stages import StageResult, overall_result
-from gpuyard.kube.client import Client
-from gpuyard.kube.conditions import make_condition
 from gpuyard.kube.kinds import NODE
 from gpuyard.kube.node_taints import set_taint
+from gpuyard.kube.objects import Node
 
-AT_ONCE = 20
-RETRY_SECONDS = 600
-
-_MANAGER = "gpuyard-lifecycle"
-_STATUSES = {StageResult.PASSED: "True", StageResult.FAILED: "False", StageResult.SKIPPED: "Unknown"}
-_VALIDATED = Family("gpuyard_controller_node_validated", "gauge", "1 if the node's last validation passed.")
-_STAGE = Family("gpuyard_controller_validation_stage", "gauge", "1 for the result of each stage of that.")
+_MAX_PARALLEL = 20
+_RETRY_SECONDS = 600
+_FIELD_MANAGER = "gpuyard-lifecycle"
+_ANNOTATIONS = (MAINTENANCE_ANNOTATION, VALIDATION_ANNOTATION, VALIDATE_ANNOTATION)
 
 
-class ValidationReconciler:
-    def __init__(self, client: Client, validator: ValidationRunner) -> None:
-        self._client = client
-        self._validator = validator
+class ValidationReconciler(Reconciler):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, "validation", resync_seconds=30, longest_wait=context.client.timeout * 12)
+        self._runner = ValidationRunner(context)
+        self._may_have_pods = True
+        cache = self.cache
+        self.watch(cache.policy, cache.nodes, cache.physical_gpus, cache.claims, debounce=DEBOUNCE)
 
-    async def validate(self, view: FleetSnapshot) -> bool:
-        """Returns whether any is under way. Those that were asked for come first."""
-        due = sorted(filter(None, (self._due(view, node) for node in view.nodes.values())))
-        return (
-            any([await self._validator.run(view, name, token) for _, name, token in due[:AT_ONCE]])
-            or len(due) > AT_ONCE
+    async def run(self) -> None:
+        self._may_have_pods = True  # An earlier leader may have left some.
+        await super().run()
+
+    async def reconcile(self) -> None:
+        spec = self.cache.policy.spec
+        runs: list[ValidationRun] = []
+        running = set()
+        if spec and (spec.validation.enabled or any(map(_has_anything_to_show, self.cache.nodes.values()))):
+            snapshot = FleetSnapshot.from_cache(self.context)
+            runs = _runs_for_maintenance(snapshot) + _runs_that_are_due(snapshot)[:_MAX_PARALLEL]
+            self._may_have_pods |= bool(runs)
+            for run in runs:
+                if not await self._runner.advance(snapshot, run):
+                    running.add(run.pod_name)
+            for node in snapshot.nodes.values():
+                # The cache has the results that were stored just now, which the snapshot lacks.
+                await self._show_on_node(snapshot, self.cache.nodes.get(node.name) or node)
+        if self._may_have_pods:
+            self._may_have_pods = await self._runner.prune(running)
+        if runs or self._may_have_pods:
+            self.loop.requeue_after(poll_interval(self.context))
+
+    def conditions(self) -> Mapping[str, ConditionResult | None]:
+        return failure_condition(self)
+
+    def metrics(self) -> Iterable[Metric]:
+        validated: list[LabelledValue] = []
+        results: list[LabelledValue] = []
+        for node in self.cache.nodes.values():
+            stages = last_validation(node).stages
+            if stages:
+                validated.append(({"node": node.name}, int(overall_result(stages) is StageResult.PASSED)))
+            for stage in stages:
+                labels = {
+                    "node": node.name,
+                    "vendor": stage.vendor,
+                    "stage": stage.name,
+                    "result": stage.result.value,
+                }
+                results.append((labels, 1))
+        yield gauge("gpuyard_controller_node_validated", "1 if the node's last validation passed.", validated)
+        yield gauge(
+            "gpuyard_controller_validation_stage",
+            "1 for the result of each stage of a node's last validation.",
+            results,
         )
 
-    async def show(self, view: FleetSnapshot) -> None:
-        for node in view.nodes.values():
-            last = self._validator.last(node)
-            await self._set_conditions(node, list(_conditions(node, view.state(node.name).current, last)))
-            gated = view.spec.validation.enabled and view.spec.validation.gate
-            if not gated or complete_gpu_list(view.gpus_by_node.get(node.name, ())):
-                await self._set_taint(node, gated and last.passed != pod_spec.hardware(view, node.name))
+    async def tear_down(self, spec: PolicySpec) -> None:
+        await self._runner.prune()
+        for node in self.cache.nodes.values():
+            await self._set_conditions(node, {})
+            await self._set_taint(node, wanted=False)
+            if any(key in node.annotations for key in _ANNOTATIONS):
+                patch = {"metadata": {"annotations": dict.fromkeys(_ANNOTATIONS)}}
+                self.cache.record_write(NODE, await self.client.patch(NODE.path(name=node.name), patch))
 
-    async def clear(self, node: NodeView) -> None:
-        await self._set_conditions(node, [])
-        await self._set_taint(node, False)
-        if node.annotations.keys() & (
-            ours := (
-                maintenance.MAINTENANCE_ANNOTATION,
-                maintenance.VALIDATION_ANNOTATION,
-                maintenance.VALIDATE_ANNOTATION,
+    async def _show_on_node(self, snapshot: FleetSnapshot, node: NodeView) -> None:
+        last = last_validation(node)
+        await self._set_conditions(node, _node_conditions(snapshot.state(node.name).current, last))
+        settings = snapshot.spec.validation
+        if not (settings.enabled and settings.gate):
+            await self._set_taint(node, wanted=False)
+        elif snapshot.has_complete_inventory(node.name):
+            await self._set_taint(node, wanted=last.passed != hardware_digest(snapshot, node.name))
+
+    async def _set_conditions(self, node: NodeView, results: Mapping[str, ConditionResult]) -> None:
+        stored: Node = {"status": {"conditions": list(node.conditions.values())}}
+        conditions = {name: result.to_condition(stored, name) for name, result in results.items()}
+        for condition in conditions.values():
+            del condition["observedGeneration"]  # A Node's conditions have no such field.
+        if conditions != node.conditions:
+            await self.context.status.apply(
+                NODE, node.name, {"conditions": list(conditions.values())}, _FIELD_MANAGER
             )
-        ):
-            await self._client.patch(
-                NODE.path(name=node.name), {"metadata": {"annotations": dict.fromkeys(ours)}}
-            )
 
-    def series(self, nodes: list[NodeView]) -> Iterator[Series]:
-        for node in nodes:
-            if stages := self._validator.last(node).stages:
-                yield _VALIDATED, {"node": node.name}, int(overall_result(stages) is StageResult.PASSED)
-                for own in stages:
-                    yield (
-                        _STAGE,
-                        {"node": node.name, "vendor": own.vendor, "stage": own.name, "result": own.result},
-                        1,
-                    )
-
-    def _due(self, view: FleetSnapshot, node: NodeView) -> tuple[bool, str, str] | None:
-        last, request = self._validator.last(node), node.annotations.get(maintenance.VALIDATE_ANNOTATION, "")
-        asked = bool(request) and request != last.request
-        if not (asked or view.spec.validation.enabled) or not node.ready or view.state(node.name).current:
-            return None
-        if maintenance.DRIVER_LOADING_LABEL in node.labels or not complete_gpu_list(
-            view.gpus_by_node.get(node.name, ())
-        ):
-            return None
-        hardware = pod_spec.hardware(view, node.name)
-        again = last.passed != hardware and time.time() - last.time > RETRY_SECONDS
-        if asked or again or hardware != last.hardware:
-            return not asked, node.name, digest(hardware, request, last.time)
-        return None
-
-    async def _set_conditions(self, node: NodeView, wanted: list[Json]) -> None:
-        if {own["type"]: own for own in wanted} != node.conditions:
-            body = {
-                "apiVersion": "v1",
-                "kind": "Node",
-                "metadata": {"name": node.name},
-                "status": {"conditions": wanted},
-            }
-            await self._client.apply(f"{NODE.path(name=node.name)}/status", body, _MANAGER)
-
-    async def _set_taint(self, node: NodeView, wanted: bool) -> None:
+    async def _set_taint(self, node: NodeView, *, wanted: bool) -> None:
         if wanted != (UNVALIDATED_TAINT in node.taints):
-            await set_taint(self._client, node.name, UNVALIDATED_TAINT, wanted=wanted)
+            await set_taint(self.client, node.name, UNVALIDATED_TAINT, wanted=wanted)
 
 
-def _conditions(node: NodeView, current: ActiveMaintenance | None, last: ValidationRecord) -> Iterator[Json]:
-    verdicts = []
-    if current:
-        message = current.owner + f": {current.blocker}" * bool(current.blocker)
-        verdicts.append(
-            (MAINTENANCE_CONDITION, "True", "Failed" if current.failed else current.step.value, message)
+def _has_anything_to_show(node: NodeView) -> bool:
+    return bool(node.annotations or node.conditions) or UNVALIDATED_TAINT in node.taints
+
+
+def _runs_for_maintenance(snapshot: FleetSnapshot) -> list[ValidationRun]:
+    runs = []
+    for name, state in snapshot.states.items():
+        if state.current and state.current.step is MaintenanceStep.VALIDATING:
+            token = validation_token(state.current)
+            if last_validation(snapshot.nodes[name]).token != token:
+                runs.append(ValidationRun(name, token, insists=True))
+    return runs
+
+
+def _runs_that_are_due(snapshot: FleetSnapshot) -> list[ValidationRun]:
+    """Return the runs for the nodes that are not in maintenance. Those that were requested come first."""
+    if snapshot.policy_terminating:
+        return []
+    requested = []
+    automatic = []
+    for name, node in sorted(snapshot.nodes.items()):
+        last = last_validation(node)
+        request = node.annotations.get(VALIDATE_ANNOTATION, "")
+        is_requested = bool(request) and request != last.request
+        if not (is_requested or snapshot.spec.validation.enabled) or not _can_be_validated(snapshot, node):
+            continue
+        hardware = hardware_digest(snapshot, name)
+        is_retry_due = last.passed != hardware and time.time() - last.time > _RETRY_SECONDS
+        if is_requested:
+            requested.append(ValidationRun(name, digest(hardware, request, last.time)))
+        elif is_retry_due or hardware != last.hardware:
+            automatic.append(ValidationRun(name, digest(hardware, request, last.time)))
+    return requested + automatic
+
+
+def _can_be_validated(snapshot: FleetSnapshot, node: NodeView) -> bool:
+    if not node.ready or snapshot.state(node.name).current or DRIVER_LOADING_LABEL in node.labels:
+        return False
+    return snapshot.has_complete_inventory(node.name)
+
+
+def _node_conditions(active: ActiveMaintenance | None, last: ValidationRecord) -> dict[str, ConditionResult]:
+    conditions = {}
+    if active:
+        message = f"{active.owner}: {active.blocker}" if active.blocker else active.owner
+        conditions[MAINTENANCE_CONDITION] = ConditionResult(
+            "True", "Failed" if active.failed else active.step.value, message
         )
     if last.stages:
-        result = overall_result(last.stages)
-        verdicts.append(
-            (VALIDATED_CONDITION, _STATUSES[result], result.title(), "\n".join(map(str, last.stages)))
-        )
-    item = {"status": {"conditions": list(node.conditions.values())}}
-    for own in verdicts:
-        yield {key: value for key, value in make_condition(item, *own).items() if key != "observedGeneration"}
+        message = "\n".join(map(str, last.stages))
+        conditions[VALIDATED_CONDITION] = {
+            StageResult.PASSED: ConditionResult("True", "Passed", message),
+            StageResult.FAILED: ConditionResult("False", "Failed", message),
+            StageResult.SKIPPED: ConditionResult("Unknown", "Skipped", message),
+        }[overall_result(last.stages)]
+    return conditions

@@ -1,17 +1,20 @@
-"""Runs a node's validation pod, and keeps the result on the Node."""
+"""Runs a node's validation pod, and stores the result in an annotation of the Node."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from gpuyard.api.labels import MANAGED_BY, PART_LABEL
 from gpuyard.api.maintenance import VALIDATE_ANNOTATION, VALIDATION_ANNOTATION
-from gpuyard.controller.cache.views import NodeView
-from gpuyard.controller.maintenance.rollout import FleetSnapshot
-from gpuyard.controller.validation import pod_spec
-from gpuyard.domain import node_annotations
-from gpuyard.domain.digest import digest
-from gpuyard.domain.node_annotations import ValidationRecord
+from gpuyard.controller.disruption.drainer import VALIDATION_PART
+from gpuyard.controller.framework.context import Context
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot
+from gpuyard.controller.maintenance.validation_run import last_validation, validation_pod_name
+from gpuyard.controller.validation.pod_spec import claim_spec, pod_spec, testable_gpus, tested_vendors
+from gpuyard.controller.validation.results import all_stages, driver_stages, hardware_digest
+from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.node_annotations import ValidationRecord, parse_termination_message, to_annotation
 from gpuyard.domain.validation_stages import (
     INJECTION_STAGE,
     MAX_MESSAGE,
@@ -19,129 +22,143 @@ from gpuyard.domain.validation_stages import (
     ValidationStage,
     overall_result,
 )
-from gpuyard.kube.client import Client, label_selector
+from gpuyard.kube.client import label_selector
 from gpuyard.kube.conditions import conditions_by_type
-from gpuyard.kube.kinds import NODE, POD, RESOURCE_CLAIM, Kind, is_terminating
+from gpuyard.kube.kinds import NODE, POD, RESOURCE_CLAIM, is_terminating
+from gpuyard.kube.objects import Pod
 from gpuyard.kube.pods import describe_pod_problem, terminated_state
 
-_LABELS = MANAGED_BY | {PART_LABEL: "validation"}
-# After that, somebody else has got a GPU that was free.
+_LABELS = MANAGED_BY | {PART_LABEL: VALIDATION_PART}
+# If a pod is still unscheduled after this long, another pod has got a GPU that was free.
 _CONTESTED_SECONDS = 30
+_NO_FREE_GPU = "no GPU is free"
+
+
+class ValidationRun(NamedTuple):
+    node: str
+    token: str
+    """Identifies the run in the Node's annotation, and so in the name of its pod."""
+    insists: bool = False
+    """Whether a pod that gets no GPU is tried again. Otherwise its stages are skipped."""
+
+    @property
+    def pod_name(self) -> str:
+        return validation_pod_name(self.node, self.token)
 
 
 class ValidationRunner:
-    def __init__(self, client: Client, namespace: str) -> None:
-        self.running: set[str] = set()
-        """The pods that have been needed since `prune`."""
-        self._client = client
-        self._namespace = namespace
-        self._written: dict[str, ValidationRecord] = {}
-        self._taken: dict[str, set[str]] = {}
-        """The slots that each node's last pod had."""
+    def __init__(self, context: Context) -> None:
+        self._client = context.client
+        self._cache = context.cache
+        self._namespace = context.installation.namespace
+        self._last_tested: dict[str, list[str]] = {}
+        """The PCI addresses of the GPUs that each node's last pod had."""
 
-    def last(self, node: NodeView) -> ValidationRecord:
-        seen = node_annotations.parse_validation(node.annotations.get(VALIDATION_ANNOTATION))
-        if (written := self._written.get(node.name)) and written != seen and time.time() - written.time < 60:
-            return written  # The watch lags.
-        self._written.pop(node.name, None)
-        return seen
+    async def advance(self, snapshot: FleetSnapshot, run: ValidationRun) -> bool:
+        """Start the run or look at its pod. Return whether its result has now been stored."""
+        drivers = list(driver_stages(snapshot, run.node))
+        pod = await self._client.get_or_none(POD.path(self._namespace, run.pod_name))
+        if pod:
+            stages = await self._result_of(snapshot, run, pod, drivers)
+        else:
+            stages = await self._start(snapshot, run, drivers)
+        if stages is not None:
+            await self._store(snapshot, run, stages)
+        return stages is not None
 
-    async def run(self, view: FleetSnapshot, node: str, token: str, *, insisting: bool = False) -> str | None:
-        """What it waits for; None once `last` has the result. Unless `insisting`, busy GPUs are a skip."""
-        if self.last(view.nodes[node]).token == token:
-            return None
-        name, drivers = f"gpuyard-validate-{digest(node, token)}", list(pod_spec.driver_stages(view, node))
-        self.running.add(name)
-        if not (pod := await self._client.get_or_none(POD.path(self._namespace, name))):
-            if self._still_holds(view, node):
-                return "the last validation still has its GPUs"
-            gpus = pod_spec.free(view, node, drivers)
-            self._taken[node] = {slot.name for slot in view.gpus_by_node.get(node, ()) if slot.gpu in gpus}
-            if not gpus:
-                return await self._store(view, node, token, pod_spec.completed(drivers, (), "no GPU is free"))
-            await self._remove(RESOURCE_CLAIM, name)
-            if claim := pod_spec.claim(view, node, gpus):
-                await self._client.create(
-                    RESOURCE_CLAIM.path(self._namespace),
-                    RESOURCE_CLAIM.manifest(name, self._namespace, claim, _LABELS),
-                )
-            body = POD.manifest(name, self._namespace, pod_spec.pod(view, node, name, gpus), _LABELS)
-            pod = await self._client.create(POD.path(self._namespace), body)
-        status, why = pod.get("status", {}), describe_pod_problem(pod)
-        ended = terminated_state(pod)
-        age = time.time() - datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()
-        unplaced = (
-            conditions_by_type(pod).get("PodScheduled", {}).get("status") == "False"
-            and age > _CONTESTED_SECONDS
-        )
-        if is_terminating(pod):
-            return f"the pod {name} is ending"
-        if ended and (found := node_annotations.parse_termination_message(ended.get("message", ""))):
-            return await self._store(view, node, token, pod_spec.completed(drivers, found, "no GPU is free"))
-        if unplaced or (status.get("phase") == "Failed" and not (ended and ended.get("startedAt"))):
-            if not insisting:
-                return await self._store(
-                    view, node, token, pod_spec.completed(drivers, (), f"its pod got no GPU: {why}")
-                )
-            await self._remove(POD, name)
-        elif ended or age > view.spec.validation.timeout_seconds:
-            why = why or f"it is still {status.get('phase')} after {view.spec.validation.timeout_seconds} s"
-            asked = [
-                own.vendor for own in drivers if f"--expect={own.vendor}=" in str(pod["spec"]["containers"])
-            ]
-            failed = [
-                ValidationStage(
-                    vendor,
-                    INJECTION_STAGE,
-                    StageResult.FAILED,
-                    f"its pod gave no result: {why}"[:MAX_MESSAGE],
-                )
-                for vendor in asked
-            ]
-            return await self._store(
-                view, node, token, pod_spec.completed(drivers, failed, "its pod gave no result")
-            )
-        return f"the pod {name} {f'waits: {why}' if why else 'runs'}"
-
-    async def prune(self) -> bool:
-        """Those that are no longer needed. Returns whether there was any."""
-        needed, self.running, found = self.running, set(), False
+    async def prune(self, needed: Collection[str] = ()) -> bool:
+        """Delete the pods and claims whose names are not `needed`. Return whether there was any at all."""
+        query = {"labelSelector": label_selector(_LABELS)}
+        found_any = False
         for kind in (POD, RESOURCE_CLAIM):
-            listed = await self._client.list_or_none(
-                kind.path(self._namespace), {"labelSelector": label_selector(_LABELS)}
+            for metadata in await self._client.list_metadata(kind.path(self._namespace), query):
+                found_any = True
+                if metadata["name"] not in needed and "deletionTimestamp" not in metadata:
+                    await self._client.delete(kind.path(self._namespace, metadata["name"]), {})
+        return found_any
+
+    async def _start(
+        self, snapshot: FleetSnapshot, run: ValidationRun, drivers: Sequence[ValidationStage]
+    ) -> list[ValidationStage] | None:
+        """Create the pod. If there is no GPU for it to test, return the result at once."""
+        if self._last_pod_has_gpus(snapshot, run.node):
+            return None
+        vendors = [stage.vendor for stage in drivers if stage.result is StageResult.PASSED]
+        gpus = testable_gpus(snapshot, run.node, vendors)
+        self._last_tested[run.node] = [gpu.address for gpu in gpus]
+        if not gpus:
+            return all_stages(drivers, (), _NO_FREE_GPU)
+        await self._create_pod(snapshot, run, gpus)
+        return None
+
+    async def _create_pod(self, snapshot: FleetSnapshot, run: ValidationRun, gpus: Sequence[Gpu]) -> None:
+        name = run.pod_name
+        # An earlier try may have left a claim for other GPUs.
+        await self._client.delete(RESOURCE_CLAIM.path(self._namespace, name), {})
+        claim = claim_spec(snapshot, run.node, gpus)
+        if claim:
+            await self._client.create(
+                RESOURCE_CLAIM.path(self._namespace),
+                RESOURCE_CLAIM.manifest(name, self._namespace, claim, _LABELS),
             )
-            for item in listed or ():
-                found = True
-                if item["metadata"]["name"] not in needed and not is_terminating(item):
-                    await self._remove(kind, item["metadata"]["name"])
-        return found
+        pod = POD.manifest(name, self._namespace, pod_spec(snapshot, run.node, name, gpus), _LABELS)
+        await self._client.create(POD.path(self._namespace), pod)
 
-    def _still_holds(self, view: FleetSnapshot, node: str) -> bool:
-        recent = time.time() - self.last(view.nodes[node]).time < _CONTESTED_SECONDS
-        return recent and not self._taken.get(node, set()).isdisjoint(view.gpus_in_use)
+    async def _result_of(
+        self, snapshot: FleetSnapshot, run: ValidationRun, pod: Pod, drivers: Sequence[ValidationStage]
+    ) -> list[ValidationStage] | None:
+        """Return None while the pod has no result."""
+        if is_terminating(pod):
+            return None
+        terminated = terminated_state(pod)
+        reported = parse_termination_message(terminated.get("message", "")) if terminated else []
+        if reported:
+            return all_stages(drivers, reported, _NO_FREE_GPU)
 
-    async def _remove(self, kind: Kind, name: str) -> None:
-        await self._client.delete(kind.path(self._namespace, name), {})
+        phase = pod.get("status", {}).get("phase")
+        problem = describe_pod_problem(pod)
+        age = time.time() - datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()
+        is_unscheduled = conditions_by_type(pod).get("PodScheduled", {}).get("status") == "False"
+        was_rejected = phase == "Failed" and not (terminated and terminated.get("startedAt"))
+        if (is_unscheduled and age > _CONTESTED_SECONDS) or was_rejected:
+            if not run.insists:
+                return all_stages(drivers, (), f"the validation pod got no GPU: {problem}")
+            await self._client.delete(POD.path(self._namespace, run.pod_name), {})
+            return None
+
+        timeout = snapshot.spec.validation.timeout_seconds
+        if not terminated and age <= timeout:
+            return None
+        message = f"the validation pod gave no result: {problem or f'it is still {phase} after {timeout} s'}"
+        failures = [
+            ValidationStage(vendor, INJECTION_STAGE, StageResult.FAILED, message[:MAX_MESSAGE])
+            for vendor in tested_vendors(pod)
+        ]
+        return all_stages(drivers, failures, "the validation pod gave no result")
+
+    def _last_pod_has_gpus(self, snapshot: FleetSnapshot, node: str) -> bool:
+        """The GPUs of a validation that has just ended look busy for a moment, and would be skipped."""
+        if time.time() - last_validation(snapshot.nodes[node]).time >= _CONTESTED_SECONDS:
+            return False
+        return any(map(snapshot.is_in_use, snapshot.gpus_at(node, self._last_tested.get(node, ()))))
 
     async def _store(
-        self, view: FleetSnapshot, node: str, token: str, stages: Sequence[ValidationStage]
-    ) -> str | None:
-        hardware, before = pod_spec.hardware(view, node), self.last(view.nodes[node])
-        passed = {StageResult.PASSED: hardware, StageResult.SKIPPED: before.passed, StageResult.FAILED: ""}[
-            overall_result(stages)
-        ]
-        request = view.nodes[node].annotations.get(VALIDATE_ANNOTATION, "")
-        result = ValidationRecord(
-            token=token,
-            request=request,
+        self, snapshot: FleetSnapshot, run: ValidationRun, stages: Sequence[ValidationStage]
+    ) -> None:
+        node = snapshot.nodes[run.node]
+        hardware = hardware_digest(snapshot, run.node)
+        passed = {
+            StageResult.PASSED: hardware,
+            StageResult.SKIPPED: last_validation(node).passed,
+            StageResult.FAILED: "",
+        }[overall_result(stages)]
+        record = ValidationRecord(
+            token=run.token,
+            request=node.annotations.get(VALIDATE_ANNOTATION, ""),
             hardware=hardware,
             time=time.time(),
             stages=list(stages),
             passed=passed,
         )
-        await self._client.patch(
-            NODE.path(name=node),
-            {"metadata": {"annotations": {VALIDATION_ANNOTATION: node_annotations.to_annotation(result)}}},
-        )
-        self._written[node] = result
-        return None
+        patch = {"metadata": {"annotations": {VALIDATION_ANNOTATION: to_annotation(record)}}}
+        self._cache.record_write(NODE, await self._client.patch(NODE.path(name=run.node), patch))

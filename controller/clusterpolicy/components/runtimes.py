@@ -1,56 +1,65 @@
-"""The DaemonSets that configure the nodes' container runtimes, and the RuntimeClasses.
+"""The DaemonSets that check the nodes' container runtimes, and the RuntimeClasses.
 
-Their pods install the toolkit, and are ready while the runtimes are as wanted. They restart none: that is a
-maintenance, as is restoring a node that has our label and is no longer selected.
+Their pods install the toolkit, and are ready while the runtimes are as the policy wants them. They restart
+no runtime. That is a maintenance, as is restoring a node that has our label and is no longer selected.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from gpuyard.api.clusterpolicy.spec import PolicySpec
-from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.api.labels import PART_LABEL
-from gpuyard.api.maintenance import DRIVER_LABEL, MAINTENANCE_ANNOTATION
+from gpuyard.api.maintenance import DRIVER_LABEL
 from gpuyard.api.names import DOMAIN
 from gpuyard.controller.cache.views import RUNTIME_POD_NAME
 from gpuyard.controller.clusterpolicy.component import Component, Plan
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
-from gpuyard.controller.config import Installation
 from gpuyard.controller.framework.conditions import ConditionResult
+from gpuyard.controller.maintenance.runtime_pods import (
+    CHECK_ONLY,
+    CONFIGURE,
+    CONFIGURED_LABEL,
+    RESTORE,
+    RUNTIME_PART,
+    rollout_revision,
+    runtime_arguments,
+    runtime_pod_spec,
+)
+from gpuyard.controller.maintenance.snapshot import stored_states
 from gpuyard.controller.workloads.daemonsets import pod_counts
-from gpuyard.controller.workloads.pods import NO_ACCESS_ACCOUNT, PRIVILEGED, pull_secrets
 from gpuyard.controller.workloads.scheduling import is_schedulable_on
-from gpuyard.domain.digest import digest
-from gpuyard.domain.node_annotations import MaintenanceState, parse_maintenance_state
 from gpuyard.domain.text import join_truncated
-from gpuyard.kube import kinds
-from gpuyard.vendors.nvidia.maintenance import driver
-from gpuyard.vendors.nvidia.maintenance.driver_mounts import DRIVER_ROOT
+from gpuyard.kube.kinds import DAEMON_SET, RUNTIME_CLASS
+from gpuyard.kube.objects import DaemonSet
+from gpuyard.vendors.maintenance_lookup import toolkit_provider
 
-NAME = RUNTIME_POD_NAME
-PART = {PART_LABEL: "runtime"}
-CONFIGURE, RESTORE = "runtime/configure", "runtime/restore"
-"""These are the owners of the two kinds of maintenance."""
-CONFIGURED_LABEL = f"{DOMAIN}/runtime-configured"
-"""A Node has this label while its runtimes may have edits of ours."""
-CHECK_ONLY = "--check-only"
-
-_PORT = 8080
-_CHANGED = ConditionResult("False", "RollingOut", "the DaemonSets have just changed", transient=True)
+_PART_LABELS = {PART_LABEL: RUNTIME_PART}
+_PROBE_PORT = 8080
+_MAX_NAMED = 5
+_JUST_CHANGED = ConditionResult("False", "RollingOut", "the DaemonSets have just changed", transient=True)
 _RESTORING = ConditionResult(
     "False", "Restoring", "the runtimes' settings are being restored", transient=True
 )
 # A pod that has started has checked its node once. If it is then not ready, a runtime needs a change.
 _PROBES = {
     "startupProbe": {
-        "httpGet": {"path": "/startupz", "port": _PORT},
+        "httpGet": {"path": "/startupz", "port": _PROBE_PORT},
         "periodSeconds": 1,
         "failureThreshold": 600,
     },
-    "readinessProbe": {"httpGet": {"path": "/readyz", "port": _PORT}, "periodSeconds": 2},
+    "readinessProbe": {"httpGet": {"path": "/readyz", "port": _PROBE_PORT}, "periodSeconds": 2},
 }
+
+
+class _Variant(NamedTuple):
+    """One of the DaemonSets. No node is selected by two."""
+
+    name: str
+    node_labels: Mapping[str, bool]
+    """Whether its nodes have or lack each label."""
+    driver_root: str | None = None
+    """Where the driver is, if the pod installs the toolkit."""
 
 
 def plan(snapshot: Snapshot) -> Plan:
@@ -58,62 +67,40 @@ def plan(snapshot: Snapshot) -> Plan:
     if not settings.configure:
         return restoring(snapshot)
     if not snapshot.spec.inventory.node_labels:
-        return Plan(
-            condition=ConditionResult("False", "NoNodeLabels", "it needs inventory.nodeLabels"), frozen=True
-        )
-    objects = [
-        _daemon_set(snapshot, name, _checking_pod(snapshot, needs, root))
-        for name, needs, root in _variants(snapshot)
-    ]
-    for handler in driver.HANDLERS if settings.toolkit_image else ():
-        head = {
-            key: value
-            for key, value in kinds.RUNTIME_CLASS.manifest(handler, None, {}, PART).items()
-            if key != "spec"
-        }
-        objects.append(head | {"handler": handler, "scheduling": {"nodeSelector": settings.node_selector}})
-    configured = ConditionResult("True", "Configured", f"CDI is on in {', '.join(settings.configure)}")
-    lagging, failure = _lagging(snapshot, _stored(snapshot)), _failure(snapshot, CONFIGURE)
-    verdict = failure or _with_holdup(snapshot, lagging) or _unrestored(snapshot) or configured
-    return Plan(objects, verdict, condition_after_write=_CHANGED, accepts_foreign_objects=True)
+        message = "runtime.configure needs inventory.nodeLabels"
+        return Plan(condition=ConditionResult("False", "NoNodeLabels", message), frozen=True)
+    objects = [_daemon_set(snapshot, variant) for variant in _variants(snapshot)]
+    if settings.toolkit_image:
+        objects += [
+            _runtime_class(handler, settings.node_selector) for handler in toolkit_provider().handlers
+        ]
+    condition = (
+        _failure(snapshot, CONFIGURE)
+        or _with_holdup(snapshot, _rolling_out(snapshot))
+        or _unrestored(snapshot)
+        or ConditionResult("True", "Configured", f"CDI is on in {', '.join(settings.configure)}")
+    )
+    return Plan(objects, condition, condition_after_write=_JUST_CHANGED, accepts_foreign_objects=True)
 
 
 def restoring(snapshot: Snapshot) -> Plan:
-    """It has no verdict once there is nothing left to do. Nodes that are down are not waited for."""
-    nodes = [node for pod in snapshot.runtime_pods if (node := snapshot.nodes.get(pod.node))]
-    verdict = _unrestored(snapshot, everywhere=True)
-    verdict = verdict or (_RESTORING if _stored(snapshot) or any(node.ready for node in nodes) else None)
+    """Return the plan that restores every node. It has no condition once that is done.
+
+    Nodes that are down are not waited for.
+    """
+    nodes = [snapshot.nodes[pod.node] for pod in snapshot.runtime_pods if pod.node in snapshot.nodes]
+    condition = _unrestored(snapshot, everywhere=True)
+    if not condition and (_stored_daemon_sets(snapshot) or any(node.ready for node in nodes)):
+        condition = _RESTORING
     # Until a node has the label, only its pod shows that it has to be restored.
-    unlabelled = any(CONFIGURED_LABEL not in node.labels for node in nodes)
-    return Plan(condition=verdict, frozen=unlabelled)
-
-
-def revision(owner: str, daemon_sets: Sequence[Json]) -> str:
-    """Returns what a failure is remembered for, so that other settings get a fresh try."""
-    return digest(sorted(map(arguments_of, daemon_sets)) if owner == CONFIGURE else [])
-
-
-def arguments_of(daemon_set: Json) -> list[str]:
-    return list(daemon_set["spec"]["template"]["spec"]["containers"][0]["args"])
-
-
-def restoring_arguments(spec: PolicySpec) -> list[str]:
-    """The first release did not store a runtime's socket beside its edits, so the policy's is passed."""
-    sockets = {name: getattr(spec.runtime, name).socket for name in ("containerd", "crio", "docker")}
-    return _arguments(*(f"--socket={name}={path}" for name, path in sockets.items() if path))
-
-
-def _records(snapshot: Snapshot) -> Iterator[tuple[str, MaintenanceState]]:
-    for name, node in sorted(snapshot.nodes.items()):
-        with suppress(GpuyardError):  # The engine names a record that it cannot read, once it needs it.
-            if text := node.annotations.get(MAINTENANCE_ANNOTATION):
-                yield name, parse_maintenance_state(text)
+    return Plan(condition=condition, frozen=any(CONFIGURED_LABEL not in node.labels for node in nodes))
 
 
 def _failure(snapshot: Snapshot, owner: str) -> ConditionResult | None:
-    wanted = revision(owner, _stored(snapshot))
-    for name, stored in _records(snapshot):
-        if (outcome := stored.outcome(owner, wanted)) and outcome.failure:
+    revision = rollout_revision(owner, _stored_daemon_sets(snapshot))
+    for name, state in sorted(stored_states(snapshot.nodes.values()).items()):
+        outcome = state.outcome(owner, revision)
+        if outcome and outcome.failure:
             message = f"{owner} has stopped, as it failed on {name}: {outcome.failure}"
             if owner == RESTORE:
                 message += f"; to leave that node as it is, remove its label {CONFIGURED_LABEL}"
@@ -122,126 +109,107 @@ def _failure(snapshot: Snapshot, owner: str) -> ConditionResult | None:
 
 
 def _unrestored(snapshot: Snapshot, *, everywhere: bool = False) -> ConditionResult | None:
-    selector = snapshot.spec.runtime.node_selector
-    names = {
-        name
-        for name, node in snapshot.nodes.items()
-        if node.ready and CONFIGURED_LABEL in node.labels
-        if everywhere or not selector.items() <= node.labels.items()
-    }
-    names |= {
-        name for name, stored in _records(snapshot) if stored.current and stored.current.owner == RESTORE
-    }
+    """Without `everywhere`, only the nodes that the policy no longer selects have to be restored."""
+    names = set()
+    for name, node in snapshot.nodes.items():
+        is_selected = not everywhere and snapshot.spec.runtime.node_selector.items() <= node.labels.items()
+        if node.ready and CONFIGURED_LABEL in node.labels and not is_selected:
+            names.add(name)
+    for name, state in stored_states(snapshot.nodes.values()).items():
+        if state.current and state.current.owner == RESTORE:
+            names.add(name)
     if not names:
         return None
-    verdict = replace(_RESTORING, message=f"{_RESTORING.message} on {join_truncated(sorted(names), 5)}")
-    return _failure(snapshot, RESTORE) or _with_holdup(snapshot, verdict)
+    message = f"{_RESTORING.message} on {join_truncated(sorted(names), _MAX_NAMED)}"
+    return _failure(snapshot, RESTORE) or _with_holdup(snapshot, replace(_RESTORING, message=message))
 
 
-def _with_holdup(snapshot: Snapshot, verdict: ConditionResult | None) -> ConditionResult | None:
-    if not (verdict and snapshot.runtime_holdup):
-        return verdict
-    return replace(verdict, message=f"{verdict.message}; {snapshot.runtime_holdup}")
+def _with_holdup(snapshot: Snapshot, condition: ConditionResult | None) -> ConditionResult | None:
+    if not condition or not snapshot.runtime_holdup:
+        return condition
+    return replace(condition, message=f"{condition.message}; {snapshot.runtime_holdup}")
 
 
-def _stored(snapshot: Snapshot) -> list[Json]:
-    return [item for item in snapshot.managed.get(kinds.DAEMON_SET, ()) if COMPONENT.owns(item)]
+def _stored_daemon_sets(snapshot: Snapshot) -> list[DaemonSet]:
+    return [item for item in snapshot.objects(DAEMON_SET) if COMPONENT.owns(item)]
 
 
-def _lagging(snapshot: Snapshot, stored: Sequence[Json]) -> ConditionResult | None:
+def _rolling_out(snapshot: Snapshot) -> ConditionResult | None:
     """Nodes that are down are not waited for."""
-    for item in stored:
-        name, (desired, ready, updated) = item["metadata"]["name"], pod_counts(item).values()
-        down = sum(
-            not node.ready and is_schedulable_on(item["spec"]["template"]["spec"], node)
-            for node in snapshot.nodes.values()
-        )
+    for item in _stored_daemon_sets(snapshot):
         if item.get("status", {}).get("observedGeneration", 0) < item["metadata"]["generation"]:
-            return _CHANGED
-        if min(ready, updated) < desired - down:
-            message = (
-                f"{min(ready, updated)} of {desired} pods of {name} are ready, and the others' logs say why"
-            )
+            return _JUST_CHANGED
+        counts = pod_counts(item)
+        done = min(counts["ready"], counts["updated"])
+        pod_spec = item["spec"]["template"]["spec"]
+        down = sum(not node.ready and is_schedulable_on(pod_spec, node) for node in snapshot.nodes.values())
+        if done < counts["desired"] - down:
+            name = item["metadata"]["name"]
+            message = f"{done} of {counts['desired']} pods of {name} are ready, and the others' logs say why"
             return ConditionResult("False", "RollingOut", message, transient=True)
     return None
 
 
-def _variants(snapshot: Snapshot) -> Iterator[tuple[str, dict[str, bool], str | None]]:
-    """Name, the labels that its nodes have or lack, and the driver's root if it installs the toolkit."""
+def _variants(snapshot: Snapshot) -> Iterator[_Variant]:
+    has_gpu = {f"{DOMAIN}/gpu.present": True}
     if not snapshot.spec.runtime.toolkit_image:
-        yield NAME, {f"{DOMAIN}/gpu.present": True}, None
+        yield _Variant(RUNTIME_POD_NAME, has_gpu)
         return
-    # The toolkit's installer reads the driver.
-    yield NAME, {f"{DOMAIN}/gpu.present": True, f"{DOMAIN}/nvidia.count": False}, None
-    yield (
-        f"{NAME}-host-driver",
-        {driver.VERSION_LABEL: True, DRIVER_LABEL: False},
-        snapshot.installation.driver_root or "/",
+    # The toolkit's installer reads the driver, so it runs only where that works, and must know where it is.
+    toolkit = toolkit_provider()
+    has_driver = {toolkit.driver_version_label: True}
+    host_driver_root = snapshot.installation.driver_root or "/"
+    yield _Variant(RUNTIME_POD_NAME, has_gpu | {f"{DOMAIN}/{toolkit.vendor}.count": False})
+    yield _Variant(f"{RUNTIME_POD_NAME}-host-driver", has_driver | {DRIVER_LABEL: False}, host_driver_root)
+    yield _Variant(
+        f"{RUNTIME_POD_NAME}-pool-driver", has_driver | {DRIVER_LABEL: True}, toolkit.pool_driver_root
     )
-    yield f"{NAME}-pool-driver", {driver.VERSION_LABEL: True, DRIVER_LABEL: True}, DRIVER_ROOT
 
 
-def _arguments(*flags: str) -> list[str]:
-    return ["runtime", "--host-root=/host", *flags]
-
-
-def _checking_pod(snapshot: Snapshot, needs: dict[str, bool], driver_root: str | None) -> Json:
+def _checking_pod(snapshot: Snapshot, variant: _Variant) -> Json:
     settings = snapshot.spec.runtime
-    flags = [f"--configure={','.join(sorted(settings.configure))}"]
+    toolkit = toolkit_provider()
+    flags = [CHECK_ONLY, f"--configure={','.join(sorted(settings.configure))}"]
     for name in settings.configure:
         flags += [f"--{key}={name}={path}" for key, path in getattr(settings, name).stored().items()]
-    if driver_root:
-        flags += driver.toolkit_flags(
-            settings.toolkit_dir, default=settings.set_as_default, hook=settings.legacy_hook
+    if variant.driver_root:
+        flags += toolkit.runtime_flags(
+            settings.toolkit_dir, as_default=settings.set_as_default, with_hook=settings.legacy_hook
         )
-    spec = pod(snapshot.spec, snapshot.installation, _arguments(CHECK_ONLY, *flags))
+    spec = runtime_pod_spec(snapshot.spec, snapshot.installation, runtime_arguments(flags))
     spec["containers"][0] |= _PROBES
-    if driver_root and settings.toolkit_image:
-        container, volumes = driver.toolkit(
-            settings.toolkit_image, settings.toolkit_dir, driver_root, snapshot.installation.host_root
+    if variant.driver_root and settings.toolkit_image:
+        installer, volumes = toolkit.installer(
+            settings.toolkit_image, settings.toolkit_dir, variant.driver_root, snapshot.installation.host_root
         )
-        spec |= {"initContainers": [container], "volumes": [*spec["volumes"], *volumes]}
-    term = {
-        "matchExpressions": [
-            {"key": key, "operator": "Exists" if has else "DoesNotExist"} for key, has in needs.items()
-        ]
+        spec["initContainers"] = [installer]
+        spec["volumes"] += volumes
+    expressions = [
+        {"key": key, "operator": "Exists" if exists else "DoesNotExist"}
+        for key, exists in variant.node_labels.items()
+    ]
+    required = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {
+            "nodeSelectorTerms": [{"matchExpressions": expressions}]
+        }
     }
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
     return spec | {"nodeSelector": settings.node_selector, "affinity": {"nodeAffinity": required}}
 
 
-def pod(spec: PolicySpec, installation: Installation, arguments: list[str]) -> Json:
-    """Returns what the DaemonSets' pods and the Jobs' have in common."""
-    container = {
-        "name": "runtime",
-        "image": installation.image,
-        "imagePullPolicy": installation.pull_policy,
-        "args": arguments,
-        "securityContext": PRIVILEGED,
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [{"name": "host", "mountPath": "/host"}],
-    }
-    return {
-        "serviceAccountName": NO_ACCESS_ACCOUNT,
-        "automountServiceAccountToken": False,
-        "priorityClassName": installation.priority_class,
-        "imagePullSecrets": pull_secrets(spec, installation),
-        "hostPID": True,  # To signal the runtime.
-        "terminationGracePeriodSeconds": 120,  # For a reload that is under way, and its undoing.
-        "containers": [container],
-        "volumes": [{"name": "host", "hostPath": {"path": installation.host_root, "type": "Directory"}}],
-        "tolerations": [{"operator": "Exists"}],
-    }
-
-
-def _daemon_set(snapshot: Snapshot, name: str, pod_spec: Json) -> Json:
-    labels = {"app.kubernetes.io/name": NAME, "app.kubernetes.io/instance": name}
+def _daemon_set(snapshot: Snapshot, variant: _Variant) -> Json:
+    labels = {"app.kubernetes.io/name": RUNTIME_POD_NAME, "app.kubernetes.io/instance": variant.name}
     spec = {
         "selector": {"matchLabels": labels},
         "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": "10%"}},
-        "template": {"metadata": {"labels": labels}, "spec": pod_spec},
+        "template": {"metadata": {"labels": labels}, "spec": _checking_pod(snapshot, variant)},
     }
-    return kinds.DAEMON_SET.manifest(name, snapshot.installation.namespace, spec, labels | PART)
+    return DAEMON_SET.manifest(variant.name, snapshot.installation.namespace, spec, labels | _PART_LABELS)
 
 
-COMPONENT = Component("RuntimeReady", [kinds.DAEMON_SET, kinds.RUNTIME_CLASS], plan, part=PART[PART_LABEL])
+def _runtime_class(handler: str, node_selector: Mapping[str, str]) -> Json:
+    manifest = RUNTIME_CLASS.manifest(handler, None, {}, _PART_LABELS)
+    del manifest["spec"]  # A RuntimeClass has its fields at the top level.
+    return manifest | {"handler": handler, "scheduling": {"nodeSelector": node_selector}}
+
+
+COMPONENT = Component("RuntimeReady", [DAEMON_SET, RUNTIME_CLASS], plan, part=RUNTIME_PART)

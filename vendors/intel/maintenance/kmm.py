@@ -1,31 +1,34 @@
+"""Describes Intel's out-of-tree driver to Kernel Module Management (KMM)."""
+
 from gpuyard.api.clusterpolicy.kernel_module import KernelModule
 from gpuyard.api.json_types import Json
+from gpuyard.vendors.intel.profile.models import VENDOR
+from gpuyard.vendors.intel.profile.upstream import PCI_LABEL
 
 
-def module_container(module: KernelModule) -> Json:
-    """The `container` of its `moduleLoader`."""
-    mappings = [
-        mapping.stored()
-        | {
-            "inTreeModulesToRemove": list(
-                dict.fromkeys([module.module_name, *mapping.in_tree_modules_to_remove])
-            )
+class IntelKernelModule:
+    vendor = VENDOR
+    node_label = PCI_LABEL
+
+    def module_container(self, module: KernelModule) -> Json:
+        mappings = []
+        for mapping in module.kernel_mappings:
+            # The in-tree module of the same name always has to make way.
+            removed = list(dict.fromkeys([module.module_name, *mapping.in_tree_modules_to_remove]))
+            mappings.append(_without_empty(mapping.stored() | {"inTreeModulesToRemove": removed}))
+        modprobe = {
+            "moduleName": module.module_name,
+            "modulesLoadingOrder": module.modules_loading_order,
+            "firmwarePath": module.firmware_path,
         }
-        for mapping in module.kernel_mappings
-    ]
-    modprobe = {
-        "moduleName": module.module_name,
-        "modulesLoadingOrder": module.modules_loading_order,
-        "firmwarePath": module.firmware_path,
-    }
-    container = {
-        "modprobe": _given(modprobe),
-        "kernelMappings": list(map(_given, mappings)),
-        "registryTLS": module.registry_tls and module.registry_tls.stored(),
-        "version": module.version,
-    }
-    return _given(container)
+        container = {
+            "modprobe": _without_empty(modprobe),
+            "kernelMappings": mappings,
+            "registryTLS": module.registry_tls.stored() if module.registry_tls else None,
+            "version": module.version,
+        }
+        return _without_empty(container)
 
 
-def _given(fields: Json) -> Json:
+def _without_empty(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value}

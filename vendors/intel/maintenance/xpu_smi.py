@@ -1,10 +1,24 @@
-"""The commands that flash and reset Intel's cards, and the Module that loads an out-of-tree driver."""
+"""The pods that flash and reset Intel GPUs with xpu-smi."""
 
 import shlex
+from collections.abc import Collection, Sequence
 
+from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpufirmwareupdate.crd import FirmwareSpec
+from gpuyard.api.gpurecoveryplan.crd import REFLASH, RecoverySpec
+from gpuyard.api.health import FaultKind
+from gpuyard.api.json_types import Json
+from gpuyard.vendors.intel.profile.models import VENDOR
+from gpuyard.vendors.maintenance import JobPodParts, NeededRecovery
 
-CONTENT, STAGING = "/fwupdate", "/update"
+_CONTENT = "/fwupdate"
+"""Where a content image has its files."""
+_STAGING = "/update"
+"""Where an init container copies them, for the container that has xpu-smi."""
+_STAGING_MOUNT = {"name": "update", "mountPath": _STAGING}
+_STAGING_VOLUME = {"name": "update", "emptyDir": {"medium": "Memory", "sizeLimit": "64Mi"}}
+_LOGS_AS_MESSAGE = {"terminationMessagePolicy": "FallbackToLogsOnError"}
+_FIND_XPU_SMI = ["sh", "-c", "command -v xpu-smi || { echo this image has no xpu-smi; exit 1; }"]
 
 # xpu-smi 2.0.0 reads the PCI address of an AMC reset as a number, and so resets card 0. The release that
 # mends this is not known, so the script asks to reset the host bridge, and declines: only such an xpu-smi
@@ -22,25 +36,127 @@ fi
 """
 
 
-def flash_command(spec: FirmwareSpec) -> list[str]:
-    """The script comes with the content."""
-    runs = (
-        ["sh", f"{STAGING}/update.sh", spec.pci_device_id, f.type, f"{STAGING}/{f.filename}"]
-        for f in spec.content.files
-    )
-    return ["sh", "-c", " && ".join([*map(shlex.join, runs), "echo '##COMPLETED##'"])]
+class IntelFirmware:
+    vendor = VENDOR
+
+    def flash_pod(self, parts: JobPodParts, spec: FirmwareSpec) -> Json:
+        updater: Json = {"image": spec.updater_image, "command": _flash_command(spec)}
+        if spec.amc_credentials_secret:
+            updater["env"] = [
+                {
+                    "name": name,
+                    "valueFrom": {"secretKeyRef": {"name": spec.amc_credentials_secret, "key": key}},
+                }
+                for name, key in (("AMC_USERNAME", "username"), ("AMC_PASSWORD", "password"))
+            ]
+            # The log may show the credentials, so it must not become the message that a status quotes.
+            updater["terminationMessagePolicy"] = "File"
+        return _privileged_pod(parts, updater, self._staging(parts, spec))
+
+    def preflight_pod(self, parts: JobPodParts, spec: FirmwareSpec) -> Json:
+        return _preflight_pod({"image": spec.updater_image}, self._staging(parts, spec))
+
+    def _staging(self, parts: JobPodParts, spec: FirmwareSpec) -> list[Json]:
+        files = [
+            f"{file.filename}={file.checksum}" if file.checksum else file.filename
+            for file in spec.content.files
+        ]
+        return _staging_containers(parts, spec.content.container_image, ["update.sh", *files])
 
 
-def recovery_command(type_: str, slot: str, file: str | None) -> list[str]:
-    """A reset that the platform cannot do still exits with 0."""
+class IntelRecovery:
+    vendor = VENDOR
+    recovery_types: Collection[str] = ("slot", "amc", "sbr", REFLASH)
+
+    def needed_recovery(self, faults: Collection[str], spec: RecoverySpec) -> NeededRecovery | None:
+        if FaultKind.SURVIVABILITY in faults:
+            return NeededRecovery("survivability-mode", REFLASH)
+        if FaultKind.WEDGED in faults:
+            return NeededRecovery("gpu-wedged", spec.default_reset_type)
+        return None
+
+    def recovery_pod(self, parts: JobPodParts, spec: RecoverySpec, type_: str, address: str) -> Json:
+        command = recovery_command(type_, address, spec.firmware.file if spec.firmware else None)
+        return _privileged_pod(
+            parts, self._image(spec) | {"command": command}, self._staging(parts, spec, type_)
+        )
+
+    def preflight_pod(self, parts: JobPodParts, spec: RecoverySpec, type_: str, address: str) -> Json | None:
+        if type_ == "amc":
+            # xpu-smi does not start without the GPUs, so this check needs the privileges of the reset itself.
+            return _privileged_pod(parts, self._image(spec) | {"command": amc_check_command(address)}, [])
+        return _preflight_pod(self._image(spec), self._staging(parts, spec, type_))
+
+    def _image(self, spec: RecoverySpec) -> Json:
+        if not spec.xpu_smi:  # The CRD refuses such a plan.
+            raise GpuyardError("a GPURecoveryPlan for Intel GPUs needs spec.xpuSmi")
+        return {"image": spec.xpu_smi.image, "imagePullPolicy": spec.xpu_smi.pull_policy}
+
+    def _staging(self, parts: JobPodParts, spec: RecoverySpec, type_: str) -> list[Json]:
+        if type_ != REFLASH or not spec.firmware or not spec.firmware.source.container_source:
+            return []
+        return _staging_containers(parts, spec.firmware.source.container_source.name, [spec.firmware.file])
+
+
+def recovery_command(type_: str, address: str, file: str | None) -> list[str]:
+    """The exit status proves little: a reset that the platform cannot do still exits with 0."""
     return {
-        "slot": ["xpu-smi", "config", "-d", slot, "--coldreset", "--force-reset-gpus"],
-        "amc": ["sh", "-c", f'{_AMC_CHECK}xpu-smi amc --gpureset -d "$1" -y', "sh", slot],
-        "sbr": ["xpu-smi", "config", "-d", slot, "--reset"],
-        "reflash": ["xpu-smi", "updatefw", "-y", "-d", slot, "-t", "FDO", "-f", f"{STAGING}/{file}"],
+        "slot": ["xpu-smi", "config", "-d", address, "--coldreset", "--force-reset-gpus"],
+        "amc": ["sh", "-c", f'{_AMC_CHECK}xpu-smi amc --gpureset -d "$1" -y', "sh", address],
+        "sbr": ["xpu-smi", "config", "-d", address, "--reset"],
+        REFLASH: ["xpu-smi", "updatefw", "-y", "-d", address, "-t", "FDO", "-f", f"{_STAGING}/{file}"],
     }[type_]
 
 
-def amc_check_command(slot: str) -> list[str]:
-    """It fails if an AMC reset could hit another card than this one, and resets nothing."""
-    return ["sh", "-c", _AMC_CHECK, "sh", slot]
+def amc_check_command(address: str) -> list[str]:
+    """The command resets nothing. It fails if an AMC reset could hit another card than this one."""
+    return ["sh", "-c", _AMC_CHECK, "sh", address]
+
+
+def _flash_command(spec: FirmwareSpec) -> list[str]:
+    """Run update.sh, which comes with the content image, once for each file."""
+    commands = [
+        shlex.join(
+            ["sh", f"{_STAGING}/update.sh", spec.pci_device_id, file.type, f"{_STAGING}/{file.filename}"]
+        )
+        for file in spec.content.files
+    ]
+    return ["sh", "-c", " && ".join([*commands, "echo '##COMPLETED##'"])]
+
+
+def _staging_containers(parts: JobPodParts, content_image: str, files: Sequence[str]) -> list[Json]:
+    """Return the init containers that copy the content and check it. A file may end in `=<checksum>`."""
+    copy = {
+        "name": "fw-copy",
+        "image": content_image,
+        "command": ["sh", "-c", f"cp {_CONTENT}/* {_STAGING} && chmod a+r {_STAGING}/*"],
+    }
+    verify = parts.gpuyard_container("verify", ["verify", *(f"{_STAGING}/{file}" for file in files)])
+    return [container | _LOGS_AS_MESSAGE | {"volumeMounts": [_STAGING_MOUNT]} for container in (copy, verify)]
+
+
+def _privileged_pod(parts: JobPodParts, updater: Json, init_containers: list[Json]) -> Json:
+    container = {
+        "name": "updater",
+        **_LOGS_AS_MESSAGE,
+        **updater,
+        "securityContext": {"privileged": True, "runAsUser": 0},
+        "volumeMounts": [_STAGING_MOUNT, {"name": "sys", "mountPath": "/sys"}],
+    }
+    return {
+        "initContainers": init_containers,
+        "containers": [container],
+        "volumes": [_STAGING_VOLUME, parts.host_volume("sys", "sys")],
+    }
+
+
+def _preflight_pod(updater: Json, init_containers: list[Json]) -> Json:
+    """Return a pod with no privileges, which only shows that the images and the files are there."""
+    container = {
+        "name": "updater",
+        **_LOGS_AS_MESSAGE,
+        **updater,
+        "command": _FIND_XPU_SMI,
+        "volumeMounts": [_STAGING_MOUNT],
+    }
+    return {"initContainers": init_containers, "containers": [container], "volumes": [_STAGING_VOLUME]}

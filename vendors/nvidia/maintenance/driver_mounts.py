@@ -1,13 +1,14 @@
 """What NVIDIA's driver images expect to find mounted, which depends on the node's operating system."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpudriver.crd import DriverSpec
 from gpuyard.api.json_types import Json
 from gpuyard.api.names import DOMAIN
+from gpuyard.domain.driver_upgrade import DriverConfigs
 
 DRIVER_ROOT = "/run/nvidia/driver"
 OFED_ROOT = "/run/mellanox/drivers"
@@ -17,16 +18,8 @@ PARAMETER_FILES = ("nvidia.conf", "nvidia-uvm.conf", "nvidia-modeset.conf", "nvi
 """The files from which the image reads each module's parameters."""
 
 _PARAMETER_FOLDER = "/drivers"
-_FOLDER, _FILE = "DirectoryOrCreate", "FileOrCreate"
-
-
-@dataclass(frozen=True)
-class DriverConfigs:
-    """The contents of the ConfigMaps that a GPUDriver names, by file name."""
-
-    repositories: Mapping[str, str] = field(default_factory=dict)
-    certificates: Mapping[str, str] = field(default_factory=dict)
-    module_parameters: Mapping[str, str] = field(default_factory=dict)
+_FOLDER = "DirectoryOrCreate"
+_FILE = "FileOrCreate"
 
 
 @dataclass(frozen=True)
@@ -94,9 +87,11 @@ def volumes_and_mounts(
     spec: DriverSpec, configs: DriverConfigs, os_id: str, host_root: str
 ) -> tuple[list[Json], list[Json]]:
     """`os_id` is the ID in the node's os-release, and has passed `check_os`."""
-    volumes, mounts = list[Json](), list[Json]()
+    volumes: list[Json] = []
+    mounts: list[Json] = []
     for number, mount in enumerate(_host_mounts(spec, os_id)):
-        volumes.append(host_volume(name := f"host-{number}", host_root, mount.path, mount.type))
+        name = f"host-{number}"
+        volumes.append(host_volume(name, host_root, mount.path, mount.type))
         mounts.append(
             {"name": name, "mountPath": mount.mount_path or mount.path, "readOnly": mount.read_only}
         )
@@ -129,9 +124,9 @@ def parameter_annotations(configs: DriverConfigs) -> dict[str, str]:
 def annotated_parameters(annotations: Mapping[str, str]) -> dict[str, str]:
     """Return the module parameters that `parameter_annotations` has stored."""
     return {
-        file: annotations[key]
+        file: annotations[_annotation(file)]
         for file in sorted(PARAMETER_FILES)
-        if (key := _annotation(file)) in annotations
+        if _annotation(file) in annotations
     }
 
 

@@ -1,29 +1,30 @@
 """The pod that runs one of NVIDIA's driver images.
 
 Its init containers do what NVIDIA's driver manager does before an install, with the image's own shell.
-Unlike that program they leave cards on vfio-pci alone, because a virtual machine may be using them.
+Unlike that program they leave GPUs on vfio-pci alone, because a virtual machine may be using them.
 """
 
 from gpuyard.api.gpudriver.crd import DriverSpec
 from gpuyard.api.json_types import Json
-from gpuyard.vendors.nvidia.maintenance.driver import DRIVER_CONTAINER
+from gpuyard.domain.driver_upgrade import DriverConfigs
 from gpuyard.vendors.nvidia.maintenance.driver_mounts import (
     HOST_SYS,
     OFED_ROOT,
-    DriverConfigs,
     volumes_and_mounts,
 )
 
+DRIVER_CONTAINER = "nvidia-driver-ctr"
 OFED_CONTAINER = "wait-for-ofed"
 
 _VALIDATIONS = "/run/nvidia/validations"
-_READY, _DAEMONS = f"{_VALIDATIONS}/.driver-ctr-ready", f"{_VALIDATIONS}/.driver-daemons-status"
+_READY = f"{_VALIDATIONS}/.driver-ctr-ready"
+_DAEMONS = f"{_VALIDATIONS}/.driver-daemons-status"
 _OFED_READY = f"{OFED_ROOT}/.driver-ready"
 _MELLANOX = "0x15b3"
 
 _FORGET_STATUS = f"rm -f {_READY} {_DAEMONS}"
 # A pod that crashed has left its status behind, and an older image would never overwrite it.
-# nova is nouveau's successor in the kernel, and takes the cards in the same way.
+# nova is nouveau's successor in the kernel, and takes the GPUs in the same way.
 _PREPARE = f"""\
 {_FORGET_STATUS}
 for module in nouveau nova nova_drm nova_core; do
@@ -85,11 +86,11 @@ def awaited_ofed(spec: DriverSpec) -> str:
 
 def _wait_for_ofed(spec: DriverSpec) -> str:
     """nvidia-peermem is built against OFED's headers, so they must be there first."""
-    sign = f"{HOST_SYS}/module/mlx5_core" if spec.rdma.uses_host_ofed else _OFED_READY
+    awaited = f"{HOST_SYS}/module/mlx5_core" if spec.rdma.uses_host_ofed else _OFED_READY
     return f"""\
 grep -qsx {_MELLANOX} {HOST_SYS}/bus/pci/devices/*/vendor || exit 0
 trap 'exit 1' TERM
-until [ -e {sign} ]; do sleep 1; done
+until [ -e {awaited} ]; do sleep 1; done
 """
 
 
