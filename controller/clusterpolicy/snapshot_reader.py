@@ -45,6 +45,8 @@ class SnapshotReader:
         )
         for source in (*self._required, cache.objects(kinds.KMM_MODULE), self._gpu_classes):
             source.on_change(trigger)
+        # A LocalQueue can be created only once its namespace exists.
+        cache.watch(kinds.NAMESPACE, lambda namespace: namespace["metadata"]["uid"]).on_change(trigger)
         for kind in MANAGED_KINDS:
             cache.on_spec_change(kind, trigger)
         for rolling in (cache.agent_pods, cache.runtime_pods, cache.objects(kinds.DAEMON_SET)):

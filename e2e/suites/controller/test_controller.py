@@ -3,13 +3,14 @@
 import pytest
 
 from e2e.sandbox.daemon import GPUYARD
-from e2e.sandbox.kubeapi import AGENTS, CLASSES, POLICIES, SLICES, claims
+from e2e.sandbox.kubeapi import AGENTS, CLASSES, GPU_CLASSES, POLICIES, SLICES, claims
 from e2e.sandbox.manifests import policy
 from e2e.sandbox.names import INTEL, NEUTRAL, NVIDIA
 from e2e.sandbox.peer_crds import NFD_CRDS, PROMETHEUS_CRDS
 from e2e.sandbox.waiting import until
 from e2e.suites.scenario import Scenario
 from gpuyard.api.errors import GpuyardError
+from gpuyard.domain.agent_config import AgentConfig
 from tests.support.policies import INTEL_POLICY_SPEC, node_affinity
 
 NAMESPACE = "/api/v1/namespaces/gpuyard"
@@ -32,9 +33,6 @@ class TestIntelsPolicy(Scenario):
         (self.container,) = pod["containers"]
         assert self.container["image"] == "mine:1"
         assert pod["imagePullSecrets"] == [{"name": "ours"}, {"name": "mine"}]
-        assert {"--deny-ids=intel:0x4626", "--by-path=intel:all", "--log-level=debug"} < set(
-            self.container["args"]
-        )
         assert "/var/lib/k0s/kubelet" in [mount["mountPath"] for mount in self.container["volumeMounts"]]
         assert "livenessProbe" not in self.container
         assert pod["nodeSelector"] == LINUX | {"pool": "gpu"}
@@ -42,6 +40,17 @@ class TestIntelsPolicy(Scenario):
             {"operator": "Exists", "effect": "NoExecute"},
             *INTEL_POLICY_SPEC["tolerations"],
         ]
+
+    def test_its_settings_reach_the_agent(self):
+        flags = dict(argument.partition("=")[::2] for argument in self.container["args"])
+        assert flags["--log-level"] == "debug"
+        config = AgentConfig.from_json(flags["--config"])
+        assert config.deny_ids == {"intel": ("0x4626",)}
+        assert config.by_path == {"intel": "all"}
+        assert config.core_temperature_threshold == 88
+
+    def test_it_deploys_xpu_manager(self, env):
+        assert env.names(AGENTS.rpartition("/")[0]) == ["gpuyard-agent", "gpuyard-xpu-manager-dra"]
 
     def test_it_creates_the_device_classes(self, env):
         assert env.names(CLASSES) == [
@@ -56,8 +65,6 @@ class TestIntelsPolicy(Scenario):
     def test_every_field_with_no_effect_is_named(self, env):
         named = {entry["field"].removeprefix("spec.") for entry in self.status["ignoredFields"]}
         assert {"dp.plugin", "dra.image", "xpu.monitoringResource"} < named
-        assert "--core-temperature-threshold=88" in self.container["args"]
-        assert env.names(AGENTS.rpartition("/")[0]) == ["gpuyard-agent", "gpuyard-xpu-manager-dra"]
         assert {name.partition(".")[0] for name in named} == {
             "dp",
             "dra",
@@ -235,14 +242,18 @@ class TestPolicyDeletion(Scenario):
 
     def test_the_deletion_waits_for_our_claims(self, env):
         env.api.delete(f"{POLICIES}/default", propagationPolicy="Foreground")
-
-    def test_the_deletion_then_leaves_nothing(self, env):
         assert env.controller.wait_for_condition("Ready", "ClaimsInUse")["message"].endswith(
             "claims: default/on-ours"
         )
         assert env.api.exists(AGENTS)
         assert len(env.names(CLASSES)) == 6
 
+    def test_a_gpu_class_gets_its_device_class_while_the_deletion_waits(self, env):
+        env.add_object(GPU_CLASSES, "gold", apiVersion="gpuyard.dev/v1alpha1", kind="GPUClass")
+        env.controller.wait_for_condition("GPUClassesReady", "Applied")
+        assert "gold.class.gpuyard.dev" in env.names(CLASSES)
+
+    def test_the_deletion_then_leaves_nothing(self, env):
         env.api.delete(f"{claims('default')}/on-ours")
         until("the policy to go", lambda: not env.names(POLICIES))
         assert env.names(CLASSES) == []
@@ -252,6 +263,14 @@ class TestPolicyDeletion(Scenario):
         after = env.api.get(NAMESPACE)["metadata"]
         assert after["labels"] == self.before["labels"]
         assert after.get("annotations") == self.before.get("annotations")
+
+    def test_the_gpu_class_then_says_that_it_needs_a_policy(self, env):
+        def ready():
+            return env.api.get(f"{GPU_CLASSES}/gold")["status"]["conditions"][0]
+
+        until("the GPUClass to fail", lambda: ready()["reason"] == "Failed")
+        assert "ClusterPolicy" in ready()["message"]
+        assert env.names(CLASSES) == []
 
 
 @pytest.mark.parametrize(

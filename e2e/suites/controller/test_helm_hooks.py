@@ -31,7 +31,7 @@ def job(rendered, when):
 
 
 def run(cluster, job):
-    """Under the account of the administrator. The chart's suite runs the Jobs under their own."""
+    """Run a hook's command as the administrator. The chart's suite runs the Jobs under their own."""
     (container,) = job["spec"]["template"]["spec"]["containers"]
     done = cluster.space.call(FORKED, *container["args"], f"--kubeconfig={cluster.kubeconfig}")
     assert done.returncode == 0, done.stderr
@@ -81,7 +81,7 @@ def test_an_upgrade_keeps_each_patch_unless_it_changes_that_value(env):
     env.callback(cluster.helm, "upgrade", *RELEASE, "--no-hooks", "--set=policy.create=false")
 
     def upgrade(**spec):
-        """Returns the fields that Helm's notes name as kept."""
+        """Upgrade the release, and return the fields that Helm's notes name as kept."""
         values = f"--set-json=policy.spec={json.dumps({'resourceRegistration': 'dra'} | spec)}"
         if api.exists(POLICY):
             flags = ("--is-upgrade", "--dry-run=server", "--show-only=templates/hooks.yaml")

@@ -121,7 +121,8 @@ def test_a_good_policy_is_stored_without_a_warning_as_the_controller_reads_it(ap
     answer = apply(spec)
     assert answer.status_code == 201, answer.text
     assert answer.headers.get("warning") is None, answer.text
-    assert PolicySpec.model_validate(stored := answer.json()["spec"]).stored() == stored
+    stored = answer.json()["spec"]
+    assert PolicySpec.model_validate(stored).stored() == stored
 
 
 @pytest.mark.parametrize(

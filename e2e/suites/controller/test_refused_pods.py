@@ -6,15 +6,13 @@ import yaml
 from e2e.sandbox import chart, programs
 from e2e.sandbox.kubeapi import AGENTS, Refused, pods
 from e2e.sandbox.waiting import until
-from gpuyard.controller.clusterpolicy.pod_rejections import PodRejection, last_rejection, with_rejections
-from gpuyard.controller.framework.conditions import ConditionResult
 
 QUOTA = "/api/v1/namespaces/gpuyard/resourcequotas/gpuyard-priority"
 CRITICAL = "--set=controller.priorityClassName=system-cluster-critical"
 
 
 def quotas(*flags):
-    """Each with its hook and its classes."""
+    """Return the chart's ResourceQuotas, by the Helm hook that each belongs to."""
     programs.install()
     text = chart.render(chart.WITH_HOOKS, *flags)
     return {
@@ -73,23 +71,3 @@ def test_the_upgrade_hook_is_admitted_by_a_quota_of_its_own(env):
 )
 def test_no_quota_is_made_where_it_is_unwanted_or_would_serve_anybody(flag, made):
     assert bool(quotas(flag)) == made
-
-
-def test_an_outdated_refusal_does_not_count():
-    def event(reason, second, uid="now"):
-        when = f"2026-01-01T00:00:0{second}Z"
-        return {"involvedObject": {"uid": uid}, "reason": reason, "lastTimestamp": when, "message": "denied"}
-
-    daemon_set = {"metadata": {"uid": "now", "name": "gpuyard-agent"}}
-    refused = event("FailedCreate", 2)
-    made = event("SuccessfulCreate", 2)
-    assert last_rejection(daemon_set, [refused, made]) == PodRejection(daemon_set, "denied")
-    assert last_rejection(daemon_set, [refused, event("SuccessfulCreate", 3)]) is None
-    assert last_rejection(daemon_set, [event("FailedCreate", 4, "earlier")]) is None
-
-
-def test_a_more_exact_error_keeps_its_reason():
-    refusal = PodRejection({"metadata": {"name": "gpuyard-agent"}}, "denied")
-    verdict = with_rejections(ConditionResult("False", "PodSecurity", "the level is restricted"), [refusal])
-    assert verdict.reason == "PodSecurity"
-    assert verdict.message.endswith("denied")

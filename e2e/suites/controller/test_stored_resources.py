@@ -33,7 +33,7 @@ def test_every_stored_resource_is_accepted_whole(env):
 def contains(whole, part):
     """A later release may add fields with defaults."""
     if isinstance(part, dict):
-        return all(key in whole and contains(whole[key], own) for key, own in part.items())
+        return all(key in whole and contains(whole[key], value) for key, value in part.items())
     if isinstance(part, list):
         return len(whole) == len(part) and all(map(contains, whole, part))
     return whole == part

@@ -20,7 +20,7 @@ LABEL = "app.kubernetes.io/managed-by"
 
 
 class Relabeller(ThreadingHTTPServer):
-    """It puts its own name into one of our labels."""
+    """A mutating webhook that overwrites one of our labels with its own name."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -84,7 +84,7 @@ class TestMutatingWebhook(Scenario):
     def test_the_controller_does_not_fight_it(self, env):
         self.env = env
 
-        def passes():
+        def reconciles():
             lines = env.controller.daemon.get("/metrics").text.splitlines()
             return next(
                 float(line.split()[1])
@@ -94,8 +94,8 @@ class TestMutatingWebhook(Scenario):
 
         def is_quiet():
             calls = self.webhook.calls
-            before = passes()
-            until("three passes", lambda: passes() >= before + 3)
+            before = reconciles()
+            until("three reconciles", lambda: reconciles() >= before + 3)
             return self.webhook.calls == calls
 
         env.install_peer_crds(*ALL_PEER_CRDS)
@@ -121,11 +121,14 @@ class TestMutatingWebhook(Scenario):
     def test_an_edit_of_any_kind_is_still_repaired(self, env):
         env.api.delete(f"{HOOKS}/relabeller")
         until("it to go", lambda: not self.is_called())
-        for kind, metadata in (made := self.labelled("webhook")):
+        made = self.labelled("webhook")
+        for kind, metadata in made:
             path = kind.path(metadata.get("namespace"), metadata["name"])
             env.api.patch(path, {"metadata": {"labels": {LABEL: "edited"}}})
         until_equal(
-            lambda: {own["uid"] for _, own in self.labelled("gpuyard")} >= {own["uid"] for _, own in made},
+            lambda: (
+                {each["uid"] for _, each in self.labelled("gpuyard")} >= {each["uid"] for _, each in made}
+            ),
             True,
         )
 
