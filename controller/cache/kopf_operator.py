@@ -93,7 +93,7 @@ class KopfOperator:
         # A client belongs to one event loop, so this thread needs its own.
         async with aclosing(await Client.connect(self._kubeconfig, self._timeout)) as client:
             self._register_login(registry, client)
-            # The default identity would look up the user's name, which the image lacks, and the host's in DNS.
+            # The default identity needs the user's name, which the image lacks, and a DNS lookup.
             identity: Any = "gpuyard"
             await kopf.operator(
                 registry=registry,

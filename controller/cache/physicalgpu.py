@@ -123,7 +123,7 @@ class PhysicalGpuView:
         return conditions_by_type(self.item).get(condition_type, {}).get("reason")
 
     def is_faulty_for(self, device: str) -> bool:
-        """Return whether this unhealthy GPU's problem affects `device`, a DRA name or a device plugin's ID."""
+        """Return whether this unhealthy GPU's problem affects `device`: a DRA name or a plugin's ID."""
         if not self.gpu or self.reason(ConditionType.HEALTHY) not in self.faults:
             return True  # The GPU as a whole is lost or hung.
         # The status has no IDs of compute instances, so a UUID stands for all of its GPU instance.
@@ -148,7 +148,7 @@ def group_by_node(views: Iterable[PhysicalGpuView]) -> dict[str, list[PhysicalGp
 
 
 def complete_gpu_list(views: Sequence[PhysicalGpuView]) -> list[Gpu] | None:
-    """Return one node's GPUs, or None while its agent is part way through a change or an object is missing."""
+    """Return one node's GPUs, or None while its agent is amid a change or an object is missing."""
     gpus = [view.gpu for view in views if view.gpu]
     counts = {view.node_info.get("gpuCount") for view in views if view.gpu}
     revisions = {view.node_info.get("revision") for view in views if view.gpu}

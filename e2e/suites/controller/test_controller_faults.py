@@ -1,3 +1,5 @@
+"""The controller under a failing API server, a restart and a change of leader."""
+
 import json
 import re
 import signal
@@ -7,17 +9,30 @@ import pytest
 
 from e2e.sandbox.controller import ACCOUNT
 from e2e.sandbox.daemon import GPUYARD
-from e2e.sandbox.kubeapi import AGENTS, GPU_CLASSES, PHYSICAL_GPUS, POLICIES, SLICES, KubeApi, claims, pods
+from e2e.sandbox.kubeapi import (
+    AGENTS,
+    CLASSES,
+    GPU_CLASSES,
+    PHYSICAL_GPUS,
+    POLICIES,
+    SLICES,
+    KubeApi,
+    claims,
+    pods,
+)
 from e2e.sandbox.manifests import policy
+from e2e.sandbox.metrics import parse_samples
 from e2e.sandbox.names import NVIDIA
 from e2e.sandbox.peer_crds import KUEUE_CRDS, NFD_CRDS, SERVICE_MONITOR
 from e2e.sandbox.processes import why_no_namespaces
 from e2e.sandbox.waiting import until
 from e2e.suites.api_proxy import EXPIRED, ApiProxy
 from e2e.suites.scenario import Scenario
+from gpuyard.api.maintenance import MAINTENANCE_ANNOTATION
+from gpuyard.domain.node_annotations import ActiveMaintenance, MaintenanceState, to_annotation
 from tests.support.policies import queues
 
-IMPATIENT = "--api-timeout=2"
+SHORT_API_TIMEOUT = "--api-timeout=2"
 
 
 def proxied(env, watched):
@@ -26,6 +41,10 @@ def proxied(env, watched):
 
 def wait_for_gpus(env, count):
     until(f"{count} GPUs", lambda: env.controller.policy_status()["gpus"] == count)
+
+
+def reconcile_count(metrics_text):
+    return parse_samples(metrics_text, "gpuyard_controller_reconcile_duration_seconds_count")[0].value
 
 
 class TestPlainTextWatchErrors(Scenario):
@@ -56,20 +75,25 @@ def test_a_controller_that_starts_during_an_api_outage_stays_alive_until_stopped
     assert controller.process.stop() == 0
 
 
-def test_a_watch_that_dies_ends_the_process(env):
-    proxy = proxied(env, "nodes")
+@pytest.mark.parametrize("watched", ["nodes", "clusterpolicies"], ids=["informer", "kopf"])
+def test_a_watch_that_gets_garbage_is_started_again(env, watched):
+    proxy = proxied(env, watched)
     proxy.watch_answers.append((200, b"<html>not JSON</html>\n"))
     controller = env.controller.launch(kubeconfig=proxy.kubeconfig)
-    assert controller.process.wait() == 1
-    assert controller.logs()[-1]["level"] == "ERROR"
-    controller.process.log.write_text("")  # Its traceback is expected.
+    until("a second watch", lambda: proxy.count("WATCH") > 1)
+    controller.wait_ready()
+    assert "WARNING" in {line["level"] for line in controller.logs()}
+    env.add_node_object("node")
+    env.add_slice("node", 2)
+    env.controller.create_policy()
+    wait_for_gpus(env, 2)
 
 
 def test_a_kind_that_discovery_misses_is_polled_with_a_failing_liveness_probe(env):
     proxy = proxied(env, "clusterpolicies")
     groups = [group for group in env.api.get("/apis")["groups"] if group["name"] != "gpuyard.dev"]
     proxy.answers["/apis"] = json.dumps({"groups": groups}).encode()
-    controller = env.controller.start(IMPATIENT, "--stall-timeout=1", kubeconfig=proxy.kubeconfig)
+    controller = env.controller.start(SHORT_API_TIMEOUT, "--stall-timeout=1", kubeconfig=proxy.kubeconfig)
     env.controller.create_policy()
     env.controller.change_policy(logLevel=4)
     until("it to show", lambda: "watch of clusterpolicies: no progress" in controller.get("/healthz").text)
@@ -81,7 +105,7 @@ def test_a_deletion_during_a_half_open_watch_is_noticed(env, expiry):
     proxy = proxied(env, "resourceslices")
     env.add_node_object("node")
     env.add_slice("node", 2)
-    env.controller.start(IMPATIENT, kubeconfig=proxy.kubeconfig)
+    env.controller.start(SHORT_API_TIMEOUT, kubeconfig=proxy.kubeconfig)
     env.controller.create_policy()
     wait_for_gpus(env, 2)
     watches = proxy.count("WATCH")
@@ -93,11 +117,61 @@ def test_a_deletion_during_a_half_open_watch_is_noticed(env, expiry):
     until("the expiry to have been sent", lambda: not proxy.watch_answers)
 
 
+def test_a_custom_resource_deleted_while_kopfs_watch_was_down_is_noticed(env):
+    def generated_classes():
+        return env.api.get(CLASSES, labelSelector="gpuyard.dev/part=gpu-class")["items"]
+
+    proxy = proxied(env, "gpuclasses")
+    env.add_object(GPU_CLASSES, "gold", apiVersion="gpuyard.dev/v1alpha1", kind="GPUClass")
+    env.controller.start(SHORT_API_TIMEOUT, kubeconfig=proxy.kubeconfig)
+    env.controller.create_policy()
+    until("the class's DeviceClasses", generated_classes)
+    proxy.watch_answers += [(429, b"Too many requests")] * 1000
+    until("the watch to be down", lambda: len(proxy.watch_answers) < 1000)
+    env.api.delete(f"{GPU_CLASSES}/gold")
+    proxy.watch_answers[:] = [(200, EXPIRED)]
+    until("the DeviceClasses to go", lambda: not generated_classes())
+
+
+def test_maintenance_resumes_after_a_restart_while_the_policys_reconcile_fails(env):
+    env.add_node_object("node")
+    env.controller.start()
+    env.controller.create_policy(resourceMonitoring=True, prometheusIntegration=True)
+    assert env.controller.daemon.process.stop() == 0
+    # The last controller cordoned the node for an update that has since been deleted.
+    maintenance = ActiveMaintenance(
+        owner="firmware/deleted",
+        revision="1",
+        vendor="intel",
+        step="Evicting",
+        started=1,
+        since=1,
+        cordoned=True,
+    )
+    annotations = {MAINTENANCE_ANNOTATION: to_annotation(MaintenanceState(current=maintenance))}
+    env.api.patch(
+        "/api/v1/nodes/node", {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
+    )
+
+    proxy = proxied(env, "none")
+    proxy.answers["/api/v1/namespaces/gpuyard/secrets/gpuyard-metrics-reader"] = b"not JSON"
+    controller = env.controller.start(kubeconfig=proxy.kubeconfig)
+    until(
+        "the node to be uncordoned",
+        lambda: not env.api.get("/api/v1/nodes/node")["spec"].get("unschedulable"),
+    )
+    until("the failure to show", lambda: "reconcile: it is failing" in controller.get("/readyz").text)
+    text = controller.get("/metrics").text
+    (errors,) = parse_samples(text, "gpuyard_controller_reconcile_errors_total")
+    assert errors.value == reconcile_count(text)
+    proxy.answers.clear()
+
+
 class TestHangingRequests(Scenario):
     def test_a_listing_recovers_with_the_server(self, env):
         self.proxy = proxied(env, "nodes")
         self.proxy.held = "/api/v1/nodes"
-        self.controller = env.controller.launch(IMPATIENT, kubeconfig=self.proxy.kubeconfig)
+        self.controller = env.controller.launch(SHORT_API_TIMEOUT, kubeconfig=self.proxy.kubeconfig)
         until("a third listing", lambda: self.proxy.waiting > 2)
         self.proxy.released.set()
         self.controller.wait_ready()
@@ -113,6 +187,13 @@ class TestHangingRequests(Scenario):
 
 
 class TestSettledCluster(Scenario):
+    def reconciles(self, env):
+        return reconcile_count(env.controller.daemon.get("/metrics").text)
+
+    def wait_for_reconciles(self, env, count):
+        self.reconciles_before = self.reconciles(env)
+        until(f"{count} reconciles", lambda: self.reconciles(env) >= self.reconciles_before + count)
+
     def test_the_policy_settles_with_every_peer_installed(self, env):
         env.install_peer_crds(*KUEUE_CRDS, *NFD_CRDS, SERVICE_MONITOR)
         self.proxy = proxied(env, "clusterpolicies")
@@ -132,14 +213,19 @@ class TestSettledCluster(Scenario):
         assert env.controller.daemon.process.stop() == 0
 
     def test_a_restarted_controller_writes_nothing(self, env):
-        self.proxy.held = PHYSICAL_GPUS  # A large fleet's take long to list.
+        self.proxy.held = PHYSICAL_GPUS  # A large fleet's PhysicalGPUs take long to list.
         env.controller.start("--resync-interval=0.1", kubeconfig=self.proxy.kubeconfig)
-        until("many passes", lambda: self.proxy.count("GET") > 150)
+        self.wait_for_reconciles(env, 10)
         self.proxy.released.set()
-        asked = self.proxy.count("GET")
-        until("some more", lambda: self.proxy.count("GET") > asked + 60)
+        self.wait_for_reconciles(env, 5)
         assert set(self.proxy.requests) == {"GET", "WATCH", "DRY RUN"}
         assert self.proxy.count("DRY RUN") <= 2
+
+    def test_a_reconcile_lists_nothing_that_is_watched(self, env):
+        before = self.proxy.count("GET")
+        self.wait_for_reconciles(env, 10)
+        # Each reconcile gets the metrics Secret. One that listed the kinds that we make would send 14 more.
+        assert self.proxy.count("GET") - before < 3 * (self.reconciles(env) - self.reconciles_before)
         env.controller.daemon.process.stop()
 
     def test_it_has_marked_nothing_that_it_does_not_own(self, env):
@@ -169,9 +255,10 @@ def test_in_a_cluster_a_rotated_token_is_read_again_by_the_watches_too(env, tmp_
         f'mount -t tmpfs tmpfs /run; mkdir -p {folder}; ln -s "$0" {folder}/serviceaccount; exec "$@"',
         tmp_path,
     )
-    env.controller.start(IMPATIENT, "--log-level=debug", command=(*as_in_a_pod, GPUYARD))
+    env.controller.start(SHORT_API_TIMEOUT, "--log-level=debug", command=(*as_in_a_pod, GPUYARD))
 
-    (tmp_path / "token").write_text(new := env.cluster.token(ACCOUNT))
+    new = env.cluster.token(ACCOUNT)
+    (tmp_path / "token").write_text(new)
     env.api.delete(f"{secrets}/old-token")
     with_old = KubeApi(env.cluster.space, env.cluster.server, env.cluster.ca_file, old)
     env.callback(with_old.close)

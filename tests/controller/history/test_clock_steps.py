@@ -13,11 +13,10 @@ from aiohttp.test_utils import TestServer
 from gpuyard.controller.agent_client import AgentAddress, AgentClient
 from gpuyard.controller.history import clock as controller_clock
 from gpuyard.controller.history.async_database import AsyncDatabase
-from gpuyard.controller.history.ingester import JournalReader
+from gpuyard.controller.history.journal_reader import IngestTarget, JournalReader
 from gpuyard.domain.journal import HOUR, PATH
 from gpuyard.inventory.history.database import Database
 from gpuyard.inventory.history.writer import HistoryWriter
-from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin.journal.store import JournalStore
 
 START = 1_800_000_000
@@ -26,11 +25,11 @@ both_ways = pytest.mark.parametrize("step", [8 * HOUR, -8 * HOUR])
 
 @pytest.fixture
 def machines(tmp_path, monkeypatch):
-    """The controller's wall clock is wrong by `node_error`."""
+    """The controller's wall clock is wrong by `clock_error`."""
     with closing(Database(tmp_path)) as database:
         journal = JournalStore(tmp_path / "journal", "node")
-        found = SimpleNamespace(node_error=0, journal=journal, scribe=HistoryWriter(database, "id", "east"))
-        monkeypatch.setattr(time, "time", lambda: START + found.node_error)
+        found = SimpleNamespace(clock_error=0, journal=journal, writer=HistoryWriter(database, "id", "east"))
+        monkeypatch.setattr(time, "time", lambda: START + found.clock_error)
         yield found
 
 
@@ -39,7 +38,7 @@ def test_the_controller_follows_its_clocks_step_only_with_most_of_the_nodes(mach
     history_clock = controller_clock.HistoryClock()
     for node in "abc":
         history_clock.record_node_time(node, START)
-    machines.node_error = step
+    machines.clock_error = step
     history_clock.record_node_time("a", START + step)
     assert round(history_clock.now()) == START
     assert history_clock.skewed_nodes() == ["a"]
@@ -53,10 +52,11 @@ def test_the_controller_follows_its_clocks_step_only_with_most_of_the_nodes(mach
 
 @both_ways
 def test_a_node_that_boots_after_a_step_of_only_the_controllers_clock_gets_the_historys_time(machines, step):
-    history_clock, told = controller_clock.HistoryClock(), []
+    history_clock = controller_clock.HistoryClock()
+    told = []
     for node in "abc":
         history_clock.record_node_time(node, START)
-    machines.node_error = step
+    machines.clock_error = step
 
     async def agent(request):
         told.append(int(request.query["now"]) - START)
@@ -67,25 +67,17 @@ def test_a_node_that_boots_after_a_step_of_only_the_controllers_clock_gets_the_h
         return {"status": {"token": "secret"}}
 
     async def scenario():
-        (app := web.Application()).router.add_get(PATH, agent)
-        chronicle = SimpleNamespace(
-            store=AsyncDatabase(machines.scribe.database),
-            scribe=machines.scribe,
-            clock=history_clock,
-            large_pages=asyncio.Semaphore(),
-            upkeep=ControlLoop("upkeep", None, None),
-        )
+        app = web.Application()
+        app.router.add_get(PATH, agent)
+        database = AsyncDatabase(machines.writer.database)
+        target = IngestTarget(database, machines.writer, history_clock, lambda: None, lambda: None)
         async with TestServer(app) as server, aiohttp.ClientSession() as session:
-            client, address = (
-                SimpleNamespace(timeout=10, create=token),
-                AgentAddress(server.host, server.port),
-            )
-            follower = JournalReader(
-                "node", AgentClient(client, session, "gpuyard", "node", address), chronicle
-            )
-            running = asyncio.create_task(follower.run())
+            client = SimpleNamespace(timeout=10, create=token)
+            address = AgentAddress(server.host, server.port)
+            reader = JournalReader("node", AgentClient(client, session, "gpuyard", "node", address), target)
+            running = asyncio.create_task(reader.run())
             for _ in range(3):
-                await follower.loop.run_and_wait()
+                await reader.loop.run_and_wait()
             running.cancel()
 
     asyncio.run(scenario())
