@@ -56,6 +56,8 @@ class Reconciler(ABC):
         self.loop = ControlLoop(name, self._step, resync_seconds, max(longest_wait, context.client.timeout))
         self.reconciling = asyncio.Lock()
         self._required: list[Watchable] = []
+        self._min_pause = 0.0
+        self._has_asked_to_poll = False
 
     def watch(self, *sources: Watchable, debounce: float = 1, required: bool = True) -> None:
         """Reconcile whenever one of `sources` changes and, if they are `required`, not before they sync."""
@@ -70,7 +72,13 @@ class Reconciler(ABC):
         `debounce` multiplies that pause. Raise it for a change that no pod waits for.
         """
         pause = _DEBOUNCE_SECONDS + self.cache.nodes.size * _DEBOUNCE_SECONDS_PER_NODE
-        self.loop.trigger_debounced(debounce * pause)
+        self.loop.trigger_debounced(max(debounce * pause, self._min_pause))
+
+    def poll_after(self, seconds: float) -> None:
+        """A reconcile calls this to have the next one run in `seconds`, and no sooner, whatever changes."""
+        self._min_pause = seconds
+        self._has_asked_to_poll = True
+        self.loop.requeue_after(seconds)
 
     @property
     def failure(self) -> str | None:
@@ -112,6 +120,7 @@ class Reconciler(ABC):
         """Remove what this reconciler made, once the agents have gone. No reconcile runs meanwhile."""
 
     async def _step(self) -> None:
+        self._has_asked_to_poll = False
         try:
             async with self.reconciling:
                 if all(source.has_synced for source in self._required):
@@ -122,5 +131,7 @@ class Reconciler(ABC):
             # The cache was behind somebody else's write, and is about to catch up.
             self.loop.requeue_after(_CONFLICT_RETRY_SECONDS)
         finally:
+            if not self._has_asked_to_poll:
+                self._min_pause = 0
             # The loop records the failure, on which conditions may depend, only after this step returns.
             asyncio.get_running_loop().call_soon(self.context.reconcilers.check_conditions)
