@@ -150,7 +150,7 @@ class MaintenanceReconciler(Reconciler):
         has_changed = result.waiting != self._result.waiting
         self._result = result
         self._problem = _failed_nodes(self._machine.states, rollouts) or _blocked_nodes(result)
-        self._runtimes.update_holdup(result.waiting)
+        self._runtimes.update_delay(result.waiting)
         if has_changed:
             for handler in self._wait_handlers:
                 handler()

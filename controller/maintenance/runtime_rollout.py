@@ -101,7 +101,7 @@ class RuntimeRollouts(RolloutSource):
     runs_without_policy = True
 
     def __init__(self, context: Context, clock: Callable[[], float] = time.monotonic) -> None:
-        self.holdup = ""
+        self.delay = ""
         """Why the next node has not started, for the policy's status."""
         self.is_observing = False
         """Whether a pod has not been unready for long enough to show that its node needs a change."""
@@ -111,15 +111,15 @@ class RuntimeRollouts(RolloutSource):
         self._runtime_classes = context.cache.objects(RUNTIME_CLASS)
         self._jobs = JobRunner(context.client, context.installation.namespace)
         self._clock = clock
-        self._change_handlers: list[Callable[[], None]] = []
+        self._delay_handlers: list[Callable[[], None]] = []
         self._unready_since: dict[str, float] = {}
         """By the pod's UID."""
         self._failed_since: dict[str, dict[str, float]] = {CONFIGURE: {}, RESTORE: {}}
         """By owner and node."""
         self._handler_users: dict[str, _HandlerUsers] = {}
 
-    def on_change(self, handler: Callable[[], None]) -> None:
-        self._change_handlers.append(handler)
+    def on_delay_change(self, handler: Callable[[], None]) -> None:
+        self._delay_handlers.append(handler)
 
     def has_work(self) -> bool:
         if self._cache.runtime_pods.size:
@@ -147,8 +147,8 @@ class RuntimeRollouts(RolloutSource):
         )
         return [rollout for rollout in rollouts if rollout]
 
-    def update_holdup(self, waiting: WaitReasons) -> None:
-        """Set `holdup` from the reasons for which maintenance did not start on a node."""
+    def update_delay(self, waiting: WaitReasons) -> None:
+        """Set `delay` from the reasons for which maintenance did not start on a node."""
         reasons = {node: reason for (owner, node), reason in waiting.items() if owner in (CONFIGURE, RESTORE)}
         if self.has_work():
             for node, users in self._handler_users.items():
@@ -156,10 +156,10 @@ class RuntimeRollouts(RolloutSource):
                     reasons[node] = (
                         f"these pods use the toolkit's handlers: {join_truncated(users.pods, _MAX_NAMED)}"
                     )
-        holdup = f"{min(reasons)} waits, as {reasons[min(reasons)]}" if reasons else ""
-        if holdup != self.holdup:
-            self.holdup = holdup
-            for handler in self._change_handlers:
+        delay = f"{min(reasons)} waits, as {reasons[min(reasons)]}" if reasons else ""
+        if delay != self.delay:
+            self.delay = delay
+            for handler in self._delay_handlers:
                 handler()
 
     def job_owners(self, snapshot: FleetSnapshot) -> Iterable[str]:

@@ -16,7 +16,7 @@ from gpuyard.domain.pci import pci_address
 from gpuyard.kube.conditions import is_condition_true
 from gpuyard.kube.objects import Pod
 from gpuyard.kube.pods import affinity_for_node
-from gpuyard.vendors.registry import vendor_profiles
+from gpuyard.vendors.registry import vendor_profiles, vendor_settings
 
 _MAX_REQUESTS = 32
 """A ResourceClaim can have no more."""
@@ -141,7 +141,10 @@ def _device_request(gpu: Gpu) -> Json:
 def _extended_resource(snapshot: FleetSnapshot, gpu: Gpu) -> str | None:
     """Return the device plugin's resource for one device of the GPU."""
     upstream = vendor_profiles()[gpu.vendor].upstream
-    if _is_partitioned(gpu) and snapshot.spec.nvidia.mig_strategy is not MigStrategy.SINGLE:
+    if (
+        _is_partitioned(gpu)
+        and vendor_settings(snapshot.spec)[gpu.vendor].mig_strategy is not MigStrategy.SINGLE
+    ):
         return f"{upstream.partition_resource_prefix}{gpu.partitions[0].name.replace('+', '.')}"
     if len(upstream.gpu_resources) == 1:
         return upstream.gpu_resources[0]
