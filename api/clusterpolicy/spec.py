@@ -255,13 +255,6 @@ class PolicySpec(Model):
         return self.otlp or (self.xpu.otlp if self.resource_monitoring else None)
 
     @property
-    def daemons(self) -> dict[Vendor, DcgmExporter | XpuManager]:
-        """Those of the vendors' own that are to run."""
-        sections: dict[Vendor, DcgmExporter | XpuManager] = {"nvidia": self.dcgm_exporter, "intel": self.xpu}
-        wanted = self.vendors if self.resource_monitoring else ()
-        return {vendor: section for vendor, section in sections.items() if section.image and vendor in wanted}
-
-    @property
     def affinity(self) -> Affinity | None:
         """The agent's affinity. One DaemonSet serves both modes, so only the policy's own mode decides."""
         return {Mode.DP: self.dp.affinity, Mode.DRA: self.dra.affinity}.get(self.resource_registration)

@@ -106,6 +106,8 @@ def with_rejections(
 def _lacks_pods(daemon_set: DaemonSet) -> bool:
     """During a rolling update the old pods stay, and it is their replacements that may be rejected."""
     status = daemon_set.get("status", {})
-    replaces_pods = daemon_set["spec"]["updateStrategy"]["type"] == "RollingUpdate"
-    created = status.get("updatedNumberScheduled" if replaces_pods else "currentNumberScheduled", 0)
+    if daemon_set["spec"]["updateStrategy"]["type"] == "RollingUpdate":
+        created = status.get("updatedNumberScheduled", 0)
+    else:
+        created = status.get("currentNumberScheduled", 0)
     return created < status.get("desiredNumberScheduled", 0)

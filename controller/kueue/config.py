@@ -59,7 +59,7 @@ class KueueConfig:
         except ValidationError as error:
             path = ".".join(map(str, error.errors()[0]["loc"])) or _KEY
             return cls(problem=f"{path} does not have the form that Kueue reads")
-        quota_names = {}
+        quota_names: dict[str, str] = {}
         for mapping in (parsed.resources or _Resources()).device_class_mappings or ():
             if not mapping.sources:
                 quota_names |= dict.fromkeys(mapping.device_class_names, mapping.name)

@@ -4,7 +4,7 @@ import pytest
 
 from gpuyard.controller.clusterpolicy import references
 from gpuyard.controller.clusterpolicy.components import monitoring, vendor_exporters
-from tests.controller.clusterpolicy.components.test_agent import snapshot, spec
+from tests.controller.clusterpolicy.builders import snapshot, spec
 
 
 def monitored(found):
