@@ -1,4 +1,4 @@
-"""From a card in a node to every sink at once, with everything in between failing."""
+"""Exports from a node's GPU to every kind of sink, while each part in between fails in turn."""
 
 import csv
 import signal
@@ -16,7 +16,7 @@ PER_DAY = "SELECT sum(n) >= 1 FROM (SELECT count(DISTINCT gpu) n FROM serials GR
 
 
 def swap(node, serial):
-    """Returns once the agent's journal has the new card."""
+    """Return once the agent's journal has the new GPU."""
     with node.host.change() as machine:
         machine.cards[0].nvml |= {"serial": serial, "uuid": f"GPU-{serial}"}
     journal = node.state_dir / FILE_NAME
@@ -108,7 +108,7 @@ class TestFourSinks(Scenario):
         other = env.add_node("l4", "gce://project/zone/vm-1")
         other.start_agent()
         swap(other, self.sent[0])
-        until("the card's new home", lambda: self.ask(MOVED.format("machine")) == [(self.sent[0],)])
+        until("the GPU's new node", lambda: self.ask(MOVED.format("machine")) == [(self.sent[0],)])
         assert self.ask(MOVED.format("cluster")) == [(self.sent[0],)]
         assert self.ask(PER_DAY) == [(True,)]
 

@@ -37,7 +37,7 @@ class TestGpuMovedBetweenNodes(Scenario):
             node.start_agent()
             env.controller.history(gpu=node.serials()[0])
 
-        # Both are off, and the first stays off, so it cannot say that its card has gone.
+        # Both are off, and the first stays off, so it cannot say that its GPU has gone.
         stop_for_a_gap(self.first, self.second)
         with self.first.host.change() as source, self.second.host.change() as target:
             target.cards[0].nvml = source.cards.pop(0).nvml
@@ -161,7 +161,7 @@ def gpu_uuids(node):
 def real_node(env, shared_kubelet):
     env.controller.start_with_policy()
     node = env.add_node("h100:2,flex170", sandbox=shared_kubelet)
-    # So seldom that what is seen of short jobs is not the poll's doing.
+    # The agent polls so seldom that it cannot have seen a short job that way.
     node.start_agent("--rescan-interval=60")
     yield node
     node.set_mode(None)
@@ -215,9 +215,9 @@ class TestControllerDowntime(Scenario):
 
         def pod(name, script, *, init):
             plain = {"name": "main", "image": "busybox:1.37", "command": ["sh", "-c", script]}
-            holder = plain | {"name": "gpu", "resources": {"claims": [{"name": "gpu"}]}}
+            with_gpu = plain | {"name": "gpu", "resources": {"claims": [{"name": "gpu"}]}}
             containers = (
-                {"initContainers": [holder], "containers": [plain]} if init else {"containers": [holder]}
+                {"initContainers": [with_gpu], "containers": [plain]} if init else {"containers": [with_gpu]}
             )
             return containers | {
                 "restartPolicy": "Never",
@@ -259,7 +259,7 @@ class TestControllerDowntime(Scenario):
 
 
 def test_an_idle_agent_sends_only_its_watches(env, real_node):
-    """All its intervals are short, and so is its trust in the controller's token."""
+    """All of the agent's intervals are short, and so is the time for which it trusts a token."""
     no_token_cache = EntryPoint("e2e.suites.inventory.agent_no_token_cache:main")
     flags = "--pod-mapper-interval=0.05", "--rescan-interval=0.1", "--api-timeout=2"
     real_node.restart_agent(*flags, command=[no_token_cache])
@@ -270,7 +270,7 @@ def test_an_idle_agent_sends_only_its_watches(env, real_node):
         env.cluster.audit.read_new()
         asked = []
         seen = len(env.controller.history(pod="default/train"))
-        real_node.host.fault(SLOTS[0], f"xid={xids.pop()}")  # One that is only recorded.
+        real_node.host.fault(SLOTS[0], f"xid={xids.pop()}")  # This Xid is only recorded.
         env.controller.history(lambda found: len(found) > seen, pod="default/train")
         until(
             "every watch to be renewed",
@@ -279,7 +279,7 @@ def test_an_idle_agent_sends_only_its_watches(env, real_node):
         return set(verbs(asked)) == {"watch"}
 
     def verbs(asked):
-        return [own.verb for own in asked if own.account == "gpuyard-agent"]
+        return [request.verb for request in asked if request.account == "gpuyard-agent"]
 
     xids = [13, 31, 43, 45]
     assert any(is_quiet_while_its_journal_is_read() for _ in range(len(xids)))

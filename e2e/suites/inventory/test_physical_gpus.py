@@ -20,7 +20,7 @@ class TestPhysicalGpuObjects(Scenario):
         self.node = env.add_node("h100,flex170")
         self.node.start_agent()
         h100, flex = self.node.wait_for_phases("Ready", "Ready")
-        self.card = self.node.host.machine.cards[0]
+        self.gpu = self.node.host.machine.cards[0]
         profiles = h100["capabilities"]["partitionSupport"].pop("profiles")
         assert [p["name"] for p in profiles] == [
             *("1g.10gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb", "1g.10gb+me", "1g.20gb")
@@ -30,7 +30,7 @@ class TestPhysicalGpuObjects(Scenario):
         assert profiles[0]["resources"]["multiprocessors"] == 16
         assert {key: h100[key] for key in h100.keys() - {"conditions", "nodeInfo"}} == {
             "phase": "Ready",
-            "identity": {"of": "Card", "serial": self.card.nvml["serial"]},
+            "identity": {"of": "Card", "serial": self.gpu.nvml["serial"]},
             "pciInfo": {
                 "address": SLOTS[0],
                 "class": {"code": "0302"},
@@ -56,7 +56,7 @@ class TestPhysicalGpuObjects(Scenario):
                 },
             },
             "currentState": {
-                "gpuUUID": self.card.nvml["uuid"],
+                "gpuUUID": self.gpu.nvml["uuid"],
                 "driverVersion": "570.86.15",
                 "computeAPIVersion": "12.8",
                 "powerLimitCurrentW": 700,
@@ -94,10 +94,10 @@ class TestPhysicalGpuObjects(Scenario):
 
     def test_kubectl_can_select_one_by_serial(self, env):
         row = env.cluster.kubectl(
-            "get", "pgpu", f"--field-selector=status.identity.serial={self.card.nvml['serial']}"
+            "get", "pgpu", f"--field-selector=status.identity.serial={self.gpu.nvml['serial']}"
         )
         assert row.split()[:7] == ["NAME", "NODE", "MODEL", "SERIAL", "PHASE", "STATE", "CORDONED"]
-        assert row.split()[-5:-1] == [self.card.nvml["serial"], "Ready", "Unclaimed", "False"]
+        assert row.split()[-5:-1] == [self.gpu.nvml["serial"], "Ready", "Unclaimed", "False"]
 
     def test_a_restart_changes_nothing(self, env):
         self.node.restart_agent()
@@ -158,7 +158,7 @@ class TestLabelsSetByPeople(Scenario):
         env.api.delete(PHYSICAL_GPUS)  # The controller does that once the policy's agents have gone.
         self.node.start_agent()
         until("the labels to be back", restored)
-        # The card was not on offer for a moment.
+        # The GPU was not advertised for a moment.
         assert env.api.slices(self.node.name) == [before]
 
     def test_they_can_still_be_removed(self, env):
@@ -233,7 +233,7 @@ def test_an_agent_may_write_only_what_belongs_to_its_node(env):
             pods("default"), {"metadata": metadata, "spec": spec | {"terminationGracePeriodSeconds": 0}}
         )
     agent = KubeApi(env.cluster.space, env.cluster.server, env.cluster.ca_file, node.token)
-    own, theirs = (f"{PHYSICAL_GPUS}/{each.name}-0000-18-00-0" for each in (node, other))
+    ours, theirs = (f"{PHYSICAL_GPUS}/{each.name}-0000-18-00-0" for each in (node, other))
     own_pod, their_pod = (f"{pods('default')}/{each.name}" for each in (node, other))
     devices = {"metadata": {"annotations": {"dgxc.nvidia.com/devices": "{}"}}}
     agent.patch(own_pod, devices)
@@ -248,8 +248,8 @@ def test_an_agent_may_write_only_what_belongs_to_its_node(env):
     for method, path, body in (
         ("PATCH", f"{theirs}/status", {"status": {"identity": {"serial": "1"}}}),
         ("PATCH", theirs, {"metadata": {"annotations": {"gpuyard.dev/node": node.name}}}),
-        ("PATCH", own, {"metadata": {"annotations": {"gpuyard.dev/node": other.name}}}),
-        ("PATCH", f"{own}/status", {"status": {"nodeInfo": {"nodeName": other.name}}}),
+        ("PATCH", ours, {"metadata": {"annotations": {"gpuyard.dev/node": other.name}}}),
+        ("PATCH", f"{ours}/status", {"status": {"nodeInfo": {"nodeName": other.name}}}),
         ("DELETE", theirs, None),
         ("POST", PHYSICAL_GPUS, squatter),
         ("PATCH", their_pod, devices),
