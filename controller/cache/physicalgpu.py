@@ -12,6 +12,7 @@ from gpuyard.controller.cache.views import DRA_DRIVERS
 from gpuyard.domain import physicalgpu_status
 from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.domain.health import affects_device
+from gpuyard.domain.inventory_completeness import is_complete
 from gpuyard.domain.partitions.names import gpu_name_of
 from gpuyard.kube.conditions import conditions_by_type, is_condition_true
 from gpuyard.kube.consumers import ClaimAllocation, DeviceKey
@@ -150,9 +151,7 @@ def group_by_node(views: Iterable[PhysicalGpuView]) -> dict[str, list[PhysicalGp
 def complete_gpu_list(views: Sequence[PhysicalGpuView]) -> list[Gpu] | None:
     """Return one node's GPUs, or None while its agent is amid a change or an object is missing."""
     gpus = [view.gpu for view in views if view.gpu]
-    counts = {view.node_info.get("gpuCount") for view in views if view.gpu}
-    revisions = {view.node_info.get("revision") for view in views if view.gpu}
-    return gpus if counts == {len(gpus)} and len(revisions) == 1 else None
+    return gpus if is_complete([view.node_info for view in views if view.gpu]) else None
 
 
 def names_in_use(views: Iterable[PhysicalGpuView], claimed: Container[DeviceKey]) -> set[str]:

@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import cast
 
 from gpuyard.api import maintenance
+from gpuyard.api.gpudriver.names import DIGEST_ANNOTATION, TEMPLATE_ANNOTATION
 from gpuyard.api.health import UNHEALTHY_TAINT
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.names import DOMAIN
@@ -23,15 +24,13 @@ from gpuyard.kube.objects import Condition, GenericObject, Node, ObjectMeta, Pod
 from gpuyard.kube.pods import describe_pod_problem
 from gpuyard.kube.quantities import parse_amount
 from gpuyard.kube.scheduling import runs_kubelet_1_34
-from gpuyard.vendors.nvidia.maintenance.driver import DRIVER_CONTAINER, REQUESTED_ANNOTATION
+from gpuyard.vendors.maintenance_lookup import driver_provider
 from gpuyard.vendors.registry import VENDORS, vendor_profiles
 
 DRA_DRIVERS = {profile.driver for profile in vendor_profiles().values()}
 NAME_LABEL = "app.kubernetes.io/name"
 DRIVER_POD_NAME = "gpuyard-driver"
 RUNTIME_POD_NAME = "gpuyard-runtime"
-DRIVER_DIGEST_ANNOTATION = f"{DOMAIN}/driver-digest"
-DRIVER_TEMPLATE_ANNOTATION = f"{DOMAIN}/driver-template"
 
 _UPSTREAM_NAMES = [profile.upstream for profile in vendor_profiles().values()]
 _WHOLE_GPU_CLASSES = {found.name: found for found in device_classes.whole_gpu_classes(VENDORS)}
@@ -39,7 +38,7 @@ _KEPT_ANNOTATIONS = (
     maintenance.MAINTENANCE_ANNOTATION,
     maintenance.VALIDATION_ANNOTATION,
     maintenance.VALIDATE_ANNOTATION,
-    REQUESTED_ANNOTATION,
+    driver_provider().restart_annotation,
 )
 _KEPT_CONDITIONS = (maintenance.MAINTENANCE_CONDITION, maintenance.VALIDATED_CONDITION)
 
@@ -260,19 +259,20 @@ class DriverPod:
         if not (node and group):
             return None
         statuses = pod.get("status", {}).get("containerStatuses", [])
+        driver_container = driver_provider().container_name
         init_statuses = pod.get("status", {}).get("initContainerStatuses", [])
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
             node=node,
             group=group,
-            digest=metadata.get("annotations", {}).get(DRIVER_DIGEST_ANNOTATION, ""),
-            started=any(status["name"] == DRIVER_CONTAINER and status.get("started") for status in statuses),
+            digest=metadata.get("annotations", {}).get(DIGEST_ANNOTATION, ""),
+            started=any(status["name"] == driver_container and status.get("started") for status in statuses),
             ready=is_condition_true(pod, "Ready"),
             terminating=is_terminating(pod),
             restarts=max((status["restartCount"] for status in statuses), default=0),
             problem=describe_pod_problem(pod),
-            template=metadata.get("annotations", {}).get(DRIVER_TEMPLATE_ANNOTATION, ""),
+            template=metadata.get("annotations", {}).get(TEMPLATE_ANNOTATION, ""),
             initializing=next((init["name"] for init in init_statuses if "running" in init["state"]), None),
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
-from gpuyard.api.modes import Mode, labelled_mode
+from gpuyard.api.modes import MigStrategy, Mode, labelled_mode
 from gpuyard.api.names import DOMAIN
 from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView, complete_gpu_list
@@ -13,7 +13,7 @@ from gpuyard.domain.partitions.planner import FAILING, MODE_CHANGE_PENDING, Layo
 from gpuyard.domain.serials import GPUID_LABEL_PREFIX
 from gpuyard.kube.conditions import is_condition_true
 from gpuyard.vendors.node_labels import node_labels
-from gpuyard.vendors.registry import VENDORS, vendor_profile
+from gpuyard.vendors.registry import VENDORS, vendor_profile, vendor_settings
 
 LabelChanges = dict[str, str | None]
 """The new value of each label, by key. None removes the label."""
@@ -53,7 +53,7 @@ def _wanted_labels(
         had_gpus = any(f"{DOMAIN}/{vendor}.count" in node.labels for vendor in spec.vendors)
         return None if views or had_gpus else {}
     machine = next(view.node_info.get("machine") for view in views if view.gpu)
-    strategy = spec.nvidia.mig_strategy if _mode(node, spec) is Mode.DP else None
+    strategy = _mig_strategy(spec) if _mode(node, spec) is Mode.DP else None
     labels = node_labels((gpu for gpu in gpus if gpu.vendor in spec.vendors), machine, strategy)
     for vendor in spec.vendors:
         layout_label = vendor_profile(vendor).upstream.layout_label
@@ -94,6 +94,10 @@ def _layout_phase(view: PhysicalGpuView, requested: str) -> str | None:
     name, generation = view.layout
     # Only a GPUPartitionLayout has a generation, and it outranks the label.
     return view.reason(ConditionType.CONFIGURED) if name == requested or generation else None
+
+
+def _mig_strategy(spec: PolicySpec) -> MigStrategy | None:
+    return next(filter(None, (settings.mig_strategy for settings in vendor_settings(spec).values())), None)
 
 
 def _mode(node: NodeView, spec: PolicySpec) -> Mode:
