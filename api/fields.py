@@ -33,7 +33,8 @@ def cel_unchanged(name: str) -> str:
 
     It avoids comparing optionals, because the API server estimates the cost of that as unbounded.
     """
-    new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
+    new = f"self.spec.{name}"
+    old = f"oldSelf.spec.{name}"
     return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
 
 
@@ -47,8 +48,13 @@ def schema_extensions(*rules: dict[str, str], keys: tuple[str, ...] = ()) -> dic
 
     With `keys`, the schema is that of a list in which no two items may agree in all of those fields.
     """
-    unique = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)} if keys else {}
-    return {**unique, **({"x-kubernetes-validations": list(rules)} if rules else {})}
+    extensions: dict[str, Any] = {}
+    if keys:
+        extensions["x-kubernetes-list-type"] = "map"
+        extensions["x-kubernetes-list-map-keys"] = list(keys)
+    if rules:
+        extensions["x-kubernetes-validations"] = list(rules)
+    return extensions
 
 
 def endpoint_rules(credentials: str) -> tuple[dict[str, str], ...]:
@@ -135,11 +141,11 @@ SHORT_NAME_RULE = cel_rule(
 Opaque = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
 
 
-def resolve_count(share: int | str, total: int) -> int:
+def resolve_count(amount: int | str, total: int) -> int:
     """Return the number that a count or a percentage of `total` stands for, rounded up."""
-    if isinstance(share, int):
-        return share
-    return math.ceil(int(share.removesuffix("%")) * total / 100)
+    if isinstance(amount, int):
+        return amount
+    return math.ceil(int(amount.removesuffix("%")) * total / 100)
 
 
 class Reference(Model):

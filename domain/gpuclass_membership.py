@@ -24,10 +24,10 @@ class GpuClass:
     def selects(self, labels: Mapping[str, str]) -> bool:
         """Return whether a PhysicalGPU with these labels is in the class."""
         selector = self.spec.get("selector", {})
+        if any(selector.values()):
+            return matches_selector(selector, labels)
         # An empty selector asks for any GPU, and nobody who asks for that means an integrated one.
-        return (
-            matches_selector(selector, labels) if any(selector.values()) else labels.get(INTEGRATED) != "true"
-        )
+        return labels.get(INTEGRATED) != "true"
 
     def permits(self, filter_: str, name: str) -> bool:
         """Return whether the spec's filter allows a name. An empty `allow` allows all, and `deny` wins."""

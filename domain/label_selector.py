@@ -6,14 +6,16 @@ from typing import Any
 
 def matches_requirement(requirement: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
     """Return whether labels meet one of the `matchExpressions` of a label selector or node selector."""
-    value, values = labels.get(requirement["key"]), requirement.get("values", [])
+    value = labels.get(requirement["key"])
+    values = requirement.get("values", [])
     operator: str = requirement["operator"]
     if operator in ("In", "NotIn"):
         return (value in values) == (operator == "In")
     if operator in ("Exists", "DoesNotExist"):
         return (value is not None) == (operator == "Exists")
     try:
-        actual, bound = int(value or ""), int(values[0])
+        actual = int(value or "")
+        bound = int(values[0])
     except (ValueError, IndexError):
         return False
     return actual > bound if operator == "Gt" else actual < bound
@@ -21,7 +23,7 @@ def matches_requirement(requirement: Mapping[str, Any], labels: Mapping[str, str
 
 def matches_selector(selector: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
     """Return whether labels match a label selector. An empty selector matches everything."""
-    named = selector.get("matchLabels", {}).items() <= labels.items()
-    return named and all(
+    has_labels = selector.get("matchLabels", {}).items() <= labels.items()
+    return has_labels and all(
         matches_requirement(requirement, labels) for requirement in selector.get("matchExpressions", ())
     )

@@ -6,7 +6,8 @@ from gpuyard.api.json_types import Json
 from gpuyard.api.names import DOMAIN
 from gpuyard.api.schema import cluster_resource, openapi
 
-KIND, PLURAL = "ClusterPolicy", "clusterpolicies"
+KIND = "ClusterPolicy"
+PLURAL = "clusterpolicies"
 NAME = f"{PLURAL}.{DOMAIN}"
 
 _READY = '.status.conditions[?(@.type=="Ready")]'

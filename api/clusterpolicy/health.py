@@ -15,7 +15,7 @@ _Xids = Annotated[list[Annotated[int, Field(ge=1, le=999)]], Field(max_length=64
 def _disjoint(one: str, other: str) -> dict[str, str]:
     return cel_rule(
         f"!has(self.{one}) || !has(self.{other}) || self.{one}.all(xid, !(xid in self.{other}))",
-        f"may have no Xid that {other} has",
+        f"must not list an Xid that {other} also lists",
         one,
     )
 

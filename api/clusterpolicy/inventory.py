@@ -77,7 +77,11 @@ class Exporter(Model):
     model_config = ConfigDict(
         json_schema_extra=schema_extensions(
             *(
-                cel_rule(f"has(self.{kind}) == (self.type == '{kind}')", f"goes with the type {kind}", kind)
+                cel_rule(
+                    f"has(self.{kind}) == (self.type == '{kind}')",
+                    f"must be set if, and only if, type is {kind}",
+                    kind,
+                )
                 for kind in ("http", "postgres", "s3")
             )
         )

@@ -104,16 +104,18 @@ class Otlp(Model):
     @property
     def transport(self) -> Transport:
         transport = self.grpc or self.http
-        assert transport, "checked when it was read"
+        assert transport, "the model's validator requires one of them"
         return transport
 
     @model_validator(mode="after")
     def _agents_could_start(self) -> Self:
         """Reject settings that would keep the agents from starting. Another release's CRD may admit them."""
-        if not (transport := self.grpc or self.http):
+        transport = self.grpc or self.http
+        if not transport:
             raise ValueError("set exactly one of http and grpc")
-        if flaw := endpoint_error(transport.endpoint):
-            raise ValueError(f"the endpoint {flaw}")
+        error = endpoint_error(transport.endpoint)
+        if error:
+            raise ValueError(f"the endpoint {error}")
         if self.grpc and self.grpc.tls and self.grpc.tls.insecure_skip_verify:
             raise ValueError("gRPC cannot honour tls.insecureSkipVerify")
         return self

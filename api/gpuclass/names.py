@@ -2,13 +2,13 @@
 
 from gpuyard.api.names import DOMAIN
 
-KIND, PLURAL = "GPUClass", "gpuclasses"
+KIND = "GPUClass"
+PLURAL = "gpuclasses"
 
 SHARING_LABEL = f"{DOMAIN}/sharing."
 """The prefix of the PhysicalGPU labels that say which sharing modes a GPU supports."""
-
-TIME_SLICING, MPS = "time-slicing", "mps"
-
+TIME_SLICING = "time-slicing"
+MPS = "mps"
 
 CLASS_DOMAIN = f"class.{DOMAIN}"
 """The domain of the DeviceClasses and extended resources that are generated for GPUClasses."""

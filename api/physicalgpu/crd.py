@@ -37,7 +37,10 @@ def definition() -> Json:
     schema = {
         "description": "One PCI slot of one node, and the GPU in it. A PhysicalGPU names no pod or claim.",
         "type": "object",
-        "properties": {"spec": {"type": "object"}, "status": openapi(PhysicalGpuStatus)},
+        "properties": {
+            "spec": {"description": "A PhysicalGPU has no settings, so this is empty.", "type": "object"},
+            "status": openapi(PhysicalGpuStatus),
+        },
     }
     names = {"kind": KIND, "plural": PLURAL, "shortNames": ["pgpu"]}
     selectable = [{"jsonPath": f".status.{path}"} for path in _SELECTABLE]

@@ -6,8 +6,10 @@ from enum import StrEnum
 
 from gpuyard.api.names import DOMAIN
 
-KIND, PLURAL = "PhysicalGPU", "physicalgpus"
-AGENT_FIELD_MANAGER, CONTROLLER_FIELD_MANAGER = "gpu-node-agent", "gpu-controller"
+KIND = "PhysicalGPU"
+PLURAL = "physicalgpus"
+AGENT_FIELD_MANAGER = "gpu-node-agent"
+CONTROLLER_FIELD_MANAGER = "gpu-controller"
 
 NODE_KEY = f"{DOMAIN}/node"
 """The annotation that names the GPU's node and never changes. It is also a label, if the name fits one."""

@@ -2,7 +2,7 @@
 
 from gpuyard.kube.objects import DaemonSet
 
-RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
+_RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 
 
 def pod_counts(daemon_set: DaemonSet | None) -> dict[str, int]:
@@ -18,4 +18,4 @@ def pod_counts(daemon_set: DaemonSet | None) -> dict[str, int]:
 def restart_annotation(daemon_set: DaemonSet | None) -> dict[str, str]:
     """Return the pod annotation that `kubectl rollout restart` has set, so that it is not undone as drift."""
     annotations = daemon_set["spec"]["template"]["metadata"].get("annotations", {}) if daemon_set else {}
-    return {key: value for key, value in annotations.items() if key == RESTARTED_AT}
+    return {key: value for key, value in annotations.items() if key == _RESTARTED_AT}

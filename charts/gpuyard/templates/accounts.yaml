@@ -83,7 +83,7 @@
 - apiGroups: [storage.k8s.io]
   resources: [storageclasses]
   verbs: [list]
-# kopf watches a kind in every namespace or in none.
+# Release 0.1.0 watches all of these in every namespace, and its controller still runs during an upgrade.
 {{- range $group, $resources := dict "" "namespaces, nodes, pods, services" "apps" "daemonsets" "apiextensions.k8s.io" "customresourcedefinitions" "monitoring.coreos.com" "servicemonitors, prometheusrules" "kmm.sigs.x-k8s.io" "modules" }}
 - apiGroups: [{{ quote $group }}]
   resources: [{{ $resources }}]
