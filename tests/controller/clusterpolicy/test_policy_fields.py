@@ -1,11 +1,28 @@
-"""Fields of the policy that only shape an object which another program acts on."""
+"""The effect of single fields of the policy, in whichever part of gpuyard acts on them."""
 
 import asyncio
+from dataclasses import replace
 
+import pytest
+
+from e2e.sandbox.names import SLOTS
+from gpuyard.api.modes import Mode
 from gpuyard.controller.clusterpolicy.components import kmm, runtimes
+from gpuyard.controller.clusterpolicy.components.agent_config import agent_config
+from gpuyard.controller.config import Installation
 from gpuyard.controller.export.credentials import resolve_destination
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot
+from gpuyard.controller.validation.pod_spec import pod_spec
+from gpuyard.domain.cordon import Cordon, CordonTarget
 from gpuyard.domain.export_destinations import S3
-from tests.controller.clusterpolicy.builders import snapshot, spec
+from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.pci import PciDevice
+from gpuyard.kubeletplugin.health import rules
+from gpuyard.kubeletplugin.state import NodeState
+from tests.controller.clusterpolicy.builders import node, snapshot, spec
+from tests.kubeletplugin.resourceslice.test_consumable_capacity import slices_of
+
+GPU = Gpu("nvidia", PciDevice(SLOTS[0], 0x10DE), serial="1234")
 
 
 def runtime_arguments(**settings):
@@ -49,3 +66,39 @@ def test_an_s3_exporter_writes_to_its_region_under_its_partition_pattern():
     # An exporter without credentials reads no Secret, and so needs no client.
     destination = asyncio.run(resolve_destination(None, "gpuyard", exporter))
     assert destination == S3("gpus", region="eu-north-1", partition_pattern="%Y/%m")
+
+
+@pytest.mark.parametrize(
+    ("device_taints", "taints_by_device"), [(True, [["gpuyard.dev/cordoned"]]), (False, [])]
+)
+def test_without_device_taints_a_cordoned_gpu_leaves_its_slice(device_taints, taints_by_device):
+    state = NodeState(
+        agent_config(spec(vendors=["nvidia"], health={"deviceTaints": device_taints})),
+        mode=Mode.DRA,
+        is_leader=True,
+        gpus={"nvidia": [GPU]},
+        cordons=[Cordon("repair", CordonTarget.by_serial(GPU.serial), "fan", False, "2026-01-01T00:00:00Z")],
+        layouts=(),
+        classes=(),
+        physical_gpus={},
+        external_allocations=(),
+    )
+    devices = [device for item in slices_of(state, "v1.35.0") for device in item["spec"].get("devices", ())]
+    assert [[taint["key"] for taint in device["taints"]] for device in devices] == taints_by_device
+
+
+@pytest.mark.parametrize(("threshold", "faults"), [(85, ["MemoryTemperature"]), (95, [])])
+def test_memory_above_its_temperature_threshold_is_a_fault(threshold, faults):
+    config = agent_config(spec(health={"memoryTemperatureThreshold": threshold}))
+    readings = {"memory_temperature": 90, "core_temperature": 90}
+    health = rules.after_check(rules.GpuHealth(), GPU, readings, {}, config, rules.CheckTime(1000, "boot"))
+    assert [fault.kind for fault in health.faults] == faults
+
+
+@pytest.mark.parametrize(("on_node", "limits"), [(["rdma/hca"], {"rdma/hca": 1}), ([], {})])
+def test_a_validation_pod_requests_the_rdma_resource_if_its_node_has_it(on_node, limits):
+    nodes = {"node": replace(node("node")["node"], resources=frozenset(on_node))}
+    policy = spec(validation={"rdmaResource": "rdma/hca"})
+    fleet = FleetSnapshot(policy, Installation("gpuyard", "image"), nodes, {}, {})
+    (container,) = pod_spec(fleet, "node", "claim", [GPU])["containers"]
+    assert container["resources"]["limits"] == limits

@@ -91,6 +91,12 @@ def published(server, prepared=(), sharing=BY_COUNT, gpu_count=1):
         ],
     )
 
+    return [[device["name"] for device in item["spec"]["devices"]] for item in slices_of(state, server)]
+
+
+def slices_of(state, server):
+    """Return the slices that an agent in that state publishes to an API server of that version."""
+
     def answer(method, path, headers, body):
         return 200, {}, json.dumps({"gitVersion": server}).encode() if path == "/version" else body
 
@@ -101,13 +107,13 @@ def published(server, prepared=(), sharing=BY_COUNT, gpu_count=1):
         async with aclosing(await Client.from_loader(load, 30)) as client:
             node = SimpleNamespace(name="node", state=state)
             warnings = SimpleNamespace(set=lambda *_: None)
-            probe = FeatureProbe(node, client, warnings, use_taints=True)
-            devices = allocatable_devices(state, PROFILE, Mode.DRA, ALL_FEATURES)
+            probe = FeatureProbe(node, client, warnings)
+            devices = allocatable_devices(state, PROFILE, Mode.DRA, ALL_FEATURES, tainted=True)
             return await probe.supported_slices(PROFILE, devices)
 
     with Responder(answer) as responder:
         items, _ = asyncio.run(compose())
-    return [[device["name"] for device in item["spec"]["devices"]] for item in items]
+    return items
 
 
 def replicas(*numbers):
