@@ -24,7 +24,7 @@ _CLAIM = "gpus"
 _EXPECT_FLAG = "--expect="
 
 
-def testable_gpus(snapshot: FleetSnapshot, node: str, vendors: Sequence[str]) -> list[Gpu]:
+def idle_gpus(snapshot: FleetSnapshot, node: str, vendors: Sequence[str]) -> list[Gpu]:
     """Return the idle GPUs. A test must neither disturb a GPU's work nor fail because of it."""
     gpus = []
     for vendor in vendors:

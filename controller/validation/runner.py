@@ -11,7 +11,7 @@ from gpuyard.controller.disruption.drainer import VALIDATION_PART
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.controller.maintenance.validation_run import last_validation, validation_pod_name
-from gpuyard.controller.validation.pod_spec import claim_spec, pod_spec, testable_gpus, tested_vendors
+from gpuyard.controller.validation.pod_spec import claim_spec, idle_gpus, pod_spec, tested_vendors
 from gpuyard.controller.validation.results import all_stages, driver_stages, hardware_digest
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.node_annotations import ValidationRecord, parse_termination_message, to_annotation
@@ -84,7 +84,7 @@ class ValidationRunner:
         if self._last_pod_has_gpus(snapshot, run.node):
             return None
         vendors = [stage.vendor for stage in drivers if stage.result is StageResult.PASSED]
-        gpus = testable_gpus(snapshot, run.node, vendors)
+        gpus = idle_gpus(snapshot, run.node, vendors)
         self._last_tested[run.node] = [gpu.address for gpu in gpus]
         if not gpus:
             return all_stages(drivers, (), _NO_FREE_GPU)

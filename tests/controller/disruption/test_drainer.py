@@ -1,32 +1,19 @@
-"""The one rule for which pods are evicted, and how the steps of a maintenance apply it."""
+"""The one rule for which pods are evicted."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
-from gpuyard.api.maintenance import MaintenanceStep
 from gpuyard.cli.kubectl.shared.drain_blockers import describe_blockers
-from gpuyard.controller.disruption.drainer import Drainer
-from gpuyard.controller.disruption.gpu_pods import GpuConsumer, Occupancy
-from gpuyard.controller.maintenance.rollout import (
-    DrainOptions,
-    MaintenancePostponed,
-    NodeTask,
-    Rollout,
-    RolloutStrategy,
-)
-from gpuyard.controller.maintenance.steps import NodeSteps
-from gpuyard.domain.node_annotations import ActiveMaintenance
-from gpuyard.kube.pods import eviction_blocker, missing_eviction_settings, namespaced_name
+from gpuyard.controller.disruption.budget import Cause
+from gpuyard.controller.disruption.drainer import Drainer, DrainOptions
+from gpuyard.kube.consumers import GpuConsumer
+from gpuyard.kube.errors import ApiError
+from gpuyard.kube.pods import eviction_blocker, missing_eviction_settings
+from tests.controller.maintenance.fake_cluster import OWNED, FakeContext, pod
 
-ON_DISK, IN_MEMORY = {"emptyDir": {"sizeLimit": "1Gi"}}, {"emptyDir": {"medium": "Memory"}}
-OWNED = {"ownerReferences": [{"kind": "ReplicaSet", "controller": True}]}
-
-
-def pod(name, *volumes, **metadata):
-    metadata = {"namespace": "default", "name": name, "uid": name} | metadata
-    return {"metadata": metadata, "spec": {"volumes": list(volumes)}}
+ON_DISK = {"emptyDir": {"sizeLimit": "1Gi"}}
+IN_MEMORY = {"emptyDir": {"medium": "Memory"}}
 
 
 @pytest.mark.parametrize(
@@ -62,91 +49,23 @@ def test_the_plugin_names_each_flag_with_its_pods():
     )
 
 
-class Node:
-    """A node whose GPU has these pods. It stands in for the API server, the finder and the Events."""
-
-    def __init__(self, *pods):
-        self.pods, self.evicted, self.warnings = pods, [], []
-        self.steps = NodeSteps(self, self, Drainer(self, self), None, None, {})
-        self.steps.view = SimpleNamespace(slots={}, installation=SimpleNamespace(namespace="gpuyard"))
-
-    async def find(self, *_):
-        return Occupancy([GpuConsumer(namespaced_name(body), frozenset(), body) for body in self.pods], None)
-
-    async def items(self, _, query):
-        return [body for body in self.pods if query["labelSelector"] in ("", body["metadata"]["name"])]
-
-    async def create(self, _, body, dry_run):
-        self.evicted.append(body["metadata"]["name"])
-
-    def note(self, *_):
-        pass
-
-    def warn(self, reason, message, _):
-        self.warnings.append((reason, message))
-
-    def blocker(self, manner):
-        return asyncio.run(self.steps.blocker("node", self._rollout(manner)))
-
-    def work(self, step, manner):
-        current = ActiveMaintenance(
-            owner="a", revision="1", vendor="intel", step=step, started=0, since=0, slots=["s"]
-        )
-        return asyncio.run(self.steps.work("node", current, self._rollout(manner)))
-
-    def _rollout(self, manner):
-        return Rollout("a", "1", "intel", manner, {"node": NodeTask(["s"])}, None)
-
-
-def test_one_blocking_pod_keeps_its_neighbours_from_being_evicted_for_nothing():
-    node = Node(pod("served", IN_MEMORY, **OWNED), pod("notebook"))
-    refusal = "no controller would replace it, and drain.force is off"
-    manner = RolloutStrategy(gpu_drain=DrainOptions(section="drain"))
-    assert node.blocker(manner) == f"default/notebook: {refusal}"
-    with pytest.raises(MaintenancePostponed):
-        node.work(MaintenanceStep.EVICTING, manner)
-    assert node.evicted == []
-    assert node.warnings == [
-        ("GPUEvictionBlocked", f"default/notebook is not evicted (maintenance): {refusal}")
-    ]
-
-    allowing = RolloutStrategy(gpu_drain=DrainOptions(force=True))
-    assert node.blocker(allowing) is None
-    node.work(MaintenanceStep.EVICTING, allowing)
-    assert node.evicted == ["served", "notebook"]
-
-
 @pytest.mark.parametrize(
-    "manner",
+    ("error", "blocker"),
     [
-        RolloutStrategy(job_selector="notebook"),
-        RolloutStrategy(node_drain=DrainOptions(force=True)),
-        RolloutStrategy(gpu_drain=DrainOptions(evicts=False)),
-        RolloutStrategy(gpu_drain=DrainOptions(skipped_namespaces=["default"])),
+        (ApiError(429, "POST got 429", server_message="the budget needs 1 pod"), "the budget needs 1 pod"),
+        (ApiError(None, "POST took too long"), "the API server did not answer the eviction"),
+        (ApiError(404, "POST got 404"), None),
+        (ApiError(409, "POST got 409"), None),
     ],
 )
-def test_work_that_was_told_to_wait_for_a_pod_starts_and_waits(manner):
-    node = Node(pod("notebook"))
-    assert node.blocker(manner) is None
-    assert node.work(MaintenanceStep.EVICTING, manner).startswith("default/notebook: ")
-    assert node.evicted == []
+def test_a_refused_eviction_blocks_unless_the_pod_has_gone(error, blocker):
+    async def refuse(*_, **__):
+        raise error
 
-
-def test_a_drivers_drain_evicts_by_its_own_settings():
-    node = Node(pod("notebook"), pod("cache", ON_DISK, **OWNED))
-    manner = RolloutStrategy(
-        gpu_drain=DrainOptions(delete_empty_dir=True), node_drain=DrainOptions(force=True)
-    )
-    assert "default/cache: it would lose an emptyDir on disk" in node.work(MaintenanceStep.DRAINING, manner)
-    assert node.evicted == ["notebook"]
-
-
-def test_neither_the_validator_nor_a_pod_that_is_ending_blocks():
-    validator = pod("validate", namespace="gpuyard", labels={"gpuyard.dev/part": "validation"})
-    assert Node(validator, pod("ending", deletionTimestamp="now")).blocker(RolloutStrategy()) is None
-
-
-def test_work_that_needs_idle_gpus_does_not_start_under_any_pod():
-    assert (
-        Node(pod("served", **OWNED)).blocker(RolloutStrategy(needs_idle=True)).startswith("default/served: ")
-    )
+    context = FakeContext()
+    context.api.create = refuse
+    drainer = Drainer(context)
+    consumer = GpuConsumer("default/a", pod=pod("a", **OWNED))
+    (eviction,) = asyncio.run(drainer.drain("node", [consumer], Cause.DRAIN, DrainOptions()))
+    assert eviction.blocker == blocker
+    assert not drainer.evictions

@@ -1,27 +1,42 @@
-"""The places that evictions have in the budget, when the policy comes and goes."""
+"""The reservations that evictions have in the disruption budget, when the policy comes and goes."""
 
 import asyncio
-from types import SimpleNamespace
 
-from gpuyard.controller.disruption.reconciler import DRAIN, UNHEALTHY, EvictionReconciler
-from tests.controller.maintenance.test_runtime_rollout import Cluster
+import pytest
+
+from gpuyard.controller.disruption.budget import Cause, shared_budget
+from gpuyard.controller.disruption.reconciler import EvictionReconciler
+from gpuyard.controller.gpucordon.reconciler import GpuCordonReconciler
+from tests.controller.maintenance.fake_cluster import FakeContext
 
 
-def test_a_deleted_policy_frees_the_budget_for_the_maintenance_that_its_deletion_needs():
-    empty = SimpleNamespace(listen=lambda _: None, listings=1, size=0, values=list)
-    indexes = dict.fromkeys(("cordons", "slots", "claims", "definitions", "nodes"), empty)
-    observer = SimpleNamespace(**indexes, knows=bool, claimed_cards=())
-    client = Cluster(0)
-    client.timeout = 1
-    warden = EvictionReconciler(client, observer, None, "gpuyard", lambda: None)
+def disrupted_after_reconcile(**policy_state):
+    context = FakeContext(health={"evictPods": True})
+    vars(context.cache.policy).update(policy_state)
+    budget = context.get(shared_budget)
 
-    async def scenario():
-        for node, cause in (("sick", UNHEALTHY), ("drained", DRAIN), ("upgraded", "maintenance")):
-            await warden.budget.reserve(node, cause, None)
-        await warden._pass()  # A controller that has just started has not read the policy yet.
-        assert len(warden.budget.disrupted) == 3
-        warden.follow(None)
-        await warden._pass()
-        assert list(warden.budget.disrupted) == ["upgraded"]
+    async def reconcile():
+        for node, cause in (
+            ("sick", Cause.UNHEALTHY),
+            ("drained", Cause.DRAIN),
+            ("upgraded", Cause.MAINTENANCE),
+        ):
+            await budget.reserve(node, cause, None)
+        for reconciler in (GpuCordonReconciler(context), EvictionReconciler(context)):
+            await reconciler._step()
 
-    asyncio.run(scenario())
+    asyncio.run(reconcile())
+    return list(budget.disrupted)
+
+
+def test_a_controller_that_has_not_read_the_policy_yet_frees_nothing():
+    assert disrupted_after_reconcile(spec=None, has_synced=False) == ["sick", "drained", "upgraded"]
+
+
+@pytest.mark.parametrize("policy_state", [{"spec": None}, {"terminating": True}])
+def test_a_deleted_policy_frees_the_budget_for_the_maintenance_that_its_deletion_needs(policy_state):
+    assert disrupted_after_reconcile(**policy_state) == ["upgraded"]
+
+
+def test_a_healed_node_stays_in_the_budget_for_the_cooldown():
+    assert disrupted_after_reconcile() == ["sick", "upgraded"]

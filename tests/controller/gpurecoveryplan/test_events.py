@@ -1,4 +1,4 @@
-"""Which cards a GPURecoveryPlan is for."""
+"""Which GPUs a GPURecoveryPlan is for."""
 
 import json
 
@@ -7,10 +7,10 @@ import pytest
 from gpuyard.api.gpurecoveryplan.crd import RecoverySpec
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.controller.config import Installation
-from gpuyard.controller.gpurecoveryplan import events as incidents
-from gpuyard.controller.maintenance.rollout import FleetSnapshot
-from gpuyard.domain import physicalgpu_status
-from tests.controller.clusterpolicy.components.test_agent import spec
+from gpuyard.controller.gpurecoveryplan.events import needed_events
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot
+from gpuyard.domain.physicalgpu_status import to_status
+from tests.controller.clusterpolicy.builders import spec
 from tests.samples import SAMPLES
 
 PLAN = {"deviceId": "0x2330", "defaultResetType": "nvidia"}
@@ -26,15 +26,16 @@ PLAN = {"deviceId": "0x2330", "defaultResetType": "nvidia"}
         ({}, [PLAN], 0),
         ({}, [PLAN | {"subDeviceId": "0x16c1"}], 0),
         ({}, [PLAN | {"subDeviceId": "0x16c0"}], 1),
+        ({}, [PLAN | {"defaultResetType": "sbr"}], 1),
     ],
 )
-def test_a_card_belongs_to_the_oldest_plan_whose_ids_all_match(fields, older, events):
+def test_a_gpu_belongs_to_the_oldest_plan_whose_ids_all_match(fields, older, events):
     body = json.loads((SAMPLES / "resources/physicalgpus.json").read_text())
     body["metadata"]["generation"] = 1
     ids = {"subsystemVendor": {"id": "10de"}, "subsystemDevice": {"id": "16c1"}}
     body["status"]["pciInfo"] |= ids
     body["status"]["faults"] = [{"kind": "ResetRequired"}]
-    slot = PhysicalGpuView.from_object(body)
-    assert ids.items() <= physicalgpu_status.to_status(slot.gpu, "CUDA")["pciInfo"].items()
-    view = FleetSnapshot(spec(), Installation("gpuyard", "image"), {}, {"node": [slot]}, {})
-    assert len(list(incidents.needed(view, RecoverySpec.model_validate(PLAN | fields), older))) == events
+    view = PhysicalGpuView.from_object(body)
+    assert ids.items() <= to_status(view.gpu, "CUDA")["pciInfo"].items()
+    snapshot = FleetSnapshot(spec(), Installation("gpuyard", "image"), {}, {"node": [view]}, {})
+    assert len(list(needed_events(snapshot, RecoverySpec.model_validate(PLAN | fields), older))) == events

@@ -2,15 +2,12 @@
 
 import asyncio
 import json
-from dataclasses import replace
 from decimal import Decimal
-from types import SimpleNamespace
 
 import pytest
 
 from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.clusterpolicy.components import kmm
-from gpuyard.controller.config import Installation
 from gpuyard.controller.maintenance.kmm_modules import (
     FIRST_MODULE_NAME,
     MODULE_LABEL,
@@ -18,10 +15,10 @@ from gpuyard.controller.maintenance.kmm_modules import (
     wanted_driver,
 )
 from gpuyard.controller.maintenance.kmm_rollout import KernelModuleRollouts
-from gpuyard.controller.maintenance.rollout import FleetSnapshot
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.kube import kinds
-from tests.controller.clusterpolicy.components.test_agent import snapshot, spec
-from tests.controller.gpudriver.test_daemonsets import card
+from tests.controller.clusterpolicy.builders import snapshot, spec
+from tests.controller.maintenance.fake_cluster import FakeContext, physical_gpu
 
 SELECTED = {"kubernetes.io/os": "linux", "intel.feature.node.kubernetes.io/gpu-pci": "true"}
 READY = f"kmm.node.kubernetes.io/gpuyard.{FIRST_MODULE_NAME}.ready"
@@ -41,37 +38,32 @@ def released_module(**more):
 
 
 class Cluster:
-    """One node, whose card `driver` has. It stands in for the API server."""
+    """One node, whose GPU is bound to the kernel driver `driver`."""
 
     def __init__(self, modules=(), labels=None, driver="xe"):
-        slot = card(driver, "ubuntu 24.04")
-        self.slots = [replace(slot, gpu=replace(slot.gpu, vendor="intel"))]
-        self.modules, self.labels = list(modules), SELECTED | (labels or {})
+        self.context = FakeContext()
+        self.context.add_node(labels=SELECTED | (labels or {}), nodeInfo={"kernelVersion": "6.8.0-1"})
+        self.context.gpus = [physical_gpu(driver, vendor="intel")]
+        self.modules = list(modules)
 
-    async def patch(self, _, change):
-        merged = self.labels | change["metadata"]["labels"]
-        self.labels = {key: value for key, value in merged.items() if value is not None}
+    @property
+    def labels(self):
+        return self.context.node()["metadata"]["labels"]
 
     def settle(self, *mappings, **fields):
-        """Returns whether the node needs a maintenance, once nothing else changes."""
+        """Return whether the node needs a maintenance, once nothing else changes."""
         policy = spec(kernelModule={"kernelMappings": list(mappings), **fields}) if mappings else spec()
+        self.context.cache.policy.spec = policy
         for _ in range(3):
-            nodes = {
-                "node": NodeView(
-                    "node", self.labels, True, Decimal(), Decimal(), {}, kernel_version="6.8.0-1"
-                )
-            }
-            self.snapshot = snapshot(policy, {kinds.KMM_MODULE: self.modules}, nodes=nodes)
-            self.plan = kmm.plan(self.snapshot)
-            self.modules = self.modules if self.plan.frozen else list(self.plan.objects)
+            fleet = FleetSnapshot.from_cache(self.context)
+            self.plan = kmm.plan(snapshot(policy, {kinds.KMM_MODULE: self.modules}, nodes=fleet.nodes))
+            if not self.plan.frozen:
+                self.modules = list(self.plan.objects)
             for module in self.modules:
                 applied = json.dumps({"name": f"gpuyard/{module['metadata']['name']}"})
                 module["metadata"]["annotations"] = {"gpuyard.dev/applied": applied}
-            observer = SimpleNamespace(
-                modules=SimpleNamespace(values=self.modules.copy), nodes=nodes, knows=bool
-            )
-            view = FleetSnapshot(policy, Installation("gpuyard", "image"), nodes, {"node": self.slots}, {})
-            rollouts = asyncio.run(KernelModuleRollouts(self, observer).rollouts(view, leaving=False))
+            self.context.api.set_all(kinds.KMM_MODULE, self.modules)
+            rollouts = asyncio.run(KernelModuleRollouts(self.context).rollouts(fleet))
         return any(rollout.tasks for rollout in rollouts)
 
 
@@ -82,7 +74,7 @@ def loaded(**more):
 
 
 @pytest.mark.parametrize("more", [{}, {"version": "1"}])
-def test_an_upgrade_of_gpuyard_keeps_the_loaded_module_and_its_nodes(more):
+def test_an_upgrade_of_gpuyard_keeps_the_loaded_module_on_its_nodes(more):
     cluster = loaded(**more)
     (module,) = cluster.modules
     assert module["metadata"]["name"] == FIRST_MODULE_NAME
@@ -94,7 +86,8 @@ def test_an_upgrade_of_gpuyard_keeps_the_loaded_module_and_its_nodes(more):
 def test_the_selector_is_not_narrowed_before_the_nodes_have_the_label():
     nodes = {"node": NodeView("node", {READY: ""}, True, Decimal(), Decimal(), {})}
     before = snapshot(made={kinds.KMM_MODULE: [released_module()]}, nodes=nodes)
-    assert (kmm.plan(before).frozen, kmm.leaving(before).frozen) == (True, True)
+    assert kmm.plan(before).frozen is True
+    assert kmm.leaving(before).frozen is True
 
 
 def test_the_revision_is_the_one_that_nodes_carry():
@@ -117,9 +110,12 @@ def test_the_revision_is_the_one_that_nodes_carry():
 )
 def test_no_edit_reaches_a_loaded_driver_except_by_a_maintenance(mappings, fields, due, reason):
     cluster = loaded()
-    before = cluster.modules[0]["spec"], cluster.labels
-    assert (cluster.settle(*mappings, **fields), cluster.plan.condition.reason) == (due, reason)
-    assert (cluster.modules[0]["spec"], cluster.labels) == before
+    module_spec = cluster.modules[0]["spec"]
+    labels = dict(cluster.labels)
+    assert cluster.settle(*mappings, **fields) == due
+    assert cluster.plan.condition.reason == reason
+    assert cluster.modules[0]["spec"] == module_spec
+    assert cluster.labels == labels
 
 
 @pytest.mark.parametrize("label", [VERSION_LABEL, VERSION])
@@ -143,14 +139,16 @@ def test_without_its_version_a_node_leaves_the_module_that_waits_for_that_label(
 @pytest.mark.parametrize(("driver", "due"), [("xe", True), ("i915", False), (None, False)])
 def test_the_first_load_is_a_maintenance_only_where_it_replaces_a_driver(driver, due):
     cluster = Cluster(driver=driver)
-    assert (cluster.settle(OLD), MODULE_LABEL in cluster.labels) == (due, not due)
+    assert cluster.settle(OLD) == due
+    assert (MODULE_LABEL in cluster.labels) == (not due)
 
 
 def test_a_node_that_no_agent_describes_keeps_its_driver():
     cluster = loaded()
-    cluster.slots = []
+    cluster.context.gpus = []
     assert not cluster.settle()
-    assert (len(cluster.modules), MODULE_LABEL in cluster.labels) == (1, True)
+    assert len(cluster.modules) == 1
+    assert MODULE_LABEL in cluster.labels
 
 
 def test_an_image_is_the_same_whatever_its_module_is_called():

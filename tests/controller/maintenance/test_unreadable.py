@@ -2,79 +2,71 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 
 import pytest
 
 from gpuyard.api.gpupartitionlayout.crd import GpuGroup
-from gpuyard.api.maintenance import MaintenanceStep
-from gpuyard.controller.config import Installation
+from gpuyard.api.maintenance import MAINTENANCE_ANNOTATION, MaintenanceStep
 from gpuyard.controller.gpudriver.reconciler import GpuDriverReconciler
 from gpuyard.controller.gpufirmwareupdate.reconciler import GpuFirmwareUpdateReconciler
 from gpuyard.controller.gpurecoveryplan.reconciler import GpuRecoveryPlanReconciler
-from gpuyard.controller.maintenance.rollout import FleetSnapshot, RolloutStrategy
+from gpuyard.domain.node_annotations import (
+    ActiveMaintenance,
+    MaintenanceOutcome,
+    MaintenanceState,
+    parse_maintenance_state,
+    to_annotation,
+)
 from gpuyard.domain.partitions.layouts import GROUP_FIELDS, MIG, Layout
 from gpuyard.domain.partitions.planner import PartsInUse, plan
-from tests.controller.clusterpolicy.components.test_agent import spec
-from tests.controller.gpudriver.test_daemonsets import Api
-from tests.controller.maintenance.test_state_machine import World, run
+from gpuyard.kube import kinds
+from tests.controller.maintenance.fake_cluster import FakeContext, sample
 from tests.domain.partitions.test_planner import EVERY, card
-from tests.samples import SAMPLES
-
-KINDS = {
-    "gpudrivers": ("driver/it", "kernelModuleType", GpuDriverReconciler),
-    "gpufirmwareupdates": (
-        "firmware/it",
-        "updateMethod",
-        lambda *given: GpuFirmwareUpdateReconciler(*given, None),
-    ),
-    "gpurecoveryplans": (
-        "recovery/it/event",
-        "defaultResetType",
-        lambda *given: GpuRecoveryPlanReconciler(*given, None, {}),
-    ),
-}
 
 
-@pytest.mark.parametrize("plural", KINDS)
-def test_its_nodes_stay_where_they_are_and_it_says_why(plural):
-    owner, field, kind = KINDS[plural]
-    world = World(1, 2, limit=2)
-    done, halfway = world.names
-    world.obstacle = lambda node, current: (
-        "busy" if (node, current.step) == (halfway, MaintenanceStep.ACTING) else None
-    )
-    run(world, {owner: RolloutStrategy()}, 5)
-    before = world.record(done)
-    assert (list(before["done"]), list(world.active())) == ([owner], [halfway])
+@pytest.mark.parametrize(
+    ("kind", "reconciler_class", "owner", "field"),
+    [
+        (kinds.GPU_DRIVER, GpuDriverReconciler, "driver/it", "kernelModuleType"),
+        (kinds.GPU_FIRMWARE_UPDATE, GpuFirmwareUpdateReconciler, "firmware/it", "updateMethod"),
+        (kinds.GPU_RECOVERY_PLAN, GpuRecoveryPlanReconciler, "recovery/it/event", "defaultResetType"),
+    ],
+)
+class TestUnreadableResource:
+    def reconciled(self, kind, reconciler_class, field, **states):
+        context = FakeContext()
+        context.api.add(kind, sample(kind.plural, **{field: "hunter2"}))
+        for name, state in states.items():
+            context.add_node(name)["metadata"]["annotations"] = {MAINTENANCE_ANNOTATION: to_annotation(state)}
+        reconciler = reconciler_class(context)
 
-    item = json.loads((SAMPLES / f"resources/{plural}.json").read_text())
-    item["metadata"] |= {
-        "name": "it",
-        "creationTimestamp": "",
-        "generation": 1,
-        "resourceVersion": "1",
-        "uid": "",
-    }
-    item["spec"][field] = "hunter2"
-    found, api = {"": item}, Api(None)
-    work = kind(api, SimpleNamespace(drivers=found, firmware=found, recovery=found, driver_pods={}))
-    view = FleetSnapshot(spec(), Installation("gpuyard", "image"), world.watched, {}, world.engine.states)
-    world.obstacle = lambda *_: None
+        async def reconcile():
+            await reconciler.reconcile()
+            await reconciler.maintenance.reconcile()
 
-    async def one_pass():
-        await world.engine.refresh(world.watched)
-        await work.report(view, await world.engine.advance(await work.rollouts(view), world.watched, 2))
+        asyncio.run(reconcile())
+        return context
 
-    asyncio.run(one_pass())
-    current = world.active()[halfway]
-    assert (current["step"], field in current["blocker"], world.record(done)) == (
-        MaintenanceStep.ACTING,
-        True,
-        before,
-    )
-    status = json.dumps(api.patches[-1]["status"])
-    assert (field in status, "hunter2" in status) == (True, False)
+    def test_its_nodes_stay_where_they_are(self, kind, reconciler_class, owner, field):
+        done = MaintenanceState(done={owner: MaintenanceOutcome(revision="1")})
+        halfway = MaintenanceState(
+            current=ActiveMaintenance(
+                owner=owner, revision="1", vendor="nvidia", step=MaintenanceStep.ACTING, started=0, since=0
+            )
+        )
+        context = self.reconciled(kind, reconciler_class, field, done=done, halfway=halfway)
+        after = {
+            node.name: parse_maintenance_state(node.annotations[MAINTENANCE_ANNOTATION])
+            for node in context.cache.nodes.values()
+        }
+        assert after["done"] == done
+        assert after["halfway"].current.step is MaintenanceStep.ACTING
+        assert field in after["halfway"].current.blocker
+
+    def test_its_status_names_the_field_but_not_the_value(self, kind, reconciler_class, owner, field):
+        (item,) = self.reconciled(kind, reconciler_class, field).api.of_kind(kind)
+        assert field in json.dumps(item["status"])
+        assert "hunter2" not in json.dumps(item["status"])
 
 
 def test_a_layout_with_a_later_releases_field_repartitions_nothing():
@@ -82,4 +74,5 @@ def test_a_layout_with_a_later_releases_field_repartitions_nothing():
     gpu = card(EVERY[:1])
     layout = Layout("it", 1, "", {}, [{"uuids": ["GPU-other"], "whole": True}])
     found = plan(gpu, layout.desired_for(gpu, 0, MIG), PartsInUse())
-    assert (bool(found.change), "the field 'uuids'" in found.message) == (False, True)
+    assert not found.change
+    assert "the field 'uuids'" in found.message

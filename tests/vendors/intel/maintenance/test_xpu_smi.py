@@ -14,7 +14,7 @@ from gpuyard.vendors.intel.maintenance.xpu_smi import amc_check_command, recover
 
 @pytest.fixture
 def run(tmp_path):
-    """Returns the command's exit status, its output, and the addresses of the cards that it has reset."""
+    """Return the command's exit status, its output, and the addresses of the cards that it has reset."""
     (tmp_path / "bin").mkdir()
     shutil.copy(SOURCES / "xpu-smi", tmp_path / "bin")
     (tmp_path / "bin/xpu-smi").chmod(0o755)
@@ -33,7 +33,8 @@ def run(tmp_path):
 @pytest.mark.parametrize("command", [amc_check_command(SLOTS[1]), recovery_command("amc", SLOTS[1], None)])
 def test_an_xpu_smi_that_reads_the_address_as_a_number_resets_nothing(simulate, run, command):
     status, output, reset = run(simulate("b60:2"), command)
-    assert (status, reset) == (1, [])
+    assert status == 1
+    assert reset == []
     assert f"reads {SLOTS[1]} as a card's number" in output
 
 
@@ -41,7 +42,7 @@ def test_that_xpu_smi_still_resets_the_only_card_of_a_node(simulate, run):
     assert run(simulate("b60"), recovery_command("amc", SLOTS[0], None)) == (0, "", [SLOTS[0]])
 
 
-def test_a_later_xpu_smi_passes_the_check_and_resets_the_card_that_was_asked_for(simulate, run):
+def test_a_later_xpu_smi_resets_the_card_that_was_asked_for(simulate, run):
     host = simulate("b60:2")
     (host.root / "sys/kernel/simulated/xpu.later-release").touch()
     assert run(host, amc_check_command(SLOTS[1])) == (0, "", [])

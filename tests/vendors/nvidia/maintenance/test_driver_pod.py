@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from gpuyard.api.gpudriver.crd import DriverSpec
-from gpuyard.vendors.nvidia.maintenance.driver_mounts import DriverConfigs
+from gpuyard.domain.driver_upgrade import DriverConfigs
 from gpuyard.vendors.nvidia.maintenance.driver_pod import driver_pod
 
 MIRROR = {"repoConfig": {"name": "mirror"}, "certConfig": {"name": "ca"}}
@@ -72,7 +72,7 @@ def test_each_os_gets_the_mounts_that_its_image_expects(os_id, fields, wanted):
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs a script of the pod with `tmp_path` as its root. Any wait in it ends it with the status 7."""
+    """Run a script of the pod with `tmp_path` as its root. Any wait in it ends it with the status 7."""
 
     def run(command, files):
         for name, text in files.items():
@@ -90,17 +90,20 @@ def test_the_driver_is_ready_only_once_its_daemons_are(run, tmp_path, status, re
     files = {"sys/module/nvidia/refcnt": 0}
     files |= {"run/nvidia/validations/.driver-daemons-status": status} if status else {}
     result = run(pod()["containers"][0]["startupProbe"]["exec"]["command"], files)
-    assert (result.returncode == 0, (tmp_path / "run/nvidia/validations/.driver-ctr-ready").exists()) == (
-        ready,
-        ready,
-    )
+    assert (result.returncode == 0) == ready
+    assert (tmp_path / "run/nvidia/validations/.driver-ctr-ready").exists() == ready
 
 
-def test_a_new_pod_forgets_a_crashed_ones_status_and_unloads_only_the_rival_modules(run, tmp_path):
+def test_a_new_pod_forgets_the_status_that_a_crashed_one_has_left(run, tmp_path):
     status = "run/nvidia/validations/.driver-daemons-status"
+    run(pod()["initContainers"][0]["command"], {status: "NotReady"})
+    assert not (tmp_path / status).exists()
+
+
+def test_a_new_pod_unloads_only_the_open_source_drivers(run):
     files = {f"sys/module/{name}/refcnt": 0 for name in ("nouveau", "nova_core", "vfio_pci", "nvidia")}
-    result = run(pod()["initContainers"][0]["command"], files | {status: "NotReady"})
-    assert (result.stdout, (tmp_path / status).exists()) == ("unloaded nouveau\nunloaded nova_core\n", False)
+    result = run(pod()["initContainers"][0]["command"], files)
+    assert result.stdout == "unloaded nouveau\nunloaded nova_core\n"
 
 
 @pytest.mark.parametrize(
