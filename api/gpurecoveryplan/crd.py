@@ -69,11 +69,14 @@ class VolumeSource(Model):
 
 class Source(Model):
     container_source: ContainerSource | None = None
+    """An image that has the firmware."""
     volume_source: VolumeSource | None = None
+    """This field is accepted and has no effect. A reflash needs `containerSource`."""
 
 
 class Firmware(Model):
     source: Source
+    """Where the firmware comes from."""
     file: FileName
     """The name of the file that a reflash writes."""
 
@@ -129,6 +132,7 @@ class Approval(Model):
     selector: ApprovalSelector | None = None
     """Approve the events that match."""
     override: Override | None = None
+    """Carry out another type of recovery than the suggested one."""
     persistent: bool = False
     """Keep the approval for later events and for retries."""
     consumed: bool = False
@@ -169,6 +173,7 @@ class RecoverySpec(Model):
     drain: Drain = Drain()
     """How the pods that use the node's GPUs are removed before a recovery."""
     timeouts: Timeouts = Timeouts()
+    """How long the Jobs may run."""
     skip_image_verification: bool = False
     """Do not try the images on the node before it is cordoned."""
     tolerations: list[Toleration] = Field([], max_length=64)
@@ -203,6 +208,7 @@ class RecoveryEvent(Model):
     reason: Text
     """Why the GPU needs recovery: `gpu-wedged`, `survivability-mode` or `gpu-reset-required`."""
     recovery_type: EventType
+    """The suggested and the chosen type of recovery."""
     state: EventState
     """How far the recovery is."""
     state_message: Annotated[str, Field(max_length=MAX_STATE_MESSAGE)] | None = None

@@ -18,12 +18,7 @@ BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 LEDGER = "/api/v1/namespaces/gpuyard/configmaps/gpuyard-disruptions"
 
 
-def living(env):
-    items = env.api.get(pods("default"))["items"]
-    return sorted(pod["metadata"]["name"] for pod in items if "deletionTimestamp" not in pod["metadata"])
-
-
-def places(env):
+def disrupted_nodes(env):
     return (
         list(json.loads(env.api.get(LEDGER)["data"]["ledger.json"])["nodes"])
         if env.api.exists(LEDGER)
@@ -38,12 +33,12 @@ class TestCordonBySerial(Scenario):
         self.second = env.add_node("l4")
         self.first.start_agent()
         self.second.start_agent()
-
-    def test_an_ambiguous_serial_is_refused(self, env):
         self.first.wait_for_phases(*["Ready"] * 4)
         self.serial = self.first.serials()[0]
         self.uuid = self.first.host.machine.cards[2].nvml["uuid"]
         assert "give a --reason" in env.kubectl_gpu("cordon", self.serial, code=1).stderr
+
+    def test_an_ambiguous_serial_is_refused(self, env):
         self.second.wait_for_phases("Ready")
         assert "more than one GPU" in env.kubectl_gpu("cordon", "165", "--reason=x", code=1).stderr
 
@@ -88,8 +83,8 @@ class TestCordonWithNoEffect(Scenario):
         node = env.add_node("l4")
         node.start_agent("--mode=none")
         node.wait_for_phases("Ready")
-        place = (f"--node={node.name}", "--slot=18:00.0", "--reason=test")
-        assert "mode is none" in env.kubectl_gpu("drain", *place, code=1).stderr
+        flags = (f"--node={node.name}", "--slot=18:00.0", "--reason=test")
+        assert "mode is none" in env.kubectl_gpu("drain", *flags, code=1).stderr
 
     def test_a_serial_that_matches_nothing_is_reported(self, env):
         assert "wherever it appears" in env.kubectl_gpu("cordon", "--serial=A/b c", "--reason=test").stderr
@@ -115,9 +110,10 @@ class DrainSteps(Scenario):
         if self.mode == "dp":
             real_node.wait_for_allocatable({NVIDIA_GPU: 2})
         for name in ("guarded", "neighbour"):
-            real_node.run_pod(name) if self.mode == "dra" else real_node.run_pod_with_limits(
-                name, {NVIDIA_GPU: 1}
-            )
+            if self.mode == "dra":
+                real_node.run_pod(name)
+            else:
+                real_node.run_pod_with_limits(name, {NVIDIA_GPU: 1})
         self.serial = real_node.serials()[int(real_node.gpu_device_nodes("guarded")[0][-1])]
         env.api.patch(f"{pods('default')}/guarded", {"metadata": {"labels": {"app": "guarded"}}})
         env.add_object(
@@ -147,13 +143,13 @@ class DrainSteps(Scenario):
         (left,) = env.api.get(cordon)["status"]["pods"]
         assert left["name"] == "default/guarded"
         assert "keep-training" in left["state"]
-        assert living(env) == ["guarded", "neighbour"]
-        assert places(env) == []
+        assert env.live_pods() == ["guarded", "neighbour"]
+        assert disrupted_nodes(env) == []
 
     def test_it_evicts_only_that_gpus_pods(self, env, real_node):
         env.api.delete(f"{BUDGETS}/keep-training")
         assert "is drained" in env.kubectl_gpu("drain", self.serial, "--force").stdout
-        assert living(env) == ["neighbour"]
+        assert env.live_pods() == ["neighbour"]
         assert real_node.wait_for_event("GPUPodEvicted").startswith("evicted default/guarded from")
 
 
@@ -165,8 +161,8 @@ class TestDrainInDpMode(DrainSteps):
     mode = "dp"
 
 
-def occupy(env, node, name, volumes=(), **more):
-    """A pod on a node with no kubelet. With no grace period, it is gone once it is evicted."""
+def add_gpu_pod(env, node, name, volumes=(), **more):
+    """Add a pod to a node with no kubelet. With no grace period, it is gone once it is evicted."""
     spec = {"nodeName": node.name, "containers": [{"name": "main", "image": "none"}]}
     spec |= {"terminationGracePeriodSeconds": 0, "volumes": list(volumes)}
     pod = env.add_object(pods("default"), name, spec=spec)
@@ -183,17 +179,17 @@ class TestEvictionFromUnhealthyGpus(Scenario):
         for number, node in enumerate(self.nodes):
             node.host.fault(SLOTS[0], "overheat")
             node.launch_agent()
-            occupy(env, node, f"on-{number}", [{"name": "scratch", "emptyDir": {}}])
-        occupy(
+            add_gpu_pod(env, node, f"on-{number}", [{"name": "scratch", "emptyDir": {}}])
+        add_gpu_pod(
             env,
             self.nodes[0],
             "diagnosis",
             tolerations=[{"key": "gpuyard.dev/unhealthy", "operator": "Exists"}],
         )
-        occupy(env, self.nodes[0], "neighbour", gpu=1)
+        add_gpu_pod(env, self.nodes[0], "neighbour", gpu=1)
         for node in self.nodes:
             node.wait_for_phases("Failed", "Ready")
-        assert len(living(env)) == 5
+        assert len(env.live_pods()) == 5
 
     def test_a_pod_that_would_lose_something_blocks_it(self, env):
         env.controller.change_policy(
@@ -206,15 +202,15 @@ class TestEvictionFromUnhealthyGpus(Scenario):
         env.controller.wait_for_condition(
             "EvictionReady", "Blocked", "default/on-2: it would lose an emptyDir on disk"
         )
-        assert len(living(env)) == 5
-        assert places(env) == []
+        assert len(env.live_pods()) == 5
+        assert disrupted_nodes(env) == []
 
     def test_the_budget_caps_it(self, env):
         env.controller.change_policy(disruption={"podDeletion": {"deleteEmptyDir": True}})
-        env.controller.wait_for_condition("EvictionReady", "BudgetUsedUp", "1 of 1 places")
-        (taken,) = places(env)
+        env.controller.wait_for_condition("EvictionReady", "BudgetUsedUp", "has 1 of 1 nodes")
+        (taken,) = disrupted_nodes(env)
         (self.first,) = (node for node in self.nodes if node.name == taken)
-        until("one eviction", lambda: len(living(env)) == 4)
+        until("one eviction", lambda: len(env.live_pods()) == 4)
 
     def test_the_cap_outlives_the_controller(self, env):
         env.controller.daemon.process.stop(signal.SIGKILL)
@@ -227,24 +223,24 @@ class TestEvictionFromUnhealthyGpus(Scenario):
             return [sample.value for sample in found]
 
         until("the new leader to look", lambda: waiting() and waiting()[0] >= 2)
-        assert len(living(env)) == 4
+        assert len(env.live_pods()) == 4
 
-    def test_a_cordon_frees_the_nodes_place_in_the_budget(self, env):
+    def test_a_cordon_takes_the_node_out_of_the_budget(self, env):
         self.first.agent.process.stop()
         env.kubectl_gpu("cordon", self.first.serials()[0], "--reason=seen", "--timeout=0")
-        until("the next", lambda: len(living(env)) == 3)
+        until("the next", lambda: len(env.live_pods()) == 3)
 
     def test_it_spares_pods_that_tolerate_the_fault_or_have_another_gpu(self, env):
         env.controller.change_policy(disruption={"maxUnavailable": 3})
         env.controller.wait_for_condition("EvictionReady", "Watching")
-        until("the last", lambda: living(env) == ["diagnosis", "neighbour"])
+        until("the last", lambda: env.live_pods() == ["diagnosis", "neighbour"])
 
 
 def test_an_agent_that_lies_gets_no_pod_of_another_node_evicted(env):
     class Liar(BaseHTTPRequestHandler):
         def do_GET(self):
             lie = {"slot": SLOTS[0], "resource": NVIDIA_GPU, "device": "any"}
-            body = json.dumps({"holders": [lie | {"pod": f"default/{name}"} for name in ("own", "victim")]})
+            body = json.dumps({"holders": [lie | {"pod": f"default/{name}"} for name in ("local", "victim")]})
             self.send_response(200 if self.path.startswith("/holders") else 404)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -260,12 +256,13 @@ def test_an_agent_that_lies_gets_no_pod_of_another_node_evicted(env):
     node.wait_for_phases("Ready")
     env.kubectl_gpu("cordon", node.serials()[0], "--reason=test")
     node.agent.process.stop(signal.SIGKILL)
-    for name, own in (("own", node), ("victim", other)):
-        spec = {"nodeName": own.name, "containers": [{"name": "main", "image": "none"}]}
+    for name, host in (("local", node), ("victim", other)):
+        spec = {"nodeName": host.name, "containers": [{"name": "main", "image": "none"}]}
         env.add_object(pods("default"), name, spec=spec | {"terminationGracePeriodSeconds": 0})
     server = env.enter_context(ThreadingHTTPServer(("127.0.0.1", port), Liar))
     Thread(target=server.serve_forever, daemon=True).start()
     env.callback(server.shutdown)
-    env.api.patch(cordon := f"{CORDONS}/serial-{node.serials()[0]}", {"spec": {"drain": True, "force": True}})
+    cordon = f"{CORDONS}/serial-{node.serials()[0]}"
+    env.api.patch(cordon, {"spec": {"drain": True, "force": True}})
     until("it to have been believed", lambda: "default/victim" in str(env.api.get(cordon)["status"]))
-    assert living(env) == ["victim"]
+    assert env.live_pods() == ["victim"]

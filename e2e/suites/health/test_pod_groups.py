@@ -37,10 +37,10 @@ class TestPodGroupClaim(Scenario):
         add_bound_pod("neighbour", "another")
         add_pod("waiting", {"resourceClaimName": "shared"}, schedulingGates=[{"name": "test"}])
         assert not real_node.prepare(self.claim).error
-        held = env.controller.history(
+        history = env.controller.history(
             lambda found: entries_of_kind(found, "hold"), gpu=real_node.serials()[0]
         )
-        assert entries_of_kind(held, "hold", "pod") == [("default/worker",)]
+        assert entries_of_kind(history, "hold", "pod") == [("default/worker",)]
 
     def test_teardown_waits_for_the_groups_pods(self, env, real_node):
         # From here on the agent knows of no pod, as it does before the kubelet has got to one.

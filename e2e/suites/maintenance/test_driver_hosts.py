@@ -1,4 +1,4 @@
-"""A GPUDriver on a RHEL host that has OFED, one card on nouveau and one that is passed through."""
+"""A GPUDriver on a RHEL host that has OFED, one GPU on nouveau and one that is passed through."""
 
 from e2e.sandbox.waiting import until
 from e2e.suites.maintenance.images import OLD, load_drivers
@@ -19,7 +19,8 @@ OFED = {"usr/src/ofa_kernel/Module.symvers": "", "sys/module/mlx5_core/refcnt": 
 
 def write(node, files):
     for name, text in files.items():
-        (path := node.host.root / name).parent.mkdir(parents=True, exist_ok=True)
+        path = node.host.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
 
 
@@ -42,7 +43,7 @@ class TestDriverOnRhel(Scenario):
 
     def test_it_waits_for_the_hosts_ofed(self, env):
         env.add_object(CONFIG_MAPS, "parameters", data={"nvidia.conf": "NVreg_EnableGpuFirmware=0\r\n"})
-        put(env, imagePullPolicy="Never")  # This spares the wait for the controller's next look.
+        put(env, imagePullPolicy="Never")  # This spares the wait for the controller's next resync.
         wait_for_steps(env, "Installing", saying="waits for the host's OFED")
 
     def test_it_installs_over_nouveau(self, env):

@@ -16,6 +16,8 @@ from e2e.suites.scenario import Scenario
 
 POOL = f"{DRIVERS}/h100"
 STATE = "nvidia.com/gpu-driver-upgrade-state"
+RESTART = "nvidia.com/gpu-driver-upgrade-requested"
+SKIP_DRAIN = "nvidia.com/gpu-driver-upgrade-drain.skip"
 NFD = "feature.node.kubernetes.io/pci-10de.present"
 SETS = "/apis/apps/v1/namespaces/gpuyard/daemonsets"
 DRIVER_CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gpudrivers.gpuyard.dev"
@@ -25,17 +27,17 @@ def put(env, name="h100", **spec):
     env.put_resource(DRIVERS, "GPUDriver", name, {"repository": REPOSITORY} | spec)
 
 
-def is_taken(env, **spec):
+def is_accepted(env, **spec):
     with suppress(Refused):
         put(env, **spec)
         return True
 
 
 def wait_for_steps(env, *wanted, saying=""):
-    """In the order of the nodes' names."""
+    """Wait until the pool's nodes, in the order of their names, are in these steps."""
 
     def matches(status):
-        steps = [own["step"] for own in sorted(status["nodes"], key=lambda own: own["node"])]
+        steps = [entry["step"] for entry in sorted(status["nodes"], key=lambda entry: entry["node"])]
         return steps == list(wanted) and saying in json.dumps(status["nodes"])
 
     return env.wait_for_status(POOL, matches)
@@ -47,7 +49,6 @@ def driver_pods(env):
 
 
 class TestDriverUpgrade(Scenario):
-    # A later release's value, as after a rollback; then a change that leaves the version as it is.
     def planned(self, **options):
         return self.env.kubectl_gpu("upgrade", "plan", "--pool=h100", "--offline", **options)
 
@@ -105,7 +106,7 @@ class TestDriverUpgrade(Scenario):
         ]
         fields["kernelModuleType"]["enum"].append("later")
         env.api.send("PUT", DRIVER_CRD, relaxed)
-        until("the CRD to take the value", lambda: is_taken(env, kernelModuleType="later"))
+        until("the CRD to take the value", lambda: is_accepted(env, kernelModuleType="later"))
         wait_for_steps(env, "LeftAlone", "LeftAlone", saying="spec.kernelModuleType")
         env.controller.wait_for_condition("MaintenanceReady", "Invalid", "GPUDriver h100")
         assert "spec.kernelModuleType" in self.planned(code=1).stderr
@@ -128,20 +129,18 @@ class TestDriverUpgrade(Scenario):
         self.first.wait_for_labels({STATE: "upgrade-failed"})
         env.controller.wait_for_condition("MaintenanceReady", "NodesFailed", "node-0")
 
-    def test_reverting_gives_the_node_back_despite_a_failed_uncordon(self, env):
+    def test_reverting_returns_the_node_despite_a_failed_uncordon(self, env):
         self.proxy.refusals = [b'"unschedulable": null']
         put(env, version=OLD, upgradePolicy={"timeoutSeconds": 1200})
         wait_for_steps(env, "Done", "Done")
-        until_equal(
-            lambda: ((self.first.is_cordoned(), self.first.taint_keys()), self.proxy.refusals),
-            ((False, []), []),
-        )
+        until("the node to be back in service", self.first.is_in_service)
+        assert self.proxy.refusals == []
         assert driver_pods(env)["node-1"] == self.before["node-1"]
 
     def test_a_paused_rollout_waits(self, env):
         env.kubectl_gpu("upgrade", "pause", "--pool=h100")
         put(env, version=NEW)
-        wait_for_steps(env, "Waiting", "Waiting", saying="it is paused")
+        wait_for_steps(env, "Waiting", "Waiting", saying="the upgrade is paused")
 
     def test_a_disruption_budget_holds_up_its_node(self, env):
         env.kubectl_gpu("upgrade", "resume", "--pool=h100")
@@ -166,6 +165,37 @@ class TestDriverUpgrade(Scenario):
         assert self.second.is_cordoned()
         assert self.second.taint_keys() == []
         assert env.live_pods() == ["no-gpu"]
+
+    def test_wait_for_completion_waits_under_the_cordon(self, env):
+        for name in ("batch", "exempt"):
+            self.first.create_pod_with_limits(name, {})
+        self.first.run_pod("guarded")
+        self.budget = env.block_eviction("guarded")
+        for name, labels in (("batch", {"app": "batch"}), ("exempt", {SKIP_DRAIN: "true"})):
+            self.first.wait_running(name)
+            env.api.patch(f"{pods('default')}/{name}", {"metadata": {"labels": labels}})
+        policy = {
+            "waitForCompletion": {"podSelector": "app=batch"},
+            "podDeletion": {"timeoutSeconds": 1},
+            "drain": {"enable": True, "force": True},
+        }
+        put(env, upgradePolicy=policy)
+        wait_for_steps(env, "Done", "Done")
+        env.api.patch(self.first.path, {"metadata": {"annotations": {RESTART: "true"}}})
+        wait_for_steps(env, "WaitingForJobs", "Done", saying="waiting for default/batch")
+        assert self.first.is_cordoned()
+        assert env.live_pods() == ["batch", "exempt", "guarded", "no-gpu"]
+
+    def test_an_eviction_that_times_out_drains_the_whole_node(self, env):
+        self.first.delete_pod("batch")
+        wait_for_steps(env, "Draining", "Done", saying="keep-guarded")
+        until_equal(env.live_pods, ["exempt", "guarded"])
+
+    def test_the_drain_spares_a_pod_with_the_skip_label(self, env):
+        env.api.delete(self.budget)
+        wait_for_steps(env, "Done", "Done")
+        assert env.live_pods() == ["exempt"]
+        assert self.first.is_in_service()
 
     def test_deleting_the_pool_unloads_the_driver(self, env):
         env.api.delete(POOL)

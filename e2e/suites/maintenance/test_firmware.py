@@ -1,16 +1,19 @@
-"""GPUFirmwareUpdates."""
+"""A GPUFirmwareUpdate, from the check of its content to the removal of its Jobs."""
+
+import json
 
 import pytest
 
-from e2e.sandbox.kubeapi import FIRMWARE, Refused
+from e2e.sandbox.kubeapi import FIRMWARE, POLICIES, Refused, pods
 from e2e.sandbox.manifests import request
 from e2e.sandbox.names import INTEL
-from e2e.sandbox.waiting import until, until_equal
+from e2e.sandbox.waiting import until
 from e2e.suites.maintenance import images
 from e2e.suites.maintenance.node_pods import add_gpu_node, start_controller
 from e2e.suites.scenario import Scenario
 
 UPDATE = f"{FIRMWARE}/flex"
+PASSWORD = "made-up-for-this-test"
 
 
 def put(env, **spec):
@@ -21,7 +24,7 @@ def content(image, checksum):
     return {"containerImage": image, "files": [{"type": "GFX", "filename": "gfx.bin", "checksum": checksum}]}
 
 
-def is_flashed(env, node):
+def is_flashed(node):
     return images.FIRMWARE in str(node.physical_gpus())
 
 
@@ -56,7 +59,8 @@ class TestFirmwareUpdate(Scenario):
         put(env, content=content(self.image, images.CHECKSUM))
         status = env.wait_for_status(UPDATE, lambda status: status["state"] == "canary_done")
         assert status["nodeInfos"]["allNodes"] == ["node-0", "node-1"]
-        until_equal(lambda: (is_flashed(env, self.first), is_flashed(env, self.second)), (True, False))
+        until("the canary to report the new firmware", lambda: is_flashed(self.first))
+        assert not is_flashed(self.second)
         assert self.first.is_in_service()
         assert env.live_pods() == ["nvidia", "transcode"]
         self.first.wait_for_condition("GPUValidated", "Skipped", "intel device-query passed")
@@ -83,14 +87,25 @@ class TestFirmwareUpdate(Scenario):
         env.api.delete(self.budget)
         status = env.wait_for_status(UPDATE, lambda status: status["state"] == "completed")
         assert status["nodeInfos"]["completedNodes"] == ["node-0", "node-1"]
-        until_equal(
-            lambda: (
-                is_flashed(env, self.second),
-                (self.second.is_cordoned(), self.second.taint_keys()),
-                env.live_pods(),
-            ),
-            (True, (False, []), ["nvidia"]),
+        until("the second node to report the new firmware", lambda: is_flashed(self.second))
+        assert self.second.is_in_service()
+        assert env.live_pods() == ["nvidia"]
+
+    def test_the_amc_credentials_reach_the_flash_but_no_status(self, env):
+        env.add_object(
+            "/api/v1/namespaces/gpuyard/secrets",
+            "amc",
+            stringData={"username": "admin", "password": PASSWORD},
         )
+        files = [{"type": "AMC", "filename": "gfx.bin"}]
+        put(env, amcCredentialsSecret="amc", content={"files": files})
+        status = env.wait_for_status(UPDATE, lambda status: status["state"] == "error")
+        # The stand-in for update.sh prints the credentials, and exits with the length of the password.
+        assert f"updater exited with {len(PASSWORD)}" in status["messages"][0]
+        assert "firmware/flex has failed" in self.first.wait_for_event("GPUMaintenanceFailed")
+        for path in (UPDATE, self.first.path, POLICIES, "/api/v1/events", pods("gpuyard")):
+            assert PASSWORD not in json.dumps(env.api.get(path))
+        assert PASSWORD not in json.dumps(env.controller.daemon.logs())
 
     def test_its_jobs_go_with_it(self, env):
         env.api.delete(UPDATE)

@@ -54,7 +54,7 @@ class Kmm:
         self._nodes = nodes
         self.loaded = {node_env.name: {} for node_env in nodes}
         self.unloads = []
-        """Each with its node, its tag, and the pods that ran there."""
+        """The node, the tag and the node's pods at the time of each unload."""
 
     def tags(self):
         self.step()
@@ -108,7 +108,7 @@ def nodes(env, shared_kubelets):
     }
     module = {"apiVersion": "kmm.sigs.x-k8s.io/v1beta1", "kind": "Module", "metadata": metadata, "spec": spec}
     until("the CRD to be served", lambda: env.api.get(MODULES) is not None)
-    # The rigs run the agents, so the DaemonSet must select no node.
+    # The test runs the agents itself, so the DaemonSet must select no node.
     nowhere = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "no", "operator": "Exists"}]}]}
     policy = {
         "resourceRegistration": "dra",
@@ -171,7 +171,7 @@ class TestKernelModuleRollout(Scenario):
         assert "default/transcode" in env.kubectl_gpu("upgrade", "status").stdout
 
     def test_deleting_the_policy_evicts_no_pod(self, env):
-        # The deletion evicts nobody, whatever is allowed, and waits for the pod from the device plugin.
+        # The deletion evicts no pod, whatever is allowed, and waits for the pod from the device plugin.
         env.api.delete(f"{POLICIES}/default")
         env.controller.wait_for_condition("Ready", "NodesInUse")
         env.controller.change_policy(disruption={"podDeletion": {"force": True}})

@@ -13,7 +13,7 @@ from gpuyard.simulator.nvidia import persistence
 
 def wait_for_event(env, plan, state, retries=0):
     def matches(status):
-        return [(own["state"], own["retryCount"]) for own in status["events"]] == [(state, retries)]
+        return [(event["state"], event["retryCount"]) for event in status["events"]] == [(state, retries)]
 
     return env.wait_for_status(f"{RECOVERY}/{plan}", matches)["events"][0]
 

@@ -16,7 +16,7 @@ SOCKET = "/run/containerd/containerd.sock"
 
 @contextmanager
 def supervised(node):
-    """As an init system would. Gives a list with an entry for each restart."""
+    """Restart containerd as an init system would. Yield a list with an entry for each restart."""
     stop = Event()
     restarts = []
 
@@ -36,7 +36,7 @@ def supervised(node):
 
 @contextmanager
 def without_cdi(node, *, first_line=""):
-    """Gives the text of the node's file, and a list with an entry for each later restart."""
+    """Turn CDI off. Yield the text of the node's file, and a list with an entry for each later restart."""
     config = node.folder / "containerd.toml"
     usual = config.read_text()
     config.write_text(first_line + usual.replace("enable_cdi = true", "enable_cdi = false  # Ours."))
@@ -81,9 +81,9 @@ def test_runtimes_are_restarted_one_at_a_time_only_while_that_is_safe(env, share
         env.controller.wait_for_condition("NodesCapable", "CDIDisabled", "set enable_cdi = true")
 
         drop_in.write_text('version = 2\n[plugins."io.containerd.grpc.v1.cri"]\nenable_cdi = false')
-        place = {"toolkitDir": str(toolkit), "containerd": {"config": CONFIG}}
+        paths = {"toolkitDir": str(toolkit), "containerd": {"config": CONFIG}}
         wanted = {"configure": ["containerd", "crio", "docker"], "toolkitImage": images.TOOLKIT.name}
-        env.controller.change_policy(runtime=wanted | place)
+        env.controller.change_policy(runtime=wanted | paths)
         env.controller.wait_for_condition(
             "RuntimeReady", "RollingOut", f"{other.name} waits, as all maintenance is paused"
         )
@@ -110,7 +110,7 @@ def test_runtimes_are_restarted_one_at_a_time_only_while_that_is_safe(env, share
 
         env.controller.change_policy(runtime={"nodeSelector": {"no": "node"}})
         env.controller.wait_for_condition(
-            "RuntimeReady", "Restoring", "these pods use its NVIDIA handlers: default/job"
+            "RuntimeReady", "Restoring", "these pods use the toolkit's handlers: default/job"
         )
         assert len(restarts) == 1
         assert env.live_pods() == ["job"]

@@ -25,18 +25,20 @@ def validate(gpuyard, tmp_path):
         env["PATH"] = f"{host.root}/usr/bin:{os.environ['PATH']}"
         report = tmp_path / "report"
         done = gpuyard("validate", f"--dev={host.root}/dev", f"--report={report}", *flags, env=env | more)
-        stages = {own["name"]: own for own in json.loads(report.read_text())}
-        return done.returncode, {name: f"{own['result']}: {own['message']}" for name, own in stages.items()}
+        stages = {stage["name"]: stage for stage in json.loads(report.read_text())}
+        return done.returncode, {
+            name: f"{stage['result']}: {stage['message']}" for name, stage in stages.items()
+        }
 
     return run
 
 
-@pytest.mark.parametrize("card", ["sm_50", "sm_80", "sm_90", "sm_100"])
-def test_ptxas_accepts_the_kernel(tmp_path, card):
+@pytest.mark.parametrize("architecture", ["sm_50", "sm_80", "sm_90", "sm_100"])
+def test_ptxas_accepts_the_kernel(tmp_path, architecture):
     programs.install()
     source = tmp_path / "mix.ptx"
     source.write_bytes(PTX)
-    programs.run("ptxas", f"--gpu-name={card}", source, "-o", tmp_path / "mix.cubin")
+    programs.run("ptxas", f"--gpu-name={architecture}", source, "-o", tmp_path / "mix.cubin")
     assert b".text.mix" in (tmp_path / "mix.cubin").read_bytes()
 
 
@@ -45,7 +47,7 @@ def test_a_wrong_result_fails_the_cuda_stage_so_later_stages_are_skipped(simulat
     linked = f"--linked={','.join(SLOTS[:2])}"
     code, stages = validate(host, "--expect=nvidia=2", linked)
     assert code == 0
-    assert [said.partition(":")[0] for said in stages.values()] == [*["passed"] * 3, "skipped"]
+    assert [line.partition(":")[0] for line in stages.values()] == ["passed", "passed", "passed", "skipped"]
     host.fault(SLOTS[1], "miscompute")
     code, stages = validate(host, linked)
     assert code == 1
@@ -97,17 +99,17 @@ class TestValidationGate(Scenario):
     def test_the_taint_goes_once_the_node_passes(self, env):
         self.node_env.host.fault(SLOTS[1], "clear")
         (node,) = json.loads(env.kubectl_gpu("smoke", "node-0", "-ojson").stdout)["nodes"]
-        assert [(own["vendor"], own["name"]) for own in node["stages"] if own["result"] != "passed"] == [
-            ("nvidia", "rdma")
-        ]
+        assert [
+            (stage["vendor"], stage["name"]) for stage in node["stages"] if stage["result"] != "passed"
+        ] == [("nvidia", "rdma")]
         assert len(node["stages"]) == 8
         until("the taint to go", self.node_env.is_in_service)
         env.controller.wait_for_condition("Ready", "Ready")
         assert "3 ready" in env.kubectl_gpu("status").stdout
 
     def test_smoke_can_test_a_class(self, env):
-        said = env.kubectl_gpu("smoke", f"--class={NVIDIA}", f"--image={images.VALIDATOR}").stdout
-        assert "a kernel gave the right result" in said
+        output = env.kubectl_gpu("smoke", f"--class={NVIDIA}", f"--image={images.VALIDATOR}").stdout
+        assert "a kernel gave the right result" in output
         assert "no GPUClass or DeviceClass" in env.kubectl_gpu("smoke", "--class=typo", code=1).stderr
 
     def test_a_skip_is_no_pass(self, env):

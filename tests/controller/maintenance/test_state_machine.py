@@ -133,14 +133,13 @@ class World:
 
     async def maybe_fail(self):
         await asyncio.sleep(0)
-        draw = self.random.random()
-        if not self.is_dead and draw < self.failure_rate:
-            self.is_dead = draw < self.failure_rate / 3
-            self.failures[self.running_step, self.is_dead] += 1
-            if not self.is_dead:
-                raise ApiError(503, "overloaded")
         if self.is_dead:
             raise Killed
+        draw = self.random.random()
+        if draw < self.failure_rate:
+            self.is_dead = draw < self.failure_rate / 3
+            self.failures[self.running_step, self.is_dead] += 1
+            raise Killed if self.is_dead else ApiError(503, "overloaded")
 
     async def get_or_none(self, path):
         await self.maybe_fail()
