@@ -114,7 +114,7 @@ class ClusterCache:
 
     def record_write(self, kind: Kind[ObjectT], written: ObjectT) -> None:
         """Show the server's answer to our write of a Node, or of one of `objects(kind)`, at once."""
-        store = self.nodes if kind is kinds.NODE else self._objects[kind]
+        store: Store[Any, Any] = self.nodes if kind is kinds.NODE else self._objects[kind]
         store.record_write(written)
 
     def record_deletion(self, kind: Kind[ObjectT], item: ObjectT) -> None:

@@ -11,7 +11,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Collection
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,10 +19,13 @@ import aiohttp
 import kopf
 
 from gpuyard.kube.client import Client
+from gpuyard.kube.control_loop import cancel_and_wait
 from gpuyard.kube.errors import ApiError, error_from_response, translate_errors
 from gpuyard.kube.informer import watch_seconds
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import GenericObject
+
+log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1
 
@@ -80,29 +83,38 @@ class KopfOperator:
             self._kopf_loop.call_soon_threadsafe(self._stop_flag.set)
 
     def _run_thread(self) -> None:
-        try:
-            with self._runner:
-                self._runner.run(self._run_kopf())
-        except Exception as error:  # kopf's errors have no common base class.
-            self._notify(self._listener.on_failure, f"kopf stopped with {type(error).__name__}: {error}")
+        # kopf's callbacks raise when its tasks are cancelled from outside, which is how each run ends.
+        self._kopf_loop.set_exception_handler(lambda _, context: log.debug("kopf: %s", context["message"]))
+        with self._runner:
+            self._runner.run(self._run_until_stopped())
 
-    async def _run_kopf(self) -> None:
+    async def _run_until_stopped(self) -> None:
+        async with AsyncExitStack() as cleanup:
+            try:
+                tasks = await self._spawn_kopf(cleanup)
+                stopping = asyncio.create_task(self._stop_flag.wait())
+                ended, _ = await asyncio.wait([*tasks, stopping], return_when=asyncio.FIRST_COMPLETED)
+                ended.pop().result()
+                problem = "one of its tasks has ended"
+            except Exception as error:  # kopf's errors have no common base class.
+                problem = f"{type(error).__name__}: {error}"
+            self._notify(self._listener.on_failure, f"kopf stopped, and is started again: {problem}")
+            # kopf's own shutdown cancels each watch once, and hangs if a watch swallows that cancellation.
+            await cancel_and_wait(asyncio.all_tasks() - {asyncio.current_task()})
+
+    async def _spawn_kopf(self, cleanup: AsyncExitStack) -> Collection[asyncio.Task[Any]]:
+        # A client belongs to one event loop, so this thread needs its own.
+        client = await Client.connect(self._kubeconfig, self._timeout)
+        cleanup.push_async_callback(client.aclose)
         registry = kopf.OperatorRegistry()
+        self._register_login(registry, client, cleanup)
         for kind in self.kinds:
             self._register_handler(registry, kind)
-        # A client belongs to one event loop, so this thread needs its own.
-        async with aclosing(await Client.connect(self._kubeconfig, self._timeout)) as client:
-            self._register_login(registry, client)
-            # The default identity needs the user's name, which the image lacks, and a DNS lookup.
-            identity: Any = "gpuyard"
-            await kopf.operator(
-                registry=registry,
-                settings=self._settings(),
-                identity=identity,
-                clusterwide=True,
-                standalone=True,
-                stop_flag=self._stop_flag,
-            )
+        # The default identity needs the user's name, which the image lacks, and a DNS lookup.
+        identity: Any = "gpuyard"
+        return await kopf.spawn_tasks(
+            registry=registry, settings=self._settings(), identity=identity, clusterwide=True, standalone=True
+        )
 
     def _register_handler(self, registry: kopf.OperatorRegistry, kind: Kind[GenericObject]) -> None:
         async def handle(event: Any, **_: Any) -> None:
@@ -110,7 +122,9 @@ class KopfOperator:
 
         kopf.on.event(kind.group, kind.version, kind.plural, id=kind.plural, registry=registry)(handle)
 
-    def _register_login(self, registry: kopf.OperatorRegistry, client: Client) -> None:
+    def _register_login(
+        self, registry: kopf.OperatorRegistry, client: Client, cleanup: AsyncExitStack
+    ) -> None:
         """Give kopf a session with the credentials, proxy and TLS rules of all our other requests."""
         logins = itertools.count()
 
@@ -118,6 +132,7 @@ class KopfOperator:
             if next(logins):  # Even freshly loaded credentials were refused.
                 await asyncio.sleep(_RETRY_SECONDS)
             session = client.session(trace_configs=[self._trace_config(client)])
+            cleanup.push_async_callback(session.close)
             return kopf.AiohttpSession(server=client.server, aiohttp_session=session)
 
         kopf.on.login(registry=registry)(log_in)

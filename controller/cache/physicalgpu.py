@@ -78,7 +78,7 @@ class PhysicalGpuView:
             frozenset(metadata.get("labels", {}).items()), gpu.vendor if gpu else None, profiles
         )
         partition = status.get("currentState", {}).get("partition", {})
-        kept = {key: status[key] for key in ("phase", "message", "driverBinding") if key in status}
+        kept: Json = {key: status[key] for key in ("phase", "message", "driverBinding") if key in status}
         kept["conditions"] = [
             _interned_condition(tuple(condition.items())) for condition in status.get("conditions", ())
         ]

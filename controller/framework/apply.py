@@ -112,7 +112,7 @@ class _Applier:
             if error.retryable:
                 self.result.retryable_error = str(error)
 
-    async def delete(self, kind: Kind[Any], item: _Object) -> None:
+    async def delete(self, kind: Kind[Any], item: Any) -> None:
         await self._client.delete(_path(kind, item), {"uid": item["metadata"]["uid"]})
         self._cache.record_deletion(kind, item)
         self.result.wrote = True

@@ -191,8 +191,8 @@ class TestHistoryInPostgres(Scenario):
 @pytest.mark.parametrize(
     ("exporter", "complaint"),
     [
-        ({"type": "http"}, "goes with the type http"),
-        ({"type": "stdout", "s3": {"bucket": "b"}}, "goes with the type s3"),
+        ({"type": "http"}, "must be set if, and only if, type is http"),
+        ({"type": "stdout", "s3": {"bucket": "b"}}, "must be set if, and only if, type is s3"),
         ({"type": "http", "http": {"endpoint": "ftp://host"}}, "must be an http:// or https:// URL"),
         (
             {"type": "http", "http": {"endpoint": "https://me:hunter2@host"}},
