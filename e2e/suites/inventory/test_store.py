@@ -203,7 +203,7 @@ def test_a_node_is_exported_again_when_each_exporter_is_due(writer, tmp_path):
     ingest(writer, journal, 2)
     both = replace(writer, exporters=("log", "new"))
     for now, seconds in ((5, 10), (6, 10), (13, 10), (40, 0), (9000, 10)):
-        both.repeat(seconds, now)
+        both.enqueue_due_exports(seconds, now)
     assert waiting(writer) == [1, 13]
     assert waiting(writer, "new") == [5]
 
