@@ -1,10 +1,8 @@
 """A GPU's measurements, in base units and for any vendor. One that the GPU cannot report is absent."""
 
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Literal, NamedTuple
 
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.health import HealthFault
@@ -105,28 +103,3 @@ class GpuReport:
     """The Xid of the GPU's newest fault, or else one that an application caused in the last few minutes."""
     containers: Sequence[GpuContainer]
     """This is empty for a scrape that may not see the names of pods."""
-
-
-class Family(NamedTuple):
-    name: str
-    kind: Literal["gauge", "counter", "histogram"]
-    help: str
-
-
-@dataclass(frozen=True)
-class Distribution:
-    bounds: tuple[float, ...]
-    counts: tuple[int, ...] = ()
-    sum: float = 0
-
-    @property
-    def buckets(self) -> tuple[int, ...]:
-        """How many were up to each bound and above the one before, then how many were above them all."""
-        return self.counts or (0,) * (len(self.bounds) + 1)
-
-    def with_(self, value: float) -> "Distribution":
-        (counts := list(self.buckets))[bisect_left(self.bounds, value)] += 1
-        return Distribution(self.bounds, tuple(counts), self.sum + value)
-
-
-Series = tuple[Family, Mapping[str, str], float | Distribution]

@@ -34,5 +34,3 @@ class ExportMetrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._successes.collect()
         yield from self._failures.collect()
-
-    series = collect  # TRANSITION

@@ -86,10 +86,3 @@ async def serve(
         yield bound_port
     finally:
         await runner.cleanup()
-
-
-# TRANSITION
-def metrics(series: Iterable[object]) -> web.Response:
-    from gpuyard.runtime.metrics import _from_tuples, registry_of
-
-    return metrics_response(registry_of(lambda: _from_tuples(series)))

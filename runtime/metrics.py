@@ -23,7 +23,7 @@ class _FunctionCollector:
     function: CollectFunction
 
     def collect(self) -> Iterable[Metric]:
-        return _from_tuples(self.function())
+        return self.function()
 
 
 def registry_of(*collect_functions: CollectFunction) -> CollectorRegistry:
@@ -66,8 +66,6 @@ class CallMetrics:
         yield from self._duration.collect()
         yield from self._errors.collect()
 
-    series = collect  # TRANSITION
-
 
 def loop_metrics(process: str, loops: Iterable[ControlLoop]) -> Iterator[Metric]:
     """Report how often each control loop has run and failed. `process` is "agent" or "controller"."""
@@ -104,19 +102,3 @@ def exposition(families: Iterable[Metric]) -> bytes:
         # is valid in both formats: the closing `# EOF` is a comment here.
         text += openmetrics.generate_latest(_FunctionCollector(lambda: counters_without_suffix))  # type: ignore[no-untyped-call]
     return text
-
-
-# TRANSITION
-of_chores = loop_metrics
-
-
-def _from_tuples(items: Iterable[object]) -> Iterator[Metric]:
-    families: dict[str, Metric] = {}
-    for item in items:
-        if isinstance(item, Metric):
-            yield item
-        elif isinstance(item, tuple):
-            family, labels, value = item
-            metric = Metric(family.name.removesuffix("_total"), family.help, family.kind)
-            families.setdefault(family.name, metric).add_sample(family.name, labels, value)
-    yield from families.values()

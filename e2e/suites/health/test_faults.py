@@ -49,7 +49,7 @@ class TestFatalXid(Scenario):
         assert [fault["xid"] for fault in status["faults"]] == [79]
         assert real_node.serials()[0] in real_node.wait_for_event("GPUUnhealthy")
         assert real_node.metric_values("gpuyard_gpu_healthy") == [0, 1, 1]
-        env.controller.wait_for_condition("Ready", "Ready", "GPUs on offer: 2")
+        env.controller.wait_for_condition("Ready", "Ready", "the nodes advertise 2 GPUs")
 
     def test_the_taint_outlives_the_agent(self, real_node):
         real_node.delete_pod("gpu")
@@ -373,7 +373,9 @@ class TestFormerDefaultForUnknownXids(Scenario):
 
     def test_a_chosen_value_stays(self, env):
         env.controller.change_policy(health={"xids": {"unknown": "hardware"}})
-        assert "--unknown-xids=hardware" in env.controller.agent_pod_spec()["containers"][0]["args"]
+        arguments = env.controller.agent_pod_spec()["containers"][0]["args"]
+        (config,) = (argument for argument in arguments if argument.startswith("--config="))
+        assert json.loads(config.removeprefix("--config="))["unknown_xids"] == "hardware"
 
 
 class TestFaultOnAFullDisk(Scenario):
