@@ -3,11 +3,9 @@
 import pytest
 
 from gpuyard.controller.cache.views import AgentPod
-from gpuyard.controller.clusterpolicy.components import (
-    agent,
-)
+from gpuyard.controller.clusterpolicy.components import agent
 from gpuyard.kube import kinds
-from tests.controller.clusterpolicy.builders import node, snapshot, spec  # noqa: F401
+from tests.controller.clusterpolicy.builders import node, snapshot
 
 
 @pytest.mark.parametrize(
