@@ -152,7 +152,7 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list]
-  # kopf watches a kind in every namespace or in none.
+  # Release 0.1.0 watches all of these in every namespace, and its controller still runs during an upgrade.
   - apiGroups: [""]
     resources: [namespaces, nodes, pods, services]
     verbs: [list, watch]

@@ -331,13 +331,13 @@ spec:
                       type: object
                       x-kubernetes-validations:
                       - fieldPath: .http
-                        message: goes with the type http
+                        message: must be set if, and only if, type is http
                         rule: has(self.http) == (self.type == 'http')
                       - fieldPath: .postgres
-                        message: goes with the type postgres
+                        message: must be set if, and only if, type is postgres
                         rule: has(self.postgres) == (self.type == 'postgres')
                       - fieldPath: .s3
-                        message: goes with the type s3
+                        message: must be set if, and only if, type is s3
                         rule: has(self.s3) == (self.type == 's3')
                       properties:
                         name:
@@ -998,14 +998,14 @@ spec:
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .application
-                      message: may have no Xid that hardware has
+                      message: must not list an Xid that hardware also lists
                       rule: '!has(self.application) || !has(self.hardware) || self.application.all(xid, !(xid in
                         self.hardware))'
                     - fieldPath: .ignored
-                      message: may have no Xid that hardware has
+                      message: must not list an Xid that hardware also lists
                       rule: '!has(self.ignored) || !has(self.hardware) || self.ignored.all(xid, !(xid in self.hardware))'
                     - fieldPath: .ignored
-                      message: may have no Xid that application has
+                      message: must not list an Xid that application also lists
                       rule: '!has(self.ignored) || !has(self.application) || self.ignored.all(xid, !(xid in self.application))'
                     properties:
                       hardware:

@@ -114,9 +114,11 @@ spec:
                 type: object
                 properties:
                   source:
+                    description: Where the firmware comes from.
                     type: object
                     properties:
                       containerSource:
+                        description: An image that has the firmware.
                         required:
                         - name
                         type: object
@@ -132,6 +134,7 @@ spec:
                               under their own settings.
                             type: boolean
                       volumeSource:
+                        description: This field is accepted and has no effect. A reflash needs `containerSource`.
                         required:
                         - name
                         type: object
@@ -178,6 +181,7 @@ spec:
                     type: array
                     x-kubernetes-list-type: set
               timeouts:
+                description: How long the Jobs may run.
                 type: object
                 properties:
                   resetSeconds:
@@ -292,6 +296,7 @@ spec:
                           - message: every key must be a valid label key
                             rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
                     override:
+                      description: Carry out another type of recovery than the suggested one.
                       required:
                       - recoveryType
                       type: object
@@ -369,6 +374,7 @@ spec:
                       maxLength: 253
                       type: string
                     recoveryType:
+                      description: The suggested and the chosen type of recovery.
                       required:
                       - type
                       - suggestedType

@@ -84,6 +84,7 @@ spec:
         type: object
         properties:
           spec:
+            description: A PhysicalGPU has no settings, so this is empty.
             type: object
           status:
             description: What the node's agent has found in this PCI slot. A value that is unknown is left out.
