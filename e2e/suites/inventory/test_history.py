@@ -126,7 +126,7 @@ class TestQueries(Scenario):
             (("find", "GPU-"), 1, "is the start of more than one GPU"),
             (("find", "'; DROP TABLE x; --%"), 1, "the history has no GPU '; DROP"),
             (("history", "--pod=train"), 1, "no GPU use by the pod default/train"),
-            (("history", "x", "--since=soon"), 2, "is not like 30d"),
+            (("history", "x", "--since=soon"), 2, "a duration such as 30d"),
             (("history",), 2, "give one of"),
         ):
             done = env.controller.query_with_plugin(*arguments)

@@ -12,8 +12,11 @@ from aiohttp.test_utils import TestServer
 
 from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
-from gpuyard.cli.kubectl import accounts as account_tables
-from gpuyard.cli.kubectl import records
+from gpuyard.cli.kubectl.commands.find import render_locations
+from gpuyard.cli.kubectl.commands.history import render_timeline
+from gpuyard.cli.kubectl.commands.idle import render_idle
+from gpuyard.cli.kubectl.commands.report import render_report
+from gpuyard.cli.kubectl.commands.usage import render_usage
 from gpuyard.cli.kubectl.shared import render
 from gpuyard.cli.kubectl.shared.output import Output
 from gpuyard.controller.history.backup.client import BackupClient
@@ -305,11 +308,11 @@ def test_an_answer_with_no_match_says_what_it_lacks(ask):
 
 
 RESULTS = {
-    f"{history.FIND_PATH}?gpu=node": records.places,
-    f"{history.TIMELINE_PATH}?pod=a/train": records.timeline,
-    f"{history.REPORT_PATH}?gpu=node": records.report,
-    history.USAGE_PATH: lambda answer: account_tables.usage(answer, [], None),
-    f"{history.IDLE_PATH}?for=60": lambda answer: account_tables.idle(answer, None),
+    f"{history.FIND_PATH}?gpu=node": render_locations,
+    f"{history.TIMELINE_PATH}?pod=a/train": render_timeline,
+    f"{history.REPORT_PATH}?gpu=node": render_report,
+    history.USAGE_PATH: lambda answer: render_usage(answer, [], None),
+    f"{history.IDLE_PATH}?for=60": lambda answer: render_idle(answer, None),
 }
 
 
