@@ -1,4 +1,4 @@
-"""`gpuyard history-backup`."""
+"""`gpuyard history-backup`: the process in a pod that keeps a copy of the history on another node."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,13 +10,14 @@ from gpuyard.cli.options import option
 
 
 def history_backup(
-    folder: Annotated[Path, option("--backup-dir", "The folder that has the copy.", metavar="DIR")],
+    folder: Annotated[Path, option("--backup-dir", "Keep the copy in this folder.", metavar="DIR")],
     token_digest: Annotated[
-        str, option("--token-sha256", "The digest of the controller's bearer token.", metavar="HEX")
+        str,
+        option("--token-sha256", "Accept only the bearer token that has this SHA-256 digest.", metavar="HEX"),
     ],
     log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
-    """Hold a copy of the history for the controller."""
+    """Keep a copy of the controller's history, from which the controller can restore it."""
     from aiohttp import web
 
     from gpuyard.inventory.history.backup_server import BackupServer

@@ -1,4 +1,4 @@
-"""What `discover` and `selftest` conclude from one look at a GPU."""
+"""Judges a GPU from a single reading, for `discover` and `selftest`, which run without an agent."""
 
 from collections.abc import Sequence
 
@@ -12,12 +12,12 @@ NO_GPU = "No NVIDIA or Intel GPU is on the PCI bus."
 
 
 def current_faults(gpu: Gpu, values: rules.Measurements) -> Sequence[HealthFault]:
-    """The faults that an agent with the default policy would raise in its first check."""
-    # The judge takes a record's time of 0 for an NVLink error at that moment, so this one is later.
-    moment = rules.CheckTime(now=1, epoch="")
-    return rules.after_check(rules.GpuHealth(), gpu, values, {}, AgentConfig(), moment).faults
+    """Return the faults that an agent with the default policy would raise in its first health check."""
+    # A new GpuHealth has 0 as the time of its last NVLink error, so a check at time 0 would report one.
+    check_time = rules.CheckTime(now=1, epoch="")
+    return rules.after_check(rules.GpuHealth(), gpu, values, {}, AgentConfig(), check_time).faults
 
 
 def is_from_capture(partition: Partition) -> bool:
-    """Only a capture shows a compute instance without its UUID, and it does not show where that is."""
+    """Only a capture of nvidia-smi has a compute instance without a UUID. Its placement is unknown too."""
     return len(partition.ids) > 1 and not partition.uuid

@@ -1,4 +1,4 @@
-"""One JSON object a line, on standard error."""
+"""Writes a daemon's log to standard error, as one JSON object on each line."""
 
 import json
 import logging
@@ -20,8 +20,9 @@ class _JsonFormatter(logging.Formatter):
         self._fields = fields
 
     def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")[:-6] + "Z",
+            "time": time.replace("+00:00", "Z"),
             "level": record.levelname,
             "msg": record.getMessage(),
             **self._fields,
@@ -34,10 +35,10 @@ class _JsonFormatter(logging.Formatter):
 
 @contextmanager
 def json_logging(level: str, **fields: str) -> Iterator[None]:
-    """For a daemon, whose last error is a log line like any other."""
+    """Set up the log, with `fields` on every line. An exception is logged too, and exits with 1."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter(fields))
-    # Libraries stay at WARNING: below that, some of them print credentials.
+    # Libraries stay at WARNING, because below that level some of them log credentials.
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("gpuyard").setLevel(level.upper())
     logging.captureWarnings(True)

@@ -1,4 +1,4 @@
-"""The command that runs beside a vendor's exporter."""
+"""`gpuyard metrics-proxy`: the sidecar that guards the pod names in a vendor exporter's metrics."""
 
 from typing import Annotated
 
@@ -9,7 +9,14 @@ from gpuyard.cli.options import option
 
 def metrics_proxy(
     exporter_port: Annotated[
-        int, option("--exporter-port", "The port on which it listens, on loopback.", min=1, max=65535)
+        int,
+        option(
+            "--exporter-port",
+            "Scrape the exporter on this port of the loopback address.",
+            metavar="PORT",
+            min=1,
+            max=65535,
+        ),
     ],
     metrics_port: options.MetricsPort = 9400,
     metrics_address: options.MetricsAddress = None,
@@ -17,7 +24,7 @@ def metrics_proxy(
     api_timeout: options.ApiTimeout = 10,
     log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
-    """Serve an exporter's metrics, with the names of pods only for those whom Kubernetes authorizes."""
+    """Serve an exporter's metrics, and show pod names only to callers that Kubernetes authorizes."""
     import asyncio
 
     from gpuyard.runtime.metrics_proxy import run

@@ -1,4 +1,4 @@
-"""`gpuyard simulate`."""
+"""`gpuyard simulate`: builds a folder that looks like the root of a GPU host, and injects faults into it."""
 
 import time
 from pathlib import Path
@@ -7,36 +7,50 @@ from typing import Annotated
 import typer
 
 from gpuyard.cli import options
+from gpuyard.cli.help import PlainCommand, PlainGroup
 from gpuyard.cli.options import option
 
-app = typer.Typer(help="Build simulated GPU hosts, and break them.", no_args_is_help=True)
+app = typer.Typer(
+    cls=PlainGroup, help="Build simulated GPU hosts, and inject faults into them.", no_args_is_help=True
+)
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The simulated host's root.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that is the simulated host's root.")]
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def create(
     folder: Folder,
     gpus: Annotated[
         str | None,
         option(
             "--gpus",
-            "Models and counts, as in h100:8,flex170:2. "
-            "The models: a100, h100, gb200, l4, geforce, flex170, max1550, b60, uhd770.",
-            metavar="LIST",
+            "Give the host these GPUs, such as h100:8,flex170:2. "
+            "The models are a100, h100, gb200, l4, geforce, flex170, max1550, b60 and uhd770.",
+            metavar="MODEL:COUNT,...",
         ),
     ] = None,
     capture: options.Capture = None,
     bundle: Annotated[
         Path | None,
-        option("--bundle", "What `gpuyard selftest --save` wrote on a real node.", metavar="FILE"),
+        option(
+            "--bundle", "Replay the node on which `gpuyard selftest --save` wrote this file.", metavar="FILE"
+        ),
     ] = None,
     driver_root: Annotated[
         str,
-        option("--driver-root", "Where to put NVIDIA's driver, such as /run/nvidia/driver.", metavar="DIR"),
+        option(
+            "--driver-root",
+            "Put NVIDIA's driver in this folder of the host, such as /run/nvidia/driver.",
+            metavar="DIR",
+        ),
     ] = "/",
     seed: Annotated[
-        str | None, option("--seed", "Decides the serials and UUIDs; the folder's path by default.")
+        str | None,
+        option(
+            "--seed",
+            "Derive the serials and UUIDs from this text. The default is the folder's path.",
+            metavar="TEXT",
+        ),
     ] = None,
 ) -> None:
     """Build a simulated host in a new or empty folder."""
@@ -56,37 +70,42 @@ def create(
         machine.driver_root = driver_root
         host = SimulatedHost.create(folder, machine)
     count = len(host.machine.cards)
-    print(f"Built a host with {count} GPU{'s' * (count != 1)}. See: gpuyard discover --host-root {folder}")
+    noun = "GPU" if count == 1 else "GPUs"
+    print(f"Built a host with {count} {noun}. See: gpuyard discover --host-root {folder}")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def fault(
     folder: Folder,
     fault: Annotated[
         str,
         typer.Argument(
-            metavar="FAULT", help="lost, hang, xid=N[,gi=N[,ci=N]], overheat, ecc, remap or clear."
+            metavar="FAULT",
+            help="Give lost, hang, xid=N[,gi=G[,ci=C]], overheat, ecc, remap, miscompute or clear.",
         ),
     ],
-    gpu: Annotated[str, option("--gpu", "The GPU's PCI address.", metavar="PCI_ADDRESS")],
+    gpu: Annotated[str, option("--gpu", "Act on the GPU at this PCI address.", metavar="PCI_ADDRESS")],
 ) -> None:
-    """Inject a fault into one GPU, or heal it."""
+    """Inject a fault into one simulated GPU, or clear its faults."""
     from gpuyard.simulator.host import SimulatedHost
 
     SimulatedHost(folder).fault(gpu, fault)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def reboot(folder: Folder) -> None:
-    """Lose the partitions, and the faults that a reboot would end."""
+    """Simulate a reboot, which removes the partitions and ends some faults."""
     from gpuyard.simulator.host import SimulatedHost
 
     SimulatedHost(folder).reboot()
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def kernel(folder: Folder) -> None:
-    """Answer writes to sysfs, for virtual functions and driver binding, until stopped."""
+    """Act as the host's kernel until stopped, by reacting to writes to its sysfs.
+
+    Virtual functions and driver binding need this.
+    """
     from gpuyard.simulator.host import SimulatedHost
 
     host = SimulatedHost(folder)

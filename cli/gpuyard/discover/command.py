@@ -1,23 +1,25 @@
-"""`gpuyard discover`."""
+"""The flags of `gpuyard discover`, its scan of the host, and its JSON formats."""
 
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gpuyard.api.json_types import Json
 from gpuyard.cli import options
 from gpuyard.cli.gpuyard.host_health import current_faults, is_from_capture
 from gpuyard.cli.options import option
-from gpuyard.domain import resourceslices
 from gpuyard.domain.attributes import link_group
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.health import HealthFault
 from gpuyard.domain.partitioning import Partition
 from gpuyard.domain.pci import pci_id, pci_order
+from gpuyard.domain.resourceslices import build_slices
 from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.kubeletplugin.health import fabric
 from gpuyard.kubeletplugin.health.rules import Measurements
@@ -34,76 +36,109 @@ class Output(StrEnum):
     LABELS = "labels"
 
 
+@dataclass(frozen=True)
+class _Scan:
+    gpus: Sequence[Gpu]
+    measurements: Mapping[str, Measurements]
+    """Each GPU's sensor readings, by its PCI address."""
+    machine_name: str | None
+    unsupported_note: str | None
+    """A sentence for the user, if the host is a platform that gpuyard does not support."""
+
+
 def discover(
     host_root: options.HostRoot = Path("/"),
     capture: options.Capture = None,
     output: Annotated[
-        Output, option("--output", "What to print.", "-o", case_sensitive=False)
+        Output,
+        option(
+            "--output",
+            "Print a table, JSON, the ResourceSlices or the node labels.",
+            "-o",
+            metavar="|".join(Output),
+            case_sensitive=False,
+        ),
     ] = Output.TABLE,
     node_name: Annotated[
-        str, option("--node-name", "The node's name in `-o slices`.", callback=options.parse_node_name)
+        str,
+        option(
+            "--node-name",
+            "Use this node name with `-o slices`.",
+            metavar="NAME",
+            callback=options.parse_node_name,
+        ),
     ] = "this-node",
     driver_root: options.DriverRoot = None,
     driver_timeout: options.DriverTimeout = 10,
 ) -> None:
-    """Show this host's GPUs and what the agent would publish. Needs no cluster."""
+    """Show this host's GPUs and what the agent would publish about them. This needs no cluster."""
     if capture and host_root != Path("/"):
         raise typer.BadParameter("give --host-root or --nvidia-smi-xml, not both")
     if capture:
-        from gpuyard.vendors.nvidia.hardware.capture.parser import read_capture
-
-        captured = read_capture(capture)
-        gpus, values, machine, unsupported = captured.gpus(), captured.values, None, captured.unsupported
+        scan = _read_capture(capture)
     else:
-        host = Host(host_root.resolve(), None, driver_root, driver_timeout)
-        gpus, values = _scan(host)
-        machine, unsupported = host.machine().product_name, platforms.unsupported(host)
-    gpus.sort(key=lambda gpu: pci_order(gpu.address))
-    faults = {gpu.address: current_faults(gpu, values.get(gpu.address, {})) for gpu in gpus}
-    gpus = list(map(fabric.with_fabric_problem, gpus))
+        scan = _scan_host(Host(host_root.resolve(), None, driver_root, driver_timeout))
+    gpus = sorted(scan.gpus, key=lambda gpu: pci_order(gpu.address))
+    faults = {gpu.address: current_faults(gpu, scan.measurements.get(gpu.address, {})) for gpu in gpus}
+    gpus = [fabric.with_fabric_problem(gpu) for gpu in gpus]
+
     if output is Output.TABLE:
         from gpuyard.cli.gpuyard.discover.table import print_gpus
 
-        print_gpus(gpus, faults, unsupported)
+        print_gpus(gpus, faults, scan.unsupported_note)
         return
-    document: Mapping[str, object]
+    document: Json
     if output is Output.JSON:
-        records = [_record(gpu, faults[gpu.address]) for gpu in gpus]
-        document = {"gpus": records} | ({"unsupported": unsupported} if unsupported else {})
+        document = {"gpus": [_gpu_entry(gpu, faults[gpu.address]) for gpu in gpus]}
     elif output is Output.SLICES:
         healthy = [gpu for gpu in gpus if gpu.responsive and not faults[gpu.address]]
-        document = {"apiVersion": "v1", "kind": "List", "items": _slices(node_name, healthy)}
+        document = {"apiVersion": "v1", "kind": "List", "items": _resource_slices(node_name, healthy)}
     else:
-        document = node_labels(gpus, machine)
-    if unsupported and output is not Output.JSON:
-        print(unsupported, file=sys.stderr)
+        document = dict(node_labels(gpus, scan.machine_name))
+    if scan.unsupported_note and output is Output.JSON:
+        document["unsupported"] = scan.unsupported_note
+    elif scan.unsupported_note:
+        print(scan.unsupported_note, file=sys.stderr)
     print(json.dumps(document, indent=2))
 
 
-def _scan(host: Host) -> tuple[list[Gpu], Mapping[str, Measurements]]:
+def _read_capture(path: Path) -> _Scan:
+    from gpuyard.vendors.nvidia.hardware.capture.parser import read_capture
+
+    capture = read_capture(path)
+    return _Scan(capture.gpus(), capture.values, None, capture.unsupported)
+
+
+def _scan_host(host: Host) -> _Scan:
     import asyncio
 
-    async def scan_all() -> tuple[list[Gpu], Mapping[str, Measurements]]:
-        # An adapter measures only if it has somewhere to report to.
-        adapters = [registry.hardware_backend(vendor, host, lambda _: None) for vendor in registry.VENDORS]
+    gpus: list[Gpu] = []
+    measurements: dict[str, Measurements] = {}
+
+    async def scan_all_vendors() -> None:
+        # A backend reads the sensors only if it has a function to report events to.
+        backends = [registry.hardware_backend(vendor, host, lambda _: None) for vendor in registry.VENDORS]
         try:
-            gpus = [gpu for found in await asyncio.gather(*(a.scan() for a in adapters)) for gpu in found]
-            return gpus, {at: sample.values for a in adapters for at, sample in a.samples().items()}
+            for vendor_gpus in await asyncio.gather(*(backend.scan() for backend in backends)):
+                gpus.extend(vendor_gpus)
+            for backend in backends:
+                measurements.update({address: sample.values for address, sample in backend.samples().items()})
         finally:
-            await asyncio.gather(*(adapter.close() for adapter in adapters))
+            await asyncio.gather(*(backend.close() for backend in backends))
 
-    return asyncio.run(scan_all())
+    asyncio.run(scan_all_vendors())
+    return _Scan(gpus, measurements, host.machine().product_name, platforms.unsupported(host))
 
 
-def _record(gpu: Gpu, faults: Sequence[HealthFault]) -> dict[str, object]:
-    listed_faults = [{"kind": fault.kind, "message": fault.message} for fault in faults]
-    problem = [{"kind": gpu.problem.kind, "message": gpu.problem.message}] if gpu.problem else []
-    # A partitioned card still serves through its partitions, so a fault says more about it.
-    reasons = [*listed_faults, *problem] if gpu.responsive else [*problem, *listed_faults]
+def _gpu_entry(gpu: Gpu, faults: Sequence[HealthFault]) -> Json:
+    fault_entries = [{"kind": fault.kind, "message": fault.message} for fault in faults]
+    unavailability = [{"kind": gpu.problem.kind, "message": gpu.problem.message}] if gpu.problem else []
+    # A partitioned GPU is unavailable as a whole but serves through its partitions, so a fault matters more.
+    problems = fault_entries + unavailability if gpu.responsive else unavailability + fault_entries
     return {
         "vendor": gpu.vendor,
         "type": gpu.type,
-        "name": registry.vendor_profiles()[gpu.vendor].device_name(gpu),
+        "name": registry.vendor_profile(gpu.vendor).device_name(gpu),
         "uuid": gpu.uuid,
         "serial": gpu.serial,
         "chassisSerial": gpu.chassis_serial,
@@ -128,14 +163,14 @@ def _record(gpu: Gpu, faults: Sequence[HealthFault]) -> dict[str, object]:
         "fabricClique": gpu.fabric_clique,
         "firmware": gpu.firmware,
         "deviceNodes": gpu.nodes,
-        "partitions": [_partition_record(partition) for partition in gpu.partitions],
-        "usable": not reasons,
-        "problem": reasons[0] if reasons else None,
-        "faults": listed_faults or None,
+        "partitions": [_partition_entry(partition) for partition in gpu.partitions],
+        "usable": not problems,
+        "problem": problems[0] if problems else None,
+        "faults": fault_entries or None,
     }
 
 
-def _partition_record(partition: Partition) -> dict[str, object]:
+def _partition_entry(partition: Partition) -> Json:
     return {
         "profile": partition.name,
         "memoryMiB": partition.profile.memory_mib or None,
@@ -144,14 +179,16 @@ def _partition_record(partition: Partition) -> dict[str, object]:
     }
 
 
-def _slices(node: str, gpus: Sequence[Gpu]) -> list[resourceslices.Json]:
-    devices = [device for gpu in gpus for device in variants.existing_devices(gpu)]
-    devices += [variants.as_device(gpu, p) for gpu in gpus for p in gpu.partitions if is_from_capture(p)]
+def _resource_slices(node: str, gpus: Sequence[Gpu]) -> list[Mapping[str, object]]:
+    devices: list[Gpu] = []
+    for gpu in gpus:
+        devices += variants.existing_devices(gpu)
+        # The agent skips an instance that has no UUID, but on the captured node this one would have had one.
+        devices += [
+            variants.as_device(gpu, partition) for partition in filter(is_from_capture, gpu.partitions)
+        ]
     devices.sort(key=lambda device: pci_order(device.address))
-    return [
-        item
-        for vendor, dialect in registry.vendor_profiles().items()
-        for item in resourceslices.build_slices(
-            node, dialect, [device for device in devices if device.vendor == vendor]
-        )
-    ]
+    slices: list[Mapping[str, object]] = []
+    for vendor, profile in registry.vendor_profiles().items():
+        slices += build_slices(node, profile, [device for device in devices if device.vendor == vendor])
+    return slices

@@ -1,4 +1,4 @@
-"""GPUs as a table for a person."""
+"""Prints the table of `gpuyard discover`, followed by notes on whatever is wrong or unknown."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,76 +14,87 @@ from gpuyard.domain.partitions.layouts import MIG
 from gpuyard.domain.pci import pci_id
 from gpuyard.domain.text import printable
 
-_COLUMNS = ("PCI ADDRESS", "MODEL", "MEMORY", "SERIAL", "NUMA", "DRIVER", "STATE")
+_HEADINGS = ("PCI ADDRESS", "MODEL", "MEMORY", "SERIAL", "NUMA", "DRIVER", "STATE")
 
 
 def print_gpus(
-    gpus: Sequence[Gpu], faults: Mapping[str, Sequence[HealthFault]], unsupported: str | None
+    gpus: Sequence[Gpu], faults: Mapping[str, Sequence[HealthFault]], unsupported_note: str | None
 ) -> None:
-    # Never narrower than the table: a serial that is cut or folded cannot be searched for.
+    # The console is never narrower than the table, because a serial that is cut cannot be searched for.
     console = Console(width=1000, highlight=False)
     if not gpus:
-        console.print(unsupported or NO_GPU)
+        console.print(unsupported_note or NO_GPU)
         return
-    table = Table(*_COLUMNS, box=None, pad_edge=False)
+    table = Table(*_HEADINGS, box=None, pad_edge=False)
     for gpu in gpus:
-        cells = (
-            gpu.address,
-            gpu.product_name or f"{gpu.vendor} {pci_id(gpu.pci.device_id) or 'GPU'}",
-            f"{gpu.memory_mib} MiB" if gpu.memory_mib else "unknown",
-            gpu.serial or "-",
-            "-" if gpu.pci.numa_node is None else str(gpu.pci.numa_node),
-            " ".join(filter(None, (gpu.pci.driver, gpu.driver_version))) or "-",
-        )
-        troubles = [*([gpu.problem.kind] if gpu.problem else []), *(f.kind for f in faults[gpu.address])]
-        table.add_row(
-            *map(_plain, cells), Text(", ".join(troubles), "red") if troubles else Text("Usable", "green")
-        )
+        table.add_row(*_gpu_row(gpu, faults[gpu.address]))
         for partition in gpu.partitions:
-            table.add_row(*_partition_row(partition, healthy=gpu.responsive and not faults[gpu.address]))
+            table.add_row(
+                *_partition_row(partition, gpu_is_healthy=gpu.responsive and not faults[gpu.address])
+            )
     console.print(table)
+
     usable = sum(not (gpu.problem or faults[gpu.address]) for gpu in gpus)
-    instances = sum(len(gpu.partitions) for gpu in gpus)
-    console.print(
-        f"\n{len(gpus)} on the bus, {usable} usable" + (f"; MIG instances: {instances}" if instances else "")
-    )
+    partitions = [partition for gpu in gpus for partition in gpu.partitions]
+    summary = f"GPUs: {len(gpus)} on the bus, {usable} usable"
+    console.print(f"\n{summary}; MIG instances: {len(partitions)}" if partitions else f"\n{summary}")
     for gpu in gpus:
-        for note in filter(None, (_note(gpu), *(fault.message for fault in faults[gpu.address]))):
+        notes = [_note(gpu), *(fault.message for fault in faults[gpu.address])]
+        for note in filter(None, notes):
             console.print(_plain(f"{gpu.address}: {note}"))
-    if any(is_from_capture(partition) for gpu in gpus for partition in gpu.partitions):
+    if any(map(is_from_capture, partitions)):
         console.print(
             "A capture names no MIG profile, so each follows from the instance's memory and engines."
         )
-    if unsupported:
-        console.print(unsupported)
+    if unsupported_note:
+        console.print(unsupported_note)
 
 
-def _partition_row(partition: Partition, *, healthy: bool) -> list[Text]:
-    mib, whole = partition.profile.memory_mib, partition.uuid or is_from_capture(partition)
-    cells = ("", f"  MIG {partition.name}", f"{mib} MiB" if mib else "unknown", "-", "-", "-")
-    trouble = "Incomplete" if not whole else None if healthy else "Unhealthy"
-    return [*map(_plain, cells), Text(trouble, "red") if trouble else Text("Usable", "green")]
+def _gpu_row(gpu: Gpu, faults: Sequence[HealthFault]) -> list[Text]:
+    cells = (
+        gpu.address,
+        gpu.product_name or f"{gpu.vendor} {pci_id(gpu.pci.device_id) or 'GPU'}",
+        _memory(gpu.memory_mib),
+        gpu.serial or "-",
+        "-" if gpu.pci.numa_node is None else str(gpu.pci.numa_node),
+        " ".join(filter(None, (gpu.pci.driver, gpu.driver_version))) or "-",
+    )
+    problems: list[str] = [gpu.problem.kind] if gpu.problem else []
+    problems += [fault.kind for fault in faults]
+    return [*map(_plain, cells), _state(", ".join(problems))]
+
+
+def _partition_row(partition: Partition, *, gpu_is_healthy: bool) -> list[Text]:
+    cells = ("", f"  MIG {partition.name}", _memory(partition.profile.memory_mib), "-", "-", "-")
+    if not (partition.uuid or is_from_capture(partition)):
+        problem = "Incomplete"  # The GPU instance has no compute instance.
+    else:
+        problem = "" if gpu_is_healthy else "Unhealthy"
+    return [*map(_plain, cells), _state(problem)]
 
 
 def _note(gpu: Gpu) -> str | None:
-    if (
-        gpu.responsive
-        and gpu.partitioning
-        and gpu.partitioning.enabled
-        and gpu.partitioning.technology == MIG
-        and not gpu.partitions
-    ):
-        return "MIG mode is on and it has no instance, so nothing of it is offered"
+    mig_is_on = gpu.partitioning and gpu.partitioning.enabled and gpu.partitioning.technology == MIG
+    if gpu.responsive and mig_is_on and not gpu.partitions:
+        return "MIG mode is on and the GPU has no instance, so nothing of it is advertised"
     if gpu.problem:
         return gpu.problem.message
     if gpu.integrated:
-        return "it is integrated, and has no memory of its own"
+        return "the GPU is integrated, and has no memory of its own"
     if not gpu.memory_mib:
         return "memory unknown, so no selector on memory will match it"
     if gpu.memory_source == "model":
-        return "memory is the model's nominal size, since the driver did not give it"
+        return "its memory is the model's nominal size, since the driver did not report one"
     return None
 
 
+def _memory(mib: int | None) -> str:
+    return f"{mib} MiB" if mib else "unknown"
+
+
+def _state(problem: str) -> Text:
+    return Text(problem, "red") if problem else Text("Usable", "green")
+
+
 def _plain(text: str) -> Text:
-    return Text(printable(text))  # A string would be read as markup.
+    return Text(printable(text))  # rich would read a plain string as markup.

@@ -1,6 +1,6 @@
-"""Compares what we read of a GPU with what its vendor's tool says, as pure functions."""
+"""Compares what gpuyard reads from a GPU with what the vendor's own tool reports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuyard.domain.gpu import MIB, Gpu
@@ -9,90 +9,112 @@ from gpuyard.kubeletplugin.health.rules import Measurements
 from gpuyard.vendors.selftest.inspector import Inspector, Outcome, ToolReading
 
 Verdict = tuple[Outcome, str]
+"""The outcome of a comparison, and a message about it."""
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How far apart two readings of a value may be, when they were taken moments apart."""
+    """How far apart two readings of a measure may be, given that they were taken moments apart."""
 
     unit: str = ""
     unit_size: float = 1
-    """In the measure's base unit."""
-    units: float = 0
-    share: float = 0
-    """Of the tool's value, on top of `units`."""
+    """The size of `unit` in the measure's base unit."""
+    absolute: float = 0
+    """The allowed difference in `unit`."""
+    relative: float = 0
+    """A further allowed difference, as a fraction of the tool's value."""
 
-    def show(self, values: Sequence[float]) -> str:
-        ends = dict.fromkeys(
-            f"{round(value / self.unit_size, 1):.12g}" for value in (min(values), max(values))
-        )
-        return f"{' to '.join(ends)} {self.unit}".strip()
+    def allowed_gap(self, tool_value: float) -> float:
+        return self.absolute * self.unit_size + self.relative * tool_value
+
+    def format_range(self, values: Sequence[float]) -> str:
+        low, high = (f"{round(value / self.unit_size, 1):.12g}" for value in (min(values), max(values)))
+        text = low if low == high else f"{low} to {high}"
+        return f"{text} {self.unit}".strip()
 
 
 _EXACT = Tolerance()
-_LOADS = (Measure.BUSY, Measure.MEMORY_BUSY, Measure.ENCODER_BUSY, Measure.DECODER_BUSY)
-_TEMPERATURE_LIMITS = (Measure.CORE_TEMPERATURE_LIMIT, Measure.MEMORY_TEMPERATURE_LIMIT)
+_TEMPERATURE = Tolerance("°C", absolute=3)
+_CLOCK = Tolerance("MHz", 1e6, relative=0.1)
+_MEMORY = Tolerance("MiB", MIB, absolute=64)
+_LOAD = Tolerance("%", 0.01, absolute=15)
 _TOLERANCES: dict[str, Tolerance] = {
-    **dict.fromkeys((Measure.CORE_TEMPERATURE, Measure.MEMORY_TEMPERATURE), Tolerance("°C", 1, 3)),
-    **dict.fromkeys(_TEMPERATURE_LIMITS, Tolerance("°C", 1, 3)),
-    **dict.fromkeys((Measure.CORE_CLOCK, Measure.MEMORY_CLOCK), Tolerance("MHz", 1e6, 0, 0.1)),
-    **dict.fromkeys((Measure.MEMORY_USED, Measure.MEMORY_FREE), Tolerance("MiB", MIB, 64)),
-    **dict.fromkeys(_LOADS, Tolerance("%", 0.01, 15)),
-    Measure.MEMORY_RESERVED: Tolerance("MiB", MIB, 1),
-    Measure.POWER: Tolerance("W", 1, 5, 0.1),
-    Measure.POWER_LIMIT: Tolerance("W", 1, 1),
+    Measure.CORE_TEMPERATURE: _TEMPERATURE,
+    Measure.MEMORY_TEMPERATURE: _TEMPERATURE,
+    Measure.CORE_TEMPERATURE_LIMIT: _TEMPERATURE,
+    Measure.MEMORY_TEMPERATURE_LIMIT: _TEMPERATURE,
+    Measure.CORE_CLOCK: _CLOCK,
+    Measure.MEMORY_CLOCK: _CLOCK,
+    Measure.MEMORY_USED: _MEMORY,
+    Measure.MEMORY_FREE: _MEMORY,
+    Measure.MEMORY_RESERVED: Tolerance("MiB", MIB, absolute=1),
+    Measure.BUSY: _LOAD,
+    Measure.MEMORY_BUSY: _LOAD,
+    Measure.ENCODER_BUSY: _LOAD,
+    Measure.DECODER_BUSY: _LOAD,
+    Measure.POWER: Tolerance("W", absolute=5, relative=0.1),
+    Measure.POWER_LIMIT: Tolerance("W", absolute=1),
 }
 
 
-def compare_facts(inspector: Inspector, gpu: Gpu, theirs: ToolReading) -> list[Verdict]:
-    """What the tool does not give is not compared."""
-    ours, tool = inspector.facts(gpu), inspector.tool
-    given = {name: fact for name, fact in theirs.facts.items() if fact is not None}
-    verdicts = [
-        _lacking(inspector, name, str(fact))
-        if ours.get(name) is None
-        else (Outcome.FAILED, f"{name}: gpuyard has {ours[name]}, and {tool} has {fact}")
-        for name, fact in given.items()
-        if ours.get(name) != fact
-    ]
-    if mib := theirs.memory_mib:
-        # The tool rounds to whole mebibytes, where we round down.
+def compare_facts(inspector: Inspector, gpu: Gpu, reading: ToolReading) -> list[Verdict]:
+    """Compare the GPU's fixed properties. One that the tool does not report is not compared."""
+    our_facts = inspector.facts(gpu)
+    tool_facts = {name: value for name, value in reading.facts.items() if value is not None}
+    verdicts = []
+    for name, tool_value in tool_facts.items():
+        if our_facts.get(name) is None:
+            verdicts.append(_missing(inspector, name, tool_value))
+        elif our_facts[name] != tool_value:
+            verdicts.append(_different(inspector, name, our_facts[name], tool_value))
+    compared = len(tool_facts)
+    if tool_mib := reading.memory_mib:
+        compared += 1
         if not gpu.memory_mib:
-            verdicts.append(_lacking(inspector, "memory", f"{mib} MiB"))
-        elif abs(gpu.memory_mib - mib) > 1 + mib * inspector.memory_tolerance:
-            verdicts.append(
-                (Outcome.FAILED, f"memory: gpuyard has {gpu.memory_mib} MiB, and {tool} has {mib} MiB")
-            )
-    return verdicts or [(Outcome.PASSED, f"the facts agree with {tool} ({len(given) + bool(mib)} compared)")]
+            verdicts.append(_missing(inspector, "memory", f"{tool_mib} MiB"))
+        # The tool rounds to the nearest mebibyte, whereas we round down.
+        elif abs(gpu.memory_mib - tool_mib) > 1 + tool_mib * inspector.memory_tolerance:
+            verdicts.append(_different(inspector, "memory", f"{gpu.memory_mib} MiB", f"{tool_mib} MiB"))
+    return verdicts or [(Outcome.PASSED, f"the facts agree with {inspector.tool} ({compared} compared)")]
 
 
 def compare_sensors(
-    inspector: Inspector, ours: Sequence[Measurements], theirs: Sequence[Measurements]
+    inspector: Inspector, our_readings: Sequence[Measurements], tool_readings: Sequence[Measurements]
 ) -> list[Verdict]:
-    """Each side has its readings from several moments. A measure agrees if the two ranges meet."""
-    if not (names := list(dict.fromkeys(name for values in theirs for name in values))):
-        return [(Outcome.SKIPPED, f"{inspector.tool} gives no sensor")]
-    verdicts = [verdict for name in names for verdict in _compare_measure(inspector, name, ours, theirs)]
-    return verdicts or [(Outcome.PASSED, f"the readings agree with {inspector.tool} ({len(names)} compared)")]
+    """Each side has readings from several moments. A measure agrees if its two ranges meet."""
+    measures = list(dict.fromkeys(measure for reading in tool_readings for measure in reading))
+    if not measures:
+        return [(Outcome.SKIPPED, f"{inspector.tool} reports no sensor readings")]
+    verdicts = []
+    for measure in measures:
+        ours = [reading[measure] for reading in our_readings if measure in reading]
+        theirs = [reading[measure] for reading in tool_readings if measure in reading]
+        if verdict := _compare_measure(inspector, measure, ours, theirs):
+            verdicts.append(verdict)
+    return verdicts or [
+        (Outcome.PASSED, f"the readings agree with {inspector.tool} ({len(measures)} compared)")
+    ]
 
 
 def _compare_measure(
-    inspector: Inspector, name: str, ours: Sequence[Measurements], theirs: Sequence[Measurements]
-) -> Iterator[Verdict]:
-    tolerance, title = _TOLERANCES.get(name, _EXACT), name.replace("_", " ")
-    our_range, their_range = ([values[name] for values in side if name in values] for side in (ours, theirs))
-    # No card that is awake draws nothing: an energy counter that has not moved says nothing of power.
-    if not our_range or (name == Measure.POWER and not any(our_range) and any(their_range)):
-        yield _lacking(inspector, title, tolerance.show(their_range))
-        return
-    gap = max(min(our_range) - max(their_range), min(their_range) - max(our_range))
-    if gap > tolerance.units * tolerance.unit_size + tolerance.share * max(their_range):
-        said = (
-            f"gpuyard has {tolerance.show(our_range)}, and {inspector.tool} has {tolerance.show(their_range)}"
-        )
-        yield Outcome.FAILED, f"{title}: {said}"
+    inspector: Inspector, measure: str, ours: Sequence[float], theirs: Sequence[float]
+) -> Verdict | None:
+    tolerance = _TOLERANCES.get(measure, _EXACT)
+    name = measure.replace("_", " ")
+    # A GPU that is awake always draws power. If we have 0, its energy counter has not moved, so we know none.
+    power_is_unknown = measure == Measure.POWER and not any(ours) and any(theirs)
+    if not ours or power_is_unknown:
+        return _missing(inspector, name, tolerance.format_range(theirs))
+    gap = max(min(ours) - max(theirs), min(theirs) - max(ours))
+    if gap > tolerance.allowed_gap(max(theirs)):
+        return _different(inspector, name, tolerance.format_range(ours), tolerance.format_range(theirs))
+    return None
 
 
-def _lacking(inspector: Inspector, name: str, value: str) -> Verdict:
+def _different(inspector: Inspector, name: str, our_value: object, tool_value: object) -> Verdict:
+    return Outcome.FAILED, f"{name}: gpuyard has {our_value}, and {inspector.tool} has {tool_value}"
+
+
+def _missing(inspector: Inspector, name: str, tool_value: object) -> Verdict:
     outcome = Outcome.FAILED if inspector.reads_same_interface else Outcome.WARNING
-    return outcome, f"{name}: gpuyard has none, and {inspector.tool} has {value}"
+    return outcome, f"{name}: gpuyard has none, and {inspector.tool} has {tool_value}"

@@ -1,4 +1,4 @@
-"""Gathers what a host answered during `gpuyard selftest` into a bundle."""
+"""Collects the hardware data that `gpuyard selftest` has read into a bundle, which the simulator replays."""
 
 import re
 from collections.abc import Sequence
@@ -23,39 +23,39 @@ from gpuyard.vendors.selftest.bundle import (
 )
 from gpuyard.vendors.selftest.inspector import Finding
 
-_SYSFS_SECONDS = 3
-_SHARED_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+_SYSFS_TIMEOUT_SECONDS = 3
+# The bundle's format allows only these device nodes and the DRM ones.
+_NVIDIA_NODES = (
+    "/dev/nvidiactl",
+    "/dev/nvidia-uvm",
+    "/dev/nvidia-uvm-tools",
+    *(f"/dev/nvidia{minor}" for minor in range(254)),
+)
 
 
-def record(host: Host, tests: Sequence[VendorSelftest], findings: Sequence[Finding]) -> Bundle:
-    # The folder in which the host was found may be named after a person.
+def record_bundle(host: Host, tests: Sequence[VendorSelftest], findings: Sequence[Finding]) -> Bundle:
+    # The host's root is cut from all paths, because that folder may be named after a person.
     root = f"{str(host.root).rstrip('/')}/"
     bundle = Bundle(
         gpuyard=version("gpuyard"),
         machine=host.machine(),
         unsupported=platforms.unsupported_name(host),
-        cards=[_card(host, gpu, test) for test in tests for gpu in test.gpus],
+        cards=[_recorded_gpu(host, gpu, test) for test in tests for gpu in test.gpus],
         findings=[replace(finding, message=finding.message.replace(root, "/")) for finding in findings],
     )
-    # Reading a sensor of a hung card never returns, and the bundle then has the files before that one.
-    files: list[dict[str, str]] = [{} for _ in bundle.cards]
-    readers = [
-        start_daemon_thread(partial(_read_sysfs, host, c.address, into))
-        for c, into in zip(bundle.cards, files, strict=True)
-    ]
-    wait(readers, _SYSFS_SECONDS)
-    for card, found in zip(bundle.cards, files, strict=True):
-        card.sysfs = dict(found)
-    nodes = [*_SHARED_NODES, *(f"/dev/nvidia{minor}" for minor in range(254))]
-    nodes += [node for card in bundle.cards for node in card.drm_nodes if re.fullmatch(DEVICE_NODE, node)]
+    _record_sysfs(host, bundle.cards)
+    nodes = list(_NVIDIA_NODES)
+    for gpu in bundle.cards:
+        nodes += [node for node in gpu.drm_nodes if re.fullmatch(DEVICE_NODE, node)]
     bundle.device_nodes = [node for node in nodes if any(test.inspector.find_node(node) for test in tests)]
     for test in tests:
         test.inspector.record(bundle)
-    bundle.nvidia.smi = bundle.nvidia.smi and bundle.nvidia.smi.replace(root, "/")
+    if bundle.nvidia.smi:
+        bundle.nvidia.smi = bundle.nvidia.smi.replace(root, "/")
     return bundle
 
 
-def _card(host: Host, gpu: Gpu, test: VendorSelftest) -> RecordedGpu:
+def _recorded_gpu(host: Host, gpu: Gpu, test: VendorSelftest) -> RecordedGpu:
     is_pcie_serial = re.fullmatch("[0-9a-f]{2}(-[0-9a-f]{2}){7}", gpu.serial or "")
     return RecordedGpu(
         address=gpu.address,
@@ -75,9 +75,21 @@ def _card(host: Host, gpu: Gpu, test: VendorSelftest) -> RecordedGpu:
     )
 
 
-def _read_sysfs(host: Host, address: str, into: dict[str, str]) -> None:
+def _record_sysfs(host: Host, gpus: Sequence[RecordedGpu]) -> None:
+    """Reading a sensor of a hung GPU never returns. The bundle then has the files read before that one."""
+    contents: dict[str, dict[str, str]] = {gpu.address: {} for gpu in gpus}
+    readers = [
+        start_daemon_thread(partial(_read_sysfs, host, address, contents[address])) for address in contents
+    ]
+    wait(readers, _SYSFS_TIMEOUT_SECONDS)
+    for gpu in gpus:
+        gpu.sysfs = dict(contents[gpu.address])
+
+
+def _read_sysfs(host: Host, address: str, contents: dict[str, str]) -> None:
     folder = pci.folder(host, address)
-    for path in (path for pattern in CARD_FILES for path in sorted(folder.glob(pattern))):
-        name = str(path.relative_to(folder))
-        if len(into) < MAX_FILES and re.fullmatch(CARD_FILE, name) and path.is_file():
-            into[name] = (read_text(path) or "").replace("\0", "")[:MAX_FILE_CHARACTERS]
+    for pattern in CARD_FILES:
+        for path in sorted(folder.glob(pattern)):
+            name = str(path.relative_to(folder))
+            if len(contents) < MAX_FILES and re.fullmatch(CARD_FILE, name) and path.is_file():
+                contents[name] = (read_text(path) or "").replace("\0", "")[:MAX_FILE_CHARACTERS]

@@ -1,8 +1,8 @@
-"""The steps of `gpuyard selftest` for one vendor."""
+"""The steps of `gpuyard selftest` for one vendor: scan, compare with its tool, test a container's view."""
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
@@ -18,14 +18,19 @@ from gpuyard.kubeletplugin.health import fabric
 from gpuyard.kubeletplugin.health.rules import Measurements
 from gpuyard.vendors import registry
 from gpuyard.vendors.hardware.host import Host
-from gpuyard.vendors.selftest.inspector import Finding, Outcome, ToolReading, inspector_of
+from gpuyard.vendors.selftest.inspector import Finding, Outcome, ToolReading
 
-SCAN, DISCOVERY, SENSORS, CDI, VALIDATOR = "scan", "discovery", "sensors", "cdi", "validator"
+# These are the names of the checks in the output.
+SCAN = "scan"
+DISCOVERY = "discovery"
+SENSORS = "sensors"
+CDI = "cdi"
+VALIDATOR = "validator"
 
-# A load can swing between any two readings, so a sensor differs only if it does in this many rounds.
-_ROUNDS = 4
-# Power that follows from an energy counter needs two readings that are this far apart.
-_PAUSE_SECONDS = 0.5
+# A load can swing between any two readings, so a sensor fails only if it differs in this many rounds.
+_MAX_ROUNDS = 4
+# Power that is computed from an energy counter needs two readings that are this far apart.
+_SECONDS_BETWEEN_SCANS = 0.5
 
 
 class VendorSelftest:
@@ -36,170 +41,190 @@ class VendorSelftest:
         self.scan_seconds: list[float] = []
         self._host = host
         self._scratch = scratch
-        # An adapter measures only if it has somewhere to report to.
-        self._adapter = registry.hardware_backend(vendor, host, lambda _: None)
-        self.inspector = inspector_of(vendor, host, self._adapter)
-        self._our_values: list[Mapping[str, Measurements]] = []
-        self._tool_answers: list[Mapping[str, ToolReading]] = []
-        self._step = SCAN
+        # A backend reads the sensors only if it has a function to report events to.
+        self._backend = registry.hardware_backend(vendor, host, lambda _: None)
+        self.inspector = registry.inspector(vendor, host, self._backend)
+        # Each of these has one entry for each round, by PCI address.
+        self._our_rounds: list[Mapping[str, Measurements]] = []
+        self._tool_rounds: list[Mapping[str, ToolReading]] = []
+        self._current_check = SCAN
 
     async def run(self, seconds: float) -> None:
         try:
             async with asyncio.timeout(seconds):
-                await self._run(last_round_by=time.monotonic() + seconds / 2)
+                await self._run_steps(rounds_deadline=time.monotonic() + seconds / 2)
         except TimeoutError:
             if not self.findings:
-                self._judge_cards()
-            self._note(self._step, [(Outcome.FAILED, f"the selftest's {seconds:g} s ran out in this step")])
+                self._check_drivers()
+            message = f"the selftest's {seconds:g} s ran out in this step"
+            self._record(self._current_check, [(Outcome.FAILED, message)])
         finally:
-            await self._adapter.close()
+            await self._backend.close()
 
     @property
     def has_tested_a_gpu(self) -> bool:
         return any(not self._reason_to_skip(gpu) for gpu in self.gpus)
 
     def closest_values(self, address: str) -> dict[str, float]:
-        """Of our readings of each measure, the one that is nearest to the tool's last."""
-        theirs = (self._their_values(address) or [{}])[-1]
+        """Return, for each measure, the one of our readings that is nearest to the tool's last reading."""
+        tool_readings = self._tool_readings(address)
+        tool_values = tool_readings[-1] if tool_readings else {}
         closest: dict[str, float] = {}
-        for values in self._values(address):
-            for name, value in values.items():
-                aim = theirs.get(name, value)
-                closest[name] = min(value, closest.get(name, value), key=lambda ours: abs(ours - aim))
+        for reading in self._our_readings(address):
+            for measure, value in reading.items():
+                target = tool_values.get(measure, value)
+                if measure not in closest or abs(value - target) <= abs(closest[measure] - target):
+                    closest[measure] = value
         return closest
 
-    async def _run(self, last_round_by: float) -> None:
+    async def _run_steps(self, rounds_deadline: float) -> None:
         await self._scan()
-        no_answer = await self._ask_in_turns(last_round_by)
-        if not (self.gpus or any(self._tool_answers)):
+        tool_failure = await self._alternate_with_tool(rounds_deadline)
+        if not (self.gpus or any(self._tool_rounds)):
             return
-        self._note(SCAN, [self._scan_verdict()])
-        self._judge_cards()
-        if no_answer:
-            self._note(DISCOVERY, [no_answer])
+        self._record(SCAN, [self._scan_verdict()])
+        self._check_drivers()
+        if tool_failure:
+            self._record(DISCOVERY, [tool_failure])
         else:
-            self._compare()
+            self._compare_with_tool()
         await self._test_containers()
 
     async def _scan(self) -> None:
-        self._step, began = SCAN, time.monotonic()
-        self.gpus = await self._adapter.scan()
-        self.scan_seconds.append(time.monotonic() - began)
-        self._our_values.append({at: sample.values for at, sample in self._adapter.samples().items()})
+        self._current_check = SCAN
+        started = time.monotonic()
+        self.gpus = await self._backend.scan()
+        self.scan_seconds.append(time.monotonic() - started)
+        self._our_rounds.append(
+            {address: sample.values for address, sample in self._backend.samples().items()}
+        )
 
-    async def _ask_in_turns(self, last_round_by: float) -> Verdict | None:
-        """Each answer of the tool gets a scan before and after it. Returns why the tool gave none."""
-        for _ in range(_ROUNDS):
-            self._step, next_scan = DISCOVERY, time.monotonic() + _PAUSE_SECONDS
+    async def _alternate_with_tool(self, deadline: float) -> Verdict | None:
+        """Run the tool and scan in turn until the sensors agree. Return a verdict if the tool did not run."""
+        for _ in range(_MAX_ROUNDS):
+            self._current_check = DISCOVERY
+            next_scan = time.monotonic() + _SECONDS_BETWEEN_SCANS
             try:
-                self._tool_answers.append(await self.inspector.query_tool())
+                self._tool_rounds.append(await self.inspector.query_tool())
             except GpuyardError as error:
                 await self._scan()
-                return Outcome.SKIPPED if isinstance(error, StageSkipped) else Outcome.FAILED, str(error)
+                return _verdict_of_error(error)
             await asyncio.sleep(next_scan - time.monotonic())
             await self._scan()
-            outcomes = {outcome for gpu in self._comparable() for outcome, _ in self._sensor_verdicts(gpu)}
-            if Outcome.FAILED not in outcomes or time.monotonic() > last_round_by:
+            outcomes = {
+                outcome for gpu in self._comparable_gpus() for outcome, _ in self._sensor_verdicts(gpu)
+            }
+            if Outcome.FAILED not in outcomes or time.monotonic() > deadline:
                 break
         return None
 
     def _scan_verdict(self) -> Verdict:
-        first, later, interval = (
-            self.scan_seconds[0],
-            min(self.scan_seconds[1:]),
-            AgentConfig().check_interval_seconds,
-        )
-        message = f"the first scan took {first:.3f} s, and a later one {later:.3f} s"
-        if later > interval:
+        fastest_later = min(self.scan_seconds[1:])
+        interval = AgentConfig().check_interval_seconds
+        message = f"the first scan took {self.scan_seconds[0]:.3f} s, and a later one {fastest_later:.3f} s"
+        if fastest_later > interval:
             return Outcome.WARNING, f"{message}, which is more than the {interval:g} s between health checks"
         return Outcome.PASSED, message
 
-    def _judge_cards(self) -> None:
+    def _check_drivers(self) -> None:
         for gpu in self.gpus:
-            self._note(DRIVER_STAGE, self._driver_verdicts(gpu), gpu.address)
+            self._record(DRIVER_STAGE, self._driver_verdicts(gpu), gpu.address)
 
-    def _driver_verdicts(self, gpu: Gpu) -> Iterator[Verdict]:
+    def _driver_verdicts(self, gpu: Gpu) -> list[Verdict]:
         if reason := self._reason_to_skip(gpu):
-            yield Outcome.SKIPPED, reason
-        elif (gated := fabric.with_fabric_problem(gpu)).problem and not gated.responsive:
-            yield Outcome.FAILED, f"{gated.problem.kind}: {gated.problem.message}"
-        elif faults := current_faults(gpu, self._values(gpu.address)[-1]):
-            yield from ((Outcome.FAILED, f"{fault.kind}: {fault.message}") for fault in faults)
-        else:
-            yield Outcome.PASSED, f"{gpu.product_name or 'it'} answers, and has no fault"
+            return [(Outcome.SKIPPED, reason)]
+        with_fabric = fabric.with_fabric_problem(gpu)
+        if with_fabric.problem and not with_fabric.responsive:
+            return [(Outcome.FAILED, f"{with_fabric.problem.kind}: {with_fabric.problem.message}")]
+        if faults := current_faults(gpu, self._our_readings(gpu.address)[-1]):
+            return [(Outcome.FAILED, f"{fault.kind}: {fault.message}") for fault in faults]
+        return [(Outcome.PASSED, f"{gpu.product_name or 'the GPU'} responds, and has no fault")]
 
     def _reason_to_skip(self, gpu: Gpu) -> str | None:
         if gpu.pci.on_vfio:
-            return "it is bound to VFIO, for a virtual machine"
-        is_listed = any(gpu.address in answer for answer in self._tool_answers)
-        return None if is_listed else self.inspector.inaccessible_reason(gpu, self.gpus)
+            return "the GPU is bound to VFIO, for a virtual machine"
+        if any(gpu.address in readings for readings in self._tool_rounds):
+            return None
+        return self.inspector.inaccessible_reason(gpu, self.gpus)
 
-    def _compare(self) -> None:
-        tool, listed, comparable = self.inspector.tool, self._tool_answers[-1], self._comparable()
-        for address in sorted(listed.keys() - {gpu.address for gpu in self.gpus}):
-            self._note(DISCOVERY, [(Outcome.FAILED, f"{tool} lists this GPU, and gpuyard does not")], address)
+    def _compare_with_tool(self) -> None:
+        tool = self.inspector.tool
+        readings = self._tool_rounds[-1]
+        comparable = self._comparable_gpus()
+        for address in sorted(readings.keys() - {gpu.address for gpu in self.gpus}):
+            self._record(
+                DISCOVERY, [(Outcome.FAILED, f"{tool} lists this GPU, and gpuyard does not")], address
+            )
         for gpu in self.gpus:
-            theirs = listed.get(gpu.address)
-            if theirs and gpu in comparable:
-                self._note(DISCOVERY, compare_facts(self.inspector, gpu, theirs), gpu.address)
-                self._note(SENSORS, self._sensor_verdicts(gpu), gpu.address)
-            elif theirs:
-                said = f"{tool} cannot read it: {theirs.problem}" if theirs.problem else None
-                self._note(
-                    DISCOVERY,
-                    [(Outcome.FAILED, said or f"{tool} can read it, and gpuyard cannot use it")],
-                    gpu.address,
-                )
+            reading = readings.get(gpu.address)
+            if reading and gpu in comparable:
+                self._record(DISCOVERY, compare_facts(self.inspector, gpu, reading), gpu.address)
+                self._record(SENSORS, self._sensor_verdicts(gpu), gpu.address)
+            elif reading:
+                if reading.problem:
+                    message = f"{tool} cannot read it: {reading.problem}"
+                else:
+                    message = f"{tool} can read it, and gpuyard cannot use it"
+                self._record(DISCOVERY, [(Outcome.FAILED, message)], gpu.address)
             elif gpu.responsive and not self._reason_to_skip(gpu):
                 outcome = Outcome.FAILED if self.inspector.reads_same_interface else Outcome.WARNING
-                self._note(
+                self._record(
                     DISCOVERY, [(outcome, f"gpuyard lists this GPU, and {tool} does not")], gpu.address
                 )
 
-    def _comparable(self) -> list[Gpu]:
-        listed = {address for address, card in self._tool_answers[-1].items() if not card.problem}
-        # A card that we have read is compared even if the host lacks something that its containers need.
-        return [gpu for gpu in self.gpus if (gpu.responsive or gpu.uuid) and gpu.address in listed]
+    def _comparable_gpus(self) -> list[Gpu]:
+        readable = {address for address, reading in self._tool_rounds[-1].items() if not reading.problem}
+        # A GPU with a UUID has been read, even if the host lacks something that its containers would need.
+        return [gpu for gpu in self.gpus if (gpu.responsive or gpu.uuid) and gpu.address in readable]
 
     def _sensor_verdicts(self, gpu: Gpu) -> list[Verdict]:
-        return compare_sensors(self.inspector, self._values(gpu.address), self._their_values(gpu.address))
+        return compare_sensors(
+            self.inspector, self._our_readings(gpu.address), self._tool_readings(gpu.address)
+        )
 
-    def _values(self, address: str) -> list[Measurements]:
-        return [scan.get(address, {}) for scan in self._our_values]
+    def _our_readings(self, address: str) -> list[Measurements]:
+        return [readings.get(address, {}) for readings in self._our_rounds]
 
-    def _their_values(self, address: str) -> list[Measurements]:
-        return [answer[address].values for answer in self._tool_answers if address in answer]
+    def _tool_readings(self, address: str) -> list[Measurements]:
+        return [readings[address].values for readings in self._tool_rounds if address in readings]
 
     async def _test_containers(self) -> None:
-        devices = [
-            d for gpu in self.gpus if not self._reason_to_skip(gpu) for d in variants.existing_devices(gpu)
-        ]
+        devices: list[Gpu] = []
+        for gpu in self.gpus:
+            if not self._reason_to_skip(gpu):
+                devices += variants.existing_devices(gpu)
         if not devices:
-            for step in (VALIDATOR, CDI):
-                self._note(step, [(Outcome.SKIPPED, "there is no device that a pod could be given")])
+            for check in (VALIDATOR, CDI):
+                self._record(check, [(Outcome.SKIPPED, "there is no device that a pod could be given")])
             return
         try:
-            edits = self._edits(devices)
+            edits = self._container_edits(devices)
         except GpuyardError as error:
-            self._note(CDI, [(Outcome.FAILED, str(error))])
+            self._record(CDI, [(Outcome.FAILED, str(error))])
             return
-        # One process can use whole GPUs, or else a single partition.
+        # One process can use several whole GPUs, but only a single partition.
         tested = [device for device in devices if not device.partition] or devices[:1]
-        self._step = VALIDATOR
+        self._current_check = VALIDATOR
         try:
-            self.findings += await containers.validate(
-                self._host, self.inspector, tested, self._edits(tested), self._scratch
+            self.findings += await containers.run_validator(
+                self._host, self.inspector, tested, self._container_edits(tested), self._scratch
             )
         except GpuyardError as error:
-            self._note(
-                VALIDATOR,
-                [(Outcome.SKIPPED if isinstance(error, StageSkipped) else Outcome.FAILED, str(error))],
-            )
-        # This comes last, since the driver makes some of its nodes only when CUDA first starts.
-        self._note(CDI, containers.check_files(self.inspector, edits))
+            self._record(VALIDATOR, [_verdict_of_error(error)])
+        # This comes last, because the driver creates some of its device nodes only when CUDA first starts.
+        self._record(CDI, containers.check_files(self.inspector, edits))
 
-    def _edits(self, devices: Sequence[Gpu]) -> list[ContainerEdits]:
-        return [self._adapter.shared_edits(), *(self._adapter.device_edits(d, admin=False) for d in devices)]
+    def _container_edits(self, devices: Sequence[Gpu]) -> list[ContainerEdits]:
+        return [
+            self._backend.shared_edits(),
+            *(self._backend.device_edits(device, admin=False) for device in devices),
+        ]
 
-    def _note(self, check: str, verdicts: Iterable[Verdict], address: str | None = None) -> None:
-        self.findings += [Finding(self.vendor, check, address, *verdict) for verdict in verdicts]
+    def _record(self, check: str, verdicts: Iterable[Verdict], address: str | None = None) -> None:
+        self.findings += [
+            Finding(self.vendor, check, address, outcome, message) for outcome, message in verdicts
+        ]
+
+
+def _verdict_of_error(error: GpuyardError) -> Verdict:
+    return Outcome.SKIPPED if isinstance(error, StageSkipped) else Outcome.FAILED, str(error)

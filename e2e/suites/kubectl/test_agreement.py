@@ -23,7 +23,7 @@ SELECTORS = (
     "device.attributes['gpuyard.dev'].model.lowerAscii().matches('h100|l4')",
     "device.attributes['gpuyard.dev'].memoryMiB > 30000",
     "device.capacity[device.driver].memory.compareTo(quantity('20Gi')) >= 0",
-    "cel.bind(own, device.attributes['resource.kubernetes.io'], own.numaNode == 0)",
+    "cel.bind(standard, device.attributes['resource.kubernetes.io'], standard.numaNode == 0)",
     f"has(device.attributes['{NVIDIA}'].driverVersion) && "
     f"device.attributes['{NVIDIA}'].cudaComputeCapability.isGreaterThan(semver('8.9.0'))",
     f"device.attributes['{INTEL}'].?family.orValue('none') != 'none'",
@@ -47,18 +47,19 @@ def a_request(chance, name):
             )
         case "either":
             forms = [
-                {"name": f"form-{n}", "deviceClassName": own, "count": count}
-                for n, own in enumerate((INTEL, MIG))
+                {"name": f"form-{n}", "deviceClassName": device_class, "count": count}
+                for n, device_class in enumerate((INTEL, MIG))
             ]
             return {"name": name, "firstAvailable": forms}
-    tolerations = [{"operator": "Exists"}] * (chance.random() < 0.15)
+    tolerations = [{"operator": "Exists"}] if chance.random() < 0.15 else []
     class_ = chance.choice((NVIDIA, NVIDIA, NEUTRAL, INTEL))
     return request(class_, name, chance.choice(SELECTORS), count=count, tolerations=tolerations)
 
 
 def is_published(node):
     slots = {
-        own["attributes"]["resource.kubernetes.io/pciBusID"]["string"] for own in node.devices().values()
+        device["attributes"]["resource.kubernetes.io/pciBusID"]["string"]
+        for device in node.devices().values()
     }
     return slots == {card.address for card in node.host.machine.cards}
 
@@ -69,10 +70,8 @@ def build(env, chance, on_demand):
         {"deviceIDs": ["0x27b8"], "sharing": {"shares": 2}},
     )
     env.put_layout(*groups[: chance.choice((1, 2))])
-    nodes = [
-        env.add_schedulable_node(gpus, *["--mig-on-demand"] * on_demand)
-        for gpus in chance.sample(MACHINES, 3)
-    ]
+    flags = ["--mig-on-demand"] if on_demand else []
+    nodes = [env.add_schedulable_node(gpus, *flags) for gpus in chance.sample(MACHINES, 3)]
     env.put_resource(CORDONS, "GPUCordon", "one", {"node": nodes[0].name, "slot": SLOTS[1], "reason": "test"})
     for node in nodes:
         node.wait_for_phases(*["Ready"] * len(node.host.machine.cards))
@@ -90,15 +89,16 @@ def predict(env, pod):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_explain_agrees_with_the_scheduler(env, seed):
-    """Never constraints with counters, which the scheduler leaks on a mismatch (kubernetes#140431)."""
-    build(env, chance := random.Random(seed), on_demand := seed % 2)
+    """Constraints are never combined with counters, which the scheduler then leaks (kubernetes#140431)."""
+    chance = random.Random(seed)
+    on_demand = seed % 2 == 1
+    build(env, chance, on_demand)
     running = []
     verdicts = Counter()
     for name in (f"pod-{number}" for number in range(CLAIMS)):
         requests = [a_request(chance, f"request-{n}") for n in range(chance.choice((1, 1, 2)))]
-        constraints = [{"matchAttribute": chance.choice(ATTRIBUTES)}] * (
-            chance.random() < 0.4 and not on_demand
-        )
+        constraint = {"matchAttribute": chance.choice(ATTRIBUTES)}
+        constraints = [constraint] if chance.random() < 0.4 and not on_demand else []
         pod = submit(env, name, *requests, constraints=constraints, schedulingGates=[{"name": "test"}])
         found = predict(env, pod)
         env.api.patch(f"/api/v1/namespaces/default/pods/{name}", {"spec": {"schedulingGates": None}})

@@ -1,4 +1,4 @@
-"""It behaves like kubectl."""
+"""The plugin follows kubectl's conventions for output, contexts, completion and pipes."""
 
 import csv
 import fcntl
@@ -22,12 +22,12 @@ from e2e.sandbox.waiting import until
 from e2e.suites.scenario import Scenario
 
 PLUGIN = GPUYARD.with_name("kubectl-gpu")
-RUDE = "=cmd|' /C calc'!A0\x1b]0;owned\x07"
+HOSTILE_TEXT = "=cmd|' /C calc'!A0\x1b]0;owned\x07"
 
 
 @contextmanager
 def terminal(env, columns, *arguments, **variables):
-    """Gives the process, and a function for all that it has printed so far."""
+    """Run the plugin on a terminal. Yield its process, and a function that returns its output so far."""
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 40, columns, 0, 0))
     base = {k: v for k, v in programs.environment().items() if k not in ("NO_COLOR", "COLUMNS", "LINES")}
@@ -40,7 +40,7 @@ def terminal(env, columns, *arguments, **variables):
                 seen.extend(os.read(ours, 2**16))
         return seen.decode(errors="replace").replace("\r\n", "\n")
 
-    # A shell's background job would inherit a deafness to SIGINT.
+    # A shell's background job would inherit an ignored SIGINT.
     with subprocess.Popen(
         ["env", "--default-signal=INT", PLUGIN, *arguments], stdout=theirs, stderr=theirs, env=variables
     ) as process:
@@ -64,34 +64,35 @@ class TestOutput(Scenario):
     def test_no_format_passes_on_hostile_text(self, env):
         self.node = env.add_schedulable_node("h100:2")
         self.node.wait_for_phases("Ready", "Ready")
-        self.node.set_nvml(0, name=RUDE)
+        self.node.set_nvml(0, name=HOSTILE_TEXT)
         self.node.set_card(0, bindings=1)
         until(
             "the name",
             lambda: "calc" in self.node.physical_gpus()[0]["status"]["capabilities"]["productName"],
         )
         env.put_resource(
-            CORDONS, "GPUCordon", "one", {"node": self.node.name, "slot": SLOTS[0], "reason": RUDE}
+            CORDONS, "GPUCordon", "one", {"node": self.node.name, "slot": SLOTS[0], "reason": HOSTILE_TEXT}
         )
         self.node.host.fault(SLOTS[1], "lost")
         self.node.wait_for_phases("Ready", "Lost")
         until("the cordon", lambda: "1 cordoned" in env.kubectl_gpu("status", code=3).stdout)
 
-        self.forms = {
+        self.outputs = {
             form: env.kubectl_gpu("-o", form, "status", code=3).stdout
             for form in ("wide", "json", "YAML", "csv")
         }
-        assert not any("\x1b" in text or "\x07" in text for text in self.forms.values())
-        assert yaml.safe_load(self.forms["YAML"]) == (data := json.loads(self.forms["json"]))
+        assert not any("\x1b" in text or "\x07" in text for text in self.outputs.values())
+        data = json.loads(self.outputs["json"])
+        assert yaml.safe_load(self.outputs["YAML"]) == data
         assert data["states"] == {"cordoned": 1, "lost": 1}
-        assert data["exceptions"][1]["model"] == RUDE
-        assert [row["model"][:5] for row in csv.DictReader(self.forms["csv"].splitlines())] == [
+        assert data["exceptions"][1]["model"] == HOSTILE_TEXT
+        assert [row["model"][:5] for row in csv.DictReader(self.outputs["csv"].splitlines())] == [
             "NVIDI",
             "'=cmd",
         ]
 
     def test_the_wide_format_has_more_columns(self, env):
-        assert "UUID" in self.forms["wide"]
+        assert "UUID" in self.outputs["wide"]
         assert "UUID" not in env.kubectl_gpu("status", code=3).stdout
 
     def test_a_selector_that_matches_nothing_still_shows_the_problem(self, env):

@@ -14,10 +14,11 @@ ENFORCE = "pod-security.kubernetes.io/enforce"
 def workload(env, kind, name, **pod):
     main = {"name": "main", "image": pod.pop("image", "none"), "resources": {"limits": pod.pop("limits", {})}}
     template = {"metadata": {"labels": {"app": name}}, "spec": {"containers": [main], **pod}}
-    spec = {"selector": {"matchLabels": {"app": name}}, "template": template} | (
-        {"replicas": 0} if kind != "daemonsets" else {}
-    )
-    env.add_object(path := f"/apis/apps/v1/namespaces/default/{kind}", name, spec=spec)
+    spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+    if kind != "daemonsets":
+        spec["replicas"] = 0
+    path = f"/apis/apps/v1/namespaces/default/{kind}"
+    env.add_object(path, name, spec=spec)
     return f"{path}/{name}"
 
 
@@ -37,10 +38,10 @@ def test_each_finding_comes_with_its_fix(env):
 
     def findings():
         listed = json.loads(env.kubectl_gpu("doctor", "-ojson", code=3).stdout)["findings"]
-        return {own["check"]: own for own in listed if own["result"] != "ok"}
+        return {finding["check"]: finding for finding in listed if finding["result"] != "ok"}
 
     found = until("the level to hold", lambda: "pod-security" in (seen := findings()) and seen)
-    assert {check: own["result"] for check, own in found.items()} == {
+    assert {check: finding["result"] for check, finding in found.items()} == {
         "kubernetes": "warning",
         "gates": "warning",
         "runtime": "failed",
@@ -48,7 +49,7 @@ def test_each_finding_comes_with_its_fix(env):
         "pod-security": "failed",
         "rivals": "warning",
     }
-    assert all(own["fix"] for own in found.values())
+    assert all(finding["fix"] for finding in found.values())
     assert found["gates"]["fix"].startswith("Upgrade"), "the gate that is off would crash this scheduler"
     assert "default/theirs advertises GPUs on" in found["rivals"]["message"]
     assert "is not installed" in env.kubectl_gpu("doctor", "--kueue", code=3).stdout
@@ -85,9 +86,9 @@ class TestMigration(Scenario):
     def test_the_plan_names_each_manifest_that_would_lose_its_gpus(self, env):
         self.node_env = env.add_schedulable_node("l4,flex170", "--mode=none")
         self.node_env.wait_for_phases("Ready", "Ready")
-        offered = {NVIDIA_GPU: "1", I915: "1"}
+        advertised = {NVIDIA_GPU: "1", I915: "1"}
         env.api.patch(
-            f"{self.node_env.path}/status", {"status": {"capacity": offered, "allocatable": offered}}
+            f"{self.node_env.path}/status", {"status": {"capacity": advertised, "allocatable": advertised}}
         )
         self.node_env.set_labels({"nvidia.com/gpu.product": "NVIDIA-L4", "nvidia.com/gfd.timestamp": "1"})
         workload(
@@ -102,24 +103,24 @@ class TestMigration(Scenario):
         )
 
         found = json.loads(env.kubectl_gpu("migrate", "plan", "-ojson", code=3).stdout)["manifests"]
-        assert [(own["manifest"], own["needs"], own["served"]) for own in found] == [
+        assert [(entry["manifest"], entry["needs"], entry["served"]) for entry in found] == [
             ("Deployment/fine", NVIDIA_GPU, True),
             ("Deployment/fine", "nvidia.com/gpu.product", True),
             ("StatefulSet/video", I915, False),
             ("StatefulSet/video", "nvidia.com/gfd.timestamp", False),
         ]
 
-    def test_it_does_not_start_while_one_would(self, env):
+    def test_it_does_not_start_while_a_manifest_would_lose_its_gpus(self, env):
         assert "Nothing was changed" in env.kubectl_gpu("migrate", "start", self.node_env.name, code=3).stdout
         assert "gpuyard.dev/mode" not in self.node_env.labels()
 
     def test_a_forced_start_advertises_nothing_beside_the_vendors_plugin(self, env):
-        # The vendor's plugin stays, so the agent must offer nothing, and the way back restores the labels.
+        # The vendor's plugin stays, so the agent must advertise nothing.
         self.node_env.set_labels({"nvidia.com/gpu.deploy.device-plugin": "true"})
-        said = env.kubectl_gpu(
+        output = env.kubectl_gpu(
             "migrate", "start", self.node_env.name, "--force", "--timeout=0", code=3
         ).stdout
-        assert "a device plugin still advertises" in said
+        assert "a device plugin still advertises" in output
         assert self.node_env.devices() == {}
         self.node_env.wait_for_labels(
             {"gpuyard.dev/mode": "dra", "nvidia.com/gpu.deploy.device-plugin": "false"}

@@ -1,4 +1,4 @@
-"""For each cause, a pod that the real scheduler or kubelet holds for it."""
+"""`kubectl gpu explain` names each cause for which the real scheduler or kubelet keeps a pod from running."""
 
 import json
 
@@ -15,15 +15,15 @@ def explain(env, name, code=3, **variables):
     return json.loads(env.kubectl_gpu("explain", name, "-ojson", code=code, **variables).stdout)
 
 
-def held(env, *requests, **fields):
-    submit(env, "held", *requests, **fields)
-    assert is_held(env, "held")
-    found = explain(env, "pod/held")
-    remove(env, "held")
+def explain_unschedulable(env, *requests, **fields):
+    submit(env, "pending", *requests, **fields)
+    assert is_held(env, "pending")
+    found = explain(env, "pod/pending")
+    remove(env, "pending")
     return found["cause"], found["message"]
 
 
-def at(slot):
+def in_slot(slot):
     return f"device.attributes['resource.kubernetes.io'].pciBusID == '{slot}'"
 
 
@@ -31,57 +31,69 @@ class TestMistakesInThePod(Scenario):
     def test_a_missing_class_is_named(self, env):
         self.node = env.add_schedulable_node("h100:2,l4:2")
         self.node.wait_for_devices(GPU[:4])
-        assert held(env, request("gpu.nvidia.con")) == (
+        assert explain_unschedulable(env, request("gpu.nvidia.con")) == (
             "MissingClass",
             f"There is no DeviceClass gpu.nvidia.con; did you mean {NVIDIA}?",
         )
-        assert held(env, limits={"nvidia.com/gpus": 1})[0] == "MissingClass"
+        assert explain_unschedulable(env, limits={"nvidia.com/gpus": 1})[0] == "MissingClass"
 
     def test_a_missing_claim_is_named(self, env):
         submit(env, "unclaimed", resourceClaims=[{"name": "gpu", "resourceClaimName": "typo"}])
         assert explain(env, "unclaimed")["cause"] == "MissingClaim"
 
     def test_a_cel_error_is_shown(self, env):
-        cause, message = held(env, request(cel=f"device.attributes['{NVIDIA}'].product == 'H100'"))
+        cause, message = explain_unschedulable(
+            env, request(cel=f"device.attributes['{NVIDIA}'].product == 'H100'")
+        )
         assert cause == "CELError"
         assert message.endswith('the device has no "product".')
 
     def test_a_selector_can_match_no_gpu(self, env):
         large = f"device.capacity['{NVIDIA}'].memory.compareTo(quantity('100Gi')) >= 0"
-        assert held(env, request(cel=large))[0] == held(env, request(INTEL))[0] == "NoMatch"
+        assert (
+            explain_unschedulable(env, request(cel=large))[0]
+            == explain_unschedulable(env, request(INTEL))[0]
+            == "NoMatch"
+        )
 
     def test_a_request_can_exceed_every_node(self, env):
-        assert held(env, request(count=5))[0] == held(env, limits={NVIDIA_GPU: 5})[0] == "TooFewOnOneNode"
+        assert (
+            explain_unschedulable(env, request(count=5))[0]
+            == explain_unschedulable(env, limits={NVIDIA_GPU: 5})[0]
+            == "TooFewOnOneNode"
+        )
 
     def test_a_constraint_can_be_unmet(self, env):
         alike = [{"matchAttribute": "gpuyard.dev/model"}]
-        assert held(env, request(count=3), constraints=alike)[0] == "UnmetConstraint"
+        assert explain_unschedulable(env, request(count=3), constraints=alike)[0] == "UnmetConstraint"
 
     def test_a_node_selector_can_match_no_node(self, env):
-        assert held(env, request(), nodeSelector={"pool": "none"})[0] == "NodeSelector"
+        assert explain_unschedulable(env, request(), nodeSelector={"pool": "none"})[0] == "NodeSelector"
 
     def test_the_cause_can_be_other_than_gpus(self, env):
-        assert held(env, request(), limits={"cpu": 64})[0] == "NotTheGPUs"
+        assert explain_unschedulable(env, request(), limits={"cpu": 64})[0] == "NotTheGPUs"
 
     def test_what_cannot_be_evaluated_is_unknown(self, env):
-        cause, message = held(env, request(cel="url('https://example.com/').getHost() == device.driver"))
+        cause, message = explain_unschedulable(
+            env, request(cel="url('https://example.com/').getHost() == device.driver")
+        )
         assert cause == "Unknown"
         assert "cannot be evaluated here" in message
         submit(env, "ignored", request(), schedulerName="absent")
-        assert "cannot be told" in explain(env, "ignored")["message"]
+        assert "the reason is unknown" in explain(env, "ignored")["message"]
 
     def test_a_node_taint_is_named(self, env):
         env.api.patch(
             self.node.path,
             {"spec": {"taints": [{"key": "a", "value": "b", "effect": "NoSchedule"}]}},
         )
-        until("the scheduler to know", lambda: held_or_removed(env))
-        cause, message = held(env, request())
+        until("the scheduler to know", lambda: is_probe_unschedulable(env))
+        cause, message = explain_unschedulable(env, request())
         assert cause == "NodeTaints"
         assert "a=b:NoSchedule" in message
 
 
-def held_or_removed(env):
+def is_probe_unschedulable(env):
     submit(env, "probe", request())
     found = is_held(env, "probe")
     remove(env, "probe")
@@ -90,7 +102,7 @@ def held_or_removed(env):
 
 class ShortagesInTheFleetSteps(Scenario):
     def on(self, node, slot):
-        return {"nodeSelector": {"kubernetes.io/hostname": node.name}}, request(cel=at(slot))
+        return {"nodeSelector": {"kubernetes.io/hostname": node.name}}, request(cel=in_slot(slot))
 
     def test_a_gpu_that_is_out_of_service_is_named_as_such(self, env):
         self.first = env.add_schedulable_node("h100:4", *self.flags)
@@ -112,26 +124,34 @@ class ShortagesInTheFleetSteps(Scenario):
 
         for slot, cause in ((SLOTS[0], "Unhealthy"), (SLOTS[3], "Cordoned")):
             fields, asked = self.on(self.first, slot)
-            assert held(env, asked, **fields)[0] == cause
+            assert explain_unschedulable(env, asked, **fields)[0] == cause
 
     def test_free_gpus_can_be_spread_over_nodes(self, env):
         for node, slot in ((self.first, SLOTS[1]), (self.second, SLOTS[0])):
             fields, asked = self.on(node, slot)
             submit(env, node.name, asked, **fields)
             wait_placed(env, node.name)
-        assert held(env, request(count=2)) == (
+        assert explain_unschedulable(env, request(count=2)) == (
             "TooFewOnOneNode",
-            f"Needs 2 of {NVIDIA} on one node. "
-            "6 match: 2 in use, 1 cordoned, 1 unhealthy, 2 free, at most 1 on any node.",
+            f"The pod needs 2 devices of {NVIDIA} on one node. "
+            "6 devices match: 2 in use, 1 cordoned, 1 unhealthy, 2 free (at most 1 on any node).",
         )
 
     def test_every_gpu_can_be_in_use(self, env):
         for name in ("third", "fourth"):
             submit(env, name, request())
             wait_placed(env, name)
-        assert held(env, request())[0] == held(env, limits={NVIDIA_GPU: 1})[0] == "AllInUse"
+        assert (
+            explain_unschedulable(env, request())[0]
+            == explain_unschedulable(env, limits={NVIDIA_GPU: 1})[0]
+            == "AllInUse"
+        )
         assert env.kubectl_gpu("free", f"--class={NVIDIA}", code=3).stdout.splitlines()[1].split()[-5:] == [
-            *"0420-"
+            "0",
+            "4",
+            "2",
+            "0",
+            "-",
         ]
 
 
@@ -143,17 +163,17 @@ class TestShortagesInTheFleetWithoutTaints(ShortagesInTheFleetSteps):
     flags = ("--no-device-taints",)
 
 
-def test_partitions_that_leave_room_but_no_place(env):
+def test_free_memory_that_other_partitions_split_up_is_fragmented(env):
     node = env.add_schedulable_node("h100", "--mig-on-demand")
     names = until("the placements", lambda: [name for name in node.devices() if "-1g10gb-19-" in name])
     for start in (0, 4):
-        (name,) = (own for own in names if own.endswith(f"-{start}-{start}"))
+        (name,) = (device for device in names if device.endswith(f"-{start}-{start}"))
         node.allocate(f"small-{start}", name)
-    until("the scheduler to know", lambda: held_or_removed(env))
-    cause, message = held(env, mig_request("3g.40gb"))
+    until("the scheduler to know", lambda: is_probe_unschedulable(env))
+    cause, message = explain_unschedulable(env, mig_request("3g.40gb"))
     assert cause == "Fragmented"
     assert "other partitions split it up" in message
-    assert held(env, mig_request("7g.80gb"))[0] == "AllInUse"
+    assert explain_unschedulable(env, mig_request("7g.80gb"))[0] == "AllInUse"
     rows = json.loads(env.kubectl_gpu("free", "--class=mig.nvidia.com", "-ojson").stdout)["classes"]
     assert {row["model"].split()[-1]: row["free"] for row in rows if row["free"]} == {
         "1g.10gb": 5,
@@ -235,18 +255,18 @@ class TestOnARealKubelet(Scenario):
         assert "sharing.strategy" in explain(env, "odd")["message"]
         self.node.delete_pod("odd")
 
-    def test_a_running_pod_is_said_to_run(self, env):
+    def test_a_running_pod_is_output_to_run(self, env):
         self.node.set_mode("dp")
         self.node.wait_for_allocatable({NVIDIA_GPU: 1})
         self.node.run_pod_with_limits("first", {NVIDIA_GPU: 1})
-        assert explain(env, "first", code=0)["message"] == "It is Running on node-0."
+        assert explain(env, "first", code=0)["message"] == "The pod is Running on node-0."
 
     def test_the_device_plugins_pods_count_as_use(self, env, shared_kubelet):
         until(
             "the table",
             lambda: self.node.physical_gpus()[0]["status"]["driverBinding"]["managementState"] == "Managed",
         )
-        assert held(env, limits={NVIDIA_GPU: 1})[0] == "AllInUse"
+        assert explain_unschedulable(env, limits={NVIDIA_GPU: 1})[0] == "AllInUse"
         self.node.delete_pod("first")
         self.node.stop_agents()
         shared_kubelet.kubelet.stop()
@@ -262,9 +282,9 @@ def test_a_tenant_with_no_role_is_told_which_to_ask_for(env):
     tenant = str(env.cluster.write_kubeconfig("tenant", env.cluster.token("default")))
     submit(env, "mine", request(count=2))
     assert is_held(env, "mine")
-    said = env.kubectl_gpu("explain", "mine", code=3, KUBECONFIG=tenant).stdout
-    assert "gpuyard-tenant" in said
-    assert "The scheduler says: 0/" in said
+    output = env.kubectl_gpu("explain", "mine", code=3, KUBECONFIG=tenant).stdout
+    assert "gpuyard-tenant" in output
+    assert "The scheduler says: 0/" in output
     (line,) = env.kubectl_gpu("status", code=1, KUBECONFIG=tenant).stderr.splitlines()
     assert "is forbidden" in line
     assert "gpuyard-on-call" in line

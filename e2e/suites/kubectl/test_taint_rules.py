@@ -1,4 +1,4 @@
-"""DeviceTaintRules, which the real scheduler obeys and no slice shows."""
+"""The plugin takes DeviceTaintRules into account, which the real scheduler obeys and no slice shows."""
 
 import json
 
@@ -28,14 +28,14 @@ def wait_for_count(env, wanted):
     until_equal(lambda: env.api.get(f"{POLICIES}/default")["status"]["gpus"], wanted)
 
 
-def wait_until_the_scheduler_holds(env, asked):
-    """It leaves the pod `held` there."""
+def wait_until_unschedulable(env, asked):
+    """Submit the pod `pending` until the scheduler refuses it, and leave it there."""
 
-    def holds():
-        submit(env, "held", asked)
-        return is_held(env, "held") or remove(env, "held")
+    def is_refused():
+        submit(env, "pending", asked)
+        return is_held(env, "pending") or remove(env, "pending")
 
-    until("the scheduler to know of the rule", holds)
+    until("the scheduler to know of the rule", is_refused)
 
 
 @pytest.fixture(scope="class")
@@ -61,11 +61,11 @@ class TestDeviceTaintRules(Scenario):
         ]
 
     def test_explain_names_the_rule(self, env):
-        wait_until_the_scheduler_holds(env, request(count=3))
-        found = ask(env, "explain", "held", code=3)
+        wait_until_unschedulable(env, request(count=3))
+        found = ask(env, "explain", "pending", code=3)
         assert found["cause"] == "DeviceTaints"
         assert found["message"].endswith("example.com/repair=fan:NoSchedule of the DeviceTaintRule repair.")
-        remove(env, "held")
+        remove(env, "pending")
 
     def test_a_claim_that_tolerates_the_taint_fits(self, env):
         tolerant = request(count=3, tolerations=[{"key": TAINT["key"], "operator": "Exists"}])
@@ -78,10 +78,10 @@ class TestDeviceTaintRules(Scenario):
     def test_a_rule_with_no_selector_taints_every_gpu(self, env):
         # The scheduler applies a rule that has no selector to every device, despite the API reference.
         env.add_object(RULES, "bare", spec={"taint": TAINT})
-        wait_until_the_scheduler_holds(env, request())
+        wait_until_unschedulable(env, request())
         assert free(env) == [(0, 2), (0, 1)]
         wait_for_count(env, 0)
-        remove(env, "held")
+        remove(env, "pending")
 
     def test_the_policy_says_that_it_ignores_a_cel_rule(self, env):
         # Only Kubernetes 1.34 selects by class or by CEL. The controller has no CEL library, and says so.

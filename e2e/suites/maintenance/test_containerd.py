@@ -16,7 +16,7 @@ from gpuyard.vendors.hardware.host import Host
 
 CRI = 'plugins."io.containerd.grpc.v1.cri"'
 PROGRAM = "/bin/true"
-WANTED = DesiredConfig({"nvidia": PROGRAM, "nvidia-cdi": PROGRAM})
+DESIRED = DesiredConfig({"nvidia": PROGRAM, "nvidia-cdi": PROGRAM})
 RUNC = 'runtime_type = "io.containerd.runc.v2"'
 SPEC = 'base_runtime_spec = "/etc/limits.json"'
 SYSTEMD = f"[{CRI}.containerd.runtimes.runc]\n{RUNC}\n{SPEC}\noptions.SystemdCgroup = true\n"
@@ -93,8 +93,8 @@ def containerd(tmp_path, monkeypatch):
         def dump(self):
             return self._dump(str(self.main))
 
-        def reconcile(self, wanted):
-            return asyncio.run(reconciler.RuntimeReconciler(self, 1).reconcile(wanted))
+        def reconcile(self, desired):
+            return asyncio.run(reconciler.RuntimeReconciler(self, 1).reconcile(desired))
 
     return Stopped(Host(tmp_path.parents[-1]), str(Stopped.main), str(tmp_path / "containerd.sock"))
 
@@ -104,7 +104,7 @@ def runtimes(dump):
 
 
 def assert_handlers_are_like_the_default(dump):
-    for name in WANTED.handlers:
+    for name in DESIRED.handlers:
         handler = runtimes(dump)[name]
         assert handler["runtime_type"] == "io.containerd.runc.v2"
         assert handler["base_runtime_spec"] == "/etc/limits.json"
@@ -114,10 +114,12 @@ def assert_handlers_are_like_the_default(dump):
 
 @pytest.mark.parametrize("name", FILES)
 def test_handlers_copy_the_default_runtime_without_losing_a_setting(containerd, name):
-    containerd.main.write_text(original := f"version = 2\n{FILES[name]}")
+    original = f"version = 2\n{FILES[name]}"
+    containerd.main.write_text(original)
     before = dict(leaves(containerd.dump()))
-    assert [containerd.reconcile(WANTED) for _ in range(2)] == ["configured"] * 2
-    after = dict(leaves(dump := containerd.dump()))
+    assert [containerd.reconcile(DESIRED) for _ in range(2)] == ["configured"] * 2
+    dump = containerd.dump()
+    after = dict(leaves(dump))
     assert_handlers_are_like_the_default(dump)
     changed = {key[-1] for key, value in before.items() if value and after.get(key) != value}
     assert changed == {"only nvidia": {"BinaryName"}, "the deprecated default": {"sandbox_mode"}}.get(
@@ -132,13 +134,14 @@ def test_handlers_copy_the_default_runtime_without_losing_a_setting(containerd, 
 
 
 def test_an_import_that_overrides_the_edit_can_be_edited_instead(containerd, tmp_path):
-    containerd.main.write_text(original := 'version = 2\nimports = ["conf.d/*.toml"]\n')
+    original = 'version = 2\nimports = ["conf.d/*.toml"]\n'
+    containerd.main.write_text(original)
     drop_in = tmp_path / "conf.d/10-site.toml"
     drop_in.write_text(f"version = 2\n{SYSTEMD}")
     with pytest.raises(GpuyardError, match=f"{drop_in} overrides it"):
-        containerd.reconcile(WANTED)
+        containerd.reconcile(DESIRED)
     containerd.config = str(drop_in)
-    assert containerd.reconcile(WANTED) == "configured"
+    assert containerd.reconcile(DESIRED) == "configured"
     assert containerd.restarts_made == 1
     assert containerd.main.read_text() == original
     assert_handlers_are_like_the_default(containerd.dump())
@@ -150,12 +153,12 @@ def test_a_drop_in_that_would_replace_the_main_files_section_is_not_written(cont
     )
     containerd.config = str(tmp_path / "conf.d/99-gpu.toml")
     with pytest.raises(GpuyardError, match="would drop sandbox_image"):
-        containerd.reconcile(WANTED)
+        containerd.reconcile(DESIRED)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["conf.d", "config.toml"]
 
 
 def test_a_runtime_that_somebody_has_added_since_keeps_the_default_that_it_needs(containerd):
-    containerd.reconcile(WANTED)
+    containerd.reconcile(DESIRED)
     with containerd.main.open("a") as file:
         file.write(f'\n[{CRI}.containerd.runtimes.runsc]\nruntime_type = "io.containerd.runsc.v1"\n')
     containerd.reconcile(None)

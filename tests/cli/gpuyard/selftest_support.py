@@ -1,4 +1,4 @@
-"""What the tests of `gpuyard selftest` and its bundles share."""
+"""Runs `gpuyard selftest`, and prepares simulated hosts for it."""
 
 import json
 import re
@@ -20,7 +20,8 @@ def having(report, result):
 
 def edit_report(host, *replacements):
     """Make nvidia-smi say something else than NVML does. Each pattern's first match is replaced."""
-    text = (path := host.root / ".simulator/nvidia-smi.xml").read_text()
+    path = host.root / ".simulator/nvidia-smi.xml"
+    text = path.read_text()
     for pattern, replacement in replacements:
         text, count = re.subn(pattern, replacement, text, count=1)
         assert count, pattern
@@ -35,7 +36,7 @@ def install_xpu_smi(host, answers):
 
 
 def as_in_a_container(host, given):
-    """NVML and /dev have only the card at that position, and sysfs has them all."""
+    """NVML and /dev have only the GPU at that position, and sysfs has them all."""
     with host.change() as machine:
         machine.nvml["cards"] = machine.cards[given].address
     for node in host.root.glob("dev/nvidia[0-9]*"):

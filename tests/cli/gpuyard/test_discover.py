@@ -1,3 +1,5 @@
+"""`gpuyard discover` on simulated hosts."""
+
 import os
 
 import pytest
@@ -27,7 +29,7 @@ def test_every_model_is_found_on_one_mixed_host_in_pci_order(simulate, discover)
     ]
 
 
-def test_gb200s_share_a_serial_by_board_and_a_chassis_and_clique_by_node(simulate, discover):
+def test_gb200s_share_identifiers_within_a_board_or_a_node(simulate, discover):
     gpus = discover("--host-root", simulate("gb200:4").root)["gpus"]
     distinct = {
         key: len({gpu[key] for gpu in gpus} - {None})
@@ -37,11 +39,12 @@ def test_gb200s_share_a_serial_by_board_and_a_chassis_and_clique_by_node(simulat
     assert [distinct[key] for key in ("uuid", "serial", "chassisSerial", "fabricClique")] == [4, 2, 1, 1]
 
 
-def test_slices_carry_the_vendors_names_and_the_neutral_ones(simulate, discover):
+def test_slices_carry_the_neutral_attributes_beside_the_vendors(simulate, discover):
     host = simulate("h100,flex170")
     nvidia, intel = (item["spec"] for item in discover("--host-root", host.root, output="slices")["items"])
     card = host.machine.cards[0].nvml
-    assert (nvidia["driver"], intel["driver"]) == ("gpu.nvidia.com", "gpu.intel.com")
+    assert nvidia["driver"] == "gpu.nvidia.com"
+    assert intel["driver"] == "gpu.intel.com"
     assert nvidia["devices"] == [
         {
             "name": GPU[0],
@@ -88,15 +91,19 @@ def test_slices_carry_the_vendors_names_and_the_neutral_ones(simulate, discover)
     }
 
 
-def test_the_table_says_why_a_card_cannot_be_used_and_slices_leave_it_out(simulate, discover):
+def test_the_table_says_why_a_gpu_cannot_be_used(simulate, discover):
     host = simulate("l4:2", driver_root=None)
     table = discover("--host-root", host.root, output="table")
     assert "2 on the bus, 0 usable" in table
     assert f"{SLOTS[1]}: libnvidia-ml.so.1 is not under" in table
+
+
+def test_slices_leave_out_a_gpu_that_cannot_be_used(simulate, discover):
+    host = simulate("l4:2", driver_root=None)
     assert discover("--host-root", host.root, output="slices")["items"] == []
 
 
-def test_labels_describe_a_model_only_where_all_cards_agree(simulate, discover):
+def test_labels_describe_a_model_only_where_all_gpus_agree(simulate, discover):
     labels = discover("--host-root", simulate("h100,l4,b60:2").root, output="labels")
     assert "nvidia.com/gpu.product" not in labels
     assert labels["nvidia.com/gpu.count"] == labels["gpu.intel.com/device.count"] == "2"
@@ -130,7 +137,7 @@ def test_flags_can_come_from_the_environment(simulate, gpuyard):
         (["simulate", "fault", "/nonexistent", "--gpu", "0000:18:00.0", "lost"], "not a simulated host"),
     ],
 )
-def test_bad_input_gets_a_message_and_no_traceback(gpuyard, arguments, message):
+def test_bad_input_gets_a_message_without_a_traceback(gpuyard, arguments, message):
     done = gpuyard(*arguments)
     assert done.returncode
     assert message in done.stderr

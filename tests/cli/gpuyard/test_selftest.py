@@ -1,3 +1,5 @@
+"""`gpuyard selftest` on simulated hosts."""
+
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +14,6 @@ from gpuyard.domain.telemetry import Measure
 from gpuyard.simulator import partitions, replay_capture
 from gpuyard.vendors import registry
 from gpuyard.vendors.hardware.host import Host
-from gpuyard.vendors.selftest.inspector import inspector_of
 from tests.cli.gpuyard.selftest_support import (
     as_in_a_container,
     edit_report,
@@ -27,7 +28,7 @@ def contents(root):
     return {path: (path.lstat().st_mtime_ns, path.lstat().st_size) for path in paths}
 
 
-def test_a_healthy_host_passes_every_check_and_is_left_as_it_was(simulate, gpuyard):
+def test_a_healthy_host_passes_every_check_without_being_changed(simulate, gpuyard):
     host = simulate("h100:2,a100,flex170", driver_root="/run/nvidia/driver")
     partitions.write_mig(host.root, SLOTS[2], [(9, 0, [3])])
     before = contents(host.root)
@@ -91,7 +92,7 @@ def test_a_value_that_moves_agrees_if_the_ranges_meet(name, ours, theirs, result
     assert [outcome for outcome, _ in compare_sensors(inspector, *sides)] == [result]
 
 
-def test_a_sick_card_a_lost_one_a_wrong_result_and_a_missing_node_each_fail(simulate, gpuyard):
+def test_each_kind_of_defect_fails_its_own_check(simulate, gpuyard):
     host = simulate("l4:3")
     for slot, fault in zip(SLOTS, ("ecc", "lost", "miscompute"), strict=False):
         host.fault(slot, fault)
@@ -109,9 +110,10 @@ def test_a_sick_card_a_lost_one_a_wrong_result_and_a_missing_node_each_fail(simu
 def test_each_file_of_a_spec_is_checked(simulate, tmp_path):
     host = Host(simulate("l4").root)
 
-    inspector = inspector_of("nvidia", host, registry.hardware_backend("nvidia", host))
+    inspector = registry.inspector("nvidia", host, registry.hardware_backend("nvidia", host))
     inspector.find_node = {"/dev/nvidia0": Path(os.devnull)}.get
-    (plain := tmp_path / "plain").touch()
+    plain = tmp_path / "plain"
+    plain.touch()
     edits = ContainerEdits(
         nodes=(DeviceNode("/dev/nvidia0", 195, 0), DeviceNode("/dev/nvidia-modeset", 195, 254)),
         mounts=(Mount(str(plain), "/a"), Mount(f"{tmp_path}/gone", "/b")),
@@ -127,13 +129,18 @@ def test_each_file_of_a_spec_is_checked(simulate, tmp_path):
     ]
 
 
-def test_in_a_container_the_cards_that_it_was_not_given_are_skipped(simulate, gpuyard):
-    as_in_a_container(host := simulate("h100:3"), given=1)
+def test_in_a_container_the_gpus_that_it_was_not_given_are_skipped(simulate, gpuyard):
+    host = simulate("h100:3")
+    as_in_a_container(host, given=1)
     report = selftest(gpuyard, host.root)
     assert report["passed"]
     assert {gpu for check, gpu, _ in having(report, "skipped") if check == "driver"} == {SLOTS[0], SLOTS[2]}
     assert ("cuda", None, f"a kernel gave the right result on {SLOTS[1]}") in having(report, "passed")
-    # On a host, a card that NVML leaves out has its node, and has failed to start.
+
+
+def test_a_gpu_that_has_a_device_node_but_is_unknown_to_nvml_fails(simulate, gpuyard):
+    host = simulate("h100:3")
+    as_in_a_container(host, given=1)
     (host.root / "dev/nvidia2").touch()
     assert {(check, gpu) for check, gpu, _ in having(selftest(gpuyard, host.root), "failed")} == {
         ("driver", SLOTS[2])
@@ -143,13 +150,15 @@ def test_in_a_container_the_cards_that_it_was_not_given_are_skipped(simulate, gp
 def test_a_host_with_no_gpu_fails(tmp_path, gpuyard):
     (tmp_path / "sys").mkdir()
     done = gpuyard("selftest", "--host-root", tmp_path)
-    assert (done.returncode, "No NVIDIA or Intel GPU is on the PCI bus." in done.stdout) == (1, True)
+    assert done.returncode == 1
+    assert "No NVIDIA or Intel GPU is on the PCI bus." in done.stdout
 
 
 def test_it_loads_no_module(simulate, gpuyard, running_kernel):
     host = running_kernel(simulate("l4", uvm_loaded=False, installed_modules=["nvidia-uvm"]))
     report = selftest(gpuyard, host.root)
-    assert (host.machine.modprobe_runs, host.machine.uvm_loaded) == (0, False)
+    assert host.machine.modprobe_runs == 0
+    assert host.machine.uvm_loaded is False
     assert {"discovery", "sensors"} <= {check for check, *_ in having(report, "passed")}
     assert any("nvidia-uvm" in check["message"] for check in report["checks"])
 

@@ -1,4 +1,4 @@
-"""Edits of the runtimes' settings. Here their daemons are stand-ins that take what they are told."""
+"""Edits of the runtimes' config files. The daemons are stand-ins that accept whatever they are given."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from gpuyard.vendors.hardware.host import Host
 from tests.samples import SAMPLES
 
 PROGRAM = "/toolkit/nvidia-container-runtime"
-WANTED = DesiredConfig({"nvidia": PROGRAM}, "nvidia", PROGRAM)
+DESIRED = DesiredConfig({"nvidia": PROGRAM}, "nvidia", PROGRAM)
 PLUGINS = {2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}
 CONTAINERD = """\
 # Kept by hand.
@@ -38,124 +38,166 @@ FILES = {
 
 @pytest.fixture
 def daemon(tmp_path, monkeypatch):
-    async def settle(runtime, wanted, _):
-        await runtime.confirm_running(wanted)
+    async def confirm_at_once(runtime, desired, _):
+        await runtime.confirm_running(desired)
 
-    monkeypatch.setattr(reconciler, "wait_until_running", settle)
+    monkeypatch.setattr(reconciler, "wait_until_running", confirm_at_once)
     for name in ("sys", "toolkit"):
         (tmp_path / name).mkdir()
     (tmp_path / PROGRAM[1:]).touch()
 
     def make(kind, content):
         class Daemon(kind):
-            reloads, refusal, trouble = 0, None, None
+            reloads = 0
+            refusal = None
+            failure = None
 
             def pid(self):
                 return 42
 
-            def validate(self, candidate, wanted):
+            def validate(self, candidate, desired):
                 if self.refusal:
                     raise GpuyardError(self.refusal)
 
             def reload(self):
                 self.reloads += 1
 
-            async def confirm_running(self, wanted):
-                if self.trouble:
-                    raise self.trouble
+            async def confirm_running(self, desired):
+                if self.failure:
+                    raise self.failure
 
-            def reconcile(self, wanted):
-                return asyncio.run(reconciler.RuntimeReconciler(self, 1).reconcile(wanted))
+            def reconcile(self, desired):
+                return asyncio.run(reconciler.RuntimeReconciler(self, 1).reconcile(desired))
 
             def content(self):
                 return self.path.read_bytes() if self.path.exists() else None
 
-        own = Daemon(Host(tmp_path))
-        own.path = own.host.path(own.config)
-        own.path.parent.mkdir(parents=True, exist_ok=True)
+        runtime = Daemon(Host(tmp_path))
+        runtime.path = runtime.host.path(runtime.config)
+        runtime.path.parent.mkdir(parents=True, exist_ok=True)
         if content is not None:
-            own.path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return own
+            runtime.path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return runtime
 
     return make
 
 
 @pytest.mark.parametrize("version", PLUGINS)
-@pytest.mark.parametrize("saved", [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
-def test_containerd_keeps_its_settings_and_comments_and_the_handler_is_like_runc(daemon, version, saved):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_an_edit_of_containerd_adds_only_a_handler_like_runc(daemon, version, encoding, newline):
     text = CONTAINERD.format(version=version, plugin=PLUGINS[version])
-    own = daemon(Containerd, original := text.replace("\n", saved[1]).encode(saved[0]))
-    own.reconcile(WANTED)
-    assert all(comment in own.path.read_text() for comment in ("# Kept by hand.", "# As the kubelet has it."))
+    original = text.replace("\n", newline).encode(encoding)
+    runtime = daemon(Containerd, original)
+    runtime.reconcile(DESIRED)
+    assert all(
+        comment in runtime.path.read_text() for comment in ("# Kept by hand.", "# As the kubelet has it.")
+    )
     expected = tomllib.loads(text)
-    (section := expected["plugins"][PLUGINS[version]])["enable_cdi"] = True
+    section = expected["plugins"][PLUGINS[version]]
+    section["enable_cdi"] = True
     section["containerd"]["default_runtime_name"] = "nvidia"
     section["containerd"]["runtimes"]["nvidia"] = {
         "runtime_type": "io.containerd.runc.v2",
         "options": {"SystemdCgroup": True, "BinaryName": PROGRAM},
     }
-    assert tomllib.loads(own.path.read_text()) == expected
-    own.reconcile(None)
-    assert own.content() == original
+    assert tomllib.loads(runtime.path.read_text()) == expected
+    runtime.reconcile(None)
+    assert runtime.content() == original
 
 
-def test_several_runtimes_on_one_node_are_each_reloaded_once_and_restored_byte_for_byte(daemon, tmp_path):
-    each = _, docker, crio, hook = [daemon(*own) for own in FILES.items()]
-    before = [own.content() for own in each]
-    (tmp_path / "etc/crio/crio.conf").write_text('[crio.runtime.runtimes.crun]\nmonitor_path = "/bin/conmon"')
-    assert [own.reconcile(WANTED) for own in each * 2] == ["configured"] * 8
-    assert json.loads(docker.content()) == {
-        "log-driver": "journald",
-        "features": {"buildkit": True, "cdi": True},
-        "runtimes": {"nvidia": {"path": PROGRAM, "args": []}},
-        "default-runtime": "nvidia",
-    }
-    section = tomllib.loads(crio.path.read_text())["crio"]["runtime"]
-    assert section["runtimes"]["nvidia"] == {
-        "monitor_path": "/bin/conmon",
-        "runtime_path": PROGRAM,
-        "runtime_type": "oci",
-    }
-    assert hook.config.startswith(section["hooks_dir"][-1])
-    assert json.loads(hook.content())["hook"]["path"] == PROGRAM
-    assert [own.reconcile(None) for own in each * 2] == ["restored"] * 4 + ["left alone"] * 4
-    assert [(own.content(), own.reloads) for own in each] == [(content, 2) for content in before]
-    assert not list(tmp_path.glob("var/lib/gpuyard/*"))
+class TestSeveralRuntimesOnOneNode:
+    @pytest.fixture(autouse=True)
+    def configure_twice(self, daemon, tmp_path):
+        self.runtimes = [daemon(kind, content) for kind, content in FILES.items()]
+        _, self.docker, self.crio, self.hook = self.runtimes
+        self.originals = [runtime.content() for runtime in self.runtimes]
+        crun = '[crio.runtime.runtimes.crun]\nmonitor_path = "/bin/conmon"'
+        (tmp_path / "etc/crio/crio.conf").write_text(crun)
+        self.statuses = [runtime.reconcile(DESIRED) for runtime in self.runtimes * 2]
+        self.crio_section = tomllib.loads(self.crio.path.read_text())["crio"]["runtime"]
+
+    def test_each_is_reloaded_once(self):
+        assert self.statuses == ["configured"] * 8
+        assert [runtime.reloads for runtime in self.runtimes] == [1] * 4
+
+    def test_docker_keeps_its_other_settings(self):
+        assert json.loads(self.docker.content()) == {
+            "log-driver": "journald",
+            "features": {"buildkit": True, "cdi": True},
+            "runtimes": {"nvidia": {"path": PROGRAM, "args": []}},
+            "default-runtime": "nvidia",
+        }
+
+    def test_cri_os_handler_copies_its_default_runtime(self):
+        assert self.crio_section["runtimes"]["nvidia"] == {
+            "monitor_path": "/bin/conmon",
+            "runtime_path": PROGRAM,
+            "runtime_type": "oci",
+        }
+
+    def test_the_hook_is_in_a_folder_that_cri_o_reads(self):
+        assert self.hook.config == f"{self.crio_section['hooks_dir'][-1]}/oci-nvidia-hook.json"
+        assert json.loads(self.hook.content())["hook"]["path"] == PROGRAM
+
+    def test_each_is_restored_byte_for_byte(self, tmp_path):
+        statuses = [runtime.reconcile(None) for runtime in self.runtimes * 2]
+        assert statuses == ["restored"] * 4 + ["left alone"] * 4
+        assert [runtime.content() for runtime in self.runtimes] == self.originals
+        assert [runtime.reloads for runtime in self.runtimes] == [2] * 4
+        assert not list(tmp_path.glob("var/lib/gpuyard/*"))
 
 
 def test_what_somebody_has_changed_since_survives_the_removal(daemon):
-    own = daemon(Docker, FILES[Docker])
-    own.reconcile(WANTED)
-    own.path.write_text(json.dumps(json.loads(own.content()) | {"default-runtime": "kata", "debug": True}))
-    own.reconcile(None)
-    assert json.loads(own.content()) == json.loads(FILES[Docker]) | {"default-runtime": "kata", "debug": True}
+    runtime = daemon(Docker, FILES[Docker])
+    runtime.reconcile(DESIRED)
+    runtime.path.write_text(
+        json.dumps(json.loads(runtime.content()) | {"default-runtime": "kata", "debug": True})
+    )
+    runtime.reconcile(None)
+    assert json.loads(runtime.content()) == json.loads(FILES[Docker]) | {
+        "default-runtime": "kata",
+        "debug": True,
+    }
 
 
-def test_a_file_that_the_daemon_refuses_is_never_written_and_one_that_breaks_it_is_undone_once(daemon):
-    own = daemon(Containerd, FILES[Containerd])
+def test_a_handler_whose_program_is_missing_is_never_written(daemon):
+    runtime = daemon(Containerd, FILES[Containerd])
     with pytest.raises(GpuyardError, match="/absent is not installed"):
-        own.reconcile(DesiredConfig({"nvidia": "/absent"}))
-    own.refusal = "unknown key"
+        runtime.reconcile(DesiredConfig({"nvidia": "/absent"}))
+    assert runtime.path.read_text() == FILES[Containerd]
+    assert runtime.reloads == 0
+
+
+def test_a_file_that_the_daemon_refuses_is_never_written(daemon):
+    runtime = daemon(Containerd, FILES[Containerd])
+    runtime.refusal = "unknown key"
     with pytest.raises(GpuyardError, match="unknown key"):
-        own.reconcile(WANTED)
-    assert (own.path.read_text(), own.reloads) == (FILES[Containerd], 0)
-    own.refusal, own.trouble = None, GpuyardError("it does not answer")
+        runtime.reconcile(DESIRED)
+    assert runtime.path.read_text() == FILES[Containerd]
+    assert runtime.reloads == 0
+    assert list(runtime.path.parent.iterdir()) == [runtime.path]
+
+
+def test_an_edit_that_breaks_the_daemon_is_undone_without_another_try(daemon):
+    runtime = daemon(Containerd, FILES[Containerd])
+    runtime.failure = GpuyardError("it does not answer")
     for _ in range(2):
         with pytest.raises(GpuyardError, match="undone, since it does not answer"):
-            own.reconcile(WANTED)
-    assert (own.path.read_text(), own.reloads) == (FILES[Containerd], 2)
-    assert list(own.path.parent.iterdir()) == [own.path]
+            runtime.reconcile(DESIRED)
+    assert runtime.path.read_text() == FILES[Containerd]
+    assert runtime.reloads == 2
+    assert list(runtime.path.parent.iterdir()) == [runtime.path]
 
 
 def test_an_edit_that_was_cut_short_is_still_undone(daemon):
-    own = daemon(Containerd, FILES[Containerd])
-    own.trouble = RuntimeError("killed")
+    runtime = daemon(Containerd, FILES[Containerd])
+    runtime.failure = RuntimeError("killed")
     with pytest.raises(RuntimeError):
-        own.reconcile(WANTED)
-    own.trouble = GpuyardError("it does not answer")
+        runtime.reconcile(DESIRED)
+    runtime.failure = GpuyardError("it does not answer")
     with pytest.raises(GpuyardError, match="undone"):
-        own.reconcile(WANTED)
-    assert own.path.read_text() == FILES[Containerd]
+        runtime.reconcile(DESIRED)
+    assert runtime.path.read_text() == FILES[Containerd]
 
 
 @pytest.mark.parametrize(
@@ -170,25 +212,28 @@ def test_an_edit_that_was_cut_short_is_still_undone(daemon):
     ],
     ids=range(6),
 )
-def test_a_file_that_cannot_be_edited_is_named_and_left(daemon, kind, content, complaint):
-    own = daemon(kind, content)
+def test_a_file_that_cannot_be_edited_is_left_with_an_error(daemon, kind, content, complaint):
+    runtime = daemon(kind, content)
     with pytest.raises(GpuyardError, match=complaint):
-        own.reconcile(WANTED)
-    assert (own.path.read_text(), own.reloads) == (content, 0)
+        runtime.reconcile(DESIRED)
+    assert runtime.path.read_text() == content
+    assert runtime.reloads == 0
 
 
 def test_a_runtime_that_does_not_run_gets_no_file(tmp_path):
     (tmp_path / "sys").mkdir()
     each = [reconciler.RuntimeReconciler(kind(Host(tmp_path)), 1) for kind in (Containerd, Crio, Docker)]
-    assert [asyncio.run(own.reconcile(WANTED)) for own in each] == ["does not run here"] * 3
+    assert [asyncio.run(runtime.reconcile(DESIRED)) for runtime in each] == ["does not run here"] * 3
     assert list(tmp_path.iterdir()) == [tmp_path / "sys"]
 
 
 def test_an_edit_of_the_first_release_is_undone(daemon, tmp_path):
-    own = daemon(Docker, (SAMPLES / "node/daemon.json").read_bytes())
-    (folder := tmp_path / "var/lib/gpuyard").mkdir(parents=True)
+    runtime = daemon(Docker, (SAMPLES / "node/daemon.json").read_bytes())
+    folder = tmp_path / "var/lib/gpuyard"
+    folder.mkdir(parents=True)
     shutil.copy(SAMPLES / "node/runtime-docker.json", folder)
-    assert (own.reconcile(None), own.content()) == ("restored", FILES[Docker].encode())
+    assert runtime.reconcile(None) == "restored"
+    assert runtime.content() == FILES[Docker].encode()
 
 
 @pytest.mark.parametrize(
@@ -200,9 +245,9 @@ def test_an_edit_of_the_first_release_is_undone(daemon, tmp_path):
     ],
     ids=range(3),
 )
-def test_bytes_that_are_not_utf_8_outlive_an_edit_and_its_undoing(daemon, kind, content, foreign):
+def test_bytes_that_are_not_utf_8_outlive_an_undone_edit(daemon, kind, content, foreign):
     runtime = daemon(kind, content)
-    runtime.reconcile(WANTED)
+    runtime.reconcile(DESIRED)
     assert foreign in runtime.content()
     assert runtime.content().count(b"\xe9") == content.count(b"\xe9")
     runtime.path.write_bytes(runtime.content() + b"\n")
@@ -222,18 +267,20 @@ def test_bytes_that_are_not_utf_8_outlive_an_edit_and_its_undoing(daemon, kind, 
     ],
     ids=range(5),
 )
-def test_a_file_that_an_edit_would_garble_is_named_and_left(daemon, kind, content, complaint):
+def test_a_file_that_an_edit_would_garble_is_left_with_an_error(daemon, kind, content, complaint):
     runtime = daemon(kind, content)
     with pytest.raises(GpuyardError, match=complaint):
-        runtime.reconcile(WANTED)
-    assert (runtime.content(), runtime.reloads) == (content, 0)
+        runtime.reconcile(DESIRED)
+    assert runtime.content() == content
+    assert runtime.reloads == 0
 
 
 def test_a_version_3_handler_copies_a_default_runtime_that_an_import_has(daemon):
     runtime = daemon(Containerd, 'version = 3\nimports = ["conf.d/*.toml"]')
-    (folder := runtime.path.with_name("conf.d")).mkdir()
+    folder = runtime.path.with_name("conf.d")
+    folder.mkdir()
     (folder / "site.toml").write_text(CONTAINERD.format(version=2, plugin=PLUGINS[2]))
-    runtime.reconcile(WANTED)
+    runtime.reconcile(DESIRED)
     handlers = tomllib.loads(runtime.path.read_text())["plugins"][PLUGINS[3]]["containerd"]["runtimes"]
     assert list(handlers) == ["nvidia"]
     assert handlers["nvidia"]["options"] == {"SystemdCgroup": True, "BinaryName": PROGRAM}
@@ -243,29 +290,31 @@ def test_a_handler_that_docker_or_cri_o_has_already_keeps_its_settings(daemon, t
     present = {"path": "/usr/bin/nvidia-container-runtime", "runtimeArgs": ["--debug"]}
     docker, crio = daemon(Docker, json.dumps({"runtimes": {"nvidia": present}})), daemon(Crio, None)
     handler = '[crio.runtime.runtimes.nvidia]\nruntime_path = "/usr/bin/other"\nallowed_annotations = ["a"]'
-    (later := crio.path.with_name("99-site.conf")).write_text(handler)
+    later = crio.path.with_name("99-site.conf")
+    later.write_text(handler)
     with pytest.raises(GpuyardError, match="has its own handler nvidia"):
-        crio.reconcile(WANTED)
+        crio.reconcile(DESIRED)
     later.rename(later.with_name("10-site.conf"))
-    assert [runtime.reconcile(WANTED) for runtime in (docker, crio)] == ["configured"] * 2
+    assert [runtime.reconcile(DESIRED) for runtime in (docker, crio)] == ["configured"] * 2
     assert json.loads(docker.content())["runtimes"]["nvidia"] == present | {"path": PROGRAM, "args": []}
     written = tomllib.loads(crio.path.read_text())["crio"]["runtime"]["runtimes"]["nvidia"]
     assert written == {"runtime_path": PROGRAM, "runtime_type": "oci", "allowed_annotations": ["a"]}
 
 
-def test_a_check_restarts_nothing_but_sees_a_file_or_a_daemon_that_needs_it(daemon):
+def test_check_only_reports_a_needed_restart_without_making_it(daemon):
     runtime = daemon(Containerd, FILES[Containerd])
 
     def check():
-        return asyncio.run(reconciler.RuntimeReconciler(runtime, 1, may_restart=False).reconcile(WANTED))
+        return asyncio.run(reconciler.RuntimeReconciler(runtime, 1, may_restart=False).reconcile(DESIRED))
 
     with pytest.raises(GpuyardError, match="waits for its turn"):
         check()
-    assert (runtime.path.read_text(), runtime.reloads) == (FILES[Containerd], 0)
-    runtime.reconcile(WANTED)
-    runtime.trouble = GpuyardError("it does not answer")
+    assert runtime.path.read_text() == FILES[Containerd]
+    assert runtime.reloads == 0
+    runtime.reconcile(DESIRED)
+    runtime.failure = GpuyardError("it does not answer")
     assert check() == "configured"
-    runtime.trouble = ConfigNotLoaded(runtime.config)
+    runtime.failure = ConfigNotLoaded(runtime.config)
     with pytest.raises(GpuyardError, match="waits for its turn"):
         check()
     assert runtime.reloads == 1
@@ -273,19 +322,22 @@ def test_a_check_restarts_nothing_but_sees_a_file_or_a_daemon_that_needs_it(daem
 
 def test_what_the_first_release_has_configured_is_not_restarted(daemon, tmp_path):
     docker = daemon(Docker, (SAMPLES / "node/daemon.json").read_bytes())
-    (folder := tmp_path / "var/lib/gpuyard").mkdir(parents=True)
+    folder = tmp_path / "var/lib/gpuyard"
+    folder.mkdir(parents=True)
     shutil.copy(SAMPLES / "node/runtime-docker.json", folder)
-    assert (docker.reconcile(WANTED), docker.reloads) == ("configured", 0)
+    assert docker.reconcile(DESIRED) == "configured"
+    assert docker.reloads == 0
 
 
 def test_a_handler_that_lacks_only_empty_values_is_not_restarted(daemon):
     runtime = daemon(Containerd, FILES[Containerd])
-    runtime.reconcile(WANTED)
+    runtime.reconcile(DESIRED)
     runtime.path.write_text(
         runtime.path.read_text().replace("  options = ", 'runtime_root = ""\noptions = ', 1)
     )
     assert 'runtime_root = ""' in runtime.path.read_text()
-    assert (runtime.reconcile(WANTED), runtime.reloads) == ("configured", 1)
+    assert runtime.reconcile(DESIRED) == "configured"
+    assert runtime.reloads == 1
 
 
 @pytest.mark.parametrize("content", ["version = 3", 'disabled_plugins = ["cri"]'])
@@ -295,13 +347,14 @@ def test_a_containerd_that_has_cdi_on_by_itself_or_serves_no_kubelet_is_left(dae
     )
     runtime = daemon(Containerd, content)
     runtime.reconcile(DesiredConfig())
-    assert (runtime.path.read_text(), runtime.reloads) == (content, 0)
+    assert runtime.path.read_text() == content
+    assert runtime.reloads == 0
 
 
 def test_restoring_finds_a_daemon_whose_socket_the_policy_no_longer_names(daemon):
     runtime = daemon(Containerd, FILES[Containerd])
     runtime.socket_override = "/run/k8s/containerd.sock"
-    runtime.reconcile(WANTED)
+    runtime.reconcile(DESIRED)
     runtime.socket_override = None
     runtime.reconcile(None)
     assert runtime.socket == runtime.host.path("/run/k8s/containerd.sock")

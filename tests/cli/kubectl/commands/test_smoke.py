@@ -7,7 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from e2e.sandbox.names import NVIDIA
-from gpuyard.cli.kubectl.commands import smoke as smoking
+from gpuyard.cli.kubectl.commands import smoke
 from gpuyard.kube.client import Client
 from gpuyard.kube.credentials import ClientConfig
 from tests.support.http_servers import Responder
@@ -34,14 +34,16 @@ def test_a_failure_asks_the_controller_to_validate_the_node(result, may_patch, p
     async def load():
         return ClientConfig(host=f"http://127.0.0.1:{server.server_port}")
 
-    async def smoke():
+    async def run_smoke():
         async with aclosing(await Client.from_loader(load, 30)) as client:
-            return await smoking.validate_class(client, NVIDIA, "default", "image", 5)
+            return await smoke.validate_class(client, NVIDIA, "default", "image", 5)
 
     with Responder(answer) as server:
-        found = asyncio.run(smoke())
-    asked = [(path, body) for method, path, body in server.requests if method == "PATCH"]
-    assert [
-        path.startswith("/api/v1/nodes/node?") and b"gpuyard.dev/validate" in body for path, body in asked
-    ] == [True] * patches
-    assert (found.found_problem, "now validates node" in str(found.parts)) == (result == "failed", told)
+        found = asyncio.run(run_smoke())
+    sent = [(path, body) for method, path, body in server.requests if method == "PATCH"]
+    assert len(sent) == patches
+    for path, body in sent:
+        assert path.startswith("/api/v1/nodes/node?")
+        assert b"gpuyard.dev/validate" in body
+    assert found.found_problem == (result == "failed")
+    assert ("now validates node" in str(found.parts)) == told
