@@ -96,9 +96,3 @@ class Inspector:
 
     def record(self, bundle: "Bundle") -> None:
         """Add this vendor's own data to a bundle, which already lists the GPUs."""
-
-
-def inspector_of(vendor: str, host: Host, backend: HardwareBackend) -> Inspector:
-    from gpuyard.vendors import registry
-
-    return registry.inspector(vendor, host, backend)

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from gpuyard.domain.agent_config import AgentConfig
-from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.gpu import Gpu, Unavailability, UnavailableReason
+from gpuyard.domain.partitioning import Partitioning
 from gpuyard.domain.pci import PciDevice
 from gpuyard.kubeletplugin.health import fabric, rules
-from tests.domain.partitions.test_planner import EVERY
-from tests.domain.partitions.test_planner import card as mig_card
 
 NOT_UP = "its NVLink fabric is not up: its registration {}; if that lasts, check the fabric manager"
 
@@ -59,7 +58,13 @@ def test_discover_waits_for_a_fabric_only_where_there_is_one(simulate, discover)
 
 
 def test_a_gpu_in_mig_mode_does_not_wait_for_a_fabric_that_it_never_joins():
-    gpu = replace(mig_card(EVERY[:1]), fabric_obstacle="its registration is in progress")
+    gpu = Gpu(
+        "nvidia",
+        PciDevice("0000:18:00.0", 0x10DE),
+        partitioning=Partitioning("MIG", enabled=True),
+        problem=Unavailability(UnavailableReason.PARTITIONED, "MIG mode is on"),
+        fabric_obstacle="its registration is in progress",
+    )
     assert fabric.with_fabric_problem(gpu) == gpu
     whole = replace(gpu, partitioning=None, problem=None)
     assert fabric.with_fabric_problem(whole).problem.kind == "FabricNotReady"
