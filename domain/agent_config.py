@@ -81,9 +81,6 @@ class AgentConfig(PolicySettings):
         return cls(**settings)
 
 
-HealthSettings = AgentConfig
-
-
 def _decode(annotation: Any, value: Any) -> Any:
     origin = get_origin(annotation)
     arguments = get_args(annotation)

@@ -13,6 +13,7 @@ from e2e.sandbox.programs import PROJECT
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.crds import definitions
 from gpuyard.controller.clusterpolicy.components import alerts
+from hack import agent_settings
 from hack.chart_vendors import chart_vendors
 from hack.dashboards import dashboards
 from hack.reference_pages import reference_pages
@@ -35,7 +36,9 @@ def generated_files() -> Iterator[tuple[Path, str]]:
         text = json.dumps(dashboard | {"description": _NOTICE}, indent=1)
         yield CHART / f"dashboards/{name}.json", f"{text}\n"
     yield PROJECT / "deploy/gpuyard.yaml", f"# {_NOTICE}\n{render('--set=policy.create=false')}"
-    groups = alerts.groups(PolicySpec.model_validate({"resourceRegistration": "dra"}))
+    default_policy = PolicySpec.model_validate({"resourceRegistration": "dra"})
+    yield PROJECT / agent_settings.PATH, agent_settings.source(default_policy)
+    groups = alerts.groups(default_policy)
     yield PROJECT / "deploy/prometheus/rules.yaml", _yaml({"groups": groups})
     for name, text in reference_pages():
         yield PROJECT / "docs/reference" / name, f"<!-- {_NOTICE} -->\n{text}"

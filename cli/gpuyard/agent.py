@@ -25,12 +25,15 @@ from gpuyard.vendors.hardware.host import Host
 from gpuyard.vendors.registry import VENDORS
 
 _DEFAULTS = AgentConfig()
+_POLICY_PANEL = "Advertising GPUs"
+_HEALTH_PANEL = "Health"
 _PODS_PANEL = "Pods and NVSentinel"
+_OTLP_PANEL = "OTLP"
 
-_policy = partial(option, rich_help_panel="Advertising GPUs")
-_health = partial(option, rich_help_panel="Health")
+_policy = partial(option, rich_help_panel=_POLICY_PANEL)
+_health = partial(option, rich_help_panel=_HEALTH_PANEL)
 _pods = partial(option, rich_help_panel=_PODS_PANEL)
-_otlp = partial(option, rich_help_panel="OTLP")
+_otlp = partial(option, rich_help_panel=_OTLP_PANEL)
 
 
 def _parse_host(value: str | None) -> str | None:
@@ -46,6 +49,7 @@ def agent(
             "--node-name",
             "Run for the Node that has this name.",
             also="NODE_NAME",
+            metavar="NAME",
             callback=options.parse_node_name,
         ),
     ],
@@ -178,6 +182,7 @@ def agent(
             "--rescan-interval",
             "Look for added or removed GPUs this often. A kernel event starts a scan at once."
             f" The default is {_DEFAULTS.rescan_interval_seconds}.",
+            rich_help_panel=_POLICY_PANEL,
         ),
     ] = None,
     no_vendor_metrics: Annotated[
@@ -202,6 +207,7 @@ def agent(
             "--check-interval",
             f"Measure the GPUs this often. The default is {_DEFAULTS.check_interval_seconds}, or "
             "--rescan-interval if that is shorter and there is no --config.",
+            rich_help_panel=_HEALTH_PANEL,
         ),
     ] = None,
     core_temperature_threshold: Annotated[
@@ -288,6 +294,7 @@ def agent(
         seconds_option(
             "--pod-mapper-interval",
             "Retry a failed annotation, and poll the kubelet for its pods, this often.",
+            rich_help_panel=_PODS_PANEL,
         ),
     ] = 30,
     kubelet_kubeconfig: Annotated[
@@ -365,7 +372,8 @@ def agent(
         ),
     ] = False,
     otlp_interval: Annotated[
-        float, seconds_option("--otlp-interval", "Push to the endpoint this often.")
+        float,
+        seconds_option("--otlp-interval", "Push to the endpoint this often.", rich_help_panel=_OTLP_PANEL),
     ] = 15,
     metrics_port: options.MetricsPort = 9400,
     metrics_address: options.MetricsAddress = None,
