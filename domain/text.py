@@ -1,20 +1,6 @@
 """Makes text that others wrote safe for a terminal, a spreadsheet or a URL."""
 
-import codecs
 from collections.abc import Sequence
-
-
-def decode(data: bytes) -> str:
-    """UTF-8, or UTF-16 as PowerShell's `>` writes it. Bytes that are neither become U+FFFD."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[1:2] == b"\0":
-        encoding = "utf-16-le"
-    elif data[:1] == b"\0":
-        encoding = "utf-16-be"
-    else:
-        data, encoding = data.removeprefix(codecs.BOM_UTF8), "utf-8"
-    return data.decode(encoding, errors="replace")
 
 
 def printable(text: str) -> str:

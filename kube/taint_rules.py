@@ -57,8 +57,8 @@ class TaintRuleListing:
     forbidden: bool = False
 
 
-async def list_taint_rules(client: Client, likely: Kind[GenericObject] | None = None) -> TaintRuleListing:
-    for kind in sorted(TAINT_RULE_VERSIONS, key=lambda version: version != likely):
+async def list_taint_rules(client: Client) -> TaintRuleListing:
+    for kind in TAINT_RULE_VERSIONS:
         try:
             items = await client.list_or_none(kind.path())
         except ApiError as error:
