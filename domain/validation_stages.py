@@ -11,7 +11,6 @@ DRIVER_STAGE = "driver"
 INJECTION_STAGE = "injection"
 PEER_TO_PEER_STAGE = "peer-to-peer"
 RDMA_STAGE = "rdma"
-MISSING_DEVICE_NODES_HINT = "is CDI on?"
 
 # The messages of all stages together must fit a container's termination message.
 MAX_MESSAGE = 400

@@ -36,7 +36,7 @@ class TestCordonBySerial(Scenario):
         self.first.wait_for_phases(*["Ready"] * 4)
         self.serial = self.first.serials()[0]
         self.uuid = self.first.host.machine.cards[2].nvml["uuid"]
-        assert "give a --reason" in env.kubectl_gpu("cordon", self.serial, code=1).stderr
+        assert "needs a --reason" in env.kubectl_gpu("cordon", self.serial, code=1).stderr
 
     def test_an_ambiguous_serial_is_refused(self, env):
         self.second.wait_for_phases("Ready")
@@ -137,7 +137,10 @@ class DrainSteps(Scenario):
         )
 
     def test_it_waits_for_the_pods_disruption_budget(self, env):
-        assert "The request stands" in env.kubectl_gpu(*self.drain, "--force", "--timeout=0.1", code=1).stderr
+        assert (
+            "The request stays in effect"
+            in env.kubectl_gpu(*self.drain, "--force", "--timeout=0.1", code=1).stderr
+        )
         cordon = f"{CORDONS}/serial-{self.serial}"
         until("the blocker", lambda: "keep-training" in str(env.api.get(cordon).get("status")))
         (left,) = env.api.get(cordon)["status"]["pods"]

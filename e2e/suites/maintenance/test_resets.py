@@ -46,7 +46,7 @@ class TestReset(Scenario):
         event = wait_for_event(env, "h100", "waiting-approval")["id"]
         assert event == "evt-node-0-nvidia-18-00-0"
         assert event in env.kubectl_gpu("recovery", "list").stdout
-        assert "several events" in env.kubectl_gpu("recovery", "approve", "evt-", code=1).stderr
+        assert "more than one event" in env.kubectl_gpu("recovery", "approve", "evt-", code=1).stderr
         assert "would approve" in env.kubectl_gpu("recovery", "approve", event, "--dry-run").stdout
         assert self.nvidia.is_in_service()
         assert env.live_pods() == ["neighbour"]
