@@ -24,7 +24,8 @@ from gpuyard.kube.objects import GenericObject
 app = group("Plan, watch, pause and resume driver upgrades and other maintenance.")
 
 OptionalPool = Annotated[
-    str | None, typer.Option(help="Only this GPUDriver. The default is all maintenance.", metavar="NAME")
+    str | None,
+    typer.Option(help="Act only on this GPUDriver. The default is all maintenance.", metavar="NAME"),
 ]
 
 

@@ -54,7 +54,7 @@ class TestFirmwareUpdate(Scenario):
         assert f"has the checksum {images.CHECKSUM}" in message
         assert self.first.events("GPUMaintenanceStarted") == []
 
-    def test_it_holds_after_its_canary(self, env):
+    def test_it_pauses_after_its_canary(self, env):
         self.budget = env.block_eviction("transcode")
         put(env, content=content(self.image, images.CHECKSUM))
         status = env.wait_for_status(UPDATE, lambda status: status["state"] == "canary_done")
