@@ -44,13 +44,16 @@ def controller(
         option(
             "--namespace",
             "The namespace in which the controller and the agents run.",
+            metavar="NAMESPACE",
             callback=_must_match(_DNS_LABEL, "a namespace's name"),
         ),
     ],
     agent_image: Annotated[
         str,
         option(
-            "--agent-image", "The agent's image. The default is the image of --pod-name.", metavar="IMAGE"
+            "--agent-image",
+            "The image that the agents run. The default is that of --pod-name.",
+            metavar="IMAGE",
         ),
     ] = "",
     pull_policy: Annotated[
@@ -58,6 +61,7 @@ def controller(
         option(
             "--pull-policy",
             "The pull policy of the agent's image.",
+            metavar="POLICY",
             callback=_must_match("Always|IfNotPresent|Never", "Always, IfNotPresent or Never"),
         ),
     ] = Installation.pull_policy,
@@ -131,7 +135,11 @@ def controller(
     history_port: Annotated[
         int,
         option(
-            "--history-port", "The loopback port on which `kubectl gpu` reads the history.", min=0, max=65535
+            "--history-port",
+            "The loopback port on which `kubectl gpu` reads the history.",
+            metavar="PORT",
+            min=0,
+            max=65535,
         ),
     ] = history.PORT,
     namespace_labels: Annotated[

@@ -19,7 +19,7 @@ def crds(
     kubeconfig: options.Kubeconfig = None,
     api_timeout: options.ApiTimeout = 10,
 ) -> None:
-    """Print the CustomResourceDefinitions."""
+    """Print gpuyard's CustomResourceDefinitions, or apply them."""
     from gpuyard.api.crds import definitions
 
     if apply:
@@ -34,7 +34,9 @@ def crds(
 
 
 def pre_upgrade(
-    namespace: Annotated[str, option("--namespace", "The namespace of the Helm release.")],
+    namespace: Annotated[
+        str, option("--namespace", "The namespace of the Helm release.", metavar="NAMESPACE")
+    ],
     policy: Annotated[
         str | None, option("--policy", "The ClusterPolicy of the release, if it has one.", metavar="NAME")
     ] = None,
