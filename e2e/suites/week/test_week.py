@@ -106,7 +106,7 @@ class TestWeek(Scenario):
             "3 nodes; 16 GPUs"
         )
         terminal.run(
-            "kubectl gpu doctor", user="admin", accept=lambda output: "have found nothing wrong" in output
+            "kubectl gpu doctor", user="admin", accept=lambda output: "have found no problem" in output
         )
 
     def test_a_tenant_learns_why_a_pod_is_pending(self, env, terminal):
@@ -119,7 +119,7 @@ class TestWeek(Scenario):
             submit(env, pod, count)
             wait_running(env, pod)
         submit(env, TRAINING, 4)
-        told = "8 match: 5 in use, 3 free, at most 3 on any node"
+        told = "8 devices match: 5 in use, 3 free (at most 3 on any node)"
         output = terminal.run(
             "kubectl gpu explain pod/train-7 -n vision", 3, "tenant", lambda output: told in output
         )
@@ -192,7 +192,7 @@ class TestWeek(Scenario):
                     "uuid": f"GPU-0000000{number}-0000-0000-0000-000000000000",
                 }
                 card.faults = []
-                card.bindings = card.bindings + 1
+                card.bindings += 1
         terminal.run(
             f"kubectl gpu history {serial}",
             accept=lambda output: output.count(f"replaced: {serial} -> 1650000000002") == 2,
@@ -258,7 +258,7 @@ class TestWeek(Scenario):
         A layout splits four of the GPUs into MIG partitions. The job on GPUs 0 to 3 keeps running.
         """
         output = terminal.run("kubectl gpu partition plan node-0 --gpus 3-4 --layout 3g.40gb=1,1g.10gb=4")
-        assert f"held by {TRAINING}" in output
+        assert f"in use by {TRAINING}" in output
         assert output.count("create  1g.10gb") == 8
         groups = [{"vendor": "nvidia", "indexes": [4, 5, 6, 7], "migProfiles": {"3g.40gb": 1, "1g.10gb": 4}}]
         terminal.apply(
@@ -382,7 +382,7 @@ class TestWeek(Scenario):
         env.api.delete(f"{pods('kueue-system')}/before")
         env.api.create(pods("kueue-system"), {"metadata": {"name": "after"}, "spec": kueue})
         terminal.record("kubectl rollout restart deployment --namespace kueue-system", "")
-        terminal.run(asked, user="admin", accept=lambda output: "it counts" in output)
+        terminal.run(asked, user="admin", accept=lambda output: "Kueue counts" in output)
 
     def test_usage_adds_up_to_the_fleets_hours(self, terminal):
         """Friday: charge for GPU hours, and find idle GPUs
