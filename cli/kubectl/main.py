@@ -3,6 +3,7 @@
 Only the module of the command that was typed is imported, which keeps the start of the plugin short.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -47,6 +48,8 @@ _FLAGS_WITHOUT_VALUE = ("-A", "--all-namespaces")
 
 
 def main() -> None:
+    # The collector would walk the imported modules, and then a fleet's objects, again and again.
+    gc.disable()
     arguments = move_common_flags_last(sys.argv[1:])
     try:
         try:

@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+import aiohttp
+
 from gpuyard.api.errors import GpuyardError
 from gpuyard.kubeletplugin.containerruntime.base import ConfigNotLoaded, ContainerRuntime, DesiredConfig
 from gpuyard.kubeletplugin.containerruntime.config_edit import Document, Key, find, merged, table_values
 from gpuyard.vendors.hardware.host import read_int
+
+_TIMEOUT_SECONDS = 5
 
 
 class Docker(ContainerRuntime):
@@ -35,12 +39,19 @@ class Docker(ContainerRuntime):
         self._run("--validate", f"--config-file={candidate}")
 
     async def confirm_running(self, desired: DesiredConfig | None) -> None:
-        import httpx
-
         try:
-            async with httpx.AsyncClient(transport=httpx.AsyncHTTPTransport(uds=str(self.socket))) as client:
-                info = (await client.get("http://docker/info")).raise_for_status().json()
-        except (httpx.HTTPError, ValueError) as error:
+            async with (
+                aiohttp.ClientSession(
+                    connector=aiohttp.UnixConnector(str(self.socket)),
+                    timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),
+                    raise_for_status=True,
+                ) as session,
+                session.get("http://docker/info") as response,
+            ):
+                info = await response.json(content_type=None)
+        except TimeoutError:
+            raise GpuyardError(f"Docker does not answer within {_TIMEOUT_SECONDS} s") from None
+        except (aiohttp.ClientError, ValueError) as error:
             raise GpuyardError(f"Docker does not answer: {error}") from None
         if desired and not desired.handlers.keys() <= set(info.get("Runtimes") or ()):
             raise ConfigNotLoaded(self.config)

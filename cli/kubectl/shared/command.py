@@ -116,15 +116,12 @@ def command(
 
         def run(**values: Any) -> None:
             import asyncio
-            import gc
 
             session_values = {key: values.pop(key) for key in session_flags}
             for key, flag_set in flag_sets.items():
                 values[key] = flag_set(
                     **{field: values.pop(field) for field in flag_set.__dataclass_fields__}
                 )
-            # The collector would walk a fleet's objects again and again while they are being parsed.
-            gc.disable()
             raise typer.Exit(asyncio.run(_run(function, session_values, values)))
 
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -99,7 +99,7 @@ class TestOutput(Scenario):
         env.controller.wait_for_condition("Ready", "NoUsableGPUs", "it is cordoned")
         counts, problem = env.kubectl_gpu("status", "-l", "pool=none", code=3).stdout.splitlines()
         assert counts == "0 nodes; 0 GPUs"
-        assert "no GPU is usable, of 2 found" in problem
+        assert "no GPU is usable, although the agents have found 2" in problem
 
     def test_a_terminal_gets_colour(self, env):
         assert "\x1b[31mlost\x1b[0m" in on_terminal(env, 200, "status")

@@ -1,18 +1,9 @@
 """The flags of `kubectl gpu usage`, which are checked before any request is made."""
 
-import gc
-
 import pytest
 from typer.testing import CliRunner
 
 from gpuyard.cli.kubectl.main import build_app
-
-
-@pytest.fixture(autouse=True)
-def restore_garbage_collector():
-    """A command turns the collector off, as it expects its process to end."""
-    yield
-    gc.enable()
 
 
 @pytest.mark.parametrize(
