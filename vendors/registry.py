@@ -73,10 +73,9 @@ def validation_checks(
 
 def inspector(vendor: str, host: "Host", backend: "HardwareBackend") -> "Inspector":
     """Create the vendor's part of `gpuyard selftest`, or a generic one if the vendor has none."""
-    from gpuyard.vendors.selftest.inspector import Inspector
-
     module = _optional_module(vendor, "hardware.inspector")
-    inspector_class: type[Inspector] = module.INSPECTOR if module else Inspector
+    generic = import_module(f"{__package__}.selftest.inspector").Inspector
+    inspector_class: type[Inspector] = module.INSPECTOR if module else generic
     return inspector_class(host, backend)
 
 

@@ -23,7 +23,7 @@ _BALANCED = {7: (2, 1, 1), 4: (2, 1)}
 Entry = Mapping[str, Any]
 
 
-def shapes(
+def desired_layouts(
     name: str, file: str | bytes | GpuyardError | None, gpus: Sequence[Gpu]
 ) -> dict[str, DesiredLayout]:
     """Return each GPU's layout by PCI address.

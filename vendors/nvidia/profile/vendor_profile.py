@@ -99,7 +99,7 @@ class NvidiaProfile(VendorProfile):
     def layouts_from_label(
         self, name: str, file: str | bytes | GpuyardError | None, gpus: Sequence[Gpu]
     ) -> Mapping[str, DesiredLayout]:
-        return mig_parted.shapes(name, file, gpus)
+        return mig_parted.desired_layouts(name, file, gpus)
 
     def parse_config(self, parameters: object) -> DeviceConfig | None:
         return read_config(parameters)

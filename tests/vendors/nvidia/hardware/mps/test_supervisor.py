@@ -14,20 +14,17 @@ from pathlib import Path
 import pytest
 
 from e2e.sandbox import nvidia_packages
-from e2e.sandbox.names import NVIDIA, SLOTS
+from e2e.sandbox.names import SLOTS
 from e2e.sandbox.processes import why_no_namespaces
 from e2e.sandbox.waiting import until
 from gpuyard.api.errors import GpuyardError
-from gpuyard.controller.clusterpolicy import mps_allocator
-from gpuyard.controller.clusterpolicy.components import mps as mps_component
 from gpuyard.domain.device_config import MPS_FOLDER, MpsConfig
-from gpuyard.kube import kinds
 from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.simulator.partitions import write_mig
 from gpuyard.vendors.hardware.host import Host
 from gpuyard.vendors.nvidia.hardware.mps.orders import MpsOrders
 from gpuyard.vendors.nvidia.hardware.mps.supervisor import supervise
-from tests.controller.clusterpolicy.builders import node, snapshot, spec
+from tests.controller.clusterpolicy.components.test_mps import plan
 
 PROGRAM = Path(sys.executable).with_name("gpuyard")
 CONTROL = "usr/bin/nvidia-cuda-mps-control"
@@ -78,42 +75,6 @@ class Claim:
         program = [self.host.root / CONTROL]
         done = subprocess.run(program, input=f"{command}\n", env=environment, capture_output=True, text=True)
         return (done.stdout + done.stderr).strip()
-
-
-def plan(*, allowed, running=()):
-    made = {kinds.DAEMON_SET: [{"metadata": {"name": f"gpuyard-mps-{uid}"}} for uid in running]}
-    claims = frozenset((uid, NVIDIA, "node") for uid in ("new", "old"))
-    policy = spec(nvidia={"allowMPS": True}) if allowed else spec()
-    return mps_component.plan(snapshot(policy, made, nodes=node("node"), mps_claims=claims))
-
-
-def test_by_default_a_claim_gets_no_pod():
-    refused = plan(allowed=False)
-    assert refused.objects == []
-    assert refused.condition.reason == "NotAllowed"
-    assert refused.condition.is_error is False
-    assert "nvidia.allowMPS" in refused.condition.message
-
-
-def test_a_claim_that_has_a_pod_keeps_it_when_mps_is_not_allowed():
-    template, daemon_set = plan(allowed=False, running=["old"]).objects
-    assert [template, daemon_set] == plan(allowed=True).objects[2:]
-    # An earlier release's DaemonSet has the same name and selector, so its pod is not replaced.
-    assert daemon_set["metadata"]["name"] == "gpuyard-mps-old"
-    assert daemon_set["spec"]["updateStrategy"] == {"type": "OnDelete"}
-    assert daemon_set["spec"]["selector"]["matchLabels"] == {
-        "app.kubernetes.io/name": "gpuyard-mps",
-        "app.kubernetes.io/instance": "old",
-    }
-
-
-def test_a_users_copy_of_an_mps_pods_claim_is_not_allocated():
-    metadata = plan(allowed=True).objects[0]["spec"]["metadata"] | {"name": "gpus", "resourceVersion": "1"}
-    found = [
-        mps_allocator.Unallocated.of("gpuyard", {"metadata": metadata | {"namespace": namespace}})
-        for namespace in ("gpuyard", "tenant")
-    ]
-    assert found == [mps_allocator.Unallocated("gpus", "1", "new"), None]
 
 
 def with_real_control_program(simulate, suite):

@@ -112,7 +112,11 @@ def test_a_prepare_finds_a_gpu_that_was_rebound_without_waiting_for_the_scan(hos
         config=AgentConfig(check_interval_seconds=1),
     )
     hardware = VendorHardware(
-        settings, node, vendor_profiles()["nvidia"], SimpleNamespace(examine=lambda *_: None, gated=list), []
+        settings,
+        node,
+        vendor_profiles()["nvidia"],
+        SimpleNamespace(process_scan=lambda *_: None, with_fabric_problems=list),
+        [],
     )
     hardware.backend = nvidia.backend
     nvidia.run(hardware._scan())
