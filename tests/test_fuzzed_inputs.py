@@ -110,7 +110,7 @@ def test_a_damaged_mig_parted_file_is_read_or_refused(simulate, scanner):
     gpus = scanner("nvidia", simulate("h100")).scan()
 
     def read(text):
-        if error := mig_parted.shapes("custom", text, gpus)[SLOTS[0]].error:
+        if error := mig_parted.desired_layouts("custom", text, gpus)[SLOTS[0]].error:
             raise GpuyardError(error)
 
     try_all(read, damaged_texts(MIG_CONFIG, 1500))
