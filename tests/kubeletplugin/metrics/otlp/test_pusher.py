@@ -52,7 +52,7 @@ def retry_info(seconds):
     return (("grpc-status-details-bin", status.SerializeToString()),)
 
 
-class Rig:
+class PusherEnv:
     """A pusher and its gateway. Every failure that the gateway answers with echoes the secret header."""
 
     def __init__(self, protocol, stack, token_file):
@@ -140,9 +140,9 @@ class Rig:
 
 
 @pytest.fixture
-def rig(protocol, tmp_path):
+def env(protocol, tmp_path):
     with ExitStack() as stack:
-        yield Rig(protocol, stack, tmp_path / "token")
+        yield PusherEnv(protocol, stack, tmp_path / "token")
 
 
 @pytest.fixture
@@ -175,26 +175,26 @@ NOT_RETRYABLE = [
 
 
 @pytest.mark.parametrize(("protocol", "failure"), RETRYABLE)
-def test_lines_are_sent_again_after_a_retryable_failure(rig, failure):
-    rig.answers["logs"] = failure
-    rig.push()
-    assert rig.deliveries() == 1
-    rig.answers["logs"] = Answer()
-    rig.push()
-    assert rig.deliveries() == 2
-    assert rig.value(DROPPED) == 0
+def test_lines_are_sent_again_after_a_retryable_failure(env, failure):
+    env.answers["logs"] = failure
+    env.push()
+    assert env.deliveries() == 1
+    env.answers["logs"] = Answer()
+    env.push()
+    assert env.deliveries() == 2
+    assert env.value(DROPPED) == 0
 
 
 @pytest.mark.parametrize(("protocol", "failure"), NOT_RETRYABLE)
-def test_lines_are_dropped_after_any_other_failure(rig, failure):
-    rig.answers["logs"] = failure
-    rig.push()
-    assert rig.value(DROPPED) == 1
-    assert rig.value(REQUESTS, signal="logs", result="failure") == 1
-    rig.answers["logs"] = Answer()
-    rig.push()
-    assert rig.deliveries() == 1
-    assert rig.pusher.loop.problem is None
+def test_lines_are_dropped_after_any_other_failure(env, failure):
+    env.answers["logs"] = failure
+    env.push()
+    assert env.value(DROPPED) == 1
+    assert env.value(REQUESTS, signal="logs", result="failure") == 1
+    env.answers["logs"] = Answer()
+    env.push()
+    assert env.deliveries() == 1
+    assert env.pusher.loop.problem is None
 
 
 @pytest.mark.parametrize(
@@ -213,80 +213,80 @@ def test_lines_are_dropped_after_any_other_failure(rig, failure):
     ],
 )
 @pytest.mark.parametrize("signal", ["metrics", "logs"])
-def test_nothing_is_sent_until_the_gateways_delay_has_passed(rig, clock, signal, make_failure):
-    rig.answers[signal] = make_failure()
-    rig.push()
-    rig.answers[signal] = Answer()
+def test_nothing_is_sent_until_the_gateways_delay_has_passed(env, clock, signal, make_failure):
+    env.answers[signal] = make_failure()
+    env.push()
+    env.answers[signal] = Answer()
     clock.now += 90
-    rig.push()
-    assert len(rig.requests[signal]) == 1
+    env.push()
+    assert len(env.requests[signal]) == 1
     clock.now += 31
-    rig.push()
-    assert len(rig.requests[signal]) > 1
-    assert rig.pusher.loop.problem is None
+    env.push()
+    assert len(env.requests[signal]) > 1
+    assert env.pusher.loop.problem is None
 
 
 @pytest.mark.parametrize("protocol", ["http"])
-def test_a_delay_of_years_is_cut_to_an_hour(rig, clock):
-    rig.answers["metrics"] = Answer(429, (("Retry-After", "9" * 400),))
-    rig.push()
+def test_a_delay_of_years_is_cut_to_an_hour(env, clock):
+    env.answers["metrics"] = Answer(429, (("Retry-After", "9" * 400),))
+    env.push()
     clock.now += 3601
-    rig.push()
-    assert len(rig.requests["metrics"]) == 2
+    env.push()
+    assert len(env.requests["metrics"]) == 2
 
 
 @pytest.mark.parametrize("protocol", ["http"])
-def test_pushes_back_off_while_the_gateway_is_unavailable(rig, monkeypatch):
+def test_pushes_back_off_while_the_gateway_is_unavailable(env, monkeypatch):
     pauses = []
-    monkeypatch.setattr(rig.pusher.loop, "requeue_after", pauses.append)
+    monkeypatch.setattr(env.pusher.loop, "requeue_after", pauses.append)
     monkeypatch.setattr(pusher_module.random, "uniform", max)
-    rig.answers["metrics"] = Answer(503)
+    env.answers["metrics"] = Answer(503)
     for _ in range(3):
-        rig.push()
-    rig.answers["metrics"] = Answer()
-    rig.push()
+        env.push()
+    env.answers["metrics"] = Answer()
+    env.push()
     assert [pause / INTERVAL for pause in pauses] == [2, 4, 4, 1]
 
 
 @both_protocols
-def test_partly_rejected_lines_are_reported_but_not_sent_again(rig, caplog):
+def test_partly_rejected_lines_are_reported_but_not_sent_again(env, caplog):
     response = ExportLogsServiceResponse(partial_success={"rejected_log_records": 1, "error_message": SECRET})
-    rig.answers["logs"] = Answer(body=response.SerializeToString())
-    rig.push()
-    rig.answers["logs"] = Answer()
-    rig.push()
-    assert rig.deliveries() == 1
-    assert rig.value(DROPPED) == rig.value(REQUESTS, signal="logs", result="partial") > 0
+    env.answers["logs"] = Answer(body=response.SerializeToString())
+    env.push()
+    env.answers["logs"] = Answer()
+    env.push()
+    assert env.deliveries() == 1
+    assert env.value(DROPPED) == env.value(REQUESTS, signal="logs", result="partial") > 0
     assert caplog.text.count("the OTLP gateway rejected 1 log lines") == 1
     assert "hunter" not in caplog.text
 
 
 @both_protocols
-def test_partly_rejected_metrics_are_counted(rig):
+def test_partly_rejected_metrics_are_counted(env):
     response = ExportMetricsServiceResponse(partial_success={"rejected_data_points": 7})
-    rig.answers["metrics"] = Answer(body=response.SerializeToString())
-    rig.push()
-    assert len(rig.requests["metrics"]) == 1
-    assert rig.value("gpuyard_agent_otlp_rejected_data_points_total") == 7
-    assert rig.pusher.loop.problem is None
+    env.answers["metrics"] = Answer(body=response.SerializeToString())
+    env.push()
+    assert len(env.requests["metrics"]) == 1
+    assert env.value("gpuyard_agent_otlp_rejected_data_points_total") == 7
+    assert env.pusher.loop.problem is None
 
 
 @pytest.mark.parametrize("protocol", ["http"])
-def test_a_success_whose_body_is_not_protobuf_is_a_success(rig):
-    rig.answers["metrics"] = Answer(body=b'{"partialSuccess":{}}')
-    rig.push()
-    assert rig.value(REQUESTS, signal="metrics", result="success") == 1
+def test_a_success_whose_body_is_not_protobuf_is_a_success(env):
+    env.answers["metrics"] = Answer(body=b'{"partialSuccess":{}}')
+    env.push()
+    assert env.value(REQUESTS, signal="metrics", result="success") == 1
 
 
 @pytest.mark.parametrize(("protocol", "failure"), [("http", Answer(401)), ("grpc", Answer(Code.UNKNOWN))])
-def test_a_header_that_the_gateway_echoes_reaches_no_log(rig, failure, capfd):
+def test_a_header_that_the_gateway_echoes_reaches_no_log(env, failure, capfd):
     records = []
     handler = logging.Handler()
     handler.emit = lambda record: records.append(handler.format(record))
     logging.getLogger().addHandler(handler)
-    rig.answers = {"metrics": failure, "logs": failure}
+    env.answers = {"metrics": failure, "logs": failure}
     try:
-        rig.push()
+        env.push()
     finally:
         logging.getLogger().removeHandler(handler)
     assert any("cannot push to" in record for record in records)
@@ -294,40 +294,40 @@ def test_a_header_that_the_gateway_echoes_reaches_no_log(rig, failure, capfd):
 
 
 @both_protocols
-def test_a_rotated_header_is_used_at_the_next_push(rig):
-    rig.push()
-    assert rig.tokens[-1] == SECRET
-    rig.token_file.write_bytes(b"\xef\xbb\xbfBearer rotated\r\n")
-    rig.push()
-    assert rig.tokens[-1] == "Bearer rotated"
+def test_a_rotated_header_is_used_at_the_next_push(env):
+    env.push()
+    assert env.tokens[-1] == SECRET
+    env.token_file.write_bytes(b"\xef\xbb\xbfBearer rotated\r\n")
+    env.push()
+    assert env.tokens[-1] == "Bearer rotated"
 
 
 @pytest.mark.parametrize("protocol", ["http"])
-def test_lines_are_kept_while_a_credential_is_missing(rig):
-    rig.token_file.unlink()
-    rig.push()
-    assert "cannot read the header Authorization" in rig.pusher.loop.problem
-    rig.token_file.write_text(SECRET)
-    rig.push()
-    assert rig.deliveries() == 1
+def test_lines_are_kept_while_a_credential_is_missing(env):
+    env.token_file.unlink()
+    env.push()
+    assert "cannot read the header Authorization" in env.pusher.loop.problem
+    env.token_file.write_text(SECRET)
+    env.push()
+    assert env.deliveries() == 1
 
 
 @pytest.mark.parametrize("protocol", ["http"])
-def test_counters_keep_their_prometheus_names(rig):
-    rig.families = [counter(name, "Help.", [({}, 3)]) for name in ("errors_total", "DCGM_FI_DEV_ERRORS")]
-    rig.push()
-    assert [metric.name for metric in rig.last_metrics()] == ["errors_total", "DCGM_FI_DEV_ERRORS"]
-    assert all(metric.sum.is_monotonic for metric in rig.last_metrics())
+def test_counters_keep_their_prometheus_names(env):
+    env.families = [counter(name, "Help.", [({}, 3)]) for name in ("errors_total", "DCGM_FI_DEV_ERRORS")]
+    env.push()
+    assert [metric.name for metric in env.last_metrics()] == ["errors_total", "DCGM_FI_DEV_ERRORS"]
+    assert all(metric.sum.is_monotonic for metric in env.last_metrics())
 
 
 @pytest.mark.parametrize("protocol", ["http"])
-def test_a_histograms_buckets_are_not_cumulative(rig):
+def test_a_histograms_buckets_are_not_cumulative(env):
     calls = CallMetrics("call", "calls", [{"call": "idle"}, {"call": "busy"}])
     for seconds in (0.001, 0.002, 0.02, 100):
         calls.observe("busy", seconds=seconds, errors=0)
-    rig.families = list(calls.collect())
-    rig.push()
-    idle, busy = rig.last_metrics()[0].histogram.data_points
+    env.families = list(calls.collect())
+    env.push()
+    idle, busy = env.last_metrics()[0].histogram.data_points
     assert idle.count == 0
     assert busy.count == 4
     assert busy.bucket_counts == [2, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1]
