@@ -14,7 +14,8 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 _TOO_DEEP = f"nests more than {MAX_DEPTH} deep"
-_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 

@@ -72,7 +72,8 @@ async def local_kubelet(host: str) -> ClientConfig:
     """Return settings for the kubelet of the pod's node. Its certificate is mostly self-signed."""
     config = await service_account()
     config.host = f"https://{url_host(host)}:{_KUBELET_PORT}"
-    config.verify_ssl, config.refresh_api_key_hook = False, None
+    config.verify_ssl = False
+    config.refresh_api_key_hook = None
     return config
 
 
@@ -147,7 +148,8 @@ def _impersonation(user: Entry) -> list[tuple[str, str]]:
 
 
 def _context_error(context: Context) -> str | None:
-    cluster, provider = context.cluster, context.user.get("auth-provider")
+    cluster = context.cluster
+    provider = context.user.get("auth-provider")
     if not cluster.get("server", "").startswith(("https://", "http://")):
         return "its server is not an https:// or http:// URL"
     has_authority = cluster.keys() & {"certificate-authority", "certificate-authority-data"}

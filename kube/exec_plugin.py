@@ -25,7 +25,8 @@ async def credentials(plugin: Entry, cluster: Entry) -> Entry:
     """Run the plugin, and return its credential in the form of a kubeconfig's user."""
     if not plugin.keys() >= {"command", "apiVersion"}:
         raise GpuyardError("its exec plugin needs a command and an apiVersion")
-    subject, mode = f"its exec plugin {plugin['command']}", plugin.get("interactiveMode")
+    subject = f"its exec plugin {plugin['command']}"
+    mode = plugin.get("interactiveMode")
     interactive = mode != "Never" and os.isatty(0)
     if mode == "Always" and not interactive:
         raise GpuyardError(f"{subject} has interactiveMode Always, and standard input is not a terminal")

@@ -47,13 +47,13 @@ def damaged_texts(sample, count):
     """With a few tokens swapped, dropped or doubled, and now and then cut short."""
     chance, tokens = random.Random(0), re.findall(r"[\w.]+|\s+|.", sample)
     for _ in range(count):
-        own = list(tokens)
+        damaged = list(tokens)
         for _ in range(chance.randint(1, 3)):
-            at = chance.randrange(len(own))
-            own[at] = chance.choice(
-                (chance.choice(WORDS), chance.choice(WORDS), chance.choice(tokens), own[at] * 2)
+            at = chance.randrange(len(damaged))
+            damaged[at] = chance.choice(
+                (chance.choice(WORDS), chance.choice(WORDS), chance.choice(tokens), damaged[at] * 2)
             )
-        yield "".join(own[: chance.randrange(len(own))] if chance.random() < 0.1 else own)
+        yield "".join(damaged[: chance.randrange(len(damaged))] if chance.random() < 0.1 else damaged)
 
 
 def damaged_documents(sample):

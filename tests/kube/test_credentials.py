@@ -158,13 +158,17 @@ def prints(**status):
     return f"echo '{json.dumps({'apiVersion': EXEC_VERSION, 'kind': 'ExecCredential', 'status': status})}'"
 
 
-def test_an_exec_plugin_can_prompt_and_is_told_of_the_cluster(load, plugin, tmp_path, capfd):
-    (tmp_path / "ca.pem").write_text("CA")
-    script = f'echo "Enter $CODE" >&2; echo "$KUBERNETES_EXEC_INFO" > "$1"; {prints(token="fresh")}'
-    fields = {"args": [str(tmp_path / "info")], "env": [{"name": "CODE", "value": "WXYZ"}]}
-    loaded = load(plugin(script, provideClusterInfo=True, interactiveMode="Never", **fields))
+def test_an_exec_plugin_can_prompt(load, plugin, capfd):
+    script = f'echo "Enter $CODE" >&2; {prints(token="fresh")}'
+    loaded = load(plugin(script, interactiveMode="Never", env=[{"name": "CODE", "value": "WXYZ"}]))
     assert loaded.api_key["BearerToken"] == "Bearer fresh"
     assert capfd.readouterr().err == "Enter WXYZ\n"
+
+
+def test_an_exec_plugin_is_told_of_the_cluster(load, plugin, tmp_path):
+    (tmp_path / "ca.pem").write_text("CA")
+    script = f'echo "$KUBERNETES_EXEC_INFO" > "$1"; {prints(token="fresh")}'
+    load(plugin(script, provideClusterInfo=True, interactiveMode="Never", args=[str(tmp_path / "info")]))
     assert json.loads((tmp_path / "info").read_text())["spec"] == {
         "interactive": False,
         "cluster": {"server": "https://127.0.0.1:6443", "certificate-authority-data": "Q0E=", "config": None},

@@ -44,7 +44,7 @@ def test_no_proxy_exempts_ranges_addresses_and_domains(choose, variable, listed,
     assert found == [None, "http://proxy:3128"]
 
 
-def test_each_scheme_has_its_variable_and_capitals_win(choose):
+def test_each_scheme_has_its_variable_preferably_in_capitals(choose):
     variables = {"HTTPS_PROXY": "HTTPS://me:hunter2@secure", "https_proxy": "other", "http_proxy": "plain"}
     assert choose("https://api", **variables) == "https://secure:443"
     assert choose("http://api", **variables) == "http://plain:80"
@@ -52,12 +52,21 @@ def test_each_scheme_has_its_variable_and_capitals_win(choose):
     assert choose("https://api", NO_PROXY="*", **variables) is None
 
 
-@pytest.mark.parametrize(
-    "proxy",
-    ["socks5://me:hunter2@proxy", "http://me:hunter2/x@proxy", "http://hunter2:1#x@proxy", "http://[hunter2"],
-)
-def test_a_proxy_that_cannot_be_used_is_refused_without_its_password_and_only_where_needed(choose, proxy):
+UNUSABLE = [
+    "socks5://me:hunter2@proxy",
+    "http://me:hunter2/x@proxy",
+    "http://hunter2:1#x@proxy",
+    "http://[hunter2",
+]
+
+
+@pytest.mark.parametrize("proxy", UNUSABLE)
+def test_an_unusable_proxy_is_refused_without_its_password(choose, proxy):
     with pytest.raises(GpuyardError, match="HTTPS_PROXY") as caught:
         choose("https://api", HTTPS_PROXY=proxy)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("proxy", UNUSABLE)
+def test_an_unusable_proxy_does_not_affect_an_exempt_host(choose, proxy):
     assert choose("https://api", HTTPS_PROXY=proxy, NO_PROXY="api") is None

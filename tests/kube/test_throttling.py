@@ -75,7 +75,7 @@ def test_an_exec_is_sent_again_too(call):
 
 
 @pytest.mark.parametrize(("seconds", "waited"), [(12, [12, 12]), (30, []), (0, [0] * 10)])
-def test_retries_end_at_the_deadline_or_after_ten_and_the_refusal_is_shown(call, seconds, waited):
+def test_the_refusal_is_shown_once_the_retries_are_used_up(call, seconds, waited):
     error, pauses, _ = call(create, *[busy(seconds)] * 11)
     assert error.status == 429
     assert "Too many requests" in str(error)
@@ -90,7 +90,7 @@ def test_other_refusals_are_final(call, answer):
     assert len(bodies) == 1
 
 
-def test_an_eviction_that_a_budget_refuses_is_an_answer_and_one_that_is_throttled_is_not(call):
+def test_an_eviction_is_retried_only_until_a_disruption_budget_refuses_it(call):
     cause = {"reason": "DisruptionBudget", "message": "The disruption budget keep is still being processed."}
     refused = json.dumps({"message": "Cannot evict pod.", "details": {"causes": [cause]}}).encode()
     error, pauses, _ = call(create, busy(1), busy(10, body=refused))

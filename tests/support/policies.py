@@ -25,9 +25,9 @@ def queues(**local_queues):
     listed = [
         {
             "name": name,
-            "localQueues": [dict(zip(("namespace", "name"), q.split("/"), strict=True)) for q in own],
+            "localQueues": [dict(zip(("namespace", "name"), q.split("/"), strict=True)) for q in queues],
         }
-        for name, own in local_queues.items()
+        for name, queues in local_queues.items()
     ]
     return {"enableKueue": True, "kueue": {"equalResources": listed}}
 
