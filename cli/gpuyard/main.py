@@ -54,8 +54,8 @@ for command in (
     helm_hooks.teardown,
 ):
     app.command(cls=PlainCommand)(command)
-for command in (mps, runtime, validate, reset, verify, metrics_proxy, history_backup):
-    app.command(cls=PlainCommand, rich_help_panel="Run by the controller's pods")(command)
+for pod_command in (mps, runtime, validate, reset, verify, metrics_proxy, history_backup):
+    app.command(cls=PlainCommand, rich_help_panel="Run by the controller's pods")(pod_command)
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(simulate.app, name="simulate")
 

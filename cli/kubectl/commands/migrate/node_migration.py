@@ -64,7 +64,7 @@ class NodeMigration:
         """Move a few nodes at a time, and start no further node once one is stuck."""
         turns = asyncio.Semaphore(self.max_parallel)
         results = dict.fromkeys(nodes, "not started")
-        stuck = []
+        stuck: list[str] = []
 
         async def move_in_turn(name: str) -> None:
             async with turns:
