@@ -10,16 +10,19 @@ from typing import Annotated
 import typer
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.cli.gpuyard import helm_hooks, inventory, simulate
+from gpuyard.cli.gpuyard import inventory, simulate
 from gpuyard.cli.gpuyard.agent import agent
 from gpuyard.cli.gpuyard.controller import controller
+from gpuyard.cli.gpuyard.crds import crds
 from gpuyard.cli.gpuyard.discover.command import discover
 from gpuyard.cli.gpuyard.history_backup import history_backup
 from gpuyard.cli.gpuyard.metrics_proxy import metrics_proxy
 from gpuyard.cli.gpuyard.mps import mps
+from gpuyard.cli.gpuyard.pre_upgrade import pre_upgrade
 from gpuyard.cli.gpuyard.reset import reset
 from gpuyard.cli.gpuyard.runtime import runtime
 from gpuyard.cli.gpuyard.selftest.command import selftest
+from gpuyard.cli.gpuyard.teardown import teardown
 from gpuyard.cli.gpuyard.validate import validate
 from gpuyard.cli.gpuyard.verify import verify
 from gpuyard.cli.help import PlainCommand, PlainGroup
@@ -49,9 +52,9 @@ for command in (
     controller,
     discover,
     selftest,
-    helm_hooks.crds,
-    helm_hooks.pre_upgrade,
-    helm_hooks.teardown,
+    crds,
+    pre_upgrade,
+    teardown,
 ):
     app.command(cls=PlainCommand)(command)
 for pod_command in (mps, runtime, validate, reset, verify, metrics_proxy, history_backup):
