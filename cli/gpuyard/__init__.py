@@ -1,0 +1,1 @@
+"""The `gpuyard` command, which runs the daemons and the tools for a node. Each subcommand has a module."""

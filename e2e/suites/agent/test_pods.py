@@ -202,8 +202,8 @@ def test_our_classes_pass_over_devices_that_lack_attributes(real_node, device_cl
     assert real_node.gpu_device_nodes("pod") == ["nvidia0"]
 
 
-def test_a_pod_on_a_second_node_works_beside_the_first(real_node, simulate):
-    other = NodeEnv(real_node.cluster, real_node.cluster.add_kubelet_node(), real_node.namespace, simulate)
+def test_a_pod_on_a_second_node_works_beside_the_first(real_node):
+    other = NodeEnv(real_node.cluster, real_node.cluster.add_kubelet_node(), real_node.namespace)
     real_node.simulate("h100")
     other.simulate("flex170")
     real_node.start_agent()

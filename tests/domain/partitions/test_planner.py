@@ -129,7 +129,7 @@ mig-configs:
 )
 def test_a_label_value_gives_the_layout_that_mig_parted_would(name, wanted):
     gpus = [replace(h100(), pci=PciDevice(address, 0x10DE, 0x2330)) for address in "ab"]
-    desired = mig_parted.shapes(name, FILE, gpus)["b"]
+    desired = mig_parted.desired_layouts(name, FILE, gpus)["b"]
     assert desired.error is None
     assert (desired.profiles if desired.technology else None) == wanted
 
@@ -149,7 +149,7 @@ def test_a_label_value_gives_the_layout_that_mig_parted_would(name, wanted):
 )
 def test_a_bad_file_makes_the_layout_impossible(old, new, why):
     gpu = h100(PLACEMENTS[:1])
-    (desired,) = mig_parted.shapes("all-disabled", FILE.replace(old, new), [gpu]).values()
+    (desired,) = mig_parted.desired_layouts("all-disabled", FILE.replace(old, new), [gpu]).values()
     found = plan(gpu, desired, PartsInUse())
     assert found.phase is LayoutPhase.IMPOSSIBLE
     assert not found.change
