@@ -25,7 +25,7 @@ _COLUMNS: dict[str, Cell] = {
     "IN USE": "inUse",
     "OUT OF SERVICE": "outOfService",
     "LARGEST REQUEST": "largest",
-    "FITS ON": "node",
+    "ON": "node",
 }
 
 
@@ -56,7 +56,7 @@ async def free(
     if not snapshot.exact:
         notes.append(INEXACT_NOTE)
     data = {"classes": rows, "exact": snapshot.exact and not snapshot.caveats, "caveats": snapshot.caveats}
-    table = Table(rows, _COLUMNS, csv_names={"FITS ON": "on"})
+    table = Table(rows, _COLUMNS)
     none_free = bool(class_name) and not any(row["free"] for row in rows)
     return CommandResult(data, [table, *notes, *snapshot.caveats], found_problem=none_free)
 

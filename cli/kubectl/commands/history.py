@@ -22,11 +22,10 @@ _COLUMNS: dict[str, Cell] = {
     "SLOT": "slot",
     "SERIAL": "serial",
     "UUID": "uuid",
-    "POD UID": "podUID",
+    "PODUID": "podUID",
     "DEVICE": "device",
-    "DETAILS": describe_entry,
+    "WHAT": describe_entry,
 }
-_CSV_NAMES = {"POD UID": "poduid", "DETAILS": "what"}
 
 
 @command(app, queries_controller=True)
@@ -58,8 +57,8 @@ async def history(
 
 def render_timeline(answer: Entry) -> CommandResult:
     entries = answer["entries"]
-    wide_only = {"UUID", "POD UID", "DEVICE"} | cluster_column_if_uniform(entries)
-    parts: list[str | Table] = [Table(entries, _COLUMNS, wide_only=wide_only, csv_names=_CSV_NAMES)]
+    wide_only = {"UUID", "PODUID", "DEVICE"} | cluster_column_if_uniform(entries)
+    parts: list[str | Table] = [Table(entries, _COLUMNS, wide_only=wide_only)]
     if not entries:
         parts.append("Nothing is recorded for that time.")
     if answer["truncated"]:

@@ -18,9 +18,7 @@ app = group()
 _COLUMNS: dict[str, Cell] = {
     "VERDICT": "verdict",
     "BUSY": lambda gpu: None if gpu["busy"] is None else f"{gpu['busy']:.0%}",
-    "ALLOCATED FOR": lambda gpu: format_duration(
-        time.time() - datetime.fromisoformat(gpu["since"]).timestamp()
-    ),
+    "HELD": lambda gpu: format_duration(time.time() - datetime.fromisoformat(gpu["since"]).timestamp()),
     "CLUSTER": "cluster",
     "NODE": "node",
     "SLOT": "slot",
@@ -55,7 +53,7 @@ def render_idle(answer: Entry, namespace: str | None) -> CommandResult:
     summary = f"Idle since {answer['since']}: {counted(len(gpus) - unknown, 'allocated GPU')}."
     if unknown:
         summary += f" For {unknown:,} more, there are too few utilization readings to tell."
-    table = Table(gpus, _COLUMNS, wide_only=_WIDE_ONLY, csv_names={"ALLOCATED FOR": "held"})
+    table = Table(gpus, _COLUMNS, wide_only=_WIDE_ONLY)
     return CommandResult({**answer, "gpus": gpus}, [summary, table])
 
 

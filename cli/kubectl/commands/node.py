@@ -80,12 +80,12 @@ def _table(slots: Sequence[Json]) -> Table:
         "DRIVER": "driver",
         "STATE": _state_cell,
         "FIRST FAULT": lambda slot: min((fault["since"] for fault in slot["faults"]), default=None),
-        "PODS": _pods_cell,
+        "HOLDER": _pods_cell,
         "PARTITIONS": "picture",
         "ACTION": "action",
     }
     wide_only = ("MODEL", "UUID", "DRIVER", "PARTITIONS")
-    return Table(slots, columns, wide_only=wide_only, csv_names={"PODS": "holder"})
+    return Table(slots, columns, wide_only=wide_only)
 
 
 def _state_cell(slot: Entry) -> str:

@@ -50,8 +50,8 @@ _COLUMNS: dict[str, Cell] = {
     "SLOT": "slot",
     "MODEL": "model",
     "BUSY": _reading("busy", "{:.0%}"),
-    "MEM USED": _reading("memoryUsedBytes", "{:.1f}Gi", 2**30),
-    "MEM TOTAL": _reading("memoryBytes", "{:.0f}Gi", 2**30),
+    "MEMORY": _reading("memoryUsedBytes", "{:.1f}Gi", 2**30),
+    "OF": _reading("memoryBytes", "{:.0f}Gi", 2**30),
     "TEMP": _reading("celsius", "{:.0f}C"),
     "POWER": _reading("watts", "{:.0f}W"),
     "PODS": lambda gpu: ", ".join(gpu["pods"]),
@@ -126,7 +126,7 @@ async def _query_readings(session: Session, nodes: set[str], order: SortOrder) -
     gpus.sort(key=lambda gpu: gpu["node"])
     if key := _READING_BY_ORDER.get(order):
         gpus.sort(key=lambda gpu: (gpu[key] is None, -(gpu[key] or 0)))
-    table = Table(gpus, _COLUMNS, wide_only=("MODEL",), csv_names={"MEM USED": "memory", "MEM TOTAL": "of"})
+    table = Table(gpus, _COLUMNS, wide_only=("MODEL",))
     return CommandResult({"gpus": gpus, "silent": silent_nodes}, [summarize(gpus, silent_nodes), table])
 
 

@@ -1,7 +1,7 @@
 """The result of a command, as data for programs and as text and tables for people."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -37,12 +37,11 @@ class Table:
 
     entries: Sequence[Any]
     columns: Mapping[str, Cell]
+    """Scripts rely on the headings, and on the CSV column names that follow from them."""
     shown: bool = True
     """False if the table is only for CSV, because the result's lines of text already tell people the same."""
     wide_only: Collection[str] = ()
     """The headings of the columns that appear only with `-o wide` and in CSV."""
-    csv_names: Mapping[str, str] = field(default_factory=dict)
-    """Scripts rely on the names of CSV columns. By default, a name is the heading in snake case."""
 
     def headings(self, *, wide: bool) -> list[str]:
         return [heading for heading in self.columns if wide or heading not in self.wide_only]

@@ -47,10 +47,7 @@ def _print_csv(result: CommandResult) -> None:
     tables = (part for part in result.parts if isinstance(part, Table))
     table = next(tables, None) or Table(result.parts, {"message": str})
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(
-        table.csv_names.get(heading, heading.lower().replace(" ", "_"))
-        for heading in table.headings(wide=True)
-    )
+    writer.writerow(heading.lower().replace(" ", "_") for heading in table.headings(wide=True))
     writer.writerows(map(_format_csv_cell, row) for row in table.rows(wide=True))
     for note in result.incomplete_notes:  # CSV has no place for a note.
         print(printable(note), file=sys.stderr)

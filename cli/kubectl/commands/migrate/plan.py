@@ -36,8 +36,8 @@ _REPORTED_CONTROLLERS = {"ReplicaSet", *(kind.name for kind in _WORKLOAD_KINDS)}
 _NODE_COLUMNS: dict[str, Cell] = {
     "NODE": "node",
     "MODE": "mode",
-    "PLUGIN RESOURCES": "offers",
-    "PODS USING THEM": "pods",
+    "PLUGIN OFFERS": "offers",
+    "ITS PODS": "pods",
 }
 _DEPENDENCY_COLUMNS: dict[str, Cell] = {
     "NAMESPACE": "namespace",
