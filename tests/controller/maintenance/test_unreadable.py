@@ -21,7 +21,7 @@ from gpuyard.domain.partitions.layouts import GROUP_FIELDS, MIG, Layout
 from gpuyard.domain.partitions.planner import PartsInUse, plan
 from gpuyard.kube import kinds
 from tests.controller.maintenance.fake_cluster import FakeContext, sample
-from tests.domain.partitions.test_planner import EVERY, card
+from tests.domain.partitions.test_planner import PLACEMENTS, h100
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ class TestUnreadableResource:
 
 def test_a_layout_with_a_later_releases_field_repartitions_nothing():
     assert {field.alias for field in GpuGroup.model_fields.values()} == GROUP_FIELDS
-    gpu = card(EVERY[:1])
+    gpu = h100(PLACEMENTS[:1])
     layout = Layout("it", 1, "", {}, [{"uuids": ["GPU-other"], "whole": True}])
     found = plan(gpu, layout.desired_for(gpu, 0, MIG), PartsInUse())
     assert not found.change
