@@ -1,6 +1,7 @@
 """The tests' client for the API server. It shares no code with the product's client."""
 
 import ssl
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -23,6 +24,8 @@ AGENTS = "/apis/apps/v1/namespaces/gpuyard/daemonsets/gpuyard-agent"
 EVENTS = "/api/v1/namespaces/kube-system/events"
 DISRUPTION_BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases/gpuyard-controller"
+
+_RETRIES = 10
 
 
 def claims(namespace: str) -> str:
@@ -77,11 +80,21 @@ class KubeApi:
     ) -> httpx.Response:
         """Send a request, and raise `Refused` for any error status other than `allow`."""
         headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
-        try:
-            with self._space.network():
-                response = self._http.request(method, path, json=body, params=query, headers=headers)
-        except httpx.TransportError as error:
-            raise ConnectionError(f"{method} {path}: {error}") from None
+
+        def attempt() -> httpx.Response:
+            try:
+                with self._space.network():
+                    return self._http.request(method, path, json=body, params=query, headers=headers)
+            except httpx.TransportError as error:
+                raise ConnectionError(f"{method} {path}: {error}") from None
+
+        response = attempt()
+        # The server answers 429 while its cache of a new or changed CRD is still filling.
+        for _ in range(_RETRIES):
+            if response.status_code != 429 or allow == 429:
+                break
+            time.sleep(int(response.headers.get("Retry-After", 1)))
+            response = attempt()
         if not response.is_success and response.status_code != allow:
             raise Refused(f"{method} {path} got {response.status_code}: {response.text[:500]}")
         return response

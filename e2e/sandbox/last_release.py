@@ -32,8 +32,9 @@ class LastRelease:
         package = self.python_path / "gpuyard"
         package.mkdir(parents=True)
         (package / "__init__.py").touch()
-        setuptools = tomllib.loads((source / "pyproject.toml").read_text())["tool"]["setuptools"]
-        for name, place in setuptools["package-dir"].items():
+        project = tomllib.loads((source / "pyproject.toml").read_text())
+        self._entry_points: dict[str, str] = project["project"]["scripts"]
+        for name, place in project["tool"]["setuptools"]["package-dir"].items():
             (source / place).rename(package / name.removeprefix("gpuyard."))
 
     def image(self) -> Path:
@@ -47,4 +48,18 @@ class LastRelease:
         files = {f"{inside}/{path.relative_to(self.python_path)}": path for path in modules}
         # This whiteout hides all that the lower layers have in the folder.
         files = {f"{inside}/gpuyard/.wh..wh..opq": Path("/dev/null")} | files
+        for command, entry_point in self._entry_points.items():
+            files[f"opt/gpuyard/bin/{command}"] = self._write_script(command, entry_point)
         return images.overlay(product_image.archive(), f"{REPOSITORY}:{COMMIT}", files, (), self._folder)
+
+    def _write_script(self, command: str, entry_point: str) -> Path:
+        """Write a command as pip would. Today's commands may import modules that the release lacks."""
+        module, _, function = entry_point.partition(":")
+        lines = (
+            "#!/opt/gpuyard/bin/python",
+            f"from {module} import {function}",
+            f"raise SystemExit({function}())",
+        )
+        path = self._folder / command
+        path.write_text("\n".join(lines) + "\n")
+        return path

@@ -281,7 +281,7 @@ class TestWeek(Scenario):
         """Thursday: move a node from the device plugin to DRA
 
         The old pod keeps its GPU, and DRA advertises that GPU only once the pod has ended. The waits
-        come from [Kubernetes 1.34](../tasks/use-the-device-plugin.md).
+        come from [Kubernetes 1.34](../tasks/use-the-device-plugin.md#unedited-pods-under-dra).
         """
         node = self.l4
         node.run_pod_with_limits("old", {NVIDIA_GPU: 1})
