@@ -17,7 +17,7 @@ from gpuyard.vendors.nvidia.hardware.cuda import PTX
 GATE = "gpuyard.dev/unvalidated"
 
 
-@pytest.fixture(scope="class")
+@pytest.fixture
 def validate(gpuyard, tmp_path):
     def run(host, *flags, **more):
         libraries = f"{host.root}/usr/lib/{platform.machine()}-linux-gnu:{tmp_path}"
