@@ -7,6 +7,7 @@ import signal
 import socket
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -77,6 +78,13 @@ def _make_elector(context: Context) -> LeaderElector:
     return LeaderElector(context.client, context.installation.namespace, CONTROLLER_NAME, identity, timing)
 
 
+async def _lead(context: Context) -> None:
+    # The outage that cost us the Lease may have left kopf's watch hanging. An outdated policy would undo
+    # what the other leader has applied meanwhile, and so restart every agent.
+    await context.cache.refresh_policies()
+    await context.reconcilers.run()
+
+
 async def _run_until_signal(context: Context, elector: LeaderElector) -> None:
     """An unexpected exception in any task ends the process."""
     stop = asyncio.Event()
@@ -86,7 +94,7 @@ async def _run_until_signal(context: Context, elector: LeaderElector) -> None:
         tasks = [
             group.create_task(context.cache.run()),
             group.create_task(context.events.loop.run()),
-            group.create_task(elector.lead(context.reconcilers.run)),
+            group.create_task(elector.lead(partial(_lead, context))),
             *(group.create_task(reconciler.prepare()) for reconciler in context.reconcilers),
         ]
         await stop.wait()

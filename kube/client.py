@@ -170,16 +170,21 @@ class Client:
             return [dict(zip(columns, row["cells"], strict=False)) for row in table["rows"] or ()]
         return None
 
-    async def served_resources(self, api_version: str) -> list[str]:
-        """Return the plurals that a group serves in that version. Discovery needs no rights."""
-        with _ignore_not_found():
-            async with self._limited_request(
-                "GET", f"/apis/{api_version}", None, None, {}, self.timeout
-            ) as response:
-                return [
-                    resource["name"] for resource in json.loads(await response.read()).get("resources", ())
-                ]
-        return []
+    async def serves(self, api_version: str, plural: str) -> bool:
+        """Return whether API discovery lists the resource. It confirms a 404, which a proxy may also send."""
+        if "/" not in api_version:
+            return True
+        async with self._limited_request("GET", "/apis", None, None, {}, self.timeout) as response:
+            groups = json.loads(await response.read()).get("groups", ())
+        if not any(
+            version["groupVersion"] == api_version for group in groups for version in group["versions"]
+        ):
+            return False
+        async with self._limited_request(
+            "GET", f"/apis/{api_version}", None, None, {}, self.timeout
+        ) as response:
+            resources = json.loads(await response.read()).get("resources", ())
+        return any(resource["name"] == plural for resource in resources)
 
     async def get_text(self, path: str, limit: int) -> str:
         """Return the first `limit` bytes of an answer that is not an object, such as a pod's log."""

@@ -85,10 +85,13 @@ class Informer(Generic[ObjectT]):
         self.error = None
 
     async def _means_not_served(self, error: ApiError) -> bool:
-        if error.status == HTTPStatus.FORBIDDEN and self.kind.group:
-            # The server checks the caller's rights before it looks whether it has the kind.
-            return self.kind.plural not in await self._client.served_resources(self.kind.api_version)
-        return error.status == HTTPStatus.NOT_FOUND
+        if error.status == HTTPStatus.NOT_FOUND and self.served is False:
+            return True
+        # The server checks the caller's rights before it looks whether it has the kind, so 403 may mean 404.
+        # Discovery must agree before the stores are emptied, or readers would take every object for deleted.
+        if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            return False
+        return not await self._client.serves(self.kind.api_version, self.kind.plural)
 
     def _record_not_served(self) -> None:
         self._resource_version = None

@@ -98,6 +98,12 @@ class Store(Generic[ObjectT, ViewT]):
             self._unseen_writes[key] = version
             self._update(key, self._make_view(written))
 
+    def record_deletion(self, item: ObjectT) -> None:
+        """Drop an object that we have deleted, and ignore its events up to the version that we deleted."""
+        key = _key(item)
+        self._unseen_writes[key] = _version(item) + 1
+        self._update(key, None)
+
     def apply_event(self, item: ObjectT, *, deleted: bool) -> None:
         key = _key(item)
         version = _version(item)

@@ -65,7 +65,7 @@ async def list_taint_rules(client: Client) -> TaintRuleListing:
             if error.status != HTTPStatus.FORBIDDEN:
                 raise
             # The server checks the caller's rights before it looks whether it has the kind.
-            if kind.plural in await client.served_resources(kind.api_version):
+            if await client.serves(kind.api_version, kind.plural):
                 return TaintRuleListing(kind, forbidden=True)
             continue
         if items is not None:

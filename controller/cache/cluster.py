@@ -5,6 +5,7 @@ to `record_write`, and the store then ignores older events. So no reconcile repe
 """
 
 import asyncio
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -123,7 +124,7 @@ class ClusterCache:
         metadata = item["metadata"]
         cached = store.get(metadata["name"], metadata.get("namespace"))
         if cached and cached["metadata"]["resourceVersion"] == metadata["resourceVersion"]:
-            store.apply_event(item, deleted=True)
+            store.record_deletion(item)
 
     def serves(self, kind: Kind[Any]) -> bool:
         """Return whether the kind has been listed, and its CRD has not been removed since."""
@@ -152,6 +153,12 @@ class ClusterCache:
                 group.create_task(source.loop.run())
             group.create_task(self._kopf.run())
             group.create_task(self.taint_rules.run())
+
+    async def refresh_policies(self) -> None:
+        """List the ClusterPolicies again, unless the first listing is still to come."""
+        source = self._sources.get(self._selection(kinds.CLUSTER_POLICY))
+        if source and source.served:
+            await source.loop.run_and_wait()
 
     def stall_problems(self, stall_timeout: float) -> list[str]:
         """Return the reasons for which `/healthz` should fail."""
@@ -213,7 +220,7 @@ class ClusterCache:
             namespace=selection.namespace,
             labels=selection.labels,
             fields=selection.fields,
-            parse_json=from_json,
+            parse_json=_parse_json,
         )
 
     def _recheck_custom_kinds(self) -> None:
@@ -229,6 +236,17 @@ class ClusterCache:
             for source in self._sources.values():
                 if source.served is False:
                     source.loop.trigger()
+
+
+def _parse_json(body: bytes) -> Any:
+    """The fast parser stops at 200 levels of nesting, which a tenant's claim may have in its parameters."""
+    try:
+        return from_json(body)
+    except ValueError:
+        try:
+            return json.loads(body)
+        except RecursionError:
+            raise ValueError("an object is nested too deeply") from None
 
 
 def _whole(item: KubeObject) -> KubeObject:

@@ -46,12 +46,19 @@ class CustomResourceFeed:
         self._client = client
         self._stores = stores
         self._listed_version = 0
+        self._event_versions: dict[str, int] = {}
+        """The newest version that an event has brought for each name, since the last listing."""
         self._events_during_listing: list[tuple[GenericObject, bool]] | None = None
 
     def apply_event(self, item: GenericObject, *, deleted: bool) -> None:
         if self._events_during_listing is not None:
             self._events_during_listing.append((item, deleted))
-        elif int(item["metadata"]["resourceVersion"]) > self._listed_version:
+            return
+        name = item["metadata"]["name"]
+        version = int(item["metadata"]["resourceVersion"])
+        # kopf has a queue for each UID, so an object's deletion may arrive after its namesake's creation.
+        if version > self._event_versions.get(name, self._listed_version):
+            self._event_versions[name] = version
             for store in self._stores:
                 store.apply_event(item, deleted=deleted)
 
@@ -89,11 +96,14 @@ class CustomResourceFeed:
                 raise
             if self.served is False:
                 return
+            if await self._client.serves(self.kind.api_version, self.kind.plural):
+                raise
             served = False
         if not self.served:
             self.last_request = time.monotonic()
         self.served = served
         self._listed_version = version
+        self._event_versions = {}
         for store in self._stores:
             store.finish_listing(version)
 

@@ -77,9 +77,12 @@ class PhysicalGpuPublisher:
             self._store.update(physical_gpus={_address(item): _labels(item) for item in self._cache.values()})
 
     async def _reconcile(self) -> None:
+        if not self.informer.served:
+            self._last_seen = {}  # The objects went with their CRD, so no user has emptied a slot.
+            return
         state = self._store.state
         has_read_inputs = None not in (state.cordons, state.layouts, state.physical_gpus)
-        if not (self.informer.served and state.is_leader and state.uid and state.scanned and has_read_inputs):
+        if not (state.is_leader and state.uid and state.scanned and has_read_inputs):
             return
         cached = {item["metadata"]["name"]: item for item in self._cache.values()}
         self._clear_requested_faults(cached)

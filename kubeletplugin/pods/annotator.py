@@ -60,6 +60,9 @@ class PodAnnotator:
     async def _was_rejected_by_admission(self, name: str, error: ApiError) -> bool:
         if any(cause.get("field") == "metadata.uid" for cause in error.causes):
             return False  # A new pod has taken the name.
+        # A webhook may reject with any status, even 500, and no field of the answer says that it did.
+        if error.server_message.startswith("admission webhook "):
+            return True
         if error.status not in _AMBIGUOUS_STATUSES:
             return error.status in _ADMISSION_STATUSES
         namespace, _, pod = name.partition("/")

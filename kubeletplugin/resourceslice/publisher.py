@@ -41,9 +41,8 @@ class SlicePublisher:
         """By driver, the slices that were last wanted, and the resource versions that writing them gave."""
         self.loop = ControlLoop("slices", self._reconcile, None, longest_wait=client.timeout)
         versions = Store(_resource_version, self.loop.trigger)
-        self.watch_loop = Informer(
-            "slice watch", client, RESOURCE_SLICE, versions, fields=self._selector
-        ).loop
+        self._informer = Informer("slice watch", client, RESOURCE_SLICE, versions, fields=self._selector)
+        self.watch_loop = self._informer.loop
         store.subscribe(self.loop.trigger, self._inputs)
 
     def _inputs(self, state: NodeState) -> object:
@@ -53,6 +52,10 @@ class SlicePublisher:
 
     async def _reconcile(self) -> None:
         if not (self._store.state.is_leader and self._store.state.mode):
+            if self._store.state.mode is Mode.DRA and self._informer.served is False:
+                # This raises, and so fails readiness. An update to the mode `dra` then leaves the old agent
+                # and its device plugin running.
+                await self._list()
             return
         listing = await self._list()
         self._store.update(drivers_with_slices={item["spec"]["driver"] for item in listing})

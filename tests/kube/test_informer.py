@@ -14,6 +14,13 @@ from gpuyard.kube.store import Store
 from tests.support.http_servers import Responder
 
 
+NO_GROUPS = 200, {}, b'{"groups": []}'
+DISCOVERY = [
+    (200, {}, json.dumps({"groups": [{"versions": [{"groupVersion": GPU_CORDON.api_version}]}]}).encode()),
+    (200, {}, json.dumps({"resources": [{"name": GPU_CORDON.plural}]}).encode()),
+]
+
+
 def item(name, version=1):
     return {"metadata": {"name": name, "resourceVersion": str(version)}}
 
@@ -94,13 +101,18 @@ def test_an_expired_watch_leads_to_a_new_listing():
 
 
 def test_a_kind_that_is_not_served_is_empty_until_it_appears():
-    informer, contents, _ = follow([refusal(404), refusal(404), page(5, "a")], changes=2)
+    informer, contents, _ = follow([refusal(404), NO_GROUPS, refusal(404), page(5, "a")], changes=2)
     assert contents == [[], ["a"]]
     assert informer.loop.failures == 0
 
 
+def test_a_proxy_that_answers_404_to_everything_empties_no_store():
+    answers = [page(5, "a"), refusal(404), refusal(404), events(("ADDED", item("b", 6)))]
+    _, contents, _ = follow(answers, changes=2)
+    assert contents == [["a"], ["a", "b"]]
+
+
 def test_a_forbidden_kind_is_a_failure_rather_than_empty():
-    discovery = 200, {}, json.dumps({"resources": [{"name": GPU_CORDON.plural}]}).encode()
-    informer, contents, _ = follow([refusal(403), discovery, page(5, "a")], changes=1)
+    informer, contents, _ = follow([refusal(403), *DISCOVERY, page(5, "a")], changes=1)
     assert contents == [["a"]]
     assert informer.loop.failures == 1

@@ -81,3 +81,16 @@ def test_a_listing_after_a_restore_of_etcd_replaces_our_write(store):
     store.record_write(item("a", 12, "blue"))
     relist(store, 3, item("a", 2, "green"))
     assert store.get("a") == "green"
+
+
+def test_the_event_of_our_last_write_does_not_undo_our_deletion(store):
+    store.record_write(item("a", 12, "blue"))
+    store.record_deletion(item("a", 12, "blue"))
+    store.apply_event(item("a", 12, "blue"), deleted=False)
+    assert store.get("a") is None
+
+
+def test_an_object_that_a_finalizer_keeps_returns_after_our_deletion(store):
+    store.record_deletion(item("a", 5))
+    store.apply_event(item("a", 11, "blue"), deleted=False)
+    assert store.get("a") == "blue"

@@ -22,6 +22,11 @@ def test_rules_are_read_in_the_version_that_the_server_has(served, allowed):
     items = [{"metadata": {"name": n}, "spec": {"taint": TAINT | {"effect": e}}} for n, e in effects.items()]
 
     def answer(method, path, *_):
+        if path == "/apis":
+            versions = [
+                {"groupVersion": f"resource.k8s.io/{version}"} for version in ("v1", served) if version
+            ]
+            return 200, {}, json.dumps({"groups": [{"versions": versions}]}).encode()
         version, _, resource = path.removeprefix("/apis/resource.k8s.io/").partition("/")
         if resource and not allowed:
             return 403, {}, b""

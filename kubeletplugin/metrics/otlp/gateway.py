@@ -49,6 +49,11 @@ class GatewayClient:
             raise ExportError("an earlier request is still waiting for its answer", retryable=True)
         try:
             return self._current_connection().export(payload)
+        except ExportError as error:
+            # gRPC keeps using a connection that has gone silent, as after the gateway's node has died.
+            if self._settings.grpc and error.retryable and error.retry_after is None:
+                self.close()
+            raise
         finally:
             self._request_lock.release()
 

@@ -5,8 +5,10 @@ from contextlib import suppress
 from http import HTTPStatus
 from types import SimpleNamespace
 
-from gpuyard.api.physicalgpu.names import EXCLUDE_LABEL
+from gpuyard.api.physicalgpu.names import EXCLUDE_LABEL, object_name
 from gpuyard.domain.agent_config import AgentConfig
+from gpuyard.domain.gpu import OFF_BUS, Gpu
+from gpuyard.domain.pci import PciDevice
 from gpuyard.kube.errors import ApiError
 from gpuyard.kubeletplugin.physicalgpu.desired import DesiredPhysicalGpu
 from gpuyard.kubeletplugin.physicalgpu.publisher import PhysicalGpuPublisher
@@ -50,3 +52,22 @@ def test_an_object_that_goes_with_its_old_node_just_after_the_listing_comes_back
         asyncio.run(publisher._apply("name", desired, listed))
     asyncio.run(publisher._apply("name", desired, None))
     assert server.labels == EXCLUDED
+
+
+def test_a_lost_gpu_is_not_forgotten_when_its_object_goes_with_the_crd():
+    async def forgotten_slots():
+        forgotten = []
+        hardware = SimpleNamespace(profile=SimpleNamespace(vendor="nvidia"), forget=forgotten.append)
+        node = StateStore("node", AgentConfig())
+        node.update(gpus={"nvidia": [Gpu("nvidia", PciDevice(SLOT, 0x10DE, None), problem=OFF_BUS)]})
+        host = SimpleNamespace(machine=lambda: None)
+        publisher = PhysicalGpuPublisher(host, node, Server(), {"driver": hardware}, None)
+        owners = [{"kind": "Node", "uid": "new-node"}]
+        publisher._last_seen = {object_name("node", SLOT): {"metadata": {"ownerReferences": owners}}}
+
+        publisher.informer.served = False
+        await publisher._reconcile()
+        await publisher._forget_emptied_slots({})  # This is the first listing once the CRD is back.
+        return forgotten
+
+    assert asyncio.run(forgotten_slots()) == []

@@ -61,6 +61,13 @@ def test_any_other_failure_is_raised_after_the_other_pods_are_patched(error, may
     assert cluster.events == []
 
 
+def test_a_webhook_that_rejects_with_a_server_error_is_no_failure():
+    message = 'admission webhook "check.example" denied the request: it crashed'
+    cluster = Cluster(ApiError(500, message, server_message=message))
+    cluster.annotate()
+    assert len(cluster.events) == 1
+
+
 def test_a_pod_that_has_gone_is_no_failure():
     cluster = Cluster(ApiError(404, "not found"))
     cluster.annotate()

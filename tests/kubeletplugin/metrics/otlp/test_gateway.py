@@ -1,0 +1,68 @@
+"""The gateway's client, through a relay on loopback whose connections can go silent."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from gpuyard.kubeletplugin.config import OtlpSettings
+from gpuyard.kubeletplugin.metrics.otlp import over_grpc, over_http
+from gpuyard.kubeletplugin.metrics.otlp.connection import Accepted, ExportError
+from gpuyard.kubeletplugin.metrics.otlp.gateway import GatewayClient
+from tests.support.otlp_gateway import OtlpGateway
+
+
+class Relay:
+    """The connections in `silent` stay open but pass nothing on, as when the peer's machine has died."""
+
+    def __init__(self, port):
+        self.connections = []
+        self.silent = []
+        self._port = port
+
+    async def accept(self, reader, writer):
+        self.connections.append(writer)
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
+
+        async def copy(source, destination):
+            with suppress(OSError):
+                while data := await source.read(2**16):
+                    if writer not in self.silent:
+                        destination.write(data)
+            destination.close()
+
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_connection_that_has_gone_silent_is_replaced(protocol, monkeypatch, request):
+    for module in (over_grpc, over_http):
+        monkeypatch.setattr(module, "TIMEOUT_SECONDS", 2)
+    gateway = OtlpGateway(protocol)
+    request.addfinalizer(gateway.stop)
+
+    async def export_around_a_silence():
+        relay = Relay(gateway.port)
+        async with await asyncio.start_server(relay.accept, "127.0.0.1", 0) as server:
+            settings = OtlpSettings(
+                endpoint=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}",
+                grpc=protocol == "grpc",
+                headers={},
+                ca_file=None,
+                certificate=None,
+                key=None,
+                server_name=None,
+                skip_verify=False,
+                interval=15,
+            )
+            client = GatewayClient(settings)
+            try:
+                await client.export([])
+                relay.silent += relay.connections
+                with pytest.raises(ExportError):
+                    await client.export([])
+                return await client.export([])
+            finally:
+                client.close()
+
+    assert asyncio.run(export_around_a_silence()) == Accepted()
