@@ -69,10 +69,11 @@ def _module_parameters(name: str, files: dict[str, str]) -> dict[str, str]:
         file = key.lower()
         if file not in allowed:
             raise _BadReference(f"{subject} has the key {key}, which is none of {', '.join(allowed)}")
-        if "\ufffd" in text or "\0" in text:
-            raise _BadReference(f"{subject} has text in {key} that is not UTF-8; save the file as UTF-8")
         stripped = (_COMMENT.sub("", line).strip() for line in text.removeprefix("\ufeff").splitlines())
         lines = [line for line in stripped if line]
+        # A comment may be in any encoding, because it never reaches modprobe.
+        if "\0" in text or any("\ufffd" in line for line in lines):
+            raise _BadReference(f"{subject} has text in {key} that is not UTF-8; save the file as UTF-8")
         if any(line.split()[0] == "options" for line in lines):
             raise _BadReference(f"{subject} has an `options` line in {key}; give only NAME=VALUE")
         if lines:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuyard.api.labels import MANAGED_BY, PART_LABEL
 from gpuyard.api.maintenance import VALIDATE_ANNOTATION, VALIDATION_ANNOTATION
@@ -24,7 +24,7 @@ from gpuyard.domain.validation_stages import (
 )
 from gpuyard.kube.client import label_selector
 from gpuyard.kube.conditions import conditions_by_type
-from gpuyard.kube.kinds import NODE, POD, RESOURCE_CLAIM, is_terminating
+from gpuyard.kube.kinds import NODE, POD, RESOURCE_CLAIM, Kind, is_terminating
 from gpuyard.kube.objects import Pod
 from gpuyard.kube.pods import describe_pod_problem, terminated_state
 
@@ -70,8 +70,11 @@ class ValidationRunner:
         """Delete the pods and claims whose names are not `needed`. Return whether there was any at all."""
         query = {"labelSelector": label_selector(_LABELS)}
         found_any = False
-        for kind in (POD, RESOURCE_CLAIM):
-            for metadata in await self._client.list_metadata(kind.path(self._namespace), query):
+        kinds: tuple[Kind[Any], ...] = (POD, RESOURCE_CLAIM)
+        for kind in kinds:
+            # A cluster without DRA serves no ResourceClaims.
+            for item in await self._client.list_or_none(kind.path(self._namespace), query) or ():
+                metadata = item["metadata"]
                 found_any = True
                 if metadata["name"] not in needed and "deletionTimestamp" not in metadata:
                     await self._client.delete(kind.path(self._namespace, metadata["name"]), {})

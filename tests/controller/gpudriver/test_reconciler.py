@@ -118,6 +118,7 @@ def test_maintenance_waits_until_a_changed_spec_has_reached_the_daemon_sets():
     [
         {"data": {"NVIDIA.conf": "\ufeff# Why.\r\nNVreg_A=1 # Why.\r\n\r\nNVreg_B=2", "nvidia-uvm.conf": ""}},
         {"binaryData": {"nvidia.conf": base64.b64encode("NVreg_A=1\r\nNVreg_B=2\r\n".encode("utf-8-sig"))}},
+        {"binaryData": {"nvidia.conf": base64.b64encode("NVreg_A=1 # Für\nNVreg_B=2".encode("latin-1"))}},
     ],
 )
 def test_module_parameters_from_another_editor_read_like_clean_ones(config_map):
