@@ -29,7 +29,7 @@ class CordonTarget(NamedTuple):
         return cls("slot", f"{node}/{pci_address(address)}")
 
     @classmethod
-    def every(cls, node: str, address: str, serial: str | None, uuid: str | None) -> "list[CordonTarget]":
+    def all_for(cls, node: str, address: str, serial: str | None, uuid: str | None) -> "list[CordonTarget]":
         """Return every target that names the GPU with these identifiers."""
         targets = cls.by_serial(serial), cls.by_uuid(uuid), cls("slot", f"{node}/{address}")
         return [target for target in targets if target]
@@ -37,7 +37,7 @@ class CordonTarget(NamedTuple):
 
 def cordon_targets(node: str, gpu: Gpu) -> list[CordonTarget]:
     """Return every target by which a GPUCordon can name this GPU."""
-    return CordonTarget.every(node, gpu.address, gpu.serial, gpu.uuid)
+    return CordonTarget.all_for(node, gpu.address, gpu.serial, gpu.uuid)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Cordon:
     delete_empty_dir: bool = False
 
     @classmethod
-    def of(cls, body: Mapping[str, Any]) -> Self:
+    def from_object(cls, body: Mapping[str, Any]) -> Self:
         spec = body["spec"]
         target = (
             CordonTarget.by_serial(spec.get("serial"))

@@ -1,6 +1,6 @@
 """Computes `charts/gpuyard/vendors.yaml`, from which the chart's admission policies learn the vendors."""
 
-from gpuyard.controller.devices.device_classes import partition_and_vfio_classes
+from gpuyard.allocator.device_classes import partition_and_vfio_classes
 from gpuyard.vendors.registry import VENDORS, vendor_profiles
 
 

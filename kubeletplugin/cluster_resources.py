@@ -33,7 +33,7 @@ def watch_loops(store: StateStore, client: Client) -> list[ControlLoop]:
         return Informer(name, client, kind, views, recheck_seconds=client.timeout).loop
 
     return [
-        watch("cordons", GPU_CORDON, Cordon.of, lambda found: store.update(cordons=found)),
+        watch("cordons", GPU_CORDON, Cordon.from_object, lambda found: store.update(cordons=found)),
         watch(
             "layout watch",
             GPU_PARTITION_LAYOUT,

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import cast
 
+from gpuyard.allocator import device_classes
+from gpuyard.allocator.device_classes import SelectorAttributes
 from gpuyard.api import maintenance
 from gpuyard.api.gpudriver.names import DIGEST_ANNOTATION, TEMPLATE_ANNOTATION
 from gpuyard.api.health import UNHEALTHY_TAINT
@@ -15,9 +17,8 @@ from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.names import DOMAIN
 from gpuyard.api.physicalgpu.names import CONTROLLER_FIELD_MANAGER
 from gpuyard.api.schema import field_paths
-from gpuyard.controller.devices import counting, device_classes
+from gpuyard.controller.devices import counting
 from gpuyard.controller.devices.counting import CountedDevice
-from gpuyard.controller.devices.device_classes import SelectorAttributes
 from gpuyard.kube.conditions import is_condition_true
 from gpuyard.kube.kinds import is_terminating
 from gpuyard.kube.objects import Condition, GenericObject, Node, ObjectMeta, Pod, ResourceSlice

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from gpuyard.allocator.device_classes import DeviceClass, partition_and_vfio_classes, whole_gpu_classes
+from gpuyard.allocator.kueue.config import KueueConfig
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
@@ -13,13 +15,7 @@ from gpuyard.controller.cache.views import AgentPod, CrdView, NodeView, RuntimeP
 from gpuyard.controller.clusterpolicy.references import References
 from gpuyard.controller.config import AGENT_NAME, Installation
 from gpuyard.controller.devices.counting import CountedDevice, TaintTest
-from gpuyard.controller.devices.device_classes import (
-    DeviceClass,
-    partition_and_vfio_classes,
-    whole_gpu_classes,
-)
 from gpuyard.controller.devices.gpuclass_resolution import ResolvedGpuClass
-from gpuyard.controller.kueue.config import KueueConfig
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.consumers import GpuConsumer
 from gpuyard.kube.kinds import DAEMON_SET, Kind

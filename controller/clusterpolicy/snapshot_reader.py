@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gpuyard.allocator.kueue.config import KueueConfig
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.controller.cache.managed_kinds import MANAGED_KINDS
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
@@ -13,7 +14,6 @@ from gpuyard.controller.framework.apply import is_ours, managed_objects
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.gpuclass.extended_resource_gate import ExtendedResourceGate
 from gpuyard.controller.gpuclass.resolver import GpuClassResolver
-from gpuyard.controller.kueue.config import KueueConfig
 from gpuyard.controller.maintenance.runtime_rollout import RuntimeRollouts
 from gpuyard.kube import kinds
 from gpuyard.kube.kinds import Kind

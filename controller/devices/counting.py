@@ -11,7 +11,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuyard.controller.devices.device_classes import SelectorAttributes
+from gpuyard.allocator.device_classes import SelectorAttributes
 from gpuyard.kube.objects import Device
 from gpuyard.kube.quantities import parse_amount
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuyard.api.gpuclass.crd import MAX_DEVICE_CLASSES
-from gpuyard.api.gpuclass.names import CLASS_DOMAIN, MPS, TIME_SLICING
-from gpuyard.controller.devices.device_classes import (
+from gpuyard.allocator.device_classes import (
     CLASSES_ATTRIBUTE,
     SHARED_ATTRIBUTE,
     TYPE_ATTRIBUTE,
     AttributeMatch,
     DeviceClass,
 )
+from gpuyard.api.gpuclass.crd import MAX_DEVICE_CLASSES
+from gpuyard.api.gpuclass.names import CLASS_DOMAIN, MPS, TIME_SLICING
 from gpuyard.domain.device_config import DeviceKind
 from gpuyard.domain.gpuclass_membership import GpuClass, membership_token
 from gpuyard.vendors.registry import vendor_profiles

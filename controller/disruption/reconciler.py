@@ -113,7 +113,7 @@ class EvictionReconciler(Reconciler):
 
         The GPUCordons are read, and not the GPU's condition, because the node's agent may be down.
         """
-        cordoned = {Cordon.of(item).target for item in self._cordons.values()}
+        cordoned = {Cordon.from_object(item).target for item in self._cordons.values()}
         return [
             view
             for view in gpus

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from gpuyard.allocator.device_classes import manifest
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.api.labels import PART_LABEL
 from gpuyard.api.modes import Mode, labelled_mode
-from gpuyard.controller.devices.device_classes import manifest
 from gpuyard.controller.devices.gpuclass_resolution import ResolvedGpuClass
 from gpuyard.controller.framework.apply import ApplyResult, apply_and_prune, managed_objects
 from gpuyard.controller.framework.apply_condition import condition_after_apply

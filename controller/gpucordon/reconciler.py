@@ -33,7 +33,10 @@ class GpuCordonReconciler(Reconciler):
         items = self._cordons.values()
         gpus_by_target = self._gpus_by_target() if items else {}
         results = await asyncio.gather(
-            *(self._reconcile_cordon(item, gpus_by_target.get(Cordon.of(item).target, [])) for item in items)
+            *(
+                self._reconcile_cordon(item, gpus_by_target.get(Cordon.from_object(item).target, []))
+                for item in items
+            )
         )
         if any(progress.evictions or progress.doubt for progress in results):
             self.poll_after(_POLL_SECONDS)
@@ -49,7 +52,7 @@ class GpuCordonReconciler(Reconciler):
         return gpus
 
     async def _reconcile_cordon(self, item: GenericObject, gpus: Sequence[PhysicalGpuView]) -> DrainProgress:
-        cordon = Cordon.of(item)
+        cordon = Cordon.from_object(item)
         options = DrainOptions(force=cordon.force, delete_empty_dir=cordon.delete_empty_dir, section="spec")
         progress = DrainProgress(options)
         is_done = is_reported_drained(item, gpus) and not names_in_use(gpus, self.cache.claimed_gpus)

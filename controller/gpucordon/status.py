@@ -46,7 +46,7 @@ def is_reported_drained(item: GenericObject, gpus: Sequence[PhysicalGpuView]) ->
 
 def cordon_status(item: GenericObject, gpus: Sequence[PhysicalGpuView], progress: DrainProgress) -> Json:
     conditions = [_cordoned(gpus).to_condition(item, CORDONED)]
-    if Cordon.of(item).drain:
+    if Cordon.from_object(item).drain:
         conditions.append(_drained(gpus, progress).to_condition(item, DRAINED))
     return {
         "observedGeneration": item["metadata"]["generation"],

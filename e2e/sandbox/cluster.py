@@ -32,8 +32,8 @@ from e2e.sandbox.processes import (
 )
 from e2e.sandbox.programs import GO_RUNTIME_LIMITS
 from e2e.sandbox.waiting import until
+from gpuyard.allocator import device_classes
 from gpuyard.api.errors import GpuyardError
-from gpuyard.controller.devices import device_classes
 from gpuyard.kube.conditions import is_condition_true
 from gpuyard.vendors.registry import VENDORS
 

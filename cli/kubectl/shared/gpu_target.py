@@ -87,7 +87,7 @@ async def resolve_target(session: Session, flags: GpuFlags) -> ResolvedTarget:
     named = _parse_target(flags)
     client = await session.client()
     rows = await list_gpu_rows(client)
-    cordons = [Cordon.of(item) for item in await list_required(client, GPU_CORDON)]
+    cordons = [Cordon.from_object(item) for item in await list_required(client, GPU_CORDON)]
     if isinstance(named, CordonTarget):
         target = named
     else:

@@ -38,7 +38,7 @@ class PhysicalGpuRow:
 
     @property
     def cordon_targets(self) -> list[CordonTarget]:
-        return CordonTarget.every(self.node, self.slot, self.serial, self.uuid)
+        return CordonTarget.all_for(self.node, self.slot, self.serial, self.uuid)
 
     @property
     def short_message(self) -> str:

@@ -2,10 +2,10 @@
 
 import json
 
+from gpuyard.allocator.device_classes import manifest
 from gpuyard.api.modes import Mode
 from gpuyard.controller.clusterpolicy.component import Component, Plan
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
-from gpuyard.controller.devices.device_classes import manifest
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.kube import kinds
 

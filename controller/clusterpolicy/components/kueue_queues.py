@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from gpuyard.allocator.device_classes import NEUTRAL_CLASS
+from gpuyard.allocator.kueue import mappings
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
 from gpuyard.controller.clusterpolicy.component import WAITING_FOR_CACHE, Component, Plan
 from gpuyard.controller.clusterpolicy.components.kueue_quotas import Quotas, gpu_quotas, shares
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
-from gpuyard.controller.devices.device_classes import NEUTRAL_CLASS
 from gpuyard.controller.framework.conditions import ConditionResult
-from gpuyard.controller.kueue import mappings
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube import kinds
 

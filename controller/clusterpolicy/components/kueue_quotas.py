@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from gpuyard.api.modes import Mode
-from gpuyard.api.names import INTEGRATED
-from gpuyard.controller.cache.views import SliceView
-from gpuyard.controller.clusterpolicy.snapshot import Snapshot
-from gpuyard.controller.devices.counting import AllocationOption, count_options
-from gpuyard.controller.devices.device_classes import (
+from gpuyard.allocator.device_classes import (
     CLASSES_ATTRIBUTE,
     DeviceClass,
     SelectorAttributes,
     whole_gpu_classes,
 )
-from gpuyard.controller.kueue.config import KueueConfig
-from gpuyard.controller.kueue.mappings import GPU_QUOTA, WHOLE_GPU_CLASSES, has_quota_per_vendor
+from gpuyard.allocator.kueue.config import KueueConfig
+from gpuyard.allocator.kueue.mappings import GPU_QUOTA, WHOLE_GPU_CLASSES, has_quota_per_vendor
+from gpuyard.api.modes import Mode
+from gpuyard.api.names import INTEGRATED
+from gpuyard.controller.cache.views import SliceView
+from gpuyard.controller.clusterpolicy.snapshot import Snapshot
+from gpuyard.controller.devices.counting import AllocationOption, count_options
 
 _RECOMMENDED_CONFIG = KueueConfig(dict.fromkeys(WHOLE_GPU_CLASSES, GPU_QUOTA))
 """The mappings of charts/peers/kueue.yaml."""

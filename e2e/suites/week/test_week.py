@@ -17,7 +17,7 @@ from e2e.sandbox.waiting import until
 from e2e.suites.maintenance import images
 from e2e.suites.maintenance.node_pods import HOST_ROOT, add_gpu_node
 from e2e.suites.scenario import Scenario
-from gpuyard.controller.kueue.mappings import mapping_lines
+from gpuyard.allocator.kueue.mappings import mapping_lines
 from gpuyard.kube.client import timestamp
 
 TRAINING = "vision/train-7"

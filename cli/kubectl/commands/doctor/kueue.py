@@ -3,13 +3,13 @@
 import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 
+from gpuyard.allocator.kueue import mappings
+from gpuyard.allocator.kueue.config import EXTENDED_RESOURCE_GATES, MAPS_EXTENDED_RESOURCES_FROM, KueueConfig
 from gpuyard.allocator.requests import class_filter
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.cli.kubectl.commands.doctor.findings import Finding, Result
 from gpuyard.cli.kubectl.shared.allocator_snapshot import read_snapshot
 from gpuyard.cli.kubectl.shared.output import join_names
-from gpuyard.controller.kueue import mappings
-from gpuyard.controller.kueue.config import EXTENDED_RESOURCE_GATES, MAPS_EXTENDED_RESOURCES_FROM, KueueConfig
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import CLUSTER_QUEUE, CONFIG_MAP, POD
 from gpuyard.kube.objects import ConfigMap, GenericObject, Pod

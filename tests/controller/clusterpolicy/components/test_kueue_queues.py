@@ -8,15 +8,15 @@ import yaml
 
 from e2e.sandbox.names import INTEL, NVIDIA, NVIDIA_GPU
 from e2e.sandbox.programs import PROJECT
+from gpuyard.allocator.device_classes import CLASSES_ATTRIBUTE, AttributeMatch, DeviceClass
+from gpuyard.allocator.kueue.config import KueueConfig
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.controller.cache import managed_kinds
 from gpuyard.controller.cache.views import NodeView, SliceView
 from gpuyard.controller.clusterpolicy.components import kueue_queues
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
 from gpuyard.controller.config import Installation
-from gpuyard.controller.devices.device_classes import CLASSES_ATTRIBUTE, AttributeMatch, DeviceClass
 from gpuyard.controller.devices.gpuclass_resolution import ResolvedGpuClass
-from gpuyard.controller.kueue.config import KueueConfig
 from gpuyard.domain.attributes import encode
 from gpuyard.kube.quantities import parse_amount
 from gpuyard.kube.taint_rules import TaintRule, TaintRuleListing

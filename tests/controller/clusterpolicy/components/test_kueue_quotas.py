@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from e2e.sandbox.names import NVIDIA, NVIDIA_GPU
+from gpuyard.allocator.kueue.config import KueueConfig
 from gpuyard.controller.clusterpolicy.components import (
     kueue_quotas,
 )
-from gpuyard.controller.kueue.config import KueueConfig
 from tests.controller.clusterpolicy.builders import node, snapshot
 
 

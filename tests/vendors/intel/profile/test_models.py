@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from e2e.sandbox.names import INTEL, NEUTRAL, SLOTS
-from gpuyard.controller.devices import device_classes
+from gpuyard.allocator import device_classes
 from gpuyard.domain import resourceslices
 from gpuyard.domain.gpu import Gpu, Sharing
 from gpuyard.domain.gpuclass_membership import GpuClass

@@ -6,9 +6,9 @@ Two arguments recur. `mapped` is Kueue's present mapping, from a DeviceClass to 
 
 from collections.abc import Collection, Iterable, Mapping
 
+from gpuyard.allocator.device_classes import NEUTRAL_CLASS, whole_gpu_classes
 from gpuyard.api.gpuclass.names import CLASS_DOMAIN
 from gpuyard.api.names import DOMAIN
-from gpuyard.controller.devices.device_classes import NEUTRAL_CLASS, whole_gpu_classes
 from gpuyard.vendors.registry import VENDORS
 
 GPU_QUOTA = f"{DOMAIN}/gpu"

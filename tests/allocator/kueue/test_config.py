@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuyard.controller.kueue.config import KueueConfig
+from gpuyard.allocator.kueue.config import KueueConfig
 
 
 def config(text):
