@@ -101,7 +101,7 @@ Kubeconfig = Annotated[
     str | None,
     option(
         "--kubeconfig",
-        "Connect with this kubeconfig. Without one, a pod uses its service account.",
+        "Connect with this kubeconfig. The default is ~/.kube/config or a pod's service account.",
         also="KUBECONFIG",
         metavar="FILE",
     ),

@@ -283,7 +283,8 @@ def agent(
         int | None,
         _pods(
             "--pod-mapper-max-consecutive-failures",
-            "Report annotating pods as failing after this many intervals. In the mode none, exit.",
+            "Turn unready once annotating pods has failed this many times in a row. "
+            "In the mode none, exit instead.",
             min=1,
             metavar="N",
             show_default=str(_DEFAULTS.max_annotation_failures),

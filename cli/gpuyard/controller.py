@@ -109,7 +109,8 @@ def controller(
         BackupMode,
         option(
             "--history-backup",
-            "With on, back the history up on a volume or the node. With restore, only read backups.",
+            "Give `on` to back the history up on a volume or the node, `restore` to only read "
+            "earlier backups, or `off`.",
             case_sensitive=False,
         ),
     ] = BackupMode.OFF,

@@ -67,6 +67,14 @@ def test_the_help_shows_no_python_type(line):
     assert [text.strip() for text in result.output.splitlines() if PYTHON_TYPE.search(text)] == []
 
 
+@pytest.mark.parametrize("line", [line for line in COMMANDS if hasattr(COMMANDS[line][2], "commands")])
+def test_a_list_of_commands_cuts_no_sentence_short(line):
+    app, words, _ = COMMANDS[line]
+    output = CliRunner().invoke(app, [*words, "--help"], terminal_width=78).output
+    _, _, listing = output.partition("Commands")
+    assert "..." not in listing
+
+
 def test_the_plugins_list_of_commands_has_a_sentence_for_each():
     assert [name for name, summary in plugin.COMMANDS.items() if not is_whole_sentence(summary)] == []
 

@@ -90,9 +90,10 @@ async def plan(
     ] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Plan for whole GPUs with no partitions.")] = False,
 ) -> CommandResult:
-    """Show which partitions a layout would keep, create and destroy, and which pods block it.
+    """Show what a layout would change on a node.
 
-    This changes nothing. To apply a layout, create a GPUPartitionLayout. The exit code is 3 if the layout is
+    The plan lists the partitions to keep, create and destroy, and the pods that block the change. This
+    changes nothing. To apply a layout, create a GPUPartitionLayout. The exit code is 3 if the layout is
     impossible on some GPU.
     """
     if sum((layout is not None, functions is not None, whole)) != 1:

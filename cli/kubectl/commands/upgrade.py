@@ -83,7 +83,7 @@ async def status(session: Session, pool: OptionalPool = None) -> CommandResult:
 
 @command(app)
 async def pause(session: Session, pool: OptionalPool = None, dry_run: DryRun = False) -> CommandResult:
-    """Start maintenance on no further node. The nodes in progress go on."""
+    """Keep maintenance from starting on more nodes. Nodes that have already started it carry on."""
     client = await session.client()
     await _set_paused(client, pool, paused=True, dry_run=dry_run)
     line = f"{'would pause' if dry_run else 'paused'} {_scope(pool)}"
@@ -92,7 +92,7 @@ async def pause(session: Session, pool: OptionalPool = None, dry_run: DryRun = F
 
 @command(app)
 async def resume(session: Session, pool: OptionalPool = None, dry_run: DryRun = False) -> CommandResult:
-    """Resume maintenance, and start over on the nodes whose upgrade has failed."""
+    """Resume maintenance, and retry the upgrades that have failed."""
     client = await session.client()
     drivers = await _set_paused(client, pool, paused=False, dry_run=dry_run)
     lines = [f"{'would resume' if dry_run else 'resumed'} {_scope(pool)}"]

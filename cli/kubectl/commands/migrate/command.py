@@ -40,9 +40,10 @@ async def plan(
     ] = None,
     selector: Selector = None,
 ) -> CommandResult:
-    """List the workloads that rely on a device plugin, and whether each would still run under DRA.
+    """Check whether the workloads would still run under DRA.
 
-    This changes nothing. The exit code is 3 if a workload would have to be edited.
+    The plan lists each workload that relies on a device plugin. This changes nothing. The exit code is 3 if
+    a workload would have to be edited.
     """
     client = await session.client()
     selection = await select_nodes(client, [parse_node_name(name) for name in nodes or ()], selector)
@@ -72,7 +73,7 @@ async def start(
 
 @command(app)
 async def back(session: Session, flags: MoveFlags) -> CommandResult:
-    """Return nodes to the device plugin that they had before `migrate start`."""
+    """Return nodes to their device plugin. This undoes `migrate start`."""
     selection = await _select_nodes_to_move(session, flags)
     return await (await _migration(session, flags)).move_to_device_plugin(list(selection.nodes))
 

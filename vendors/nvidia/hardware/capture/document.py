@@ -1,7 +1,7 @@
 """Parses the XML of `nvidia-smi -q -x`, and reads single values from it."""
 
+import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder, indent, tostring
 
@@ -69,8 +69,11 @@ class Document:
 def parse_document(data: bytes) -> Document:
     if len(data) > MAX_BYTES:
         raise GpuyardError(f"a capture may be {MAX_BYTES // 2**20} MiB at most")
+    # PowerShell's `>` writes UTF-16. The XML parser cannot be given the bytes, because it would refuse a
+    # prompt or a complaint around the document. The function from `json` works for any text.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     # Blank lines take a section's place, so that an error has the right line number.
-    text = _UNREAD_SECTION.sub(lambda section: "\n" * section[0].count("\n"), _as_text(data))
+    text = _UNREAD_SECTION.sub(lambda section: "\n" * section[0].count("\n"), text)
     xml, root = _parse(text)
     unreachable = {
         address: match[2].strip() or "Unknown Error"
@@ -139,17 +142,6 @@ class _BoundedTree(TreeBuilder):
     def end(self, tag: str, /) -> Element:
         self.depth -= 1
         return super().end(tag.lower())
-
-
-def _as_text(data: bytes) -> str:
-    text = data.decode("utf-8-sig", errors="replace")
-    if not re.search("<nvidia_smi_log", text, re.IGNORECASE):
-        # PowerShell's `>` writes UTF-16, which the XML parser recognizes by itself.
-        parser = DefusedXMLParser(target=_BoundedTree())
-        with suppress(ParseError, DefusedXmlException, LookupError, ValueError):
-            parser.feed(data)
-            return tostring(parser.close(), "unicode")
-    return text
 
 
 def _parse(text: str) -> tuple[str, Element]:

@@ -90,6 +90,20 @@ def test_a_capture_as_people_save_it_reads_like_a_clean_one(saved):
     assert gpus(saved) == gpus(SAMPLE)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"PS> nvidia-smi -q -x\r\n{SAMPLE}PS> ",
+        f"Unable to determine the device handle for GPU 0000:0B:00.0: GPU is lost\r\n{SAMPLE}",
+        SAMPLE.replace("</gpu>", "<processes>a & b</processes></gpu>"),
+    ],
+    ids=["prompt", "lost-gpu", "process-name"],
+)
+def test_a_capture_in_utf_16_may_have_whatever_one_in_utf_8_may(text, encoding):
+    assert gpus(text.encode(encoding)) == gpus(text)
+
+
 @given(st.dictionaries(st.sampled_from(LEAVES), st.sampled_from([None, "", "N/A", "[N/A]", "Unknown Error"])))
 def test_any_element_may_be_missing_empty_or_not_available(values):
     (whole,) = gpus(SAMPLE)
