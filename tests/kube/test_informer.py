@@ -13,7 +13,6 @@ from gpuyard.kube.kinds import GPU_CORDON
 from gpuyard.kube.store import Store
 from tests.support.http_servers import Responder
 
-
 NO_GROUPS = 200, {}, b'{"groups": []}'
 DISCOVERY = [
     (200, {}, json.dumps({"groups": [{"versions": [{"groupVersion": GPU_CORDON.api_version}]}]}).encode()),
