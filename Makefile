@@ -19,13 +19,13 @@ down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 
 SUITES := $(addprefix test-,agent week partitions maintenance chart inventory controller soak health kubectl)
 .PHONY: $(SUITES)
-IMAGE_SUITES := $(addprefix test-,agent week partitions maintenance chart)
+IMAGE_SUITES := $(addprefix test-,agent week partitions maintenance chart soak)
 
 # Four suites keep two cores busy, and each further cluster costs CPU just by being up. The longest suites
 # start first. The demo's test checks that nothing on the machine changes, so it runs alone.
 test: $(READY) ## Lint, types and every test
 	@echo "Running the suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs=4 --output-sync --keep-going PREFETCH=1 \
+	@$(MAKE) --no-print-directory --jobs=4 --output-sync --keep-going \
 		images lint test-unit $(SUITES)
 	$(BIN)/pytest e2e/suites/demo
 
@@ -39,7 +39,7 @@ COVERAGE_FOLDER := $(CURDIR)/build/coverage-all
 coverage: $(READY) ## The coverage of all tests, with the daemons' processes; COVERED picks the targets
 	@rm -rf $(COVERAGE_FOLDER) && mkdir -p $(COVERAGE_FOLDER)
 	@COVERAGE_FOLDER=$(COVERAGE_FOLDER) PYTHONPATH=$(CURDIR)/e2e/sandbox/coverage_startup:$(CURDIR) \
-		$(MAKE) --no-print-directory --jobs=3 --output-sync --keep-going PREFETCH=1 $(COVERED)
+		$(MAKE) --no-print-directory --jobs=3 --output-sync --keep-going $(COVERED)
 	$(BIN)/coverage combine --quiet --data-file=$(COVERAGE_FOLDER)/coverage $(COVERAGE_FOLDER)
 	$(BIN)/coverage report --data-file=$(COVERAGE_FOLDER)/coverage --skip-covered --fail-under=0
 
@@ -49,12 +49,10 @@ test-unit-untraced: $(READY)
 $(SUITES): test-%: $(READY)
 	$(BIN)/pytest e2e/suites/$*
 
-# Suites that run side by side must not each start the same download. Those that need no image start while
-# the images are still being built.
-ifdef PREFETCH
+# Downloads come first, since a test cannot make them from inside its cluster's network. Suites that need no
+# image start while the images are still being built.
 $(SUITES): programs
-$(IMAGE_SUITES): images
-endif
+$(IMAGE_SUITES) soak week: images
 
 programs: $(READY) ## Download Kubernetes and the sandbox's other programs into build/programs
 	@$(BIN)/python -m e2e install
