@@ -159,6 +159,6 @@ def test_an_mps_order_is_carried_out(host, tmp_path):
     (pipe := tmp_path / "group/pipe").mkdir(parents=True)
     shutil.copy(SAMPLES / "node/order.json", pipe.parent)
     daemon = supervisor._Daemon(pipe.parent, Path(host.root, "usr/bin"), 60)
-    daemon.reconcile()
+    daemon.start_or_check()
     assert "set_default_active_thread_percentage 50" in (pipe / "control").read_text()
     daemon.stop()
