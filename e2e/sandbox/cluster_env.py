@@ -58,6 +58,7 @@ class ClusterEnv(ExitStack):
             steps.callback(self.api.delete, PHYSICAL_GPUS)
             steps.callback(self.api.delete, EVENTS)
             steps.callback(self.close)
+            steps.callback(self._delete_agent_state)
             steps.callback(self.controller.stop)
             steps.callback(self.controller.delete_policies)
             steps.callback(self._stop_agents)
@@ -77,8 +78,12 @@ class ClusterEnv(ExitStack):
     def _stop_agents(self) -> None:
         with ExitStack() as steps:
             for node in self.nodes:
-                steps.callback(shutil.rmtree, node.state_dir, ignore_errors=True)
                 steps.callback(node.stop_agents)
+
+    def _delete_agent_state(self) -> None:
+        """An agent in a pod runs until its policy is gone, and would write its state again until then."""
+        for node in self.nodes:
+            shutil.rmtree(node.state_dir, ignore_errors=True)
 
     def keep_history_across_restarts(self) -> None:
         """Give every controller the same history folder. Otherwise each has a temporary one."""
