@@ -30,6 +30,5 @@ class SerialBatch:
             ("unknown" if chassis in ("", "N/A") else chassis, gpu) for chassis, gpu in self.serials if gpu
         }
         origin = (self.cluster, self.node, self.machine, self.source)
-        return [
-            dict(zip(FIELDS, (*origin, *pair, rfc3339(self.time)), strict=True)) for pair in sorted(pairs)
-        ]
+        time = rfc3339(self.time)
+        return [dict(zip(FIELDS, (*origin, *pair, time), strict=True)) for pair in sorted(pairs)]

@@ -78,23 +78,29 @@ def incomplete_reasons(
         return [*reasons, *_reasons_about_nodes(db, scope, progress, now)]
 
 
+def first_placement_time(db: Connection, cluster: str) -> float | None:
+    """Return when the history first has a GPU in that cluster."""
+    # Given a condition on the cluster, SQLite would choose that index, and read the cluster's every entry.
+    query = select(spans.c.cluster, func.min(spans.c.started)).where(
+        spans.c.kind == EntryKind.PLACEMENT.value
+    )
+    earliest: dict[str, float] = dict(db.execute(query.group_by(spans.c.cluster)).all())
+    return earliest.get(cluster)
+
+
 def _unrecorded_periods(
     db: Connection, cluster: str, subject: str, scope: QueryScope, now: float
 ) -> Iterator[Json]:
-    in_cluster = spans.c.cluster == cluster
     query = select(spans.c.started, spans.c.ended).where(
-        spans.c.kind == RECORDING, spans.c.node == "", in_cluster
+        spans.c.kind == RECORDING, spans.c.node == "", spans.c.cluster == cluster
     )
     recordings = [(row.started, row.ended) for row in db.execute(query.order_by(spans.c.started))]
-    first_placement = select(func.min(spans.c.started)).where(
-        spans.c.kind == EntryKind.PLACEMENT.value, in_cluster
-    )
     # A cluster that runs release 0.1.0 notes no recordings in a shared database.
-    began = recordings[0][0] if recordings else db.scalar(first_placement) or now
+    began = recordings[0][0] if recordings else first_placement_time(db, cluster) or now
     since = scope.since
     if since is None:
         # With no period asked for, something is missing only if a GPU was there before the record began.
-        since = (db.scalar(first_placement) or began) + CLOCK_STEP_SECONDS
+        since = (first_placement_time(db, cluster) or began) + CLOCK_STEP_SECONDS
     if since < min(began, scope.until):
         effect = "Of the time before, it has only what the remaining nodes' journals still held."
         message = f"{subject} begins at {rfc3339(began)}. {effect}"
