@@ -55,7 +55,7 @@ class Device:
         """The device's PCI address."""
         return self._string_attribute(f"{STANDARD_DOMAIN}/pciBusID")
 
-    @property
+    @cached_property
     def model(self) -> str:
         """The GPU's model, followed by the profile if the device is a partition."""
         model = (
@@ -91,6 +91,8 @@ class Device:
 
     def consumption(self, requested: Mapping[str, str]) -> dict[str, Decimal] | None:
         """Return the capacity that one request would consume, or None if the device can never give it."""
+        if not requested and not self.is_shared:
+            return {}
         capacities = self.body.get("capacity", {})
         if not requested.keys() <= capacities.keys():
             return None
