@@ -18,6 +18,7 @@ from e2e.sandbox.kubeapi import claims, pods
 from e2e.sandbox.names import I915, NVIDIA_GPU
 from e2e.sandbox.process_usage import descriptors, rss_mib
 from e2e.sandbox.processes import why_no_namespaces
+from e2e.sandbox.programs import PROJECT
 from e2e.sandbox.waiting import NotYet, until, until_equal
 from e2e.suites.scenario import Scenario
 from e2e.suites.soak.faults import OTHER_FAULTS, RESTARTING_FAULTS, FaultInjector
@@ -32,18 +33,21 @@ KINDS_THAT_NEED_A_GPU_ALONE = ("whole", "mixed", "mig", "mig-large", "sliced", "
 MAX_GROWTH_MIB = 10
 MAX_GROWTH_DESCRIPTORS = 10
 DISRUPTIONS = "/api/v1/namespaces/gpuyard/configmaps/gpuyard-disruptions"
+# A failure in a long run is hard to repeat, and any later run of pytest may delete a temporary folder.
+KEPT_LOGS = PROJECT / "build/soak-logs"
 
 
 @pytest.fixture(scope="class")
-def cluster(tmp_path):
+def cluster():
     if reason := why_no_namespaces():
         pytest.skip(reason)
     with cluster_with_accounts(*DRA_GATES) as cluster:
         cluster.kubectl("label", "namespace", "default", "resource.kubernetes.io/admin-access=true")
         yield cluster
-        if SECONDS:  # A long run's logs are kept, since a failure in one is hard to repeat.
+        if SECONDS:
+            shutil.rmtree(KEPT_LOGS, ignore_errors=True)
             for logs in cluster.folder.glob("**/logs"):
-                shutil.copytree(logs, tmp_path / "logs" / logs.parent.name)
+                shutil.copytree(logs, KEPT_LOGS / logs.parent.name)
 
 
 @pytest.fixture(scope="class")
