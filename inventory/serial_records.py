@@ -24,11 +24,20 @@ class SerialBatch:
     """For each GPU, the serial of its chassis and then the GPU's serial."""
     time: float
 
+    @property
+    def record_count(self) -> int:
+        return len(self._distinct_serials())
+
     def records(self) -> list[dict[str, str]]:
-        """Two GPUs on one board share a serial and give one record. A GPU without a serial gives none."""
-        pairs = {
-            ("unknown" if chassis in ("", "N/A") else chassis, gpu) for chassis, gpu in self.serials if gpu
-        }
         origin = (self.cluster, self.node, self.machine, self.source)
         time = rfc3339(self.time)
-        return [dict(zip(FIELDS, (*origin, *pair, time), strict=True)) for pair in sorted(pairs)]
+        return [
+            dict(zip(FIELDS, (*origin, *pair, time), strict=True))
+            for pair in sorted(self._distinct_serials())
+        ]
+
+    def _distinct_serials(self) -> set[tuple[str, str]]:
+        """Two GPUs on one board share a serial and give one record. A GPU without a serial gives none."""
+        return {
+            ("unknown" if chassis in ("", "N/A") else chassis, gpu) for chassis, gpu in self.serials if gpu
+        }

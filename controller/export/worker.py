@@ -97,7 +97,7 @@ class ExportWorker:
             for batch in batches.values():
                 self._metrics.count(batch.node, batch.source, success=True)
                 log_completed(batch, self._name)
-            sent = sum(len(batch.records()) for batch in batches.values())
+            sent = sum(batch.record_count for batch in batches.values())
             self.backlog = replace(self.backlog, records=max(self.backlog.records - sent, 0))
             if time.monotonic() > deadline:
                 self.loop.trigger()

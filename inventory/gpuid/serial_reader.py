@@ -75,7 +75,7 @@ class SerialReader:
         batch = SerialBatch(
             settings.cluster, node, machine, f"{settings.namespace}/{name}", pairs, time.time()
         )
-        return batch if batch.records() else None
+        return batch if batch.record_count else None
 
     async def _label_with_retries(self, node: str, wanted: Mapping[str, str]) -> Node:
         for delay in _PATCH_RETRY_SECONDS:

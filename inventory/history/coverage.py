@@ -1,8 +1,9 @@
 """Works out what an answer from the history may lack, and why."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cache, partial
 
 from sqlalchemy import Connection, func, select
 
@@ -72,35 +73,41 @@ def incomplete_reasons(
         reasons.append(_reason(IncompleteReason.CATCHING_UP, message))
     with database.transaction(write=False) as db:
         cluster_names = {row.id: row.name for row in db.execute(select(clusters))}
+        # Many answers do not need these times, and one query gives them for every cluster.
+        first_placements = cache(partial(first_placement_times, db))
         for cluster, name in cluster_names.items():
             subject = f"The record of {name}" if len(cluster_names) > 1 else "The record"
-            reasons += _unrecorded_periods(db, cluster, subject, scope, now)
+            reasons += _unrecorded_periods(db, cluster, subject, scope, now, first_placements)
         return [*reasons, *_reasons_about_nodes(db, scope, progress, now)]
 
 
-def first_placement_time(db: Connection, cluster: str) -> float | None:
-    """Return when the history first has a GPU in that cluster."""
+def first_placement_times(db: Connection) -> dict[str, float]:
+    """Return when the history first has a GPU in each cluster, by the cluster's ID."""
     # Given a condition on the cluster, SQLite would choose that index, and read the cluster's every entry.
     query = select(spans.c.cluster, func.min(spans.c.started)).where(
         spans.c.kind == EntryKind.PLACEMENT.value
     )
-    earliest: dict[str, float] = dict(db.execute(query.group_by(spans.c.cluster)).all())
-    return earliest.get(cluster)
+    return dict(db.execute(query.group_by(spans.c.cluster)).all())
 
 
 def _unrecorded_periods(
-    db: Connection, cluster: str, subject: str, scope: QueryScope, now: float
+    db: Connection,
+    cluster: str,
+    subject: str,
+    scope: QueryScope,
+    now: float,
+    first_placements: Callable[[], Mapping[str, float]],
 ) -> Iterator[Json]:
     query = select(spans.c.started, spans.c.ended).where(
         spans.c.kind == RECORDING, spans.c.node == "", spans.c.cluster == cluster
     )
     recordings = [(row.started, row.ended) for row in db.execute(query.order_by(spans.c.started))]
     # A cluster that runs release 0.1.0 notes no recordings in a shared database.
-    began = recordings[0][0] if recordings else first_placement_time(db, cluster) or now
+    began = recordings[0][0] if recordings else first_placements().get(cluster) or now
     since = scope.since
     if since is None:
         # With no period asked for, something is missing only if a GPU was there before the record began.
-        since = (first_placement_time(db, cluster) or began) + CLOCK_STEP_SECONDS
+        since = (first_placements().get(cluster) or began) + CLOCK_STEP_SECONDS
     if since < min(began, scope.until):
         effect = "Of the time before, it has only what the remaining nodes' journals still held."
         message = f"{subject} begins at {rfc3339(began)}. {effect}"

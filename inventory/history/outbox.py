@@ -22,9 +22,7 @@ def enqueue(db: Connection, cluster: str, exporter: str, batches: Sequence[Seria
     if not batches:
         return
     queue = {"cluster": cluster, "exporter": exporter}
-    rows = [
-        queue | {"queued": now, "records": len(batch.records()), "batch": vars(batch)} for batch in batches
-    ]
+    rows = [queue | {"queued": now, "records": batch.record_count, "batch": vars(batch)} for batch in batches]
     db.execute(insert(outbox), rows)
     nodes = [queue | {"node": node, "at": now} for node in {batch.node for batch in batches}]
     upsert(db, exported, ("cluster", "node", "exporter"), nodes)

@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from gpuyard.api.json_types import Json
 from gpuyard.domain.journal import SILENCE_SECONDS, UNKNOWN_MACHINE, EntryKind
-from gpuyard.inventory.history.coverage import first_placement_time
+from gpuyard.inventory.history.coverage import first_placement_times
 from gpuyard.inventory.history.database import Database, upsert
 from gpuyard.inventory.history.journal_page import JournalPage
 from gpuyard.inventory.history.outbox import enqueue
@@ -169,7 +169,7 @@ class HistoryWriter:
         """Release 0.1.0 noted no recordings, so its store is taken to cover the time of its entries."""
         if db.scalar(select(spans.c.id).where(self._is_recording()).limit(1)):
             return
-        first = first_placement_time(db, self.cluster)
+        first = first_placement_times(db).get(self.cluster)
         last = db.scalar(select(func.max(sources.c.heard)).where(sources.c.cluster == self.cluster))
         if first is not None and last is not None:
             upsert(db, spans, ("id",), [self._recording(min(max(first, not_before), last), last)])

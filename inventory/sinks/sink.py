@@ -61,5 +61,5 @@ def open_sink(destination: export_destinations.Destination) -> Sink:
 
 def log_completed(batch: SerialBatch, exporter: str) -> None:
     log.info(
-        "export completed", extra={"exporter": exporter, "node": batch.node, "records": len(batch.records())}
+        "export completed", extra={"exporter": exporter, "node": batch.node, "records": batch.record_count}
     )
