@@ -7,9 +7,11 @@ import pytest
 from e2e.sandbox import programs
 from e2e.sandbox.daemon import GPUYARD
 from e2e.sandbox.kubeapi import POLICIES, pods
+from e2e.sandbox.names import FLEX, GPU
 from e2e.sandbox.waiting import NotYet, until
 from gpuyard.api.errors import GpuyardError
 
+ALL_DEVICES = [*GPU[:4], FLEX[4]]
 POLICY = f"{POLICIES}/default"
 WITH_INVENTORY = (
     "--set=history.persistence.enabled=true",
@@ -74,3 +76,16 @@ def kubectl_gpu(node, *arguments, account=None):
         return cluster.space.run("env", path, "kubectl", "gpu", *arguments, f"--kubeconfig={kubeconfig}")
     except GpuyardError as error:
         raise NotYet(str(error)) from None
+
+
+def leftovers(node):
+    """Return what gpuyard has put on the node and into the cluster."""
+    folders = ("plugins", "plugins_registry", "device-plugins")
+    sockets = [path for name in folders for path in (node.sandbox.kubelet_root / name).rglob("*.sock")]
+    files = [path.name for path in (*sockets, *node.sandbox.cdi_dir.iterdir()) if path.name != "kubelet.sock"]
+    kinds = "gpupolicy,pgpu,resourceslices,deviceclasses,daemonsets,validatingadmissionpolicies"
+    objects = node.cluster.kubectl("get", kinds, "--all-namespaces", "--output=name").split()
+    named = node.cluster.kubectl("get", "clusterroles,roles,leases,jobs", "--all-namespaces", "--output=name")
+    labels = node.api.get(node.path)["metadata"]["labels"]
+    objects += [key for key in labels if "kubernetes.io/" not in key or "intel" in key]
+    return files + objects + [name for name in named.split() if "gpuyard" in name]
