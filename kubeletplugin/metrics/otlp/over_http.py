@@ -99,9 +99,10 @@ class _GatewayAdapter(HTTPAdapter):
 
     def send(self, request: requests.PreparedRequest, *arguments: Any, **options: Any) -> requests.Response:
         """A failure is raised as an ExportError, which the exporter does not know and so does not retry."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         try:
             with closing(super().send(request, *arguments, **options)) as response:
-                body = response.raw.read(_MAX_RESPONSE_BYTES, decode_content=True)
+                body = _read_body(response, deadline)
         except (requests.RequestException, urllib3.exceptions.HTTPError, OSError) as error:
             self.outcome = ExportError(self._describe(error), retryable=True)
             raise self.outcome from None
@@ -126,6 +127,17 @@ class _GatewayAdapter(HTTPAdapter):
                 return f"no answer{self._via_proxy} within {TIMEOUT_SECONDS} s"
         reason = getattr(causes[-1], "strerror", None) or type(error).__name__
         return f"the connection{self._via_proxy} failed: {reason}"
+
+
+def _read_body(response: requests.Response, deadline: float) -> bytes:
+    """The timeout of `requests` is for each read, so a body that trickles in would block later pushes."""
+    body = b""
+    while len(body) < _MAX_RESPONSE_BYTES and time.monotonic() < deadline:
+        part = response.raw.read1(_MAX_RESPONSE_BYTES - len(body), decode_content=True)
+        if not part:
+            break
+        body += part
+    return body
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

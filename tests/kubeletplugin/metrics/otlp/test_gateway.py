@@ -1,7 +1,7 @@
-"""The gateway's client, through a relay on loopback whose connections can go silent."""
+"""The gateway's client, against gateways on loopback that go silent or answer without end."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -34,6 +34,21 @@ class Relay:
         await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
 
 
+def client_of(server, protocol):
+    settings = OtlpSettings(
+        endpoint=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}",
+        grpc=protocol == "grpc",
+        headers={},
+        ca_file=None,
+        certificate=None,
+        key=None,
+        server_name=None,
+        skip_verify=False,
+        interval=15,
+    )
+    return GatewayClient(settings)
+
+
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_a_connection_that_has_gone_silent_is_replaced(protocol, monkeypatch, request):
     for module in (over_grpc, over_http):
@@ -44,18 +59,7 @@ def test_a_connection_that_has_gone_silent_is_replaced(protocol, monkeypatch, re
     async def export_around_a_silence():
         relay = Relay(gateway.port)
         async with await asyncio.start_server(relay.accept, "127.0.0.1", 0) as server:
-            settings = OtlpSettings(
-                endpoint=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}",
-                grpc=protocol == "grpc",
-                headers={},
-                ca_file=None,
-                certificate=None,
-                key=None,
-                server_name=None,
-                skip_verify=False,
-                interval=15,
-            )
-            client = GatewayClient(settings)
+            client = client_of(server, protocol)
             try:
                 await client.export([])
                 relay.silent += relay.connections
@@ -66,3 +70,23 @@ def test_a_connection_that_has_gone_silent_is_replaced(protocol, monkeypatch, re
                 client.close()
 
     assert asyncio.run(export_around_a_silence()) == Accepted()
+
+
+def test_a_response_body_that_never_ends_does_not_block_later_pushes(monkeypatch):
+    monkeypatch.setattr(over_http, "TIMEOUT_SECONDS", 2)
+
+    async def trickle(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 60000\r\n\r\n")
+        with suppress(OSError), closing(writer):
+            while True:
+                writer.write(b" ")
+                await writer.drain()
+                await asyncio.sleep(0.05)
+
+    async def export_twice():
+        async with await asyncio.start_server(trickle, "127.0.0.1", 0) as server:
+            with closing(client_of(server, "http")) as client:
+                return [await client.export([]), await client.export([])]
+
+    assert asyncio.run(export_twice()) == [Accepted(), Accepted()]
