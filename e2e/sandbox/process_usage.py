@@ -1,6 +1,7 @@
 """Measures the memory, CPU time and file descriptors of a process and its children."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +15,20 @@ def rss_mib(pid: int) -> float:
     return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+def anonymous_mib(pid: int) -> float:
+    """Return `rss_mib` without the pages of mapped files, which the kernel drops and reads again at will."""
+    return sum(_status_mib(member, "RssAnon") for member in process_tree(pid))
+
+
 def peak_mib(pid: int) -> float:
     """Return the most resident memory that the process itself has had."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    return _status_mib(pid, "VmHWM")
+
+
+def _status_mib(pid: int, field: str) -> float:
+    """A process that has ended, and that its parent has yet to reap, has no such field."""
+    amount = re.search(rf"^{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
+    return int(amount[1]) / 1024 if amount else 0
 
 
 def descriptors(pid: int) -> int:

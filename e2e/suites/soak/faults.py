@@ -177,7 +177,7 @@ class FaultInjector:
     def _start_agent(self, node):
         flags = ["--rescan-interval=1", f"--otlp-endpoint={self.gateway.url}", "--otlp-interval=5"]
         if node is self.dra_node:
-            flags += ["--mig-on-demand", "--manage-binding"]
+            flags += ["--mig-on-demand", "--manage-binding", "--allow-mps"]
         node.launch_agent(*flags)
 
     def _start_controller(self):

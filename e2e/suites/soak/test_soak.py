@@ -1,4 +1,4 @@
-"""Every fault under traffic: once each, or over and over for SOAK_MINUTES. SOAK_SEED picks another order."""
+"""Every fault under traffic: briefly, or over and over for SOAK_MINUTES. SOAK_SEED picks another order."""
 
 import os
 import shutil
@@ -16,19 +16,17 @@ from e2e.sandbox.cluster import DRA_GATES, cluster_with_accounts
 from e2e.sandbox.cluster_env import ClusterEnv
 from e2e.sandbox.kubeapi import claims, pods
 from e2e.sandbox.names import I915, NVIDIA_GPU
-from e2e.sandbox.process_usage import descriptors, rss_mib
+from e2e.sandbox.process_usage import anonymous_mib, descriptors
 from e2e.sandbox.processes import why_no_namespaces
 from e2e.sandbox.programs import PROJECT
 from e2e.sandbox.waiting import NotYet, until, until_equal
 from e2e.suites.scenario import Scenario
 from e2e.suites.soak.faults import OTHER_FAULTS, RESTARTING_FAULTS, FaultInjector
 from e2e.suites.soak.isolation_checker import IsolationChecker
-from e2e.suites.soak.traffic import CLAIMS, LIMITS, Traffic
+from e2e.suites.soak.traffic import KINDS, Traffic
 
 SECONDS = float(os.environ.get("SOAK_MINUTES") or 0) * 60
 SEED = int(os.environ.get("SOAK_SEED") or 0)
-# The short run leaves out MPS, since that needs our image, which takes long to load.
-KINDS = [kind for kind in (*CLAIMS, *LIMITS) if SECONDS or kind != "mps"]
 KINDS_THAT_NEED_A_GPU_ALONE = ("whole", "mixed", "mig", "mig-large", "sliced", "mps", "vfio", "class")
 MAX_GROWTH_MIB = 10
 MAX_GROWTH_DESCRIPTORS = 10
@@ -61,8 +59,7 @@ def env(cluster, network, tmp_path):
 @pytest.fixture(scope="class")
 def faults(env):
     faults = FaultInjector(env, Random(SEED))
-    if "mps" in KINDS:
-        faults.dra_node.sandbox.ctr("images", "import", product_image.archive())
+    faults.dra_node.sandbox.ctr("images", "import", product_image.archive())  # The MPS pods run it.
     return faults
 
 
@@ -74,7 +71,7 @@ def checker(env, faults):
 
 @pytest.fixture(scope="class")
 def traffic(env):
-    return Traffic(env.api, Random(SEED), KINDS)
+    return Traffic(env.api, Random(SEED))
 
 
 class Usage(NamedTuple):
@@ -84,21 +81,30 @@ class Usage(NamedTuple):
 
 def usage(faults):
     return {
-        name: Usage(round(rss_mib(process.pid), 1), descriptors(process.pid))
+        name: Usage(round(anonymous_mib(process.pid), 1), descriptors(process.pid))
         for name, process in faults.daemons().items()
     }
 
 
 def pending_pods(env, *, only_scheduled):
     """Return their names. Each is also changed, or the kubelet would wait over a minute to try it again."""
-    names = [
-        pod["metadata"]["name"]
-        for pod in env.api.get(pods("default"))["items"]
-        if pod["status"]["phase"] == "Pending" and (pod["spec"].get("nodeName") or not only_scheduled)
+    pending = [
+        pod["metadata"]
+        for pod in env.api.get("/api/v1/pods", fieldSelector="status.phase=Pending")["items"]
+        if pod["spec"].get("nodeName") or not only_scheduled
     ]
-    for name in names:
-        env.api.patch(f"{pods('default')}/{name}", {"metadata": {"labels": {"try": str(time.time())}}})
-    return names
+    for pod in pending:
+        path = f"{pods(pod['namespace'])}/{pod['name']}"
+        env.api.patch(path, {"metadata": {"labels": {"try": str(time.time())}}})
+    return [pod["name"] for pod in pending]
+
+
+def wait_until_no_pod_is_pending(env, *, only_scheduled):
+    try:
+        until_equal(partial(pending_pods, env, only_scheduled=only_scheduled), [])
+    except TimeoutError as error:
+        error.add_note(env.cluster.kubectl("describe", "pods,daemonsets,resourceclaims", "--all-namespaces"))
+        raise
 
 
 def delete_pods(env):
@@ -147,16 +153,16 @@ class TestSoak(Scenario):
             inject(*RESTARTING_FAULTS)
             while time.monotonic() - began < SECONDS / 2:
                 inject(*RESTARTING_FAULTS, *OTHER_FAULTS)
-            # From here on the same processes run, so their growth shows. A long run first warms them up.
-            if SECONDS:
-                inject(*OTHER_FAULTS)
-            self.usage_before = usage(faults)
+            # From here on the same processes run, so their growth shows. A new process grows by some MiB
+            # when it first meets each fault and each kind of pod, so the first round is not measured.
+            inject(*OTHER_FAULTS)
+            self.usage_before = until("the daemons' usage", partial(usage, faults))
             inject(*OTHER_FAULTS)
             while time.monotonic() - began < SECONDS:
                 inject(random.choice(OTHER_FAULTS))
 
     def test_no_scheduled_pod_is_stuck(self, env):
-        until_equal(partial(pending_pods, env, only_scheduled=True), [])
+        wait_until_no_pod_is_pending(env, only_scheduled=True)
         delete_pods(env)
 
     def test_a_new_pod_of_every_kind_runs(self, env, faults, traffic):
@@ -167,7 +173,7 @@ class TestSoak(Scenario):
         batches[-1] += [kind for kind in KINDS if kind not in alone]
         for batch in batches:
             names = [traffic.submit(kind) for kind in batch]
-            until_equal(partial(pending_pods, env, only_scheduled=False), [])
+            wait_until_no_pod_is_pending(env, only_scheduled=False)
             assert {faults.dra_node.pod(name)["status"]["phase"] for name in names} == {"Running"}
             delete_pods(env)
 
@@ -234,7 +240,7 @@ class TestSoak(Scenario):
 
     def test_no_daemon_leaks_memory(self, faults, checker, traffic):
         before = self.usage_before
-        after = usage(faults)
+        after = until("the daemons' usage", partial(usage, faults))
         print(f"{traffic.steps} pods were created, and {len(checker.seen)} ran. {before} -> {after}")
         assert [name for name in after if after[name].mib > before[name].mib + MAX_GROWTH_MIB] == []
 

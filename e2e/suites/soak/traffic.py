@@ -34,6 +34,7 @@ LIMITS = {
     "plugin-intel": ("node-1", {I915: 1}),
 }
 """The kinds of pod that ask for an extended resource, each with its node and its limits."""
+KINDS = [*CLAIMS, *LIMITS]
 
 _MAX_PODS = 7
 _STEP_SECONDS = 1.5
@@ -42,11 +43,10 @@ _STEP_SECONDS = 1.5
 class Traffic:
     """For as long as its `with` block lasts, each step of its thread replaces one pod by a new one."""
 
-    def __init__(self, api, random, kinds):
+    def __init__(self, api, random):
         self.steps = 0
         self._api = api
         self._random = random
-        self._kinds = kinds
         self._numbers = count()
         self._pods = []
         self._stop = Event()
@@ -86,7 +86,7 @@ class Traffic:
 
     def _run(self):
         while not self._stop.wait(_STEP_SECONDS):
-            kind = self._random.choice(self._kinds)
+            kind = self._random.choice(KINDS)
             index = self._random.choice((0, 0, 1, 3))  # Most often the oldest pod goes.
             by_force = self._random.choice(range(4)) == 0
             with suppress(OSError):  # The API server is one of the things that fail.
