@@ -51,13 +51,16 @@ class JournalIngester:
         return {node: reader.agent for node, reader in self._readers.workers.items()}
 
     def silent_nodes(self) -> dict[str, str]:
-        """Return the ready nodes whose agent's journal has long been unreadable, each with the error."""
+        """Return the ready nodes whose agent's journal has long been unreadable, each with the error.
+
+        This is asked after every reconcile of any reconciler, so it must not look at the healthy nodes.
+        """
         silent = {}
-        for name, reader in self._readers.workers.items():
+        for reader in self._target.failing_readers:
             if reader.loop.problem and time.monotonic() - reader.last_read > journal.SILENCE_SECONDS:
-                node = self._cache.nodes.get(name)
+                node = self._cache.nodes.get(reader.node)
                 if node and node.ready:
-                    silent[name] = reader.loop.problem
+                    silent[reader.node] = reader.loop.problem
         return silent
 
     def nodes_behind(self) -> tuple[set[str], set[str]]:

@@ -32,22 +32,36 @@ class IngestTarget:
     """It is called for each page that a reader gets while it is behind."""
     large_pages: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MAX_LARGE_PAGES))
     """A new database reads every journal from its start, and they must not all be in memory at once."""
+    failing_readers: set["JournalReader"] = field(default_factory=set)
+    """The readers whose last read failed, or that have yet to finish their first."""
 
 
 class JournalReader:
     def __init__(self, node: str, agent: AgentClient, target: IngestTarget) -> None:
+        self.node = node
         self.agent = agent
-        self.loop = ControlLoop(f"journal of {node}", self._read_page, 0)
+        self.loop = ControlLoop(f"journal of {node}", self._step, 0)
         self.last_read = time.monotonic()
         self.caught_up = False
         """Whether the last page reached the end of the journal."""
-        self._node = node
         self._target = target
         self._cursor: Cursor | None = None
         self._agent_has_checked_clock = False
 
     async def run(self) -> None:
-        await self.loop.run()
+        self._target.failing_readers.add(self)
+        try:
+            await self.loop.run()
+        finally:
+            self._target.failing_readers.discard(self)
+
+    async def _step(self) -> None:
+        try:
+            await self._read_page()
+        except Exception:
+            self._target.failing_readers.add(self)
+            raise
+        self._target.failing_readers.discard(self)
 
     async def _read_page(self) -> None:
         target = self._target
@@ -55,7 +69,7 @@ class JournalReader:
         # After any failure, the cursor is read from the database again.
         known_cursor = self._cursor
         self._cursor = None
-        cursor = known_cursor or await target.database.call(target.writer.cursor, self._node)
+        cursor = known_cursor or await target.database.call(target.writer.cursor, self.node)
         was_following = known_cursor is not None and self.caught_up
         # Until it has answered, the node counts as silent, so the first request does not wait for news.
         wait = journal.MAX_WAIT_SECONDS if was_following else 0
@@ -72,7 +86,7 @@ class JournalReader:
         self.caught_up = page.is_last and self._cursor == (page.id, page.cursor)
         self._agent_has_checked_clock = page.now is not None
         if received and page.now:
-            target.clock.record_node_time(self._node, page.now + self.last_read - received)
+            target.clock.record_node_time(self.node, page.now + self.last_read - received)
         if has_queued_exports:
             target.on_exports_queued()
         if not was_following:
@@ -83,5 +97,5 @@ class JournalReader:
 
     def _store_page(self, cursor: Cursor, body: bytes, now: float) -> tuple[JournalPage, Cursor, bool]:
         page = journal_page.parse(body)
-        next_cursor, has_queued_exports = self._target.writer.ingest(self._node, cursor, page, now)
+        next_cursor, has_queued_exports = self._target.writer.ingest(self.node, cursor, page, now)
         return page, next_cursor, has_queued_exports

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count, repeat
+from random import Random
 from threading import Event, Thread
 
 from aiohttp import web
@@ -31,7 +32,8 @@ PLAIN_PODS = 20_000
 FURTHER_PODS = 5_000
 CHURN_PER_SECOND = 2
 CHURNING = 40
-CHANGES = 9
+CHANGES = 21
+PAUSE_SECONDS = (0.5, 1)
 WATCHED_SECONDS = 30
 
 _LONG = 1800
@@ -142,7 +144,11 @@ def _wait_until_reconciled(cluster: Cluster, nodes: int) -> None:
 
 
 def _changes_ms(api: KubeApi, nodes: int) -> dict[str, float]:
+    random = Random(0)
+
     def timed(change: Callable[[], object], has_taken_effect: Callable[[], bool]) -> float:
+        # Without a pause, a change would wait out the debounce that the one before it has started.
+        time.sleep(random.uniform(*PAUSE_SECONDS))
         began = time.perf_counter()
         change()
         until("the change", has_taken_effect, longest_pause=0.02)
