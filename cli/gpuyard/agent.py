@@ -93,7 +93,7 @@ def agent(
     config_json: Annotated[
         str | None,
         _policy(
-            "--config",
+            "--policy-config",
             "Take the ClusterPolicy's settings from this JSON object, which the controller writes. The "
             "other flags override it.",
             metavar="JSON",
@@ -206,7 +206,7 @@ def agent(
         seconds_option(
             "--check-interval",
             f"Measure the GPUs this often. The default is {_DEFAULTS.check_interval_seconds}, or "
-            "--rescan-interval if that is shorter and there is no --config.",
+            "--rescan-interval if that is shorter and there is no --policy-config.",
             rich_help_panel=_HEALTH_PANEL,
         ),
     ] = None,
@@ -386,7 +386,7 @@ def agent(
     """Advertise this node's GPUs to Kubernetes, and set them up for the pods that get them."""
     if rescan_interval and not (check_interval or config_json):
         check_interval = min(rescan_interval, _DEFAULTS.check_interval_seconds)
-    # A switch that was not given is passed as None, so that it leaves the setting in --config alone.
+    # A switch that was not given is passed as None, so that it leaves the setting in --policy-config alone.
     config = agent_flags.merged_config(
         config_json,
         mode=mode,

@@ -1,4 +1,4 @@
-"""Parses the flags of `gpuyard agent` that override the settings in `--config`.
+"""Parses the flags of `gpuyard agent` that override the settings in `--policy-config`.
 
 Each parser returns None for a flag that was not given.
 """
@@ -18,13 +18,13 @@ from gpuyard.vendors.registry import VENDORS
 
 
 def merged_config(config_json: str | None, **flags: Any) -> AgentConfig:
-    """Return the settings in `--config`, or the defaults, with the flags that are not None applied."""
+    """Return the settings in `--policy-config`, or the defaults, with the flags that are not None applied."""
     try:
         config = AgentConfig.from_json(config_json or "{}")
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--config") from None
+        raise typer.BadParameter(str(error), param_hint="--policy-config") from None
     for vendor in config.vendors:
-        _require_vendor(vendor, "--config")
+        _require_vendor(vendor, "--policy-config")
     config = replace(config, **{name: value for name, value in flags.items() if value is not None})
     _refuse_contradictions(config)
     return config

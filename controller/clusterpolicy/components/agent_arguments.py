@@ -18,8 +18,11 @@ _LOG_LEVELS = ("warning", "info", "info", "debug", "debug")
 
 
 def arguments(spec: PolicySpec) -> list[str]:
-    """A setting goes into `--config`. It needs a flag of its own only if it names a file in a volume."""
-    flags = [f"--config={agent_config(spec).to_json()}", f"--log-level={_LOG_LEVELS[spec.agent_log_level]}"]
+    """A setting goes into `--policy-config`, and has a flag of its own only if it names a mounted file."""
+    flags = [
+        f"--policy-config={agent_config(spec).to_json()}",
+        f"--log-level={_LOG_LEVELS[spec.agent_log_level]}",
+    ]
     metadata_file = spec.inventory.metadata_file
     if metadata_file.enabled:
         flags.append(f"--output-path={METADATA_DIR}/{PurePosixPath(metadata_file.path).name}")

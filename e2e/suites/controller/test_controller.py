@@ -44,7 +44,7 @@ class TestIntelsPolicy(Scenario):
     def test_its_settings_reach_the_agent(self):
         flags = dict(argument.partition("=")[::2] for argument in self.container["args"])
         assert flags["--log-level"] == "debug"
-        config = AgentConfig.from_json(flags["--config"])
+        config = AgentConfig.from_json(flags["--policy-config"])
         assert config.deny_ids == {"intel": ("0x4626",)}
         assert config.by_path == {"intel": "all"}
         assert config.core_temperature_threshold == 88

@@ -374,8 +374,8 @@ class TestFormerDefaultForUnknownXids(Scenario):
     def test_a_chosen_value_stays(self, env):
         env.controller.change_policy(health={"xids": {"unknown": "hardware"}})
         arguments = env.controller.agent_pod_spec()["containers"][0]["args"]
-        (config,) = (argument for argument in arguments if argument.startswith("--config="))
-        assert json.loads(config.removeprefix("--config="))["unknown_xids"] == "hardware"
+        (config,) = (argument for argument in arguments if argument.startswith("--policy-config="))
+        assert json.loads(config.removeprefix("--policy-config="))["unknown_xids"] == "hardware"
 
 
 class TestFaultOnAFullDisk(Scenario):

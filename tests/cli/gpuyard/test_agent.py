@@ -1,4 +1,4 @@
-"""How the flags and environment variables of `gpuyard agent` combine with `--config`."""
+"""How the flags and environment variables of `gpuyard agent` combine with `--policy-config`."""
 
 import gc
 import signal
@@ -43,7 +43,7 @@ def test_with_no_flag_the_agent_has_the_defaults(config_from):
 
 def test_flags_that_are_not_given_leave_the_config_alone(config_from):
     config = AgentConfig(("intel",), mode=Mode.DP, allow_mps=True, device_taints=False, pod_annotation=False)
-    assert config_from(f"--config={config.to_json()}") == config
+    assert config_from(f"--policy-config={config.to_json()}") == config
 
 
 @pytest.mark.parametrize(
@@ -76,12 +76,16 @@ def test_flags_that_are_not_given_leave_the_config_alone(config_from):
     ],
 )
 def test_a_flag_overrides_only_its_own_setting(config_from, flag, setting, value):
-    assert config_from(f"--config={AgentConfig().to_json()}", flag) == AgentConfig(**{setting: value})
+    assert config_from(f"--policy-config={AgentConfig().to_json()}", flag) == AgentConfig(**{setting: value})
 
 
 def test_an_environment_variable_overrides_the_config(config_from):
-    config = config_from(GPUYARD_CONFIG='{"mode": "dp", "allow_mps": true}', GPUYARD_MODE="none")
+    config = config_from(GPUYARD_POLICY_CONFIG='{"mode": "dp", "allow_mps": true}', GPUYARD_MODE="none")
     assert config == AgentConfig(mode=Mode.NONE, allow_mps=True)
+
+
+def test_the_agent_ignores_the_variable_that_configures_gpuyard_runtime(config_from):
+    assert config_from(GPUYARD_CONFIG="containerd=/etc/containerd/config.toml") == AgentConfig()
 
 
 @pytest.mark.parametrize(("rescan", "check"), [(0.5, 0.5), (600, 5)])

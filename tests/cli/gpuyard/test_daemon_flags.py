@@ -12,8 +12,8 @@ CONTROLLER = ["controller", "--namespace=a"]
 @pytest.mark.parametrize(
     ("command", "flag", "value"),
     [
-        (AGENT, "--config", "{"),
-        (AGENT, "--config", '{"vendors": ["amd"]}'),
+        (AGENT, "--policy-config", "{"),
+        (AGENT, "--policy-config", '{"vendors": ["amd"]}'),
         ([*AGENT, "--no-vendor-metrics=intel"], "--vendor-metrics", "intel"),
         (AGENT, "--mode", "both"),
         (AGENT, "--vendors", "amd"),

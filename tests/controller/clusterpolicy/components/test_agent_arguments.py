@@ -28,8 +28,8 @@ def test_no_default_hides_the_log_level_that_is_asked_for(fields, level):
 
 def config_of_agent(**fields):
     """Return the settings that an agent reads from the arguments of its pod."""
-    (text,) = (flag for flag in arguments(spec(**fields)) if flag.startswith("--config="))
-    return AgentConfig.from_json(text.removeprefix("--config="))
+    (text,) = (flag for flag in arguments(spec(**fields)) if flag.startswith("--policy-config="))
+    return AgentConfig.from_json(text.removeprefix("--policy-config="))
 
 
 def agent_pod_spec(**fields):
