@@ -44,7 +44,7 @@ def cluster():
         yield cluster
         if SECONDS:
             shutil.rmtree(KEPT_LOGS, ignore_errors=True)
-            for logs in cluster.folder.glob("**/logs"):
+            for logs in (cluster.folder / "logs", *cluster.folder.glob("node-*/logs")):
                 shutil.copytree(logs, KEPT_LOGS / logs.parent.name)
 
 
