@@ -201,9 +201,10 @@ def _growth_mib(cluster: Cluster, controller: Controller, nodes: int) -> dict[st
 
 
 def _millicores(pid: int) -> float:
+    """The journals' long polls end in bursts, so the time that is measured is one whole cycle of them."""
     before = cpu_ms(pid)
-    time.sleep(WATCHED_SECONDS)
-    return (cpu_ms(pid) - before) / WATCHED_SECONDS
+    time.sleep(journal.MAX_WAIT_SECONDS)
+    return (cpu_ms(pid) - before) / journal.MAX_WAIT_SECONDS
 
 
 def _policy(api: KubeApi) -> Json:
