@@ -18,6 +18,9 @@ from gpuyard.inventory.history.database import Database
 from gpuyard.inventory.history.writer import HistoryWriter
 from gpuyard.kube.control_loop import cancel_and_wait
 from gpuyard.kubeletplugin.journal.store import JournalStore
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.timeout(60)
 
 
 class FakeAgent:
@@ -62,9 +65,7 @@ async def with_node_a_silent(fleet):
 
 
 async def wait_for_silent_nodes(fleet, wanted):
-    async with asyncio.timeout(60):
-        while fleet.ingester.silent_nodes() != wanted:  # noqa: ASYNC110 - nothing announces the change
-            await asyncio.sleep(0.01)
+    await until(lambda: fleet.ingester.silent_nodes() == wanted)
 
 
 def test_a_node_is_silent_until_its_agent_answers_again(fleet):

@@ -13,6 +13,7 @@ from e2e.sandbox.processes import children
 from gpuyard.vendors.hardware import child_process
 from gpuyard.vendors.intel.hardware.sensors import Sensors
 from gpuyard.vendors.nvidia.hardware.nvml.worker import KilledProcess
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -23,11 +24,6 @@ def set_answers(host, indexes, **answers):
     with host.change() as machine:
         for index in indexes:
             machine.cards[index].nvml |= answers
-
-
-async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.01)
 
 
 def pause(seconds):

@@ -19,6 +19,7 @@ from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.simulator.partitions import write_mig
 from gpuyard.vendors.hardware.host import Host
 from gpuyard.vendors.registry import vendor_profiles
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -34,8 +35,7 @@ def set_answer(host, index, function, answer):
 
 
 async def hang_of(host, function):
-    while not host.has_hung(function):  # noqa: ASYNC110
-        await asyncio.sleep(0.01)
+    await until(lambda: host.has_hung(function))
 
 
 class BlockedScan:
