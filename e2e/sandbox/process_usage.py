@@ -26,9 +26,10 @@ def peak_mib(pid: int) -> float:
 
 
 def _status_mib(pid: int, field: str) -> float:
-    """A process that has ended, and that its parent has yet to reap, has no such field."""
     amount = re.search(rf"^{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
-    return int(amount[1]) / 1024 if amount else 0
+    if not amount:  # A process that its parent has yet to reap has no memory fields.
+        raise ProcessLookupError(f"the process {pid} has ended")
+    return int(amount[1]) / 1024
 
 
 def descriptors(pid: int) -> int:
