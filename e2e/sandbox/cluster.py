@@ -198,6 +198,10 @@ class Cluster:
         path.write_text(json.dumps(config))
         return path.rename(self.folder / f"{name}.kubeconfig")
 
+    def start_scheduler(self) -> None:
+        flags = self._component_flags()
+        self.scheduler = self.space.start("scheduler", "kube-scheduler", *flags, env=GO_RUNTIME_LIMITS)
+
     def start_api_server(self) -> None:
         self.api_server: Process = self.space.start(
             "apiserver", "kube-apiserver", *self._api_server_flags, env=GO_RUNTIME_LIMITS
@@ -254,11 +258,11 @@ class Cluster:
             *audit.flags(self.folder),
         )
         self.start_api_server()
-        common = (self.gates, f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
-        self.space.start("scheduler", "kube-scheduler", *common, env=GO_RUNTIME_LIMITS)
+        self.start_scheduler()
         self.space.start(
             "controllers",
-            *("kube-controller-manager", *common, "--service-account-private-key-file=signing.pem"),
+            *("kube-controller-manager", *self._component_flags()),
+            "--service-account-private-key-file=signing.pem",
             *(f"--root-ca-file={self.ca_file}", f"--controllers={','.join(_CONTROLLERS)}"),
             f"--flex-volume-plugin-dir={self.folder / 'volume-plugins'}",
             env=GO_RUNTIME_LIMITS,
@@ -266,6 +270,9 @@ class Cluster:
         self._let_kubelets_read_claims()
         default_account = "/api/v1/namespaces/default/serviceaccounts/default"
         until("the controller manager", lambda: self.api.exists(default_account))
+
+    def _component_flags(self) -> tuple[str, ...]:
+        return self.gates, f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"
 
     def _create_network(self) -> IsolatedProcessSpace:
         space = IsolatedProcessSpace(self.folder)

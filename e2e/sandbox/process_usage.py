@@ -16,8 +16,8 @@ def rss_mib(pid: int) -> float:
 
 
 def anonymous_mib(pid: int) -> float:
-    """Return `rss_mib` without the pages of mapped files, which the kernel drops and reads again at will."""
-    return sum(_status_mib(member, "RssAnon") for member in process_tree(pid))
+    """Return the process's own memory, without mapped files, which the kernel drops and reads at will."""
+    return _status_mib(pid, "RssAnon")
 
 
 def peak_mib(pid: int) -> float:

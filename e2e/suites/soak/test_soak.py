@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sqlite3
 import time
 from contextlib import closing
@@ -17,7 +18,7 @@ from e2e.sandbox.cluster_env import ClusterEnv
 from e2e.sandbox.kubeapi import claims, pods
 from e2e.sandbox.names import I915, NVIDIA_GPU
 from e2e.sandbox.process_usage import anonymous_mib, descriptors
-from e2e.sandbox.processes import why_no_namespaces
+from e2e.sandbox.processes import children, why_no_namespaces
 from e2e.sandbox.programs import PROJECT
 from e2e.sandbox.waiting import NotYet, until, until_equal
 from e2e.suites.scenario import Scenario
@@ -30,6 +31,7 @@ SEED = int(os.environ.get("SOAK_SEED") or 0)
 KINDS_THAT_NEED_A_GPU_ALONE = ("whole", "mixed", "mig", "mig-large", "sliced", "mps", "vfio", "class")
 MAX_GROWTH_MIB = 10
 MAX_GROWTH_DESCRIPTORS = 10
+NEW_NVML_PROCESS_MIB = 12
 DISRUPTIONS = "/api/v1/namespaces/gpuyard/configmaps/gpuyard-disruptions"
 # A failure in a long run is hard to repeat, and any later run of pytest may delete a temporary folder.
 KEPT_LOGS = PROJECT / "build/soak-logs"
@@ -80,6 +82,7 @@ class Usage(NamedTuple):
 
 
 def usage(faults):
+    """Return each daemon's own usage. An agent's NVML process comes and goes with every VFIO claim."""
     return {
         name: Usage(round(anonymous_mib(process.pid), 1), descriptors(process.pid))
         for name, process in faults.daemons().items()
@@ -166,6 +169,10 @@ class TestSoak(Scenario):
         delete_pods(env)
 
     def test_a_new_pod_of_every_kind_runs(self, env, faults, traffic):
+        # If a pod with an extended resource was deleted while it was being bound, the scheduler of 1.34
+        # keeps its GPU for two minutes, and does not then retry the pods that wait for it.
+        env.cluster.scheduler.stop(signal.SIGKILL)
+        env.cluster.start_scheduler()
         faults.dp_node.wait_for_allocatable({NVIDIA_GPU: 2, I915: 1})
         # Three pods that each need a GPU alone are sure to fit at once.
         alone = [kind for kind in KINDS if kind in KINDS_THAT_NEED_A_GPU_ALONE]
@@ -243,6 +250,17 @@ class TestSoak(Scenario):
         after = until("the daemons' usage", partial(usage, faults))
         print(f"{traffic.steps} pods were created, and {len(checker.seen)} ran. {before} -> {after}")
         assert [name for name in after if after[name].mib > before[name].mib + MAX_GROWTH_MIB] == []
+
+    def test_each_agent_has_one_nvml_process_which_has_not_grown(self, env):
+        def only_child_mib(node):
+            found = children(node.agent.process.pid)
+            if len(found) != 1:
+                raise NotYet(found)
+            return anonymous_mib(found[0])
+
+        for node in env.nodes:
+            mib = until("one NVML process", partial(only_child_mib, node))
+            assert mib <= NEW_NVML_PROCESS_MIB + MAX_GROWTH_MIB
 
     def test_no_daemon_has_logged_a_traceback(self, env):
         daemons = [*env.controller.daemons, *(agent for node in env.nodes for agent in node.agents)]
