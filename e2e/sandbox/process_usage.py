@@ -1,4 +1,4 @@
-"""Measures the memory, CPU time and file descriptors of a process and its children."""
+"""Measures the memory, CPU time and file descriptors of a process, alone or with its children."""
 
 import os
 import re

@@ -159,7 +159,7 @@ class TestSoak(Scenario):
             # From here on the same processes run, so their growth shows. A new process grows by some MiB
             # when it first meets each fault and each kind of pod, so the first round is not measured.
             inject(*OTHER_FAULTS)
-            self.usage_before = until("the daemons' usage", partial(usage, faults))
+            self.usage_before = usage(faults)
             inject(*OTHER_FAULTS)
             while time.monotonic() - began < SECONDS:
                 inject(random.choice(OTHER_FAULTS))
@@ -247,7 +247,7 @@ class TestSoak(Scenario):
 
     def test_no_daemon_leaks_memory(self, faults, checker, traffic):
         before = self.usage_before
-        after = until("the daemons' usage", partial(usage, faults))
+        after = usage(faults)
         print(f"{traffic.steps} pods were created, and {len(checker.seen)} ran. {before} -> {after}")
         assert [name for name in after if after[name].mib > before[name].mib + MAX_GROWTH_MIB] == []
 
