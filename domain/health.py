@@ -1,10 +1,32 @@
-"""A GPU's faults, and the driver events that cause them."""
+"""A GPU's faults and warnings, and the driver events and findings that cause them."""
 
 from dataclasses import dataclass
 
-from gpuyard.api.health import FaultKind, XidClass
+from gpuyard.api.health import Action, FaultKind, Severity, XidClass
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.partitions import names
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that a periodic check has found wrong with a GPU."""
+
+    severity: Severity
+    action: Action
+    message: str
+    """A clause about the GPU, such as `its PCIe link is narrower than it was`."""
+    evidence: str = ""
+    """The readings that show it."""
+
+
+@dataclass(frozen=True)
+class GpuProcess:
+    """The process that a driver blames for an error."""
+
+    pid: int | None
+    """Its ID on the host."""
+    name: str
+    """A workload chooses this name, so it is a tenant's text."""
 
 
 @dataclass(frozen=True)
@@ -16,16 +38,24 @@ class DriverEvent:
     message: str
     xid: int | None = None
     xid_class: XidClass | None = XidClass.HARDWARE
-    """The class in the vendor's table, or None if the table does not have the Xid."""
+    """Who is to blame, by the vendor's table. None means that this is uncertain, so the event only warns."""
     partition_ids: tuple[int, ...] = ()
     """If the event is about one partition, the driver's IDs for it: a prefix of `Partition.ids`."""
     device: str | None = None
     """That partition's device name, once the agent has found it. None means the whole GPU."""
+    action: Action = Action.RESET
+    evidence: str = ""
+    """The kernel's line, without the process, because a PhysicalGPU shows it and must name no tenant."""
+    process: GpuProcess | None = None
+    occurred: float | None = None
+    """The wall-clock time of an event that is read later than it happened, while no agent was listening."""
+    is_duplicate: bool = False
+    """Whether another source has reported the event already. It then only adds its details."""
 
 
 @dataclass(frozen=True)
 class HealthFault:
-    """A reason for a GPU to be out of service. `health.json` stores these fields under their names."""
+    """A fault or a warning that a GPU has now. `health.json` stores these fields under their names."""
 
     id: str
     kind: FaultKind
@@ -36,6 +66,10 @@ class HealthFault:
     xid: int | None = None
     device: str | None = None
     """The name of the one partition that has the fault. None means the whole GPU."""
+    action: Action = Action.RESET
+    evidence: str = ""
+    origin: str | None = None
+    """For a fault that has followed its card here, the `node/slot` in which it began."""
 
 
 def affects_device(faulty_device: str | None, gpu: Gpu, allocated: str) -> bool:

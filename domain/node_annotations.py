@@ -74,6 +74,8 @@ class ValidationRecord(Model):
     stages: list[ValidationStage] = Field([], max_length=64)
     passed: str = ""
     """The `hardware` that last passed. It is empty if a run has failed since."""
+    passed_gpus: list[str] = Field([])
+    """The PCI addresses of the GPUs that this run has tested, and that passed."""
 
 
 def to_annotation(model: Model) -> str:

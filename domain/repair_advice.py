@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from gpuyard.api.health import FaultKind
+from gpuyard.api.health import Action, FaultKind
 from gpuyard.domain.gpu import UnavailableReason
 
 # The most serious faults come first, and the first match wins.
@@ -26,6 +26,23 @@ _REPAIRS: list[tuple[tuple[str, ...], str]] = [
     ((UnavailableReason.FABRIC_NOT_READY,), "check the fabric manager"),
     ((UnavailableReason.DRIVER_HUNG,), "reboot the node"),
 ]
+
+_USUAL_ACTIONS: dict[str, Action] = {
+    FaultKind.ROW_REMAP_FAILURE: Action.REPLACE,
+    FaultKind.REPEAT_OFFENDER: Action.REPLACE,
+    FaultKind.SURVIVABILITY: Action.REFLASH,
+    UnavailableReason.LOST: Action.REBOOT,
+    FaultKind.XID: Action.RESET,
+    FaultKind.RESET_REQUIRED: Action.RESET,
+    FaultKind.DOUBLE_BIT_ECC: Action.RESET,
+    FaultKind.WEDGED: Action.RESET,
+    UnavailableReason.HUNG: Action.RESET,
+}
+
+
+def usual_action(kind: str) -> Action:
+    """Return the action for a fault of which only the kind is known."""
+    return _USUAL_ACTIONS.get(kind, Action.INSPECT)
 
 
 def advised_action(fault_kinds: Collection[str], *, in_use: bool, cordoned: bool) -> str | None:

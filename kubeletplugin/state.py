@@ -54,6 +54,8 @@ class NodeState:
     """The GPUs of each vendor."""
     faults: Mapping[str, Sequence[HealthFault]] = field(default_factory=dict)
     """The faults of each GPU, by PCI address."""
+    warnings: Mapping[str, Sequence[HealthFault]] = field(default_factory=dict)
+    """The warnings of each GPU, by PCI address."""
     cordons: Sequence[Cordon] | None = None
     """All of the cluster's GPUCordons."""
     layouts: Sequence[Layout] | None = None
@@ -155,6 +157,9 @@ class NodeState:
             for fault in faults
             if affects_device(fault.device, gpu, device_name(gpu_name_of(fault.device or ""), gpu.partition))
         ]
+
+    def warnings_of(self, gpu: Gpu) -> list[HealthFault]:
+        return [*self.warnings.get(gpu.address, ()), *self.warnings.get(gpu.parent or "", ())]
 
     def cordons_on(self, gpu: Gpu) -> list[Cordon]:
         if not self.cordons:

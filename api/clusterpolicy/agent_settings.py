@@ -3,7 +3,7 @@
 
 from dataclasses import dataclass
 
-from gpuyard.api.health import XidClass
+from gpuyard.api.health import FaultKind, XidClass
 from gpuyard.api.modes import MigStrategy, Mode
 
 
@@ -41,6 +41,8 @@ class PolicySettings:
     """`spec.health.xids.ignored`"""
     unknown_xids: XidClass | None = None
     """`spec.health.xids.unknown`"""
+    promote_warnings: tuple[FaultKind, ...] = ()
+    """`spec.health.promoteWarnings`"""
     wait_for_fabric: bool = True
     """`spec.health.waitForFabric`"""
     device_taints: bool = True

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field
 
 from gpuyard.api.clusterpolicy.for_agent import ForAgent
 from gpuyard.api.fields import Model, cel_rule, schema_extensions
-from gpuyard.api.health import XidClass
+from gpuyard.api.health import FaultKind, XidClass
 
 _Celsius = Annotated[int, Field(ge=1, le=130)]
 _Xids = Annotated[list[Annotated[int, Field(ge=1, le=999)]], Field(max_length=64)]
@@ -57,6 +57,8 @@ class Health(Model):
     """
     xids: Xids = Xids()
     """Overrides for the built-in table that says how each NVIDIA Xid error is treated."""
+    promote_warnings: Annotated[list[FaultKind], ForAgent()] = Field([], max_length=32)
+    """The kinds of warning that count as faults, and so take a GPU out of service."""
     wait_for_fabric: Annotated[bool, ForAgent()] = True
     """Do not advertise a GPU until it has joined its NVLink fabric. Turn this off for the shared NVSwitch
     mode.

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gpuyard.api.fields import Conditions, Model, Text
-from gpuyard.api.health import MAX_FAULTS
+from gpuyard.api.health import MAX_EVIDENCE, MAX_FAULTS
 from gpuyard.api.physicalgpu.names import MAX_PROFILES, BindingMode, ManagementState, Phase
 
 _Hex = Annotated[str, Field(max_length=4, pattern="^[0-9a-f]{4}$")]
@@ -224,6 +224,12 @@ class FaultStatus(Model):
     """A description of the fault, for a person to read."""
     since: Text
     """When the fault was first seen."""
+    action: Text | None = None
+    """The advised action: `Validate`, `Inspect`, `Reset`, `Reboot`, `Reflash`, `Replace` or `None`."""
+    evidence: Annotated[str, Field(max_length=MAX_EVIDENCE)] | None = None
+    """The kernel's line or the readings that show the fault. It names no process."""
+    origin: Annotated[str, Field(max_length=320)] | None = None
+    """The `node/slot` in which the fault began, if it has followed its card here."""
 
 
 class PhysicalGpuStatus(Model):
@@ -238,6 +244,8 @@ class PhysicalGpuStatus(Model):
     faults: Annotated[list[FaultStatus], Field(max_length=MAX_FAULTS)] | None = None
     """The GPU's current faults, oldest first. A GPU that is lost or hung shows that only in its conditions.
     """
+    warnings: Annotated[list[FaultStatus], Field(max_length=MAX_FAULTS)] | None = None
+    """The GPU's current warnings, oldest first. A GPU with warnings stays in service, and is offered last."""
     node_info: NodeInfo | None = None
     """Facts about the node that the GPU is in."""
     identity: Identity | None = None

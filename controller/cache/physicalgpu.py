@@ -14,6 +14,7 @@ from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.domain.health import affects_device
 from gpuyard.domain.inventory_completeness import is_complete
 from gpuyard.domain.partitions.names import gpu_name_of
+from gpuyard.domain.reported_faults import ReportedFault, reported_faults, reported_warnings
 from gpuyard.kube.conditions import conditions_by_type, is_condition_true
 from gpuyard.kube.consumers import ClaimAllocation, DeviceKey
 from gpuyard.kube.objects import GenericObject, ResourceClaim
@@ -60,6 +61,9 @@ class PhysicalGpuView:
     """The object, with only those parts that its phase and management state follow from."""
     faulty_devices: frozenset[str | None] = frozenset()
     """The partitions that its faults concern. None stands for the whole GPU."""
+    reported_faults: tuple[ReportedFault, ...] = ()
+    """Its faults in full. Being lost or hung is one of them."""
+    reported_warnings: tuple[ReportedFault, ...] = ()
 
     @classmethod
     def from_object(cls, physical_gpu: GenericObject) -> "PhysicalGpuView":
@@ -91,6 +95,8 @@ class PhysicalGpuView:
             layout=(partition.get("layout", ""), partition.get("layoutGeneration", 0)),
             faults=frozenset(fault["kind"] for fault in status.get("faults", ())),
             faulty_devices=frozenset(fault.get("device") for fault in status.get("faults", ())),
+            reported_faults=reported_faults(status),
+            reported_warnings=reported_warnings(status),
             class_inputs=_interned_inputs(inputs),
             item={"metadata": {"generation": metadata["generation"]}, "status": kept},
         )

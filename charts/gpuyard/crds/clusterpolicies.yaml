@@ -1040,6 +1040,41 @@ spec:
                         - application
                         - ignored
                         type: string
+                  promoteWarnings:
+                    description: The kinds of warning that count as faults, and so take a GPU out of service.
+                    items:
+                      enum:
+                      - Xid
+                      - ResetRequired
+                      - DoubleBitECC
+                      - RowRemapFailure
+                      - NVLinkErrors
+                      - CoreTemperature
+                      - MemoryTemperature
+                      - Wedged
+                      - Survivability
+                      - SXid
+                      - InitFailed
+                      - EngineHang
+                      - DriverReset
+                      - PCIeLinkDown
+                      - PCIeFatalError
+                      - PCIeErrors
+                      - PCIeReplays
+                      - PCIeLinkNarrow
+                      - HardwareSlowdown
+                      - PowerBrake
+                      - RemapPending
+                      - MemoryWorn
+                      - NVLinkDown
+                      - FabricUnhealthy
+                      - FabricDegraded
+                      - RDMAPortDown
+                      - RDMAPortDegraded
+                      - RepeatOffender
+                      type: string
+                    maxItems: 32
+                    type: array
                   waitForFabric:
                     default: true
                     description: Do not advertise a GPU until it has joined its NVLink fabric. Turn this off for

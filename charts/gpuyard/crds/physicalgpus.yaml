@@ -155,7 +155,7 @@ spec:
                 description: The GPU's current faults, oldest first. A GPU that is lost or hung shows that only
                   in its conditions.
                 items:
-                  required:
+                  required: &id001
                   - id
                   - kind
                   - message
@@ -185,6 +185,65 @@ spec:
                     since:
                       description: When the fault was first seen.
                       maxLength: 253
+                      type: string
+                    action:
+                      description: 'The advised action: `Validate`, `Inspect`, `Reset`, `Reboot`, `Reflash`, `Replace`
+                        or `None`.'
+                      maxLength: 253
+                      type: string
+                    evidence:
+                      description: The kernel's line or the readings that show the fault. It names no process.
+                      maxLength: 512
+                      type: string
+                    origin:
+                      description: The `node/slot` in which the fault began, if it has followed its card here.
+                      maxLength: 320
+                      type: string
+                maxItems: 32
+                type: array
+              warnings:
+                description: The GPU's current warnings, oldest first. A GPU with warnings stays in service, and
+                  is offered last.
+                items:
+                  required: *id001
+                  type: object
+                  properties:
+                    id:
+                      description: The ID of the fault. To clear the fault, put this ID in the annotation `gpuyard.dev/clear-faults`.
+                      maxLength: 253
+                      type: string
+                    kind:
+                      description: The kind of fault, such as `Xid` or `CoreTemperature`.
+                      maxLength: 253
+                      type: string
+                    xid:
+                      description: The number of the NVIDIA Xid error, if the fault's kind is `Xid`.
+                      type: integer
+                    device:
+                      description: The one MIG device that the fault affects. It is absent if the fault affects
+                        the whole GPU.
+                      maxLength: 253
+                      type: string
+                    message:
+                      description: A description of the fault, for a person to read.
+                      maxLength: 1024
+                      type: string
+                    since:
+                      description: When the fault was first seen.
+                      maxLength: 253
+                      type: string
+                    action:
+                      description: 'The advised action: `Validate`, `Inspect`, `Reset`, `Reboot`, `Reflash`, `Replace`
+                        or `None`.'
+                      maxLength: 253
+                      type: string
+                    evidence:
+                      description: The kernel's line or the readings that show the fault. It names no process.
+                      maxLength: 512
+                      type: string
+                    origin:
+                      description: The `node/slot` in which the fault began, if it has followed its card here.
+                      maxLength: 320
                       type: string
                 maxItems: 32
                 type: array
