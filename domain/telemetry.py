@@ -61,6 +61,7 @@ class Measure(StrEnum):
     REMAP_FAILED = auto()
     RETIREMENT_PENDING = auto()
     RESET_WANTED = auto()
+    REBOOT_WANTED = auto()  # The driver says that only a reboot will do. RESET_WANTED is then 1 too.
     RECOVERY_WANTED = auto()
     SURVIVABILITY = auto()
     ASLEEP = auto()

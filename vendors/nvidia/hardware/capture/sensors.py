@@ -92,4 +92,5 @@ def _recovery(gpu: Element) -> Iterator[_Reading]:
     reset = bool(re.search("reset|reboot", action)) or "yes" in flags or says(gpu, "gpu requires reset")
     if reset or action:
         yield Measure.RESET_WANTED, int(reset)
+        yield Measure.REBOOT_WANTED, int("reboot" in action)
         yield Measure.RECOVERY_WANTED, int(reset or action != "none")

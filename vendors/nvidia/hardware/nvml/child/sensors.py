@@ -20,6 +20,7 @@ _VALUE_TYPES = "dILQqiH"
 # The recovery actions that mean a reset of the GPU or its bus, now or once it is drained, or a reboot. The
 # other actions concern the fabric.
 _RESETS = (1, 2, 4, 6, 7)
+_REBOOTS = (2, 7)
 _THROTTLE_BITS = {
     Measure.POWER_THROTTLED: 0x84,
     Measure.HEAT_THROTTLED: 0x60,
@@ -173,6 +174,7 @@ def _field_values(handle: object, links: int) -> Iterator[Reading]:
             continue
         if name is Measure.RESET_WANTED:
             yield from ((name, int(value in _RESETS)), (Measure.RECOVERY_WANTED, int(bool(value))))
+            yield Measure.REBOOT_WANTED, int(value in _REBOOTS)
         elif name in (Measure.LINK_SENT, Measure.LINK_RECEIVED):
             yield name, value * 1024
         elif value or name is not Measure.MEMORY_TEMPERATURE:  # A GPU with no such sensor says 0.
