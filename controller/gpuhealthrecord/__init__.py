@@ -1,0 +1,1 @@
+"""Keeps a GPUHealthRecord for each card that has had a fault."""
