@@ -117,6 +117,13 @@ class PodInfo:
     """The pod's workload, as `Kind/name`."""
     devices: str | None = field(default=None, compare=False)
     """The value of the pod's devices annotation."""
+    static_uid: str | None = None
+    """The kubelet's own UID for a static pod, which has no `uid`."""
+
+    @property
+    def kubelet_uid(self) -> str | None:
+        """The UID that the pod's cgroup has, and under which `kubectl describe` looks for its Events."""
+        return self.uid or self.static_uid
 
 
 def find_conflict(wanted: PreparedClaim, prepared: Iterable[PreparedClaim]) -> str | None:

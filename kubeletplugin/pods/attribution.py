@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection
 
+from gpuyard.api.json_types import Json
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.partitions import names
 from gpuyard.kubeletplugin.allocations import PodDevice
@@ -35,6 +36,20 @@ class GpuAttribution:
         if state.usage:
             self._last_addresses = {device: gpu.address for device, gpu in in_use}
         return in_use
+
+
+def health_readings(state: NodeState, gpu: Gpu, in_use: Collection[tuple[PodDevice, Gpu]]) -> Json:
+    """Return the kinds of a whole GPU's faults and warnings, and the pods that its faults affect."""
+    affected = {
+        device.pod
+        for device, used in in_use
+        if gpu.address in (used.address, used.parent) and state.health_problems(used, device.device)
+    }
+    return {
+        "faults": list(state.health_problems(gpu)),
+        "warnings": list(dict.fromkeys(warning.kind for warning in state.warnings_of(gpu))),
+        "affectedPods": sorted(affected),
+    }
 
 
 def devices_annotations(state: NodeState, attribution: GpuAttribution) -> dict[str, str]:

@@ -67,7 +67,8 @@ def _pod_info(metadata: ObjectMeta) -> PodInfo:
     # The kubelet knows a static pod by another UID than the API server does.
     is_static = annotations.get("kubernetes.io/config.source", "api") != "api"
     uid = None if is_static else metadata["uid"]
-    return PodInfo(uid, _workload(metadata), annotations.get(DEVICES_ANNOTATION))
+    static_uid = annotations.get("kubernetes.io/config.hash") if is_static else None
+    return PodInfo(uid, _workload(metadata), annotations.get(DEVICES_ANNOTATION), static_uid)
 
 
 def _workload(metadata: ObjectMeta) -> str | None:
