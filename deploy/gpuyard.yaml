@@ -88,8 +88,12 @@ rules:
     resources: [physicalgpus/status]
     verbs: [patch]
   - apiGroups: [gpuyard.dev]
-    resources: [gpuclasses, gpucordons, gpupartitionlayouts]
+    resources: [gpuclasses, gpucordons, gpuhealthrecords, gpupartitionlayouts]
     verbs: [list, watch]
+  # An Event about a pod must be in the pod's namespace.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # The agent checks who is asking for its journal.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -122,6 +126,30 @@ rules:
   - apiGroups: [gpuyard.dev]
     resources: [gpuclasses, gpucordons, gpupartitionlayouts]
     verbs: [list, watch]
+  # A remediation holds its GPU out of service with a GPUCordon.
+  - apiGroups: [gpuyard.dev]
+    resources: [gpucordons]
+    verbs: [create, delete]
+  - apiGroups: [gpuyard.dev]
+    resources: [gpuremediations]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [gpuyard.dev]
+    resources: [gpuremediations/status]
+    verbs: [patch]
+  - apiGroups: [gpuyard.dev]
+    resources: [gpuhealthrecords]
+    verbs: [list, watch, create, update, delete]
+  # The controller finds the top owner of a workload that a GPU's fault may be blamed on.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get]
+  # An Event about a pod must be in the pod's namespace.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
@@ -220,6 +248,9 @@ rules:
   - apiGroups: [gpuyard.dev]
     resources: [physicalgpus]
     verbs: [watch, patch]
+  - apiGroups: [gpuyard.dev]
+    resources: [gpuhealthrecords]
+    verbs: [get, list, watch, patch]
   - apiGroups: [""]
     resources: [pods, events]
     verbs: [get, list]
@@ -230,7 +261,7 @@ rules:
     resources: [jobs, cronjobs]
     verbs: [get, list]
   - apiGroups: ["gpuyard.dev"]
-    resources: [clusterpolicies, gpudrivers, gpurecoveryplans]
+    resources: [clusterpolicies, gpudrivers, gpurecoveryplans, gpuremediations]
     verbs: [get, list]
   - apiGroups: ["kueue.x-k8s.io"]
     resources: [workloads]
@@ -243,7 +274,7 @@ rules:
     verbs: [get, list]
 ---
 # Source: gpuyard/templates/accounts.yaml
-# Together with gpuyard-on-call, this role allows `kubectl gpu upgrade`, `recovery`, `migrate` and `smoke`.
+# Together with gpuyard-on-call, this role allows `kubectl gpu upgrade`, `recovery`, `remediation`, `migrate` and `smoke`.
 # Whoever has it can run any image as root on a GPU node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -251,7 +282,7 @@ metadata:
   name: gpuyard-maintainer
 rules:
   - apiGroups: [gpuyard.dev]
-    resources: [clusterpolicies, gpudrivers, gpurecoveryplans]
+    resources: [clusterpolicies, gpudrivers, gpurecoveryplans, gpuremediations]
     verbs: [patch]
   - apiGroups: [""]
     resources: [nodes, nodes/status]
@@ -382,6 +413,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, create, delete]
+  # A validation stage in the operator's own image says in its log why it failed.
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get, list, create, delete]
@@ -397,18 +432,6 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, update]
----
-# Source: gpuyard/templates/accounts.yaml
-# Events about a Node or a policy must be in `default` or in kube-system, and tenants can often read `default`.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: gpuyard-events
-  namespace: "kube-system"
-rules:
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
 ---
 # Source: gpuyard/templates/accounts.yaml
 # This role allows `kubectl gpu find`, `history`, `usage`, `idle`, `report` and `top`, which show every tenant's pods.
@@ -447,17 +470,6 @@ metadata:
   namespace: "gpuyard"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuyard-controller}
 subjects:
-  - {kind: ServiceAccount, name: gpuyard-controller, namespace: "gpuyard"}
----
-# Source: gpuyard/templates/accounts.yaml
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: gpuyard-events
-  namespace: "kube-system"
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuyard-events}
-subjects:
-  - {kind: ServiceAccount, name: gpuyard-agent, namespace: "gpuyard"}
   - {kind: ServiceAccount, name: gpuyard-controller, namespace: "gpuyard"}
 ---
 # Source: gpuyard/templates/mps-access.yaml
@@ -594,6 +606,8 @@ spec:
       expression: "request.operation == 'DELETE' ? oldObject : object"
     - name: resource
       expression: request.resource.resource
+    - name: isAboutPod
+      expression: variables.resource == 'events' && variables.target.involvedObject.?kind.orValue('') == 'Pod'
   validations:
     - expression: variables.node != ''
       reason: Forbidden
@@ -607,11 +621,27 @@ spec:
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only the GPU slices of that node'"
     - expression: >-
-        variables.resource != 'events' || (
+        variables.resource != 'events' || variables.isAboutPod || (
+          request.namespace == 'kube-system' &&
           variables.target.involvedObject.?kind.orValue('') == 'Node' &&
           variables.target.involvedObject.?name.orValue('') == variables.node)
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only Events about that node'"
+    # A policy cannot look up a pod's node. So the Event must name its own, which a reader can compare.
+    - expression: >-
+        !variables.isAboutPod || (
+          variables.target.involvedObject.?namespace.orValue('') == request.namespace &&
+          variables.target.?type.orValue('') == 'Warning' &&
+          variables.target.?reason.orValue('') in
+            ['GPUFault', 'GPUTransientError', 'GPUApplicationError', 'GPUUnattributedError'] &&
+          variables.target.?source.?component.orValue('') == 'gpuyard-agent' &&
+          variables.target.?source.?host.orValue('') == variables.node &&
+          variables.target.?reportingComponent.orValue('') == 'gpuyard-agent' &&
+          variables.target.?reportingInstance.orValue('') ==
+            (size(variables.node) > 128 ? variables.node.substring(0, 128) : variables.node))
+      reason: Forbidden
+      messageExpression: >-
+        'the agent on ' + variables.node + ' may write only its own Warnings about GPUs on a pod'
     # A very long node name is cut short in the name of a PhysicalGPU.
     - expression: >-
         variables.resource != 'physicalgpus' || [object, oldObject].all(gpu, gpu == null || (
