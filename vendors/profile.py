@@ -9,6 +9,7 @@ from gpuyard.api.modes import MigStrategy
 from gpuyard.domain.attributes import Attributes, memory_capacity
 from gpuyard.domain.device_config import DeviceConfig, VfioNodes
 from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.kernel_log.events import LineParser
 from gpuyard.domain.labels import Labels
 from gpuyard.domain.partitions import names
 from gpuyard.domain.partitions.layouts import DesiredLayout
@@ -87,6 +88,10 @@ class VendorProfile:
     def exporter_metrics(self, reports: Sequence[GpuReport]) -> "Iterable[Metric]":
         """Return the GPUs' metrics under the names that the vendor's own exporter uses."""
         return ()
+
+    def kernel_log_parser(self) -> LineParser | None:
+        """Return a new parser for the lines that the vendor's drivers write to the kernel's log."""
+        return None
 
     def layouts_from_label(
         self, name: str, file: str | bytes | GpuyardError | None, gpus: Sequence[Gpu]

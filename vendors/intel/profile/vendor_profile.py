@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from gpuyard.api.modes import MigStrategy
 from gpuyard.domain.attributes import Attributes, memory_capacity
 from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.kernel_log.events import LineParser
 from gpuyard.domain.labels import Labels, common_value
 from gpuyard.domain.partitions import names
 from gpuyard.domain.pci import pci_id
@@ -69,6 +70,12 @@ class IntelProfile(VendorProfile):
         from gpuyard.vendors.intel.profile.metrics import collect
 
         return collect(reports)
+
+    def kernel_log_parser(self) -> LineParser:
+        # Compiling the patterns would slow every command that reads no log.
+        from gpuyard.vendors.intel.profile.kernel_log import IntelLineParser
+
+        return IntelLineParser()
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
         # Intel's DRA driver always publishes `memory`, so selectors written for it do not check that it

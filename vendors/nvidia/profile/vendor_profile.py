@@ -10,6 +10,7 @@ from gpuyard.api.modes import MigStrategy
 from gpuyard.domain.attributes import Attributes, Version, mebibytes, memory_capacity
 from gpuyard.domain.device_config import DeviceConfig, VfioNodes
 from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.kernel_log.events import LineParser
 from gpuyard.domain.labels import Labels
 from gpuyard.domain.partitions import names
 from gpuyard.domain.partitions.layouts import DesiredLayout
@@ -78,6 +79,12 @@ class NvidiaProfile(VendorProfile):
         from gpuyard.vendors.nvidia.profile.metrics import collect
 
         return collect(reports)
+
+    def kernel_log_parser(self) -> LineParser:
+        # Compiling the patterns would slow every command that reads no log.
+        from gpuyard.vendors.nvidia.profile.kernel_log import NvidiaLineParser
+
+        return NvidiaLineParser()
 
     def capacity(self, gpu: Gpu) -> Mapping[str, str]:
         if gpu.passthrough:

@@ -4,7 +4,7 @@ The class follows the first action that NVIDIA's Xid catalogue gives for the num
 it.
 """
 
-from gpuyard.api.health import FaultKind, XidClass
+from gpuyard.api.health import Action, FaultKind, XidClass
 from gpuyard.domain.health import DriverEvent
 
 # The catalogue asks for a reset, a reboot or a repair.
@@ -82,6 +82,15 @@ XIDS: dict[int, tuple[XidClass | None, str]] = {
 }
 HARMLESS = frozenset((*_APPLICATION, *_IGNORED))
 
+# An Xid that is not listed here has no advised action, or one that depends on its text.
+_ACTIONS = {
+    **dict.fromkeys(_APPLICATION, Action.RESTART_APPLICATION),
+    **dict.fromkeys(_HARDWARE, Action.RESET),
+    **dict.fromkeys((79, 151), Action.REBOOT),
+    # The catalogue asks for the power cables to be checked, for newer software, and for NVIDIA's support.
+    **dict.fromkeys((54, 78, 142), Action.INSPECT),
+}
+
 
 def meaning(xid: int) -> str:
     return XIDS[xid][1] if xid in XIDS else "not in gpuyard's table"
@@ -89,4 +98,6 @@ def meaning(xid: int) -> str:
 
 def incident(address: str, xid: int, *partition_ids: int) -> DriverEvent:
     xid_class = XIDS[xid][0] if xid in XIDS else None
-    return DriverEvent(address, FaultKind.XID, f"Xid {xid}: {meaning(xid)}", xid, xid_class, partition_ids)
+    message = f"Xid {xid}: {meaning(xid)}"
+    action = _ACTIONS.get(xid, Action.NONE)
+    return DriverEvent(address, FaultKind.XID, message, xid, xid_class, partition_ids, action=action)
