@@ -15,6 +15,7 @@ REPORT_PATH = "/v1/report"
 HOLDS_PATH = "/v1/holds"
 USAGE_PATH = "/v1/usage"
 IDLE_PATH = "/v1/idle"
+APPLICATION_ERRORS_PATH = "/v1/application-errors"
 READINGS_PATH = "/v1/readings"
 GROUPS = ("namespace", "workload", "pod", "model", "node", "cluster")
 """What GPU-hours can be grouped by."""

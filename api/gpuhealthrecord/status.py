@@ -53,6 +53,8 @@ class Location(_Part):
     """The card's PCI address in that node."""
     since: _Time
     """When the record first had the card in this slot."""
+    replaced: bool = False
+    """Whether another card has been seen in the slot since."""
 
 
 class OpenFault(_Part):

@@ -25,6 +25,11 @@ class _GpuReading(BaseModel):
     memory: _Number | None = Field(None, alias="memoryBytes")
     celsius: _Number | None = None
     watts: _Number | None = None
+    faults: list[Annotated[str, Field(max_length=64)]] = Field([], max_length=64)
+    warnings: list[Annotated[str, Field(max_length=64)]] = Field([], max_length=64)
+    affected_pods: list[Annotated[str, Field(max_length=512)]] = Field(
+        [], max_length=1024, alias="affectedPods"
+    )
 
 
 class _AgentAnswer(BaseModel):

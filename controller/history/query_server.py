@@ -17,7 +17,7 @@ from gpuyard.api.json_types import Json
 from gpuyard.controller.agent_client import AgentClient
 from gpuyard.controller.history import live_readings
 from gpuyard.controller.history.async_database import AsyncDatabase
-from gpuyard.inventory.history import queries, usage
+from gpuyard.inventory.history import fault_workloads, queries, usage
 from gpuyard.inventory.history.coverage import IngestProgress, QueryScope, incomplete_reasons
 from gpuyard.inventory.history.database import Database
 
@@ -53,6 +53,7 @@ class QueryServer:
             history.HOLDS_PATH: self._allocations,
             history.USAGE_PATH: self._usage,
             history.IDLE_PATH: self._idle,
+            history.APPLICATION_ERRORS_PATH: self._application_errors,
             history.READINGS_PATH: self._readings,
         }
 
@@ -101,6 +102,15 @@ class QueryServer:
         below = _number(request, "below", 0)
         return await self._answer(
             lambda _, now: QueryScope(max(now - seconds, 0), now), usage.idle_gpus, seconds, below
+        )
+
+    async def _application_errors(self, request: web.Request) -> web.Response:
+        since = _number(request, "since", 0)
+        return await self._answer(
+            lambda _, now: QueryScope(since, now),
+            fault_workloads.application_errors,
+            self._progress().cluster,
+            since,
         )
 
     async def _readings(self, request: web.Request) -> web.Response:

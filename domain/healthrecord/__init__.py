@@ -1,0 +1,1 @@
+"""The rules of GPUHealthRecords, as pure functions that are given the time."""
