@@ -46,7 +46,8 @@ class FaultKind(StrEnum):
     FABRIC_DEGRADED = "FabricDegraded"
     RDMA_PORT_DOWN = "RDMAPortDown"
     RDMA_PORT_DEGRADED = "RDMAPortDegraded"
-    # The card's record shows this.
+    # The card's record shows these.
+    PREVIOUS_FAULT = "PreviousFault"
     REPEAT_OFFENDER = "RepeatOffender"
 
 

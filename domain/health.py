@@ -51,6 +51,8 @@ class DriverEvent:
     """The wall-clock time of an event that is read later than it happened, while no agent was listening."""
     is_duplicate: bool = False
     """Whether another source has reported the event already. It then only adds its details."""
+    count: int = 1
+    """How often it has occurred. The repeats in a flood are delivered as one event."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,23 @@ class HealthFault:
     evidence: str = ""
     origin: str | None = None
     """For a fault that has followed its card here, the `node/slot` in which it began."""
+    expires: float = 0
+    """When a warning that an event has raised ends. It is 0 for everything else."""
+
+    @property
+    def key(self) -> tuple[FaultKind, int | None, str | None]:
+        """Two faults with the same key are one fault."""
+        return self.kind, self.xid, self.device
+
+
+@dataclass(frozen=True)
+class CardFault:
+    """A fault that the card's record holds against it, wherever the card is."""
+
+    fault: HealthFault
+    node: str | None = None
+    slot: str | None = None
+    """In this slot of `node` the fault began. There, the agent's own state says whether it has ended."""
 
 
 def affects_device(faulty_device: str | None, gpu: Gpu, allocated: str) -> bool:

@@ -7,9 +7,9 @@ from gpuyard.domain.gpu import UnavailableReason
 
 # The most serious faults come first, and the first match wins.
 _REPAIRS: list[tuple[tuple[str, ...], str]] = [
-    ((FaultKind.ROW_REMAP_FAILURE,), "replace it"),
+    ((FaultKind.ROW_REMAP_FAILURE, Action.REPLACE), "replace it"),
     ((FaultKind.SURVIVABILITY,), "flash its firmware"),
-    (("NotOnBus", UnavailableReason.LOST), "reboot; replace it if that recurs"),
+    (("NotOnBus", UnavailableReason.LOST, Action.REBOOT), "reboot; replace it if that recurs"),
     (
         (
             FaultKind.XID,
@@ -17,14 +17,25 @@ _REPAIRS: list[tuple[tuple[str, ...], str]] = [
             FaultKind.DOUBLE_BIT_ECC,
             FaultKind.WEDGED,
             UnavailableReason.HUNG,
+            Action.RESET,
         ),
         "reset it or reboot",
     ),
-    ((FaultKind.NVLINK_ERRORS,), "check its links and switch"),
+    ((FaultKind.NVLINK_ERRORS, FaultKind.NVLINK_DOWN, FaultKind.SXID), "check its links and switch"),
+    ((FaultKind.POWER_BRAKE, FaultKind.HARDWARE_SLOWDOWN), "check the power supply and the cooling"),
+    (
+        (FaultKind.PCIE_ERRORS, FaultKind.PCIE_REPLAYS, FaultKind.PCIE_LINK_NARROW),
+        "reseat it, and check its riser",
+    ),
+    ((FaultKind.RDMA_PORT_DOWN, FaultKind.RDMA_PORT_DEGRADED), "check its NIC's cable and switch port"),
     ((FaultKind.CORE_TEMPERATURE, FaultKind.MEMORY_TEMPERATURE), "check the cooling"),
     ((UnavailableReason.NO_DRIVER, UnavailableReason.DRIVER_UNUSABLE), "repair the driver"),
-    ((UnavailableReason.FABRIC_NOT_READY,), "check the fabric manager"),
+    (
+        (UnavailableReason.FABRIC_NOT_READY, FaultKind.FABRIC_UNHEALTHY, FaultKind.FABRIC_DEGRADED),
+        "check the fabric manager",
+    ),
     ((UnavailableReason.DRIVER_HUNG,), "reboot the node"),
+    ((Action.INSPECT,), "inspect it"),
 ]
 
 _USUAL_ACTIONS: dict[str, Action] = {
@@ -45,12 +56,24 @@ def usual_action(kind: str) -> Action:
     return _USUAL_ACTIONS.get(kind, Action.INSPECT)
 
 
-def advised_action(fault_kinds: Collection[str], *, in_use: bool, cordoned: bool) -> str | None:
+def advised_action(
+    fault_kinds: Collection[str], actions: Collection[Action] = (), *, in_use: bool, cordoned: bool
+) -> str | None:
     """Return the next step for a GPU, or None if it needs none.
 
-    `fault_kinds` may also have the reasons of the PhysicalGPU's failed conditions.
+    `fault_kinds` may also have the reasons of the PhysicalGPU's failed conditions. `actions` are those that
+    its faults call for.
     """
-    for kinds, repair in _REPAIRS:
-        if any(kind in fault_kinds for kind in kinds):
-            return f"drain it, then {repair}" if in_use else repair
+    repair = _repair(fault_kinds, actions)
+    if repair:
+        return f"drain it, then {repair}" if in_use else repair
     return "uncordon it when done" if cordoned else None
+
+
+def _repair(fault_kinds: Collection[str], actions: Collection[Action]) -> str | None:
+    if actions and set(actions) == {Action.VALIDATE}:
+        return "validate it"
+    for causes, repair in _REPAIRS:
+        if any(cause in fault_kinds or cause in actions for cause in causes):
+            return repair
+    return None

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from enum import StrEnum
 from typing import Protocol
 
@@ -53,14 +53,16 @@ def build_slices(
     gpus: Sequence[Gpu],
     taints: Taints | None = None,
     placement: CounterPlacement = CounterPlacement.BESIDE,
+    warned: Container[str] = (),
 ) -> list[Json]:
     """Return one driver's pool, which has no slice if there is no device.
 
     The scheduler prefers devices in the order in which they are listed, so integrated GPUs come last.
+    Before them come the GPUs that have warnings, whose PCI addresses are in `warned`.
     """
     devices: list[Json] = []
     counter_sets: dict[str, Json] = {}
-    for gpu in sorted(gpus, key=lambda gpu: bool(gpu.integrated)):
+    for gpu in sorted(gpus, key=lambda gpu: (bool(gpu.integrated), (gpu.parent or gpu.address) in warned)):
         name = profile.device_name(gpu)
         devices.append(_device(profile, gpu, taints.get(name, ()) if taints else ()))
         if gpu.counted and gpu_name_of(name) not in counter_sets:

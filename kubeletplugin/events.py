@@ -1,11 +1,11 @@
-"""Records an Event when a GPU becomes unavailable, becomes available again or is replaced."""
+"""Records an Event when a GPU gets a warning, becomes unavailable or available again, or is replaced."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from gpuyard.api.health import FaultKind
 from gpuyard.api.modes import Mode
 from gpuyard.domain.gpu import Gpu
 from gpuyard.kube.control_loop import ControlLoop
@@ -48,9 +48,10 @@ class GpuEventReporter:
         self._events = events
         self._profiles = profiles
         self._identities = identities
-        self._started_at = time.time()
+        self._inherited_faults = {fault.id for faults in store.state.faults.values() for fault in faults}
         self._reported_counts: dict[str, str] = {}
         self._reported_unavailable: dict[str, dict[str, _Unavailable]] = {}
+        self._reported_warnings = {entry.id for entries in store.state.warnings.values() for entry in entries}
         self.loop = ControlLoop("reports", self._report, None)
         store.subscribe(self.loop.trigger)
 
@@ -61,8 +62,18 @@ class GpuEventReporter:
         for profile in self._profiles:
             if state.mode and profile.vendor in state.gpus:
                 self._report_availability(state, profile)
+        if state.scanned:
+            self._report_warnings(state)
         for old, new in await asyncio.to_thread(self._identities.update, state.gpus):
             self._events.normal("GPUReplaced", f"{_describe(old)} was replaced by {_describe(new)}")
+
+    def _report_warnings(self, state: NodeState) -> None:
+        warnings = [(gpu, warning) for gpu in state.whole_gpus for warning in state.warnings_of(gpu)]
+        for gpu, warning in warnings:
+            # The monitor reports an unknown Xid, which has an Event of its own.
+            if warning.id not in self._reported_warnings and warning.kind is not FaultKind.XID:
+                self._events.warning("GPUWarning", f"{_describe(gpu)} has a warning: {warning.message}")
+        self._reported_warnings = {warning.id for _, warning in warnings}
 
     def _report_availability(self, state: NodeState, profile: VendorProfile) -> None:
         vendor = profile.vendor
@@ -78,7 +89,7 @@ class GpuEventReporter:
             faults = state.faults_of(gpu)
             if not entry:
                 self._events.normal("GPUAvailable", f"{_describe(gpu)} is advertised again")
-            elif faults and faults[0].since < self._started_at:  # An earlier agent recorded the Event.
+            elif faults and faults[0].id in self._inherited_faults:  # An earlier agent recorded the Event.
                 log.warning("%s", entry.message)
             else:
                 record = self._events.normal if entry.reason in _NORMAL_REASONS else self._events.warning

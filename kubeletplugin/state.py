@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.health import MAX_FAULTS
 from gpuyard.api.modes import Mode
 from gpuyard.api.physicalgpu.names import EXCLUDE_LABEL, BindingMode
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.cordon import Cordon, cordon_targets
 from gpuyard.domain.gpu import RELEASED, Gpu
 from gpuyard.domain.gpuclass_membership import GpuClass
-from gpuyard.domain.health import HealthFault, affects_device
+from gpuyard.domain.health import CardFault, HealthFault, affects_device
 from gpuyard.domain.partitions.layouts import Layout
 from gpuyard.domain.partitions.names import device_name, gpu_name_of
 from gpuyard.domain.physicalgpu_status import binding_mode
@@ -56,6 +57,8 @@ class NodeState:
     """The faults of each GPU, by PCI address."""
     warnings: Mapping[str, Sequence[HealthFault]] = field(default_factory=dict)
     """The warnings of each GPU, by PCI address."""
+    card_faults: Mapping[str, Sequence[CardFault]] | None = field(default_factory=dict)
+    """The faults that the cluster's records hold against cards, by UUID or else serial."""
     cordons: Sequence[Cordon] | None = None
     """All of the cluster's GPUCordons."""
     layouts: Sequence[Layout] | None = None
@@ -100,6 +103,7 @@ class NodeState:
     """The Node's UID."""
     machine: str | None = None
     """The cloud provider's ID for the node."""
+    boot_id: str | None = None
     host_port: int | None = None
     """The port that the agent listens on, if it runs on the host and not in a pod."""
     usage: KubeletUsage | None = None
@@ -127,6 +131,7 @@ class NodeState:
         """Whether everything has been read that could keep a GPU from being advertised."""
         return None not in (
             self.external_allocations,
+            self.card_faults,
             self.cordons,
             self.layouts,
             self.classes,
@@ -150,6 +155,10 @@ class NodeState:
     def faults_of(self, gpu: Gpu) -> list[HealthFault]:
         """A virtual function has its parent's faults too. A partition has none of another partition's."""
         faults = [*self.faults.get(gpu.address, ()), *self.faults.get(gpu.parent or "", ())]
+        if self.card_faults and gpu.on_bus:
+            known = {fault.key for fault in faults}
+            faults += [fault for fault in self._faults_of_card(gpu) if fault.key not in known]
+            del faults[MAX_FAULTS:]
         if not gpu.partition:
             return faults
         return [
@@ -157,6 +166,12 @@ class NodeState:
             for fault in faults
             if affects_device(fault.device, gpu, device_name(gpu_name_of(fault.device or ""), gpu.partition))
         ]
+
+    def _faults_of_card(self, gpu: Gpu) -> list[HealthFault]:
+        address = gpu.parent or gpu.address
+        card = next((other for other in self.gpus.get(gpu.vendor, ()) if other.address == address), gpu)
+        held = (self.card_faults or {}).get(card.uuid or card.serial or "", ())
+        return [entry.fault for entry in held if (entry.node, entry.slot) != (self.name, address)]
 
     def warnings_of(self, gpu: Gpu) -> list[HealthFault]:
         return [*self.warnings.get(gpu.address, ()), *self.warnings.get(gpu.parent or "", ())]

@@ -5,6 +5,8 @@ from typing import Annotated
 from pydantic import ConfigDict, Field
 
 from gpuyard.api.clusterpolicy.for_agent import ForAgent
+from gpuyard.api.clusterpolicy.remediation import Remediation
+from gpuyard.api.clusterpolicy.repeat_offenders import RepeatOffenders
 from gpuyard.api.fields import Model, cel_rule, schema_extensions
 from gpuyard.api.health import FaultKind, XidClass
 
@@ -70,3 +72,7 @@ class Health(Model):
     """
     evict_pods: bool = False
     """Evict the pods that use an unhealthy GPU, as far as the budget in `spec.disruption` allows."""
+    repeat_offenders: RepeatOffenders = RepeatOffenders()
+    """When a card that fails again and again is kept out of service."""
+    remediation: Remediation = Remediation()
+    """Repairs faulty GPUs: it drains, resets and reboots, and at last marks a card for replacement."""

@@ -22,6 +22,7 @@ _WIDE = (
     ("Chassis", "string", ".status.identity.chassisSerial"),
     ("Driver", "string", ".status.driverBinding.driver"),
     ("Version", "string", ".status.currentState.driverVersion"),
+    ("Warning", "string", ".status.warnings[0].kind"),
     ("Message", "string", ".status.message"),
 )
 _SELECTABLE = (

@@ -30,6 +30,8 @@ class NodeInfo(Model):
     """
     kernel: Text | None = None
     """The release of the node's kernel."""
+    boot_id: Text | None = Field(None, alias="bootID")
+    """The ID of the node's boot in which the agent wrote this status."""
     notices: Annotated[list[Notice], Field(max_length=16)] | None = None
     """Features or settings that the agent needs, and that the node or the cluster lacks."""
     gpu_count: int | None = None

@@ -7,6 +7,7 @@ from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.health import HealthFault
 from gpuyard.domain.partitioning import Partition
 from gpuyard.kubeletplugin.health import rules
+from gpuyard.kubeletplugin.health.gpu_health import CheckTime, GpuHealth
 
 NO_GPU = "No NVIDIA or Intel GPU is on the PCI bus."
 
@@ -14,8 +15,8 @@ NO_GPU = "No NVIDIA or Intel GPU is on the PCI bus."
 def current_faults(gpu: Gpu, values: rules.Measurements) -> Sequence[HealthFault]:
     """Return the faults that an agent with the default policy would raise in its first health check."""
     # A new GpuHealth has 0 as the time of its last NVLink error, so a check at time 0 would report one.
-    check_time = rules.CheckTime(now=1, epoch="")
-    return rules.after_check(rules.GpuHealth(), gpu, values, {}, AgentConfig(), check_time).faults
+    check_time = CheckTime(now=1, epoch="")
+    return rules.after_check(GpuHealth(), gpu, values, {}, AgentConfig(), check_time).faults
 
 
 def is_from_capture(partition: Partition) -> bool:

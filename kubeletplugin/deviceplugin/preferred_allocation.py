@@ -1,7 +1,7 @@
 """Chooses the free GPUs that suit one container best, for the kubelet's GetPreferredAllocation call."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from gpuyard.domain.attributes import link_group
 from gpuyard.domain.gpu import Gpu
@@ -10,7 +10,17 @@ _Topology = tuple[str, int | None, str | None]
 """A GPU's link group, NUMA node and PCIe root. These are its levels, with the most important one first."""
 
 
-def preferred_gpus(free: Sequence[Gpu], required: Sequence[Gpu], size: int) -> list[Gpu]:
+def preferred_gpus(
+    free: Sequence[Gpu], required: Sequence[Gpu], size: int, warned: Container[str] = ()
+) -> list[Gpu]:
+    """Return the best GPUs. One whose PCI address is in `warned` is taken only if the others are too few."""
+    sound = [gpu for gpu in free if (gpu.parent or gpu.address) not in warned and gpu not in required]
+    if len(required) + len(sound) >= size:
+        return _closest([*required, *sound], required, size)
+    return _closest(free, [*required, *sound], size)
+
+
+def _closest(free: Sequence[Gpu], required: Sequence[Gpu], size: int) -> list[Gpu]:
     """Return the GPUs that span the fewest link groups, then NUMA nodes, and then PCIe roots.
 
     Among equal choices, the smallest groups that fit are used. That leaves large groups whole for large pods.

@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from gpuyard.api.health import XidClass
-from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.domain.health import DriverEvent
 from gpuyard.domain.partitions import names
-from gpuyard.domain.telemetry import Sample
+from gpuyard.domain.telemetry import Measure, Sample
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.kubeletplugin.config import Settings
-from gpuyard.kubeletplugin.health import fabric, rules
-from gpuyard.kubeletplugin.health.rules import CheckTime, GpuHealth
+from gpuyard.kubeletplugin.health import event_rules, fabric, gpu_health, rules
+from gpuyard.kubeletplugin.health.checks.hardware import HardwareChecks
+from gpuyard.kubeletplugin.health.gpu_health import CheckTime, GpuHealth
 from gpuyard.kubeletplugin.health.store import HealthStore, StoredHealth
 from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.kubeletplugin.storage.machine_identity import boot_id, machine_ids
@@ -34,6 +36,9 @@ _APPLICATION_XID_SHOWN_SECONDS = 300
 # A sample is stale once it is older than both of these.
 _STALE_CHECKS = 3
 _STALE_SECONDS = 60
+_MAX_LATE_EVENTS = 256
+_MAX_REMEMBERED_PROCESSES = 256
+_BROKEN = (UnavailableReason.LOST, UnavailableReason.HUNG, UnavailableReason.DRIVER_UNUSABLE)
 
 
 class HealthMonitor:
@@ -44,6 +49,12 @@ class HealthMonitor:
         self.sampled_at: dict[str, float] = {}
         """When each GPU last responded, on the monotonic clock."""
         self.on_application_fault: Callable[[DriverEvent], None] = lambda _: None
+        self.event_filter: Callable[[DriverEvent], DriverEvent] = lambda event: event
+        """Marks a driver's event as a duplicate if the kernel's log has shown it already."""
+        self.event_listeners: list[Callable[[DriverEvent], None]] = []
+        """Each is given every event that is no mere repeat, with the class that the policy gives it."""
+        self.check_requests: list[Callable[[], None]] = []
+        """Each asks one vendor for a health check."""
         self.on_check: Callable[[Mapping[str, Sample]], None] = lambda _: None
         self.warn: Callable[[str, str], None] = lambda _reason, _message: None
         """Records a Warning Event on the Node."""
@@ -51,16 +62,21 @@ class HealthMonitor:
         self._config = settings.config
         self._stale_seconds = max(_STALE_SECONDS, settings.config.check_interval_seconds * _STALE_CHECKS)
         self._host = settings.host
+        self._checks = HardwareChecks()
         self._boot_id = boot_id(settings.host)
+        store.update(boot_id=self._boot_id)
         self._store = store
         self._file = HealthStore(settings.state_dir, settings.cdi_dir, store.name, machine_ids(settings.host))
-        self._next_log: dict[tuple[str, int | None, str | None], float] = {}
+        self._next_log: dict[tuple[object, ...], float] = {}
         self._next_unknown_xid_event: dict[tuple[str, int | None], float] = {}
         self._gpus: dict[str, Gpu] = {}
         self._application_xids: dict[str, tuple[int | None, float]] = {}
         """Each GPU's last Xid that an application caused, and until when the metrics show it."""
         self._changed_by_event_at: dict[str, float] = {}
+        self._late_events: dict[str, deque[DriverEvent]] = {}
+        """The hardware errors from before the agent started, which wait for their GPU's first scan."""
         self._is_leader = False
+        self._saving = asyncio.Lock()
         stored = self._file.read()
         self.records = dict(stored.slots)
         self._unconfirmed = dict(stored.unconfirmed)
@@ -72,7 +88,7 @@ class HealthMonitor:
         """Become the node's leading agent, and merge in what the previous leader stored."""
         self._is_leader = True
         for address, stored in self._file.read().slots.items():
-            self.records[address] = rules.merged(stored, self.records.get(address, GpuHealth()))
+            self.records[address] = gpu_health.merged(stored, self.records.get(address, GpuHealth()))
             self._apply_last_check(address, {})
         self._update_state()
         self.loop.trigger()
@@ -80,6 +96,8 @@ class HealthMonitor:
     def process_scan(self, gpus: Sequence[Gpu], samples: Mapping[str, Sample]) -> None:
         for gpu in gpus:
             self._process_gpu(gpu, samples.get(gpu.address, NO_SAMPLE))
+            for event in self._late_events.pop(gpu.address, ()):
+                self._process_event(event)
         self._update_state()
         self.on_check(self.samples)
 
@@ -100,44 +118,31 @@ class HealthMonitor:
         return sample
 
     def process_driver_event(self, event: DriverEvent) -> bool:
-        """Apply the event, and return False if it only repeats a recent one."""
-        event = self._with_partition(event)
-        address = event.address
-        now = time.monotonic()
-        xid_class = rules.classify(event, self._config)
-        at = CheckTime(time.time(), self._epoch(pci.binding(self._host, address)))
-        before = self.records.get(address, GpuHealth())
-        after = rules.after_driver_event(before, event, self._config, at)
-        self.records[address] = after
-        if (
-            before.faults != after.faults
-            or before.accepted != after.accepted
-            or before.awaits_recovery != after.awaits_recovery
-        ):
-            self._changed_by_event_at[address] = now
-        if xid_class is XidClass.APPLICATION:
-            self._application_xids[address] = (event.xid, now + _APPLICATION_XID_SHOWN_SECONDS)
-        self._update_state()
+        """Apply an event from NVML or udev, and return False if it only repeats a recent one."""
+        return self._process_event(self.event_filter(event))
 
-        key = (address, event.xid, event.device)
-        if before.faults == after.faults and now < self._next_log.get(key, 0):
-            return False
-        self._next_log[key] = now + _SECONDS_BETWEEN_REPEATS
-        log.warning("%s", event.message, extra={"gpu": address, "blame": xid_class})
-        if xid_class is XidClass.APPLICATION:
-            self.on_application_fault(event)
-        elif rules.is_unclassified(event, self._config):
-            self._warn_of_unknown_xid(event, now)
-        return True
+    def process_log_event(self, event: DriverEvent) -> None:
+        """Apply an event from the kernel's log."""
+        is_fault = event_rules.classify(event, self._config) is XidClass.HARDWARE
+        if event.occurred and is_fault and event.address not in self._gpus:
+            waiting = self._late_events.setdefault(event.address, deque(maxlen=_MAX_LATE_EVENTS))
+            waiting.append(event)
+        elif self._process_event(event) and not event.is_duplicate:
+            for request_check in self.check_requests:  # It shows whether the driver now wants a reset.
+                request_check()
 
     def clear_faults(self, address: str, fault_ids: Collection[str]) -> None:
+        """Clear the faults and the warnings that have these IDs."""
         health = self.records.get(address, GpuHealth())
-        cleared = [fault.message for fault in health.faults if fault.id in fault_ids]
+        cleared = [entry for entry in (*health.faults, *health.warnings) if entry.id in fault_ids]
         if not cleared:
             return
-        log.info("cleared faults at a user's request", extra={"gpu": address, "faults": cleared})
-        values = self.samples.get(address, NO_SAMPLE).values
-        self.records[address] = rules.after_clear_command(health, fault_ids, values, time.time())
+        messages = [entry.message for entry in cleared]
+        log.info("cleared faults at a user's request", extra={"gpu": address, "faults": messages})
+        sample = self.samples.get(address, NO_SAMPLE)
+        baselines = self._checks.accept(address, {entry.kind for entry in cleared}, sample, health.baselines)
+        health = replace(health, baselines=baselines)
+        self.records[address] = rules.after_clear_command(health, fault_ids, sample.values, time.time())
         self._apply_last_check(address, {})
         self._update_state()
 
@@ -149,11 +154,69 @@ class HealthMonitor:
         xid, shown_until = self._application_xids.get(address, (None, 0))
         return xid if time.monotonic() < shown_until else None
 
+    async def flush(self) -> None:
+        """Store what has changed. Raise OSError if the file cannot be written."""
+        await self._save()
+
     async def close(self) -> None:
         try:
             await self._save()
         except OSError as error:
             log.error("cannot write %s: %s", self._file.path, error.strerror)
+
+    def _process_event(self, event: DriverEvent) -> bool:
+        event = self._with_partition(event)
+        address = event.address
+        now = time.monotonic()
+        at = CheckTime(time.time(), self._epoch(pci.binding(self._host, address)))
+        before = self.records.get(address, GpuHealth())
+        if event.occurred:
+            gpu = self._gpus.get(address)
+            wants_recovery = self.samples.get(address, NO_SAMPLE).values.get(Measure.RECOVERY_WANTED)
+            is_confirmed = bool(wants_recovery or (gpu and gpu.problem and gpu.problem.kind in _BROKEN))
+            after = event_rules.after_late_event(before, event, self._config, at, is_confirmed=is_confirmed)
+        else:
+            after = event_rules.after_driver_event(before, event, self._config, at)
+        self.records[address] = after
+        if (
+            before.faults != after.faults
+            or before.accepted != after.accepted
+            or before.awaits_recovery != after.awaits_recovery
+        ):
+            self._changed_by_event_at[address] = now
+        event = replace(event, xid_class=event_rules.classify(event, self._config))
+        if event.xid_class is XidClass.APPLICATION and event.xid and not event.occurred:
+            self._application_xids[address] = (event.xid, now + _APPLICATION_XID_SHOWN_SECONDS)
+        self._update_state()
+
+        if self._is_repeat(event, now) and before.faults == after.faults:
+            return False
+        self._announce(event, now)
+        return True
+
+    def _is_repeat(self, event: DriverEvent, now: float) -> bool:
+        """Another process's error is no repeat, unless so many processes fail that they flood the log."""
+        self._next_log = {key: until for key, until in self._next_log.items() if now < until}
+        has_room = len(self._next_log) < _MAX_REMEMBERED_PROCESSES
+        process = event.process if has_room else None
+        key = (event.address, event.kind, event.xid, event.device, event.is_duplicate, process)
+        is_repeat = key in self._next_log
+        self._next_log.setdefault(key, now + _SECONDS_BETWEEN_REPEATS)
+        return is_repeat
+
+    def _announce(self, event: DriverEvent, now: float) -> None:
+        for listener in self.event_listeners:
+            listener(event)
+        if event.is_duplicate:
+            return
+        blame = event.xid_class or XidClass.IGNORED
+        log.warning("%s", event.message, extra={"gpu": event.address, "blame": blame})
+        if event.occurred:  # The pods that have the GPU now may not be those that had it then.
+            return
+        if event.xid_class is XidClass.APPLICATION:
+            self.on_application_fault(event)
+        elif event.xid and not event.xid_class:
+            self._warn_of_unknown_xid(event, now)
 
     def _process_gpu(self, gpu: Gpu, sample: Sample) -> None:
         address = gpu.address
@@ -162,14 +225,16 @@ class HealthMonitor:
         if gpu.vendor != health.vendor:
             if health.vendor and not gpu.on_bus:  # The slot already has another vendor's GPU.
                 return
-            health = rules.for_vendor(health, gpu.vendor, self._epoch(gpu.pci.binding))
+            health = gpu_health.for_vendor(health, gpu.vendor, self._epoch(gpu.pci.binding))
+            self._checks.forget(address)
         gpu_id = gpu.uuid or gpu.serial
         if gpu_id:
             unconfirmed = self._unconfirmed.pop(address, None)
             if unconfirmed and unconfirmed.gpu_id == gpu_id:
-                health = rules.merged(unconfirmed, health)
+                health = gpu_health.merged(unconfirmed, health)
             if gpu_id != health.gpu_id:
-                health = rules.for_gpu(health, gpu_id, self._epoch(gpu.pci.binding))
+                health = gpu_health.for_gpu(health, gpu_id, self._epoch(gpu.pci.binding))
+                self._checks.forget(address)
                 previous_sample = NO_SAMPLE
         self.records[address] = health
         self.samples[address] = sample
@@ -212,7 +277,11 @@ class HealthMonitor:
         if health.faults and gpu.responsive and gpu.pci.binding != pci.binding(self._host, address):
             return
         at = CheckTime(time.time(), self._epoch(gpu.pci.binding))
-        self.records[address] = rules.after_check(health, gpu, sample.values, rates, self._config, at)
+        findings, baselines = self._checks.evaluate(gpu, sample, health.baselines, at.now)
+        health = replace(health, baselines=baselines)
+        self.records[address] = rules.after_check(
+            health, gpu, sample.values, rates, self._config, at, further_findings=findings
+        )
         if health.faults and self._is_leader:
             self._dismiss_harmless_xids(gpu, sample)
 
@@ -234,19 +303,28 @@ class HealthMonitor:
 
     def _update_state(self) -> None:
         """Put the faults in the node's state. Save at once if they changed, and soon if anything else did."""
-        faults = {address: health.faults for address, health in self.records.items() if health.faults}
-        if faults != self._store.state.faults:
+        promoted = self._config.promote_warnings
+        faults = {}
+        warnings = {}
+        for address, health in self.records.items():
+            if health.faults or health.warnings:
+                faults[address] = health.effective_faults(promoted)
+                warnings[address] = health.effective_warnings(promoted)
+        faults = {address: entries for address, entries in faults.items() if entries}
+        warnings = {address: entries for address, entries in warnings.items() if entries}
+        if (faults, warnings) != (self._store.state.faults, self._store.state.warnings):
             self.loop.trigger()
-            self._store.update(faults=faults)
+            self._store.update(faults=faults, warnings=warnings)
         elif StoredHealth(self.records, self._unconfirmed) != self._saved:
             self.loop.trigger_after(_SAVE_DELAY_SECONDS)
 
     async def _save(self) -> None:
-        current = StoredHealth(dict(self.records), dict(self._unconfirmed))
-        if self._store.state.is_leader and current != self._saved:
-            self._saved = None  # A write that fails may still have changed the fallback copy.
-            await asyncio.to_thread(self._file.write, current)
-            self._saved = current
+        async with self._saving:
+            current = StoredHealth(dict(self.records), dict(self._unconfirmed))
+            if self._store.state.is_leader and current != self._saved:
+                self._saved = None  # A write that fails may still have changed the fallback copy.
+                await asyncio.to_thread(self._file.write, current)
+                self._saved = current
 
 
 def _rates(before: Sample, after: Sample) -> dict[str, float]:

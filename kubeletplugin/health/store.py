@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from gpuyard.api.health import FaultKind
+from gpuyard.api.health import Action, FaultKind
 from gpuyard.domain.health import HealthFault
-from gpuyard.kubeletplugin.health.rules import GpuHealth
+from gpuyard.domain.repair_advice import usual_action
+from gpuyard.kubeletplugin.health.gpu_health import GpuHealth
 from gpuyard.kubeletplugin.storage import versioned_json
 from gpuyard.kubeletplugin.storage.machine_identity import origin_fields, was_written_here
 from gpuyard.kubeletplugin.storage.versioned_json import number, optional, typed
@@ -18,6 +19,7 @@ FILE_NAME = "health.json"
 FALLBACK_NAME = "gpuyard.health"
 
 _MAX_TIME = 2**35
+_OPTIONAL_FIELDS = ("device", "evidence", "origin", "expires")
 
 
 @dataclass(frozen=True)
@@ -94,13 +96,17 @@ def _encode_health(health: GpuHealth) -> dict[str, object]:
     }
     if health.vendor:
         fields["vendor"] = health.vendor
+    if health.warnings:
+        fields["warnings"] = list(map(_encode_fault, health.warnings))
+    if health.baselines:
+        fields["baselines"] = health.baselines
     return fields
 
 
 def _encode_fault(fault: HealthFault) -> dict[str, object]:
-    fields = asdict(fault)
-    if not fault.device:
-        del fields["device"]
+    fields = {name: value for name, value in asdict(fault).items() if value or name not in _OPTIONAL_FIELDS}
+    if fault.action is usual_action(fault.kind):
+        del fields["action"]
     return fields
 
 
@@ -119,16 +125,24 @@ def _decode_health(fields: dict[str, object]) -> GpuHealth:
         xids={int(xid): typed(count, int) for xid, count in typed(fields.get("xids", {}), dict).items()},
         cleared_at=number(fields.get("clearedAt", 0)),
         vendor=optional(fields.get("vendor"), str),
+        warnings=tuple(
+            _decode_fault(typed(entry, dict)) for entry in typed(fields.get("warnings", []), list)
+        ),
+        baselines={name: number(level) for name, level in typed(fields.get("baselines", {}), dict).items()},
     )
 
 
 def _decode_fault(fields: dict[str, object]) -> HealthFault:
+    kind = FaultKind(typed(fields.get("kind"), str))
     return HealthFault(
         id=typed(fields.get("id"), str),
-        kind=FaultKind(typed(fields.get("kind"), str)),
+        kind=kind,
         message=typed(fields.get("message"), str),
         since=min(number(fields.get("since")), _MAX_TIME),
         epoch=typed(fields.get("epoch"), str),
         xid=optional(fields.get("xid"), int),
         device=optional(fields.get("device"), str),
+        action=Action(typed(fields.get("action", usual_action(kind).value), str)),
+        evidence=typed(fields.get("evidence", ""), str),
+        expires=number(fields.get("expires", 0)),
     )

@@ -9,8 +9,8 @@ from prometheus_client import Metric
 from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.domain.telemetry import GpuContainer, GpuReport
 from gpuyard.kubeletplugin.allocations import PodInfo
+from gpuyard.kubeletplugin.health.gpu_health import GpuHealth
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
-from gpuyard.kubeletplugin.health.rules import GpuHealth
 from gpuyard.kubeletplugin.metrics.agent import gpu_counts
 from gpuyard.kubeletplugin.metrics.gpu import GpuSnapshot, gpu_metrics
 from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
@@ -68,6 +68,7 @@ class AgentCollector:
         return GpuSnapshot(
             report=report,
             fault_kinds=list(state.health_problems(gpu)) if reports_health else None,
+            warning_kinds={warning.kind.value for warning in state.warnings_of(gpu)},
             cordoned=bool(state.cordons_on(gpu)),
             xid_counts=self.monitor.records.get(gpu.address, GpuHealth()).xids,
             sample_age=time.monotonic() - sampled_at if sampled_at else None,

@@ -3,7 +3,7 @@
 The metric list in the docs is generated from `GPU_METRICS`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_client import Metric
@@ -20,6 +20,7 @@ class GpuSnapshot:
     report: GpuReport
     fault_kinds: Sequence[str] | None
     """None if the GPU's health is not reported."""
+    warning_kinds: Collection[str]
     cordoned: bool
     xid_counts: Mapping[int, int]
     sample_age: float | None
@@ -140,6 +141,12 @@ GPU_METRICS = (
     ),
     GpuMetric("gpuyard_gpu_healthy", "0 while the GPU has any fault, otherwise 1.", _healthy),
     GpuMetric("gpuyard_gpu_fault", "1 for each kind of fault that the GPU has.", _faults, {"kind": ()}),
+    GpuMetric(
+        "gpuyard_gpu_warning",
+        "1 for each kind of warning that the GPU has.",
+        lambda snapshot: [({"kind": kind}, 1) for kind in sorted(snapshot.warning_kinds)],
+        {"kind": ()},
+    ),
     GpuMetric(
         "gpuyard_gpu_cordoned",
         "1 while a GPUCordon covers the GPU, otherwise 0.",

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gpuyard.api.gpuclass.names import MPS, SHARING_LABEL, TIME_SLICING
+from gpuyard.api.health import MAX_EVIDENCE
 from gpuyard.api.json_types import Json
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.names import DOMAIN, INTEGRATED
@@ -92,6 +93,9 @@ def desired_physical_gpus(
         faults = state.faults_of(gpu)
         if faults:
             status["faults"] = list(map(_fault_status, faults))
+        warnings = state.warnings_of(gpu)
+        if warnings:
+            status["warnings"] = list(map(_fault_status, warnings))
         desired[name] = DesiredPhysicalGpu(_metadata(node_name, profile, gpu, state.host_port), status)
     return desired
 
@@ -150,6 +154,7 @@ def _node_info(node_name: str, machine: MachineInfo, state: NodeState, gpu_count
             "machine": machine.product_name,
             "os": machine.os,
             "kernel": machine.kernel,
+            "bootID": state.boot_id,
             "notices": notices,
             "gpuCount": gpu_count,
             "revision": revision,
@@ -178,16 +183,20 @@ def _add_partition_state(
 
 
 def _fault_status(fault: HealthFault) -> Json:
-    return physicalgpu_status.without_unknowns(
+    status = physicalgpu_status.without_unknowns(
         {
             "id": fault.id,
             "kind": fault.kind.value,
             "xid": fault.xid,
-            "message": fault.message[:_MAX_MESSAGE_LENGTH],
             "device": fault.device,
             "since": timestamp(fault.since),
+            "action": fault.action.value,
         }
     )
+    # These may be longer than the texts that `without_unknowns` allows.
+    texts = {"evidence": fault.evidence[:MAX_EVIDENCE], "origin": fault.origin}
+    status["message"] = fault.message[:_MAX_MESSAGE_LENGTH]
+    return status | {key: text for key, text in texts.items() if text}
 
 
 def _revision(*content: object) -> str:

@@ -81,7 +81,7 @@ class PhysicalGpuPublisher:
             self._last_seen = {}  # The objects went with their CRD, so no user has emptied a slot.
             return
         state = self._store.state
-        has_read_inputs = None not in (state.cordons, state.layouts, state.physical_gpus)
+        has_read_inputs = None not in (state.card_faults, state.cordons, state.layouts, state.physical_gpus)
         if not (state.is_leader and state.uid and state.scanned and has_read_inputs):
             return
         cached = {item["metadata"]["name"]: item for item in self._cache.values()}

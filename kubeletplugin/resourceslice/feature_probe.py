@@ -99,7 +99,9 @@ class FeatureProbe:
         for gpu in gpus:
             name = profile.device_name(gpu)
             published.add(PublishedDevice(name, gpu.parent or gpu.address, name in device_taints))
-        return build_slices(state.name, profile, gpus, device_taints, placement), frozenset(published)
+        # Such a scheduler needs the order by capacity, which a GPU with warnings must not upset.
+        warned = () if scheduler_miscounts and _differ_in_capacity(gpus) else state.warnings
+        return build_slices(state.name, profile, gpus, device_taints, placement, warned), frozenset(published)
 
     async def _counter_placement(
         self, profile: VendorProfile, gpus: Sequence[Gpu]
@@ -147,6 +149,10 @@ def _shared_device(state: NodeState, profile: VendorProfile, features: SliceFeat
             if gpu.sharing:
                 return replace(gpu, replica=None)
     return None
+
+
+def _differ_in_capacity(gpus: Sequence[Gpu]) -> bool:
+    return len(set(map(_most_capacity_first, gpus))) > 1
 
 
 def _most_capacity_first(gpu: Gpu) -> tuple[bool, int]:

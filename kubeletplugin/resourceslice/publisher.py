@@ -48,7 +48,8 @@ class SlicePublisher:
     def _inputs(self, state: NodeState) -> object:
         devices = [_devices_to_publish(state, profile) for profile in self._profiles]
         gpu_taints = [taints(state, gpu) for gpus in state.gpus.values() for gpu in gpus]
-        return state.is_leader, state.mode, devices, gpu_taints, state.faults, self._probe.view(state)
+        health = (gpu_taints, state.faults, state.card_faults, set(state.warnings))
+        return state.is_leader, state.mode, devices, health, self._probe.view(state)
 
     async def _reconcile(self) -> None:
         if not (self._store.state.is_leader and self._store.state.mode):

@@ -54,3 +54,15 @@ def test_no_other_choice_spans_fewer_link_groups(places, data):
     assert [gpu for gpu in required if gpu not in chosen] == []
     options = [option for option in combinations(free, size) if all(gpu in option for gpu in required)]
     assert len(set(map(link_group, chosen))) == min(len(set(map(link_group, option))) for option in options)
+
+
+def test_a_gpu_with_warnings_is_taken_only_if_the_others_are_too_few():
+    free = gpus("a0", "a0", "-1", "a0")
+    warned = {free[0].address, free[1].address}
+
+    def picked_despite_warnings(size, required=()):
+        return sorted(map(free.index, preferred_gpus(free, [free[n] for n in required], size, warned)))
+
+    assert picked_despite_warnings(2) == [2, 3]
+    assert picked_despite_warnings(3) == [0, 2, 3]
+    assert picked_despite_warnings(2, required=[1]) == [1, 3]

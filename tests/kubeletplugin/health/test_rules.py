@@ -8,8 +8,8 @@ from gpuyard.api.health import MAX_FAULTS, XidClass
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import Gpu, Unavailability, UnavailableReason
 from gpuyard.domain.pci import PciDevice
-from gpuyard.kubeletplugin.health import rules
-from gpuyard.kubeletplugin.health.rules import CheckTime, GpuHealth
+from gpuyard.kubeletplugin.health import event_rules, gpu_health, rules
+from gpuyard.kubeletplugin.health.gpu_health import CheckTime, GpuHealth
 from gpuyard.vendors.nvidia.profile.xids import incident
 
 DEFAULTS = AgentConfig()
@@ -24,7 +24,7 @@ def check(health, now=1000, epoch="boot", problem=None, rates=None, **values):
 
 
 def xid(health, number, config=DEFAULTS, epoch="boot"):
-    return rules.after_driver_event(health, incident("slot", number), config, CheckTime(1, epoch))
+    return event_rules.after_driver_event(health, incident("slot", number), config, CheckTime(1, epoch))
 
 
 def kinds(health):
@@ -116,7 +116,7 @@ def test_an_overridden_xid_does_not_excuse_a_reset_that_was_already_due():
 
 def test_a_new_gpu_keeps_only_the_xids_that_it_reported_itself():
     health = xid(xid(GpuHealth("old"), 79), 48, epoch="rebound")
-    assert [fault.xid for fault in rules.for_gpu(health, "new", "rebound").faults] == [48]
+    assert [fault.xid for fault in gpu_health.for_gpu(health, "new", "rebound").faults] == [48]
 
 
 def test_a_fault_that_is_found_again_after_a_reboot_keeps_its_id():
@@ -156,10 +156,10 @@ def test_a_storm_of_different_xids_is_bounded():
 
 
 def test_merging_two_agents_records_loses_no_xid():
-    merged = rules.merged(xid(xid(HEALTHY, 79), 31), xid(xid(HEALTHY, 79), 48))
+    merged = gpu_health.merged(xid(xid(HEALTHY, 79), 31), xid(xid(HEALTHY, 79), 48))
     assert [fault.xid for fault in merged.faults] == [79, 48]
     assert merged.xids == {79: 1, 31: 1, 48: 1}
 
 
 def test_merging_does_not_bring_back_a_cleared_fault():
-    assert rules.merged(GpuHealth(cleared_at=2), xid(HEALTHY, 79)).faults == ()
+    assert gpu_health.merged(GpuHealth(cleared_at=2), xid(HEALTHY, 79)).faults == ()

@@ -15,8 +15,8 @@ from gpuyard.domain.partitioning import Partition, Partitioning, PartitionProfil
 from gpuyard.domain.partitions.names import device_name
 from gpuyard.domain.pci import PciDevice
 from gpuyard.kubeletplugin.allocatable.devices import allocatable_devices
-from gpuyard.kubeletplugin.health import rules
-from gpuyard.kubeletplugin.health.rules import CheckTime, GpuHealth
+from gpuyard.kubeletplugin.health import event_rules, gpu_health, rules
+from gpuyard.kubeletplugin.health.gpu_health import CheckTime, GpuHealth
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.nvidia.profile.xids import HARMLESS, incident
 from gpuyard.vendors.registry import vendor_profiles
@@ -50,7 +50,7 @@ CARD = Gpu(
 
 
 def heard(xid, device=None, record=None, settings=DEFAULTS):
-    return rules.after_driver_event(
+    return event_rules.after_driver_event(
         record or GpuHealth(), replace(incident("slot", xid), device=device), settings, NOW
     )
 
@@ -61,7 +61,9 @@ def test_only_the_xids_that_call_for_a_reset_a_reboot_or_a_repair_take_a_gpu_out
 
 def test_the_xids_that_call_for_a_restart_of_the_program_are_the_applications():
     programs = {
-        n for n in range(1, 1000) if rules.classify(incident("slot", n), DEFAULTS) is XidClass.APPLICATION
+        n
+        for n in range(1, 1000)
+        if event_rules.classify(incident("slot", n), DEFAULTS) is XidClass.APPLICATION
     }
     assert programs == RESTART_THE_PROGRAM | {43, 45}
 
@@ -146,7 +148,7 @@ def test_too_many_faults_of_instances_become_a_fault_of_the_gpu():
 
 
 def test_merging_keeps_the_faults_of_two_instances_apart():
-    assert len(rules.merged(heard(109, NAMES[0]), heard(109, NAMES[1])).faults) == 2
+    assert len(gpu_health.merged(heard(109, NAMES[0]), heard(109, NAMES[1])).faults) == 2
 
 
 @pytest.mark.parametrize(
