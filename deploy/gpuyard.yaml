@@ -451,7 +451,8 @@ rules:
 
 ---
 # Source: gpuyard/templates/mps-access.yaml
-# The controller allocates the claims of its MPS pods, and can change no claim's status in another namespace.
+# The controller allocates the claims of its MPS pods and of the pods that validate an out-of-service GPU.
+# It can change no claim's status in another namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

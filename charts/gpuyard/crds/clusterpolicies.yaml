@@ -1071,6 +1071,7 @@ spec:
                       - FabricDegraded
                       - RDMAPortDown
                       - RDMAPortDegraded
+                      - PreviousFault
                       - RepeatOffender
                       type: string
                     maxItems: 32
@@ -1091,6 +1092,101 @@ spec:
                     description: Evict the pods that use an unhealthy GPU, as far as the budget in `spec.disruption`
                       allows.
                     type: boolean
+                  repeatOffenders:
+                    description: When a card that fails again and again is kept out of service.
+                    type: object
+                    properties:
+                      enabled:
+                        default: true
+                        description: Keep a card that fails again and again out of service, until a person clears
+                          it. If this is off, incidents are still recorded, and a fault still follows its card.
+                        type: boolean
+                      sameErrorIncidents:
+                        default: 3
+                        description: A card is a repeat offender once it has had this many incidents with the same
+                          error within `sameErrorDays`.
+                        maximum: 16
+                        minimum: 2
+                        type: integer
+                      sameErrorDays:
+                        default: 3
+                        description: The number of days within which `sameErrorIncidents` make a card a repeat offender.
+                        maximum: 90
+                        minimum: 1
+                        type: integer
+                      anyErrorIncidents:
+                        default: 5
+                        description: A card is a repeat offender once it has had this many incidents of any kind
+                          within `anyErrorDays`.
+                        maximum: 16
+                        minimum: 2
+                        type: integer
+                      anyErrorDays:
+                        default: 30
+                        description: The number of days within which `anyErrorIncidents` make a card a repeat offender.
+                        maximum: 90
+                        minimum: 1
+                        type: integer
+                      workloadCards:
+                        default: 3
+                        description: A workload is blamed, in place of the cards, once it has had the same error
+                          on this many cards within a day. They must also be at least 1% of the workload's GPUs.
+                        maximum: 1000
+                        minimum: 2
+                        type: integer
+                  remediation:
+                    description: 'Repairs faulty GPUs: it drains, resets and reboots, and at last marks a card for
+                      replacement.'
+                    type: object
+                    properties:
+                      mode:
+                        default: 'off'
+                        description: With `auto`, the controller repairs faulty GPUs by itself. With `approve`,
+                          each step waits for `kubectl gpu remediation approve`. With `off`, it repairs nothing;
+                          YAML reads a bare `off` as `false`, which means the same.
+                        enum:
+                        - 'off'
+                        - approve
+                        - auto
+                        - false
+                        x-kubernetes-preserve-unknown-fields: true
+                      allowReboot:
+                        default: false
+                        description: Let a remediation drain and reboot a node. If this is off, a GPU that needs
+                          a reboot waits for a person to reboot its node.
+                        type: boolean
+                      settleSeconds:
+                        default: 60
+                        description: How long a fault has to end after a reset or a reboot, before it counts as
+                          having survived that step.
+                        maximum: 600
+                        minimum: 1
+                        type: integer
+                      xpuSmiImage:
+                        description: An image that has xpu-smi, with which Intel GPUs are reset. Without it, their
+                          first step is a reboot.
+                        maxLength: 512
+                        pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
+                        type: string
+                      circuitBreaker:
+                        description: Stops remediation when too much of the fleet fails at once.
+                        type: object
+                        properties:
+                          maxFailingNodes:
+                            default: 10%
+                            description: If GPUs fail on more nodes than this within `windowSeconds`, no further
+                              step starts until a person runs `kubectl gpu remediation resume`. A percentage is
+                              of the nodes that have GPUs, rounded up. One node alone never opens the circuit breaker.
+                            maxLength: 4
+                            minimum: 0
+                            pattern: ^(100|[1-9]?[0-9])%$
+                            x-kubernetes-int-or-string: true
+                          windowSeconds:
+                            default: 600
+                            description: The time within which failures count together for `maxFailingNodes`.
+                            maximum: 86400
+                            minimum: 1
+                            type: integer
               disruption:
                 description: The one disruption budget that node maintenance and automatic evictions share.
                 type: object
@@ -1156,10 +1252,88 @@ spec:
                     type: string
                   timeoutSeconds:
                     default: 300
-                    description: How long the validation pod may take before the validation fails.
+                    description: How long each container of a validation pod may take to start, and the built-in
+                      stages to run.
                     maximum: 3600
                     minimum: 1
                     type: integer
+                  stages:
+                    description: Your own tests, which run in this order after the built-in stages. A stage passes
+                      if it exits with 0.
+                    items:
+                      required:
+                      - name
+                      - image
+                      type: object
+                      properties:
+                        name:
+                          description: The stage's name in the Node's condition and in the metrics.
+                          maxLength: 40
+                          pattern: ^[a-z0-9]([a-z0-9-]*[a-z0-9])?$
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must not be the name of a built-in stage
+                            rule: '!(self in [''driver'', ''injection'', ''cuda'', ''peer-to-peer'', ''rdma'', ''device-query''])'
+                        image:
+                          description: The image that has the test. It runs as the user 65532, with no privilege
+                            and no API token.
+                          maxLength: 512
+                          pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?)$
+                          type: string
+                        command:
+                          description: The command to run, in place of the image's entrypoint.
+                          items:
+                            maxLength: 4096
+                            type: string
+                          maxItems: 32
+                          type: array
+                        args:
+                          description: The command's arguments.
+                          items:
+                            maxLength: 4096
+                            type: string
+                          maxItems: 64
+                          type: array
+                        env:
+                          description: The command's environment variables.
+                          items:
+                            required:
+                            - name
+                            type: object
+                            properties:
+                              name:
+                                description: The name of the environment variable.
+                                maxLength: 253
+                                pattern: ^[A-Za-z_][A-Za-z0-9_.-]*$
+                                type: string
+                              value:
+                                default: ''
+                                description: The value of the environment variable.
+                                maxLength: 4096
+                                type: string
+                          maxItems: 32
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - name
+                          x-kubernetes-list-type: map
+                        timeoutSeconds:
+                          default: 300
+                          description: How long the command may run before the stage fails.
+                          maximum: 3600
+                          minimum: 1
+                          type: integer
+                        vendor:
+                          description: The vendor whose GPUs the stage tests. By default, it gets the GPUs of every
+                            vendor.
+                          enum:
+                          - nvidia
+                          - intel
+                          type: string
+                    maxItems: 4
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
               runtime:
                 description: Whether and how gpuyard configures the nodes' container runtimes.
                 type: object

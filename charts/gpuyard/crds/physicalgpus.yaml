@@ -68,6 +68,10 @@ spec:
       type: string
       jsonPath: .status.currentState.driverVersion
       priority: 1
+    - name: Warning
+      type: string
+      jsonPath: .status.warnings[0].kind
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.message
@@ -270,6 +274,10 @@ spec:
                     type: string
                   kernel:
                     description: The release of the node's kernel.
+                    maxLength: 253
+                    type: string
+                  bootID:
+                    description: The ID of the node's boot in which the agent wrote this status.
                     maxLength: 253
                     type: string
                   notices:
