@@ -1157,14 +1157,14 @@ spec:
                         type: boolean
                       settleSeconds:
                         default: 60
-                        description: How long a fault has to end after a reset or a reboot, before it counts as
-                          having survived that step.
+                        description: How long a fault has to end after a reset or a reboot, before the next step
+                          is taken.
                         maximum: 600
                         minimum: 1
                         type: integer
                       xpuSmiImage:
-                        description: An image that has xpu-smi, with which Intel GPUs are reset. Without it, their
-                          first step is a reboot.
+                        description: An image that has xpu-smi, with which Intel GPUs are reset. Without it, they
+                          start at the reboot.
                         maxLength: 512
                         pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                         type: string

@@ -198,7 +198,7 @@ spec:
                       format: date-time
                       maxLength: 64
                       type: string
-                maxItems: 32
+                maxItems: 33
                 type: array
               attempts:
                 description: The latest attempts, oldest first. One without an outcome has not ended.
@@ -210,8 +210,8 @@ spec:
                   type: object
                   properties:
                     id:
-                      description: The `stepId` under which the attempt began, or `outside` for a reboot that was
-                        not made for this GPU.
+                      description: The attempt's `stepId`, or `outside` for a reboot that was not made for this
+                        GPU.
                       maxLength: 253
                       type: string
                     step:
@@ -255,15 +255,35 @@ spec:
                 maxLength: 64
                 type: string
               lastRepair:
-                description: The last reset or reboot that the GPU has had. A fault that is still there gets the
-                  step after it.
+                description: The last reset or reboot since `startedAt`. A fault that is still there gets the step
+                  after it.
                 enum: *id001
                 type: string
-              recurred:
-                default: false
-                description: Whether `lastRepair` is from an earlier repair, soon after which the same fault came
-                  back.
-                type: boolean
+              previousRepair:
+                description: The repair that last returned the GPU to service. A fault that is back soon gets the
+                  step after it.
+                required:
+                - step
+                - endedAt
+                - faults
+                type: object
+                properties:
+                  step:
+                    description: The step that ended the faults.
+                    enum: *id001
+                    type: string
+                  endedAt:
+                    description: When the GPU returned to service.
+                    format: date-time
+                    maxLength: 64
+                    type: string
+                  faults:
+                    description: The kinds of those faults, each with its Xid if it had one.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 33
+                    type: array
               failedValidation:
                 default: false
                 description: Whether the GPU has failed a validation since `lastRepair`.
