@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from itertools import product
 
-from gpuyard.simulator import binding, intel
+from gpuyard.simulator import binding, infiniband, intel, pcie
 from gpuyard.simulator.machine import INTEL, NVIDIA, SWITCH_ADDRESS, SimulatedDevice, SimulatedMachine
 from gpuyard.simulator.nvidia import persistence
 from gpuyard.simulator.tree import CharacterDevice, File, Tree, link, text
@@ -33,10 +33,7 @@ def tree(machine: SimulatedMachine) -> Tree:
             f"processor\t: 0\nflags\t\t: fpu sse2{' hypervisor' if machine.virtual else ''}"
         ),
     }
-    for number, name in enumerate(machine.nics):
-        function = f"sys/devices/pci0000:00/0000:{number + 1:02x}:00.0"
-        files[f"{function}/vendor"] = text("0x15b3")
-        files |= link(f"sys/class/infiniband/{name}/device", function)
+    files |= infiniband.tree(machine)
     # A replayed host has only what its capture shows.
     neighbours = [] if machine.capture else list(_BOARD)
     if not machine.capture and any("switch_links" in card.nvml for card in machine.cards):
@@ -113,7 +110,8 @@ def _function(card: SimulatedDevice) -> Tree:
         }
     files: Tree = {f"{folder}/{name}": text(value) for name, value in values.items()}
     files[f"{folder}/config"] = File(_config_space(card))
-    files |= link(f"sys/bus/pci/devices/{card.address}", folder)
+    files |= pcie.tree(card, folder)
+    files |= link(f"sys/bus/pci/devices/{card.address}", folder, card.insertions)
     if card.driver:
         files |= link(f"{folder}/driver", f"sys/bus/pci/drivers/{card.driver}", card.bindings)
         files |= link(f"sys/bus/pci/drivers/{card.driver}/{card.address}", folder)

@@ -13,6 +13,41 @@ SETTINGS_FOLDER = "sys/kernel/simulated"
 SWITCH_ADDRESS = "0000:00:03.0"
 
 
+@dataclass(frozen=True)
+class LogMessage:
+    text: str
+    priority: int = 4
+    """The facility times 8, plus the level."""
+    device: str | None = None
+    """The PCI address of the device that the record belongs to."""
+    age: int = 0
+    """How many seconds ago it was written."""
+
+
+@dataclass
+class Defect:
+    """A flaw of a card, which shows as the same fault again after a reset."""
+
+    fault: str
+    """The fault, as it was given to `gpuyard simulate fault`."""
+    survives_reboot: bool
+    delay_seconds: int = 0
+    due_ns: int | None = None
+    """The uptime at which the fault comes back."""
+
+
+@dataclass
+class SimulatedPort:
+    """An InfiniBand device with its one port."""
+
+    address: str
+    root: str
+    state: str = "up"
+    """One of up, down and uncabled."""
+    lanes: int = 4
+    counters: dict[str, int] = field(default_factory=dict)
+
+
 @dataclass
 class SimulatedDevice:
     """A PCI function: a GPU, a virtual function, or another device of the board."""
@@ -55,6 +90,28 @@ class SimulatedDevice:
     known_to_persistence_daemon: bool = False
     faults: list[str] = field(default_factory=list)
     xids: list[int] = field(default_factory=list)
+    """The Xids that NVML has delivered for this slot."""
+    amounts: dict[str, int] = field(default_factory=dict)
+    """The size of each fault that has one, such as the width of a narrowed link."""
+    defects: list[Defect] = field(default_factory=list)
+    counters: dict[str, int] = field(default_factory=dict)
+    """How far NVML's answers and the AER files have risen since the boot."""
+    slowed_since: dict[str, int] = field(default_factory=dict)
+    """For each of NVML's counters of time slowed that is running, the uptime in ns at which it began."""
+    named_in_log: bool = False
+    """Whether the driver has logged the UUID and the serial, as it does before a GPU's first Xid."""
+    insertions: int = 0
+    """How often a card has been put in this slot. Each time, the kernel makes the slot's sysfs entry anew."""
+    pcie_generation: int = 0
+    pcie_lanes: int = 0
+    """With 0, the device has no files for its link."""
+
+    def amount(self, fault: str) -> int:
+        return self.amounts.get(fault, 0) if fault in self.faults else 0
+
+    @property
+    def is_listed_by_nvml(self) -> bool:
+        return self.driver == "nvidia" and "init-failed" not in self.faults
 
 
 @dataclass
@@ -84,3 +141,13 @@ class SimulatedMachine:
     """InfiniBand devices by name, each with the address of the GPU that it is beside."""
     capture: str | None = None
     """The real output that this host replays."""
+    ports: dict[str, SimulatedPort] = field(default_factory=dict)
+    """The state of the InfiniBand devices, by name."""
+    reboot_requests: int | None = None
+    """How often `systemctl reboot` has been run. None if the host has no `systemctl`."""
+    unlogged: list[LogMessage] = field(default_factory=list)
+    """What the kernel logs when the present change ends. It is not stored."""
+
+    def ports_next_to(self, card: SimulatedDevice) -> list[SimulatedPort]:
+        """Return the cabled ports under the card's PCIe root."""
+        return [port for port in self.ports.values() if port.root == card.root and port.state != "uncabled"]

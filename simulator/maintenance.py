@@ -9,11 +9,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuyard.simulator import partitions
+from gpuyard.simulator.compiler import compile_c
+from gpuyard.simulator.faults import lifecycle
 from gpuyard.simulator.machine import NVIDIA, SETTINGS_FOLDER, STATE_FOLDER, SimulatedDevice, SimulatedMachine
 from gpuyard.simulator.nvidia import persistence
+from gpuyard.simulator.tree import File, Tree
 
-_LASTING = ("overheat", "remap", "miscompute", "stubborn")
 _REQUEST_FOLDERS = (SETTINGS_FOLDER, "run/nvidia", f"run/nvidia/driver/{SETTINGS_FOLDER}")
+
+
+def tree(machine: SimulatedMachine) -> Tree:
+    if machine.reboot_requests is None:
+        return {}
+    return {"usr/bin/systemctl": File(compile_c("systemctl.c", "-static"), 0o755)}
 
 
 def requests(root: Path) -> list[Path]:
@@ -33,6 +41,9 @@ def answer(root: Path, machine: SimulatedMachine, path: Path) -> str:
             return _modprobe(machine, module)
         case ["reset", names]:
             return _reset(root, machine, names.split(","))
+        case ["systemctl", "reboot"]:
+            machine.reboot_requests = (machine.reboot_requests or 0) + 1
+            return "ok"
         case ["persistence", name, mode, way] if card := _card(machine, name):
             return persistence.set_mode(card, enabled=mode == "1", through_daemon=way == "daemon")
         case ["flash", device_id, version]:
@@ -91,10 +102,14 @@ def _reset(root: Path, machine: SimulatedMachine, names: list[str]) -> str:
     if len(cards) < len(names):
         return "no such card"
     for card in cards:
+        if "init-failed" in card.faults:
+            return "No devices were found"
+        if "lost" in card.faults:
+            return f"Unable to determine the device handle for GPU {card.address}: GPU is lost"
         if card.open_in or card.legacy_persistence or (card.vendor_id == NVIDIA and _has_sessions(root)):
             return f"GPU {card.address}: In use by another client"
     for card in (card for card in cards if "stubborn" not in card.faults):
-        card.faults = [fault for fault in card.faults if fault in _LASTING]
+        lifecycle.after_reset(machine, card)
         if card.vendor_id != NVIDIA:
             card.bindings += 1
         partitions.reset_mig(root, card)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.simulator.intel import INTEGRATED_ADDRESS
-from gpuyard.simulator.machine import INTEL, NVIDIA, SimulatedDevice, SimulatedMachine
+from gpuyard.simulator.machine import INTEL, NVIDIA, SimulatedDevice, SimulatedMachine, SimulatedPort
 from gpuyard.simulator.nvidia import mig_profiles
+from gpuyard.simulator.nvidia.symptoms import HEALTHY_FABRIC_MASK
 
 MAX_GPUS = 128
 
@@ -16,6 +17,7 @@ _MIB = 2**20
 _VGA = 0x0300
 _3D = 0x0302
 _DISPLAY = 0x0380
+_HOPPER = 9
 _ROOT_BUSES = (0x17, 0x3A, 0x5D, 0x9A, 0xBA, 0xDB)
 
 
@@ -32,6 +34,8 @@ class Model:
     nvml: dict[str, str | int] = field(default_factory=dict)
     sysfs: dict[str, str] = field(default_factory=dict)
     integrated: bool = False
+    pcie_generation: int = 4
+    pcie_lanes: int = 16
 
 
 _IDLE: dict[str, str | int] = {
@@ -47,11 +51,12 @@ _IDLE: dict[str, str | int] = {
     "violation.1": 0,
     "pcie.0": 600,
     "pcie.1": 500,
-    "field.230": 0,
+    **{f"field.{number}": 0 for number in (230, 269, 270, 271)},
 }
 _ECC: dict[str, str | int] = {
     **{f"ecc_{kind}.{lifetime}": 0 for kind in ("corrected", "uncorrected") for lifetime in (0, 1)},
     **dict.fromkeys(("rows_corrected", "rows_uncorrected", "remap_pending", "remap_failed"), 0),
+    **dict.fromkeys(("channel_repair_pending", "tpc_repair_pending", "sram_threshold_exceeded"), 0),
 }
 # The memory's temperature, the links' traffic, and each link's errors.
 _SXM: dict[str, str | int] = {
@@ -74,6 +79,8 @@ def _nvidia(
 
 def _data_center(device_id: int, nvml: dict[str, str | int], *, rack_scale: bool = False) -> Model:
     nvml = nvml | _ECC | (_SXM if "switch_links" in nvml else {})
+    if "fabric_state" in nvml:
+        nvml |= {"fabric_summary": 1, "fabric_health": HEALTHY_FABRIC_MASK}
     return Model(
         NVIDIA,
         device_id,
@@ -83,6 +90,7 @@ def _data_center(device_id: int, nvml: dict[str, str | int], *, rack_scale: bool
         gpus_per_serial=2 if rack_scale else 1,
         rack_scale=rack_scale,
         nvml=nvml,
+        pcie_generation=5 if int(nvml["architecture"]) >= _HOPPER else 4,
     )
 
 
@@ -137,9 +145,19 @@ MODELS = {
         NVIDIA, 0x2487, _VGA, "nvidia", nvml=_nvidia("NVIDIA GeForce RTX 3060", 7, (8, 6), 12288, brand=5)
     ),
     "flex170": Model(INTEL, 0x56C0, _DISPLAY, "i915", sysfs=_i915(16, tiles=1) | _sriov(31)),
-    "max1550": Model(INTEL, 0x0BD5, _DISPLAY, "i915", sysfs=_i915(128, tiles=2) | _sriov(63)),
-    "b60": Model(INTEL, 0xE211, _VGA, "xe", sysfs={"tile0/physical_vram_size_bytes": hex(24480 * _MIB)}),
-    "uhd770": Model(INTEL, 0xA780, _VGA, "i915", integrated=True),
+    "max1550": Model(
+        INTEL, 0x0BD5, _DISPLAY, "i915", sysfs=_i915(128, tiles=2) | _sriov(63), pcie_generation=5
+    ),
+    "b60": Model(
+        INTEL,
+        0xE211,
+        _VGA,
+        "xe",
+        sysfs={"tile0/physical_vram_size_bytes": hex(24480 * _MIB)},
+        pcie_generation=5,
+        pcie_lanes=8,
+    ),
+    "uhd770": Model(INTEL, 0xA780, _VGA, "i915", integrated=True, pcie_lanes=0),
 }
 
 
@@ -173,13 +191,34 @@ def machine(gpus: str, seed: str) -> SimulatedMachine:
             card.nvml |= {**rack, "clique_id": 2}
         cards.append(card)
     system: dict[str, str | int] = {"driver_version": SimulatedMachine.driver_version, "cuda_version": 12080}
-    # Boards with switches come with a NIC under each PCIe root.
-    linked = [card.address for card in cards[::2] if "switch_links" in card.nvml]
-    nics = {f"mlx5_{number}": address for number, address in enumerate(linked)}
     boot, product = (str(uuid.UUID(bytes=rng.randbytes(16), version=4)) for _ in range(2))
-    return SimulatedMachine(
-        cards, system, boot_id=boot, product_name="gpuyard simulator", product_uuid=product, nics=nics
+    host = SimulatedMachine(
+        cards, system, boot_id=boot, product_name="gpuyard simulator", product_uuid=product
     )
+    _add_nics(host)
+    return host
+
+
+def new_card(like: SimulatedDevice, model: str | None, seed: str) -> SimulatedDevice:
+    """Describe a card that is fresh from the factory, and by default of the same model as `like`."""
+    model = model or next((name for name, m in MODELS.items() if m.device_id == like.device_id), None)
+    if not model:
+        raise GpuyardError(f"the card at {like.address} is of no simulated model, so name the new card's")
+    cards = machine(model, seed).cards
+    if len(cards) > 1 or cards[0].address == INTEGRATED_ADDRESS:
+        raise GpuyardError(f"{model!r} is not the model of one card, such as h100")
+    return cards[0]
+
+
+def _add_nics(host: SimulatedMachine) -> None:
+    """Give a board with switches a NIC under each PCIe root. The first has a second port with no cable."""
+    linked = [card for card in host.cards[::2] if "switch_links" in card.nvml]
+    places = [(card, 0, "up") for card in linked] + [(card, 1, "uncabled") for card in linked[:1]]
+    for number, (card, function, state) in enumerate(places):
+        domain, bus, _ = card.address.split(":")
+        address = f"{domain}:{int(bus, 16) + 2:02x}:00.{function}"
+        host.nics[f"mlx5_{number}"] = card.address
+        host.ports[f"mlx5_{number}"] = SimulatedPort(address, card.root or "", state)
 
 
 def _card(model: Model, position: int, count: int) -> SimulatedDevice:
@@ -202,6 +241,8 @@ def _card(model: Model, position: int, count: int) -> SimulatedDevice:
         numa_node=int(position // 2 * 4 >= count),
         sysfs=dict(model.sysfs),
         nvml=dict(model.nvml),
+        pcie_generation=model.pcie_generation,
+        pcie_lanes=model.pcie_lanes,
     )
 
 

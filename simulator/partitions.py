@@ -42,6 +42,11 @@ def reset_mig(root: Path, card: SimulatedDevice) -> None:
         _write(path, {"mig": mode, "mig_pending": mode} if mode and kept else {})
 
 
+def forget_mig(root: Path, address: str) -> None:
+    """Drop a slot's MIG state, as its card has been taken out."""
+    _mig_file(root, address).unlink(missing_ok=True)
+
+
 def set_functions(machine: SimulatedMachine, card: SimulatedDevice, count: int) -> None:
     machine.cards = [other for other in machine.cards if other.parent != card.address]
     first = max((other.drm or 0 for other in machine.cards), default=0) + 1
@@ -53,6 +58,7 @@ def set_functions(machine: SimulatedMachine, card: SimulatedDevice, count: int) 
         function.sysfs = {}
         function.device_serial = None
         function.open_in = []
+        function.defects = []
         function.iommu_group = None
         function.bindings = card.bindings + count
         machine.cards.append(function)

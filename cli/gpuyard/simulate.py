@@ -68,6 +68,9 @@ def create(
     else:
         machine = models.machine(gpus or "", seed or str(folder.resolve()))
         machine.driver_root = driver_root
+        # The stand-in for systemctl is compiled, and only NVIDIA's driver needs a compiler anyway.
+        if any(card.driver == "nvidia" for card in machine.cards):
+            machine.reboot_requests = 0
         host = SimulatedHost.create(folder, machine)
     count = len(host.machine.cards)
     noun = "GPU" if count == 1 else "GPUs"
@@ -81,7 +84,8 @@ def fault(
         str,
         typer.Argument(
             metavar="FAULT",
-            help="Give lost, hang, xid=N[,gi=G[,ci=C]], overheat, ecc, remap, miscompute or clear.",
+            help="Give a fault such as lost or xid=13,pid=4242, or give clear. "
+            "`gpuyard simulate faults` lists them.",
         ),
     ],
     gpu: Annotated[str, option("--gpu", "Act on the GPU at this PCI address.", metavar="PCI_ADDRESS")],
@@ -90,6 +94,64 @@ def fault(
     from gpuyard.simulator.host import SimulatedHost
 
     SimulatedHost(folder).fault(gpu, fault)
+
+
+@app.command(cls=PlainCommand)
+def faults() -> None:
+    """List the faults that can be injected, with their options."""
+    from gpuyard.simulator.faults import table
+
+    print("\n".join(table.usage()))
+
+
+@app.command(cls=PlainCommand)
+def swap(
+    folder: Folder,
+    gpu: Annotated[str, option("--gpu", "Take out the card at this PCI address.", metavar="PCI_ADDRESS")],
+    other_gpu: Annotated[
+        str | None, option("--with", "Exchange it with the card at this PCI address.", metavar="PCI_ADDRESS")
+    ] = None,
+    other_host: Annotated[
+        Path | None, option("--on", "Find the card of --with on this other simulated host.", metavar="DIR")
+    ] = None,
+    new: Annotated[bool, option("--new", "Put a new card in its place.")] = False,
+    model: Annotated[
+        str | None,
+        option("--model", "Make the new card of this model, and not of the old one's.", metavar="MODEL"),
+    ] = None,
+) -> None:
+    """Exchange two cards, or put a new card in a slot."""
+    from gpuyard.simulator.host import SimulatedHost
+
+    if bool(other_gpu) == new:
+        raise typer.BadParameter("give one of --with and --new")
+    if (other_host and new) or (model and not new):
+        raise typer.BadParameter("--on goes with --with, and --model with --new")
+    if other_gpu:
+        SimulatedHost(folder).swap(gpu, other_gpu, SimulatedHost(other_host or folder))
+    else:
+        SimulatedHost(folder).replace_card(gpu, model)
+
+
+@app.command(cls=PlainCommand)
+def log(
+    folder: Folder,
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="The text of the record.")],
+    from_user: Annotated[
+        bool, option("--from-user", "Write as a program in user space does, with facility 1.")
+    ] = False,
+    count: Annotated[
+        int, option("--count", "Write the record this many times.", metavar="N", min=1, max=10_000_000)
+    ] = 1,
+    rate: Annotated[
+        int | None,
+        option("--rate", "Write this many records a second, and not all at once.", metavar="N", min=1),
+    ] = None,
+) -> None:
+    """Write any text to the host's kernel log, once or as a flood."""
+    from gpuyard.simulator.host import SimulatedHost
+
+    SimulatedHost(folder).log(text, from_user=from_user, count=count, rate=rate)
 
 
 @app.command(cls=PlainCommand)
@@ -104,11 +166,15 @@ def reboot(folder: Folder) -> None:
 def kernel(folder: Folder) -> None:
     """Act as the host's kernel until stopped, by reacting to writes to its sysfs.
 
-    Virtual functions and driver binding need this.
+    Virtual functions, driver binding, resets, `systemctl reboot` and faults that come back later need this.
     """
     from gpuyard.simulator.host import SimulatedHost
 
     host = SimulatedHost(folder)
+    reboots = host.machine.reboot_requests
     while True:
         host.react()
+        if (asked := host.machine.reboot_requests) != reboots:
+            reboots = asked
+            host.reboot()
         time.sleep(0.05)

@@ -35,6 +35,9 @@ typedef struct { unsigned version; unsigned long long total, reserved, free, use
 typedef struct { unsigned version; char guid[16], chassis_serial[16], position[5]; } PlatformInfo;
 typedef struct { unsigned char cluster[16]; unsigned status, clique; unsigned char state; } FabricInfo;
 typedef struct { unsigned version; FabricInfo info; unsigned health; } FabricInfoV2;
+typedef struct { FabricInfoV2 v2; unsigned char summary; } FabricInfoV3;
+typedef struct { unsigned version, channel_pending, tpc_pending; } RepairStatus;
+typedef struct { unsigned version; unsigned long long counts[11]; unsigned threshold_exceeded; } SramStatus;
 typedef struct { unsigned counts[10]; unsigned long long mib; } ProfileInfo;
 typedef struct { unsigned id, scope; long long time, latency; unsigned type, code; long long value; } FieldValue;
 typedef struct { Card *card; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;

@@ -54,6 +54,17 @@ static int wide(const char *value, unsigned long long *out) {
     return value ? (*out = digits(value, 10, 19), SUCCESS) : NOT_SUPPORTED;
 }
 
+/* Returns how long the counter `key`.`position` has been running. "since.KEY" is the uptime in ns at its start. */
+static unsigned long long running_time(const Answers *answers, const char *key, unsigned position) {
+    char name[32];
+    struct timespec now;
+    snprintf(name, sizeof name, "since.%s", key);
+    const char *since = find_nth(answers, name, position);
+    if (!since || clock_gettime(CLOCK_MONOTONIC, &now)) return 0;
+    unsigned long long uptime = now.tv_sec * 1000000000ULL + now.tv_nsec, began = digits(since, 10, 19);
+    return uptime > began ? uptime - began : 0;
+}
+
 static int string(const Answers *answers, const char *key, char *out, unsigned size) {
     const char *value = find(answers, key);
     if (!value) return NOT_SUPPORTED;

@@ -62,6 +62,7 @@ int nvmlDeviceGetFieldValues(Card *card, int count, FieldValue *fields) {
         field->code = text ? SUCCESS : NOT_SUPPORTED;
         field->type = SIGNED_LONG_LONG;
         if (text) field->value = *text == '-' ? -(long long)digits(text + 1, 10, 9) : (long long)digits(text, 10, 18);
+        if (text) field->value += running_time(&answers, "field", field->id);
     }
     return SUCCESS;
 }

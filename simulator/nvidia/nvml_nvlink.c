@@ -1,5 +1,5 @@
 /* The calls about NVLink and its fabric. The first "switch_links" links go to a switch. Each later link N goes
- * to the GPU at the address "peer.N". */
+ * to the GPU at the address "peer.N". "link_down_mask" has a bit for each link that is down. */
 
 static int fabric(const Answers *answers, FabricInfo *info) {
     const char *cluster = find(answers, "cluster_uuid");
@@ -19,7 +19,12 @@ int nvmlDeviceGetGpuFabricInfo(Card *card, FabricInfo *info) {
 
 int nvmlDeviceGetGpuFabricInfoV(Card *card, FabricInfoV2 *info) {
     ASK(card);
-    return info->version == 0x02000024 ? fabric(&answers, &info->info) : VERSION_MISMATCH;
+    /* A driver that has no summary of the fabric's health does not know version 3. */
+    const char *summary = find(&answers, "fabric_summary");
+    if (info->version == 0x03000028 && summary) ((FabricInfoV3 *)info)->summary = digits(summary, 10, 1);
+    else if (info->version != 0x02000024) return VERSION_MISMATCH;
+    info->health = digits(find(&answers, "fabric_health"), 10, 10);
+    return fabric(&answers, &info->info);
 }
 
 static int far_end(const Answers *answers, unsigned link, unsigned *type) {
@@ -35,7 +40,7 @@ int nvmlDeviceGetNvLinkRemoteDeviceType(Card *card, unsigned link, unsigned *typ
 int nvmlDeviceGetNvLinkState(Card *card, unsigned link, unsigned *active) {
     ASK(card);
     TRY(far_end(&answers, link, active));
-    *active = !find(&answers, "links_down");
+    *active = !find(&answers, "links_down") && !(digits(find(&answers, "link_down_mask"), 10, 19) >> link % 64 & 1);
     return SUCCESS;
 }
 

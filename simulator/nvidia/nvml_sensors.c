@@ -44,5 +44,20 @@ int nvmlDeviceGetRemappedRows(Card *card, unsigned *corrected, unsigned *uncorre
 
 int nvmlDeviceGetViolationStatus(Card *card, unsigned policy, unsigned long long times[2]) {
     ASK(card);
-    return wide(find_nth(&answers, "violation", policy), &times[1]);
+    TRY(wide(find_nth(&answers, "violation", policy), &times[1]));
+    return times[1] += running_time(&answers, "violation", policy), SUCCESS;
+}
+
+int nvmlDeviceGetRepairStatus(Card *card, RepairStatus *status) {
+    ASK(card);
+    if (status->version != 0x0100000C) return VERSION_MISMATCH;
+    TRY(number(&answers, "channel_repair_pending", &status->channel_pending));
+    return number(&answers, "tpc_repair_pending", &status->tpc_pending);
+}
+
+int nvmlDeviceGetSramEccErrorStatus(Card *card, SramStatus *status) {
+    ASK(card);
+    if (status->version != 0x01000068) return VERSION_MISMATCH;
+    memset(status->counts, 0, sizeof status->counts);
+    return number(&answers, "sram_threshold_exceeded", &status->threshold_exceeded);
 }
