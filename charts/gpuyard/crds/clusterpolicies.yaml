@@ -1258,7 +1258,7 @@ spec:
                     minimum: 1
                     type: integer
                   stages:
-                    description: Your own tests, which run in this order after the built-in stages. A stage passes
+                    description: Your own tests, which run in this order after the built-in stages. Each passes
                       if it exits with 0.
                     items:
                       required:
