@@ -20,6 +20,11 @@ def pci_order(address: str) -> tuple[int, str]:
     return len(address), address
 
 
+def same_pci_device(address: str, other: str) -> bool:
+    """Return whether two addresses are functions of one device, such as a GPU and its audio controller."""
+    return address.rpartition(".")[0] == other.rpartition(".")[0]
+
+
 def pci_id(number: int | None) -> str | None:
     return None if number is None else f"0x{number:04x}"
 

@@ -16,6 +16,7 @@ class KernelLogParser:
         self._pcie = PcieParser()
         self.prefixes = tuple(prefix for parser in self._vendors for prefix in parser.prefixes)
         """How the lines of the GPUs' drivers begin."""
+        self.kernel_drivers = tuple(driver for parser in self._vendors for driver in parser.kernel_drivers)
 
     def parse(self, text: str, seconds: float) -> Sequence[LogEvent]:
         """`text` is a whole record of the kernel's own, and `seconds` is its time on any clock."""

@@ -45,6 +45,8 @@ class LineParser(Protocol):
 
     prefixes: tuple[str, ...]
     """The parser is given only the records that begin with one of these."""
+    kernel_drivers: tuple[str, ...]
+    """The names of the vendor's GPU drivers, with which the kernel begins its lines about their devices."""
 
     def parse(self, text: str, seconds: float) -> Sequence[LogEvent]:
         """A pattern must match from the start of `text`, which may quote what a workload chose."""

@@ -19,7 +19,7 @@ class _Meaning(NamedTuple):
     message: str
 
 
-_FATAL = _Meaning(FaultKind.PCIE_FATAL_ERROR, XidClass.HARDWARE, Action.RESET, "a fatal PCIe error")
+_FATAL = _Meaning(FaultKind.PCIE_FATAL_ERROR, XidClass.HARDWARE, Action.REBOOT, "a fatal PCIe error")
 _NOT_FATAL = _Meaning(FaultKind.PCIE_ERRORS, None, Action.INSPECT, "a PCIe error that was not corrected")
 _CORRECTED = _Meaning(FaultKind.PCIE_ERRORS, XidClass.IGNORED, Action.NONE, "a PCIe error that was corrected")
 # Recovery also counts as failed whenever the device's driver has no handler for it, so this only warns.

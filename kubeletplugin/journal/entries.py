@@ -1,20 +1,25 @@
 """Works out, from the node's state, which entries of the journal should be open."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from gpuyard.api.health import FaultKind
 from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import agent_maintenance_mode
 from gpuyard.api.physicalgpu.names import BindingMode
 from gpuyard.domain.gpu import Gpu, UnavailableReason
+from gpuyard.domain.health import GpuProcess
 from gpuyard.domain.journal import NO_USABLE_DRIVER, UNKNOWN_MACHINE, EntryKind
 from gpuyard.domain.pci import pci_id
 from gpuyard.domain.physicalgpu_status import binding_mode
 from gpuyard.kubeletplugin.allocatable.variants import desired_layouts
 from gpuyard.kubeletplugin.allocations import PodInfo
 from gpuyard.kubeletplugin.journal.gpu_share import claim_names, share_of_gpu
-from gpuyard.kubeletplugin.journal.store import OpenEntries
+from gpuyard.kubeletplugin.journal.store import Fallback, OpenEntries
 from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
 from gpuyard.kubeletplugin.state import NodeState
+
+BlamedProcesses = Mapping[tuple[str, FaultKind, int | None, str | None], GpuProcess]
+"""The process that the driver blamed for each fault, by the GPU's address and the fault's key."""
 
 _NO_DRIVER_REASONS = (UnavailableReason.NO_DRIVER, UnavailableReason.DRIVER_UNUSABLE)
 # These are not the GPU's fault, but its time is not free either, so they are recorded as cordons.
@@ -26,7 +31,11 @@ _NOT_FAULTS = (UnavailableReason.PARTITIONED, UnavailableReason.RELEASED, *_CORD
 
 
 def open_entries(
-    state: NodeState, attribution: GpuAttribution, source: str, run: int
+    state: NodeState,
+    attribution: GpuAttribution,
+    source: str,
+    run: int,
+    processes: BlamedProcesses | None = None,
 ) -> dict[EntryKind, OpenEntries]:
     """Return the entries by kind. A kind that the state cannot tell yet is left out, and so left as it is."""
     gaps = {} if state.usage else {"kubelet": {"reason": "the kubelet did not list its pods"}}
@@ -39,7 +48,7 @@ def open_entries(
         gpu.address: gpu_fields(state, gpu) | {"run": run if was_identified_by_driver(gpu) else None}
         for gpu in present
     }
-    entries[EntryKind.FAULT] = dict(_faults(state))
+    entries[EntryKind.FAULT] = dict(_faults(state, processes or {}))
     if state.cordons is not None:
         entries[EntryKind.CORDON] = dict(_cordons(state))
     if state.usage:
@@ -68,12 +77,18 @@ def gpu_fields(state: NodeState, gpu: Gpu) -> Json:
     }
 
 
+def error_details(evidence: str, process: GpuProcess | None) -> Json:
+    """Return the known ones of the fields that say what a driver logged, and which process it blamed."""
+    details = {"evidence": evidence, "process": process and process.name, "pid": process and process.pid}
+    return {name: value for name, value in details.items() if value}
+
+
 def was_identified_by_driver(gpu: Gpu) -> bool:
     """Without a driver, a GPU's identity is only remembered, and the GPU may have been swapped."""
     return not (gpu.problem and gpu.problem.kind in _NO_DRIVER_REASONS)
 
 
-def _faults(state: NodeState) -> Iterator[tuple[str, Json]]:
+def _faults(state: NodeState, processes: BlamedProcesses) -> Iterator[tuple[str, Json]]:
     for gpu in state.whole_gpus:
         if (
             gpu.problem
@@ -85,11 +100,14 @@ def _faults(state: NodeState) -> Iterator[tuple[str, Json]]:
             yield gpu.address, gpu_fields(state, gpu) | details
     for gpu in state.whole_gpus:
         for fault in state.faults_of(gpu):
+            logged = error_details(fault.evidence, processes.get((gpu.address, *fault.key)))
             details = {
                 "fault": fault.kind.value,
                 "xid": fault.xid,
                 "device": fault.device,
                 "message": fault.message,
+                # A change would end the entry and begin another, so the first that is known stays.
+                **{name: Fallback(value) for name, value in logged.items()},
             }
             yield f"{gpu.address} {fault.id}", gpu_fields(state, gpu) | details
 

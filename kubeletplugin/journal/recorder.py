@@ -8,19 +8,26 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.health import FaultKind, XidClass
 from gpuyard.api.json_types import Json
-from gpuyard.domain.health import DriverEvent
+from gpuyard.domain.health import DriverEvent, GpuProcess
 from gpuyard.domain.journal import APPLICATION_XID, MAX_TIME, EntryKind
 from gpuyard.domain.telemetry import Sample
 from gpuyard.kube.control_loop import STARTING, ControlLoop
 from gpuyard.kubeletplugin.allocations import PodInfo
 from gpuyard.kubeletplugin.journal.application_faults import ApplicationFaults
 from gpuyard.kubeletplugin.journal.clock import ClockCorrection, JournalClock
-from gpuyard.kubeletplugin.journal.entries import gpu_fields, open_entries, was_identified_by_driver
+from gpuyard.kubeletplugin.journal.entries import (
+    error_details,
+    gpu_fields,
+    open_entries,
+    was_identified_by_driver,
+)
 from gpuyard.kubeletplugin.journal.gpu_share import partition_of
 from gpuyard.kubeletplugin.journal.store import JournalStore
 from gpuyard.kubeletplugin.journal.utilization import UtilizationTracker
 from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
+from gpuyard.kubeletplugin.pods.process_owner import ProcessOwner
 from gpuyard.kubeletplugin.state import NodeState, StateStore
 
 log = logging.getLogger(__name__)
@@ -42,6 +49,7 @@ class JournalRecorder:
         attribution: GpuAttribution,
         source: str,
         utilization: UtilizationTracker,
+        find_owner: Callable[[GpuProcess | None], ProcessOwner | None] = lambda _: None,
     ) -> None:
         """`kubelet_loop` lists the pods' devices. `source` names this agent in exported records."""
         self._journal = journal
@@ -50,6 +58,8 @@ class JournalRecorder:
         self._attribution = attribution
         self._source = source
         self._utilization = utilization
+        self._find_owner = find_owner
+        self._processes: dict[tuple[str, FaultKind, int | None, str | None], GpuProcess] = {}
         self._previous_run_ended = 0.0
         self._run = 0
         self._identified_slots: set[str] = set()
@@ -90,29 +100,15 @@ class JournalRecorder:
             page = await self._in_thread(self._journal.read, journal_id, after, self._clock.now())
         return page | {"now": self._clock.now() if self._clock.setting.confirmed else None}
 
-    def record_application_fault(self, event: DriverEvent) -> None:
-        """Record the Xid against every pod on its GPU or partition, since the driver names no process."""
-        state = self._store.state
-        gpu = next((gpu for gpu in state.whole_gpus if gpu.address == event.address), None)
-        if not (gpu and state.is_leader):
-            return
-        faulty_partition = partition_of(gpu, event.device) if event.device else None
-        pod_uids = {}
-        for pod_device, used_gpu in self._attribution.gpus_in_use(state):
-            if used_gpu.address != event.address:
-                continue
-            partition = partition_of(gpu, pod_device.device)
-            if faulty_partition and partition and partition.key != faulty_partition.key:
-                continue
-            pod_uids[pod_device.pod] = state.pods.get(pod_device.pod, PodInfo()).uid
-        details = {
-            "fault": APPLICATION_XID,
-            "xid": event.xid,
-            "message": event.message,
-            "device": event.device,
-        }
-        self._application_faults.add(gpu_fields(state, gpu) | details, pod_uids, self._clock.now())
-        self.loop.trigger()
+    def record_driver_event(self, event: DriverEvent) -> None:
+        """Note the process that a fault's entry will name, and record an application's error."""
+        if event.xid_class is not XidClass.APPLICATION:
+            self._note_process(event)
+        # The pods that have the GPU now may not be those that had it when an old error occurred.
+        elif self._store.state.is_leader and not event.occurred:
+            self._record_application_fault(event)
+
+    record_application_fault = record_driver_event
 
     def record_samples(self, samples: Mapping[str, Sample]) -> None:
         """Count one health check's samples, which are by PCI address, towards the pods' busy time."""
@@ -133,6 +129,51 @@ class JournalRecorder:
                 await self._flush()
         self._closed = True
         self._changed.set()
+
+    def _note_process(self, event: DriverEvent) -> None:
+        key = (event.address, event.kind, event.xid, event.device)
+        faults = self._store.state.faults
+        present = {(address, *fault.key) for address in faults for fault in faults[address]}
+        self._processes = {known: process for known, process in self._processes.items() if known in present}
+        if event.process and key in present and key not in self._processes:
+            self._processes[key] = event.process
+            self.loop.trigger()
+        elif not (event.process or event.is_duplicate):
+            self._processes.pop(key, None)
+
+    def _record_application_fault(self, event: DriverEvent) -> None:
+        """Blame the pod of the process that the driver names, or else every pod on the GPU or partition."""
+        state = self._store.state
+        parents = {gpu.address: gpu.parent for gpus in state.gpus.values() for gpu in gpus}
+        address = parents.get(event.address) or event.address
+        gpu = next((gpu for gpu in state.whole_gpus if gpu.address == address), None)
+        if not gpu:
+            return
+        faulty_partition = partition_of(gpu, event.device) if event.device else None
+        pods = {}
+        for pod_device, used_gpu in self._attribution.gpus_in_use(state):
+            if used_gpu.address != event.address:
+                continue
+            partition = partition_of(gpu, pod_device.device)
+            if faulty_partition and partition and partition.key != faulty_partition.key:
+                continue
+            pods[pod_device.pod] = state.pods.get(pod_device.pod, PodInfo())
+        suspects = {name: pod.uid for name, pod in pods.items()}
+        owner = self._find_owner(event.process) if len(pods) > 1 else None
+        owner_uid = owner and owner.pod_uid
+        guilty = {name: pod.uid for name, pod in pods.items() if owner_uid and pod.kubelet_uid == owner_uid}
+        fault = gpu_fields(state, gpu) | {
+            "fault": event.kind.value if event.xid is None else APPLICATION_XID,
+            "xid": event.xid,
+            "message": event.message,
+            "device": event.device,
+            **error_details(event.evidence, event.process),
+        }
+        if not event.is_duplicate:
+            self._application_faults.add(fault, guilty or suspects, self._clock.now(), event.count)
+        elif event.evidence:
+            self._application_faults.add_details(fault, suspects, guilty or suspects)
+        self.loop.trigger()
 
     async def _reconcile(self) -> None:
         if not self._store.state.is_leader:
@@ -163,7 +204,7 @@ class JournalRecorder:
                 return self._previous_run_ended
             return unobserved_since.get(kind, now)
 
-        wanted = open_entries(state, self._attribution, self._source, self._run)
+        wanted = open_entries(state, self._attribution, self._source, self._run, self._processes)
         if await self._in_thread(self._journal.record, wanted, now, end_time):
             self._notify_readers()
         await self._write_ended_entries(state, now)

@@ -60,6 +60,7 @@ _LINES = {
 
 class IntelLineParser:
     prefixes: tuple[str, ...] = ("xe ", "i915 ")
+    kernel_drivers: tuple[str, ...] = ("xe", "i915")
 
     def __init__(self) -> None:
         self._pairs = LinePairs()

@@ -56,6 +56,7 @@ _MAX_IDENTITIES = 256
 
 class NvidiaLineParser:
     prefixes: tuple[str, ...] = ("NVRM: ", "nvidia-nvswitch")
+    kernel_drivers: tuple[str, ...] = ("nvidia",)
 
     def __init__(self) -> None:
         self._identities: dict[str, tuple[str, str | None]] = {}
