@@ -14,6 +14,7 @@ from gpuyard.cli.gpuyard import inventory, simulate
 from gpuyard.cli.gpuyard.agent import agent
 from gpuyard.cli.gpuyard.controller import controller
 from gpuyard.cli.gpuyard.crds import crds
+from gpuyard.cli.gpuyard.diagnose.command import diagnose
 from gpuyard.cli.gpuyard.discover.command import discover
 from gpuyard.cli.gpuyard.history_backup import history_backup
 from gpuyard.cli.gpuyard.metrics_proxy import metrics_proxy
@@ -51,6 +52,7 @@ for command in (
     agent,
     controller,
     discover,
+    diagnose,
     selftest,
     crds,
     pre_upgrade,
