@@ -264,6 +264,7 @@ class Secret(KubeObject, total=False):
 
 class Event(KubeObject, total=False):
     involvedObject: dict[str, str]
+    source: dict[str, str]
     type: str
     reason: str
     message: str

@@ -1,6 +1,7 @@
 """Wires up what the agent reports about its GPUs and their pods. No pod waits for any of it."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from aiohttp.typedefs import Handler
 from prometheus_client import Metric
@@ -20,6 +21,8 @@ from gpuyard.kubeletplugin.nvsentinel import metrics as nvsentinel_metrics
 from gpuyard.kubeletplugin.nvsentinel.metadata_file import MetadataFile
 from gpuyard.kubeletplugin.physicalgpu.publisher import PhysicalGpuPublisher
 from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
+from gpuyard.kubeletplugin.pods.event_reporter import PodEventReporter
+from gpuyard.kubeletplugin.pods.process_owner import process_owner
 from gpuyard.kubeletplugin.pods.tracker import PodTracker
 from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.runtime.events import EventRecorder
@@ -40,6 +43,8 @@ class Reporting:
         attribution = GpuAttribution(profiles)
         self.physical_gpus = PhysicalGpuPublisher(settings.host, store, client, hardware, monitor)
         self.pod_tracker = PodTracker(settings, store, client, events, pod_resources, attribution)
+        pod_events = PodEventReporter(settings, store, events, attribution, pod_resources.loop)
+        monitor.event_listeners.append(pod_events.on_driver_event)
         self._metadata_file = MetadataFile(settings, store, hardware.values())
         self.recorder = JournalRecorder(
             JournalStore(settings.state_dir / FILE_NAME, store.name),
@@ -48,17 +53,19 @@ class Reporting:
             attribution,
             settings.inventory.agent_pod or f"host/{store.name}",
             UtilizationTracker(settings.config.check_interval_seconds),
+            partial(process_owner, settings.host),
         )
         self._journal_server = JournalServer(
             store, client, self.recorder, self.pod_tracker, attribution, monitor, hardware.values()
         )
         self.metrics = AgentCollector(store, profiles, monitor, attribution, [self._nvsentinel_metrics])
         self._metrics_server = MetricsServer(client, self.metrics)
-        monitor.on_application_fault = self.recorder.record_application_fault
+        monitor.event_listeners.append(self.recorder.record_driver_event)
         monitor.on_check = self.recorder.record_samples
         self.loops = [
             self.physical_gpus.loop,
             self.pod_tracker.loop,
+            pod_events.loop,
             self._metadata_file.loop,
             self.recorder.loop,
         ]

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from http import HTTPStatus
 
 from gpuyard.api.json_types import Json
 from gpuyard.kube.client import Client, timestamp
@@ -13,7 +14,8 @@ from gpuyard.kube.kinds import EVENT
 
 log = logging.getLogger(__name__)
 
-_MAX_PENDING = 100
+# Each eviction makes two Events, and a drain may evict hundreds of pods.
+_MAX_PENDING = 1000
 _MAX_MESSAGE_BYTES = 1024
 _MAX_INSTANCE_LENGTH = 128
 # An Event about a cluster-scoped object must be in `default` or `kube-system`. Some of ours name users'
@@ -26,8 +28,14 @@ def node_reference(name: str) -> Json:
     return {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}
 
 
+def pod_reference(pod: str, uid: str) -> Json:
+    """`pod` is a `namespace/name`."""
+    namespace, _, name = pod.partition("/")
+    return {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid}
+
+
 class EventRecorder:
-    """`normal` and `warning` never block, and any thread may call them. Subjects are cluster-scoped."""
+    """`normal` and `warning` never block, and any thread may call them."""
 
     def __init__(self, client: Client, source: Json, subject: Json | None = None) -> None:
         self._source = source
@@ -39,35 +47,49 @@ class EventRecorder:
 
     def normal(self, reason: str, message: str, subject: Json | None = None) -> None:
         log.info("%s", message, extra={"reason": reason})
-        self._queue("Normal", reason, message, subject or self._subject)
+        self._queue(self._event("Normal", reason, message, subject or self._subject))
 
     def warning(self, reason: str, message: str, subject: Json | None = None) -> None:
         log.warning("%s", message, extra={"reason": reason})
-        self._queue("Warning", reason, message, subject or self._subject)
+        self._queue(self._event("Warning", reason, message, subject or self._subject))
 
-    def _queue(self, event_type: str, reason: str, message: str, subject: Json | None) -> None:
+    def queue_warning_once(self, reason: str, message: str, subject: Json, key: str) -> None:
+        """Like `warn_once`, for a caller that cannot wait or retry. It logs nothing."""
+        self._queue(self._event("Warning", reason, message, subject, key))
+
+    async def warn_once(self, reason: str, message: str, subject: Json, key: str) -> None:
+        """Record the Event now, unless the subject has one with that key. Raise if a retry may succeed."""
+        if await self._create(self._event("Warning", reason, message, subject, key)):
+            about = "/".join(filter(None, (subject.get("namespace"), subject["name"])))
+            log.info("%s", message, extra={"reason": reason, "object": about})
+
+    def _event(
+        self, event_type: str, reason: str, message: str, subject: Json | None, key: str | None = None
+    ) -> Json:
         assert subject
         now = timestamp()
-        self._pending.append(
-            {
-                "metadata": {"name": f"{subject['name'][:200].rstrip('-.')}.{time.time_ns():x}"},
-                "involvedObject": subject,
-                "source": self._source,
-                "type": event_type,
-                "reason": reason,
-                "message": message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore"),
-                "firstTimestamp": now,
-                "lastTimestamp": now,
-                "count": 1,
-                # Only an Event with these four fields may be outside `default`.
-                "eventTime": now.replace("Z", ".000000Z"),
-                "action": reason,
-                "reportingComponent": self._source["component"],
-                "reportingInstance": (self._source.get("host") or self._source["component"])[
-                    :_MAX_INSTANCE_LENGTH
-                ],
-            }
-        )
+        suffix = key or f"{time.time_ns():x}"
+        return {
+            "metadata": {"name": f"{subject['name'][:200].rstrip('-.')}.{suffix}"},
+            "involvedObject": subject,
+            "source": self._source,
+            "type": event_type,
+            "reason": reason,
+            "message": message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore"),
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+            # Only with these four fields may an Event about a cluster-scoped object be outside `default`.
+            "eventTime": now.replace("Z", ".000000Z"),
+            "action": reason,
+            "reportingComponent": self._source["component"],
+            "reportingInstance": (self._source.get("host") or self._source["component"])[
+                :_MAX_INSTANCE_LENGTH
+            ],
+        }
+
+    def _queue(self, event: Json) -> None:
+        self._pending.append(event)
         if not self._event_loop.is_closed():
             self._event_loop.call_soon_threadsafe(self.loop.trigger)
 
@@ -76,10 +98,21 @@ class EventRecorder:
             return
         event = self._pending.popleft()
         try:
-            await self._client.create(EVENT.path(_NAMESPACE), event)
+            await self._create(event)
+        except ApiError:
+            self._pending.appendleft(event)
+            raise
+        self.loop.trigger()
+
+    async def _create(self, event: Json) -> bool:
+        """Return whether the Event was created, and raise only if a retry may succeed."""
+        namespace = event["involvedObject"].get("namespace", _NAMESPACE)
+        try:
+            await self._client.create(EVENT.path(namespace), event)
         except ApiError as error:
             if error.retryable:
-                self._pending.appendleft(event)
                 raise
-            log.warning("an Event was dropped, because the API server refused it: %s", error)
-        self.loop.trigger()
+            if error.status != HTTPStatus.CONFLICT:  # A conflict means that the Event exists.
+                log.warning("an Event was dropped, because the API server refused it: %s", error)
+            return False
+        return True

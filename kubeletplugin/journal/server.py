@@ -20,7 +20,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
 from gpuyard.kubeletplugin.journal.recorder import JournalRecorder
-from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
+from gpuyard.kubeletplugin.pods.attribution import GpuAttribution, health_readings
 from gpuyard.kubeletplugin.pods.tracker import PodTracker
 from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.runtime.authorizer import Authorizer, Denial, bearer_token, token_digest
@@ -116,6 +116,7 @@ class JournalServer:
                     "memoryUsedBytes": values.get(Measure.MEMORY_USED),
                     "celsius": values.get(Measure.CORE_TEMPERATURE),
                     "watts": values.get(Measure.POWER),
+                    **health_readings(state, gpu, in_use),
                 }
             )
         return {"gpus": readings}

@@ -1,1 +1,1 @@
-"""Finds out which pods use which GPUs, and annotates those pods."""
+"""Finds out which pods use which GPUs, annotates those pods, and records Events on them."""

@@ -35,6 +35,8 @@ spec:
       expression: "request.operation == 'DELETE' ? oldObject : object"
     - name: resource
       expression: request.resource.resource
+    - name: isAboutPod
+      expression: variables.resource == 'events' && variables.target.involvedObject.?kind.orValue('') == 'Pod'
   validations:
     - expression: variables.node != ''
       reason: Forbidden
@@ -48,11 +50,27 @@ spec:
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only the GPU slices of that node'"
     - expression: >-
-        variables.resource != 'events' || (
+        variables.resource != 'events' || variables.isAboutPod || (
+          request.namespace == 'kube-system' &&
           variables.target.involvedObject.?kind.orValue('') == 'Node' &&
           variables.target.involvedObject.?name.orValue('') == variables.node)
       reason: Forbidden
       messageExpression: "'the agent on ' + variables.node + ' may write only Events about that node'"
+    # A policy cannot look up a pod's node. So the Event must name its own, which a reader can compare.
+    - expression: >-
+        !variables.isAboutPod || (
+          variables.target.involvedObject.?namespace.orValue('') == request.namespace &&
+          variables.target.?type.orValue('') == 'Warning' &&
+          variables.target.?reason.orValue('') in
+            ['GPUFault', 'GPUTransientError', 'GPUApplicationError', 'GPUUnattributedError'] &&
+          variables.target.?source.?component.orValue('') == 'gpuyard-agent' &&
+          variables.target.?source.?host.orValue('') == variables.node &&
+          variables.target.?reportingComponent.orValue('') == 'gpuyard-agent' &&
+          variables.target.?reportingInstance.orValue('') ==
+            (size(variables.node) > 128 ? variables.node.substring(0, 128) : variables.node))
+      reason: Forbidden
+      messageExpression: >-
+        'the agent on ' + variables.node + ' may write only its own Warnings about GPUs on a pod'
     # A very long node name is cut short in the name of a PhysicalGPU.
     - expression: >-
         variables.resource != 'physicalgpus' || [object, oldObject].all(gpu, gpu == null || (

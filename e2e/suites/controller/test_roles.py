@@ -11,7 +11,7 @@ from gpuyard.api.errors import GpuyardError
 ALLOWED = {
     "gpuyard-agent": (
         *("list pods", "get resourceclaims.resource.k8s.io", "list nodes", "list physicalgpus.gpuyard.dev"),
-        "create events kube-system",
+        *("create events kube-system", "create events default"),
     ),
     "gpuyard-controller": (
         *("create daemonsets.apps gpuyard", "create pods gpuyard", "get secrets gpuyard", "patch nodes"),
@@ -44,8 +44,9 @@ DENIED = {
         *(
             "create serviceaccounts/token gpuyard",
             "patch clusterpolicies.gpuyard.dev",
-            "create events gpuyard",
-            "create events default",
+            "patch events default",
+            "delete events default",
+            "list events default",
         ),
     ),
     "gpuyard-controller": (
