@@ -12,19 +12,30 @@ from typing import NamedTuple, Self
 
 from gpuyard.api.eviction import EvictionRules
 from gpuyard.api.labels import PART_LABEL
+from gpuyard.api.pod_events import ADVICE, PodEventReason
 from gpuyard.controller.disruption.budget import Cause
 from gpuyard.controller.framework.context import Context
+from gpuyard.domain.digest import digest
+from gpuyard.domain.text import join_truncated
 from gpuyard.kube.consumers import GpuConsumer
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import POD
 from gpuyard.kube.objects import Pod
 from gpuyard.kube.pods import controller_kinds, eviction_blocker, missing_eviction_settings
-from gpuyard.runtime.events import node_reference
+from gpuyard.runtime.events import node_reference, pod_reference
 
 VALIDATION_PART = "validation"
 
 _MAX_BLOCKER = 1024
 _MAX_REPORTED = 10_000
+_MAX_NAMED_GPUS = 8
+_MAX_NAMED_FAULTS = 2
+_MAX_FAULT_LENGTH = 200
+_WHY_EVICTED = {
+    Cause.DRAIN: "an administrator is draining the GPU",
+    Cause.UNHEALTHY: "the GPU is unhealthy",
+    Cause.MAINTENANCE: "the node or its GPUs need maintenance, such as a reset, a reboot or a new driver",
+}
 
 
 @dataclass(frozen=True)
@@ -83,6 +94,7 @@ class Drainer:
         """How many pods have been evicted, by cause."""
         self._client = context.client
         self._events = context.events
+        self._physical_gpus = context.cache.physical_gpus
         self._namespace = context.installation.namespace
         self._reported: dict[tuple[str, str, str], None] = {}
         """The pods and reasons that have had an Event, oldest first."""
@@ -107,7 +119,7 @@ class Drainer:
             refusal = options.refusal(consumer)
             if not pod:
                 blocker = "it is still there" if timed_out else None
-            elif options.only_waits_for(pod) or (cause is Cause.MAINTENANCE and self.is_validation_pod(pod)):
+            elif options.only_waits_for(pod) or self.is_validation_pod(pod):
                 blocker = "it is waited for, and not evicted"
             elif timed_out:
                 blocker = refusal or "it is still there"
@@ -129,7 +141,7 @@ class Drainer:
         return {"DaemonSet", "Node"}.isdisjoint(controller_kinds(pod))
 
     def is_validation_pod(self, pod: Pod) -> bool:
-        """Maintenance need not evict such a pod, because validation deletes it once a maintenance begins."""
+        """No drain evicts such a pod: it may test an out-of-service GPU on purpose, and ends by itself."""
         metadata = pod["metadata"]
         return (
             metadata["namespace"] == self._namespace
@@ -171,4 +183,20 @@ class Drainer:
             source = ", ".join(sorted(consumer.pci_addresses)) or "the node"
             message = f"evicted {consumer.name} from {source} ({cause})"
             self._events.normal("GPUPodEvicted", message, node_reference(node))
+            reason = PodEventReason.EVICTED
+            message = f"{self._explain_eviction(node, consumer, cause)} {ADVICE[reason]}"
+            subject = pod_reference(consumer.name, metadata["uid"])
+            self._events.queue_warning_once(reason, message, subject, digest(metadata["uid"], reason))
         return None
+
+    def _explain_eviction(self, node: str, consumer: GpuConsumer, cause: Cause) -> str:
+        """The pod's owner reads this, so it does not quote a cordon's reason, which may name anybody."""
+        addresses = sorted(consumer.pci_addresses)
+        source = f"GPU {join_truncated(addresses, _MAX_NAMED_GPUS)} of {node}" if addresses else node
+        sentences = [f"gpuyard evicted the pod from {source}, because {_WHY_EVICTED[cause]}."]
+        faults = [
+            f"GPU {view.gpu.address} has a fault: {view.reported_faults[0].message[:_MAX_FAULT_LENGTH]}."
+            for view in self._physical_gpus.values()
+            if view.node == node and view.reported_faults and view.gpu and view.gpu.address in addresses
+        ]
+        return " ".join(sentences + sorted(faults)[:_MAX_NAMED_FAULTS])

@@ -1,6 +1,7 @@
 """The one rule for which pods are evicted."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,3 +70,43 @@ def test_a_refused_eviction_blocks_unless_the_pod_has_gone(error, blocker):
     (eviction,) = asyncio.run(drainer.drain("node", [consumer], Cause.DRAIN, DrainOptions()))
     assert eviction.blocker == blocker
     assert not drainer.evictions
+
+
+def pod_warnings(cause, *, error=None, dry_run=False):
+    """Drain one pod of a faulty GPU twice, and return the Warnings by their keys."""
+
+    async def evict(*_, **__):
+        if error:
+            raise error
+
+    warnings = {}
+    context = FakeContext()
+    context.api.create = evict
+    context.events.queue_warning_once = lambda *event: warnings.setdefault(event[-1], event[:-1])
+    faults = [SimpleNamespace(message="Xid 48")]
+    context.gpus += [
+        SimpleNamespace(node=node, gpu=SimpleNamespace(address=address), reported_faults=faults)
+        for node, address in (("node", "18:00.0"), ("node", "19:00.0"), ("other", "18:00.0"))
+    ]
+    consumer = GpuConsumer("default/a", pod=pod("a", **OWNED), pci_addresses=frozenset({"18:00.0"}))
+    for _ in range(2):
+        asyncio.run(Drainer(context).drain("node", [consumer], cause, DrainOptions(), dry_run=dry_run))
+    return list(warnings.values())
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_an_evicted_pod_is_told_once_why_and_from_which_gpu(cause):
+    ((reason, message, subject),) = pod_warnings(cause)
+    assert reason == "GPUEvicted"
+    assert message.startswith("gpuyard evicted the pod from GPU 18:00.0 of node, because ")
+    assert message.count("has a fault: Xid 48") == 1
+    assert (subject["namespace"], subject["name"], subject["uid"]) == (
+        "default",
+        "a",
+        pod("a")["metadata"]["uid"],
+    )
+
+
+def test_a_pod_that_stays_is_told_nothing():
+    assert pod_warnings(Cause.DRAIN, dry_run=True) == []
+    assert pod_warnings(Cause.DRAIN, error=ApiError(429, "POST got 429")) == []
