@@ -9,6 +9,7 @@ import typer
 
 from e2e.sandbox.names import SLOTS
 from gpuyard.api.errors import GpuyardError
+from gpuyard.cli.gpuyard.diagnose.findings import diagnose_log
 from gpuyard.cli.kubectl.shared import times
 from gpuyard.domain import physicalgpu_status
 from gpuyard.domain.documents import load_yaml
@@ -16,6 +17,7 @@ from gpuyard.inventory.gpuid import settings
 from gpuyard.kubeletplugin.checkpoint import file
 from gpuyard.kubeletplugin.containerruntime import config_edit
 from gpuyard.kubeletplugin.discovery import identity_cache
+from gpuyard.kubeletplugin.health.kernel_log import cursor
 from gpuyard.kubeletplugin.storage import versioned_json
 from gpuyard.vendors.node_labels import node_labels
 from gpuyard.vendors.nvidia.hardware.capture.parser import parse_capture
@@ -26,6 +28,17 @@ from tests.fuzzing import WORDS, as_bytes, damaged_documents, damaged_texts
 from tests.kubeletplugin.health.test_store import health_file
 from tests.samples import SAMPLES
 from tests.support.claim_configs import mps, nvidia_config, time_slicing
+from tests.support.kernel_log import (
+    FATAL_LINK,
+    GPU,
+    PORT,
+    PROBE_OFF_BUS,
+    UUID,
+    bus_error,
+    kmsg,
+    sxid_line,
+    xid_line,
+)
 from tests.vendors.nvidia.hardware.capture.test_parser import SAMPLE
 
 MIG_CONFIG = """
@@ -87,6 +100,46 @@ def test_a_scan_survives_damaged_sysfs_values(simulate, scanner, vendor, gpus):
         for path in spoilt:
             path.write_bytes(files[path])
     assert SLOTS[0] in outcomes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"NVRM: GPU at PCI:{GPU[:-2]}: {UUID}\n{xid_line(149, FATAL_LINK, name='a', instance=' GPU-I:01')}",
+        xid_line(154, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"),
+        PROBE_OFF_BUS,
+        sxid_line(22003, "Fatal, Link 32"),
+        f"xe {GPU}: [drm] GT0: Timedout job: seqno=9, lrc_seqno=9, guc_id=2, flags=0x0 in a [7]",
+        f"pci {PORT}: PCI bridge to [bus 3b-3d]\n{bus_error('Uncorrectable (Fatal)')}",
+    ],
+    ids=["Xid", "recovery", "off the bus", "SXid", "hang", "PCIe"],
+)
+def test_a_damaged_kernel_log_gives_printable_findings_or_none(text):
+    def read(log):
+        findings = [finding.to_json() for finding in diagnose_log(as_bytes(log)).findings]
+        json.dumps(findings, allow_nan=False, ensure_ascii=False).encode()
+        assert all(finding["evidence"].isprintable() for finding in findings)
+        if not findings:
+            raise GpuyardError("no finding")
+
+    for form in (kmsg, "<4>[   1.000000] {}\n".format, "Feb 02 16:24:18 node kernel: {}\n".format):
+        try_all(read, damaged_texts("".join(map(form, text.split("\n"))), 250))
+
+
+def test_a_damaged_kernel_log_cursor_is_read_or_set_aside(tmp_path):
+    path = tmp_path / cursor.FILE_NAME
+    position = cursor.Cursor("boot", 7, {(GPU, 13): 2})
+    cursor.save(path, position)
+    sample = json.loads(path.read_text())
+    assert cursor.load(path) == position
+
+    def read(document):
+        path.write_text(json.dumps(document))
+        assert cursor.load(path).next_sequence >= 0
+        if not path.exists():
+            raise versioned_json.UnreadableFileError("it was set aside")
+
+    try_all(read, damaged_documents(sample))
 
 
 def test_a_damaged_opaque_config_is_read_or_refused():

@@ -11,7 +11,7 @@ from gpuyard.domain.kernel_log.pcie import DEVICE_LINE
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[mK]")
 # Pasting indents a line, and mail and Markdown quote it.
-_MARGIN = " \t\xa0>\ufeff"
+_MARGIN = " \t>\ufeff"
 _CLOCK = r"[0-9]{2}:[0-9]{2}:[0-9]{2}"
 _FRACTION = r"(?:\.[0-9]{1,9})?"
 _ZONE = r"(?:Z|[+-][0-9]{2}:?[0-9]{2})?"
@@ -59,6 +59,7 @@ def pasted_records(data: bytes, prefixes: tuple[str, ...]) -> Iterator[PastedRec
     """Yield every record. A bare line is the kernel's if it names a device or has one of `prefixes`."""
     # This tells UTF-8 from UTF-16 and UTF-32 for any text that begins in ASCII.
     text = _COLOUR.sub("", data.decode(json.detect_encoding(data), errors="replace"))
+    text = text.replace("\xa0", " ")  # Text that is copied from a web page has such spaces.
     record: PastedRecord | None = None
     record_indent = 0
     for raw in text.split("\n" if "\n" in text.strip() else "\r"):
@@ -84,7 +85,7 @@ def _rest_of_name(record: PastedRecord, line: str, parsed: PastedRecord) -> str 
     if not _UNFINISHED_NAME.search(record.text, max(len(record.text) - 2 * MAX_PROCESS_NAME, 0)):
         return None
     for rest in (line, parsed.text) if parsed.time == record.time else (line,):
-        if 0 < len(rest) < MAX_PROCESS_NAME or ", " in rest[: MAX_PROCESS_NAME + 1]:
+        if line and (len(rest) < MAX_PROCESS_NAME or ", " in rest[: MAX_PROCESS_NAME + 1]):
             return rest
     return None
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 
 from e2e.sandbox.names import GPU, I915, NVIDIA, NVIDIA_GPU, SLOTS
-from gpuyard.api.health import FaultKind
+from gpuyard.api.health import FaultKind, XidClass
 from gpuyard.api.modes import Mode
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import Gpu, Unavailability, UnavailableReason
-from gpuyard.domain.health import DriverEvent
+from gpuyard.domain.health import DriverEvent, GpuProcess, HealthFault
 from gpuyard.domain.journal import HOUR, EntryKind
 from gpuyard.domain.partitions.layouts import Layout
 from gpuyard.domain.pci import PciDevice
@@ -23,15 +23,17 @@ from gpuyard.inventory.history.usage import gpu_hours
 from gpuyard.inventory.history.writer import HistoryWriter
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin.allocatable import variants
-from gpuyard.kubeletplugin.allocations import KubeletUsage, PodDevice, PreparedClaim, PreparedDevice
+from gpuyard.kubeletplugin.allocations import KubeletUsage, PodDevice, PodInfo, PreparedClaim, PreparedDevice
 from gpuyard.kubeletplugin.journal.entries import open_entries
 from gpuyard.kubeletplugin.journal.recorder import JournalRecorder
 from gpuyard.kubeletplugin.journal.store import JournalStore
 from gpuyard.kubeletplugin.journal.utilization import UtilizationTracker
 from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
+from gpuyard.kubeletplugin.pods.process_owner import ProcessOwner
 from gpuyard.kubeletplugin.state import NodeState, StateStore
 from gpuyard.simulator.partitions import write_mig
 from gpuyard.vendors import registry
+from gpuyard.vendors.nvidia.profile.xids import incident
 
 GPUS = [
     Gpu("nvidia", PciDevice(SLOTS[n], 0x10DE), uuid=f"GPU-{n}", nodes=(f"/dev/nvidia{n}",)) for n in range(2)
@@ -42,12 +44,14 @@ def attribution():
     return GpuAttribution(registry.vendor_profiles().values())
 
 
-def new_recorder(journal):
+def new_recorder(journal, *find_owner):
     """Return a node's state store, and a recorder that follows it."""
     node = StateStore("node", AgentConfig(["nvidia"]))
     kubelet = ControlLoop("kubelet", None, None)
     kubelet.problem = None
-    return node, JournalRecorder(journal, node, kubelet, attribution(), "host/node", UtilizationTracker(5))
+    return node, JournalRecorder(
+        journal, node, kubelet, attribution(), "host/node", UtilizationTracker(5), *find_owner
+    )
 
 
 def test_a_gpu_that_was_swapped_while_the_node_was_off_left_when_the_node_went_off(tmp_path):
@@ -165,17 +169,21 @@ def test_a_pod_is_billed_for_what_it_was_given_whatever_layout_comes_or_goes(
     assert [(hold["data"]["portion"], hold["ended"]) for hold in holds] == [(portion, None)]
 
 
-def faults_after(tmp_path, gpus, devices, events):
+def faults_after(tmp_path, gpus, devices, events, **state):
+    """Process 1 is in the pod whose UID is `uid-1`, and so on. Process 99 has ended."""
     journal = JournalStore(tmp_path / "journal", "node")
 
+    def find_owner(process):
+        return ProcessOwner(f"uid-{process.pid}") if process and process.pid != 99 else None
+
     async def agent():
-        node, recorder = new_recorder(journal)
+        node, recorder = new_recorder(journal, find_owner)
         running = asyncio.create_task(recorder.loop.run())
-        node.update(
-            is_leader=True, usage=KubeletUsage(frozenset(devices)), gpus={"nvidia": gpus, "intel": []}
-        )
+        usage = KubeletUsage(frozenset(devices))
+        node.update(is_leader=True, usage=usage, gpus={"nvidia": gpus, "intel": []}, **state)
+        await recorder.loop.run_and_wait()
         for event in events:
-            recorder.record_application_fault(event)
+            recorder.record_driver_event(event)
             await recorder.loop.run_and_wait()
         running.cancel()
 
@@ -185,7 +193,7 @@ def faults_after(tmp_path, gpus, devices, events):
 
 def test_an_applications_xid_is_one_entry_however_many_pods_and_repeats_it_has(tmp_path):
     devices = [PodDevice(f"a/p{n:02}", NVIDIA_GPU, f"GPU-0::{n}") for n in range(48)]
-    events = [DriverEvent(SLOTS[0], FaultKind.XID, "", xid) for xid in (13, 13, 13, 31)]
+    events = [incident(SLOTS[0], xid) for xid in (13, 13, 13, 31)]
     pods = [device.pod for device in devices]
     faults = faults_after(tmp_path, GPUS, devices, events)
     assert [(f["xid"], f["count"], f["pods"]) for f in faults] == [(13, 3, pods), (31, 1, pods)]
@@ -201,9 +209,43 @@ def test_an_applications_xid_in_one_mig_instance_names_only_its_pod(tmp_path, si
         PodDevice("a/second", NVIDIA_GPU, second.partition.uuid),
     ]
     device = registry.vendor_profiles()["nvidia"].device_name(second)
-    (fault,) = faults_after(
-        tmp_path, [gpu], devices, [DriverEvent(SLOTS[0], FaultKind.XID, "", 13, device=device)]
-    )
+    (fault,) = faults_after(tmp_path, [gpu], devices, [replace(incident(SLOTS[0], 13), device=device)])
     assert fault["pod"] == "a/second"
     assert fault["pods"] == ["a/second"]
     assert fault["device"] == device
+
+
+def logged(xid, pid, **changes):
+    return replace(incident(SLOTS[0], xid), evidence="the line", process=GpuProcess(pid, "train"), **changes)
+
+
+def faults_of_two_pods(tmp_path, *events):
+    devices = [PodDevice(f"a/p{n}", NVIDIA_GPU, f"GPU-0::{n}") for n in (1, 2)]
+    pods = {f"a/p{n}": PodInfo(uid=f"uid-{n}") for n in (1, 2)}
+    return faults_after(tmp_path, GPUS, devices, events, pods=pods)
+
+
+def test_an_applications_error_blames_only_the_pod_of_its_process_where_that_is_known(tmp_path):
+    faults = faults_of_two_pods(tmp_path, logged(13, 2, count=3), logged(13, 99), logged(31, 1, occurred=5))
+    assert [(f["pods"], f["count"], f["process"], f["pid"], f["evidence"]) for f in faults] == [
+        (["a/p2"], 3, "train", 2, "the line"),
+        (["a/p1", "a/p2"], 1, "train", 99, "the line"),
+    ]
+
+
+def test_a_line_that_follows_nvmls_event_completes_its_entry(tmp_path):
+    (fault,) = faults_of_two_pods(tmp_path, incident(SLOTS[0], 13), logged(13, 2, is_duplicate=True))
+    assert (fault["pod"], fault["pods"], fault["count"], fault["process"]) == ("a/p2", ["a/p2"], 1, "train")
+
+
+def test_an_applications_error_with_no_xid_is_recorded_under_its_own_kind(tmp_path):
+    hang = DriverEvent(SLOTS[0], FaultKind.ENGINE_HANG, "", xid_class=XidClass.APPLICATION)
+    (fault,) = faults_of_two_pods(tmp_path, hang)
+    assert (fault["fault"], fault.get("xid")) == ("EngineHang", None)
+
+
+def test_a_fault_is_one_entry_that_keeps_its_first_process_through_a_restart(tmp_path):
+    faults = {SLOTS[0]: [HealthFault("id", FaultKind.XID, "", 1, "boot", 48, evidence="the line")]}
+    faults_after(tmp_path, GPUS, [], [logged(48, 1, is_duplicate=True), logged(48, 2)], faults=faults)
+    (fault,) = faults_after(tmp_path, GPUS, [], [logged(48, 3)], faults=faults)
+    assert (fault["process"], fault["pid"], fault["evidence"]) == ("train", 1, "the line")
