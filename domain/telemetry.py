@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.health import HealthFault
+from gpuyard.domain.links import PcieReading, RdmaReading
 
 
 class Measure(StrEnum):
@@ -38,6 +39,12 @@ class Measure(StrEnum):
     MEMORY_CLOCK = auto()
     POWER_THROTTLED_FOR = auto()
     HEAT_THROTTLED_FOR = auto()
+    HARDWARE_SLOWED_FOR = auto()
+    POWER_BRAKED_FOR = auto()
+    # This is the number of NVLinks that are up, or asleep to save power.
+    LINKS_UP = auto()
+    # This is 0, or NVML's number for what is wrong with the fabric's configuration.
+    FABRIC_MISCONFIGURED = auto()
     # These are counts since the GPU's last reset.
     ECC_CORRECTED = auto()
     ECC_UNCORRECTED = auto()
@@ -57,9 +64,19 @@ class Measure(StrEnum):
     POWER_THROTTLED = auto()
     HEAT_THROTTLED = auto()
     OTHERWISE_THROTTLED = auto()
+    HARDWARE_SLOWED = auto()  # The hardware cuts the clock, for any cause but the power brake.
+    POWER_BRAKED = auto()
     REMAP_PENDING = auto()
     REMAP_FAILED = auto()
     RETIREMENT_PENDING = auto()
+    REPAIR_PENDING = auto()  # A spare memory channel or group of cores takes over at the next reset.
+    SRAM_THRESHOLD_EXCEEDED = auto()
+    FABRIC_UNHEALTHY = auto()
+    FABRIC_LIMITED = auto()
+    FABRIC_BANDWIDTH_DEGRADED = auto()
+    FABRIC_ROUTE_RECOVERING = auto()
+    FABRIC_ROUTE_UNHEALTHY = auto()
+    FABRIC_TIMEOUT_RECOVERING = auto()
     RESET_WANTED = auto()
     REBOOT_WANTED = auto()  # The driver says that only a reboot will do. RESET_WANTED is then 1 too.
     RECOVERY_WANTED = auto()
@@ -76,6 +93,9 @@ class Sample:
     """The measurements, by `Measure`."""
     details: Mapping[str, str] = field(default_factory=dict)
     """Facts that only this vendor's profile reads."""
+    pcie: PcieReading | None = None
+    """This and `rdma` are read less often than `values`, and also while the driver does not answer."""
+    rdma: RdmaReading | None = None
 
 
 @dataclass(frozen=True, order=True)

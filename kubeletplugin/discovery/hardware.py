@@ -20,6 +20,7 @@ from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.kubeletplugin.allocations import PreparedClaim, PreparedDevice
 from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.discovery import identity_cache
+from gpuyard.kubeletplugin.discovery.links import LinkSensors
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
 from gpuyard.kubeletplugin.state import NodeState, StateStore
 from gpuyard.kubeletplugin.storage.marker_files import MarkerFiles
@@ -56,6 +57,7 @@ class VendorHardware:
         self.undo_log = UndoLog(settings.state_dir, profile.driver)
         self._monitor = monitor
         self._host = settings.host
+        self._links = LinkSensors(settings.host)
         self._store = store
         self._gpus = [gpu for gpu in remembered if gpu.vendor == profile.vendor]
         self._gpus_by_name: dict[str, Gpu] = {}
@@ -177,10 +179,14 @@ class VendorHardware:
         self.backend.handle_uevent(uevent)
         self.loop.trigger()
 
+    def request_check(self) -> None:
+        """Measure the GPUs now, however long the interval between checks is."""
+        self._checked_at = float("-inf")
+        self.loop.trigger()
+
     def _on_driver_event(self, event: DriverEvent) -> None:
         if self._monitor.process_driver_event(event):
-            self._checked_at = float("-inf")  # A health check shows whether the driver now wants a reset.
-            self.loop.trigger()
+            self.request_check()  # A health check shows whether the driver now wants a reset.
 
     async def _scan(self) -> None:
         if self.profile.vendor not in self._store.state.config.vendors:
@@ -290,7 +296,8 @@ class VendorHardware:
             ]
         merged = identity_cache.merge_with_scan(self._gpus, scanned)
         gpus = self._with_other_vendors(merged)[self.profile.vendor]
-        self._monitor.process_scan(gpus, self.backend.samples())
+        check_interval = self._store.state.config.check_interval_seconds
+        self._monitor.process_scan(gpus, self._links.add_to(self.backend.samples(), gpus, check_interval))
         self._update_state(self._monitor.with_fabric_problems(gpus))
 
     def _update_state(self, gpus: list[Gpu]) -> None:

@@ -183,7 +183,18 @@ class NvidiaBackend(HardwareBackend):
         if not (measured and gpu.responsive):
             return Sample(0, {}, details)
         limit = {Measure.POWER_LIMIT.value: reading.power.enforced} if reading.power.enforced else {}
-        return Sample(measured.time, {**measured.values, **limit}, details)
+        values = {**measured.values, **limit}
+        if Measure.LINKS_UP in values and self._may_have_absent_peer(reading):
+            del values[Measure.LINKS_UP]
+        return Sample(measured.time, values, details)
+
+    def _may_have_absent_peer(self, reading: GpuReading) -> bool:
+        """Return whether NVLinks may be down because the GPU at their far end is in MIG mode or is away."""
+        return not any(link.to_switch for link in reading.links) and any(
+            not isinstance(other, GpuReading) or other.mig_enabled
+            for other in self._discovery.findings.readings.values()
+            if other is not reading
+        )
 
     def _is_on_host(self) -> bool:
         with suppress(GpuyardError):

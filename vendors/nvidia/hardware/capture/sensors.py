@@ -40,13 +40,32 @@ _FLAGS = {
     Measure.REMAP_PENDING: ("remapped_rows/remapped_row_pending",),
     Measure.REMAP_FAILED: ("remapped_rows/remapped_row_failure",),
     Measure.RETIREMENT_PENDING: ("retired_pages/pending_retirement", "retired_pages/pending_blacklist"),
+    Measure.SRAM_THRESHOLD_EXCEEDED: ("ecc_errors/aggregate/sram_threshold_exceeded",),
 }
 _RESET_FLAGS = ("gpu_reset_status/reset_required", "gpu_reset_status/drain_and_reset_recommended")
 _YES_NO = {"yes": 1, "no": 0}
+_REPAIR_FLAGS = ("ecc_errors/channel_repair_pending", "ecc_errors/tpc_repair_pending")
+_TRUE_FALSE = {"true": 1, "false": 0}
+_SUMMARIES = ("healthy", "unhealthy", "limited capacity")
+# For each measure: its element under `fabric/health`, and the value of each word that it may have.
+_FABRIC_HEALTH = {
+    Measure.FABRIC_UNHEALTHY: ("summary", {word: int(word == "unhealthy") for word in _SUMMARIES}),
+    Measure.FABRIC_LIMITED: ("summary", {word: int(word == "limited capacity") for word in _SUMMARIES}),
+    Measure.FABRIC_BANDWIDTH_DEGRADED: ("bandwidth", {"full": 0, "degraded": 1}),
+    Measure.FABRIC_ROUTE_RECOVERING: ("route_recovery_in_progress", _TRUE_FALSE),
+    Measure.FABRIC_ROUTE_UNHEALTHY: ("route_unhealthy", _TRUE_FALSE),
+    Measure.FABRIC_TIMEOUT_RECOVERING: ("access_timeout_recovery", _TRUE_FALSE),
+}
 
 
 def measures(gpu: Element) -> dict[str, float]:
-    readings = (*_numbers(gpu), *_ecc(gpu), *_recovery(gpu), *_temperature_limits(gpu).items())
+    readings = (
+        *_numbers(gpu),
+        *_ecc(gpu),
+        *_recovery(gpu),
+        *_fabric_health(gpu),
+        *_temperature_limits(gpu).items(),
+    )
     return {name: value for name, value in readings if value is not None}
 
 
@@ -58,6 +77,14 @@ def _numbers(gpu: Element) -> Iterator[_Reading]:
             yield name, round(number * factor, 3)
     for name, flags in _FLAGS.items():
         yield name, _YES_NO.get(word_at(gpu, *flags))
+    repairs = [_YES_NO[word] for path in _REPAIR_FLAGS if (word := word_at(gpu, path)) in _YES_NO]
+    yield Measure.REPAIR_PENDING, max(repairs, default=None)
+
+
+def _fabric_health(gpu: Element) -> Iterator[_Reading]:
+    if (word_at(gpu, "fabric/state"), word_at(gpu, "fabric/status")) == ("completed", "success"):
+        for name, (element, words) in _FABRIC_HEALTH.items():
+            yield name, words.get(word_at(gpu, f"fabric/health/{element}"))
 
 
 def _temperature_limits(gpu: Element) -> dict[Measure, float]:

@@ -74,7 +74,7 @@ class Session:
             )
         if not measuring:
             return reading, {}
-        values = self._sensors[address].measure(handle, reading.links_answering or 0)
+        values = self._sensors[address].measure(handle, reading)
         return reading, values if watched is None else values | {Measure.XIDS_WATCHED: int(watched)}
 
     def change(self, address: str, change: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Reads a GPU's sensors and error counters through NVML."""
 
+import ctypes
 import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,8 @@ import pynvml
 
 from gpuyard.domain.telemetry import Measure
 from gpuyard.vendors.nvidia.hardware.nvml.child.queries import optional, small_field
+from gpuyard.vendors.nvidia.profile import fabric_health
+from gpuyard.vendors.nvidia.profile.readings import GpuReading
 from gpuyard.vendors.nvidia.profile.temperatures import limits
 
 Reading = tuple[Measure, float | None]
@@ -32,6 +35,9 @@ _PCIE_DIRECTIONS = {
 }
 # NVML blocks for 20 ms for each direction, so they are sampled only as often as DCGM Exporter does it.
 _PCIE_SECONDS = 30
+# Repairs and wear change a few times in a GPU's life.
+_WEAR_SECONDS = 60
+_NANOSECONDS = (Measure.HARDWARE_SLOWED_FOR, Measure.POWER_BRAKED_FOR)
 
 # For each measure: NVML's function, its arguments, and the factor to the base unit.
 _QUERIES = (
@@ -53,6 +59,8 @@ _FIELDS = {
     Measure.PAGES_RETIRED_CORRECTED: (pynvml.NVML_FI_DEV_RETIRED_SBE, 0),
     Measure.PAGES_RETIRED_UNCORRECTED: (pynvml.NVML_FI_DEV_RETIRED_DBE, 0),
     Measure.RETIREMENT_PENDING: (pynvml.NVML_FI_DEV_RETIRED_PENDING, 0),
+    Measure.HARDWARE_SLOWED_FOR: (pynvml.NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_THERM_SLOWDOWN, 0),
+    Measure.POWER_BRAKED_FOR: (pynvml.NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN, 0),
 }
 _LINK_FIELDS = {
     Measure.LINK_SENT: (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _EVERY_LINK),
@@ -78,9 +86,14 @@ class GpuSensors:
         self._pcie: dict[Measure, float] = {}
         self._pcie_expires = float("-inf")
         self._link_total: tuple[float, float] | None = None
+        self._wear: dict[Measure, float] = {}
+        self._wear_expires = float("-inf")
 
-    def measure(self, handle: object, links: int) -> dict[Measure, float]:
-        values = _measure(handle, links)
+    def measure(self, handle: object, reading: GpuReading) -> dict[Measure, float]:
+        values = _measure(handle, reading.links_answering or 0) | self._repairs_and_wear(handle)
+        if reading.links_answering:
+            values |= _fabric_health(handle)
+            values[Measure.LINKS_UP] = _links_up(handle, reading)
         return values | self.link_throughput(values) | self._pcie_throughput(handle)
 
     def link_throughput(self, values: Mapping[Measure, float]) -> dict[Measure, float]:
@@ -104,6 +117,41 @@ class GpuSensors:
             self._pcie = {name: rate * 1024 for name, rate in rates.items() if rate is not None}
             self._pcie_expires = time.monotonic() + _PCIE_SECONDS
         return self._pcie
+
+    def _repairs_and_wear(self, handle: object) -> dict[Measure, float]:
+        if time.monotonic() > self._wear_expires:
+            wear: dict[Measure, float] = {}
+            if repairs := _get("RepairStatus", handle):
+                wear[Measure.REPAIR_PENDING] = int(any(repairs))
+            sram = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+            if optional(pynvml.nvmlDeviceGetSramEccErrorStatus, handle, ctypes.byref(sram)) is not None:
+                wear[Measure.SRAM_THRESHOLD_EXCEEDED] = int(bool(sram.bThresholdExceeded))
+            self._wear = wear
+            self._wear_expires = time.monotonic() + _WEAR_SECONDS
+        return self._wear
+
+
+def _links_up(handle: object, reading: GpuReading) -> int:
+    """Count the NVLinks that work. One that was not active in `reading` may only sleep to save power."""
+    active = {link.number for link in reading.links}
+    others = [number for number in range(reading.links_answering or 0) if number not in active]
+    if not others:
+        return len(active)
+    states = _fields(handle, [(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, number) for number in others])
+    return len(active) + sum(
+        state in (pynvml.NVML_NVLINK_STATE_ACTIVE, pynvml.NVML_NVLINK_STATE_SLEEP) for state in states
+    )
+
+
+def _fabric_health(handle: object) -> dict[Measure, float]:
+    """Return the fabric's health, which means nothing until the GPU has registered with the fabric."""
+    for version in (pynvml.c_nvmlGpuFabricInfo_v3_t, pynvml.c_nvmlGpuFabricInfo_v2_t):
+        info = version()
+        if optional(pynvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.byref(info)) is not None:
+            if info.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED or info.status != pynvml.NVML_SUCCESS:
+                break
+            return fabric_health.measures(getattr(info, "healthSummary", 0), info.healthMask)
+    return {}
 
 
 def _measure(handle: object, links: int) -> dict[Measure, float]:
@@ -162,6 +210,12 @@ def _throttling(handle: object) -> Iterator[Reading]:
         reasons = _get("CurrentClocksThrottleReasons", handle)
     if reasons is not None:
         yield from ((name, int(bool(reasons & bits))) for name, bits in _THROTTLE_BITS.items())
+        is_braked = bool(reasons & pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown)
+        is_hot = reasons & pynvml.nvmlClocksEventReasonHwThermalSlowdown
+        # The power brake sets the general flag too.
+        has_other_cause = reasons & pynvml.nvmlClocksEventReasonHwSlowdown and not is_braked
+        yield Measure.POWER_BRAKED, int(is_braked)
+        yield Measure.HARDWARE_SLOWED, int(bool(is_hot or has_other_cause))
     for policy, name in enumerate((Measure.POWER_THROTTLED_FOR, Measure.HEAT_THROTTLED_FOR)):
         if violation := _get("ViolationStatus", handle, policy):
             yield name, violation.violationTime / 1e9
@@ -177,6 +231,8 @@ def _field_values(handle: object, links: int) -> Iterator[Reading]:
             yield Measure.REBOOT_WANTED, int(value in _REBOOTS)
         elif name in (Measure.LINK_SENT, Measure.LINK_RECEIVED):
             yield name, value * 1024
+        elif name in _NANOSECONDS:
+            yield name, value / 1e9
         elif value or name is not Measure.MEMORY_TEMPERATURE:  # A GPU with no such sensor says 0.
             yield name, value
 
