@@ -49,6 +49,14 @@ class Cause(StrEnum):
     NODE_SELECTOR = "NodeSelector"
     KUEUE = "KueueQuota"
     PREPARE_FAILED = "PrepareFailed"
+    # These are about a pod that has its GPUs.
+    GPU_FAULT = "GPUFault"
+    GPU_TRANSIENT_ERROR = "GPUTransientError"
+    GPU_APPLICATION_ERROR = "GPUApplicationError"
+    GPU_UNATTRIBUTED_ERROR = "GPUUnattributedError"
+    GPU_EVICTED = "GPUEvicted"
+    GPU_WARNING = "GPUWarning"
+    GPU_CORDONED = "GPUCordoned"
     OTHER = "NotTheGPUs"
     UNKNOWN = "Unknown"
 

@@ -1,27 +1,33 @@
 """`kubectl gpu drain`: creates a GPUCordon that also has the controller evict the GPU's pods."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpucordon.names import DRAINED
+from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.cli.kubectl.shared.command import command, group
 from gpuyard.cli.kubectl.shared.cordons import CordonRequest
 from gpuyard.cli.kubectl.shared.drain_blockers import blocker_messages
+from gpuyard.cli.kubectl.shared.drain_forecast import Outcome, forecast
 from gpuyard.cli.kubectl.shared.gpu_target import GpuFlags, Timeout, resolve_target
 from gpuyard.cli.kubectl.shared.output import CommandResult
 from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.kube.conditions import is_condition_true
-from gpuyard.kube.kinds import POD, is_terminating
-from gpuyard.kube.objects import Pod
-from gpuyard.kube.pods import DELETE_EMPTY_DIR, FORCE, missing_eviction_settings
+from gpuyard.kube.pods import DELETE_EMPTY_DIR, FORCE
 
 app = group()
+
+_FORECASTS = {
+    Outcome.EVICTED: "would evict",
+    Outcome.BLOCKS: "would be blocked by",
+    Outcome.SPARED: "would leave",
+}
 
 
 @command(app, queries_controller=True)
@@ -44,46 +50,31 @@ async def drain(
         )
     request = CordonRequest(session, flags, resolved)
     if flags.dry_run:
-        await _preview(session, resolved.gpus, force=force, delete_empty_dir=delete_empty_dir)
-    else:
-        # Both settings are always written, which withdraws one that an earlier drain had allowed.
-        await request.write({"drain": True, FORCE: force, DELETE_EMPTY_DIR: delete_empty_dir})
-        await request.wait_for(DRAINED, timeout)
+        pods = await _preview(session, resolved.gpus, force=force, delete_empty_dir=delete_empty_dir)
+        result = request.result()
+        return replace(result, data={**result.data, "pods": pods})
+    # Both settings are always written, which withdraws one that an earlier drain had allowed.
+    await request.write({"drain": True, FORCE: force, DELETE_EMPTY_DIR: delete_empty_dir})
+    await request.wait_for(DRAINED, timeout)
     return request.result()
 
 
 async def _preview(
     session: Session, gpus: Sequence[PhysicalGpu], *, force: bool, delete_empty_dir: bool
-) -> None:
-    """Say what the drain would do, and warn of the pods that would block it."""
+) -> list[Json] | None:
+    """Say what the drain would do. Return an entry for each pod, or None if the pods cannot be named."""
     in_use = [physical for physical in gpus if is_condition_true(physical.body, ConditionType.IN_USE)]
     for physical in gpus:
         eviction = ", and evict its pods" if physical in in_use else ""
         session.report(f"would cordon {physical}{eviction}")
-    pods: dict[str, Pod] = {}
     try:
-        for physical in in_use:
-            pods |= await _running_pods(session, physical)
+        entries = await forecast(session, in_use, force=force, delete_empty_dir=delete_empty_dir)
     except GpuyardError as error:
         session.warn(f"the pods that would block the drain cannot be named: {error}")
-        return
-    missing_settings = {
-        name: missing_eviction_settings(pod, force=force, delete_empty_dir=delete_empty_dir)
-        for name, pod in pods.items()
-    }
-    for message in blocker_messages(missing_settings):
+        return None
+    for entry in entries:
+        why = f": {entry['why']}" if entry["why"] else ""
+        session.report(f"{_FORECASTS[entry['outcome']]} {entry['pod']}{why}")
+    for message in blocker_messages({entry["pod"]: entry["needs"] for entry in entries}):
         session.warn(message)
-
-
-async def _running_pods(session: Session, physical: PhysicalGpu) -> dict[str, Pod]:
-    """Return the GPU's pods by `namespace/name`. The controller knows those of device plugins too."""
-    client = await session.client()
-    pods = {}
-    for allocation in (await session.query_controller(history.HOLDS_PATH, node=physical.node))["holds"]:
-        if allocation["slot"] != physical.gpu.address:
-            continue
-        namespace, _, name = allocation["pod"].partition("/")
-        pod = await client.get_or_none(POD.path(namespace, name))
-        if pod and not is_terminating(pod):
-            pods[allocation["pod"]] = pod
-    return pods
+    return entries

@@ -7,19 +7,19 @@ from typing import Annotated
 
 import typer
 
-from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import MAINTENANCE_CONDITION, VALIDATED_CONDITION
 from gpuyard.api.physicalgpu.names import ConditionType, Phase
 from gpuyard.cli.kubectl.shared.command import command, group
+from gpuyard.cli.kubectl.shared.gpu_health import fault_entries, next_step, warning_entries
+from gpuyard.cli.kubectl.shared.gpu_pods import query_allocations
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Entry, RedText, Table, counted
 from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu, list_gpus
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.cli.kubectl.shared.validations import failed_stages
 from gpuyard.cli.options import parse_node_name
 from gpuyard.domain.pci import pci_order
-from gpuyard.domain.repair_advice import advised_action
 from gpuyard.kube.conditions import conditions_by_type, is_condition_true
 from gpuyard.kube.kinds import NODE
 from gpuyard.kube.objects import Node
@@ -36,7 +36,7 @@ async def node(
     session: Session,
     name: Annotated[str, typer.Argument(metavar="NODE", help="The name of the node to show.")],
 ) -> CommandResult:
-    """Show every GPU of a node, with its faults, its pods, its partitions and the advised action.
+    """Show every GPU of a node, with its faults, warnings, pods and partitions, and the advised action.
 
     The exit code is 3 if a GPU has a fault or the node is not ready.
     """
@@ -48,9 +48,9 @@ async def node(
         raise GpuyardError(f"there is no node {name}")
     if not gpus:
         raise GpuyardError(f"{name} has no GPU that gpuyard knows; does its agent run there?")
-    allocations, allocation_notes = await _query_allocations(session, name)
+    allocations, allocation_notes = await query_allocations(session, [name])
     notes = [*_node_notes(node_object, gpus[0]), *allocation_notes]
-    slots = [_describe_slot(physical, allocations) for physical in gpus]
+    slots = [_describe_slot(physical, allocations.get(name, [])) for physical in gpus]
 
     models = Counter(slot["model"] or "unknown" for slot in slots)
     breakdown = ", ".join(f"{count} x {model}" for model, count in models.items())
@@ -59,16 +59,6 @@ async def node(
         parts += ["", *details]
     found_problem = any(slot["faults"] for slot in slots) or not is_condition_true(node_object, "Ready")
     return CommandResult({"node": name, "notes": notes, "slots": slots}, parts, found_problem)
-
-
-async def _query_allocations(session: Session, node_name: str) -> tuple[list[Json], list[str]]:
-    """Ask the controller which pods have the node's GPUs. If it cannot say, the rest is still shown."""
-    try:
-        answer = await session.query_controller(history.HOLDS_PATH, node=node_name)
-    except GpuyardError as error:
-        return [], [f"The pods that use these GPUs cannot be named: {error}"]
-    notes = [f"The list of pods may be out of date. {gap['message']}" for gap in answer.get("incomplete", ())]
-    return answer["holds"], notes
 
 
 def _table(slots: Sequence[Json]) -> Table:
@@ -90,6 +80,8 @@ def _table(slots: Sequence[Json]) -> Table:
 
 def _state_cell(slot: Entry) -> str:
     state = f"{slot['phase']},cordoned" if slot["cordon"] else str(slot["phase"])
+    if slot["warnings"]:
+        state += ",warning"
     return RedText(state) if slot["faults"] else state
 
 
@@ -100,11 +92,20 @@ def _pods_cell(slot: Entry) -> str:
 
 
 def _detail_lines(slots: Sequence[Json]) -> list[str]:
-    lines = [f"{slot['slot']}  {fault['message']}" for slot in slots for fault in slot["faults"]]
+    lines = [f"{slot['slot']}  {line}" for slot in slots for line in _finding_lines(slot)]
     lines += [f"{slot['slot']}  {slot['cordon']}" for slot in slots if slot["cordon"]]
     if pictures := [f"{slot['slot']}  {slot['picture']}" for slot in slots if slot["picture"]]:
         lines += [*pictures, _LEGEND]
     return lines
+
+
+def _finding_lines(slot: Json) -> Iterator[str]:
+    for prefix, findings in (("", slot["faults"]), ("warning: ", slot["warnings"])):
+        for finding in findings:
+            origin = f" (it began in {finding['origin']})" if "origin" in finding else ""
+            yield f"{prefix}{finding['message']}{origin}"
+            if "evidence" in finding:
+                yield f"  evidence: {finding['evidence']}"
 
 
 def _node_notes(node_object: Node, any_gpu: PhysicalGpu) -> Iterator[str]:
@@ -125,7 +126,7 @@ def _node_notes(node_object: Node, any_gpu: PhysicalGpu) -> Iterator[str]:
 def _describe_slot(physical: PhysicalGpu, node_allocations: Sequence[Json]) -> Json:
     gpu = physical.gpu
     allocations = [allocation for allocation in node_allocations if allocation["slot"] == gpu.address]
-    faults = _faults(physical)
+    faults = fault_entries(physical)
     in_use = is_condition_true(physical.body, ConditionType.IN_USE)
     cordoned = is_condition_true(physical.body, ConditionType.CORDONED)
     return {
@@ -136,32 +137,13 @@ def _describe_slot(physical: PhysicalGpu, node_allocations: Sequence[Json]) -> J
         "driver": gpu.driver_version,
         "phase": physical.status.get("phase", Phase.PENDING),
         "faults": faults,
+        "warnings": warning_entries(physical),
         "cordon": conditions_by_type(physical.body)[ConditionType.CORDONED]["message"] if cordoned else None,
         "inUse": in_use,
         "holders": sorted({allocation["pod"] for allocation in allocations}),
         "picture": _draw_partitions(physical, [allocation.get("device", "") for allocation in allocations]),
-        "action": advised_action({fault["kind"] for fault in faults}, in_use=in_use, cordoned=cordoned),
+        "action": next_step(physical),
     }
-
-
-def _faults(physical: PhysicalGpu) -> list[Json]:
-    """Return the GPU's faults. If it is not in service, its first failed condition counts as one too."""
-    faults = [
-        {"kind": fault["kind"], "message": fault["message"], "since": fault["since"]}
-        for fault in physical.status.get("faults", ())
-    ]
-    if physical.status.get("phase") not in (Phase.FAILED, Phase.LOST, Phase.PENDING, Phase.INITIALIZING):
-        return faults
-    conditions = conditions_by_type(physical.body)
-    for condition_type in (ConditionType.PRESENT, ConditionType.HEALTHY, ConditionType.DRIVER_READY):
-        condition = conditions.get(condition_type, {})
-        if condition.get("status") != "False":
-            continue
-        if all(fault["kind"] != condition["reason"] for fault in faults):
-            since = condition["lastTransitionTime"]
-            faults.append({"kind": condition["reason"], "message": condition["message"], "since": since})
-        break
-    return faults
 
 
 def _draw_partitions(physical: PhysicalGpu, devices_in_use: Sequence[str]) -> str | None:

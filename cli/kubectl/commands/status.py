@@ -10,13 +10,15 @@ from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import ConditionType, ManagementState, Phase
 from gpuyard.cli.kubectl.shared.cluster import list_required, node_statuses
 from gpuyard.cli.kubectl.shared.command import Selector, command, group
+from gpuyard.cli.kubectl.shared.gpu_health import affecting, fault_entries, next_step, warning_entries
+from gpuyard.cli.kubectl.shared.gpu_pods import query_allocations
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, RedText, Table, counted, join_names
-from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpuRow, fetch_gpus, list_gpu_rows
+from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu, PhysicalGpuRow, fetch_gpus, list_gpu_rows
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.cli.kubectl.shared.validations import list_failed_validations
 from gpuyard.domain.validation_stages import ValidationStage
 from gpuyard.kube.client import Client
-from gpuyard.kube.conditions import conditions_by_type
+from gpuyard.kube.conditions import conditions_by_type, is_condition_true
 from gpuyard.kube.kinds import CLUSTER_POLICY
 from gpuyard.kube.objects import GenericObject
 from gpuyard.kube.taint_rules import TaintRuleListing, list_taint_rules
@@ -27,6 +29,7 @@ _READY = "ready"
 _PASSTHROUGH = "passthrough"
 _UNREACHABLE = "unreachable"
 _UNVALIDATED = "unvalidated"
+_WARNING = "warning"
 _NORMAL_STATES = (_READY, _PASSTHROUGH, "excluded")
 # These get one row for the whole node, and not one for each GPU.
 _NODE_WIDE_STATES = (_UNREACHABLE, _UNVALIDATED)
@@ -40,12 +43,22 @@ _COLUMNS: dict[str, Cell] = {
     "STATE": lambda entry: RedText(entry["state"]) if entry["state"] in _PROBLEM_STATES else entry["state"],
     "WHY": "why",
 }
+_DETAIL_COLUMNS: dict[str, Cell] = {
+    "PODS": lambda entry: ", ".join(entry.get("pods") or ()),
+    "ACTION": "action",
+    "EVIDENCE": lambda entry: "; ".join(
+        finding["evidence"]
+        for finding in (*entry.get("faults", ()), *entry.get("warnings", ()))
+        if "evidence" in finding
+    ),
+}
 
 
-@command(app)
+@command(app, queries_controller=True)
 async def status(session: Session, selector: Selector = None) -> CommandResult:
     """Summarize the fleet in one line, and list only the GPUs and nodes that need attention.
 
+    For each such GPU, it names the pods that are affected, the evidence and the advised action.
     The exit code is 3 if a GPU has failed, a node is unreachable or failed its validation, or the
     ClusterPolicy reports a problem.
     """
@@ -65,7 +78,8 @@ async def status(session: Session, selector: Selector = None) -> CommandResult:
         for row in rows
     }
 
-    exceptions = await _gpu_exceptions(client, rows, states, taint_reasons)
+    exceptions, pod_notes = await _gpu_exceptions(session, rows, states, taint_reasons)
+    caveats += pod_notes
     for node, gpu_count in gpus_per_node.items():
         exceptions += _node_exceptions(node, nodes[node], gpu_count, failed_validations.get(node, ()))
     exceptions.sort(
@@ -85,9 +99,18 @@ async def status(session: Session, selector: Selector = None) -> CommandResult:
         "caveats": caveats,
     }
     summary = _summary_line(len(gpus_per_node), counts, in_use)
-    table = Table(exceptions, _COLUMNS, wide_only=("UUID", "MODEL"))
     found_problem = bool(problems) or any(entry["state"] in _PROBLEM_STATES for entry in exceptions)
-    return CommandResult(data, [summary, *problems, table, *caveats], found_problem)
+    return CommandResult(data, [summary, *problems, *_tables(exceptions), *caveats], found_problem)
+
+
+def _tables(exceptions: Sequence[Json]) -> Iterator[str | Table]:
+    """People get the details as a second table, because all the columns would not fit on one line."""
+    yield Table(exceptions, _COLUMNS | _DETAIL_COLUMNS, shown=False)
+    yield Table(exceptions, _COLUMNS, wide_only=("UUID", "MODEL"))
+    details = Table(exceptions, _DETAIL_COLUMNS).rows(wide=True)
+    if detailed := [entry for entry, cells in zip(exceptions, details, strict=True) if any(cells)]:
+        yield ""
+        yield Table(detailed, {"NODE": "node", "SLOT": "slot", **_DETAIL_COLUMNS})
 
 
 def _summary_line(node_count: int, counts: Counter[str], in_use: int) -> str:
@@ -122,34 +145,76 @@ def _state(
 
 
 async def _gpu_exceptions(
-    client: Client,
+    session: Session,
     rows: Sequence[PhysicalGpuRow],
     states: Mapping[str, str],
     taint_reasons: Mapping[str, str],
-) -> list[Json]:
-    rows = [row for row in rows if states[row.name] not in (*_NORMAL_STATES, *_NODE_WIDE_STATES)]
-    reasons = {row.name: taint_reasons[row.name] for row in rows if states[row.name] == TAINTED}
-    # A table row lacks the cordon's reason, so these few objects are fetched whole.
-    for physical in await fetch_gpus(client, [row for row in rows if states[row.name] == CORDONED]):
-        condition = conditions_by_type(physical.body).get(ConditionType.CORDONED, {})
-        reasons[physical.name] = condition.get("message", "")
+) -> tuple[list[Json], list[str]]:
+    """Return an entry for each GPU that needs attention, and notes on the pods that could not be named."""
+    listed_states = {}
+    for row in rows:
+        state = states[row.name]
+        if state not in (*_NORMAL_STATES, *_NODE_WIDE_STATES):
+            listed_states[row.name] = state
+        elif row.has_warning and state != _UNREACHABLE:
+            listed_states[row.name] = _WARNING
+    rows = [row for row in rows if row.name in listed_states]
+    in_use = sorted((listed_states[row.name] not in _PROBLEM_STATES, row.node) for row in rows if row.in_use)
+    # A table row lacks the faults and the cordon's reason, so these few objects are fetched whole.
+    fetched, (allocations, notes) = await asyncio.gather(
+        fetch_gpus(await session.client(), rows),
+        query_allocations(session, list(dict.fromkeys(node for _, node in in_use))),
+    )
+    physical_gpus = {physical.name: physical for physical in fetched}
     exceptions = []
     for row in rows:
-        why = reasons.get(row.name) or row.short_message
-        if row.cordoned and states[row.name] != CORDONED:
+        state = listed_states[row.name]
+        physical = physical_gpus.get(row.name)
+        why = taint_reasons[row.name] if state == TAINTED else _why(physical, state) or row.short_message
+        if row.cordoned and state != CORDONED:
             why += " (cordoned)"
-        exceptions.append(
-            {
-                "node": row.node,
-                "slot": row.slot,
-                "serial": row.serial,
-                "uuid": row.uuid,
-                "model": row.model,
-                "state": states[row.name],
-                "why": why,
-            }
-        )
-    return exceptions
+        entry = {
+            "node": row.node,
+            "slot": row.slot,
+            "serial": row.serial,
+            "uuid": row.uuid,
+            "model": row.model,
+            "state": state,
+            "why": why,
+        }
+        if physical:
+            entry |= _details(physical, allocations.get(row.node) if row.in_use else [])
+        exceptions.append(entry)
+    return exceptions, notes
+
+
+def _why(physical: PhysicalGpu | None, state: str) -> str | None:
+    if physical and state == CORDONED:
+        return conditions_by_type(physical.body).get(ConditionType.CORDONED, {}).get("message")
+    if physical and state == _WARNING:
+        return "; ".join(warning["message"] for warning in warning_entries(physical))
+    return None
+
+
+def _details(physical: PhysicalGpu, node_allocations: Sequence[Json] | None) -> Json:
+    """`node_allocations` is None if the controller has not said which pods the node has."""
+    faults = fault_entries(physical)
+    warnings = warning_entries(physical)
+    findings = faults or warnings
+    # A cordon concerns the whole GPU, whereas a fault may concern only one of its partitions.
+    concerns_all = not findings or is_condition_true(physical.body, ConditionType.CORDONED)
+    pods = {
+        allocation["pod"]
+        for allocation in node_allocations or ()
+        if allocation["slot"] == physical.gpu.address
+        and (concerns_all or affecting(physical, findings, allocation.get("device", "")))
+    }
+    return {
+        "pods": None if node_allocations is None else sorted(pods),
+        "action": next_step(physical),
+        "faults": faults,
+        "warnings": warnings,
+    }
 
 
 def _node_exceptions(

@@ -15,7 +15,16 @@ from gpuyard.api import history
 from gpuyard.api.errors import GpuyardError
 from gpuyard.cli.kubectl.shared.cluster import node_statuses
 from gpuyard.cli.kubectl.shared.command import Selector, command, group
-from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Entry, Output, Table, counted, join_names
+from gpuyard.cli.kubectl.shared.output import (
+    Cell,
+    CommandResult,
+    Entry,
+    Output,
+    RedText,
+    Table,
+    counted,
+    join_names,
+)
 from gpuyard.cli.kubectl.shared.render import text_lines
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.cli.options import parse_node_name
@@ -45,6 +54,10 @@ def _reading(key: str, template: str, unit: float = 1) -> Cell:
     return lambda gpu: None if gpu[key] is None else template.format(gpu[key] / unit)
 
 
+def _warnings_cell(gpu: Entry) -> str:
+    return f"warning: {', '.join(gpu['warnings'])}" if gpu.get("warnings") else ""
+
+
 _COLUMNS: dict[str, Cell] = {
     "NODE": "node",
     "SLOT": "slot",
@@ -55,6 +68,9 @@ _COLUMNS: dict[str, Cell] = {
     "TEMP": _reading("celsius", "{:.0f}C"),
     "POWER": _reading("watts", "{:.0f}W"),
     "PODS": lambda gpu: ", ".join(gpu["pods"]),
+    # An earlier release's controller leaves out these fields.
+    "HEALTH": lambda gpu: RedText(", ".join(gpu["faults"])) if gpu.get("faults") else _warnings_cell(gpu),
+    "AFFECTED": lambda gpu: ", ".join(gpu.get("affectedPods", ())),
 }
 
 
@@ -80,7 +96,7 @@ async def top(
         bool, typer.Option("--once", help="Print the table once and exit, even on a terminal.")
     ] = False,
 ) -> CommandResult:
-    """Show each GPU's utilization, memory, temperature, power and pods.
+    """Show each GPU's utilization, memory, temperature, power and pods, and the pods that a fault affects.
 
     On a terminal, the view refreshes until you interrupt it. In a pipe, it is printed once.
     """
@@ -126,8 +142,18 @@ async def _query_readings(session: Session, nodes: set[str], order: SortOrder) -
     gpus.sort(key=lambda gpu: gpu["node"])
     if key := _READING_BY_ORDER.get(order):
         gpus.sort(key=lambda gpu: (gpu[key] is None, -(gpu[key] or 0)))
-    table = Table(gpus, _COLUMNS, wide_only=("MODEL",))
-    return CommandResult({"gpus": gpus, "silent": silent_nodes}, [summarize(gpus, silent_nodes), table])
+    parts: list[str | Table] = [summarize(gpus, silent_nodes), readings_table(gpus)]
+    return CommandResult({"gpus": gpus, "silent": silent_nodes}, parts)
+
+
+def readings_table(gpus: Sequence[Entry]) -> Table:
+    """The columns about health take up room only while they have something to show."""
+    wide_only = ["MODEL"]
+    if not any(gpu.get("faults") or gpu.get("warnings") for gpu in gpus):
+        wide_only.append("HEALTH")
+    if not any(gpu.get("affectedPods") for gpu in gpus):
+        wide_only.append("AFFECTED")
+    return Table(gpus, _COLUMNS, wide_only=wide_only)
 
 
 def summarize(gpus: Sequence[Entry], silent_nodes: Sequence[str]) -> str:
@@ -139,6 +165,9 @@ def summarize(gpus: Sequence[Entry], silent_nodes: Sequence[str]) -> str:
         if unmeasured := len(gpus) - len(utilizations):
             average += f", not counting {counted(unmeasured, 'GPU')} with no utilization reading"
         clauses.append(average)
+    # A full screen may not reach down to a faulty GPU's row, since such a GPU is rarely busy.
+    if affected := {pod for gpu in gpus for pod in gpu.get("affectedPods", ())}:
+        clauses.append(f"faults affect {join_names(affected)}")
     if silent_nodes:
         clauses.append(f"no answer from the agent on {join_names(silent_nodes)}")
     return "; ".join(clauses)

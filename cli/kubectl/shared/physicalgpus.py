@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpuyard.allocator.device import CORDONED, NOT_READY, UNHEALTHY
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import Phase
-from gpuyard.cli.kubectl.shared.cluster import list_required, not_installed
+from gpuyard.cli.kubectl.shared.cluster import not_installed
 from gpuyard.domain import physicalgpu_status
 from gpuyard.domain.cordon import CordonTarget, cordon_targets
 from gpuyard.domain.gpu import Gpu
@@ -35,6 +35,7 @@ class PhysicalGpuRow:
     message: str
     cordoned: bool
     in_use: bool
+    has_warning: bool = False
 
     @property
     def cordon_targets(self) -> list[CordonTarget]:
@@ -113,8 +114,17 @@ async def list_gpu_rows_or_none(client: Client) -> list[PhysicalGpuRow] | None:
 
 
 async def list_gpus(client: Client, node: str | None = None) -> list[PhysicalGpu]:
+    """List the GPUs, and fail with advice if gpuyard is not installed."""
+    gpus = await list_gpus_or_none(client, node)
+    if gpus is None:
+        raise not_installed(PHYSICAL_GPU.name)
+    return gpus
+
+
+async def list_gpus_or_none(client: Client, node: str | None = None) -> list[PhysicalGpu] | None:
     query = {"fieldSelector": f"status.nodeInfo.nodeName={node}"} if node else None
-    return _parse_objects(await list_required(client, PHYSICAL_GPU, query))
+    items = await client.list_or_none(PHYSICAL_GPU.path(), query)
+    return None if items is None else _parse_objects(items)
 
 
 async def fetch_gpus(client: Client, rows: Collection[PhysicalGpuRow]) -> list[PhysicalGpu]:
@@ -142,6 +152,7 @@ def _parse_row(row: Json) -> PhysicalGpuRow:
         message=row["Message"] or "",
         cordoned=row["Cordoned"] == "True",
         in_use=row["InUse"] == "True",
+        has_warning=bool(row.get("Warning")),  # The CRD of an earlier release lacks the column.
     )
 
 

@@ -11,12 +11,12 @@ from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import DRIVER_LABEL
 from gpuyard.cli.kubectl.shared.cluster import list_required
 from gpuyard.cli.kubectl.shared.controller_client import find_controller_namespace
+from gpuyard.cli.kubectl.shared.drain_blockers import budget_refusal
 from gpuyard.cli.kubectl.shared.image_registry import has_image
 from gpuyard.cli.kubectl.shared.output import CommandResult, Table, counted
 from gpuyard.domain.driver_upgrade import DriverConfigs, DriverNode, DriverPool, NodePlan, plan_nodes
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.inventory_completeness import is_complete
-from gpuyard.domain.label_selector import matches_selector
 from gpuyard.domain.physicalgpu_status import from_status
 from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import conditions_by_type
@@ -156,16 +156,7 @@ def _eviction_outcome(pod: Pod, rules: PodDeletion, budgets: Sequence[GenericObj
     refusal = eviction_blocker(
         pod, force=rules.force, delete_empty_dir=rules.delete_empty_dir, section=section
     )
-    if refusal:
-        return refusal
-    for budget in budgets:
-        selector = budget["spec"].get("selector")
-        if selector is None or budget["metadata"]["namespace"] != pod["metadata"]["namespace"]:
-            continue
-        is_used_up = not budget.get("status", {}).get("disruptionsAllowed")
-        if is_used_up and matches_selector(selector, pod["metadata"].get("labels", {})):
-            return f"the disruption budget {budget['metadata']['name']} allows no eviction now"
-    return "would be evicted"
+    return refusal or budget_refusal(pod, budgets) or "would be evicted"
 
 
 def _lines(pool: DriverPool, nodes: Sequence[Json], images: Sequence[Json]) -> list[str]:

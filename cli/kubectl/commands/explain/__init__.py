@@ -1,1 +1,1 @@
-"""`kubectl gpu explain`: why a pod is Pending or stuck. It names nothing from any other namespace."""
+"""`kubectl gpu explain`: why a pod is Pending, stuck or failing. It names nothing from other namespaces."""

@@ -9,13 +9,22 @@ import typer
 from gpuyard.allocator.diagnosis import Cause, Diagnosis
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
+from gpuyard.api.pod_events import PodEventReason
 from gpuyard.cli.kubectl.commands.explain.explainer import KUEUE_QUEUE_LABEL, Explainer, scheduler_message
+from gpuyard.cli.kubectl.commands.explain.gpu_problems import (
+    ADVISORY_CAUSES,
+    diagnose_events,
+    event_time,
+    is_gpu_event,
+    own_gpu_events,
+)
+from gpuyard.cli.kubectl.shared.cluster import if_allowed
 from gpuyard.cli.kubectl.shared.command import command, group
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, RedText, Table
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import JOB, POD
-from gpuyard.kube.objects import Job, Pod
+from gpuyard.kube.kinds import EVENT, JOB, POD
+from gpuyard.kube.objects import Event, Job, Pod
 from gpuyard.kube.pods import extended_resources, namespaced_name
 
 app = group()
@@ -45,9 +54,9 @@ async def explain(
         typer.Option("--selector", "-l", help="Explain only the pods with these labels.", metavar="SELECTOR"),
     ] = None,
 ) -> CommandResult:
-    """Explain why a pod that asks for GPUs is Pending or stuck, and what would help.
+    """Explain why a pod that asks for GPUs is Pending, stuck or failing, and what would help.
 
-    The exit code is 3 if something keeps a pod from running.
+    The exit code is 3 if something keeps a pod from running, or if its GPU has had a fault or an error.
     """
     # Like kubectl, this accepts both `pod NAME` and `pod/NAME`.
     kind, _, name = "/".join(words or ()).strip().lower().rpartition("/")
@@ -67,7 +76,11 @@ async def explain(
 async def _explain_pod(client: Client, namespace: str, name: str) -> CommandResult:
     pod = await client.get_or_none(POD.path(namespace, name))
     if not pod:
-        raise GpuyardError(f"there is no pod {name} in the namespace {namespace}")
+        # The Event of an eviction outlasts its pod.
+        evictions = await _pod_events(client, namespace, f"reason={PodEventReason.EVICTED}")
+        eviction = diagnose_events([event for event in evictions if event["involvedObject"]["name"] == name])
+        epilogue = f". {eviction.message}" if eviction else ""
+        raise GpuyardError(f"there is no pod {name} in the namespace {namespace}{epilogue}")
     return _render_one(pod, await Explainer(client).explain(pod))
 
 
@@ -85,8 +98,18 @@ async def _explain_job(client: Client, namespace: str, name: str) -> CommandResu
     if not pods:
         diagnosis = Diagnosis(Cause.UNKNOWN, "The Job has no pod to examine.", "See `kubectl describe job`.")
         return _render_one(job, diagnosis)
-    pod = next((pod for pod in pods if pod["status"].get("phase") == "Pending"), pods[0])
+    pod = next((pod for pod in pods if pod["status"].get("phase") == "Pending"), None)
+    if not pod:
+        # One bad GPU often fails all the pods of a Job, and only its own pod has an Event that says so.
+        events = await _pod_events(client, namespace, "type=Warning")
+        gpu_events = list(filter(is_gpu_event, events))
+        pod = max(pods, key=lambda pod: max(map(event_time, own_gpu_events(pod, gpu_events)), default=""))
     return _render_one(pod, await Explainer(client).explain(pod))
+
+
+async def _pod_events(client: Client, namespace: str, selector: str) -> list[Event]:
+    query = {"fieldSelector": f"involvedObject.kind=Pod,{selector}"}
+    return await if_allowed(client.list_or_none(EVENT.path(namespace), query)) or []
 
 
 async def _explain_pending_pods(client: Client, namespace: str | None, selector: str | None) -> CommandResult:
@@ -105,14 +128,14 @@ async def _explain_pending_pods(client: Client, namespace: str | None, selector:
 
 def _render_one(item: Pod | Job, diagnosis: Diagnosis) -> CommandResult:
     entry = _entry(item, diagnosis)
-    is_blocked = diagnosis.cause is not Cause.NONE
-    heading = f"{namespaced_name(item)}: {diagnosis.cause}" if is_blocked else namespaced_name(item)
+    has_cause = diagnosis.cause is not Cause.NONE
+    heading = f"{namespaced_name(item)}: {diagnosis.cause}" if has_cause else namespaced_name(item)
     parts: list[str | Table] = [Table([entry], _COLUMNS, shown=False), heading, diagnosis.message]
     if diagnosis.advice:
         parts.append(diagnosis.advice)
     if diagnosis.cause in (Cause.UNKNOWN, Cause.OTHER) and entry["scheduler"]:
         parts.append(f"The scheduler says: {entry['scheduler']}")
-    return CommandResult(entry, parts, found_problem=is_blocked)
+    return CommandResult(entry, parts, found_problem=has_cause and diagnosis.cause not in ADVISORY_CAUSES)
 
 
 def _entry(item: Pod | Job, diagnosis: Diagnosis) -> Json:

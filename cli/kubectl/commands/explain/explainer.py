@@ -1,6 +1,7 @@
-"""Finds the step at which a pod is stuck: in Kueue, in the scheduler, or on its node."""
+"""Finds the step at which a pod is stuck: in Kueue, in the scheduler, or on its node and its GPUs."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from http import HTTPStatus
 
@@ -10,6 +11,15 @@ from gpuyard.allocator.requests import pod_requests
 from gpuyard.allocator.snapshot import INEXACT_NOTE, Snapshot
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
+from gpuyard.cli.kubectl.commands.explain.gpu_problems import (
+    ADVISORY_CAUSES,
+    diagnose_gpus,
+    event_time,
+    event_uid,
+    is_gpu_event,
+    own_gpu_events,
+    read_pod_gpus,
+)
 from gpuyard.cli.kubectl.shared.allocator_snapshot import read_snapshot
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
 from gpuyard.kube.client import Client
@@ -157,6 +167,22 @@ class Explainer:
         return pending, allocated_terms
 
     async def _explain_scheduled_pod(self, pod: Pod) -> Diagnosis:
+        query = {"fieldSelector": f"involvedObject.uid={event_uid(pod)}"}
+        listing = self._client.list_or_none(EVENT.path(pod["metadata"]["namespace"]), query)
+        events = await if_allowed(listing) or []
+        diagnosis = self._explain_pod_status(pod, events)
+        if diagnosis.cause is Cause.PREPARE_FAILED or pod["status"].get("phase") == "Succeeded":
+            return diagnosis
+        finding = diagnose_gpus(await read_pod_gpus(self._client, pod), own_gpu_events(pod, events))
+        if not finding:
+            return diagnosis
+        if diagnosis.cause is Cause.NONE:
+            return finding
+        # A warning or a cordon does not explain why a pod is stuck or has failed.
+        first, second = (diagnosis, finding) if finding.cause in ADVISORY_CAUSES else (finding, diagnosis)
+        return replace(first, message=f"{first.message.removesuffix('.')}. {second.message}")
+
+    def _explain_pod_status(self, pod: Pod, events: Sequence[Event]) -> Diagnosis:
         status = pod["status"]
         node = pod["spec"]["nodeName"]
         if is_terminating(pod):
@@ -178,7 +204,7 @@ class Explainer:
         if status.get("phase") != "Pending":
             return Diagnosis(Cause.NONE, f"The pod is {status.get('phase')} on {node}.")
 
-        event = await self._last_kubelet_event(pod)
+        event = _last_kubelet_event(events)
         if event.get("reason") == "FailedPrepareDynamicResources":
             # The kubelet wraps the agent's error in several clauses that tell the user nothing.
             agent_error = re.sub("^.*?(?=cannot prepare claim)", "", event["message"])
@@ -188,15 +214,18 @@ class Explainer:
             return Diagnosis(Cause.OTHER, f"On {node}, {event['reason']}: {event['message']}")
         return Diagnosis(Cause.UNKNOWN, f"The pod is starting on {node}, and nothing has failed so far.")
 
-    async def _last_kubelet_event(self, pod: Pod) -> Event:
-        """Return the pod's latest Event that is not the scheduler's, or an empty one."""
-        query = {"fieldSelector": f"involvedObject.uid={pod['metadata']['uid']}"}
-        events = await if_allowed(self._client.list_or_none(EVENT.path(pod["metadata"]["namespace"]), query))
-        return max(
-            (event for event in events or () if event["reason"] not in ("Scheduled", "FailedScheduling")),
-            key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "",
-            default=Event(),
-        )
+
+def _last_kubelet_event(events: Sequence[Event]) -> Event:
+    """Return the latest Event that is neither the scheduler's nor ours, or an empty one."""
+    return max(
+        (
+            event
+            for event in events
+            if event["reason"] not in ("Scheduled", "FailedScheduling") and not is_gpu_event(event)
+        ),
+        key=event_time,
+        default=Event(),
+    )
 
 
 def scheduler_message(item: Pod | Job) -> str | None:
