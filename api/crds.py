@@ -5,8 +5,10 @@ from gpuyard.api.gpuclass import crd as gpuclass
 from gpuyard.api.gpucordon import crd as gpucordon
 from gpuyard.api.gpudriver import crd as gpudriver
 from gpuyard.api.gpufirmwareupdate import crd as gpufirmwareupdate
+from gpuyard.api.gpuhealthrecord import crd as gpuhealthrecord
 from gpuyard.api.gpupartitionlayout import crd as gpupartitionlayout
 from gpuyard.api.gpurecoveryplan import crd as gpurecoveryplan
+from gpuyard.api.gpuremediation import crd as gpuremediation
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu import crd as physicalgpu
 
@@ -19,6 +21,8 @@ _MODULES = (
     gpudriver,
     gpufirmwareupdate,
     gpurecoveryplan,
+    gpuhealthrecord,
+    gpuremediation,
 )
 
 

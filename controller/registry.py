@@ -13,8 +13,10 @@ from gpuyard.controller.gpuclass.reconciler import GpuClassReconciler
 from gpuyard.controller.gpucordon.reconciler import GpuCordonReconciler
 from gpuyard.controller.gpudriver.reconciler import GpuDriverReconciler
 from gpuyard.controller.gpufirmwareupdate.reconciler import GpuFirmwareUpdateReconciler
+from gpuyard.controller.gpuhealthrecord.reconciler import GpuHealthRecordReconciler
 from gpuyard.controller.gpupartitionlayout.reconciler import GpuPartitionLayoutReconciler
 from gpuyard.controller.gpurecoveryplan.reconciler import GpuRecoveryPlanReconciler
+from gpuyard.controller.gpuremediation.reconciler import GpuRemediationReconciler
 from gpuyard.controller.history.backup.reconciler import HistoryBackupReconciler
 from gpuyard.controller.history.reconciler import HistoryReconciler
 from gpuyard.controller.maintenance.reconciler import MaintenanceReconciler
@@ -34,10 +36,12 @@ RECONCILERS: Sequence[Callable[[Context], Reconciler]] = (
     HistoryBackupReconciler,
     ExportReconciler,
     GpuCordonReconciler,
+    GpuHealthRecordReconciler,
     EvictionReconciler,
     GpuDriverReconciler,
     GpuFirmwareUpdateReconciler,
     GpuRecoveryPlanReconciler,
+    GpuRemediationReconciler,
     MaintenanceReconciler,
     ValidationReconciler,
 )

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.fields import Model
 from gpuyard.api.maintenance import MAINTENANCE_ANNOTATION, MaintenanceStep
-from gpuyard.domain.validation_stages import ValidationStage
+from gpuyard.domain.validation_stages import GpuValidation, ValidationStage
 
 
 class ActiveMaintenance(Model):
@@ -40,6 +40,8 @@ class ActiveMaintenance(Model):
     """The PCI addresses of the GPUs whose pods have to go."""
     expected: list[str] = Field([])
     """The PCI addresses of the GPUs that must work afterwards."""
+    heals: list[str] = Field([])
+    """Those of `expected` that the work is to heal. They are validated even while they are out of service."""
 
 
 class MaintenanceOutcome(Model):
@@ -49,6 +51,10 @@ class MaintenanceOutcome(Model):
     failure: str | None = None
     proven: bool = False
     """Whether validation passed. It is false if validation had nothing to test."""
+    step: MaintenanceStep | None = None
+    """The step in which it ended."""
+    validation: str | None = None
+    """The token of its validation, if it got that far."""
 
 
 class MaintenanceState(Model):
@@ -76,6 +82,10 @@ class ValidationRecord(Model):
     """The `hardware` that last passed. It is empty if a run has failed since."""
     passed_gpus: list[str] = Field([])
     """The PCI addresses of the GPUs that this run has tested, and that passed."""
+    failed_gpus: list[str] = Field([])
+    """The PCI addresses of the GPUs that failed this run through a fault of their own."""
+    gpus: list[GpuValidation] = Field([])
+    """The results of the GPUs that were to be tested alone."""
 
 
 def to_annotation(model: Model) -> str:

@@ -20,8 +20,10 @@ _GUIDES = {
     "GPUCordon": "[Cordon a GPU](../tasks/cordon-a-gpu.md)",
     "GPUDriver": "[Upgrade a driver](../tasks/upgrade-a-driver.md)",
     "GPUFirmwareUpdate": "[Maintenance](../concepts/maintenance.md)",
+    "GPUHealthRecord": "[Health records](../concepts/health-records.md)",
     "GPUPartitionLayout": "[Partition a GPU](../tasks/partition-a-gpu.md)",
     "GPURecoveryPlan": "[Recover a GPU](../tasks/recover-a-gpu.md)",
+    "GPURemediation": "[Remediation](../concepts/remediation.md)",
     "PhysicalGPU": "[Inventory](../concepts/inventory.md)",
 }
 """The page that explains each kind. A kind that is not here gets a reference page with no such link."""

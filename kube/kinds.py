@@ -5,7 +5,9 @@ from typing import Generic
 
 from gpuyard.api.gpuclass import names as gpuclass
 from gpuyard.api.gpucordon import names as gpucordon
+from gpuyard.api.gpuhealthrecord import names as healthrecord
 from gpuyard.api.gpupartitionlayout import names as layout
+from gpuyard.api.gpuremediation import names as remediation
 from gpuyard.api.json_types import Json
 from gpuyard.api.names import DOMAIN
 from gpuyard.api.physicalgpu import names as physicalgpu
@@ -101,8 +103,10 @@ GPU_CLASS = Kind[GenericObject](_GPUYARD, gpuclass.KIND, gpuclass.PLURAL)
 GPU_CORDON = Kind[GenericObject](_GPUYARD, gpucordon.KIND, gpucordon.PLURAL)
 GPU_DRIVER = Kind[GenericObject](_GPUYARD, "GPUDriver", "gpudrivers")
 GPU_FIRMWARE_UPDATE = Kind[GenericObject](_GPUYARD, "GPUFirmwareUpdate", "gpufirmwareupdates")
+GPU_HEALTH_RECORD = Kind[GenericObject](_GPUYARD, healthrecord.KIND, healthrecord.PLURAL)
 GPU_PARTITION_LAYOUT = Kind[GenericObject](_GPUYARD, layout.KIND, layout.PLURAL)
 GPU_RECOVERY_PLAN = Kind[GenericObject](_GPUYARD, "GPURecoveryPlan", "gpurecoveryplans")
+GPU_REMEDIATION = Kind[GenericObject](_GPUYARD, remediation.KIND, remediation.PLURAL)
 PHYSICAL_GPU = Kind[GenericObject](_GPUYARD, physicalgpu.KIND, physicalgpu.PLURAL)
 
 # These kinds belong to other projects, whose CRDs a cluster may not have.

@@ -15,6 +15,7 @@ from gpuyard.api.gpufirmwareupdate.crd import FirmwareSpec
 from gpuyard.api.gpurecoveryplan.crd import RecoverySpec
 from gpuyard.api.json_types import Json
 from gpuyard.domain.driver_upgrade import DriverConfigs, DriverConventions, NodePlan
+from gpuyard.domain.gpu import Gpu
 
 
 class JobPodParts(Protocol):
@@ -106,6 +107,22 @@ class RecoveryProvider(Protocol):
         """Return a pod that shows whether the recovery can run, or None if there is nothing to check."""
 
 
+class ResetProvider(Protocol):
+    """Resets a faulty GPU for a remediation, which has no plan to say how."""
+
+    vendor: str
+
+    def reset_group(self, policy: PolicySpec, gpu: Gpu, on_node: Sequence[Gpu]) -> list[str]:
+        """Return the PCI addresses of all GPUs that a reset of `gpu` hits, or none if it cannot be reset."""
+
+    def group_reset_pod(
+        self, parts: JobPodParts, policy: PolicySpec, address: str, group: Sequence[str]
+    ) -> Json: ...
+
+    def is_beyond_reset(self, failure: str) -> bool:
+        """Return whether a failed Job's output shows that the tool ran, and the GPU could not be reset."""
+
+
 class ModeResetProvider(Protocol):
     """Resets the GPUs that need a reset to finish a change of their partitioning mode."""
 
@@ -143,5 +160,6 @@ class MaintenanceProvider:
     kernel_module: KernelModuleProvider | None = None
     firmware: FirmwareProvider | None = None
     recovery: RecoveryProvider | None = None
+    reset: ResetProvider | None = None
     mode_reset: ModeResetProvider | None = None
     toolkit: ToolkitProvider | None = None

@@ -1,7 +1,7 @@
 """Finds the vendor that provides each kind of maintenance.
 
-Only a GPURecoveryPlan says which vendor it is for. Every other kind goes to the first registered vendor
-that provides it.
+A GPURecoveryPlan says which vendor it is for, and so does a faulty GPU. Every other kind goes to the first
+registered vendor that provides it.
 """
 
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ from gpuyard.vendors.maintenance import (
     KernelModuleProvider,
     ModeResetProvider,
     RecoveryProvider,
+    ResetProvider,
     ToolkitProvider,
 )
 from gpuyard.vendors.registry import maintenance_providers
@@ -52,6 +53,12 @@ def recovery_providers() -> dict[str, RecoveryProvider]:
     """Return the provider of each recovery type."""
     recoveries = [provider.recovery for provider in maintenance_providers() if provider.recovery]
     return {type_: recovery for recovery in recoveries for type_ in recovery.recovery_types}
+
+
+@cache
+def reset_providers() -> dict[str, ResetProvider]:
+    """Return the provider of each vendor whose GPUs can be reset."""
+    return {provider.reset.vendor: provider.reset for provider in maintenance_providers() if provider.reset}
 
 
 def _first(what: str, candidates: Iterable[T | None]) -> T:

@@ -7,6 +7,8 @@ resources:
   - crds/gpucordons.yaml
   - crds/gpudrivers.yaml
   - crds/gpufirmwareupdates.yaml
+  - crds/gpuhealthrecords.yaml
   - crds/gpupartitionlayouts.yaml
   - crds/gpurecoveryplans.yaml
+  - crds/gpuremediations.yaml
   - crds/physicalgpus.yaml

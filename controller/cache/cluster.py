@@ -210,7 +210,7 @@ class ClusterCache:
     ) -> Informer[Any] | CustomResourceFeed:
         kind = selection.kind
         # kopf spends a task and a queue on each object, which thousands of PhysicalGPUs cannot afford.
-        if kind.group == DOMAIN and kind is not kinds.PHYSICAL_GPU:
+        if kind.group == DOMAIN and kind not in (kinds.PHYSICAL_GPU, kinds.GPU_HEALTH_RECORD):
             return self._kopf.add(kind, stores)
         return Informer(
             f"watch of {kind.plural}",

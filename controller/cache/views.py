@@ -12,6 +12,7 @@ from gpuyard.allocator import device_classes
 from gpuyard.allocator.device_classes import SelectorAttributes
 from gpuyard.api import maintenance
 from gpuyard.api.gpudriver.names import DIGEST_ANNOTATION, TEMPLATE_ANNOTATION
+from gpuyard.api.gpuremediation.names import REPLACEMENT_CONDITION
 from gpuyard.api.health import UNHEALTHY_TAINT
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.names import DOMAIN
@@ -19,7 +20,7 @@ from gpuyard.api.physicalgpu.names import CONTROLLER_FIELD_MANAGER
 from gpuyard.api.schema import field_paths
 from gpuyard.controller.devices import counting
 from gpuyard.controller.devices.counting import CountedDevice
-from gpuyard.kube.conditions import is_condition_true
+from gpuyard.kube.conditions import conditions_by_type, is_condition_true
 from gpuyard.kube.kinds import is_terminating
 from gpuyard.kube.objects import Condition, GenericObject, Node, ObjectMeta, Pod, ResourceSlice
 from gpuyard.kube.pods import describe_pod_problem
@@ -64,6 +65,8 @@ class NodeView:
     """The annotations that concern maintenance and validation."""
     conditions: Mapping[str, Condition] = field(default_factory=dict)
     """The conditions that concern maintenance and validation, by type."""
+    replacement_condition: Condition | None = None
+    """The condition with which remediation asks for the node's replacement."""
     resources: frozenset[str] = frozenset()
     """The extended resources of which the node has a non-zero amount."""
     unschedulable: bool = False
@@ -117,6 +120,7 @@ class NodeView:
                 for condition in status.get("conditions", ())
                 if condition["type"] in _KEPT_CONDITIONS
             },
+            replacement_condition=conditions_by_type(node).get(REPLACEMENT_CONDITION),
             resources=frozenset(name for name, count in allocatable.items() if "/" in name and count),
             unschedulable=spec.get("unschedulable", False),
             terminating=is_terminating(node),

@@ -7,11 +7,9 @@ from collections.abc import Iterator, Sequence
 from gpuyard.api.gpurecoveryplan.crd import MAX_STATE_MESSAGE, EventState, RecoveryEvent, RecoverySpec
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import ConditionType
-from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
+from gpuyard.controller.maintenance.recovery_plans import needed_recovery, plan_matches
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.domain.digest import digest
-from gpuyard.domain.gpu import Gpu
-from gpuyard.domain.pci import pci_id
 from gpuyard.kube.conditions import is_condition_true
 from gpuyard.vendors.maintenance_lookup import recovery_providers
 
@@ -43,14 +41,8 @@ def needed_events(
     for node in snapshot.gpus_by_node:
         for view in snapshot.vendor_gpus(node, provider.vendor):
             gpu = view.gpu
-            if (
-                not gpu
-                or not _matches(stored, gpu)
-                or not is_condition_true(view.item, ConditionType.SELECTED)
-            ):
-                continue
-            needed = provider.needed_recovery(_fault_kinds(view), spec)
-            if needed and not any(_matches(older, gpu) for older in older_specs):
+            needed = needed_recovery(spec, view) if gpu and plan_matches(stored, gpu) else None
+            if gpu and needed and not any(plan_matches(older, gpu) for older in older_specs):
                 yield RecoveryEvent.model_validate(
                     {
                         "id": event_id(node, needed.type, gpu.address),
@@ -105,22 +97,3 @@ def after_failure(spec: RecoverySpec, event: RecoveryEvent, message: str) -> Rec
         retry_count=event.retry_count + 1,
         past_jobs=past_jobs[-_MAX_PAST_JOBS:] or None,
     )
-
-
-def _fault_kinds(view: PhysicalGpuView) -> frozenset[str]:
-    """A GPU that is lost or hung has no entry in its faults, and says so only in its condition."""
-    reason = view.reason(ConditionType.HEALTHY)
-    return view.faults | {reason} if reason else view.faults
-
-
-def _matches(spec: Json, gpu: Gpu) -> bool:
-    # A later release's reset type has no provider here. Its plan keeps the GPUs whose IDs match.
-    provider = recovery_providers().get(spec.get("defaultResetType", ""))
-    if provider and provider.vendor != gpu.vendor:
-        return False
-    ids = {
-        "deviceId": gpu.pci.device_id,
-        "subDeviceId": gpu.pci.subsystem_device_id,
-        "subVendorId": gpu.pci.subsystem_vendor_id,
-    }
-    return all(spec[key] == pci_id(number) for key, number in ids.items() if spec.get(key))

@@ -1,5 +1,6 @@
 """Reads from a PhysicalGPU whether its GPU is expected to work, and whether it does."""
 
+from gpuyard.api.health import Action
 from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.kube.conditions import conditions_by_type, is_condition_true
@@ -20,7 +21,11 @@ def is_expected_to_work(view: PhysicalGpuView) -> bool:
 
 def unready_reason(view: PhysicalGpuView) -> str | None:
     conditions = conditions_by_type(view.item)
-    for name in (ConditionType.PRESENT, ConditionType.DRIVER_READY, ConditionType.HEALTHY):
+    required = [ConditionType.PRESENT, ConditionType.DRIVER_READY]
+    # A fault that only a validation ends must not keep the GPU from that validation.
+    if {fault.action for fault in view.reported_faults} != {Action.VALIDATE}:
+        required.append(ConditionType.HEALTHY)
+    for name in required:
         condition = conditions.get(name, {})
         if condition.get("status") != "True":
             return condition.get("message") or f"the GPU's condition {name} is not true"

@@ -101,7 +101,7 @@ class MaintenanceReconciler(Reconciler):
         snapshot = FleetSnapshot.from_cache(self.context, self._machine.states)
         rollouts: list[Rollout] = []
         for source in sorted(sources, key=lambda source: source.priority):
-            rollouts += [_paused_by_policy(rollout, snapshot) for rollout in await source.rollouts(snapshot)]
+            rollouts += [_under_policy(rollout, snapshot) for rollout in await source.rollouts(snapshot)]
         steps = NodeSteps(self.context, snapshot, self._blocked_nodes)
         self._publish(
             await self._machine.advance(rollouts, snapshot.nodes, snapshot.max_disrupted_nodes, steps),
@@ -167,14 +167,16 @@ def failure_condition(reconciler: Reconciler) -> dict[str, ConditionResult]:
     return {MAINTENANCE_READY: ConditionResult("False", "Failing", reconciler.failure)}
 
 
-def _paused_by_policy(rollout: Rollout, snapshot: FleetSnapshot) -> Rollout:
+def _under_policy(rollout: Rollout, snapshot: FleetSnapshot) -> Rollout:
+    """Apply the policy's pause, and leave time for all of its validation stages."""
+    strategy = rollout.strategy
+    paused = strategy.paused
     if snapshot.policy_terminating and rollout.owner not in _PART_OF_POLICY_DELETION:
-        reason = "the policy is being deleted"
+        paused = "the policy is being deleted"
     elif snapshot.spec.disruption.paused:
-        reason = "all maintenance is paused"
-    else:
-        return rollout
-    return replace(rollout, strategy=replace(rollout.strategy, paused=reason))
+        paused = "all maintenance is paused"
+    timeout = max(strategy.validation_timeout, snapshot.spec.validation.longest_seconds)
+    return replace(rollout, strategy=replace(strategy, paused=paused, validation_timeout=timeout))
 
 
 def _failed_nodes(

@@ -44,9 +44,12 @@ class RolloutStrategy:
     """How the pods that use the task's GPUs are evicted."""
     node_drain: DrainOptions | None = None
     """How the node's other pods are evicted too, if `gpu_drain` times out."""
+    drains_node: bool = False
+    """Whether `gpu_drain` evicts all of the node's pods from the start, as a reboot needs."""
     action_timeout: int = 0
     return_timeout: int = 300
     """How long the GPUs have to become healthy after the action."""
+    validation_timeout: int = 900
     keeps_failed: bool = False
     """Whether a failed node stays cordoned and in the budget. Otherwise it is returned to service."""
     stops_at_failure: bool = False

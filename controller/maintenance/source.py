@@ -13,6 +13,7 @@ class Priority(IntEnum):
     """The order in which sources are offered room in the budget."""
 
     RECOVERY = auto()
+    REMEDIATION = auto()
     RUNTIME = auto()
     DRIVER = auto()
     FIRMWARE = auto()

@@ -26,6 +26,7 @@ from gpuyard.controller.maintenance.rollout import (
     RolloutStrategy,
 )
 from gpuyard.controller.maintenance.snapshot import EMPTY_STATE, stored_states
+from gpuyard.controller.maintenance.validation_run import validation_token
 from gpuyard.domain.node_annotations import (
     ActiveMaintenance,
     MaintenanceOutcome,
@@ -44,7 +45,6 @@ _CONCURRENT_NODES = 8
 _MAX_BLOCKER = 1000
 _MAX_NAMED = 5
 _RELEASING_TIMEOUT = 300
-_VALIDATING_TIMEOUT = 900
 
 
 class StepRunner(Protocol):
@@ -225,6 +225,7 @@ class MaintenanceStateMachine:
             subject=task.subject,
             slots=list(task.slots),
             expected=sorted({*expected, *task.heals}),
+            heals=sorted(task.heals),
         )
 
     async def _run_ready_steps(self, name: str, by_owner: Mapping[str, Rollout], steps: StepRunner) -> None:
@@ -267,13 +268,13 @@ class MaintenanceStateMachine:
             if strategy.keeps_failed:
                 changes = {"blocker": message, "failed": True, "retry": rollout.retry}
                 return _Transition(active.model_copy(update=changes))
-            return _Transition(None, MaintenanceOutcome(revision=active.revision, failure=message))
+            return _Transition(None, _outcome(active, failure=message))
         for step in strategy.steps:
             # Only a timeout of Evicting leads to Draining.
             if not active.step.reached(step) and step is not MaintenanceStep.DRAINING:
                 return self._enter(active, step)
         proven = active.step is MaintenanceStep.VALIDATING and steps.passed_validation(name, active.vendor)
-        return _Transition(None, MaintenanceOutcome(revision=active.revision, proven=proven))
+        return _Transition(None, _outcome(active, proven=proven))
 
     def _wait_or_time_out(
         self, active: ActiveMaintenance, strategy: RolloutStrategy, blocker: str
@@ -339,6 +340,15 @@ def _waiting(active: ActiveMaintenance, blocker: str) -> _Transition:
     return _Transition(active.model_copy(update={"blocker": blocker[:_MAX_BLOCKER]}))
 
 
+def _outcome(
+    active: ActiveMaintenance, *, failure: str | None = None, proven: bool = False
+) -> MaintenanceOutcome:
+    validation = validation_token(active) if active.step is MaintenanceStep.VALIDATING else None
+    return MaintenanceOutcome(
+        revision=active.revision, failure=failure, proven=proven, step=active.step, validation=validation
+    )
+
+
 def _must_start_over(active: ActiveMaintenance, rollout: Rollout) -> bool:
     return rollout.revision != active.revision or (active.failed and rollout.retry != active.retry)
 
@@ -352,7 +362,7 @@ def _timeout(strategy: RolloutStrategy, step: MaintenanceStep) -> int:
         MaintenanceStep.RELEASING: _RELEASING_TIMEOUT,
         MaintenanceStep.ACTING: strategy.action_timeout,
         MaintenanceStep.RETURNING: strategy.return_timeout,
-        MaintenanceStep.VALIDATING: _VALIDATING_TIMEOUT,
+        MaintenanceStep.VALIDATING: strategy.validation_timeout,
     }[step]
 
 

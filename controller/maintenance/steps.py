@@ -1,13 +1,16 @@
 """What each step of a maintenance does to a node, and what it waits for."""
 
+import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from datetime import datetime
 from http import HTTPStatus
 
+from gpuyard.api.labels import PART_LABEL
 from gpuyard.api.maintenance import MaintenanceStep
 from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.controller.disruption.budget import Cause
-from gpuyard.controller.disruption.drainer import Drainer, DrainOptions
+from gpuyard.controller.disruption.drainer import VALIDATION_PART, Drainer, DrainOptions
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.maintenance.blocked_nodes import BlockedNodeCache
 from gpuyard.controller.maintenance.gpu_readiness import is_expected_to_work, unready_reason
@@ -39,6 +42,7 @@ from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, describe_pod_problem, na
 from gpuyard.vendors.registry import vendor_exporters
 
 _MAX_NAMED = 10
+_STUCK_SECONDS = 120
 
 
 class NodeSteps:
@@ -78,7 +82,8 @@ class NodeSteps:
         blocker = self._blocked_nodes.get(rollout, node)
         if not blocker:
             found = await self._consumers.on_node(node, self._snapshot.gpus_at(node, addresses))
-            refusals = await self._refusals(node, found.consumers, rollout.strategy)
+            consumers = await self._to_evict(node, found.consumers, rollout.strategy)
+            refusals = await self._refusals(node, consumers, rollout.strategy)
             if refusals:
                 blocker = join_truncated(refusals, _MAX_NAMED, "; ")
                 self._blocked_nodes.put(rollout, node, blocker)
@@ -112,24 +117,39 @@ class NodeSteps:
         if not active.slots:
             return None
         found = await self._consumers.on_node(node, self._snapshot.gpus_at(node, active.slots))
-        if await self._refusals(node, found.consumers, strategy):
+        consumers = await self._to_evict(node, found.consumers, strategy)
+        if await self._refusals(node, consumers, strategy):
             raise MaintenancePostponed
-        consumers = {consumer.name: consumer for consumer in found.consumers}
         if node_drain:
-            for pod in await self._list_pods(node, node_drain.selector):
-                if self._drainer.is_drained_with_node(pod, node_drain):
-                    consumers.setdefault(
-                        namespaced_name(pod), GpuConsumer(namespaced_name(pod), node, pod=pod)
-                    )
+            consumers = await self._with_other_pods(node, consumers, node_drain)
         options = node_drain or strategy.gpu_drain
         evictions = await self._drainer.drain(
-            node, consumers.values(), Cause.MAINTENANCE, options, timed_out=active.failed
+            node, consumers, Cause.MAINTENANCE, options, timed_out=active.failed
         )
         remaining = [
             f"{consumer.name}: {blocker}" if blocker else f"{consumer.name} is terminating"
             for consumer, blocker in evictions
         ]
-        return join_truncated(remaining, _MAX_NAMED, "; ") or found.doubt
+        # The list of all the node's pods has those too that only the agent could have named.
+        return join_truncated(remaining, _MAX_NAMED, "; ") or (None if strategy.drains_node else found.doubt)
+
+    async def _to_evict(
+        self, node: str, gpu_consumers: Collection[GpuConsumer], strategy: RolloutStrategy
+    ) -> Collection[GpuConsumer]:
+        if not strategy.drains_node:
+            return gpu_consumers
+        consumers = await self._with_other_pods(node, gpu_consumers, strategy.gpu_drain)
+        # A process that is asleep in the driver of a dead GPU ends only with the reboot.
+        return [consumer for consumer in consumers if consumer.pod and not _is_stuck(consumer.pod)]
+
+    async def _with_other_pods(
+        self, node: str, gpu_consumers: Iterable[GpuConsumer], options: DrainOptions
+    ) -> Collection[GpuConsumer]:
+        consumers = {consumer.name: consumer for consumer in gpu_consumers}
+        for pod in await self._list_pods(node, options.selector):
+            if self._drainer.is_drained_with_node(pod, options):
+                consumers.setdefault(namespaced_name(pod), GpuConsumer(namespaced_name(pod), node, pod=pod))
+        return consumers.values()
 
     async def _refusals(
         self, node: str, consumers: Collection[GpuConsumer], strategy: RolloutStrategy
@@ -217,13 +237,21 @@ class NodeSteps:
         if node in self._snapshot.nodes and last_validation(self._snapshot.nodes[node]).token == token:
             stages = self._validated_stages(node, active.vendor)
             failures = [str(stage) for stage in stages if stage.result is StageResult.FAILED]
+            failures += [
+                str(gpu)
+                for gpu in last_validation(self._snapshot.nodes[node]).gpus
+                if gpu.address in active.heals and gpu.result is StageResult.FAILED
+            ]
             if failures:
                 raise MaintenanceFailed("; ".join(failures))
             return None
-        name = validation_pod_name(node, token)
-        pod = await self._client.get_or_none(POD.path(self._namespace, name))
+        prefix = validation_pod_name(node, token)
+        query = {"labelSelector": label_selector({PART_LABEL: VALIDATION_PART})}
+        pods = await self._client.list_or_none(POD.path(self._namespace), query) or ()
+        pod = next((pod for pod in pods if pod["metadata"]["name"].startswith(prefix)), None)
         if not pod:
             return "the validation has not started yet"
+        name = pod["metadata"]["name"]
         problem = describe_pod_problem(pod)
         return f"the pod {name} waits: {problem}" if problem else f"the pod {name} runs"
 
@@ -243,6 +271,14 @@ class NodeSteps:
             if error.status == HTTPStatus.BAD_REQUEST:
                 raise MaintenanceFailed(f"{selector!r} is not a label selector") from None
             raise
+
+
+def _is_stuck(pod: Pod) -> bool:
+    """Return whether the pod is still there well after the end of its grace period."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    return (
+        deadline is not None and time.time() - datetime.fromisoformat(deadline).timestamp() > _STUCK_SECONDS
+    )
 
 
 def _names(pods: Iterable[Pod]) -> str:

@@ -18,8 +18,12 @@
   resources: [physicalgpus/status]
   verbs: [patch]
 - apiGroups: [gpuyard.dev]
-  resources: [gpuclasses, gpucordons, gpupartitionlayouts]
+  resources: [gpuclasses, gpucordons, gpuhealthrecords, gpupartitionlayouts]
   verbs: [list, watch]
+# An Event about a pod must be in the pod's namespace.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
 # The agent checks who is asking for its journal.
 - apiGroups: [authentication.k8s.io]
   resources: [tokenreviews]
@@ -53,12 +57,36 @@
 - apiGroups: [gpuyard.dev]
   resources: [gpuclasses, gpucordons, gpupartitionlayouts]
   verbs: [list, watch]
+# A remediation holds its GPU out of service with a GPUCordon.
+- apiGroups: [gpuyard.dev]
+  resources: [gpucordons]
+  verbs: [create, delete]
+- apiGroups: [gpuyard.dev]
+  resources: [gpuremediations]
+  verbs: [list, watch, create, delete]
+- apiGroups: [gpuyard.dev]
+  resources: [gpuremediations/status]
+  verbs: [patch]
+- apiGroups: [gpuyard.dev]
+  resources: [gpuhealthrecords]
+  verbs: [list, watch, create, update, delete]
+# The controller finds the top owner of a workload that a GPU's fault may be blamed on.
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [get]
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [get]
+# An Event about a pod must be in the pod's namespace.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
 - apiGroups: [""]
   resources: [pods/eviction]
   verbs: [create]
 - apiGroups: [gpuyard.dev]
   resources: [physicalgpus]
-  verbs: [list, watch, deletecollection]
+  verbs: [list, watch, patch, deletecollection]
 - apiGroups: [gpuyard.dev]
   resources: [physicalgpus/journal]
   verbs: [get]
@@ -122,6 +150,10 @@
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
   verbs: [get, create, delete]
+# A validation stage in the operator's own image says in its log why it failed.
+- apiGroups: [""]
+  resources: [pods/log]
+  verbs: [get]
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get, list, create, delete]
@@ -145,12 +177,6 @@
   resources: [{{ $resources }}]
   verbs: [get, list]
 {{- end }}
-{{- end }}
-
-{{- define "gpuyard.eventRules" }}
-- apiGroups: [""]
-  resources: [events]
-  verbs: [create]
 {{- end }}
 
 {{- define "gpuyard.sccRules" }}
@@ -195,13 +221,16 @@ rules:
   - apiGroups: [gpuyard.dev]
     resources: [physicalgpus]
     verbs: [watch, patch]
-  {{- range $group, $resources := dict "" "pods, events" "apps" "deployments, statefulsets, daemonsets" "batch" "jobs, cronjobs" "policy" "poddisruptionbudgets" "resource.k8s.io" "resourceclaims, resourceclaimtemplates" "kueue.x-k8s.io" "workloads" "gpuyard.dev" "clusterpolicies, gpudrivers, gpurecoveryplans" }}
+  - apiGroups: [gpuyard.dev]
+    resources: [gpuhealthrecords]
+    verbs: [get, list, watch, patch]
+  {{- range $group, $resources := dict "" "pods, events" "apps" "deployments, statefulsets, daemonsets" "batch" "jobs, cronjobs" "policy" "poddisruptionbudgets" "resource.k8s.io" "resourceclaims, resourceclaimtemplates" "kueue.x-k8s.io" "workloads" "gpuyard.dev" "clusterpolicies, gpudrivers, gpurecoveryplans, gpuremediations" }}
   - apiGroups: [{{ quote $group }}]
     resources: [{{ $resources }}]
     verbs: [get, list]
   {{- end }}
 ---
-# Together with gpuyard-on-call, this role allows `kubectl gpu upgrade`, `recovery`, `migrate` and `smoke`.
+# Together with gpuyard-on-call, this role allows `kubectl gpu upgrade`, `recovery`, `remediation`, `migrate` and `smoke`.
 # Whoever has it can run any image as root on a GPU node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -209,14 +238,11 @@ metadata:
   name: gpuyard-maintainer
 rules:
   - apiGroups: [gpuyard.dev]
-    resources: [clusterpolicies, gpudrivers, gpurecoveryplans]
+    resources: [clusterpolicies, gpudrivers, gpurecoveryplans, gpuremediations]
     verbs: [patch]
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]
----
-# Events about a Node or a policy must be in `default` or in kube-system, and tenants can often read `default`.
-{{ include "gpuyard.role" (dict "name" "gpuyard-events" "in" "kube-system" "namespace" $home "accounts" (list "gpuyard-agent" "gpuyard-controller") "rules" (include "gpuyard.eventRules" .)) }}
 ---
 # This role allows `kubectl gpu find`, `history`, `usage`, `idle`, `report` and `top`, which show every tenant's pods.
 apiVersion: rbac.authorization.k8s.io/v1

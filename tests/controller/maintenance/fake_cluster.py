@@ -170,7 +170,9 @@ class FakeContext:
         )
         self.status = StatusWriter(self.api, self.cache)
         self.events = SimpleNamespace(
-            normal=_ignore, warning=lambda reason, message, _: self.warnings.append((reason, message))
+            normal=_ignore,
+            queue_warning_once=_ignore,
+            warning=lambda reason, message, _: self.warnings.append((reason, message)),
         )
         self.consumers = SimpleNamespace(on_node=self._consumers_on_node)
         self.reconcilers = ReconcilerSet()

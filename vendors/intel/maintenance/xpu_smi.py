@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Collection, Sequence
 
+from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpufirmwareupdate.crd import FirmwareSpec
 from gpuyard.api.gpurecoveryplan.crd import REFLASH, RecoverySpec
 from gpuyard.api.health import FaultKind
 from gpuyard.api.json_types import Json
+from gpuyard.domain.gpu import Gpu
 from gpuyard.vendors.intel.profile.models import VENDOR
 from gpuyard.vendors.maintenance import JobPodParts, NeededRecovery
 
@@ -96,6 +98,37 @@ class IntelRecovery:
         if type_ != REFLASH or not spec.firmware or not spec.firmware.source.container_source:
             return []
         return _staging_containers(parts, spec.firmware.source.container_source.name, [spec.firmware.file])
+
+
+class IntelReset:
+    """Uses the secondary bus reset, which needs neither PCIe hot-plug nor a management controller."""
+
+    vendor = VENDOR
+
+    def reset_group(self, policy: PolicySpec, gpu: Gpu, on_node: Sequence[Gpu]) -> list[str]:
+        """The reset hits every device on the GPU's bus, and may disturb the other GPU of its board."""
+        # An integrated GPU is on the root bus, which has no bridge above it to reset.
+        if not policy.health.remediation.xpu_smi_image or gpu.integrated or _bus(gpu).endswith(":00"):
+            return []
+        return sorted(
+            other.address
+            for other in on_node
+            if _bus(other) == _bus(gpu) or (gpu.serial and other.serial == gpu.serial)
+        )
+
+    def group_reset_pod(
+        self, parts: JobPodParts, policy: PolicySpec, address: str, group: Sequence[str]
+    ) -> Json:
+        image = policy.health.remediation.xpu_smi_image
+        return _privileged_pod(parts, {"image": image, "command": recovery_command("sbr", address, None)}, [])
+
+    def is_beyond_reset(self, failure: str) -> bool:
+        """xpu-smi exits with 0 after a reset that had no effect, so a failed Job shows nothing of the GPU."""
+        return False
+
+
+def _bus(gpu: Gpu) -> str:
+    return gpu.address.rpartition(":")[0]
 
 
 def recovery_command(type_: str, address: str, file: str | None) -> list[str]:

@@ -6,5 +6,9 @@ from gpuyard.vendors.nvidia.maintenance.reset import NvidiaReset
 from gpuyard.vendors.nvidia.maintenance.toolkit import NvidiaToolkit
 
 PROVIDER = MaintenanceProvider(
-    driver=NvidiaDriver(), recovery=NvidiaReset(), mode_reset=NvidiaReset(), toolkit=NvidiaToolkit()
+    driver=NvidiaDriver(),
+    recovery=NvidiaReset(),
+    reset=NvidiaReset(),
+    mode_reset=NvidiaReset(),
+    toolkit=NvidiaToolkit(),
 )

@@ -1,0 +1,1 @@
+"""The GPURemediation resource, which tracks the repair of one faulty GPU."""
