@@ -36,6 +36,23 @@ class ValidationStage:
         return f"{self.vendor} {self.name} {self.result}: {self.message}"
 
 
+@dataclass(frozen=True)
+class GpuValidation:
+    """What a validation has shown about one GPU."""
+
+    address: str
+    result: StageResult
+    """It is `failed` only if the GPU itself is to blame, and `skipped` if the test could not tell."""
+    message: str
+    stages: tuple[ValidationStage, ...] = ()
+    """The stages of the last pod that had the GPU."""
+    faults: tuple[str, ...] = ()
+    """The IDs of the faults that the GPU had when its test began."""
+
+    def __str__(self) -> str:
+        return f"{self.address} {self.result}: {self.message}"
+
+
 class StageSkipped(GpuyardError):
     """Raised by a check that cannot run here. The message says why."""
 

@@ -1,7 +1,11 @@
-"""Finds the pods that use a ResourceClaim. A claim that is reserved for a PodGroup does not list them."""
+"""Finds the pods that use a ResourceClaim, and builds the allocations that the controller writes itself.
+
+A claim that is reserved for a PodGroup does not list its pods.
+"""
 
 from collections.abc import Iterable
 
+from gpuyard.api.json_types import Json
 from gpuyard.domain.device_config import MPS_DEVICE_PREFIX
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import POD
@@ -12,6 +16,24 @@ from gpuyard.kube.objects import (
     ResourceClaimConsumerReference,
 )
 from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR
+
+TOLERATE_EVERY_TAINT = [{"operator": "Exists", "effect": effect} for effect in ("NoSchedule", "NoExecute")]
+
+
+def local_allocation(request: str, driver: str, node: str, device: str) -> Json:
+    """Return an allocation of one of the node's devices, from which no device taint evicts a pod."""
+    result = {
+        "request": request,
+        "driver": driver,
+        "pool": node,
+        "device": device,
+        "tolerations": TOLERATE_EVERY_TAINT,
+    }
+    on_node = {"key": "metadata.name", "operator": "In", "values": [node]}
+    return {
+        "devices": {"results": [result]},
+        "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [on_node]}]},
+    }
 
 
 def occupies_device(result: DeviceRequestAllocationResult) -> bool:

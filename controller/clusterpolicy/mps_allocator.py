@@ -15,6 +15,7 @@ from gpuyard.controller.framework.context import Context
 from gpuyard.controller.framework.reconciler import Reconciler
 from gpuyard.domain.device_config import MPS_DEVICE_PREFIX
 from gpuyard.kube import kinds
+from gpuyard.kube.claims import local_allocation
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.objects import ResourceClaim
 
@@ -78,15 +79,4 @@ class MpsAllocator(Reconciler):
 
 
 def _allocation(served_uid: str, driver: str, node: str) -> Json:
-    result = {
-        "request": mps.REQUEST,
-        "driver": driver,
-        "pool": node,
-        "device": MPS_DEVICE_PREFIX + served_uid,
-        "tolerations": mps.TOLERATIONS,
-    }
-    on_node = {"key": "metadata.name", "operator": "In", "values": [node]}
-    return {
-        "devices": {"results": [result]},
-        "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [on_node]}]},
-    }
+    return local_allocation(mps.REQUEST, driver, node, MPS_DEVICE_PREFIX + served_uid)

@@ -15,19 +15,23 @@ from gpuyard.api.maintenance import (
     VALIDATED_CONDITION,
     VALIDATION_ANNOTATION,
     MaintenanceStep,
+    agent_maintenance_mode,
 )
+from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.framework.reconciler import Reconciler
 from gpuyard.controller.maintenance.reconciler import DEBOUNCE, failure_condition, poll_interval
-from gpuyard.controller.maintenance.snapshot import FleetSnapshot
+from gpuyard.controller.maintenance.snapshot import FleetSnapshot, pci_addresses
 from gpuyard.controller.maintenance.validation_run import last_validation, validation_token
 from gpuyard.controller.validation.results import hardware_digest
 from gpuyard.controller.validation.runner import ValidationRun, ValidationRunner
+from gpuyard.controller.validation.selection import direct_obstacle, gpus_with_followed_faults
 from gpuyard.domain.digest import digest
 from gpuyard.domain.metric_families import LabelledValue, gauge
 from gpuyard.domain.node_annotations import ActiveMaintenance, ValidationRecord
+from gpuyard.domain.validation_request import requested_gpus
 from gpuyard.domain.validation_stages import StageResult, overall_result
 from gpuyard.kube.kinds import NODE
 from gpuyard.kube.node_taints import set_taint
@@ -59,8 +63,9 @@ class ValidationReconciler(Reconciler):
             snapshot = FleetSnapshot.from_cache(self.context)
             runs = _runs_for_maintenance(snapshot) + _runs_that_are_due(snapshot)[:_MAX_PARALLEL]
             self._may_have_pods |= bool(runs)
+            pods = await self._runner.pods.by_name() if runs else {}
             for run in runs:
-                if not await self._runner.advance(snapshot, run):
+                if not await self._runner.advance(snapshot, run, pods):
                     running.add(run.pod_name)
             for node in snapshot.nodes.values():
                 # The cache has the results that were stored just now, which the snapshot lacks.
@@ -138,8 +143,18 @@ def _runs_for_maintenance(snapshot: FleetSnapshot) -> list[ValidationRun]:
         if state.current and state.current.step is MaintenanceStep.VALIDATING:
             token = validation_token(state.current)
             if last_validation(snapshot.nodes[name]).token != token:
-                runs.append(ValidationRun(name, token, insists=True))
+                runs.append(_maintenance_run(snapshot.nodes[name], state.current, token))
     return runs
+
+
+def _maintenance_run(node: NodeView, active: ActiveMaintenance, token: str) -> ValidationRun:
+    """The run also answers a request that waits, unless that names GPUs of its own."""
+    request = node.annotations.get(VALIDATE_ANNOTATION, "")
+    if requested_gpus(request):
+        request = last_validation(node).request
+    is_withheld = agent_maintenance_mode(node.labels, active.vendor)
+    gpus = active.expected if is_withheld else active.heals
+    return ValidationRun(node.name, token, request, tuple(gpus), insists=True)
 
 
 def _runs_that_are_due(snapshot: FleetSnapshot) -> list[ValidationRun]:
@@ -156,11 +171,23 @@ def _runs_that_are_due(snapshot: FleetSnapshot) -> list[ValidationRun]:
             continue
         hardware = hardware_digest(snapshot, name)
         is_retry_due = last.passed != hardware and time.time() - last.time > _RETRY_SECONDS
-        if is_requested:
-            requested.append(ValidationRun(name, digest(hardware, request, last.time)))
-        elif is_retry_due or hardware != last.hardware:
-            automatic.append(ValidationRun(name, digest(hardware, request, last.time)))
+        followed = gpus_with_followed_faults(snapshot, name)
+        has_untested = any(_awaits_test(view, last) for view in followed)
+        if is_requested or is_retry_due or has_untested or hardware != last.hardware:
+            gpus = (*(requested_gpus(request) if is_requested else ()), *pci_addresses(followed))
+            run = ValidationRun(name, digest(hardware, request, last.time), request, gpus)
+            (requested if is_requested else automatic).append(run)
     return requested + automatic
+
+
+def _awaits_test(view: PhysicalGpuView, last: ValidationRecord) -> bool:
+    """A card that has failed is not tried again by the clock, or a flaky one would pass in the end."""
+    if not view.gpu or direct_obstacle(view):
+        return False
+    result = next((gpu for gpu in last.gpus if gpu.address == view.gpu.address), None)
+    if not result or any(fault.id not in result.faults for fault in view.reported_faults):
+        return True
+    return result.result is StageResult.SKIPPED and time.time() - last.time > _RETRY_SECONDS
 
 
 def _can_be_validated(snapshot: FleetSnapshot, node: NodeView) -> bool:
@@ -177,7 +204,7 @@ def _node_conditions(active: ActiveMaintenance | None, last: ValidationRecord) -
             "True", "Failed" if active.failed else active.step.value, message
         )
     if last.stages:
-        message = "\n".join(map(str, last.stages))
+        message = "\n".join(map(str, (*last.stages, *last.gpus)))
         conditions[VALIDATED_CONDITION] = {
             StageResult.PASSED: ConditionResult("True", "Passed", message),
             StageResult.FAILED: ConditionResult("False", "Failed", message),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpuyard.api.clusterpolicy.validation import Validation
 from gpuyard.controller.maintenance.gpu_readiness import is_expected_to_work, unready_reason
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.domain.digest import digest
@@ -45,7 +46,10 @@ def driver_stages(snapshot: FleetSnapshot, node: str) -> Iterator[ValidationStag
 
 
 def all_stages(
-    drivers: Sequence[ValidationStage], reported: Sequence[ValidationStage], skip_reason: str
+    settings: Validation,
+    drivers: Sequence[ValidationStage],
+    reported: Sequence[ValidationStage],
+    skip_reason: str,
 ) -> list[ValidationStage]:
     """Return every stage of each vendor. Those that the pod has not reported are skipped."""
     known = {(stage.vendor, stage.name): stage for stage in (*reported, *drivers)}
@@ -53,7 +57,9 @@ def all_stages(
     for driver in drivers:
         vendor = driver.vendor
         reason = skip_reason if driver.result is StageResult.PASSED else f"{DRIVER_STAGE} {driver.result}"
-        for name in (DRIVER_STAGE, INJECTION_STAGE, *vendor_profiles()[vendor].upstream.validation_stages):
+        built_in = vendor_profiles()[vendor].upstream.validation_stages
+        custom = [stage.name for stage in settings.stages if stage.vendor in (None, vendor)]
+        for name in (DRIVER_STAGE, INJECTION_STAGE, *built_in, *custom):
             skipped = ValidationStage(vendor, name, StageResult.SKIPPED, reason[:MAX_MESSAGE])
             stages.append(known.get((vendor, name), skipped))
     return stages

@@ -1,5 +1,6 @@
 {{- $home := .Release.Namespace }}
-# The controller allocates the claims of its MPS pods, and can change no claim's status in another namespace.
+# The controller allocates the claims of its MPS pods and of the pods that validate an out-of-service GPU.
+# It can change no claim's status in another namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -16,13 +16,12 @@ from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.controller.workloads.pods import NO_ACCESS_ACCOUNT, pull_secrets
 from gpuyard.domain.device_config import MPS_NOT_ALLOWED, MPS_POD_FOLDER
 from gpuyard.kube import kinds
+from gpuyard.kube.claims import TOLERATE_EVERY_TAINT
 from gpuyard.kube.pods import affinity_for_node
 from gpuyard.vendors.registry import vendor_settings
 
 NAME = "gpuyard-mps"
 REQUEST = "gpus"
-# No device taint may take the daemon away from clients that tolerate the taint.
-TOLERATIONS = [{"operator": "Exists", "effect": effect} for effect in ("NoSchedule", "NoExecute")]
 
 _PART = "mps"
 _NAME_LABEL = "app.kubernetes.io/name"
@@ -77,7 +76,9 @@ def _labels(uid: str) -> dict[str, str]:
 
 
 def _claim_template(snapshot: Snapshot, uid: str) -> Json:
-    request = {"name": REQUEST, "exactly": {"deviceClassName": _ABSENT_CLASS, "tolerations": TOLERATIONS}}
+    # No device taint may take the daemon away from clients that tolerate the taint.
+    exactly = {"deviceClassName": _ABSENT_CLASS, "tolerations": TOLERATE_EVERY_TAINT}
+    request = {"name": REQUEST, "exactly": exactly}
     claim = {"metadata": {"labels": _labels(uid) | MANAGED_BY}, "spec": {"devices": {"requests": [request]}}}
     return kinds.RESOURCE_CLAIM_TEMPLATE.manifest(
         f"{NAME}-{uid}", snapshot.installation.namespace, claim, _labels(uid) | {PART_LABEL: _PART}

@@ -41,4 +41,32 @@ def test_it_asks_for_its_gpus_as_any_pod_does_in_that_mode(mode, resources):
 
 
 def test_the_pod_says_which_vendors_it_tests():
-    assert pod_spec.tested_vendors({"spec": validation_pod()}) == ["nvidia"]
+    assert "--expect=nvidia=1" in validation_pod()["containers"][0]["args"]
+
+
+def test_the_policys_stages_run_in_order_without_privilege_and_with_their_vendors_gpus():
+    stages = [
+        {
+            "name": "any",
+            "image": "a",
+            "command": ["run"],
+            "args": ["-v"],
+            "env": [{"name": "N", "value": "1"}],
+        },
+        {"name": "media", "image": "b", "vendor": "intel"},
+    ]
+    context = FakeContext(resourceRegistration="dra", validation={"stages": stages})
+    context.add_node()
+    snapshot = FleetSnapshot.from_cache(context)
+    gpus = [physical_gpu(partitioning=None, vendor=vendor).gpu for vendor in ("nvidia", "intel")]
+    pod = pod_spec.pod_spec(snapshot, "node", "claim", gpus)
+    built_in, first, second = pod["initContainers"] + pod["containers"]
+    assert built_in["name"] == "validate"
+    assert (first["command"], first["args"], first["env"]) == (["run"], ["-v"], stages[0]["env"])
+    assert first["resources"]["claims"] == [{"name": "gpus"}]
+    assert second["resources"]["claims"] == [{"name": "gpus", "request": "gpu-1"}]
+    assert second["securityContext"]["runAsUser"] == 65532
+    assert second["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert pod["automountServiceAccountToken"] is False
+    (last,) = pod_spec.pod_spec(snapshot, "node", "claim", gpus[:1])["containers"]
+    assert last["name"] == "stage-any"
