@@ -1,4 +1,4 @@
-"""`kubectl gpu smoke`: validates GPUs on demand, either whole nodes or one device of a class."""
+"""`kubectl gpu smoke`: validates GPUs on demand: whole nodes, one GPU or one device of a class."""
 
 import asyncio
 import secrets
@@ -12,24 +12,37 @@ import typer
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
-from gpuyard.api.maintenance import VALIDATE_ANNOTATION
+from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.cli.kubectl.shared.cluster import if_allowed, list_required
 from gpuyard.cli.kubectl.shared.command import Selector, command, group
+from gpuyard.cli.kubectl.shared.gpu_target import GpuFlags, resolve_target
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Table
-from gpuyard.cli.kubectl.shared.physicalgpus import list_gpu_rows
+from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu, list_gpu_rows
 from gpuyard.cli.kubectl.shared.session import Session
-from gpuyard.cli.kubectl.shared.validations import last_validation
+from gpuyard.cli.kubectl.shared.validations import request_validation, validate_and_wait
+from gpuyard.domain.gpu import UnavailableReason
 from gpuyard.domain.node_annotations import parse_termination_message
+from gpuyard.domain.reported_faults import reported_faults
 from gpuyard.domain.validation_stages import StageResult, ValidationStage, overall_result
 from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import CLUSTER_POLICY, DEVICE_CLASS, GPU_CLASS, NODE, POD, RESOURCE_CLAIM
-from gpuyard.kube.objects import Node, Pod
+from gpuyard.kube.conditions import is_condition_true
+from gpuyard.kube.kinds import (
+    CLUSTER_POLICY,
+    DEVICE_CLASS,
+    GPU_CLASS,
+    NODE,
+    PHYSICAL_GPU,
+    POD,
+    RESOURCE_CLAIM,
+)
+from gpuyard.kube.objects import Pod
 from gpuyard.kube.pods import RESTRICTED_SECURITY_CONTEXT, describe_pod_problem, terminated_state
 from gpuyard.vendors.registry import vendor_profiles
 
 app = group()
 
 _POLL_SECONDS = 0.5
+_RELEASE_SECONDS = 5
 _COLUMNS: dict[str, Cell] = {
     "NODE": "node",
     "VENDOR": "vendor",
@@ -46,6 +59,15 @@ async def smoke(
         list[str] | None, typer.Argument(metavar="[NODE]...", help="Test the free GPUs of these nodes.")
     ] = None,
     selector: Selector = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(
+            "--gpu",
+            help="Test this GPU even while it is cordoned or has a fault; it stays out of service. "
+            "Give its serial, its UUID or NODE/PCI_ADDRESS.",
+            metavar="GPU",
+        ),
+    ] = None,
     class_name: Annotated[
         str | None,
         typer.Option(
@@ -65,9 +87,14 @@ async def smoke(
     ] = 360,
 ) -> CommandResult:
     """Test that free GPUs work, by running the validator in a pod. The exit code is 3 unless all pass."""
-    if sum(map(bool, (nodes, selector, class_name))) != 1:
-        raise typer.BadParameter("give one of NODE, --selector and --class")
+    if sum(map(bool, (nodes, selector, gpu, class_name))) != 1:
+        raise typer.BadParameter("give one of NODE, --selector and --class, or --gpu")
     client = await session.client()
+    if gpu:
+        resolved = await resolve_target(session, GpuFlags([gpu]))
+        if not resolved.gpus:
+            raise GpuyardError(f"no node has the GPU {gpu} now, so it cannot be tested")
+        return await validate_gpus(client, resolved.gpus, timeout)
     if class_name:
         return await validate_class(client, class_name, session.effective_namespace(), image, timeout)
     return await validate_nodes(client, nodes or [], selector, timeout)
@@ -86,24 +113,51 @@ async def validate_nodes(
     if not nodes:
         raise GpuyardError("no node with a GPU is selected")
 
-    request_id = secrets.token_hex(8)
+    records = await validate_and_wait(client, dict.fromkeys(nodes, ()), seconds)
+    result = _render({node: record.stages for node, record in records.items()})
+    notes = [f"{node}/{gpu}" for node, record in records.items() for gpu in record.gpus]
+    return replace(result, parts=[*result.parts, *notes])
+
+
+async def validate_gpus(client: Client, gpus: Sequence[PhysicalGpu], seconds: float) -> CommandResult:
+    """Ask the controller to test the GPUs, which it can do while they are out of service."""
+    addresses: dict[str, list[str]] = {}
+    for physical in gpus:
+        await _require_testable(client, physical, min(seconds, _RELEASE_SECONDS))
+        addresses.setdefault(physical.node, []).append(physical.gpu.address)
+    records = await validate_and_wait(client, addresses, seconds)
+    entries: list[Json] = []
+    rows: list[Json] = []
+    notes = []
+    for physical in gpus:
+        record = records[physical.node]
+        found = next((gpu for gpu in record.gpus if gpu.address == physical.gpu.address), None)
+        if not found:
+            raise GpuyardError(f"the controller has not tested {physical}; is it older than this plugin?")
+        stages = [asdict(stage) for stage in found.stages]
+        rows += [{"node": physical.node, **stage} for stage in stages]
+        entries.append(
+            physical.identity() | {"result": found.result, "message": found.message, "stages": stages}
+        )
+        notes.append(f"{physical} {found.result}: {found.message}")
+    all_passed = all(entry["result"] is StageResult.PASSED for entry in entries)
+    return CommandResult({"gpus": entries}, [Table(rows, _COLUMNS), *notes], found_problem=not all_passed)
+
+
+async def _require_testable(client: Client, physical: PhysicalGpu, seconds: float) -> None:
+    """Wait for up to `seconds`, because the GPU of a test that has just ended looks busy for a moment."""
+    for fault in reported_faults(physical.status):
+        if fault.kind in (UnavailableReason.LOST, UnavailableReason.HUNG):
+            raise GpuyardError(
+                f"{physical} cannot be tested, because it is {fault.kind.lower()}: {fault.message}"
+            )
     deadline = time.monotonic() + seconds
-    for node in nodes:
-        await _request_validation(client, node, request_id)
-    results: dict[str, Sequence[ValidationStage]] = {}
-    for node in nodes:
-        while node not in results:
-            validation = last_validation((await client.get(NODE.path(name=node)))["metadata"])
-            if validation.request == request_id:
-                results[node] = validation.stages
-            elif time.monotonic() > deadline:
-                raise GpuyardError(
-                    f"{node} has no result after {seconds:g} s; a validation needs a ClusterPolicy, "
-                    "and a node that is ready and not in maintenance"
-                )
-            else:
-                await asyncio.sleep(_POLL_SECONDS)
-    return _render(results)
+    body = physical.body
+    while is_condition_true(body, ConditionType.IN_USE):
+        if time.monotonic() >= deadline:
+            raise GpuyardError(f"{physical} is still in use; `kubectl gpu drain` evicts its pods")
+        await asyncio.sleep(min(_POLL_SECONDS, seconds))
+        body = await client.get(PHYSICAL_GPU.path(name=physical.name))
 
 
 async def validate_class(
@@ -123,7 +177,7 @@ async def validate_class(
     result = _render({node: stages})
     # Only the controller's validations are stored, so this failure would otherwise show nowhere but here.
     if overall_result(stages) is StageResult.FAILED:
-        patched_node = await if_allowed(_request_validation(client, node, pod_name))
+        patched_node = await if_allowed(request_validation(client, node, pod_name))
         if patched_node:
             note = f"The controller now validates {node}, and `kubectl gpu status` will show a failure."
             return replace(result, parts=[*result.parts, note])
@@ -164,12 +218,6 @@ def _pod_spec(claim_name: str, image: str) -> Json:
         "resourceClaims": [{"name": "gpu", "resourceClaimName": claim_name}],
         "tolerations": [{"key": taint, "operator": "Exists"} for taint in taints if taint],
     }
-
-
-async def _request_validation(client: Client, node: str, request_id: str) -> Node:
-    return await client.patch(
-        NODE.path(name=node), {"metadata": {"annotations": {VALIDATE_ANNOTATION: request_id}}}
-    )
 
 
 async def _resolve_device_class(client: Client, name: str) -> str:

@@ -1,4 +1,4 @@
-"""What `kubectl gpu smoke --class` leaves behind for `status` to find."""
+"""What `kubectl gpu smoke --class` leaves behind for `status` to find, and when `--gpu` refuses."""
 
 import asyncio
 import json
@@ -7,9 +7,13 @@ from contextlib import aclosing
 import pytest
 
 from e2e.sandbox.names import NVIDIA
+from gpuyard.api.errors import GpuyardError
 from gpuyard.cli.kubectl.commands import smoke
+from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu
+from gpuyard.domain.physicalgpu_status import from_status
 from gpuyard.kube.client import Client
 from gpuyard.kube.credentials import ClientConfig
+from tests.samples import SAMPLES
 from tests.support.http_servers import Responder
 
 
@@ -47,3 +51,27 @@ def test_a_failure_asks_the_controller_to_validate_the_node(result, may_patch, p
         assert b"gpuyard.dev/validate" in body
     assert found.found_problem == (result == "failed")
     assert ("now validates node" in str(found.parts)) == told
+
+
+@pytest.mark.parametrize(
+    ("condition", "error", "patches"),
+    [
+        ({"type": "HardwareHealthy", "status": "False", "reason": "Lost"}, "because it is lost", 0),
+        ({"type": "InUse", "status": "True", "reason": "Held"}, "is still in use", 0),
+        ({"type": "Cordoned", "status": "True", "reason": "Cordoned"}, "may not patch the Node node", 1),
+    ],
+)
+def test_a_gpu_that_cannot_be_tested_gets_an_error_that_says_why(condition, error, patches):
+    body = json.loads((SAMPLES / "resources/physicalgpus.json").read_text())
+    body["status"]["conditions"] = [condition]
+
+    async def load():
+        return ClientConfig(host=f"http://127.0.0.1:{server.server_port}")
+
+    async def run_smoke():
+        async with aclosing(await Client.from_loader(load, 30)) as client:
+            await smoke.validate_gpus(client, [PhysicalGpu("node", from_status(body["status"]), body)], 0)
+
+    with Responder(lambda *_: (403, {}, b"")) as server, pytest.raises(GpuyardError, match=error):
+        asyncio.run(run_smoke())
+    assert len(server.requests) == patches
