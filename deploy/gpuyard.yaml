@@ -155,7 +155,7 @@ rules:
     verbs: [create]
   - apiGroups: [gpuyard.dev]
     resources: [physicalgpus]
-    verbs: [list, watch, deletecollection]
+    verbs: [list, watch, patch, deletecollection]
   - apiGroups: [gpuyard.dev]
     resources: [physicalgpus/journal]
     verbs: [get]

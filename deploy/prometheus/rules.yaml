@@ -88,6 +88,30 @@ groups:
     annotations:
       summary: Pods are left on unhealthy GPUs, as the disruption budget is used up
       runbook_url: docs/runbook.md#gpuevictionsheldback
+  - alert: GPURemediationHalted
+    expr: max(gpuyard_controller_remediation_circuit_breaker_open) == 1
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: Remediation has stopped, as too many nodes failed at once
+      runbook_url: docs/runbook.md#gpuremediationhalted
+  - alert: GPURemediationNeedsPerson
+    expr: max by (node, slot, state) (gpuyard_controller_remediations{state=~"WaitingForApproval|NeedsAttention|MarkedForReplacement",reason!="Removed"})
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'GPU {{ $labels.slot }} of {{ $labels.node }} needs a person: {{ $labels.state }}'
+      runbook_url: docs/runbook.md#gpuremediationneedsperson
+  - alert: GPURemediationSlow
+    expr: max by (node, slot) (gpuyard_controller_remediations{state=~"Waiting|InProgress"})
+    for: 2h
+    labels:
+      severity: warning
+    annotations:
+      summary: GPU {{ $labels.slot }} of {{ $labels.node }} has not been repaired yet
+      runbook_url: docs/runbook.md#gpuremediationslow
   - alert: GPUExportBacklog
     expr: max by (exporter) (gpuyard_export_backlog_age_seconds) > 900
     for: 15m
