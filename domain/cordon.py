@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from gpuyard.api.gpuremediation.names import owning_remediation
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.pci import pci_address
 
@@ -51,6 +52,8 @@ class Cordon:
     since: str
     force: bool = False
     delete_empty_dir: bool = False
+    remediation: str | None = None
+    """The GPURemediation whose hold this is. None if a person has made the cordon."""
 
     @classmethod
     def from_object(cls, body: Mapping[str, Any]) -> Self:
@@ -68,4 +71,5 @@ class Cordon:
             since=body["metadata"]["creationTimestamp"],
             force=spec.get("force", False),
             delete_empty_dir=spec.get("deleteEmptyDir", False),
+            remediation=owning_remediation(body),
         )

@@ -9,6 +9,9 @@ from gpuyard.api.names import DOMAIN
 KIND = "GPURemediation"
 PLURAL = "gpuremediations"
 
+CONDITION = "RemediationReady"
+"""The ClusterPolicy has this condition unless the mode is `off`."""
+BREAKER_OPEN = "CircuitBreakerOpen"
 REPLACEMENT_CONDITION = "GPUReplacementRequired"
 """A Node has this condition only while remediation has given up on it, or on one of its GPUs."""
 BREAKER_ANNOTATION = f"{DOMAIN}/remediation-circuit-breaker"

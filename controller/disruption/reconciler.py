@@ -14,7 +14,7 @@ from gpuyard.controller.disruption.drainer import Drainer, DrainOptions
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.framework.reconciler import Reconciler
-from gpuyard.domain.cordon import Cordon, cordon_targets
+from gpuyard.domain.cordon import Cordon, CordonTarget, cordon_targets
 from gpuyard.domain.metric_families import counter, gauge
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.conditions import conditions_by_type, is_condition_true
@@ -65,8 +65,9 @@ class EvictionReconciler(Reconciler):
         # A node stays in the budget until its GPUs are healed or cordoned. If it left with its last pod, a
         # driver that misreports would empty the whole fleet, one node after another.
         cooldown = spec.disruption.cooldown_seconds
+        unsettled = self._unsettled_nodes(unhealthy)
         await self._budget.release(
-            Cause.UNHEALTHY, lambda node, seconds: node not in unhealthy and seconds >= cooldown
+            Cause.UNHEALTHY, lambda node, seconds: node not in unsettled and seconds >= cooldown
         )
 
         progress = _Progress(spec.disruption.max_unavailable_nodes(len({view.node for view in gpus})))
@@ -109,16 +110,33 @@ class EvictionReconciler(Reconciler):
         await self._budget.remove()
 
     def _unhealthy_and_not_cordoned(self, gpus: Iterable[PhysicalGpuView]) -> list[PhysicalGpuView]:
-        """A cordon shows that somebody has seen the fault, and has chosen whether to drain the GPU.
+        """A person's cordon shows that they have seen the fault, and have chosen whether to drain the GPU.
 
         The GPUCordons are read, and not the GPU's condition, because the node's agent may be down.
         """
-        cordoned = {Cordon.from_object(item).target for item in self._cordons.values()}
+        cordoned = self._cordon_targets(of_remediations=False)
         return [
             view
             for view in gpus
             if _is_unhealthy(view) and view.gpu and cordoned.isdisjoint(cordon_targets(view.node, view.gpu))
         ]
+
+    def _unsettled_nodes(self, unhealthy: Mapping[str, Sequence[PhysicalGpuView]]) -> set[str]:
+        """A GPU that a remediation holds is settled once it is empty, so that it holds up no other node.
+
+        A driver that misreports opens the circuit breaker, after which no further GPU is held.
+        """
+        held = self._cordon_targets(of_remediations=True)
+        return {
+            node
+            for node, views in unhealthy.items()
+            if names_in_use(views, self.cache.claimed_gpus)
+            or any(view.gpu and held.isdisjoint(cordon_targets(node, view.gpu)) for view in views)
+        }
+
+    def _cordon_targets(self, *, of_remediations: bool) -> set[CordonTarget]:
+        cordons = map(Cordon.from_object, self._cordons.values())
+        return {cordon.target for cordon in cordons if bool(cordon.remediation) is of_remediations}
 
     async def _evict_from(
         self, node: str, gpus: Sequence[PhysicalGpuView], options: DrainOptions, progress: _Progress

@@ -11,6 +11,7 @@ from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.gpuremediation.crd import RemediationSpec, RemediationStatus
 from gpuyard.api.gpuremediation.names import (
     BREAKER_ANNOTATION,
+    CONDITION,
     REPLACEMENT_CONDITION,
     RESUME_ANNOTATION,
     owning_remediation,
@@ -26,7 +27,7 @@ from gpuyard.controller.gpuremediation.holds import wanted_holds
 from gpuyard.controller.gpuremediation.inputs import OWNER_PREFIX, Inputs, Remediation
 from gpuyard.controller.gpuremediation.node_conditions import wanted_conditions
 from gpuyard.controller.gpuremediation.planner import plan
-from gpuyard.controller.gpuremediation.reporting import CONDITION, RemediationReporter, policy_condition
+from gpuyard.controller.gpuremediation.reporting import RemediationReporter, policy_condition
 from gpuyard.controller.gpuremediation.rollouts import remediation_rollouts
 from gpuyard.controller.maintenance.reconciler import DEBOUNCE, poll_interval
 from gpuyard.controller.maintenance.resource_reconciler import MaintenanceResourceReconciler
@@ -127,13 +128,12 @@ class GpuRemediationReconciler(MaintenanceResourceReconciler):
             self.loop.requeue_after(poll_interval(self.context))
 
     def _inputs(self, snapshot: FleetSnapshot, now: float) -> Inputs:
-        cordons = self._cordons.values()
-        of_people = [Cordon.from_object(item) for item in cordons if not owning_remediation(item)]
+        cordons = list(map(Cordon.from_object, self._cordons.values()))
         return Inputs(
             snapshot,
             now,
-            holds={item["metadata"]["name"] for item in cordons if owning_remediation(item)},
-            other_cordons={cordon.target: cordon.name for cordon in of_people},
+            holds={cordon.name for cordon in cordons if cordon.remediation},
+            other_cordons={cordon.target: cordon.name for cordon in cordons if not cordon.remediation},
             recovery_plans=self._recovery_plans.values(),
             wait_reasons=self.maintenance.wait_reasons,
             is_blamed_on_workload=self._records.is_blamed_on_workload,

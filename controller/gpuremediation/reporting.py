@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 
 from prometheus_client import Metric
 
-from gpuyard.api.gpuremediation.names import Outcome, State, Step
+from gpuyard.api.gpuremediation.names import BREAKER_OPEN, Outcome, State, Step
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.controller.gpuremediation.breaker import BreakerState
 from gpuyard.controller.gpuremediation.inputs import Remediation
@@ -18,15 +18,13 @@ from gpuyard.kube.kinds import CLUSTER_POLICY
 from gpuyard.kube.objects import GenericObject
 from gpuyard.runtime.events import EventRecorder, node_reference
 
-CONDITION = "RemediationReady"
-
 _MAX_NAMED = 5
 _RESUME = "no step starts until you run `kubectl gpu remediation resume`"
 
 
 def policy_condition(remediations: Collection[Remediation], breaker: BreakerState) -> ConditionResult:
     if breaker.is_open:
-        return ConditionResult("False", "CircuitBreakerOpen", f"{breaker.cause}; {_RESUME}")
+        return ConditionResult("False", BREAKER_OPEN, f"{breaker.cause}; {_RESUME}")
     stuck = sorted(
         f"{one.card.node}/{one.card.slot} ({one.status.reason})"
         for one in remediations
@@ -84,11 +82,17 @@ class RemediationReporter:
             self._events.normal("GPURemediationResumed", "a person has closed the circuit breaker", subject)
 
     def metrics(self, remediations: Collection[Remediation], *, halted: bool) -> Iterator[Metric]:
-        states = Counter(one.status.state for one in remediations)
+        # A card that was removed and the card that took its slot may have the same labels.
+        states = Counter(
+            (one.card.node, one.card.slot, one.status.state.value, one.status.reason or "")
+            for one in remediations
+            if not one.status.state.has_ended
+        )
+        names = "node", "slot", "state", "reason"
         yield gauge(
             "gpuyard_controller_remediations",
-            "GPURemediations, by state.",
-            [({"state": state.value}, states[state]) for state in State],
+            "GPURemediations that have not ended, by the GPU's place and by state.",
+            [(dict(zip(names, values, strict=True)), count) for values, count in states.items()],
         )
         yield gauge(
             "gpuyard_controller_remediation_circuit_breaker_open",

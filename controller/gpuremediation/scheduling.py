@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpuyard.api.clusterpolicy.remediation import RemediationMode
-from gpuyard.api.gpuremediation.names import Outcome, State, Step
+from gpuyard.api.gpuremediation.names import BREAKER_OPEN, Outcome, State, Step
 from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.controller.gpuremediation import attempts
 from gpuyard.controller.gpuremediation.cards import LocatedGpu
@@ -139,7 +139,7 @@ def _is_health_unknown(remediation: Remediation, found: LocatedGpu) -> bool:
 def _halt(inputs: Inputs, *, halted: bool) -> _Obstacle | None:
     if halted:
         message = "too many nodes have failed at once; `kubectl gpu remediation resume` goes on"
-        return _Obstacle(State.WAITING, "CircuitBreakerOpen", message)
+        return _Obstacle(State.WAITING, BREAKER_OPEN, message)
     if inputs.snapshot.spec.disruption.paused:
         return _Obstacle(State.WAITING, "Paused", "all maintenance is paused")
     return None

@@ -14,6 +14,7 @@ from gpuyard.kube.client import timestamp
 
 # A fault that has followed its card ends a moment after the validation that it waited for.
 _FAULT_END_SECONDS = 300
+_REMOVED = "Removed"
 
 
 def tracked(remediation: Remediation, found: LocatedGpu | None, inputs: Inputs) -> Remediation | None:
@@ -29,7 +30,7 @@ def tracked(remediation: Remediation, found: LocatedGpu | None, inputs: Inputs) 
     remediation = remediation.with_status(gpu=card)
     status = remediation.status
     if status.state is State.MARKED and not _is_mark_refuted(found, inputs):
-        return remediation
+        return remediation.with_status(reason="Reinstalled") if status.reason == _REMOVED else remediation
     if status.state is State.MARKED:
         remediation = remediation.with_status(state=State.WAITING, report=None, sequence=status.sequence + 1)
     elif status.state.has_ended and not _has_new_fault(remediation, found, inputs.now):
@@ -113,7 +114,7 @@ def _without_gpu(remediation: Remediation, found: LocatedGpu | None, inputs: Inp
     """Handle a card that no node has, or that gpuyard does not manage where it is."""
     state = remediation.status.state
     if state is State.MARKED:
-        return remediation
+        return remediation if found else remediation.with_status(reason=_REMOVED)
     if state.has_ended:
         return None if _has_expired(remediation, inputs.now) else remediation
     node = remediation.card.node

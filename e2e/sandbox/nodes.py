@@ -116,6 +116,18 @@ class KubeletNode(Node):
         for spec in self.cdi_dir.iterdir():
             spec.unlink()
 
+    def restart_kubelet_in_boot(self, boot_id: str) -> None:
+        """Have the Node show this boot ID in place of the real machine's. A kubelet reads it at its start."""
+        self.kubelet.stop(signal.SIGKILL)
+        copy = self.folder / "sysctl/boot_id"
+        is_mounted = copy.exists()
+        copy.write_text(f"{boot_id}\n")
+        if not is_mounted:
+            self.space.run("mount", "--bind", copy, "/proc/sys/kernel/random/boot_id")
+        self.start_kubelet()
+        path = f"/api/v1/nodes/{self.name}"
+        until("the new boot ID", lambda: self._api.get(path)["status"]["nodeInfo"]["bootID"] == boot_id)
+
     def load_image(self, image: images.Image) -> None:
         self.ctr("images", "import", images.archive(image, self.folder))
 

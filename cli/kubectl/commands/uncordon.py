@@ -40,6 +40,13 @@ async def uncordon(
     if not cordons:
         session.report("the GPU was not cordoned")
 
+    for hold in (cordon for cordon in cordons if cordon.remediation):
+        session.warn(
+            "a remediation holds the GPU until it has passed validation; to end that, "
+            f"run `kubectl gpu remediation release {hold.remediation}`"
+        )
+    cordons = [cordon for cordon in cordons if not cordon.remediation]
+
     client = await session.client()
     for cordon in cordons:
         if not flags.dry_run:

@@ -25,7 +25,9 @@ class CordonRequest:
         self._gpus = resolved.gpus
         if len(self._gpus) > 1:
             session.warn(f"that is {len(self._gpus)} GPUs: {', '.join(map(str, self._gpus))}")
-        existing = next((cordon for cordon in resolved.all_cordons if cordon.target == self._target), None)
+        # A remediation deletes its own cordon once it is done, and a person's has to outlast that.
+        of_people = (cordon for cordon in resolved.all_cordons if not cordon.remediation)
+        existing = next((cordon for cordon in of_people if cordon.target == self._target), None)
         if not (flags.reason or existing):
             raise GpuyardError("a new cordon needs a --reason")
         self._exists = existing is not None

@@ -86,6 +86,28 @@ def groups(spec: PolicySpec) -> list[Json]:
             "Pods are left on unhealthy GPUs, as the disruption budget is used up",
         ),
         (
+            "GPURemediationHalted",
+            "critical",
+            "2m",
+            "max(gpuyard_controller_remediation_circuit_breaker_open) == 1",
+            "Remediation has stopped, as too many nodes failed at once",
+        ),
+        (
+            "GPURemediationNeedsPerson",
+            "warning",
+            "5m",
+            "max by (node, slot, state) (gpuyard_controller_remediations"
+            '{state=~"WaitingForApproval|NeedsAttention|MarkedForReplacement",reason!="Removed"})',
+            f"{_THIS_GPU} needs a person: {{{{ $labels.state }}}}",
+        ),
+        (
+            "GPURemediationSlow",
+            "warning",
+            "2h",
+            'max by (node, slot) (gpuyard_controller_remediations{state=~"Waiting|InProgress"})',
+            f"{_THIS_GPU} has not been repaired yet",
+        ),
+        (
             "GPUExportBacklog",
             "warning",
             "15m",

@@ -81,3 +81,18 @@ tests:
       - eval_time: 20m
         expr: sum by (exporter) (ALERTS{alertstate="firing",alertname="GPUExportBacklog"})
         exp_samples: [{labels: '{exporter="s3"}', value: 1}]
+  - name: remediation that has stopped, needs a person, or takes long
+    input_series:
+      - {series: gpuyard_controller_remediation_circuit_breaker_open, values: 0x10 1x130}
+      - {series: 'gpuyard_controller_remediations{node="a",slot="1",state="NeedsAttention",reason="RebootRequired"}', values: 1x140}
+      - {series: 'gpuyard_controller_remediations{node="b",slot="1",state="MarkedForReplacement",reason="Removed"}', values: 1x140}
+      - {series: 'gpuyard_controller_remediations{node="c",slot="1",state="Waiting",reason="Queued"}', values: 1x140}
+    promql_expr_test:
+      - eval_time: 9m
+        expr: sum by (alertname, node) (ALERTS{alertstate="firing",alertname=~"GPURemediation.*"})
+        exp_samples: [{labels: '{alertname="GPURemediationNeedsPerson",node="a"}', value: 1}]
+      - eval_time: 130m
+        expr: sum by (alertname, node) (ALERTS{alertstate="firing",alertname=~"GPURemediation(Halted|Slow)"})
+        exp_samples:
+          - {labels: '{alertname="GPURemediationHalted"}', value: 1}
+          - {labels: '{alertname="GPURemediationSlow",node="c"}', value: 1}

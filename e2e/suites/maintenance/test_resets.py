@@ -40,7 +40,7 @@ class TestReset(Scenario):
             RECOVERY, "GPURecoveryPlan", "h100", {"deviceId": "0x2330", "defaultResetType": "nvidia"}
         )
         self.nvidia.wait_for_devices(GPU[:2])
-        self.nvidia.host.fault(SLOTS[0], "xid=79")
+        self.nvidia.host.fault(SLOTS[0], "xid=119")
         self.nvidia.wait_for_devices(GPU[1:2])
         self.nvidia.run_pod("neighbour")
         event = wait_for_event(env, "h100", "waiting-approval")["id"]
