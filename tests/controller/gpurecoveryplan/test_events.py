@@ -11,6 +11,7 @@ from gpuyard.controller.gpurecoveryplan.events import needed_events
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.domain.physicalgpu_status import to_status
 from tests.controller.clusterpolicy.builders import spec
+from tests.controller.gpuremediation.fleet import Fleet
 from tests.samples import SAMPLES
 
 PLAN = {"deviceId": "0x2330", "defaultResetType": "nvidia"}
@@ -39,3 +40,18 @@ def test_a_gpu_belongs_to_the_oldest_plan_whose_ids_all_match(fields, older, eve
     assert ids.items() <= to_status(view.gpu, "CUDA")["pciInfo"].items()
     snapshot = FleetSnapshot(spec(), Installation("gpuyard", "image"), {}, {"node": [view]}, {})
     assert len(list(needed_events(snapshot, RecoverySpec.model_validate(PLAN | fields), older))) == events
+
+
+@pytest.mark.parametrize(
+    ("faults", "events"),
+    [
+        ([("Reset", "Xid")], 1),
+        ([("Reboot", "Xid")], 0),
+        ([("Reset", "DoubleBitECC"), ("Reboot", "Lost")], 0),
+    ],
+)
+def test_no_reset_is_offered_where_a_reboot_is_advised(faults, events):
+    fleet = Fleet()
+    for action, kind in faults:
+        fleet.card.fail(action, kind)
+    assert len(list(needed_events(fleet.snapshot(), RecoverySpec.model_validate(PLAN), []))) == events

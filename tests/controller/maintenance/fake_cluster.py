@@ -109,7 +109,10 @@ class FakeApi:
         if self.refused_name and self.refused_name in name:
             raise ApiError(403, "a webhook has refused it")
         self.created.append(body)
-        return await self.replace(f"{path}/{name}", merge_patch(body, {"metadata": {"uid": name}}))
+        return await self.replace(
+            f"{path}/{name}",
+            merge_patch(body, {"metadata": {"uid": name, "resourceVersion": "1", "creationTimestamp": "1"}}),
+        )
 
     async def patch(self, path, change):
         self.patched.append(change)

@@ -156,3 +156,18 @@ def test_neither_a_validation_pod_nor_a_terminating_pod_blocks():
 def test_work_that_needs_idle_gpus_does_not_start_under_any_pod():
     blocker = Node(pod("served", **OWNED)).start_blocker(RolloutStrategy(needs_idle=True))
     assert blocker.startswith("default/served: ")
+
+
+def test_a_drain_of_the_whole_node_does_not_start_under_a_blocking_pod_that_has_no_gpu():
+    node = Node(pod("served", **OWNED), others=[pod("notebook")])
+    strategy = RolloutStrategy(gpu_drain=DrainOptions(section="drain"), drains_node=True)
+    assert node.start_blocker(strategy) == f"default/notebook: {NEEDS_FORCE}"
+
+
+def test_a_drain_of_the_whole_node_spares_our_own_pods_and_does_not_wait_for_a_stuck_one():
+    stuck = pod("stuck", deletionTimestamp="2020-01-01T00:00:00Z")
+    node = Node(stuck, others=[pod("web", **OWNED), pod("controller", namespace="gpuyard", **OWNED)])
+    assert (
+        node.run(MaintenanceStep.EVICTING, RolloutStrategy(drains_node=True)) == "default/web is terminating"
+    )
+    assert node.evicted == ["web"]
