@@ -8,6 +8,8 @@ UNHEALTHY_TAINT = f"{DOMAIN}/unhealthy"
 CORDONED_TAINT = f"{DOMAIN}/cordoned"
 CLEAR_FAULTS_ANNOTATION = f"{DOMAIN}/clear-faults"
 """A user puts this on a PhysicalGPU, with the comma-separated IDs of the faults to clear."""
+RESET_FAULTS_ANNOTATION = f"{DOMAIN}/reset-faults"
+"""The controller puts this on a PhysicalGPU, with the IDs of the faults that the GPU had before its reset."""
 
 MAX_FAULTS = 32
 MAX_EVIDENCE = 512

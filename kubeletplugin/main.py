@@ -30,6 +30,7 @@ from gpuyard.kubeletplugin.dra.registration import Registration
 from gpuyard.kubeletplugin.dra.service import DraService
 from gpuyard.kubeletplugin.dra.stale_claims import StaleClaimDetector
 from gpuyard.kubeletplugin.events import GpuEventReporter
+from gpuyard.kubeletplugin.health.kernel_log.watcher import KernelLogWatcher
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
 from gpuyard.kubeletplugin.kubelet.podresources import PodResources
 from gpuyard.kubeletplugin.node_watch import NodeWatch
@@ -114,6 +115,7 @@ class _Agent:
         self._warnings = CapabilityWarnings(self.store, self._events)
         self._monitor = HealthMonitor(settings, self.store)
         self._monitor.warn = self._events.warning
+        self._kernel_log = KernelLogWatcher(settings, self.store, self._monitor, self._warnings.set)
         self._pod_resources = PodResources(settings, self.store, client, self._profiles)
         label_sets = [
             {"driver": profile.driver, "call": call} for profile in self._profiles for call in _KUBELET_CALLS
@@ -137,6 +139,7 @@ class _Agent:
         log.info("publishing for this node")
         self._monitor.take_over()
         leadership.push_async_callback(self._monitor.close)
+        leadership.push_async_callback(self._kernel_log.close)
         self.store.update(is_leader=True)
 
     def _add_discovery(self) -> dict[str, VendorHardware]:
@@ -152,9 +155,11 @@ class _Agent:
         for vendor in hardware:
             self._on_exit.push_async_callback(vendor.backend.close)
             self.essential.append(vendor.loop)
+            self._monitor.check_requests.append(vendor.request_check)
         self.background += [
             self._events.loop,
             self._monitor.loop,
+            *self._kernel_log.loops,
             GpuEventReporter(self.store, self._events, self._profiles, identities).loop,
             PreflightCheck(settings, self.store, self._warnings).loop,
             DriverFilesCheck(settings, self.store, self._warnings, hardware).loop,

@@ -8,7 +8,7 @@ from gpuyard.api.health import MAX_EVIDENCE, MAX_FAULTS, Action, FaultKind, Seve
 from gpuyard.domain.health import Finding, HealthFault
 
 # A driver reports these once, and no later check can find them again.
-_EVENT_ONLY_KINDS = (
+EVENT_ONLY_KINDS = (
     FaultKind.XID,
     FaultKind.WEDGED,
     FaultKind.SXID,
@@ -16,6 +16,7 @@ _EVENT_ONLY_KINDS = (
     FaultKind.ENGINE_HANG,
     FaultKind.DRIVER_RESET,
     FaultKind.PCIE_LINK_DOWN,
+    FaultKind.PCIE_FATAL_ERROR,
 )
 _ACTIONS = list(Action)
 
@@ -105,13 +106,10 @@ def merged(stored: GpuHealth, observed: GpuHealth) -> GpuHealth:
     if stored.gpu_id and observed.gpu_id and stored.gpu_id != observed.gpu_id:
         return observed
     stored_keys = {fault.key for fault in stored.faults}
-    # Both the kernel's log and a counter show a fatal PCIe error, and neither shows it a second time.
     missed = [
         fault
         for fault in observed.faults
-        if fault.kind in (*_EVENT_ONLY_KINDS, FaultKind.PCIE_FATAL_ERROR)
-        and fault.since > stored.cleared_at
-        and fault.key not in stored_keys
+        if fault.kind in EVENT_ONLY_KINDS and fault.since > stored.cleared_at and fault.key not in stored_keys
     ]
     faults = (*stored.faults, *missed)[:MAX_FAULTS]
     fault_keys = {fault.key for fault in faults}
@@ -150,4 +148,4 @@ def _added(entries: tuple[HealthFault, ...], entry: HealthFault) -> tuple[Health
 
 
 def _event_faults_in(health: GpuHealth, epoch: str) -> tuple[HealthFault, ...]:
-    return tuple(fault for fault in health.faults if fault.epoch == epoch and fault.kind in _EVENT_ONLY_KINDS)
+    return tuple(fault for fault in health.faults if fault.epoch == epoch and fault.kind in EVENT_ONLY_KINDS)

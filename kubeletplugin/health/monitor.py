@@ -17,6 +17,7 @@ from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.health import event_rules, fabric, gpu_health, rules
 from gpuyard.kubeletplugin.health.checks.hardware import HardwareChecks
+from gpuyard.kubeletplugin.health.event_announcer import EventAnnouncer, EventListener
 from gpuyard.kubeletplugin.health.gpu_health import CheckTime, GpuHealth
 from gpuyard.kubeletplugin.health.store import HealthStore, StoredHealth
 from gpuyard.kubeletplugin.state import StateStore
@@ -28,16 +29,11 @@ log = logging.getLogger(__name__)
 
 NO_SAMPLE = Sample(0, {})
 
-# A program in a loop can cause thousands of Xids a second, so repeats are logged only this often.
-_SECONDS_BETWEEN_REPEATS = 10
-_SECONDS_BETWEEN_UNKNOWN_XID_EVENTS = 600
 _SAVE_DELAY_SECONDS = 1
-_APPLICATION_XID_SHOWN_SECONDS = 300
 # A sample is stale once it is older than both of these.
 _STALE_CHECKS = 3
 _STALE_SECONDS = 60
 _MAX_LATE_EVENTS = 256
-_MAX_REMEMBERED_PROCESSES = 256
 _BROKEN = (UnavailableReason.LOST, UnavailableReason.HUNG, UnavailableReason.DRIVER_UNUSABLE)
 
 
@@ -48,10 +44,9 @@ class HealthMonitor:
         self.samples: dict[str, Sample] = {}
         self.sampled_at: dict[str, float] = {}
         """When each GPU last responded, on the monotonic clock."""
-        self.on_application_fault: Callable[[DriverEvent], None] = lambda _: None
         self.event_filter: Callable[[DriverEvent], DriverEvent] = lambda event: event
         """Marks a driver's event as a duplicate if the kernel's log has shown it already."""
-        self.event_listeners: list[Callable[[DriverEvent], None]] = []
+        self.event_listeners: list[EventListener] = []
         """Each is given every event that is no mere repeat, with the class that the policy gives it."""
         self.check_requests: list[Callable[[], None]] = []
         """Each asks one vendor for a health check."""
@@ -67,11 +62,8 @@ class HealthMonitor:
         store.update(boot_id=self._boot_id)
         self._store = store
         self._file = HealthStore(settings.state_dir, settings.cdi_dir, store.name, machine_ids(settings.host))
-        self._next_log: dict[tuple[object, ...], float] = {}
-        self._next_unknown_xid_event: dict[tuple[str, int | None], float] = {}
+        self._announcer = EventAnnouncer(self.event_listeners, self._warn_of_unknown_xid)
         self._gpus: dict[str, Gpu] = {}
-        self._application_xids: dict[str, tuple[int | None, float]] = {}
-        """Each GPU's last Xid that an application caused, and until when the metrics show it."""
         self._changed_by_event_at: dict[str, float] = {}
         self._late_events: dict[str, deque[DriverEvent]] = {}
         """The hardware errors from before the agent started, which wait for their GPU's first scan."""
@@ -146,13 +138,28 @@ class HealthMonitor:
         self._apply_last_check(address, {})
         self._update_state()
 
+    def end_faults_after_reset(self, address: str, fault_ids: Collection[str]) -> None:
+        health = self.records.get(address, GpuHealth())
+        gpu = self._gpus.get(address)
+        sample = self.samples.get(address, NO_SAMPLE)
+        ended = rules.ended_by_reset(health, fault_ids, gpu, sample.values) if gpu else []
+        if not ended:
+            return
+        log.info("a reset has ended faults", extra={"gpu": address, "faults": [f.message for f in ended]})
+        self.records[address] = replace(
+            health,
+            faults=tuple(fault for fault in health.faults if fault not in ended),
+            baselines=self._checks.accept(address, {fault.kind for fault in ended}, sample, health.baselines),
+            cleared_at=time.time(),
+        )
+        self._update_state()
+
     def last_xid(self, address: str) -> int | None:
         """Return the Xid of the GPU's newest fault, or else one that an application caused lately."""
         for fault in reversed(self.records.get(address, GpuHealth()).faults):
             if fault.xid:
                 return fault.xid
-        xid, shown_until = self._application_xids.get(address, (None, 0))
-        return xid if time.monotonic() < shown_until else None
+        return self._announcer.recent_application_xid(address)
 
     async def flush(self) -> None:
         """Store what has changed. Raise OSError if the file cannot be written."""
@@ -167,7 +174,6 @@ class HealthMonitor:
     def _process_event(self, event: DriverEvent) -> bool:
         event = self._with_partition(event)
         address = event.address
-        now = time.monotonic()
         at = CheckTime(time.time(), self._epoch(pci.binding(self._host, address)))
         before = self.records.get(address, GpuHealth())
         if event.occurred:
@@ -183,40 +189,10 @@ class HealthMonitor:
             or before.accepted != after.accepted
             or before.awaits_recovery != after.awaits_recovery
         ):
-            self._changed_by_event_at[address] = now
-        event = replace(event, xid_class=event_rules.classify(event, self._config))
-        if event.xid_class is XidClass.APPLICATION and event.xid and not event.occurred:
-            self._application_xids[address] = (event.xid, now + _APPLICATION_XID_SHOWN_SECONDS)
+            self._changed_by_event_at[address] = time.monotonic()
         self._update_state()
-
-        if self._is_repeat(event, now) and before.faults == after.faults:
-            return False
-        self._announce(event, now)
-        return True
-
-    def _is_repeat(self, event: DriverEvent, now: float) -> bool:
-        """Another process's error is no repeat, unless so many processes fail that they flood the log."""
-        self._next_log = {key: until for key, until in self._next_log.items() if now < until}
-        has_room = len(self._next_log) < _MAX_REMEMBERED_PROCESSES
-        process = event.process if has_room else None
-        key = (event.address, event.kind, event.xid, event.device, event.is_duplicate, process)
-        is_repeat = key in self._next_log
-        self._next_log.setdefault(key, now + _SECONDS_BETWEEN_REPEATS)
-        return is_repeat
-
-    def _announce(self, event: DriverEvent, now: float) -> None:
-        for listener in self.event_listeners:
-            listener(event)
-        if event.is_duplicate:
-            return
-        blame = event.xid_class or XidClass.IGNORED
-        log.warning("%s", event.message, extra={"gpu": event.address, "blame": blame})
-        if event.occurred:  # The pods that have the GPU now may not be those that had it then.
-            return
-        if event.xid_class is XidClass.APPLICATION:
-            self.on_application_fault(event)
-        elif event.xid and not event.xid_class:
-            self._warn_of_unknown_xid(event, now)
+        event = replace(event, xid_class=event_rules.classify(event, self._config))
+        return self._announcer.announce(event, changed_faults=before.faults != after.faults)
 
     def _process_gpu(self, gpu: Gpu, sample: Sample) -> None:
         address = gpu.address
@@ -258,10 +234,8 @@ class HealthMonitor:
         device = names.device_name(registry.vendor_profiles()[gpu.vendor].device_name(gpu), partition)
         return replace(event, device=device, message=f"{event.message}, in the instance {partition}")
 
-    def _warn_of_unknown_xid(self, event: DriverEvent, now: float) -> None:
-        key = (event.address, event.xid)
-        if self._is_leader and now >= self._next_unknown_xid_event.get(key, 0):
-            self._next_unknown_xid_event[key] = now + _SECONDS_BETWEEN_UNKNOWN_XID_EVENTS
+    def _warn_of_unknown_xid(self, event: DriverEvent) -> None:
+        if self._is_leader and event.kind not in self._config.promote_warnings:
             effect = "it stays in service unless its driver asks for a reset"
             self.warn("GPUUnknownXid", f"GPU {event.address} had {event.message}; {effect}")
 
@@ -277,7 +251,7 @@ class HealthMonitor:
         if health.faults and gpu.responsive and gpu.pci.binding != pci.binding(self._host, address):
             return
         at = CheckTime(time.time(), self._epoch(gpu.pci.binding))
-        findings, baselines = self._checks.evaluate(gpu, sample, health.baselines, at.now)
+        findings, baselines = self._checks.evaluate(gpu, sample, health.baselines)
         health = replace(health, baselines=baselines)
         self.records[address] = rules.after_check(
             health, gpu, sample.values, rates, self._config, at, further_findings=findings

@@ -12,7 +12,14 @@ from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.domain.health import Finding, HealthFault
 from gpuyard.domain.repair_advice import usual_action
 from gpuyard.domain.telemetry import Measure
-from gpuyard.kubeletplugin.health.gpu_health import CheckTime, GpuHealth, more_drastic, new_entry, with_entry
+from gpuyard.kubeletplugin.health.gpu_health import (
+    EVENT_ONLY_KINDS,
+    CheckTime,
+    GpuHealth,
+    more_drastic,
+    new_entry,
+    with_entry,
+)
 
 HYSTERESIS_CELSIUS = 5
 MAX_LINK_ERRORS_PER_SECOND = 100
@@ -169,6 +176,18 @@ def after_clear_command(
     return replace(
         health, faults=faults, warnings=warnings, accepted={**health.accepted, **accepted}, cleared_at=now
     )
+
+
+def ended_by_reset(
+    health: GpuHealth, fault_ids: Collection[str], gpu: Gpu, values: Measurements
+) -> list[HealthFault]:
+    """Return those of the faults from before a reset that the GPU no longer shows.
+
+    A reset leaves no trace that the agent could see, so no check would end a fault from an event.
+    """
+    if not gpu.responsive or values.get(Measure.RECOVERY_WANTED) or values.get(Measure.RESET_WANTED):
+        return []
+    return [fault for fault in health.faults if fault.id in fault_ids and fault.kind in EVENT_ONLY_KINDS]
 
 
 def _needing_reboot(fault: HealthFault) -> HealthFault:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from http import HTTPStatus
 
-from gpuyard.api.health import CLEAR_FAULTS_ANNOTATION
+from gpuyard.api.health import CLEAR_FAULTS_ANNOTATION, RESET_FAULTS_ANNOTATION
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import AGENT_FIELD_MANAGER, NODE_KEY, ManagementState, object_name
 from gpuyard.kube.client import Client
@@ -124,8 +124,12 @@ class PhysicalGpuPublisher:
         for gpu in self._store.state.whole_gpus:
             item = existing.get(object_name(self._store.name, gpu.address))
             if item:
-                fault_ids = item["metadata"].get("annotations", {}).get(CLEAR_FAULTS_ANNOTATION, "")
-                self._monitor.clear_faults(gpu.address, fault_ids.replace(",", " ").split())
+                self._monitor.clear_faults(gpu.address, _fault_ids(item, CLEAR_FAULTS_ANNOTATION))
+                # While the driver is released, the monitor still has its last scan from before the reset.
+                if gpu.responsive:
+                    self._monitor.end_faults_after_reset(
+                        gpu.address, _fault_ids(item, RESET_FAULTS_ANNOTATION)
+                    )
 
     async def _apply(self, name: str, desired: DesiredPhysicalGpu, existing: GenericObject | None) -> None:
         path = PHYSICAL_GPU.path(name=name)
@@ -190,3 +194,8 @@ def _labels(item: GenericObject) -> PhysicalGpuLabels:
 def _node_uid(item: GenericObject) -> str | None:
     owners = item["metadata"].get("ownerReferences", ())
     return next((owner["uid"] for owner in owners if owner["kind"] == "Node"), None)
+
+
+def _fault_ids(item: GenericObject, annotation: str) -> list[str]:
+    ids: str = item["metadata"].get("annotations", {}).get(annotation, "")
+    return ids.replace(",", " ").split()

@@ -173,3 +173,11 @@ def test_a_cards_fault_counts_everywhere_but_where_it_began(node, slot, follows)
     )
     assert state.faults_of(GPU) == state.faults_of(function) == [fault] * follows
     assert state.faults_of(stranger) == []
+
+
+def test_a_reset_ends_a_fault_from_an_event_unless_the_gpu_still_shows_it():
+    faulty = check(heard(HEALTHY, TIMEOUT), ecc_uncorrected=1)
+    ids = [fault.id for fault in faulty.faults]
+    assert [fault.kind for fault in rules.ended_by_reset(faulty, ids, GPU, {})] == ["Xid"]
+    assert rules.ended_by_reset(faulty, ["a later fault"], GPU, {}) == []
+    assert rules.ended_by_reset(faulty, ids, GPU, {"recovery_wanted": 1}) == []
