@@ -108,8 +108,6 @@ class JournalRecorder:
         elif self._store.state.is_leader and not event.occurred:
             self._record_application_fault(event)
 
-    record_application_fault = record_driver_event
-
     def record_samples(self, samples: Mapping[str, Sample]) -> None:
         """Count one health check's samples, which are by PCI address, towards the pods' busy time."""
         state = self._store.state

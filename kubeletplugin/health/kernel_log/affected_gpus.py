@@ -1,9 +1,11 @@
 """Works out which of the node's GPUs a line of the kernel's log is about."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from gpuyard.api.health import FaultKind
+from gpuyard.api.health import Action, FaultKind
 from gpuyard.domain.gpu import Gpu, UnavailableReason
+from gpuyard.domain.health import DriverEvent
 from gpuyard.domain.kernel_log.events import LogEvent, Subject
 from gpuyard.domain.pci import same_pci_device
 from gpuyard.domain.telemetry import Sample
@@ -46,6 +48,15 @@ class AffectedGpus:
             if (same_pci_device(address, gpu.address) or address in self._routes.get(gpu.address, ()))
             and not (found.event.kind is FaultKind.PCIE_LINK_DOWN and _is_lost(gpu))
         ]
+
+
+def event_for(gpu: Gpu, event: DriverEvent) -> DriverEvent:
+    """Return a line's event as it applies to one of the GPUs that it is about."""
+    if event.kind is FaultKind.PCIE_LINK_DOWN and event.occurred and gpu.responsive:
+        # The link is evidently up again. It may have gone down only once, while the machine booted.
+        message = f"{event.message}, and is up again"
+        event = replace(event, message=message, xid_class=None, action=Action.INSPECT)
+    return replace(event, address=gpu.address)
 
 
 def _is_next_to(nic: str, sample: Sample | None) -> bool:

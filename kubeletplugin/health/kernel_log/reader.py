@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuyard.domain.kernel_log.kmsg import MAX_RECORD_BYTES, KmsgRecord, parse_record
+from gpuyard.kubeletplugin.storage.file_watch import FileWatch
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +17,6 @@ LINES_PER_TURN = 128
 
 # Lines that follow each other are read together. The kernel's buffer outlasts this even in a flood.
 _BATCH_SECONDS = 0.01
-_POLL_SECONDS = 0.25
 _SECONDS_BETWEEN_LOSS_WARNINGS = 600
 
 
@@ -31,11 +31,17 @@ class KmsgReader:
         """Whether more records may be waiting."""
         self.error: OSError | None = None
         self._descriptor: int | None = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        # The reader is woken and never polls, since a flood could overwrite its own first lines in between.
+        try:
+            self._file_watch = FileWatch(path) if path.is_file() else None
+        except OSError:
+            os.close(self._descriptor)
+            raise
+        self._readable = self._file_watch.descriptor if self._file_watch else self._descriptor
         self._on_records = on_records
         self._on_end = on_end
         self._unfinished = b""
         self._next_loss_warning = 0.0
-        self._can_wait = True
         self._is_waiting = False
         self._loop = asyncio.get_running_loop()
         self._next_turn: asyncio.Handle = self._loop.call_soon(self.read)
@@ -49,12 +55,14 @@ class KmsgReader:
         descriptor = self._descriptor
         if descriptor is None:
             return
-        self._stop_waiting(descriptor)
+        self._stop_waiting()
+        if self._file_watch:
+            self._file_watch.clear()
         was_behind = self.is_behind
         try:
             lines = self._read_lines(descriptor)
             # A reboot replaces a log that is kept in a file.
-            has_ended = not lines and not os.fstat(descriptor).st_nlink
+            has_ended = not (lines or self.is_behind or os.fstat(descriptor).st_nlink)
         except OSError as error:
             self.error = error
             lines, has_ended = [], True
@@ -67,13 +75,15 @@ class KmsgReader:
         elif lines:
             self._next_turn = self._loop.call_later(_BATCH_SECONDS, self.read)
         else:
-            self._wait(descriptor)
+            self._wait()
         if lines or was_behind:
             self._on_records([record for record in map(parse_record, lines) if record])
 
     def close(self) -> None:
         if self._descriptor is not None:
-            self._stop_waiting(self._descriptor)
+            self._stop_waiting()
+            if self._file_watch:
+                self._file_watch.close()
             os.close(self._descriptor)
             self._descriptor = None
 
@@ -96,22 +106,15 @@ class KmsgReader:
                 break
         return lines
 
-    def _wait(self, descriptor: int) -> None:
-        """Polling alone could miss the line that begins a flood, so the kernel wakes us where it can."""
-        if self._can_wait:
-            try:
-                self._loop.add_reader(descriptor, self.read)
-                self._is_waiting = True
-                return
-            except PermissionError:  # epoll refuses a regular file.
-                self._can_wait = False
-        self._next_turn = self._loop.call_later(_POLL_SECONDS, self.read)
+    def _wait(self) -> None:
+        self._loop.add_reader(self._readable, self.read)
+        self._is_waiting = True
 
-    def _stop_waiting(self, descriptor: int) -> None:
+    def _stop_waiting(self) -> None:
         self._next_turn.cancel()
         if self._is_waiting:
             self._is_waiting = False
-            self._loop.remove_reader(descriptor)
+            self._loop.remove_reader(self._readable)
 
     def _warn_of_loss(self) -> None:
         if time.monotonic() >= self._next_loss_warning:

@@ -15,7 +15,7 @@ from gpuyard.domain.kernel_log.kmsg import KmsgRecord
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.health.kernel_log import cursor
-from gpuyard.kubeletplugin.health.kernel_log.affected_gpus import AffectedGpus
+from gpuyard.kubeletplugin.health.kernel_log.affected_gpus import AffectedGpus, event_for
 from gpuyard.kubeletplugin.health.kernel_log.batch import EventBatch
 from gpuyard.kubeletplugin.health.kernel_log.cursor import Cursor
 from gpuyard.kubeletplugin.health.kernel_log.duplicates import XidMatcher
@@ -182,7 +182,7 @@ class KernelLogWatcher:
             if event.xid is not None and not event.occurred:
                 event = replace(event, partition_ids=self._matcher.partition_ids(event, now))
             for gpu in self._affected.of(found, self._store.state, self._monitor.samples):
-                self._monitor.process_log_event(replace(event, address=gpu.address))
+                self._monitor.process_log_event(event_for(gpu, event))
                 if event.xid is not None or event.xid_class is not XidClass.IGNORED:
                     self._save_soon()
         if self._delivery:

@@ -44,8 +44,7 @@ async def test_the_real_kernels_log_is_read_to_its_end():
 
 
 @on_a_loop
-async def test_a_log_that_can_be_waited_for_is_never_polled(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_POLL_SECONDS", 3600)
+async def test_a_log_that_is_no_regular_file_wakes_the_reader_itself(tmp_path):
     os.mkfifo(tmp_path / "kmsg")
     writer = os.open(tmp_path / "kmsg", os.O_RDWR)
     follower = await Follower(tmp_path / "kmsg").caught_up()
@@ -86,7 +85,7 @@ async def test_a_backlog_is_read_in_short_turns_between_which_others_run(tmp_pat
 async def test_overwritten_records_are_passed_over_and_any_other_error_ends_the_reading(
     tmp_path, monkeypatch, caplog
 ):
-    (tmp_path / "kmsg").touch()
+    os.mkfifo(tmp_path / "kmsg")
     answers = [errno.EPIPE, kmsg("a", 50), errno.EPIPE, kmsg("b", 90), errno.EAGAIN, errno.EIO]
 
     def read(*_):

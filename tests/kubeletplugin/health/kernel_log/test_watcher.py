@@ -18,7 +18,7 @@ from gpuyard.domain.links import RdmaPort, RdmaReading
 from gpuyard.domain.partitioning import Partition, Partitioning, PartitionProfile
 from gpuyard.domain.pci import PciDevice
 from gpuyard.domain.telemetry import Sample
-from gpuyard.kubeletplugin.health.kernel_log import cursor, duplicates, failed_starts, reader, watcher
+from gpuyard.kubeletplugin.health.kernel_log import cursor, duplicates, failed_starts, watcher
 from gpuyard.kubeletplugin.health.kernel_log.duplicates import MATCH_SECONDS, XidMatcher
 from gpuyard.kubeletplugin.health.kernel_log.watcher import KernelLogWatcher
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
@@ -147,7 +147,6 @@ class Agent:
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_POLL_SECONDS", 0.005)
     monkeypatch.setattr(watcher, "_DELIVERY_SECONDS", 0.005)
     return Machine(tmp_path)
 
@@ -330,6 +329,14 @@ async def test_a_line_about_a_port_or_an_adapter_concerns_only_the_gpus_by_it(ma
         await until(lambda: GPU in agent.listed("warnings"))
         assert agent.listed("faults") == {GPU: ["PCIeLinkDown"]}
         assert agent.listed("warnings") == {SECOND: ["PCIeErrors"], GPU: ["RDMAPortDegraded"]}
+
+
+@on_a_loop
+async def test_a_link_that_went_down_before_the_start_only_warns_if_the_gpu_responds(machine):
+    machine.log(f"pcieport {PORT}: pciehp: Slot(1): Link Down", age=5)
+    async with machine.agent() as agent:
+        await agent.read()
+        assert (agent.listed("faults"), agent.listed("warnings")) == ({}, {GPU: ["PCIeLinkDown"]})
 
 
 @on_a_loop
