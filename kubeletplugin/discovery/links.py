@@ -69,7 +69,7 @@ class LinkSensors:
         self._host = host
         self._is_guest: bool | None = None
         self._links: dict[str, tuple[_Card, pcie.PcieLink]] = {}
-        self._routes: dict[_Card, Sequence[str]] = {}
+        self._routes: dict[str, Sequence[str]] = {}
         # Each has a thread of its own, so that a NIC whose firmware hangs hides no PCIe error.
         self._pcie = _BackgroundRead(self._read_pcie)
         self._rdma = _BackgroundRead(self._read_rdma)
@@ -108,9 +108,9 @@ class LinkSensors:
         return {card: readings[card.address] for card in cards}
 
     def _read_rdma(self, cards: Sequence[_Card]) -> dict[_Card, RdmaReading]:
-        self._routes = {
-            card: self._routes.get(card) or pcie.route(pci.folder(self._host, card.address)) for card in cards
-        }
-        routes = {card.address: route for card, route in self._routes.items() if route}
-        readings = rdma_ports.read_ports(self._host, routes)
+        for address in {card.address for card in cards}:
+            # A card that has left the bus keeps its last route.
+            if route := pcie.route(pci.folder(self._host, address)):
+                self._routes[address] = route
+        readings = rdma_ports.read_ports(self._host, self._routes)
         return {card: readings[card.address] for card in cards if card.address in readings}

@@ -37,7 +37,7 @@ class HardwareChecks:
         self._states: dict[str, dict[FaultKind, CheckState]] = {}
 
     def evaluate(
-        self, gpu: Gpu, sample: Sample, baselines: Mapping[str, float], now: float = 0
+        self, gpu: Gpu, sample: Sample, baselines: Mapping[str, float]
     ) -> tuple[Mapping[FaultKind, Finding | None], Mapping[str, float]]:
         """Return the findings and the new baselines.
 
