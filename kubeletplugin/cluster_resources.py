@@ -36,6 +36,7 @@ def watch_loops(store: StateStore, client: Client) -> list[ControlLoop]:
         views.on_change(lambda: update(tuple(sorted(views.values(), key=attrgetter("name")))))
         return Informer(name, client, kind, views, labels=labels, recheck_seconds=client.timeout).loop
 
+    store.update(card_faults=None)  # Nothing may be advertised until the records have been read.
     return [
         watch("cordons", GPU_CORDON, Cordon.from_object, lambda found: store.update(cordons=found)),
         watch(

@@ -13,6 +13,9 @@ PLURAL = "gpuhealthrecords"
 OUT_OF_SERVICE_LABEL = f"{DOMAIN}/out-of-service"
 """This is `true` on each record that keeps its card out of service. The agents watch only those."""
 
+WORKLOAD_BLAMED_REASON = "GPUFaultsBlamedOnWorkload"
+"""The reason of the Event that a blamed workload gets."""
+
 MAX_INCIDENTS = 32
 MAX_ERRORS = 8
 MAX_WORKLOADS = 8

@@ -145,3 +145,8 @@ class HealthRecord(_Part):
 
     def to_status(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def to_report(self) -> Json:
+        """A report goes to the card's vendor, so it says nothing of workloads."""
+        left_out: Json = {"cleared_faults": True, "incidents": {"__all__": {"workloads", "blamed_workload"}}}
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=left_out)

@@ -19,6 +19,7 @@ from gpuyard.controller.framework.context import Context
 from gpuyard.controller.framework.reconciler import Reconciler
 from gpuyard.controller.gpuhealthrecord.observations import FleetObserver, clear_requests
 from gpuyard.controller.gpuhealthrecord.workloads import WorkloadFinder, awaiting_workloads
+from gpuyard.controller.history.reconciler import HistoryReconciler
 from gpuyard.domain.healthrecord.faults import observe
 from gpuyard.domain.healthrecord.incidents import is_blamed_on_workload
 from gpuyard.domain.healthrecord.verdicts import WORKLOAD_WAIT_SECONDS, judge, keeps_card_out
@@ -60,6 +61,7 @@ class GpuHealthRecordReconciler(Reconciler):
         )
         self._observer = FleetObserver(cache)
         self._workloads = WorkloadFinder(context)
+        context.get(HistoryReconciler).queries.health_record = self._for_report
         self.watch(self.records, cache.policy, self._observer.clear_requests)
         cache.physical_gpus.on_view(lambda view: self._trigger_if(self._observer.has_news(view.name)))
         cache.nodes.on_view(lambda node: self._trigger_if(self._observer.concerns_node(node)))
@@ -100,6 +102,10 @@ class GpuHealthRecordReconciler(Reconciler):
             "The number of cards that are kept out of service as repeat offenders.",
             [({}, sum(record.verdict is not None for record in records))],
         )
+
+    def _for_report(self, gpu: Json) -> Json | None:
+        stored = self.records.get(record_name(gpu.get("uuid"), gpu.get("serial"), gpu["node"], gpu["slot"]))
+        return stored.record.to_report() if stored and stored.record else None
 
     def _stored(self) -> dict[str, StoredRecord]:
         return {one.metadata["name"]: one for one in self.records.values()}

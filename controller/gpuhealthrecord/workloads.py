@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.gpuhealthrecord.names import WORKLOAD_BLAMED_REASON
 from gpuyard.api.gpuhealthrecord.status import HealthRecord, Incident, Workload
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.history.async_database import AsyncDatabase
@@ -16,8 +17,6 @@ from gpuyard.inventory.history.fault_workloads import workloads_at
 from gpuyard.kube.owners import Owner, top_owner, with_uid
 
 log = logging.getLogger(__name__)
-
-BLAMED_REASON = "GPUFaultsBlamedOnWorkload"
 
 # A database that hangs must not hold up the faults that have to follow their cards.
 _LOOKUP_SECONDS = 5
@@ -84,7 +83,7 @@ class WorkloadFinder:
             f"{last.errors[0]} has occurred {len(incidents)} times on different GPUs while this workload had "
             "them, so the likely cause is its program, and not the hardware"
         )
-        self._context.events.warning(BLAMED_REASON, message, owner.reference())
+        self._context.events.warning(WORKLOAD_BLAMED_REASON, message, owner.reference())
 
     async def _find(self, incident: Incident) -> dict[str, _Found] | None:
         """Return the workloads by digest, or None if the history cannot tell yet."""

@@ -44,6 +44,8 @@ class QueryServer:
         self._agents = agents
         self._progress = progress
         self._clock = clock
+        self.health_record: Callable[[Json], Json | None] = lambda _: None
+        """Given a GPU of a report, it returns what the report shows of that GPU's GPUHealthRecord."""
 
     def handlers(self) -> dict[str, Handler]:
         return {
@@ -80,8 +82,12 @@ class QueryServer:
         def scope_of(result: Json, now: float) -> QueryScope:
             return QueryScope(None, now, _nodes(result["history"]), shows_gaps=True)
 
+        def report(database: Database, gpu: str, now: float) -> Json:
+            result = queries.report(database, gpu, now)
+            return result | {"healthRecords": list(filter(None, map(self.health_record, result["gpus"])))}
+
         _, gpu = _subject(request, "gpu")
-        return await self._answer(scope_of, queries.report, gpu)
+        return await self._answer(scope_of, report, gpu)
 
     async def _allocations(self, request: web.Request) -> web.Response:
         _, node = _subject(request, "node")

@@ -32,6 +32,7 @@ from e2e.sandbox.nodes import Node
 from e2e.sandbox.peer_crds import PeerKind
 from e2e.sandbox.waiting import NotYet, until
 from gpuyard.api.json_types import Json
+from gpuyard.kube.kinds import GPU_HEALTH_RECORD
 
 _node_numbers = count()
 
@@ -56,6 +57,7 @@ class ClusterEnv(ExitStack):
         # These run from the last to the first, and each runs even if an earlier one has failed.
         with ExitStack() as steps:
             steps.callback(self.api.delete, PHYSICAL_GPUS)
+            steps.callback(self.api.delete, GPU_HEALTH_RECORD.path())
             steps.callback(self.api.delete, EVENTS)
             steps.callback(self.close)
             steps.callback(self._delete_agent_state)

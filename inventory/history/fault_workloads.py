@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, select
 
 from gpuyard.api.json_types import Json
-from gpuyard.domain.journal import APPLICATION_XID, EntryKind
+from gpuyard.domain.journal import EntryKind
 from gpuyard.inventory.history.database import Database
 from gpuyard.inventory.history.tables import sources, spans
 
@@ -46,12 +46,13 @@ def workloads_at(
 
 
 def application_errors(database: Database, cluster: str, since: float, _now: float) -> Json:
-    """Count the application Xids since that time, for each GPU, Xid and workload."""
+    """Count the applications' errors since that time, for each GPU, error and workload, newest first."""
     query = select(spans.c.node, spans.c.data).where(
         spans.c.cluster == cluster,
         spans.c.ended >= since,
         spans.c.kind == EntryKind.FAULT.value,
-        spans.c.data["fault"].as_string() == APPLICATION_XID,
+        # Only an application's error has a count.
+        spans.c.data["count"].as_string().is_not(None),
     )
     with database.transaction(write=False) as db:
         faults = db.execute(query.order_by(spans.c.started.desc()).limit(MAX_APPLICATION_ERRORS + 1)).all()
@@ -64,9 +65,11 @@ def application_errors(database: Database, cluster: str, since: float, _now: flo
         # An error on a shared GPU may have no known pod, and then it has no workload either.
         workload = workloads.get(data.get("pod", ""))
         gpu = data.get("uuid") or data.get("serial") or (node, data.get("slot"))
-        key = gpu, data.get("xid"), workload
+        key = gpu, data.get("fault"), data.get("xid"), workload
         counts[key] += data.get("count", 1)
-        entry = {name: data[name] for name in ("slot", "uuid", "serial", "model", "xid") if name in data}
+        entry = {
+            name: data[name] for name in ("slot", "uuid", "serial", "model", "fault", "xid") if name in data
+        }
         names = {"namespace": workload[0], "workload": workload[1]} if workload else {}
         errors.setdefault(key, {"node": node, **entry, **names})
     return {
@@ -99,7 +102,7 @@ def _count_gpus(db: Connection, cluster: str, hold: Json, second: float) -> int:
 
 
 def _workloads_of(db: Connection, cluster: str, pods: list[str]) -> dict[str, tuple[str, str]]:
-    workloads = {}
+    workloads: dict[str, tuple[str, str]] = {}
     for start in range(0, len(pods), _PODS_PER_QUERY):
         query = select(spans.c.data).where(
             spans.c.kind == EntryKind.HOLD.value,

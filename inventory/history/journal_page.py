@@ -41,6 +41,9 @@ class EntryData(BaseModel):
     fault: _Text | None = None
     xid: int | None = Field(None, ge=0, lt=2**63)
     message: _Text | None = None
+    evidence: _Text | None = None
+    process: _Text | None = None
+    pid: _Count | None = None
     reason: _Text | None = None
     serials: Annotated[list[tuple[_Text, _Text]], Field(max_length=1024)] | None = None
 

@@ -27,7 +27,7 @@ _DEFAULT_KINDS = (EntryKind.HOLD, EntryKind.FAULT, EntryKind.CORDON)
 _REPORT_FIELDS = (
     *("kind", "start", "end"),
     *("slot", "uuid", "serial", "chassis", "model", "deviceID", "node", "machine"),
-    *("fault", "xid", "count", "message", "replaced", "firmware", "driver", "counters"),
+    *("fault", "xid", "count", "message", "evidence", "replaced", "firmware", "driver", "counters"),
     *("present", "lastSeen"),
 )
 

@@ -25,7 +25,11 @@ def describe_entry(entry: Entry) -> str | None:
             return text
         case "fault":
             repeats = f" ({entry['count']:,} times)" if entry.get("count", 1) > 1 else ""
-            return f"{entry.get('fault')}: {entry.get('message')}{repeats}"
+            process = f", in the process {entry['process']}" if "process" in entry else ""
+            if process and "pid" in entry:
+                process += f" (PID {entry['pid']})"
+            evidence = f"; evidence: {entry['evidence']}" if "evidence" in entry else ""
+            return f"{entry.get('fault')}: {entry.get('message')}{repeats}{process}{evidence}"
         case "replacement":
             return f"replaced: {_name_gpu(entry['replaced'])} -> {_name_gpu(entry)}"
     return entry.get("reason")
