@@ -35,6 +35,7 @@ COMMANDS = {
     "smoke": "Test free GPUs by running a pod on them.",
     "upgrade": "Plan, watch, pause and resume maintenance.",
     "recovery": "List and approve resets of failed GPUs.",
+    "remediation": "Watch, approve and end the repair of faulty GPUs.",
     "partition": "Preview a change to a node's partitions.",
     "migrate": "Move nodes between a device plugin and DRA.",
 }
