@@ -1,4 +1,4 @@
-"""The part `health`: the time from an Xid to the tainted slice, a scrape, and the cost of monitoring."""
+"""The part `health`: the time from an Xid or a log line to the tainted slice, and the cost of monitoring."""
 
 import statistics
 import time
@@ -37,6 +37,7 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
         Thread(target=gateway.serve_forever, daemon=True).start()
         node = cluster.add_bare_node("node-0")
         host = SimulatedHost.create(node.folder / "host", models.machine("h100:8", "bench"))
+        address = host.machine.cards[0].address
         endpoint = f"--otlp-endpoint=http://127.0.0.1:{gateway.server_port}"
         agent = Agent(
             node, host.root, cluster.agent_kubeconfig, endpoint, f"--otlp-interval={INTERVAL_SECONDS}"
@@ -45,6 +46,15 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
         def tainted() -> bool:
             slices = until("the slice", lambda: cluster.api.slices(node.name))
             return "taints" in slices[0]["spec"]["devices"][0]
+
+        def milliseconds_to_taint(fault: str) -> float:
+            began = time.perf_counter()
+            host.fault(address, fault)
+            until("the taint", tainted, longest_pause=0.02)
+            elapsed = time.perf_counter() - began
+            host.replace_card(address)
+            until("a healthy GPU", lambda: not tainted())
+            return elapsed * 1e3
 
         for _ in range(runs):
             until("a healthy GPU", lambda: not tainted())
@@ -56,14 +66,11 @@ def measure(runs: int) -> Iterator[dict[str, float]]:
             agent.get("/metrics")
             time.sleep(INTERVAL_SECONDS)
             millicores = (cpu_ms(agent.process.pid) - before) / INTERVAL_SECONDS
-            began = time.perf_counter()
-            host.fault(host.machine.cards[0].address, "xid=79")
-            until("the taint", tainted, longest_pause=0.02)
             yield {
-                "fault_ms": (time.perf_counter() - began) * 1e3,
+                "fault_ms": milliseconds_to_taint("xid=79,silent"),
+                "log_line_ms": milliseconds_to_taint("xid=119,log-only"),
                 "scrape_ms": statistics.median(scrapes),
                 "monitored_mib": rss_mib(agent.process.pid),
                 "monitored_millicores": millicores,
             }
-            host.fault(host.machine.cards[0].address, "clear")
         gateway.shutdown()

@@ -63,6 +63,7 @@ MEASURES = (
     Measure("command_ms", "kubectl gpu history, with Python's start (ms)", None),
     Measure("usage_ms", "A month's GPU-hours of 2,000 GPUs (ms)", None),
     Measure("fault_ms", "Xid to tainted slice (ms)", None, at_most=1000),
+    Measure("log_line_ms", "Kernel log line to tainted slice (ms)", None, at_most=1000),
     Measure("scrape_ms", f"Scrape of {GPUS} GPUs, p50 (ms)", None, at_most=20),
     Measure("monitored_mib", "Memory when scraped and pushing (MiB)", None, at_most=130),
     Measure("monitored_millicores", "CPU when scraped and pushing (millicores)", None, at_most=10),
