@@ -5,3 +5,4 @@ MANAGED_BY = {"app.kubernetes.io/managed-by": "gpuyard"}
 
 PART_LABEL = "gpuyard.dev/part"
 """Tells apart objects of one kind that different parts of the controller manage."""
+VALIDATION_PART = "validation"

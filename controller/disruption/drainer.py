@@ -11,7 +11,7 @@ from http import HTTPStatus
 from typing import NamedTuple, Self
 
 from gpuyard.api.eviction import EvictionRules
-from gpuyard.api.labels import PART_LABEL
+from gpuyard.api.labels import PART_LABEL, VALIDATION_PART
 from gpuyard.api.pod_events import ADVICE, PodEventReason
 from gpuyard.controller.disruption.budget import Cause
 from gpuyard.controller.framework.context import Context
@@ -23,8 +23,6 @@ from gpuyard.kube.kinds import POD
 from gpuyard.kube.objects import Pod
 from gpuyard.kube.pods import controller_kinds, eviction_blocker, missing_eviction_settings
 from gpuyard.runtime.events import node_reference, pod_reference
-
-VALIDATION_PART = "validation"
 
 _MAX_BLOCKER = 1024
 _MAX_REPORTED = 10_000

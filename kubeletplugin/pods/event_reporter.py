@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from gpuyard.api.pod_events import ADVICE
@@ -117,7 +118,7 @@ class PodEventReporter:
 
     async def _report_faults(self) -> None:
         if self._reported_faults is None:
-            self._saved = await asyncio.to_thread(versioned_json.load, self._path, VERSION, _decode) or set()
+            self._saved = await asyncio.to_thread(_load, self._path)
             self._reported_faults = set(self._saved)
         state = self._store.state
         events = fault_events(
@@ -154,6 +155,10 @@ def _knows_all_pods(state: NodeState) -> bool:
     pods = {device.pod for device in pod_devices(state)}
     # The pods of a claim that the kubelet does not list are found a moment later.
     return pods <= state.pods.keys() and bool(pods or not state.claims)
+
+
+def _load(path: Path) -> set[str]:
+    return versioned_json.load(path, VERSION, _decode) or set()
 
 
 def _decode(document: dict[str, Any]) -> set[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from gpuyard.api.health import Action
 from gpuyard.api.pod_events import PodEventReason
 from gpuyard.domain.digest import digest
 from gpuyard.domain.gpu import UnavailableReason
@@ -58,7 +59,9 @@ def fault_events(
             (fault.id, f"has a fault: {fault.message}", fault.since - (0 if fault.xid else detection_seconds))
             for fault in faults
         ]
-        if gpu.problem and gpu.address in unresponsive_since:
+        # A fault that calls for a reboot, such as falling off the bus, already says why the GPU is silent.
+        is_explained = any(fault.action is Action.REBOOT for fault in faults)
+        if gpu.problem and gpu.address in unresponsive_since and not is_explained:
             kind = gpu.problem.kind
             earliest = unresponsive_since[gpu.address] - detection_seconds
             problems.append((kind, f"is {kind.lower()}: {gpu.problem.message}", earliest))

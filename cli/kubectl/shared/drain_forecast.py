@@ -7,6 +7,7 @@ from enum import StrEnum
 from gpuyard.api import history
 from gpuyard.api.health import CORDONED_TAINT
 from gpuyard.api.json_types import Json
+from gpuyard.api.labels import PART_LABEL, VALIDATION_PART
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
 from gpuyard.cli.kubectl.shared.drain_blockers import budget_refusal, budgets_of
 from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu
@@ -30,16 +31,21 @@ async def forecast(
 ) -> list[Json]:
     """Return an entry for each pod of the GPUs, in the order in which the controller would evict them."""
     client = await session.client()
-    entries = []
+    entries: list[Json] = []
     evictions: Counter[str] = Counter()
     for name, devices in sorted((await _devices_by_pod(session, gpus)).items()):
         namespace, _, pod_name = name.partition("/")
         pod = await client.get_or_none(POD.path(namespace, pod_name))
         if not pod or is_terminating(pod) or pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
             continue
+        why: str | None
         if await _tolerates_cordon(client, pod, devices):
-            why: str | None = "its claim tolerates the cordon"
+            why = "its claim tolerates the cordon"
             entries.append({"pod": name, "outcome": Outcome.SPARED, "why": why, "needs": []})
+            continue
+        if pod["metadata"].get("labels", {}).get(PART_LABEL) == VALIDATION_PART:
+            why = "it is a validation pod, which is waited for"
+            entries.append({"pod": name, "outcome": Outcome.BLOCKS, "why": why, "needs": []})
             continue
         budgets = await if_allowed(client.list_or_none(POD_DISRUPTION_BUDGET.path(namespace))) or ()
         why = eviction_blocker(pod, force=force, delete_empty_dir=delete_empty_dir)

@@ -1,5 +1,6 @@
 """A PhysicalGPU's faults and warnings as the commands show them, and what to do about them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,6 +12,9 @@ from gpuyard.domain.health import affects_device
 from gpuyard.domain.repair_advice import advised_action
 from gpuyard.domain.reported_faults import ReportedFault, reported_faults, reported_warnings
 from gpuyard.kube.conditions import conditions_by_type, is_condition_true
+
+# The condition Cordoned lists each cordon as `name: reason`, and a tenant may not read the GPUCordons.
+_REMEDIATION_CORDON = re.compile(r"(^|; )remediation-[0-9a-f]{10}: ")
 
 
 def fault_entries(physical: PhysicalGpu) -> list[Json]:
@@ -36,6 +40,9 @@ def warning_entries(physical: PhysicalGpu) -> list[Json]:
 
 def next_step(physical: PhysicalGpu) -> str | None:
     """Return what an engineer should do next. A warning alone is no reason to drain the GPU."""
+    cordons = conditions_by_type(physical.body).get(ConditionType.CORDONED, {}).get("message", "")
+    if _REMEDIATION_CORDON.search(cordons):
+        return "see `kubectl gpu remediation list`"
     faults = fault_entries(physical)
     findings = faults or [entry for entry in warning_entries(physical) if entry["action"] != Action.NONE]
     return advised_action(

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from e2e.sandbox.names import GPU, NVIDIA, NVIDIA_GPU, SLOTS
-from gpuyard.api.health import FaultKind, XidClass
+from gpuyard.api.health import Action, FaultKind, XidClass
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import OFF_BUS, Gpu
 from gpuyard.domain.health import DriverEvent, GpuProcess, HealthFault
@@ -154,6 +154,14 @@ def test_a_restarted_agent_repeats_nothing_although_the_event_has_expired(scenar
         node.stored.clear()
         await node.start()
         assert await node.reconcile(7200) == []
+
+
+def test_a_gpu_that_falls_off_the_bus_makes_one_event(scenario):
+    @scenario({"a/one": GPU[0]})
+    async def _(node):
+        fault = HealthFault("f1", FaultKind.XID, "Xid 79", node.now, "", 79, action=Action.REBOOT)
+        node.update(faults={SLOTS[0]: [fault]}, gpus={"nvidia": [replace(GPUS[0], problem=OFF_BUS)]})
+        assert await node.reconcile() == [("one", "GPUFault")]
 
 
 def test_an_agent_that_was_killed_before_it_saved_makes_no_second_event(scenario):

@@ -187,6 +187,14 @@ def test_status_lists_a_warning_even_without_the_controller():
     assert notes == ["The pods that use these GPUs cannot be named: it is down"]
 
 
+def test_a_gpu_that_remediation_has_cordoned_is_left_to_it():
+    cluster = Cluster(faults=[FAULT], cordoned=True)
+    cluster.objects["physicalgpus"][0]["status"]["conditions"][-1]["message"] = (
+        "remediation-0123456789: repair"
+    )
+    assert cluster.status()[0]["action"] == "see `kubectl gpu remediation list`"
+
+
 def test_a_fleet_wide_outage_asks_about_only_some_nodes():
     nodes = [f"node-{number}" for number in range(5000)]
     allocations, (note,) = asyncio.run(gpu_pods.query_allocations(Cluster(), nodes))
@@ -218,6 +226,7 @@ def test_a_dry_run_says_what_becomes_of_each_pod():
     cluster.add_pod("first", "GPU-0")
     cluster.add_pod("second")
     cluster.add_pod("tolerant", tolerations=[{"key": "gpuyard.dev/cordoned"}])
+    cluster.add_pod("validation")["metadata"]["labels"] = {"gpuyard.dev/part": "validation"}
     cluster.add("poddisruptionbudgets", "keep", spec={"selector": {}}, status={"disruptionsAllowed": 1})
     gpus = [SimpleNamespace(node="node", gpu=SimpleNamespace(address=SLOTS[0]))]
     entries = asyncio.run(drain_forecast.forecast(cluster, gpus, force=False, delete_empty_dir=False))
@@ -226,4 +235,5 @@ def test_a_dry_run_says_what_becomes_of_each_pod():
         ("a/first", "evicted", None),
         ("a/second", "blocks", "the disruption budget keep allows no further eviction now"),
         ("a/tolerant", "spared", "its claim tolerates the cordon"),
+        ("a/validation", "blocks", "it is a validation pod, which is waited for"),
     ]
