@@ -20,6 +20,7 @@ from gpuyard.cli.gpuyard.history_backup import history_backup
 from gpuyard.cli.gpuyard.metrics_proxy import metrics_proxy
 from gpuyard.cli.gpuyard.mps import mps
 from gpuyard.cli.gpuyard.pre_upgrade import pre_upgrade
+from gpuyard.cli.gpuyard.reboot import reboot
 from gpuyard.cli.gpuyard.reset import reset
 from gpuyard.cli.gpuyard.runtime import runtime
 from gpuyard.cli.gpuyard.selftest.command import selftest
@@ -59,7 +60,7 @@ for command in (
     teardown,
 ):
     app.command(cls=PlainCommand)(command)
-for pod_command in (mps, runtime, validate, reset, verify, metrics_proxy, history_backup):
+for pod_command in (mps, runtime, validate, reset, reboot, verify, metrics_proxy, history_backup):
     app.command(cls=PlainCommand, rich_help_panel="Run by the controller's pods")(pod_command)
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(simulate.app, name="simulate")

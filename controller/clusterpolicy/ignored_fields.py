@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from gpuyard.api.clusterpolicy.remediation import RemediationMode
 from gpuyard.api.clusterpolicy.spec import UNUSED_FIELDS, PolicySpec
 from gpuyard.api.fields import Model
 from gpuyard.api.modes import Mode
@@ -41,6 +42,8 @@ def _common_reasons(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]
         reasons["dra.manageBinding"] = NO_DRA_NODE
     if not spec.health.evict_pods:
         reasons["disruption.cooldownSeconds"] = "health.evictPods is off"
+    if spec.health.remediation.mode is RemediationMode.OFF:
+        reasons["health.remediation"] = "health.remediation.mode is off"
     if not spec.validation.enabled:
         reasons["validation.gate"] = "validation.enabled is off"
     if not spec.runtime.configure:

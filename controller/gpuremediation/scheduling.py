@@ -124,7 +124,9 @@ def _with_step(
 
 
 def _blocked(remediation: Remediation, obstacle: _Obstacle, **fields: object) -> Remediation:
-    return in_state(attempts.withdrawn(remediation), *obstacle, **fields)
+    return in_state(
+        attempts.withdrawn(remediation), obstacle.state, obstacle.reason, obstacle.message, **fields
+    )
 
 
 def _is_health_unknown(remediation: Remediation, found: LocatedGpu) -> bool:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from datetime import datetime
 from http import HTTPStatus
 
-from gpuyard.api.labels import PART_LABEL
+from gpuyard.api.labels import PART_LABEL, VALIDATION_PART
 from gpuyard.api.maintenance import MaintenanceStep
 from gpuyard.api.physicalgpu.names import ConditionType
 from gpuyard.controller.disruption.budget import Cause
-from gpuyard.controller.disruption.drainer import VALIDATION_PART, Drainer, DrainOptions
+from gpuyard.controller.disruption.drainer import Drainer, DrainOptions
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.maintenance.blocked_nodes import BlockedNodeCache
 from gpuyard.controller.maintenance.gpu_readiness import is_expected_to_work, unready_reason

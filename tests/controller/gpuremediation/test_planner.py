@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpuyard.api.maintenance import MaintenanceStep
+from gpuyard.controller.clusterpolicy.ignored_fields import ignored_fields
 from gpuyard.controller.gpuremediation import breaker, planner
 from gpuyard.domain.cordon import CordonTarget
 from gpuyard.domain.pci import PciDevice
@@ -219,3 +220,8 @@ def test_gpus_that_wait_for_a_person_do_not_crowd_out_those_that_can_be_repaired
     fail_nodes(fleet, [1, 2, 3, 4], "Inspect")
     fail_nodes(fleet, [0])
     assert (len(fleet.remediations), fleet.summary[1]) == (3, "Reset")
+
+
+@pytest.mark.parametrize(("mode", "ignored"), [(False, ["spec.health.remediation"]), ("auto", [])])
+def test_the_other_settings_are_reported_as_ignored_while_the_mode_is_off(mode, ignored):
+    assert list(ignored_fields(Fleet(mode=mode).snapshot().spec, ())) == ignored
