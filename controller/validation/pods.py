@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gpuyard.api.clusterpolicy.validation import CustomStage
-from gpuyard.api.labels import MANAGED_BY, PART_LABEL
-from gpuyard.controller.disruption.drainer import VALIDATION_PART
+from gpuyard.api.labels import MANAGED_BY, PART_LABEL, VALIDATION_PART
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.controller.validation.claims import allocation, claim_spec, uses_dra
 from gpuyard.controller.validation.pod_spec import container_name, pod_spec
