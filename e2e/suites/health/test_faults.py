@@ -91,7 +91,13 @@ class TestXidClasses(Scenario):
         for xid in (13, 31, 31, 94):
             real_node.host.fault(slot_in_use, f"xid={xid}")
         real_node.host.fault(self.others[3], "xid=120")
-        until("all five", lambda: sum(real_node.metric_values("gpuyard_gpu_xid_errors_total")) == 5)
+        # After Xid 120, the driver logs that it wants a reset. That line is an Xid 154.
+        until_equal(
+            lambda: {
+                s.labels["xid"]: s.value for s in real_node.metric_samples("gpuyard_gpu_xid_errors_total")
+            },
+            {"13": 1, "31": 2, "94": 1, "120": 1, "154": 1},
+        )
         assert real_node.metric_values("gpuyard_gpu_xid_errors_total", xid="31", slot=slot_in_use) == [2]
         entries = env.controller.history(
             lambda found: len(entries_of_kind(found, "fault")) == 3, pod="default/sloppy"
