@@ -43,7 +43,8 @@ class PushSteps(Scenario):
         self.token.write_bytes("Bearer hunter-1\r\n".encode("utf-8-sig"))
         self.server = gateway(self.protocol)
         self.node = start(env, self.protocol, self.server.url, f"--otlp-header=Authorization={self.token}")
-        self.node.host.fault(SLOTS[0], "xid=79")
+        # The driver then asks for no recovery, whose Xid 154 would be a second series.
+        self.node.host.fault(SLOTS[0], "xid=79,action=0")
         xids = until("the Xid", lambda: self.server.metric("gpuyard_gpu_xid_errors_total")).sum
         (point,) = xids.data_points
         assert xids.is_monotonic is True
