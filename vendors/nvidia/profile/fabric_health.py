@@ -1,10 +1,7 @@
 """Decodes the `healthSummary` and the `healthMask` that NVML gives for a GPU's NVLink fabric."""
 
-from collections.abc import Mapping
-
 from gpuyard.domain.telemetry import Measure
 
-_HEALTHY = 1
 _UNHEALTHY = 2
 _LIMITED_CAPACITY = 3
 # Each flag has two bits, at this offset.
@@ -29,21 +26,7 @@ def measures(summary: int, mask: int) -> dict[Measure, float]:
         values[Measure.FABRIC_MISCONFIGURED] = (
             0 if configuration == _CONFIGURATION_IS_RIGHT else configuration
         )
-    if _HEALTHY <= summary <= _LIMITED_CAPACITY:
+    if 0 < summary <= _LIMITED_CAPACITY:
         values[Measure.FABRIC_UNHEALTHY] = int(summary == _UNHEALTHY)
         values[Measure.FABRIC_LIMITED] = int(summary == _LIMITED_CAPACITY)
     return values
-
-
-def summary_and_mask(values: Mapping[str, float]) -> tuple[int, int]:
-    """Undo `measures`, so that a recorded GPU can be replayed."""
-    bits = {truth: bits for bits, truth in _TRUTH.items()}
-    mask = sum(bits[bool(values[name])] << offset for name, offset in _FLAGS.items() if name in values)
-    if Measure.FABRIC_MISCONFIGURED in values:
-        configuration = int(values[Measure.FABRIC_MISCONFIGURED]) & 0b1111
-        mask |= (configuration or _CONFIGURATION_IS_RIGHT) << _CONFIGURATION_OFFSET
-    if Measure.FABRIC_UNHEALTHY not in values:
-        return 0, mask
-    if values[Measure.FABRIC_UNHEALTHY]:
-        return _UNHEALTHY, mask
-    return _LIMITED_CAPACITY if values.get(Measure.FABRIC_LIMITED) else _HEALTHY, mask

@@ -60,7 +60,6 @@ def test_the_fabrics_summary_and_mask_give_a_finding_until_they_are_sound(summar
     gpu = CheckedGpu()
     assert gpu.check(**fabric_health.measures(summary, mask)) == {kind}
     assert gpu.findings[kind].evidence == evidence
-    assert fabric_health.summary_and_mask(gpu.sample.values) == (summary, mask)
     assert (gpu.findings[kind].severity is Severity.FAULT) == (kind is UNHEALTHY)
     assert gpu.check(**fabric_health.measures(1, SOUND_MASK)) == set()
 
