@@ -8,6 +8,9 @@ from e2e.sandbox.manifests import request
 from e2e.sandbox.names import GPU, SLOTS
 from e2e.sandbox.waiting import until, until_equal
 from e2e.suites.scenario import Scenario
+from gpuyard.api.maintenance import VALIDATION_ANNOTATION
+from gpuyard.domain.node_annotations import ValidationRecord, to_annotation
+from gpuyard.domain.validation_stages import GpuValidation, StageResult
 from gpuyard.inventory.serial_records import rfc3339
 from gpuyard.kube.kinds import EVENT, GPU_HEALTH_RECORD, JOB
 
@@ -107,6 +110,18 @@ class TestHealthRecords(Scenario):
         assert sorted(fault["kind"] for fault in cleared) == ["RepeatOffender", "Xid"]
         self.other.wait_for_device_taints({})
         assert "labels" not in record_of(env, self.serial)["metadata"]
+
+    def test_a_validation_that_the_card_passes_ends_its_followed_fault(self, env):
+        serial = self.other.serials()[0]
+        self.other.host.fault(SLOTS[0], "xid=48")
+        until("its record", lambda: record_of(env, serial))
+        self.other.host.swap(SLOTS[0], SLOTS[1])
+        (fault,) = self.other.wait_for_phases("Ready", "Failed")[1]["faults"]
+        assert fault["origin"] == f"{self.other.name}/{SLOTS[0]}"
+        passed = GpuValidation(SLOTS[1], StageResult.PASSED, "", faults=(fault["id"],))
+        annotations = {VALIDATION_ANNOTATION: to_annotation(ValidationRecord(gpus=[passed]))}
+        env.api.patch(self.other.path, {"metadata": {"annotations": annotations}})
+        self.other.wait_for_device_taints({})
 
     def test_a_card_that_no_node_has_can_be_cleared(self, env, real_node):
         serial = real_node.serials()[0]
