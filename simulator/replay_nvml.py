@@ -74,6 +74,10 @@ _SENSORS: dict[str, tuple[str, float]] = {
     Measure.ROWS_REMAPPED_UNCORRECTED: ("rows_uncorrected", 1),
     Measure.REMAP_PENDING: ("remap_pending", 1),
     Measure.REMAP_FAILED: ("remap_failed", 1),
+    Measure.REPAIR_PENDING: ("channel_repair_pending", 1),
+    Measure.SRAM_THRESHOLD_EXCEEDED: ("sram_threshold_exceeded", 1),
+    Measure.HARDWARE_SLOWED_FOR: ("field.270", 1e9),
+    Measure.POWER_BRAKED_FOR: ("field.271", 1e9),
     Measure.PAGES_RETIRED_CORRECTED: ("field.29", 1),
     Measure.PAGES_RETIRED_UNCORRECTED: ("field.30", 1),
     Measure.RETIREMENT_PENDING: ("field.31", 1),
@@ -88,6 +92,15 @@ _THROTTLE_BITS = {
     Measure.POWER_THROTTLED: 0x04,
     Measure.OTHERWISE_THROTTLED: 0x08,
     Measure.HEAT_THROTTLED: 0x40,
+    Measure.POWER_BRAKED: 0x80,
+}
+_SOFTWARE_THERMAL = 0x20
+# The place of each flag in the fabric's health mask, where 1 is true and 2 is false.
+_FABRIC_FLAGS = {
+    Measure.FABRIC_BANDWIDTH_DEGRADED: 0,
+    Measure.FABRIC_ROUTE_RECOVERING: 2,
+    Measure.FABRIC_ROUTE_UNHEALTHY: 4,
+    Measure.FABRIC_TIMEOUT_RECOVERING: 6,
 }
 # One NVML call returns all of these, so it answers only if each has a value.
 _ROWS = ("rows_corrected", "rows_uncorrected", "remap_pending", "remap_failed")
@@ -113,7 +126,8 @@ def set_reading(card: SimulatedDevice, reading: GpuReading, values: Mapping[str,
         card.nvml = {**dict.fromkeys(_ROWS, 0), **card.nvml}
     card.minor = reading.minor
     # A wanted reset is stored as a fault, so that it ends when the GPU is reset.
-    card.faults = ["reset"] if values.get(Measure.RESET_WANTED) else []
+    recovery = "reboot" if values.get(Measure.REBOOT_WANTED) else "reset"
+    card.faults = [recovery] if values.get(Measure.RESET_WANTED) else []
 
 
 def set_problem(machine: SimulatedMachine, card: SimulatedDevice, problem: Unavailability) -> None:
@@ -222,10 +236,24 @@ def _sensors(values: Mapping[str, float]) -> Iterator[_Answer]:
     if Measure.ENCODER_BUSY in values or Measure.DECODER_BUSY in values:
         yield "sampling_period", 200_000
     if Measure.POWER_THROTTLED in values:
-        yield "clock_reasons", sum(bit for name, bit in _THROTTLE_BITS.items() if values.get(name))
+        bits = dict(_THROTTLE_BITS)
+        if values.get(Measure.HARDWARE_SLOWED) == 0:
+            bits[Measure.HEAT_THROTTLED] = _SOFTWARE_THERMAL
+        yield "clock_reasons", sum(bit for name, bit in bits.items() if values.get(name))
+    if Measure.REPAIR_PENDING in values:
+        yield "tpc_repair_pending", 0
+    yield from _fabric_health(values)
     if Measure.RESET_WANTED in values:
         is_drain = values.get(Measure.RECOVERY_WANTED) and not values[Measure.RESET_WANTED]
         yield "field.230", _DRAIN_PEERS if is_drain else 0
+
+
+def _fabric_health(values: Mapping[str, float]) -> Iterator[_Answer]:
+    flags = ((1 if values[name] else 2) << place for name, place in _FABRIC_FLAGS.items() if name in values)
+    yield "fabric_health", sum(flags) | int(values.get(Measure.FABRIC_MISCONFIGURED, 0)) << 8 or None
+    if Measure.FABRIC_UNHEALTHY in values:
+        is_limited = values.get(Measure.FABRIC_LIMITED)
+        yield "fabric_summary", 2 if values[Measure.FABRIC_UNHEALTHY] else 3 if is_limited else 1
 
 
 def _number(names: Mapping[int, str], name: str | None) -> int | None:
