@@ -17,8 +17,16 @@ def test_a_board_with_switches_has_its_full_topology(simulate, scanner):
         "driver_version": "570.86.15",
         "chassis_serial": None,
         "nvswitches": ["0000:00:03.0"],
-        "nic_topology": {"mlx5_0": ["PIX", "PIX", "SYS", "SYS"], "mlx5_1": ["SYS", "SYS", "PIX", "PIX"]},
-        "nic_topology_pci_addresses": {"mlx5_0": "0000:01:00.0", "mlx5_1": "0000:02:00.0"},
+        "nic_topology": {
+            "mlx5_0": ["PIX", "PIX", "SYS", "SYS"],
+            "mlx5_1": ["SYS", "SYS", "PIX", "PIX"],
+            "mlx5_2": ["PIX", "PIX", "SYS", "SYS"],
+        },
+        "nic_topology_pci_addresses": {
+            "mlx5_0": "0000:1a:00.0",
+            "mlx5_1": "0000:3d:00.0",
+            "mlx5_2": "0000:1a:00.1",
+        },
     }
     assert found.failed == []
     assert gpus[1] == {
