@@ -11,9 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from e2e.sandbox.names import GPU, NVIDIA, SLOTS
+from gpuyard.api.gpuhealthrecord.status import HealthRecord
 from gpuyard.api.maintenance import MAINTENANCE_ANNOTATION, VALIDATION_ANNOTATION
 from gpuyard.cli.kubectl.commands.migrate import saved_state
 from gpuyard.controller.clusterpolicy.namespace_labels import label_patch
+from gpuyard.controller.gpuremediation.breaker import parse_breaker
 from gpuyard.controller.history.backup.location_list import BackupList
 from gpuyard.domain import node_annotations
 from gpuyard.inventory.history import queries, usage
@@ -23,8 +25,10 @@ from gpuyard.inventory.history.writer import HistoryWriter
 from gpuyard.kubeletplugin.checkpoint import file
 from gpuyard.kubeletplugin.checkpoint.claim_store import ClaimStore
 from gpuyard.kubeletplugin.discovery import identity_cache
+from gpuyard.kubeletplugin.health.kernel_log import cursor
 from gpuyard.kubeletplugin.journal.store import JournalStore
 from gpuyard.kubeletplugin.physicalgpu import custom_labels
+from gpuyard.kubeletplugin.pods.event_reporter import load_reported, save_reported
 from gpuyard.kubeletplugin.storage.undo_log import UndoLog
 from gpuyard.simulator.host import SimulatedHost
 from gpuyard.vendors.nvidia.hardware.mps import supervisor
@@ -51,6 +55,12 @@ def restored(dump, path):
         ("checkpoint.json", lambda path: file.save(path, file.load(path))),
         ("cards.json", lambda path: identity_cache.save(path, NODE, identity_cache.load(path, NODE))),
         ("health.json", lambda path: health_file(path, NODE).write(health_file(path, NODE).read())),
+        (
+            "health-with-warnings.json",
+            lambda path: health_file(path, NODE).write(health_file(path, NODE).read()),
+        ),
+        ("kernel-log.json", lambda path: cursor.save(path, cursor.load(path))),
+        ("pod-events.json", lambda path: save_reported(path, load_reported(path))),
     ],
 )
 def test_a_state_file_loses_nothing_when_it_is_rewritten(state, name, rewrite):
@@ -75,6 +85,16 @@ def test_the_list_of_backups_names_each_place():
     backups = BackupList(SimpleNamespace(get_or_none=get_config_map), "gpuyard")
     asyncio.run(backups.read())
     assert list(map(str, backups.locations)) == ["the node node-0", "the claim gpuyard-history-backup"]
+
+
+def test_an_open_circuit_breaker_stays_open_with_its_cause():
+    state = parse_breaker((SAMPLES / "controller/remediation-circuit-breaker.json").read_text())
+    assert (state.cause, state.resumed) == ("GPUs failed on 2 of 2 nodes", SAMPLE_TIME)
+
+
+def test_a_health_record_loses_nothing_when_it_is_rewritten():
+    status = json.loads((SAMPLES / "resources/gpuhealthrecords.json").read_text())["status"]
+    assert HealthRecord.model_validate(status).to_status() == status
 
 
 def test_the_undo_log_has_each_kind_of_change(state):

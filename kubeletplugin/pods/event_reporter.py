@@ -118,7 +118,7 @@ class PodEventReporter:
 
     async def _report_faults(self) -> None:
         if self._reported_faults is None:
-            self._saved = await asyncio.to_thread(_load, self._path)
+            self._saved = await asyncio.to_thread(load_reported, self._path)
             self._reported_faults = set(self._saved)
         state = self._store.state
         events = fault_events(
@@ -140,12 +140,13 @@ class PodEventReporter:
     async def _save(self) -> None:
         keys = set(self._reported_faults or ())
         if keys != self._saved:
-            await asyncio.to_thread(versioned_json.write, self._path, VERSION, {"events": sorted(keys)})
+            await asyncio.to_thread(save_reported, self._path, keys)
             self._saved = keys
 
 
 def _inputs(state: NodeState) -> object:
-    return state.is_leader, state.faults, state.gpus, state.usage, state.unlisted_devices, state.pods
+    faults = (state.faults, state.card_faults)
+    return state.is_leader, faults, state.gpus, state.usage, state.unlisted_devices, state.pods
 
 
 def _knows_all_pods(state: NodeState) -> bool:
@@ -157,8 +158,12 @@ def _knows_all_pods(state: NodeState) -> bool:
     return pods <= state.pods.keys() and bool(pods or not state.claims)
 
 
-def _load(path: Path) -> set[str]:
+def load_reported(path: Path) -> set[str]:
     return versioned_json.load(path, VERSION, _decode) or set()
+
+
+def save_reported(path: Path, keys: set[str]) -> None:
+    versioned_json.write(path, VERSION, {"events": sorted(keys)})
 
 
 def _decode(document: dict[str, Any]) -> set[str]:

@@ -23,11 +23,12 @@ def test_every_stored_resource_is_accepted_whole(env):
         sample = json.loads((SAMPLES / f"resources/{plural}.json").read_text())
         path = f"/apis/gpuyard.dev/v1alpha1/{plural}"
         name = sample["metadata"]["name"]
-        env.api.create(path, sample, fieldValidation="Strict")
-        stored = env.api.patch(f"{path}/{name}/status", {"status": sample["status"]})
+        stored = env.api.create(path, sample, fieldValidation="Strict")
+        if kind != "GPUHealthRecord":  # It has no status subresource.
+            stored = env.api.patch(f"{path}/{name}/status", {"status": sample["status"]})
         env.api.delete(f"{path}/{name}")
         assert contains(stored, sample), kind
-    assert len(plurals) == 8
+    assert len(plurals) == 10
 
 
 def contains(whole, part):
