@@ -134,8 +134,10 @@ class _Reader:
 
     def _state(self, container: str) -> ContainerState:
         status = self.pod.get("status", {})
-        statuses = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-        return next((entry["state"] for entry in statuses if entry["name"] == container), {})
+        for entry in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+            if entry["name"] == container:
+                return entry["state"]
+        return {}
 
     @property
     def _has_failed(self) -> bool:

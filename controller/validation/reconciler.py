@@ -161,8 +161,8 @@ def _runs_that_are_due(snapshot: FleetSnapshot) -> list[ValidationRun]:
     """Return the runs for the nodes that are not in maintenance. Those that were requested come first."""
     if snapshot.policy_terminating:
         return []
-    requested = []
-    automatic = []
+    requested: list[ValidationRun] = []
+    automatic: list[ValidationRun] = []
     for name, node in sorted(snapshot.nodes.items()):
         last = last_validation(node)
         request = node.annotations.get(VALIDATE_ANNOTATION, "")

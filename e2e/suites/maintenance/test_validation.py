@@ -7,11 +7,13 @@ import platform
 import pytest
 
 from e2e.sandbox import programs
+from e2e.sandbox.images import BUSYBOX
 from e2e.sandbox.names import NVIDIA, SLOTS
 from e2e.sandbox.waiting import until, until_equal
 from e2e.suites.maintenance import images
 from e2e.suites.maintenance.node_pods import add_gpu_node, start_controller
 from e2e.suites.scenario import Scenario
+from gpuyard.kube.conditions import is_condition_true
 from gpuyard.vendors.nvidia.hardware.cuda import PTX
 
 GATE = "gpuyard.dev/unvalidated"
@@ -74,6 +76,15 @@ def test_a_nic_must_be_able_to_map_the_gpus_memory(simulate, validate, tmp_path)
     assert stages["rdma"].endswith("is nvidia-peermem loaded?")
 
 
+def last_record(env, node_env):
+    node = env.api.get(node_env.path)
+    return json.loads(node["metadata"]["annotations"]["gpuyard.dev/validation"])
+
+
+def shell_stage(name, script, **fields):
+    return {"name": name, "image": BUSYBOX.name, "command": ["sh", "-c"], "args": [script], **fields}
+
+
 class TestValidationGate(Scenario):
     def test_a_node_that_fails_is_tainted(self, env, shared_kubelets):
         start_controller(env)
@@ -86,6 +97,10 @@ class TestValidationGate(Scenario):
         until_equal(
             lambda: env.controller.metric_by_label("gpuyard_controller_node_validated", "node"), {"node-0": 0}
         )
+
+    def test_only_the_bad_card_is_blamed(self, env):
+        record = last_record(env, self.node_env)
+        assert (record["passedGpus"], record["failedGpus"]) == ([SLOTS[0], SLOTS[2]], [SLOTS[1]])
 
     def test_the_status_shows_why(self, env):
         status = json.loads(env.kubectl_gpu("status", "-ojson", code=3).stdout)
@@ -119,3 +134,31 @@ class TestValidationGate(Scenario):
             "out of service" in env.kubectl_gpu("smoke", "-l", "kubernetes.io/hostname=node-0", code=3).stdout
         )
         assert self.node_env.wait_for_condition("GPUValidated", "Skipped")["status"] == "Unknown"
+
+    def test_a_cordoned_card_is_tested_while_a_tenant_waits_for_it(self, env):
+        self.node_env.create_pod("tenant")
+        self.node_env.wait_unschedulable("tenant")
+        script = "echo $WHO $(id -u) has /dev/nvidia[0-9]*; ! test -e /var/run/secrets/kubernetes.io"
+        stage = shell_stage("burn", script, env=[{"name": "WHO", "value": "user"}])
+        env.controller.change_policy(validation={"stages": [stage]})
+        (gpu,) = json.loads(env.kubectl_gpu("smoke", f"--gpu=node-0/{SLOTS[1]}", "-ojson").stdout)["gpus"]
+        messages = {stage["name"]: stage["message"] for stage in gpu["stages"]}
+        assert messages["cuda"] == f"a kernel gave the right result on {SLOTS[1]}"
+        assert messages["burn"] == "user 65532 has /dev/nvidia1"
+        assert last_record(env, self.node_env)["passedGpus"] == [SLOTS[1]]
+        assert self.node_env.devices() == {}
+        assert "nodeName" not in self.node_env.pod("tenant")["spec"]
+
+    def test_a_failing_custom_stage_fails_the_validation(self, env):
+        stage = shell_stage("transcode", "echo too slow; exit 2", vendor="intel")
+        env.controller.change_policy(validation={"stages": [stage]})
+        env.kubectl_gpu("uncordon", f"node-0/{SLOTS[2]}")
+        until(
+            "the PhysicalGPU to show that",
+            lambda: not is_condition_true(self.node_env.physical_gpus()[2], "Cordoned"),
+        )
+        assert "too slow" in env.kubectl_gpu("smoke", "node-0", code=3).stdout
+        self.node_env.wait_for_condition(
+            "GPUValidated", "Failed", "transcode failed: it exited with 2: too slow"
+        )
+        assert last_record(env, self.node_env)["failedGpus"] == [SLOTS[2]]

@@ -25,8 +25,9 @@ BURN = {"name": "burn", "image": "registry.test/burn:1"}
 
 class Api(FakeApi):
     async def create(self, path, body, *, dry_run=False):
-        body["metadata"]["creationTimestamp"] = timestamp()
-        return await super().create(path, body)
+        created = await super().create(path, body)
+        created["metadata"]["creationTimestamp"] = timestamp()
+        return created
 
     async def get_text(self, path, _):
         assert "/log?container=stage-" in path
