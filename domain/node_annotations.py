@@ -1,5 +1,6 @@
 """The formats of the two annotations in which a Node keeps its maintenance and its last validation."""
 
+import operator
 from functools import lru_cache
 from typing import Literal
 
@@ -40,7 +41,7 @@ class ActiveMaintenance(Model):
     """The PCI addresses of the GPUs whose pods have to go."""
     expected: list[str] = Field([])
     """The PCI addresses of the GPUs that must work afterwards."""
-    heals: list[str] = Field([])
+    heals: list[str] = Field([], exclude_if=operator.not_)
     """Those of `expected` that the work is to heal. They are validated even while they are out of service."""
 
 
@@ -80,11 +81,11 @@ class ValidationRecord(Model):
     stages: list[ValidationStage] = Field([], max_length=64)
     passed: str = ""
     """The `hardware` that last passed. It is empty if a run has failed since."""
-    passed_gpus: list[str] = Field([])
+    passed_gpus: list[str] = Field([], exclude_if=operator.not_)
     """The PCI addresses of the GPUs that this run has tested, and that passed."""
-    failed_gpus: list[str] = Field([])
+    failed_gpus: list[str] = Field([], exclude_if=operator.not_)
     """The PCI addresses of the GPUs that failed this run through a fault of their own."""
-    gpus: list[GpuValidation] = Field([])
+    gpus: list[GpuValidation] = Field([], exclude_if=operator.not_)
     """The results of the GPUs that were to be tested alone."""
 
 

@@ -18,6 +18,7 @@ OUTSIDE = "outside"
 """The ID of a reboot that a person, or the remediation of another GPU, has made."""
 NODE_RETURN_SECONDS = 1800
 
+_UNPREPARE_SECONDS = 60
 _REPAIRS = (Step.RESET, Step.REBOOT)
 
 
@@ -31,6 +32,16 @@ def running(remediation: Remediation, snapshot: FleetSnapshot) -> ActiveMaintena
     attempt = remediation.open_attempt
     active = snapshot.active(remediation.card.node, remediation.owner)
     return active if attempt and active and active.revision == revision(attempt) else None
+
+
+def stored_outcome(remediation: Remediation, snapshot: FleetSnapshot) -> MaintenanceOutcome | None:
+    """Return how the open attempt's maintenance has ended, if it has."""
+    attempt = remediation.open_attempt
+    return (
+        snapshot.state(remediation.card.node).outcome(remediation.owner, revision(attempt))
+        if attempt
+        else None
+    )
 
 
 def is_committed(active: ActiveMaintenance | None) -> bool:
@@ -82,8 +93,10 @@ def judged(remediation: Remediation, found: LocatedGpu, inputs: Inputs) -> Remed
     attempt = remediation.open_attempt
     has_acted = False
     if attempt and attempt.id != OUTSIDE:
-        outcome = inputs.snapshot.state(found.node.name).outcome(remediation.owner, revision(attempt))
+        outcome = stored_outcome(remediation, inputs.snapshot)
         active = running(remediation, inputs.snapshot)
+        if outcome and _has_validation_pod(outcome, found, inputs):
+            return remediation
         if outcome:
             remediation = _after_maintenance(remediation, attempt, outcome, found, inputs.now)
             has_acted = bool(outcome.step and outcome.step.reached(MaintenanceStep.RETURNING))
@@ -100,6 +113,13 @@ def judged(remediation: Remediation, found: LocatedGpu, inputs: Inputs) -> Remed
     if attempt and attempt.id == OUTSIDE and found.is_known(after_reboot=True):
         return _after_outside_reboot(remediation, attempt, found, inputs)
     return remediation
+
+
+def _has_validation_pod(outcome: MaintenanceOutcome, found: LocatedGpu, inputs: Inputs) -> bool:
+    """A pod that got the GPU before the validation's claim is unprepared would start a minute late."""
+    record = last_validation(found.node)
+    is_recent = record.token == outcome.validation and inputs.now - record.time < _UNPREPARE_SECONDS
+    return is_recent and inputs.snapshot.is_in_use(found.view)
 
 
 def _after_maintenance(

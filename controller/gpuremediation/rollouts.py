@@ -95,9 +95,7 @@ def _rollout(
     revision = attempts.revision(attempt)
     # The status may be a moment behind a reboot, which has made this attempt needless.
     is_current = remediation.status.boot_id == found.boot_id and (found.is_from_this_boot or not is_reboot)
-    may_start = (
-        is_current and bool(task.slots) and not snapshot.state(node).outcome(remediation.owner, revision)
-    )
+    may_start = is_current and bool(task.slots) and not attempts.stored_outcome(remediation, snapshot)
     rollout = Rollout(
         remediation.owner,
         revision,

@@ -43,6 +43,10 @@ def scheduled(remediation: Remediation, found: LocatedGpu, inputs: Inputs, *, ha
         return in_state(remediation, State.IN_PROGRESS, "Rebooted", message, step_id=None)
     if active and attempts.is_committed(active):
         return in_progress(remediation, active, inputs)
+    if attempts.stored_outcome(remediation, inputs.snapshot):
+        return in_state(
+            remediation, State.IN_PROGRESS, "Validating", "the validation's pod still has the GPU"
+        )
     if _is_health_unknown(remediation, found):
         message = "the agent cannot check the GPU now, because its driver is not up"
         return _blocked(remediation, _Obstacle(State.WAITING, "WaitingForDriver", message))

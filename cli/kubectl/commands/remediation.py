@@ -42,7 +42,7 @@ _COLUMNS: dict[str, Cell] = {
 
 @command(app, "list")
 async def list_remediations(session: Session) -> CommandResult:
-    """List each GPU that is being repaired, is marked for replacement, or was repaired in the last day."""
+    """List the GPUs that are being repaired, or are marked."""
     client = await session.client()
     entries = sorted(
         map(_entry, await list_required(client, GPU_REMEDIATION)), key=lambda one: _place(one["gpu"])
@@ -91,9 +91,9 @@ async def approve(
 
 @command(app)
 async def release(session: Session, gpu: _Gpu, dry_run: DryRun = False) -> CommandResult:
-    """End a GPU's remediation without a validation, and lift its hold and its mark for replacement.
+    """End a GPU's remediation without a validation.
 
-    A fault that the GPU still has keeps it out of service until `clear-faults`.
+    This lifts its hold and its mark for replacement. A fault keeps it out of service until `clear-faults`.
     """
     client = await session.client()
     item = await _find(client, gpu)
@@ -123,9 +123,9 @@ async def resume(session: Session, dry_run: DryRun = False) -> CommandResult:
 
 @command(app, queries_controller=True, output=Output.JSON)
 async def report(session: Session, gpu: _Gpu) -> CommandResult:
-    """Print a marked GPU's report for a warranty return (RMA): what was tried, and the GPU's history.
+    """Print a marked GPU's report for a warranty return (RMA).
 
-    The report names no pod and no namespace, so it can be sent to the manufacturer.
+    It has what was tried and the GPU's history. It names no pod, so it can be sent to the manufacturer.
     """
     entry = _entry(await _find(await session.client(), gpu))
     card = entry["gpu"]

@@ -221,7 +221,7 @@ class Fleet:
         if step is MaintenanceStep.VALIDATING:
             token = str(self.now)
             record = ValidationRecord.model_validate(
-                {"token": token} | ({validation: active.heals} if validation else {})
+                {"token": token, "time": self.now} | ({validation: active.heals} if validation else {})
             )
             self.change_node(node, annotations={VALIDATION_ANNOTATION: to_annotation(record)})
         outcome = MaintenanceOutcome(revision=active.revision, failure=failure, step=step, validation=token)

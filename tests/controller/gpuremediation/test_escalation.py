@@ -47,6 +47,16 @@ def test_a_card_is_held_from_before_its_reset_until_it_has_passed():
     assert fleet.remediations == {}
 
 
+def test_the_hold_lasts_until_the_validations_pod_has_given_the_gpu_up():
+    fleet = faulty()
+    fleet.card.in_use = True
+    fleet.finish(heals=True)
+    assert (fleet.summary[0], bool(fleet.holds), fleet.rollouts()) == ("InProgress", True, [])
+    fleet.card.in_use = False
+    fleet.settle()
+    assert (fleet.outcomes, fleet.holds) == ([("Reset", "Passed")], {})
+
+
 def test_a_fault_that_survives_both_repairs_is_marked_and_only_then_gets_the_condition():
     fleet = faulty()
     fleet.survive()

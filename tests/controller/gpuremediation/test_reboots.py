@@ -25,6 +25,7 @@ def test_with_reboots_off_the_gpu_is_drained_and_a_persons_reboot_counts():
 
     fleet.reboot()
     fleet.card.faults = []
+    fleet.card.in_use = False
     fleet.settle()
     assert fleet.holds
     fleet.finish()
