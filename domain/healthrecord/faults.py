@@ -38,14 +38,16 @@ def observe(
         of_card = by_name.get(name, ())
         record = records.get(name)
         current = most_credible(of_card, record.location if record else None)
+        # Otherwise one node could take another's GPU out of service, by reporting a fault under its UUID.
+        takes_new_faults = len({seen.node for seen in of_card if seen.is_confirmed}) <= 1
         if record is None:
-            if not (current and current.own_faults):
+            if not (current and current.own_faults and takes_new_faults):
                 continue
             record = HealthRecord(card=current.card, location=_location(current, now))
         if occupants.get((record.location.node, record.location.slot), name) != name:
             record = _after_leaving(record, record.location.model_copy(update={"replaced": True}))
         if current:
-            record = _after_observation(record, current, now)
+            record = _after_observation(record, current, now, takes_new_faults=takes_new_faults)
         elif not is_identified(record.card):
             record = _without(record, {fault.id for fault in record.faults}, now)
         requests = {fault_id for seen in of_card for fault_id in seen.clear_requests}
@@ -53,7 +55,9 @@ def observe(
     return updated
 
 
-def _after_observation(record: HealthRecord, seen: Observation, now: float) -> HealthRecord:
+def _after_observation(
+    record: HealthRecord, seen: Observation, now: float, *, takes_new_faults: bool
+) -> HealthRecord:
     if record.location.replaced or not seen.is_at(record.location):
         if not (seen.is_confirmed or seen.last_fault_at > record.location.since):
             return record
@@ -67,7 +71,7 @@ def _after_observation(record: HealthRecord, seen: Observation, now: float) -> H
         record = _without(record, healed, now)
         passed = [fault.id for fault in record.faults if fault.moved and fault.id in seen.validated_faults]
         record = _cleared(record, passed, now)
-    return _with_new_faults(record, seen, now)
+    return _with_new_faults(record, seen, now) if takes_new_faults else record
 
 
 def _with_new_faults(record: HealthRecord, seen: Observation, now: float) -> HealthRecord:

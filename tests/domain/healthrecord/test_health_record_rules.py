@@ -122,6 +122,17 @@ class TestFollowing:
         fleet.step(seen("a", "old", fleet.fault("Lost"), responds=False, on_bus=False), seen("a", "new"))
         assert fleet.records == {}
 
+    @pytest.mark.parametrize("has_record", [False, True])
+    def test_no_node_can_give_a_fault_to_a_card_that_works_in_another(self, fleet, has_record):
+        if has_record:
+            fleet.fail_and_heal("a", node="honest")
+        fleet.now += HOUR
+        claimed = seen("a", "lying", fleet.fault())
+        fleet.step(claimed, seen("a", "honest"))
+        assert not any(map(keeps_card_out, fleet.records.values()))
+        fleet.step(claimed, seen("a", "honest", node_ready=False))
+        assert len(fleet["a"].faults) == 1
+
     def test_a_person_clears_a_card_that_its_old_slot_reports_as_lost(self, fleet):
         lost = fleet.fault("Lost")
         empty_slot = seen("a", "old", lost, responds=False, on_bus=False)

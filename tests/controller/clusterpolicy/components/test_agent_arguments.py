@@ -41,6 +41,7 @@ def agent_pod_spec(**fields):
     [
         ({"health": {"deviceTaints": False}}, "device_taints", False),
         ({"health": {"waitForFabric": False}}, "wait_for_fabric", False),
+        ({"health": {"promoteWarnings": ["PowerBrake"]}}, "promote_warnings", ("PowerBrake",)),
         ({"health": {"memoryTemperatureThreshold": 85}}, "memory_temperature_threshold", 85),
         ({"inventory": {"rescanIntervalSeconds": 60}}, "rescan_interval_seconds", 60),
         ({"inventory": {"podAnnotation": {"enabled": False}}}, "pod_annotation", False),
