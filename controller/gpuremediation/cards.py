@@ -90,6 +90,16 @@ class CardIndex:
     def locate(self, card: Card) -> LocatedGpu | None:
         return next(iter(self.sightings(card)), None)
 
+    def is_contested(self, card: Card) -> bool:
+        """Return whether the card also responds on another ready node, so that one report is false."""
+        return any(
+            found.node.name != card.node
+            and found.node.ready
+            and found.gpu.on_bus
+            and not found.view.is_lost_or_hung
+            for found in self.sightings(card)
+        )
+
 
 def located(snapshot: FleetSnapshot, views: Iterable[PhysicalGpuView]) -> list[LocatedGpu]:
     nodes = snapshot.nodes

@@ -59,7 +59,13 @@ def _track(stored: Collection[Remediation], inputs: Inputs) -> tuple[list[_Track
     snapshot = inputs.snapshot
     views = (view for views in snapshot.gpus_by_node.values() for view in views if view.reported_faults)
     faulty = [(found, identify(snapshot, found)) for found in located(snapshot, views) if found.is_selected]
-    index = CardIndex(snapshot, [*(one.card for one in stored), *(card for _, card in faulty)])
+    # The GPU in a remediation's slot may have come to show its UUID or its serial.
+    in_slots = [
+        identify(snapshot, found)
+        for one in stored
+        for found in located(snapshot, snapshot.gpus_at(one.card.node, [one.card.slot]))
+    ]
+    index = CardIndex(snapshot, [*(one.card for one in stored), *in_slots, *(card for _, card in faulty)])
 
     covered: set[str] = set()
     existing = []
@@ -71,6 +77,8 @@ def _track(stored: Collection[Remediation], inputs: Inputs) -> tuple[list[_Track
         if found:
             covered.add(found.view.name)
         if updated := tracked(remediation, found, inputs):
+            if updated.card != remediation.card and index.is_contested(updated.card):
+                updated = updated.with_status(gpu=remediation.card)
             existing.append(_Tracked(updated, found if found and found.is_selected else None))
 
     names = {one.name for one in stored}
@@ -79,6 +87,9 @@ def _track(stored: Collection[Remediation], inputs: Inputs) -> tuple[list[_Track
         present = index.locate(card)
         has_left = present and present.view.name != found.view.name
         if found.view.name in covered or has_left or recovering_plan(inputs.recovery_plans, found.view):
+            continue
+        # A hold follows the card's identity, so one node's false report would hit another node's GPU.
+        if index.is_contested(card):
             continue
         name = record_name(card.uuid, card.serial, card.node, card.slot)
         while name in names:

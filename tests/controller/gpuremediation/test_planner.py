@@ -122,6 +122,28 @@ def test_a_card_that_could_not_be_identified_is_held_by_its_uuid_once_it_can():
     assert [hold.spec["uuid"] for hold in fleet.holds.values()] == [known.uuid]
 
 
+@pytest.mark.parametrize(("is_ready", "remediations"), [(True, 0), (False, 1)])
+def test_a_card_that_another_ready_node_has_too_gets_no_remediation(is_ready, remediations):
+    fleet = Fleet()
+    fleet.change_node("node-1", ready=is_ready)
+    fleet.card.change(uuid=fleet.cards[2].gpu.uuid)
+    fleet.card.fail("Replace")
+    fleet.settle()
+    assert len(fleet.remediations) == remediations
+
+
+def test_a_slots_hold_does_not_move_to_the_uuid_of_another_nodes_card():
+    fleet = Fleet()
+    fleet.card.change(uuid=None, serial=None)
+    fleet.card.fail("Replace")
+    fleet.settle()
+    holds = fleet.holds
+    fleet.card.change(uuid=fleet.cards[2].gpu.uuid)
+    fleet.card.faults = []
+    fleet.settle()
+    assert (fleet.holds, list(fleet.conditions())) == (holds, ["node-0"])
+
+
 def test_a_marked_card_takes_its_hold_and_the_condition_with_it():
     fleet = marked()
     holds = fleet.holds
