@@ -111,7 +111,7 @@ class ValidationRunner:
         is_retried = result and result.got_no_gpu and run.insists and name == run.pod_name
         if is_terminating(pod):
             progress.is_waiting = True
-        elif not subject or is_retried:
+        elif not subject or is_retried or _asks_for_withdrawn_gpu(snapshot, run.node, pod, subject):
             await self.pods.delete(name)
             progress.is_waiting = True
         elif result:
@@ -174,7 +174,8 @@ class ValidationRunner:
         """The GPUs of a validation that has just ended look busy for a moment, and would be skipped."""
         if time.time() - last_validation(snapshot.nodes[node]).time >= CONTESTED_SECONDS:
             return False
-        return any(map(snapshot.is_in_use, snapshot.gpus_at(node, self._last_tested.get(node, ()))))
+        views = snapshot.gpus_at(node, self._last_tested.get(node, ()))
+        return any(snapshot.is_in_use(view) and not is_out_of_service(snapshot, view) for view in views)
 
     async def _with_output(self, snapshot: FleetSnapshot, name: str, finished: FinishedPod) -> FinishedPod:
         """Read the pod again, with the logs of the custom stages that have passed."""
@@ -222,6 +223,14 @@ class ValidationRunner:
         annotation = to_annotation(ValidationRecord.model_validate(fields))
         patch = {"metadata": {"annotations": {VALIDATION_ANNOTATION: annotation}}}
         self._cache.record_write(NODE, await self._client.patch(NODE.path(name=run.node), patch))
+
+
+def _asks_for_withdrawn_gpu(snapshot: FleetSnapshot, node: str, pod: Pod, subject: Subject) -> bool:
+    """Such a pod would never be scheduled, and so would keep its other GPUs from being tested."""
+    if subject.out_of_service or pod["spec"].get("nodeName"):
+        return False
+    views = snapshot.gpus_at(node, [gpu.address for gpu in subject.gpus])
+    return any(is_out_of_service(snapshot, view) for view in views)
 
 
 def _node_stages(

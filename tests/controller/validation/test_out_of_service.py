@@ -150,6 +150,14 @@ def test_a_followed_fault_makes_a_validation_due_until_there_is_a_verdict(skip_a
     assert bool(node.due_runs()) == is_retried
 
 
+def test_a_card_that_is_withdrawn_before_its_pod_is_scheduled_does_not_hold_up_the_others():
+    node = FakeNode(enabled=True)
+    node.advance()
+    node.set_gpu(B, faults=[FOLLOWED])
+    assert (node.advance(), node.advance()) == (None, None)
+    assert set(node.pods) == {(A, C), (B,)}
+
+
 def test_a_card_with_a_fault_of_its_own_is_not_tested_unasked():
     node = validated_node()
     node.set_gpu(B, faults=[FOLLOWED, {"id": "f2", "kind": "XidError"}])
