@@ -14,6 +14,7 @@ from e2e.suites.maintenance import images
 from e2e.suites.maintenance.node_pods import add_gpu_node, start_controller
 from e2e.suites.scenario import Scenario
 from gpuyard.kube.conditions import is_condition_true
+from gpuyard.kube.kinds import GPU_HEALTH_RECORD
 from gpuyard.vendors.nvidia.hardware.cuda import PTX
 
 GATE = "gpuyard.dev/unvalidated"
@@ -126,6 +127,18 @@ class TestValidationGate(Scenario):
         output = env.kubectl_gpu("smoke", f"--class={NVIDIA}", f"--image={images.VALIDATOR}").stdout
         assert "a kernel gave the right result" in output
         assert "no GPUClass or DeviceClass" in env.kubectl_gpu("smoke", "--class=typo", code=1).stderr
+
+    def test_a_card_whose_fault_has_followed_it_is_tested_unasked_and_returns(self, env):
+        self.node_env.host.fault(SLOTS[0], "xid=48")
+        until("its record", lambda: env.names(GPU_HEALTH_RECORD.path()))
+        self.node_env.host.swap(SLOTS[0], SLOTS[1])
+
+        def results():
+            gpus = last_record(env, self.node_env).get("gpus", ())
+            return [(gpu["address"], gpu["result"], len(gpu["faults"])) for gpu in gpus]
+
+        until_equal(results, [(SLOTS[1], "passed", 1)])
+        self.node_env.wait_for_phases(*["Ready"] * 3)
 
     def test_a_skip_is_no_pass(self, env):
         for slot in SLOTS[:3]:
