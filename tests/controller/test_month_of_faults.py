@@ -5,6 +5,7 @@ Set MONTH_SEEDS=1,2,3 to run other months.
 """
 
 import asyncio
+import gc
 import os
 import random
 import secrets
@@ -35,7 +36,10 @@ def run(monkeypatch):
             asyncio.run(month.run())
         return month
 
-    return run
+    # The collector would walk the whole fleet again and again.
+    gc.disable()
+    yield run
+    gc.enable()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

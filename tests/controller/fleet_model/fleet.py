@@ -28,6 +28,8 @@ GPUS_A_NODE = 4
 _POD_GRACE_SECONDS = 30
 _JOB_SECONDS = 20
 _BOOT_SECONDS = 4 * MINUTE
+_AGENT_START_SECONDS = 40
+_CHECK_SECONDS = 15
 _VALIDATION_SECONDS = 50
 _MODE_LABEL = maintenance_mode_label("nvidia")
 
@@ -61,12 +63,16 @@ class Fleet:
     def wake_agent(self, node):
         self._changed[node.name] = node
 
+    def delay_agent(self, node, seconds):
+        node.agent_due = max(node.agent_due, self.clock.now + seconds)
+        self.clock.after(seconds, self.wake_agent, node)
+
     def run_agents(self):
         changed, self._changed = self._changed, {}
         held = {cordon["spec"]["uuid"] for cordon in self.api.objects["gpucordons"].values()}
         card_faults = by_gpu_id(filter(None, self._recorded.values())) if changed else {}
         for node in changed.values():
-            if node.is_up:
+            if node.is_up and node.agent_due <= self.clock.now:
                 self._run_agent(node, held, card_faults)
                 self._changed.pop(node.name, None)
 
@@ -91,6 +97,7 @@ class Fleet:
     def power_cycle(self, node):
         node.boots += 1
         node.is_up = True
+        self.delay_agent(node, _AGENT_START_SECONDS)
         for slot in node.slots:
             self._end_pod(slot)
             self._repair(slot.card, by_reboot=True)
@@ -238,5 +245,6 @@ class Fleet:
             else:
                 self._repair(slot.card, by_reboot=False)
         node.running.remove(name)
+        self.delay_agent(node, _CHECK_SECONDS)
         self.api.patch("jobs", name, {"status": {"conditions": [{"type": outcome, "status": "True"}]}})
         self.on_unwatched_change()

@@ -91,6 +91,8 @@ class Node:
     slots: list[Slot] = field(default_factory=list)
     boots: int = 0
     is_up: bool = True
+    agent_due: float = 0
+    """The agent does nothing before then, because it is starting or busy."""
     running: set[str] = field(default_factory=set)
     """The names of the Jobs and validations that run on it."""
 
