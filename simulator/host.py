@@ -199,7 +199,8 @@ def _machine(fields: dict[str, Any]) -> SimulatedMachine:
         for card in fields["cards"]
     ]
     ports = {name: SimulatedPort(**port) for name, port in fields.get("ports", {}).items()}
-    return SimulatedMachine(**fields | {"cards": cards, "ports": ports})
+    fields.update(cards=cards, ports=ports)
+    return SimulatedMachine(**fields)
 
 
 def _tree(machine: SimulatedMachine) -> tree.Tree:
