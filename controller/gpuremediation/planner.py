@@ -46,8 +46,16 @@ def plan(stored: Collection[Remediation], state: BreakerState, inputs: Inputs) -
 
 
 def _finishing(stored: Collection[Remediation], inputs: Inputs) -> Iterator[Remediation]:
-    """Yield the remediations that go on although the mode is off: a reset or a reboot is seen through."""
+    """Yield the remediations that go on although the mode is off.
+
+    A reset or a reboot is seen through. A marked card stays held, since it may be bad without having a fault.
+    """
     for remediation in stored:
+        is_released = remediation.spec.release not in (None, remediation.status.observed_release)
+        if remediation.status.state is State.MARKED:
+            if not (is_released or inputs.snapshot.policy_terminating):
+                yield remediation
+            continue
         active = attempts.running(remediation, inputs.snapshot)
         is_overdue = attempts.is_node_overdue(active, inputs.snapshot, remediation.card.node, inputs.now)
         if active and attempts.is_committed(active) and not is_overdue:

@@ -69,7 +69,7 @@ class RemediationReporter:
 
     def switched_off(self, remediation: Remediation) -> None:
         if remediation.status.held:
-            message = f"{_describe(remediation)} is no longer held, because remediation is off"
+            message = f"{_describe(remediation)} is no longer held, and remediation is off"
             self._events.warning("GPURemediationReleased", message, node_reference(remediation.card.node))
 
     def breaker_changed(self, policy: GenericObject, before: BreakerState, after: BreakerState) -> None:

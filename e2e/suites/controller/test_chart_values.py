@@ -8,6 +8,7 @@ import yaml
 from e2e.sandbox import chart, programs
 from e2e.sandbox.daemon import GPUYARD
 from e2e.suites.scenario import Scenario
+from gpuyard.api.clusterpolicy.remediation import Remediation
 from gpuyard.api.errors import GpuyardError
 from hack import generate
 
@@ -98,3 +99,9 @@ def test_a_value_that_cannot_work_is_refused_with_the_reason(setting, said):
     with pytest.raises(GpuyardError) as refusal:
         rendered(f"--set={setting}")
     assert said in str(refusal.value).partition(" failed: ")[2]
+
+
+def test_a_bare_off_in_the_values_reaches_the_policy_as_a_mode(tmp_path):
+    (tmp_path / "values.yaml").write_text("policy: {spec: {health: {remediation: {mode: off}}}}")
+    spec = rendered(f"--values={tmp_path}/values.yaml")["ClusterPolicy", "default"]["spec"]
+    assert Remediation.model_validate(spec["health"]["remediation"]).mode == "off"

@@ -1,4 +1,4 @@
-"""Remediation in the mode `auto`: a reset, a reboot, and a card that neither of them repairs."""
+"""Remediation on a real kubelet: a reset, a reboot, a card that neither repairs, and an approval."""
 
 import json
 import signal
@@ -108,10 +108,20 @@ class TestAuto(Scenario):
         assert json.loads(output)["remediation"]["gpu"]["serial"] == serial
         assert "neighbour" not in output
 
-    def test_a_bare_off_lifts_the_hold_and_the_condition(self, env):
-        assert len(env.names(CORDONS)) == 1
+    def test_a_bare_off_lifts_the_condition_and_only_a_release_lifts_the_hold(self, env):
+        node = self.node
         env.controller.change_policy(health={"remediation": {"mode": False}})
-        until_equal(
-            lambda: (env.names(REMEDIATIONS), env.names(CORDONS), replacement_conditions(self.node)),
-            ([], [], []),
-        )
+        until_equal(lambda: (len(env.names(REMEDIATIONS)), replacement_conditions(node)), (1, []))
+        assert len(env.names(CORDONS)) == 1
+        node.host.fault(SLOTS[2], "clear")
+        assert env.kubectl_gpu("remediation", "release", node.serials()[2]).returncode == 0
+        until_equal(lambda: (env.names(REMEDIATIONS), env.names(CORDONS)), ([], []))
+        node.wait_for_devices(GPU[:3])
+
+    def test_an_approved_reset_ends_a_fault_of_which_the_driver_knows_nothing(self, env):
+        node = self.node
+        env.controller.change_policy(health={"remediation": {"mode": "approve"}})
+        node.host.fault(SLOTS[0], "xid=62,log-only")
+        assert outcomes(wait_for_state(env, SLOTS[0], "WaitingForApproval")) == []
+        assert env.kubectl_gpu("remediation", "approve", node.serials()[0], "--step=Reset").returncode == 0
+        assert outcomes(wait_for_state(env, SLOTS[0], "Repaired")) == [("Reset", "Passed")]

@@ -247,3 +247,12 @@ def test_gpus_that_wait_for_a_person_do_not_crowd_out_those_that_can_be_repaired
 @pytest.mark.parametrize(("mode", "ignored"), [(False, ["spec.health.remediation"]), ("auto", [])])
 def test_the_other_settings_are_reported_as_ignored_while_the_mode_is_off(mode, ignored):
     assert list(ignored_fields(Fleet(mode=mode).snapshot().spec, ())) == ignored
+
+
+def test_a_marked_card_stays_held_after_switching_off_until_it_is_released():
+    fleet = faulty("Replace")
+    fleet.settings["mode"] = "off"
+    fleet.settle()
+    assert (fleet.summary[0], len(fleet.holds)) == ("MarkedForReplacement", 1)
+    fleet.edit_spec(release="now")
+    assert fleet.remediations == {}
