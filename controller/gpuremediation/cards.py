@@ -79,7 +79,7 @@ class CardIndex:
         views = self._by_id.get(identifier) if identifier else None
         if not views:
             in_slot = self._snapshot.gpus_at(card.node, [card.slot])
-            views = [view for view in in_slot if view.gpu and not _is_another_card(card, view.gpu)]
+            views = [view for view in in_slot if view.gpu and not is_another_card(card, view.gpu)]
 
         def rank(found: LocatedGpu) -> tuple[bool, bool, bool]:
             is_where_last_seen = (found.node.name, found.gpu.address) == (card.node, card.slot)
@@ -133,6 +133,6 @@ def reset_group(snapshot: FleetSnapshot, found: LocatedGpu) -> list[str]:
     return group if all(other.is_selected and not other.gpu.pci.on_vfio for other in members) else []
 
 
-def _is_another_card(card: Card, gpu: Gpu) -> bool:
+def is_another_card(card: Card, gpu: Gpu) -> bool:
     pairs = (card.uuid, gpu.uuid), (card.serial, gpu.serial)
     return any(known and seen and known != seen for known, seen in pairs)

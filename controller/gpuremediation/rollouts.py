@@ -11,7 +11,7 @@ from gpuyard.api.maintenance import MaintenanceStep
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.controller.disruption.drainer import DrainOptions
 from gpuyard.controller.gpuremediation import attempts
-from gpuyard.controller.gpuremediation.cards import LocatedGpu, located, reset_group
+from gpuyard.controller.gpuremediation.cards import LocatedGpu, is_another_card, located, reset_group
 from gpuyard.controller.gpuremediation.inputs import OWNER_PREFIX, Remediation, is_enabled
 from gpuyard.controller.maintenance.rollout import NodeTask, Rollout, RolloutStrategy
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot, pci_addresses
@@ -55,7 +55,8 @@ def remediation_rollouts(
     for remediation, attempt in pending:
         card = remediation.card
         for found in located(snapshot, snapshot.gpus_at(card.node, [card.slot])):
-            if attempt.id != attempts.OUTSIDE:
+            # The slot may have a new card before the remediation's status says where its own has gone.
+            if attempt.id != attempts.OUTSIDE and not is_another_card(card, found.gpu):
                 rollout = _rollout(snapshot, remediation, attempt, found, actions)
                 if halted or not is_enabled(snapshot):
                     strategy = replace(rollout.strategy, paused="remediation has stopped")
