@@ -168,6 +168,15 @@ def host(tmp_path):
     return SimulatedHost.create(tmp_path / "new", SimulatedHost(folder.parent).machine)
 
 
+def test_a_simulated_host_of_version_2_keeps_its_faults(tmp_path):
+    (folder := tmp_path / "old/.simulator").mkdir(parents=True)
+    sample = shutil.copy(SAMPLES.with_name("v2") / "node/machine.json", folder)
+    host = SimulatedHost.create(tmp_path / "new", SimulatedHost(folder.parent).machine)
+    assert json.loads((host.root / ".simulator/machine.json").read_text()) == json.loads(
+        Path(sample).read_text()
+    )
+
+
 def test_a_simulated_host_is_built_again(host):
     assert [(card.address, card.driver) for card in host.machine.cards] == [
         (SLOTS[0], "nvidia"),

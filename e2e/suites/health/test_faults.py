@@ -210,7 +210,7 @@ def test_a_gpu_that_dies_with_no_xid_is_unhealthy_under_its_serial(env):
     node.start_agent()
     found = {s.labels["serial"]: s.labels["kind"] for s in node.metric_samples("gpuyard_gpu_fault")}
     assert found == {names[1]: "DriverUnusable", names[2]: "Lost"}
-    assert list(node.devices()) == GPU[:1]
+    node.wait_for_devices(GPU[:1])
 
 
 class TestXidsAcrossRestarts(Scenario):

@@ -156,7 +156,7 @@ class TestWeek(Scenario):
         (row,) = (line for line in output.splitlines() if "Failed" in line)
         assert row.startswith(SLOTS[4])
         assert "vision/train-6" in row
-        assert "drain it, then reset" in row
+        assert "drain it, then reboot" in row
         self.uuid = self.h100.host.machine.cards[4].nvml["uuid"][:8]
         assert "is drained" in terminal.run(f"kubectl gpu drain gpu {self.uuid} --reason INC-4411 --force")
         until("its pod to go", lambda: not env.api.exists(f"{pods('vision')}/train-6"))
