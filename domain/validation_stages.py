@@ -48,6 +48,8 @@ class GpuValidation:
     """The stages of the last pod that had the GPU."""
     faults: tuple[str, ...] = ()
     """The IDs of the faults that the GPU had when its test began."""
+    card: str | None = None
+    """The UUID, or else the serial, of a GPU that has failed. Its slot may get another card later."""
 
     def __str__(self) -> str:
         return f"{self.address} {self.result}: {self.message}"

@@ -10,6 +10,7 @@ from gpuyard.api.gpuremediation.names import State
 from gpuyard.controller.gpuremediation import attempts, breaker
 from gpuyard.controller.gpuremediation.breaker import BreakerState
 from gpuyard.controller.gpuremediation.cards import CardIndex, LocatedGpu, identify, located
+from gpuyard.controller.gpuremediation.failed_validations import failed_slots, failed_validation
 from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation, is_enabled
 from gpuyard.controller.gpuremediation.scheduling import in_progress, scheduled
 from gpuyard.controller.gpuremediation.tracking import has_needed_repair, tracked
@@ -63,10 +64,16 @@ def _finishing(stored: Collection[Remediation], inputs: Inputs) -> Iterator[Reme
 
 
 def _track(stored: Collection[Remediation], inputs: Inputs) -> tuple[list[_Tracked], list[_Tracked]]:
-    """Return the stored remediations that are still needed, and one for each other GPU that has a fault."""
+    """Return the stored remediations that are still needed, and one for each other GPU that is bad."""
     snapshot = inputs.snapshot
     views = (view for views in snapshot.gpus_by_node.values() for view in views if view.reported_faults)
-    faulty = [(found, identify(snapshot, found)) for found in located(snapshot, views) if found.is_selected]
+    failed = [
+        found
+        for found in located(snapshot, failed_slots(snapshot))
+        if not found.faults and failed_validation(found, inputs.now)
+    ]
+    candidates = [*located(snapshot, views), *failed]
+    faulty = [(found, identify(snapshot, found)) for found in candidates if found.is_selected]
     # The GPU in a remediation's slot may have come to show its UUID or its serial.
     in_slots = [
         identify(snapshot, found)

@@ -8,6 +8,7 @@ from gpuyard.api.health import MAX_EVIDENCE, Action
 from gpuyard.controller.gpuremediation import attempts
 from gpuyard.controller.gpuremediation.cards import REPAIR_ACTIONS, LocatedGpu, identify
 from gpuyard.controller.gpuremediation.escalation import RECURRENCE_SECONDS, Need, next_need, signature
+from gpuyard.controller.gpuremediation.failed_validations import failed_validation
 from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation, seconds
 from gpuyard.domain.reported_faults import ReportedFault
 from gpuyard.kube.client import timestamp
@@ -87,11 +88,13 @@ def marked(remediation: Remediation, found: LocatedGpu, need: Need, now: float) 
 
 
 def _started(remediation: Remediation, found: LocatedGpu, now: float) -> Remediation:
+    failure = _new_failure(remediation, found, now)
     return remediation.with_status(
         state=State.WAITING,
         started_at=timestamp(now),
         ended_at=None,
-        faults=[],
+        faults=_listed([failure] if failure else []),
+        failed_validation=failure is not None,
         boot_id=found.boot_id,
         sequence=remediation.status.sequence + 1,
     )
@@ -130,8 +133,16 @@ def _is_mark_refuted(found: LocatedGpu, inputs: Inputs) -> bool:
     return not is_beyond_repair and found.is_checked and inputs.is_blamed_on_workload(found.view)
 
 
+def _new_failure(remediation: Remediation, found: LocatedGpu, now: float) -> ReportedFault | None:
+    """Return the card's failed validation, unless that came before the end of its last remediation."""
+    failure = failed_validation(found, now)
+    return failure if failure and int(failure.since) > seconds(remediation.status.ended_at) else None
+
+
 def _has_new_fault(remediation: Remediation, found: LocatedGpu, now: float) -> bool:
     status = remediation.status
+    if _new_failure(remediation, found, now):
+        return True
     if status.state is State.REPAIRED and now - seconds(status.ended_at) > _FAULT_END_SECONDS:
         return bool(found.faults)
     known = {

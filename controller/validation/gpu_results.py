@@ -59,6 +59,14 @@ def gpu_results(
     return results
 
 
+def with_failed_card(snapshot: FleetSnapshot, node: str, result: GpuValidation) -> GpuValidation:
+    if result.result is StageResult.FAILED:
+        for view in snapshot.gpus_at(node, [result.address]):
+            if view.gpu:
+                return replace(result, card=view.gpu.uuid or view.gpu.serial)
+    return result
+
+
 def _judge(snapshot: FleetSnapshot, gpu: SubjectGpu, pod: FinishedPod) -> GpuValidation:
     stages = pod.stages(snapshot, gpu.vendor)
     result = overall_result(stages)

@@ -15,7 +15,12 @@ from gpuyard.controller.framework.context import Context
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.controller.maintenance.validation_run import last_validation, validation_pod_name
 from gpuyard.controller.validation.claims import uses_dra
-from gpuyard.controller.validation.gpu_results import FinishedPod, gpu_results, gpus_to_test_again
+from gpuyard.controller.validation.gpu_results import (
+    FinishedPod,
+    gpu_results,
+    gpus_to_test_again,
+    with_failed_card,
+)
 from gpuyard.controller.validation.pod_result import CONTESTED_SECONDS, pod_result
 from gpuyard.controller.validation.pods import ValidationPods
 from gpuyard.controller.validation.results import all_stages, driver_stages, hardware_digest
@@ -201,7 +206,7 @@ class ValidationRunner:
             ]
             skipped = GpuValidation(address, StageResult.SKIPPED, reason[:MAX_MESSAGE], faults=tuple(faults))
             results.setdefault(address, skipped)
-        gpus = [results[address] for address in sorted(results)]
+        gpus = [with_failed_card(snapshot, run.node, results[address]) for address in sorted(results)]
         stages = _node_stages(snapshot, run.node, group, gpus)
         hardware = hardware_digest(snapshot, run.node)
         passed = {

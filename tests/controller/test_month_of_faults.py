@@ -54,6 +54,7 @@ def test_bad_cards_end_repaired_or_marked_and_healthy_ones_stay_within_the_budge
         "reboots": 20,
         "marked": 10,
         "moves": 3,
+        "smoke tests": 1,
         "kills": 40,
         "hardware Xids of programs": 24,
     }

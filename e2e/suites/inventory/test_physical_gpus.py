@@ -184,7 +184,8 @@ class TestLostGpu(Scenario):
         self.node.restart_agent()
         self.node.wait_for_devices([*GPU[:3], *GPU[4:]])
         lost = self.node.wait_for_phases(*phases)[3]
-        assert f"{SLOTS[3]} (serial {self.serial}): NVML cannot read it" in lost["message"]
+        assert f"{SLOTS[3]} (serial {self.serial}): " in lost["message"]
+        assert "NVML cannot read it" in lost["message"]
         assert all(
             lost[key] == self.healthy[key] for key in ("identity", "pciInfo", "capabilities", "currentState")
         )

@@ -102,6 +102,8 @@ class TestValidationGate(Scenario):
     def test_only_the_bad_card_is_blamed(self, env):
         record = last_record(env, self.node_env)
         assert (record["passedGpus"], record["failedGpus"]) == ([SLOTS[0], SLOTS[2]], [SLOTS[1]])
+        (failed,) = (gpu for gpu in record["gpus"] if gpu["result"] == "failed")
+        assert failed["card"] == self.node_env.host.machine.cards[1].nvml["uuid"]
 
     def test_the_status_shows_why(self, env):
         status = json.loads(env.kubectl_gpu("status", "-ojson", code=3).stdout)

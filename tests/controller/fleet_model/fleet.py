@@ -207,16 +207,26 @@ class Fleet:
                 tested = [(slot, slot.published[1]) for slot in node.slots if slot.address in active.heals]
                 self.clock.after(_VALIDATION_SECONDS, self._end_validation, node, token, tested)
 
+    def validate_on_request(self, slot):
+        """Return False if the node is busy with something else."""
+        node = slot.node
+        if not node.is_up or node.running or not all(other.is_offered for other in node.slots):
+            return False
+        token = f"smoke-{self.clock.now}"
+        node.running.add(token)
+        self._end_validation(node, token, [(slot, ())])
+        return True
+
     def _end_validation(self, node, token, tested):
         self.counts["validations"] += 1
-        record = ValidationRecord(token=token)
+        record = ValidationRecord(token=token, time=self.clock.now)
         for slot, faults in tested:
             is_bad = slot.card.symptom or slot.card.truth in (Truth.HIDDEN, Truth.SILENT)
             (record.failed_gpus if is_bad else record.passed_gpus).append(slot.address)
             result = StageResult.FAILED if is_bad else StageResult.PASSED
-            record.gpus.append(
-                GpuValidation(slot.address, result, "tested", faults=tuple(f.id for f in faults))
-            )
+            ids = tuple(fault.id for fault in faults)
+            card = slot.card.uuid if is_bad else None
+            record.gpus.append(GpuValidation(slot.address, result, "tested", faults=ids, card=card))
         node.running.remove(token)
         annotations = {VALIDATION_ANNOTATION: to_annotation(record)}
         self.api.patch("nodes", node.name, {"metadata": {"annotations": annotations}})

@@ -22,7 +22,7 @@ class Truth(Enum):
     """The card computes wrongly, and nothing but a validation could tell."""
 
 
-INCURABLE = (Truth.NEVER, Truth.HIDDEN, Truth.RECURRING)
+INCURABLE = (Truth.NEVER, Truth.HIDDEN, Truth.RECURRING, Truth.SILENT)
 LOST = 79
 DOUBLE_BIT_ERROR = 48
 REMAP_FAILURE = 64

@@ -161,6 +161,7 @@ class Month:
             self._clock.after(rng.uniform(HOUR, 8 * HOUR), self._set_network_fault, slot, False)
         elif cause == "silent":
             card.trouble = Trouble(Truth.SILENT)
+            self._clock.after(rng.uniform(HOUR, DAY), self._run_smoke_test, card)
         elif cause == "thermal":
             self._begin(card, Trouble(Truth.COOLING))
             self._clock.after(rng.uniform(HOUR, DAY), self.fleet.cure, card)
@@ -223,6 +224,13 @@ class Month:
             self._clock.after(self._rng.uniform(DAY, 2 * DAY), self._replace, card)
             if self._rng.random() < 0.25:  # The card is taken for a spare.
                 self._clock.after(6 * HOUR, self._move, card)
+
+    def _run_smoke_test(self, card):
+        """A job's owner has noticed wrong results, and an engineer tests the GPU."""
+        if self.fleet.validate_on_request(card.slot):
+            self.counts["smoke tests"] += 1
+        else:
+            self._clock.after(HOUR, self._run_smoke_test, card)
 
     def _move(self, card):
         other = self._untouched[0]

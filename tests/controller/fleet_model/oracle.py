@@ -60,7 +60,7 @@ class Oracle:
 
     def at_end(self, cards):
         for card in cards:
-            is_settled = card.is_marked or card.truth in (None, Truth.SILENT)
+            is_settled = card.is_marked or card.truth is None
             self._require(is_settled, "a bad card is neither repaired nor marked", card)
         self._require(not self._unavailable, f"{len(self._unavailable)} nodes are still unavailable")
         for card in self._out:

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from gpuyard.api.maintenance import MaintenanceStep
+from gpuyard.api.maintenance import VALIDATION_ANNOTATION, MaintenanceStep
 from gpuyard.controller.clusterpolicy.ignored_fields import ignored_fields
 from gpuyard.controller.gpuremediation import breaker, planner
 from gpuyard.domain.cordon import CordonTarget
+from gpuyard.domain.node_annotations import ValidationRecord, to_annotation
 from gpuyard.domain.pci import PciDevice
+from gpuyard.domain.validation_stages import GpuValidation, StageResult
 from tests.controller.gpuremediation.fleet import SLOTS, Fleet, faulty, marked
 
 PLAN = {
@@ -256,3 +258,34 @@ def test_a_marked_card_stays_held_after_switching_off_until_it_is_released():
     assert (fleet.summary[0], len(fleet.holds)) == ("MarkedForReplacement", 1)
     fleet.edit_spec(release="now")
     assert fleet.remediations == {}
+
+
+def failed_smoke_test(card="GPU-node-0-0", age=0):
+    fleet = Fleet()
+    result = GpuValidation(SLOTS[0], StageResult.FAILED, "cuda: the sum is wrong", card=card)
+    record = ValidationRecord.model_validate(
+        {"token": "smoke", "time": fleet.now - age, "failedGpus": [SLOTS[0]], "gpus": [result]}
+    )
+    fleet.change_node("node-0", annotations={VALIDATION_ANNOTATION: to_annotation(record)})
+    fleet.settle()
+    return fleet
+
+
+def test_a_card_that_only_fails_a_validation_is_held_and_reset():
+    fleet = failed_smoke_test()
+    assert (fleet.summary[1], len(fleet.holds)) == ("Reset", 1)
+    assert "the sum is wrong" in fleet.remediation.status.faults[0].message
+    fleet.finish()
+    assert fleet.summary[0] == "Repaired"
+
+
+def test_a_failed_validation_does_not_undo_a_release():
+    fleet = failed_smoke_test()
+    fleet.edit_spec(release="now")
+    fleet.settle()
+    assert (fleet.summary[0], len(fleet.holds)) == ("Released", 0)
+
+
+@pytest.mark.parametrize("failure", [{"card": "GPU-that-was-here-before"}, {"age": 86401}])
+def test_another_cards_or_an_old_validation_starts_nothing(failure):
+    assert failed_smoke_test(**failure).remediations == {}
