@@ -46,7 +46,8 @@ def after_driver_event(
     is_overridden = event.xid in config.xids and event.xid_class in (XidClass.HARDWARE, None)
     needed_reset_before = any(fault.kind is FaultKind.RESET_REQUIRED for fault in health.faults)
     if is_overridden and not needed_reset_before:
-        return replace(health, accepted={**health.accepted, FaultKind.RESET_REQUIRED: 1})
+        accepted = {**health.accepted, FaultKind.RESET_REQUIRED: 1}
+        return replace(health, accepted=accepted, ignored_xid_at=at.now)
     return health
 
 

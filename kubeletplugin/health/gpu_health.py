@@ -43,6 +43,8 @@ class GpuHealth:
     """These include the warnings that the policy promotes, so that a change of policy loses nothing."""
     baselines: Mapping[str, float] = field(default_factory=dict)
     """What is normal for this GPU in this slot, such as the width of its PCIe link."""
+    ignored_xid_at: float = field(default=0, compare=False)
+    """When the GPU last had a hardware Xid that the policy overrides. This is not stored."""
 
     def effective_faults(self, promoted: Collection[str]) -> tuple[HealthFault, ...]:
         promoted_warnings = [warning for warning in self.warnings if warning.kind in promoted]

@@ -24,6 +24,7 @@ from gpuyard.kubeletplugin.health.gpu_health import (
 HYSTERESIS_CELSIUS = 5
 MAX_LINK_ERRORS_PER_SECOND = 100
 LINK_QUIET_SECONDS = 600
+_RESET_REQUEST_SECONDS = 60
 
 Measurements = Mapping[str, float]
 """A GPU's readings, by `Measure`."""
@@ -96,7 +97,9 @@ def after_check(
     link_error_rate = sum(rates.get(counter, 0) for counter in _LINK_ERROR_COUNTERS)
     if rates.get(Measure.LINK_RECOVERIES) or link_error_rate > MAX_LINK_ERRORS_PER_SECOND:
         health = replace(health, link_errors_at=at.now)
-    health = replace(health, accepted=_lowered_accepted_levels(health.accepted, values))
+    # The kernel logs an Xid before the driver asks for the reset that the policy has accepted with it.
+    if abs(at.now - health.ignored_xid_at) > _RESET_REQUEST_SECONDS or not health.ignored_xid_at:
+        health = replace(health, accepted=_lowered_accepted_levels(health.accepted, values))
 
     findings = {**dict(_findings(health, values, rates, config, at.now)), **(further_findings or {})}
     recovery_wanted = values.get(Measure.RECOVERY_WANTED)  # None if the driver could not be asked.

@@ -40,7 +40,8 @@ class TestPodOnABadGpu(Scenario):
 
     def test_the_agent_may_record_no_other_event_in_a_tenants_namespace(self, cluster, real_node):
         agent = KubeApi(cluster.space, cluster.server, cluster.ca_file, cluster.node_token(real_node.name))
-        (recorded,) = cluster.api.get(POD_EVENTS, fieldSelector="reason=GPUFault")["items"]
+        selector = f"reason=GPUFault,involvedObject.uid={self.pod['metadata']['uid']}"
+        (recorded,) = cluster.api.get(POD_EVENTS, fieldSelector=selector)["items"]
 
         def is_admitted(**changes):
             event = recorded | {"metadata": {"name": "trial"}} | changes

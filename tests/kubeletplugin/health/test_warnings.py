@@ -181,3 +181,10 @@ def test_a_reset_ends_a_fault_from_an_event_unless_the_gpu_still_shows_it():
     assert [fault.kind for fault in rules.ended_by_reset(faulty, ids, GPU, {})] == ["Xid"]
     assert rules.ended_by_reset(faulty, ["a later fault"], GPU, {}) == []
     assert rules.ended_by_reset(faulty, ids, GPU, {"recovery_wanted": 1}) == []
+
+
+def test_an_ignored_xid_covers_a_reset_that_the_driver_asks_for_only_after_the_next_check():
+    ignored = heard(HEALTHY, TIMEOUT, config=AgentConfig(ignored_xids=[119]))
+    assert check(check(ignored, reset_wanted=0), now=NOW + 5, reset_wanted=1).faults == ()
+    much_later = check(check(ignored, now=NOW + 61, reset_wanted=0), now=NOW + 66, reset_wanted=1)
+    assert kinds(much_later) == (["ResetRequired"], [])
