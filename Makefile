@@ -29,9 +29,12 @@ test: $(READY) ## Lint, types and every test
 		images lint test-unit $(SUITES)
 	$(BIN)/pytest e2e/suites/demo
 
+# Tracing would make the month of faults several times slower.
+MONTH := tests/controller/test_month_of_faults.py
 test-unit: $(READY)
-	$(BIN)/coverage run -m pytest tests
+	$(BIN)/coverage run -m pytest tests --ignore=$(MONTH)
 	$(BIN)/coverage report --format=total
+	$(BIN)/pytest $(MONTH)
 
 # Tracing every daemon makes the suites slower, so `make test` measures only the unit tests' own process.
 COVERED ?= test-unit-untraced $(SUITES)

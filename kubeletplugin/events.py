@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuyard.api.health import FaultKind
 from gpuyard.api.modes import Mode
-from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.kubeletplugin.allocatable.devices import allowed_gpus, stale_claims_by_gpu, taints, withheld_gpus
@@ -112,8 +112,10 @@ def _unavailable_gpus(
     stale = stale_claims_by_gpu(state, profile)
 
     def explain(gpu: Gpu) -> _Unavailable | None:
-        # Only the first fault is reported, since one fault often brings others after it.
-        if faults := state.faults_of(gpu):
+        # Only the first fault is reported, since one fault often brings others after it. The kernel logs a
+        # fault for every lost GPU, which must not hide the loss.
+        is_lost = gpu.problem is not None and gpu.problem.kind is UnavailableReason.LOST
+        if (faults := state.faults_of(gpu)) and not is_lost:
             return _Unavailable("GPUUnhealthy", f"{_describe(gpu)} is unhealthy: {faults[0].message}")
         if gpu.problem and not _is_advertised_as_variant(state, profile, gpu):
             kind = gpu.problem.kind
