@@ -143,7 +143,7 @@ class TestDefaultHistory(Scenario):
         guest.host = SimulatedHost.create(guest.sandbox.folder / "host", models.machine("l4", name))
         guest.bind_token_to_node()
         guest.start_agent()
-        guest.host.fault(SLOTS[0], "lost")
+        guest.host.fault(SLOTS[0], "lost,silent")
         serial = guest.host.machine.cards[0].nvml["serial"]
         until("its fault", lambda: "Lost" in plugin("history", serial))
         guest.stop_agents()
