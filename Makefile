@@ -9,7 +9,7 @@ INSTALL := GPUYARD_REQUIRE_HOOKS=$(filter Linux,$(shell uname)) $(BIN)/pip insta
 # An installed copy has byte code. Without it, the agent under test would take twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo down test test-unit test-unit-untraced coverage programs images check lint format soak roles bench week dist generate stubs lock clean
+.PHONY: demo down test test-after-images test-unit test-unit-untraced coverage programs images check lint format soak roles bench week dist generate stubs lock clean
 
 demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves it up
 	@$(BIN)/python -m e2e demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -17,17 +17,23 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-SUITES := $(addprefix test-,chart agent maintenance week partitions inventory controller health soak kubectl)
+SUITES := $(addprefix test-,agent chart maintenance week partitions inventory controller health soak kubectl)
 .PHONY: $(SUITES)
 IMAGE_SUITES := $(addprefix test-,agent week partitions maintenance chart soak)
 
-# Four suites keep two cores busy, and each further cluster costs CPU just by being up. The longest suites
-# start first. The demo's test checks that nothing on the machine changes, so it runs alone.
+# Five suites keep two cores busy, and each further cluster costs CPU just by being up. These need no image,
+# so they run while the images are built. The demo's test checks that nothing on the machine changes, so it
+# runs alone.
+EARLY_SUITES := test-inventory test-controller
 test: $(READY) ## Lint, types and every test
 	@echo "Running the suites side by side; each prints when it has ended"
-	@$(MAKE) --no-print-directory --jobs=4 --output-sync --keep-going \
-		images lint test-unit $(SUITES)
+	@$(MAKE) --no-print-directory --jobs=5 --output-sync --keep-going \
+		test-after-images lint test-unit-untraced $(EARLY_SUITES)
 	$(BIN)/pytest e2e/suites/demo
+
+# A make of its own starts these in their order, so that the longest come first and no core idles at the end.
+test-after-images: images
+	@$(MAKE) --no-print-directory --assume-old=images --assume-old=programs $(filter-out $(EARLY_SUITES),$(SUITES))
 
 # Tracing would make the month of faults several times slower.
 MONTH := tests/controller/test_month_of_faults.py
@@ -36,7 +42,7 @@ test-unit: $(READY)
 	$(BIN)/coverage report --format=total
 	$(BIN)/pytest $(MONTH)
 
-# Tracing every daemon makes the suites slower, so `make test` measures only the unit tests' own process.
+# Tracing is slow, so `make test` does none, and `make check` traces only the unit tests' own process.
 COVERED ?= test-unit-untraced $(SUITES)
 COVERAGE_FOLDER := $(CURDIR)/build/coverage-all
 coverage: $(READY) ## The coverage of all tests, with the daemons' processes; COVERED picks the targets

@@ -1,6 +1,7 @@
 """Streams each DRA device's health to the kubelet, which shows it in the status of pods."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -20,6 +21,12 @@ _RESEND_SECONDS = 10
 _MAX_MESSAGE_LENGTH = 1024
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """The kubelet hangs up when the agent deregisters. gRPC logs an error if the stream ends just then."""
+    message = record.getMessage()
+    return not (message.startswith("ExecuteBatchError") and "/NodeWatchResources" in message)
+
+
 class HealthStream:
     def __init__(self, store: StateStore, profile: VendorProfile) -> None:
         self._store = store
@@ -30,6 +37,7 @@ class HealthStream:
         store.subscribe(self._notify_streams, self._problems_by_device)
 
     def add_to(self, server: grpc.aio.Server) -> None:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         method = grpc.unary_stream_rpc_method_handler(
             self._watch,
             messages.NodeWatchResourcesRequest.FromString,

@@ -179,13 +179,12 @@ class TestLostGpu(Scenario):
         self.healthy = self.node.wait_for_phases(*["Ready"] * 8)[3]
         labels = self.node.wait_for_labels({"nvidia.com/gpu.count": "8"})
 
-        self.node.host.fault(SLOTS[3], "lost")
+        self.node.host.fault(SLOTS[3], "lost,silent")
         self.node.wait_for_phases(*phases)
         self.node.restart_agent()
         self.node.wait_for_devices([*GPU[:3], *GPU[4:]])
         lost = self.node.wait_for_phases(*phases)[3]
-        assert f"{SLOTS[3]} (serial {self.serial}): " in lost["message"]
-        assert "NVML cannot read it" in lost["message"]
+        assert f"{SLOTS[3]} (serial {self.serial}): NVML cannot read it" in lost["message"]
         assert all(
             lost[key] == self.healthy[key] for key in ("identity", "pciInfo", "capabilities", "currentState")
         )
