@@ -26,6 +26,7 @@ class PluginDevice:
     is_monitoring: bool
     """Whether this is a monitoring resource's device, which gives access to its GPUs but occupies none."""
     allocatable: bool
+    has_warnings: bool = False
 
 
 PluginDevices = Mapping[str, PluginDevice]
@@ -80,6 +81,7 @@ def _gpu_resources(state: NodeState, profile: VendorProfile) -> Mapping[str, Plu
                     gpus=[share],
                     is_monitoring=False,
                     allocatable=bool(served) and profile.device_name(share) in allocatable_names,
+                    has_warnings=bool(state.warnings_of(share)),
                 )
     return resources
 

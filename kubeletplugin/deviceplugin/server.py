@@ -124,11 +124,12 @@ class ResourceServer(services.DevicePluginServicer):
         self, request: messages.PreferredAllocationRequest, context: object
     ) -> messages.PreferredAllocationResponse:
         gpus = {id_: device.gpus[0] for id_, device in self._devices.items()}
+        warned = {gpu.parent or gpu.address for id_, gpu in gpus.items() if self._devices[id_].has_warnings}
         response = messages.PreferredAllocationResponse()
         for container in request.container_requests:
             free = [gpu for id_, gpu in gpus.items() if id_ in container.available_deviceIDs]
             required = [gpu for id_, gpu in gpus.items() if id_ in container.must_include_deviceIDs]
-            best = preferred_gpus(free, required, container.allocation_size)
+            best = preferred_gpus(free, required, container.allocation_size, warned)
             response.container_responses.add(deviceIDs=[id_ for id_, gpu in gpus.items() if gpu in best])
         return response
 

@@ -2,7 +2,7 @@
 
 import json
 
-from e2e.sandbox.names import GPU, SLOTS
+from e2e.sandbox.names import GPU, NVIDIA_GPU, SLOTS
 from e2e.sandbox.waiting import until
 from e2e.suites.scenario import Scenario
 
@@ -35,3 +35,13 @@ class TestANarrowLink(Scenario):
         real_node.wait_for_device_taints({GPU[0]: {"gpuyard.dev/unhealthy": "PCIeLinkNarrow"}})
         real_node.host.fault(SLOTS[0], "clear")
         real_node.wait_for_device_taints({})
+
+
+def test_the_device_plugin_prefers_the_gpu_without_a_warning(real_node):
+    real_node.simulate("h100:2")
+    real_node.start_agent("--mode=dp")
+    real_node.wait_for_allocatable({NVIDIA_GPU: 2})
+    real_node.host.fault(SLOTS[0], "remap-pending")
+    assert SLOTS[0] in real_node.wait_for_event("GPUWarning")
+    real_node.run_pod_with_limits("plain", {NVIDIA_GPU: 1})
+    assert real_node.gpu_device_nodes("plain") == ["nvidia1"]
