@@ -73,6 +73,8 @@ def advised_action(
 def _repair(fault_kinds: Collection[str], actions: Collection[Action]) -> str | None:
     if actions and set(actions) == {Action.VALIDATE}:
         return "validate it"
+    if set(actions) == {Action.INSPECT}:  # Most Xids call for a reset, but these do not.
+        fault_kinds = set(fault_kinds) - {FaultKind.XID}
     for causes, repair in _REPAIRS:
         if any(cause in fault_kinds or cause in actions for cause in causes):
             return repair

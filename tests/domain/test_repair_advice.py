@@ -1,6 +1,6 @@
 """The action that is advised for a GPU."""
 
-from gpuyard.api.health import FaultKind
+from gpuyard.api.health import Action, FaultKind
 from gpuyard.domain.repair_advice import advised_action
 
 
@@ -19,3 +19,7 @@ def test_a_healthy_cordoned_gpu_only_needs_uncordoning():
 
 def test_a_healthy_gpu_needs_nothing():
     assert advised_action((), in_use=True, cordoned=False) is None
+
+
+def test_an_xid_that_no_reset_repairs_calls_for_an_inspection():
+    assert advised_action({FaultKind.XID}, [Action.INSPECT], in_use=False, cordoned=False) == "inspect it"
