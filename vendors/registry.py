@@ -8,6 +8,7 @@ A vendor is a folder beside this file, whose name is listed in `api/vendors.py`.
     hardware/inspector.py       optional: `INSPECTOR`, a subclass of `Inspector` for `gpuyard selftest`
     profile/policy.py           optional: a `VendorPolicy`, if the ClusterPolicy has a section for the vendor
     profile/exporter.py         optional: `exporter`, if the ClusterPolicy can deploy the vendor's exporter
+    profile/importer.py         optional: `IMPORTER`, which converts the settings of the vendor's own operator
     maintenance/                optional: `PROVIDER`, a `MaintenanceProvider` for drivers, firmware and resets
 
 Each module is imported only when it is asked for. The controller and `kubectl gpu` therefore never load a
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from gpuyard.vendors.backend import EventReporter, HardwareBackend
     from gpuyard.vendors.exporter import VendorExporter
     from gpuyard.vendors.hardware.host import Host
+    from gpuyard.vendors.importing.conversion import Importer
     from gpuyard.vendors.maintenance import MaintenanceProvider
     from gpuyard.vendors.policy import VendorPolicy, VendorSettings
     from gpuyard.vendors.selftest.inspector import Inspector
@@ -101,6 +103,12 @@ def vendor_exporters(spec: "PolicySpec", kubelet_root: str) -> dict[str, "Vendor
         for vendor, settings in vendor_settings(spec).items()
         if settings.exporter
     }
+
+
+def importers() -> dict[str, "Importer"]:
+    """Return the importer of each vendor whose own operator's settings can be converted."""
+    modules = {vendor: _optional_module(vendor, "profile.importer") for vendor in VENDORS}
+    return {vendor: module.IMPORTER for vendor, module in modules.items() if module}
 
 
 @cache
