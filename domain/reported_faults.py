@@ -1,11 +1,11 @@
 """The faults and warnings in a PhysicalGPU's status, as the controller and the plugin read them."""
 
 from dataclasses import dataclass
-from datetime import datetime
 
 from gpuyard.api.health import Action
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import ConditionType
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.domain.digest import digest
 from gpuyard.domain.gpu import UnavailableReason
 from gpuyard.domain.repair_advice import usual_action
@@ -62,6 +62,6 @@ def _from_entry(entry: Json) -> ReportedFault:
 
 def _seconds(timestamp: str) -> float:
     try:
-        return datetime.fromisoformat(timestamp).timestamp()
+        return parse_timestamp(timestamp)
     except ValueError:
         return 0

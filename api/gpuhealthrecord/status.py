@@ -1,6 +1,5 @@
 """The models of a GPUHealthRecord's status."""
 
-from datetime import UTC, datetime
 from typing import Annotated
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
@@ -9,22 +8,19 @@ from gpuyard.api.fields import Model, Text
 from gpuyard.api.gpuhealthrecord.names import MAX_ERRORS, MAX_INCIDENTS, MAX_WORKLOADS, Blame
 from gpuyard.api.health import MAX_EVIDENCE, MAX_FAULTS
 from gpuyard.api.json_types import Json
+from gpuyard.api.timestamps import parse_timestamp, timestamp
 
 MAX_MESSAGE = 1024
 
 
 def _whole_seconds(value: str | float) -> int:
-    return int(datetime.fromisoformat(value.upper()).timestamp() if isinstance(value, str) else value)
-
-
-def _rfc3339(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return int(parse_timestamp(value) if isinstance(value, str) else value)
 
 
 _Time = Annotated[
     float,
     BeforeValidator(_whole_seconds),
-    PlainSerializer(_rfc3339),
+    PlainSerializer(timestamp),
     WithJsonSchema({"type": "string", "format": "date-time", "maxLength": 64}),
 ]
 """Seconds since 1970 in Python, and a timestamp in the resource."""

@@ -5,7 +5,6 @@ Only what the stored status shows as approved becomes a rollout, so no reset run
 
 import time
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 from functools import partial
 
 from prometheus_client import Metric
@@ -13,6 +12,7 @@ from prometheus_client import Metric
 from gpuyard.api.gpurecoveryplan.crd import MAX_EVENTS, MAX_MESSAGES, REFLASH, EventState, RecoveryEvent
 from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import MaintenanceStep
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.disruption.drainer import DrainOptions
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.gpurecoveryplan.approvals import marked_approvals, with_approval
@@ -133,7 +133,7 @@ class GpuRecoveryPlanReconciler(MaintenanceResourceReconciler):
     ) -> RecoveryEvent | None:
         """Return what becomes of a stored event. `needed` is the event that its GPU would get now."""
         if event.state is EventState.SUCCEEDED:
-            age = time.time() - datetime.fromisoformat(event.last_updated or timestamp(0)).timestamp()
+            age = time.time() - parse_timestamp(event.last_updated)
             return needed or (event if age < _KEEP_SUCCEEDED_SECONDS else None)
         is_approved = event.state in APPROVED_STATES
         outcome = snapshot.state(event.node_name).outcome(plan.owner(event), attempt_revision(event))

@@ -5,8 +5,9 @@ from itertools import takewhile
 from gpuyard.api.gpuremediation.crd import MAX_ATTEMPTS, MAX_MESSAGE, Attempt
 from gpuyard.api.gpuremediation.names import Outcome, Step
 from gpuyard.api.maintenance import MaintenanceStep
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.gpuremediation.cards import REPAIR_ACTIONS, LocatedGpu
-from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation, seconds
+from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.controller.maintenance.validation_run import last_validation
 from gpuyard.domain.digest import digest
@@ -76,8 +77,10 @@ def withdrawn(remediation: Remediation) -> Remediation:
 
 def recent(remediation: Remediation) -> list[Attempt]:
     """Return the attempts that have ended since the present trouble began."""
-    start = seconds(remediation.status.started_at)
-    return [one for one in remediation.status.attempts if one.outcome and seconds(one.started_at) >= start]
+    start = parse_timestamp(remediation.status.started_at)
+    return [
+        one for one in remediation.status.attempts if one.outcome and parse_timestamp(one.started_at) >= start
+    ]
 
 
 def fruitless(remediation: Remediation, step: Step) -> list[Attempt]:
@@ -168,7 +171,7 @@ def _after_outside_reboot(
         return _ended(
             healed, Outcome.NOT_VALIDATED, "the node has rebooted, and the fault has gone", inputs.now
         )
-    if inputs.now - seconds(attempt.started_at) < inputs.settings.settle_seconds:
+    if inputs.now - parse_timestamp(attempt.started_at) < inputs.settings.settle_seconds:
         return remediation
     survived = remediation.with_status(last_repair=Step.REBOOT, failed_validation=False)
     return _ended(survived, Outcome.FAULT_REMAINED, _remaining_fault(found), inputs.now)

@@ -10,8 +10,9 @@ from pydantic import ValidationError
 
 from gpuyard.api.fields import Model
 from gpuyard.api.gpuremediation.names import BREAKER_ANNOTATION
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.gpuremediation.cards import REPAIR_ACTIONS
-from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation, seconds
+from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.client import timestamp
 
@@ -52,9 +53,9 @@ def next_state(state: BreakerState, remediations: Iterable[Remediation], inputs:
     failing = {
         remediation.card.node
         for remediation in remediations
-        if inputs.now - seconds(remediation.status.started_at) <= settings.window_seconds
+        if inputs.now - parse_timestamp(remediation.status.started_at) <= settings.window_seconds
         and any(
-            fault.action in REPAIR_ACTIONS and seconds(fault.since) > state.resumed
+            fault.action in REPAIR_ACTIONS and parse_timestamp(fault.since) > state.resumed
             for fault in remediation.status.faults
         )
     }

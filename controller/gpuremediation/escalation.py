@@ -6,8 +6,9 @@ from gpuyard.api.gpuremediation.crd import Fault, RemediationStatus
 from gpuyard.api.gpuremediation.names import Step
 from gpuyard.api.health import Action, FaultKind
 from gpuyard.api.physicalgpu.names import ConditionType
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.gpuremediation.cards import REPAIR_ACTIONS, LocatedGpu, reset_group
-from gpuyard.controller.gpuremediation.inputs import Inputs, seconds
+from gpuyard.controller.gpuremediation.inputs import Inputs
 from gpuyard.domain.gpu import UnavailableReason
 from gpuyard.domain.reported_faults import ReportedFault
 
@@ -81,6 +82,9 @@ def _repair(status: RemediationStatus, found: LocatedGpu, inputs: Inputs) -> Nee
 
 def _has_recurred(status: RemediationStatus, faults: list[ReportedFault]) -> bool:
     previous = status.previous_repair
-    if not previous or seconds(status.started_at) - seconds(previous.ended_at) > RECURRENCE_SECONDS:
+    if (
+        not previous
+        or parse_timestamp(status.started_at) - parse_timestamp(previous.ended_at) > RECURRENCE_SECONDS
+    ):
         return False
     return any(signature(fault) in previous.faults for fault in faults)

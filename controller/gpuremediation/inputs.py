@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from gpuyard.api.clusterpolicy.remediation import Remediation as Settings
 from gpuyard.api.clusterpolicy.remediation import RemediationMode
@@ -62,7 +61,3 @@ class Inputs:
 def is_enabled(snapshot: FleetSnapshot) -> bool:
     mode = snapshot.spec.health.remediation.mode
     return mode is not RemediationMode.OFF and not snapshot.policy_terminating
-
-
-def seconds(timestamp: str | None) -> float:
-    return datetime.fromisoformat(timestamp.upper()).timestamp() if timestamp else 0

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from gpuyard.api.clusterpolicy.remediation import RemediationMode
 from gpuyard.api.gpuremediation.names import BREAKER_OPEN, Outcome, State, Step
 from gpuyard.api.physicalgpu.names import ConditionType
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.gpuremediation import attempts
 from gpuyard.controller.gpuremediation.cards import LocatedGpu
 from gpuyard.controller.gpuremediation.escalation import Need, next_need
 from gpuyard.controller.gpuremediation.holds import is_hold_in_effect
-from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation, seconds
+from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation
 from gpuyard.controller.gpuremediation.tracking import in_state, marked, repaired
 from gpuyard.controller.maintenance.recovery_plans import recovering_plan
 from gpuyard.domain.cordon import cordon_targets
@@ -174,7 +175,7 @@ def _retry_delay(remediation: Remediation, step: Step, inputs: Inputs) -> _Obsta
     if not tries:
         return None
     delay = min(_FIRST_RETRY_SECONDS * _RETRY_FACTOR ** (len(tries) - 1), _LONGEST_RETRY_SECONDS)
-    due = seconds(tries[0].ended_at) + delay
+    due = parse_timestamp(tries[0].ended_at) + delay
     if inputs.now >= due:
         return None
     state = State.NEEDS_ATTENTION if len(tries) >= _TRIES_BEFORE_ATTENTION else State.WAITING

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from gpuyard.api.gpuremediation.crd import MAX_LISTED_FAULTS, MAX_MESSAGE, Fault, PreviousRepair, Report
 from gpuyard.api.gpuremediation.names import Outcome, State, Step
 from gpuyard.api.health import MAX_EVIDENCE, Action
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.gpuremediation import attempts
 from gpuyard.controller.gpuremediation.cards import REPAIR_ACTIONS, LocatedGpu, identify
 from gpuyard.controller.gpuremediation.escalation import RECURRENCE_SECONDS, Need, next_need, signature
 from gpuyard.controller.gpuremediation.failed_validations import failed_validation
-from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation, seconds
+from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation
 from gpuyard.domain.reported_faults import ReportedFault
 from gpuyard.kube.client import timestamp
 
@@ -136,14 +137,14 @@ def _is_mark_refuted(found: LocatedGpu, inputs: Inputs) -> bool:
 def _new_failure(remediation: Remediation, found: LocatedGpu, now: float) -> ReportedFault | None:
     """Return the card's failed validation, unless that came before the end of its last remediation."""
     failure = failed_validation(found, now)
-    return failure if failure and int(failure.since) > seconds(remediation.status.ended_at) else None
+    return failure if failure and int(failure.since) > parse_timestamp(remediation.status.ended_at) else None
 
 
 def _has_new_fault(remediation: Remediation, found: LocatedGpu, now: float) -> bool:
     status = remediation.status
     if _new_failure(remediation, found, now):
         return True
-    if status.state is State.REPAIRED and now - seconds(status.ended_at) > _FAULT_END_SECONDS:
+    if status.state is State.REPAIRED and now - parse_timestamp(status.ended_at) > _FAULT_END_SECONDS:
         return bool(found.faults)
     known = {
         fault.id
@@ -154,7 +155,7 @@ def _has_new_fault(remediation: Remediation, found: LocatedGpu, now: float) -> b
 
 
 def _has_expired(remediation: Remediation, now: float) -> bool:
-    return now - seconds(remediation.status.ended_at) > RECURRENCE_SECONDS
+    return now - parse_timestamp(remediation.status.ended_at) > RECURRENCE_SECONDS
 
 
 def _with_faults(remediation: Remediation, found: LocatedGpu) -> Remediation:

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from datetime import datetime
 from http import HTTPStatus
 
 from gpuyard.api.labels import PART_LABEL, VALIDATION_PART
 from gpuyard.api.maintenance import MaintenanceStep
 from gpuyard.api.physicalgpu.names import ConditionType
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.disruption.budget import Cause
 from gpuyard.controller.disruption.drainer import Drainer, DrainOptions
 from gpuyard.controller.framework.context import Context
@@ -276,9 +276,7 @@ class NodeSteps:
 def _is_stuck(pod: Pod) -> bool:
     """Return whether the pod is still there well after the end of its grace period."""
     deadline = pod["metadata"].get("deletionTimestamp")
-    return (
-        deadline is not None and time.time() - datetime.fromisoformat(deadline).timestamp() > _STUCK_SECONDS
-    )
+    return deadline is not None and time.time() - parse_timestamp(deadline) > _STUCK_SECONDS
 
 
 def _names(pods: Iterable[Pod]) -> str:

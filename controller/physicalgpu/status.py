@@ -1,10 +1,10 @@
 """Works out the controller's part of a PhysicalGPU's status: its phase and its management state."""
 
-from datetime import datetime
 from typing import Literal
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import BindingMode, ConditionType, ManagementState, Phase
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.domain.gpu import UnavailableReason
@@ -128,6 +128,6 @@ def _binding_mode(view: PhysicalGpuView) -> object:
 
 def _age(condition: Condition, now: float) -> float:
     try:
-        return now - datetime.fromisoformat(condition["lastTransitionTime"].upper()).timestamp()
+        return now - parse_timestamp(condition["lastTransitionTime"])
     except ValueError:
         return 0

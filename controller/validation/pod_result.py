@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from gpuyard.api.clusterpolicy.validation import CustomStage, Validation
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.validation.pod_spec import BUILT_IN_CONTAINER, container_name
 from gpuyard.domain.node_annotations import parse_termination_message
 from gpuyard.domain.text import printable
@@ -51,7 +51,7 @@ class _Reader:
     stages: list[ValidationStage] = field(default_factory=list)
 
     def read(self) -> PodResult | None:
-        created = _seconds(self.pod["metadata"]["creationTimestamp"])
+        created = parse_timestamp(self.pod["metadata"]["creationTimestamp"])
         state = self._state(BUILT_IN_CONTAINER)
         is_unscheduled = conditions_by_type(self.pod).get("PodScheduled", {}).get("status") == "False"
         was_rejected = self._has_failed and not state.get("terminated", {}).get("startedAt")
@@ -81,7 +81,7 @@ class _Reader:
                 continue
             state = self._state(container_name(stage))
             if "terminated" not in state:
-                since = _seconds(previous["terminated"]["finishedAt"])
+                since = parse_timestamp(previous["terminated"]["finishedAt"])
                 return self._unfinished(stage.name, vendors, state, since, stage.timeout_seconds)
             code = state["terminated"].get("exitCode", 0)
             message = self._message(stage, state)
@@ -100,7 +100,7 @@ class _Reader:
     ) -> PodResult | None:
         """`due` is when the container could have started."""
         if started := state.get("running", {}).get("startedAt"):
-            if self.now - _seconds(started) <= timeout:
+            if self.now - parse_timestamp(started) <= timeout:
                 return None
             message = f"the test is still running after {timeout} s"
             return self._failed(name, vendors, message, blames_gpu=True, timed_out=True)
@@ -149,7 +149,3 @@ def pod_result(
 ) -> PodResult | None:
     """Return None while the pod has no result. `outputs` has the end of each custom stage's log, by name."""
     return _Reader(pod, vendors, settings, now, outputs).read()
-
-
-def _seconds(timestamp: str) -> float:
-    return datetime.fromisoformat(timestamp).timestamp()

@@ -1,11 +1,11 @@
 """Turns a GPUHealthRecord into the faults that its card shows. The agent reads it without pydantic."""
 
 from collections.abc import Iterable, Mapping
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from gpuyard.api.health import Action, FaultKind
 from gpuyard.api.json_types import Json
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.domain.health import CardFault, HealthFault
 
 
@@ -38,7 +38,7 @@ def _followed(entry: Json) -> CardFault:
         # `Lost` and `Hung` would say that the card does not respond now.
         kind=next((kind for kind in FaultKind if kind == entry["kind"]), FaultKind.PREVIOUS_FAULT),
         message=f"in {origin}, {entry['message']}",
-        since=_seconds(entry["since"]),
+        since=parse_timestamp(entry["since"]),
         epoch="",
         xid=entry.get("xid"),
         action=Action.REPLACE if entry["action"] == Action.REPLACE else Action.VALIDATE,
@@ -55,12 +55,8 @@ def _repeat_offender(verdict: Json) -> CardFault:
         id=verdict["id"],
         kind=FaultKind.REPEAT_OFFENDER,
         message=verdict["message"],
-        since=_seconds(verdict["since"]),
+        since=parse_timestamp(verdict["since"]),
         epoch="",
         action=Action.REPLACE,
     )
     return CardFault(fault, None, None)
-
-
-def _seconds(timestamp: str) -> float:
-    return datetime.fromisoformat(timestamp.upper()).timestamp()

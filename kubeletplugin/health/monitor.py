@@ -53,7 +53,7 @@ class HealthMonitor:
         self.on_check: Callable[[Mapping[str, Sample]], None] = lambda _: None
         self.warn: Callable[[str, str], None] = lambda _reason, _message: None
         """Records a Warning Event on the Node."""
-        self.loop = ControlLoop("health file", self._save, None)
+        self.loop = ControlLoop("health file", self.flush, None)
         self._config = settings.config
         self._stale_seconds = max(_STALE_SECONDS, settings.config.check_interval_seconds * _STALE_CHECKS)
         self._host = settings.host
@@ -161,13 +161,9 @@ class HealthMonitor:
                 return fault.xid
         return self._announcer.recent_application_xid(address)
 
-    async def flush(self) -> None:
-        """Store what has changed. Raise OSError if the file cannot be written."""
-        await self._save()
-
     async def close(self) -> None:
         try:
-            await self._save()
+            await self.flush()
         except OSError as error:
             log.error("cannot write %s: %s", self._file.path, error.strerror)
 
@@ -292,7 +288,8 @@ class HealthMonitor:
         elif StoredHealth(self.records, self._unconfirmed) != self._saved:
             self.loop.trigger_after(_SAVE_DELAY_SECONDS)
 
-    async def _save(self) -> None:
+    async def flush(self) -> None:
+        """Store what has changed. Raise OSError if the file cannot be written."""
         async with self._saving:
             current = StoredHealth(dict(self.records), dict(self._unconfirmed))
             if self._store.state.is_leader and current != self._saved:

@@ -1,7 +1,6 @@
 """`kubectl gpu upgrade`: plans driver upgrades, and shows, pauses and resumes all maintenance."""
 
 import time
-from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -10,6 +9,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpudriver.names import OWNER_PREFIX, DriverStep
 from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import MAINTENANCE_ANNOTATION, RETRY_ANNOTATION
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.cli.kubectl.shared.cluster import if_allowed, list_required
 from gpuyard.cli.kubectl.shared.command import DryRun, command, group
 from gpuyard.cli.kubectl.shared.output import CommandResult, Table, format_duration
@@ -188,4 +188,4 @@ def _scope(pool: str | None) -> str:
 def _time_in_step(node: Json) -> str:
     if "since" not in node:
         return "-"
-    return format_duration(time.time() - datetime.fromisoformat(node["since"]).timestamp())
+    return format_duration(time.time() - parse_timestamp(node["since"]))

@@ -6,10 +6,10 @@ A rolling update ends that pod once its successor is ready, so the successor doe
 import asyncio
 import logging
 import time
-from datetime import datetime
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.history import CONTROLLER_NAME
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.config import BackupMode, HistoryBackup
 from gpuyard.controller.history.backup.client import BackupClient
 from gpuyard.controller.history.backup.pods import (
@@ -51,7 +51,7 @@ async def _copy(pods: BackupPods, client: BackupClient) -> None:
     for pod in await pods.pods_named(CONTROLLER_NAME):
         if _has_only_an_empty_dir(pod):
             location = BackupLocation("emptyDir", pod["spec"]["nodeName"], pod["metadata"]["uid"])
-            start_times[location] = datetime.fromisoformat(pod["status"]["startTime"]).timestamp()
+            start_times[location] = parse_timestamp(pod["status"]["startTime"])
     if not start_times:
         return
     urls, problems = await pods.run_only(start_times)

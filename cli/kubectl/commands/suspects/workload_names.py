@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpuhealthrecord.names import WORKLOAD_BLAMED_REASON
 from gpuyard.api.gpuhealthrecord.status import Incident
 from gpuyard.api.history import TIMELINE_PATH
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.domain.healthrecord.blame import workload_digest
@@ -52,7 +52,7 @@ async def _from_history(session: Session, incident: Incident) -> list[Owner]:
         Owner.of_pod(entry["pod"], entry.get("workload"))
         for entry in answer["entries"]
         if entry["kind"] == EntryKind.HOLD
-        and datetime.fromisoformat(entry["start"]).timestamp() < incident.start + _MARGIN_SECONDS
+        and parse_timestamp(entry["start"]) < incident.start + _MARGIN_SECONDS
     }
     client = await session.client()
     return [*owners, *[await top_owner(client, owner) for owner in owners]]
