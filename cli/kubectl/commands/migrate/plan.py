@@ -2,23 +2,27 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
-from gpuyard.allocator.device_plugins import gpu_resources, vendor_of
+from gpuyard.allocator.device_plugins import gpu_resources
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
-from gpuyard.api.modes import labelled_mode
+from gpuyard.api.modes import Mode, labelled_mode
+from gpuyard.cli.kubectl.commands.migrate.selection import (
+    NodeSelection,
+    default_mode,
+    uses_device_plugin,
+)
 from gpuyard.cli.kubectl.shared import feature_gates
 from gpuyard.cli.kubectl.shared.cluster import list_required
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, RedText, Table, counted
-from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpuRow, fetch_gpus, list_gpu_rows
+from gpuyard.cli.kubectl.shared.physicalgpus import fetch_gpus
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.migration import MigrationPlanner
 from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import is_condition_true
-from gpuyard.kube.kinds import CLUSTER_POLICY, DEVICE_CLASS, NODE, POD, Kind
-from gpuyard.kube.objects import GenericObject, Node, ObjectMeta, Pod, PodSpec
+from gpuyard.kube.kinds import DEVICE_CLASS, POD, Kind
+from gpuyard.kube.objects import GenericObject, ObjectMeta, Pod, PodSpec
 from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, controller_kinds, extended_resources
 from gpuyard.kube.scheduling import required_node_terms
 from gpuyard.vendors.node_labels import node_labels
@@ -47,43 +51,9 @@ _DEPENDENCY_COLUMNS: dict[str, Cell] = {
 }
 
 
-@dataclass(frozen=True)
-class NodeSelection:
-    nodes: dict[str, Node]
-    gpus: list[PhysicalGpuRow]
-
-
-async def select_nodes(client: Client, names: Sequence[str], selector: str | None) -> NodeSelection:
-    """Select the GPU nodes that have those names and match the selector. Either may be left out."""
-    rows = await list_gpu_rows(client)
-    gpu_nodes = {row.node for row in rows}
-    if unknown := sorted(set(names) - gpu_nodes):
-        raise GpuyardError(
-            f"{unknown[0]} has no GPU that gpuyard knows; its agent must run there, if only in the mode none"
-        )
-    wanted = set(names) or gpu_nodes
-    listed = await list_required(client, NODE, {"labelSelector": selector or ""})
-    by_name = {node["metadata"]["name"]: node for node in listed}
-    nodes = {name: by_name[name] for name in sorted(wanted & by_name.keys())}
-    if not nodes:
-        raise GpuyardError("no node with a GPU is selected")
-    return NodeSelection(nodes, [row for row in rows if row.node in nodes])
-
-
-async def default_mode(client: Client) -> str:
-    """Return the mode of the nodes that have no mode label."""
-    for policy in await list_required(client, CLUSTER_POLICY):
-        if policy.get("status", {}).get("agents"):
-            return str(policy["spec"]["resourceRegistration"])
-    return "unknown"
-
-
-def uses_device_plugin(pod: Pod) -> bool:
-    served_by_dra = pod.get("status", {}).get("extendedResourceClaimStatus")
-    return not served_by_dra and any(map(vendor_of, extended_resources(pod["spec"])))
-
-
-async def plan_migration(client: Client, selection: NodeSelection) -> CommandResult:
+async def plan_migration(
+    client: Client, selection: NodeSelection, targets: Mapping[str, Mode] | None = None
+) -> CommandResult:
     if not await feature_gates.serves_dra(client):
         raise GpuyardError("the cluster does not serve DRA; see `kubectl gpu doctor`")
     planner = await _build_planner(client, selection)

@@ -1,0 +1,100 @@
+"""What a node offers to pods, in a form that is the same whichever stack serves it, and in either mode."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from gpuyard.allocator.device_plugins import gpu_resources, is_left_to_device_plugin, vendor_of
+from gpuyard.allocator.errors import CelError, Unsupported
+from gpuyard.allocator.requests import NO_CLAIM, DeviceRequest, PodRequests, class_filter
+from gpuyard.allocator.search import Search
+from gpuyard.allocator.snapshot import Snapshot
+from gpuyard.api.json_types import Json
+from gpuyard.kube.client import Client
+from gpuyard.kube.kinds import DEVICE_CLASS, RESOURCE_SLICE
+from gpuyard.kube.objects import DeviceClass, Node
+from gpuyard.kube.taint_rules import list_taint_rules
+from gpuyard.vendors.registry import vendor_profiles
+
+
+@dataclass(frozen=True)
+class NodeOffer:
+    resources: Mapping[str, int]
+    """How much of each extended resource for GPUs the node has in service, whether or not it is free."""
+    labels: Mapping[str, str]
+    """The vendors' labels that describe the hardware."""
+
+    def to_json(self) -> Json:
+        return {"resources": dict(self.resources), "labels": dict(self.labels)}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        resources = {name: int(count) for name, count in stored["resources"].items()}
+        return cls(resources, {key: str(value) for key, value in stored["labels"].items()})
+
+    def missing_resources(self, before: "NodeOffer") -> list[str]:
+        """Describe each resource of which the node offers less than it did."""
+        return [
+            f"{name}: {count} -> {self.resources.get(name, 0)}"
+            for name, count in sorted(before.resources.items())
+            if self.resources.get(name, 0) < count
+        ]
+
+    def changed_labels(self, before: "NodeOffer") -> list[str]:
+        """Describe each label that has gone or has another value."""
+        return [
+            f"{key}: {value} -> {self.labels.get(key, 'none')}"
+            for key, value in sorted(before.labels.items())
+            if self.labels.get(key) != value
+        ]
+
+
+async def read_offer(client: Client, node: Node) -> NodeOffer:
+    """Return what the node offers now."""
+    name = node["metadata"]["name"]
+    slices, classes, taint_rules = await asyncio.gather(
+        client.list_or_none(RESOURCE_SLICE.path(), {"fieldSelector": f"spec.nodeName={name}"}),
+        client.list_or_none(DEVICE_CLASS.path()),
+        list_taint_rules(client),
+    )
+    snapshot = Snapshot({item["metadata"]["name"]: item for item in classes or ()}, {name: node})
+    snapshot.add_slices(slices or (), taint_rules)
+    return offer_of(snapshot, name)
+
+
+def offer_of(snapshot: Snapshot, name: str) -> NodeOffer:
+    """Return what that node offers through device plugins, and through the snapshot's devices."""
+    node = snapshot.nodes[name]
+    resources = gpu_resources(node)
+    search = Search(snapshot, PodRequests(()))
+    for resource, class_name in classes_by_resource(snapshot.classes.values()).items():
+        if snapshot.devices.get(name) and not is_left_to_device_plugin(node, resource):
+            try:
+                request = DeviceRequest(NO_CLAIM, resource, resource, class_filter(snapshot, class_name))
+                resources[resource] = search.max_allocatable(request, name)
+            except (CelError, Unsupported):
+                continue  # A class that cannot be evaluated is not counted on.
+    labels = node["metadata"].get("labels", {})
+    return NodeOffer(
+        {resource: count for resource, count in sorted(resources.items()) if count},
+        # Feature discovery rewrites its timestamp all the time, so that would always count as a change.
+        {key: labels[key] for key in labels if is_discovered_label(key) and not key.endswith(".timestamp")},
+    )
+
+
+def classes_by_resource(classes: Iterable[DeviceClass]) -> dict[str, str]:
+    """Return the class that serves each extended resource for GPUs. Of several, the newest serves it."""
+    by_age = sorted(classes, key=lambda item: item["metadata"]["creationTimestamp"])
+    named = {item["spec"].get("extendedResourceName", ""): item["metadata"]["name"] for item in by_age}
+    return {resource: name for resource, name in named.items() if is_gpu_resource(resource)}
+
+
+def is_gpu_resource(resource: str) -> bool:
+    """Return whether a device plugin or a DeviceClass may offer GPUs under this name."""
+    class_resources = (profile.upstream.class_resource for profile in vendor_profiles().values())
+    return bool(resource and (vendor_of(resource) or resource in class_resources))
+
+
+def is_discovered_label(key: str) -> bool:
+    return any(profile.upstream.is_discovered_label(key) for profile in vendor_profiles().values())
