@@ -11,6 +11,7 @@ from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.cli.kubectl.commands.migrate.selection import (
     NodeSelection,
     default_mode,
+    select_nodes,
     uses_device_plugin,
 )
 from gpuyard.cli.kubectl.shared import feature_gates
@@ -27,6 +28,8 @@ from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, controller_kinds, extend
 from gpuyard.kube.scheduling import required_node_terms
 from gpuyard.vendors.node_labels import node_labels
 from gpuyard.vendors.registry import vendor_profiles
+
+__all__ = ["select_nodes"]
 
 _WORKLOAD_KINDS = (
     Kind[GenericObject]("apps/v1", "Deployment", "deployments"),
