@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuyard.api.json_types import Json
-from gpuyard.api.names import DOMAIN, INTEGRATED
+from gpuyard.api.names import DOMAIN, EXTENDED_RESOURCE_ATTRIBUTE, INTEGRATED
 from gpuyard.kube import kinds
 from gpuyard.vendors.profile import VendorProfile
 from gpuyard.vendors.registry import vendor_profiles
@@ -19,7 +19,16 @@ CLASSES_ATTRIBUTE = f"{DOMAIN}/classes"
 TYPE_ATTRIBUTE = f"{DOMAIN}/type"
 SHARED_ATTRIBUTE = f"{DOMAIN}/shared"
 
-_TESTED = ("type", "profile", "driver", TYPE_ATTRIBUTE, SHARED_ATTRIBUTE, INTEGRATED, CLASSES_ATTRIBUTE)
+_TESTED = (
+    "type",
+    "profile",
+    "driver",
+    TYPE_ATTRIBUTE,
+    SHARED_ATTRIBUTE,
+    INTEGRATED,
+    CLASSES_ATTRIBUTE,
+    EXTENDED_RESOURCE_ATTRIBUTE,
+)
 
 
 def selector_attributes(driver: str, attributes: Json) -> SelectorAttributes:
@@ -40,6 +49,13 @@ class AttributeMatch:
     values: Sequence[Value]
     """Strings are put into CEL unescaped, so they must be our own or have been validated."""
     negated: bool = False
+    if_absent: "AttributeMatch | None" = None
+    """The test for a device that does not have the attribute."""
+
+    def holds(self, attributes: Mapping[str, Value]) -> bool:
+        if self.if_absent and self.attribute not in attributes:
+            return self.if_absent.holds(attributes) != self.negated
+        return (attributes.get(self.attribute) in self.values) != self.negated
 
     def cel(self, driver: str | None) -> str:
         domain, _, name = self.attribute.rpartition("/")
@@ -49,6 +65,8 @@ class AttributeMatch:
         comparison = f"== {values[0]}" if len(values) == 1 else f"in [{','.join(values)}]"
         # A missing attribute would abort the selector, and the vendors' own slices share our driver names.
         expression = f"has({attribute}) && {attribute} {comparison}"
+        if self.if_absent:
+            expression = f"(has({attribute}) ? {attribute} {comparison} : ({self.if_absent.cel(driver)}))"
         return f"!({expression})" if self.negated else expression
 
 
@@ -62,6 +80,8 @@ class DeviceClass:
     """The extended resource that stands for the class."""
     config: Mapping[str, object] | None = None
     """Opaque parameters for the driver."""
+    gave_up_resource: bool = False
+    """Whether another class has taken its extended resource, which has to be removed from the stored one."""
 
     @property
     def selector(self) -> str:
@@ -73,13 +93,13 @@ class DeviceClass:
         attributes = dict(device)
         if self.driver not in (None, attributes[""]):
             return False
-        return all((attributes.get(m.attribute) in m.values) != m.negated for m in self.matches)
+        return all(match.holds(attributes) for match in self.matches)
 
 
 def manifest(device_class: DeviceClass, labels: dict[str, str] | None = None, *, extended: bool) -> Json:
     """`extended` says whether the API server keeps the field `extendedResourceName`."""
     spec: Json = {"selectors": [{"cel": {"expression": device_class.selector}}]}
-    if extended and device_class.resource:
+    if extended and (device_class.resource or device_class.gave_up_resource):
         spec["extendedResourceName"] = device_class.resource
     if device_class.config:
         spec["config"] = [{"opaque": {"driver": device_class.driver, "parameters": device_class.config}}]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpuyard.api.names import DOMAIN, INTEGRATED, STANDARD_DOMAIN
+from gpuyard.api.names import DOMAIN, EXTENDED_RESOURCE_ATTRIBUTE, INTEGRATED, STANDARD_DOMAIN
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.pci import pci_id
 
@@ -44,6 +44,7 @@ def common_attributes(gpu: Gpu) -> Attributes:
         INTEGRATED: gpu.integrated,
         f"{DOMAIN}/shared": gpu.sharing is not None,
         f"{DOMAIN}/classes": gpu.classes,
+        EXTENDED_RESOURCE_ATTRIBUTE: gpu.extended_resource,
     }
 
 

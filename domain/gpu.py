@@ -122,6 +122,8 @@ class Gpu:
     """Whether the device consumes counters that it shares with the GPU's other devices."""
     classes: str = ""
     """The token that says which GPUClasses the device is in."""
+    extended_resource: str | None = None
+    """The resource that reaches the device under DRA, if its vendor's class for whole GPUs does not say."""
 
     @property
     def consumable(self) -> bool:

@@ -23,6 +23,7 @@ Taints = Mapping[str, Sequence[DeviceTaint]]
 DEVICES_PER_SLICE = 64
 _COUNTER_SETS_PER_SLICE = 8
 _MAX_NAME_LENGTH = 253
+_MAX_ATTRIBUTES_AND_CAPACITIES = 32
 
 
 class DeviceNaming(Protocol):
@@ -115,6 +116,11 @@ def _device(profile: DeviceNaming, gpu: Gpu, taints: Sequence[DeviceTaint]) -> J
         device["capacity"] = _consumable_capacity(capacity, gpu, gpu.sharing)
     elif gpu.sharing and gpu.sharing.shares:  # A claim that asks for one share then fits a replica too.
         device["capacity"] = {**device.get("capacity", {}), "shares": {"value": "1"}}
+    # One entry too many makes the server refuse the whole slice. A vendor lists its optional ones last.
+    excess = len(device["attributes"]) + len(device.get("capacity", ())) - _MAX_ATTRIBUTES_AND_CAPACITIES
+    if excess > 0:
+        for name in [name for name in vendor_attributes if name in device["attributes"]][-excess:]:
+            del device["attributes"][name]
     if gpu.counted:
         device["consumesCounters"] = [counters.consumption(device["name"], gpu)]
     if taints:

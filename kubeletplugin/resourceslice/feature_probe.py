@@ -17,9 +17,10 @@ from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import RESOURCE_SLICE
 from gpuyard.kube.versions import miscounts_capacity, server_version
 from gpuyard.kubeletplugin.allocatable import variants
-from gpuyard.kubeletplugin.allocatable.devices import allocatable_devices, taints
+from gpuyard.kubeletplugin.allocatable.devices import taints
 from gpuyard.kubeletplugin.allocatable.variants import SliceFeatures
 from gpuyard.kubeletplugin.capability_warnings import CapabilityWarnings
+from gpuyard.kubeletplugin.resourceslice.devices import slice_devices
 from gpuyard.kubeletplugin.state import NodeState, PublishedDevice, StateStore
 from gpuyard.vendors.profile import VendorProfile
 from gpuyard.vendors.registry import vendor_profiles
@@ -58,10 +59,7 @@ class FeatureProbe:
         features = replace(
             ALL_FEATURES, counters=not self._is_missing(_COUNTERS), capacity=not self._is_missing(_CAPACITY)
         )
-        return [
-            allocatable_devices(state, profile, Mode.DRA, features, tainted=True)
-            for profile in vendor_profiles().values()
-        ]
+        return [slice_devices(state, profile, features) for profile in vendor_profiles().values()]
 
     async def supported_slices(
         self, profile: VendorProfile, gpus: Sequence[Gpu]
@@ -84,7 +82,7 @@ class FeatureProbe:
         self._record(profile.vendor, _CAPACITY, supported=features.capacity)
 
         if features != ALL_FEATURES:
-            gpus = allocatable_devices(state, profile, Mode.DRA, features, tainted=True) or ()
+            gpus = slice_devices(state, profile, features) or ()
         if scheduler_miscounts:
             gpus = sorted(gpus, key=_most_capacity_first)
 

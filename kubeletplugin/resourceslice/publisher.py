@@ -16,8 +16,9 @@ from gpuyard.kube.informer import Informer
 from gpuyard.kube.kinds import RESOURCE_SLICE
 from gpuyard.kube.objects import ResourceSlice
 from gpuyard.kube.store import Store
-from gpuyard.kubeletplugin.allocatable.devices import STRAGGLER_SECONDS, allocatable_devices, taints
+from gpuyard.kubeletplugin.allocatable.devices import STRAGGLER_SECONDS, taints
 from gpuyard.kubeletplugin.node_watch import owner_reference
+from gpuyard.kubeletplugin.resourceslice.devices import slice_devices
 from gpuyard.kubeletplugin.resourceslice.diff import Writes, difference
 from gpuyard.kubeletplugin.resourceslice.feature_probe import ALL_FEATURES, FeatureProbe
 from gpuyard.kubeletplugin.state import NodeState, PublishedDevice, StateStore
@@ -132,7 +133,7 @@ class SlicePublisher:
 
 def _devices_to_publish(state: NodeState, profile: VendorProfile) -> Sequence[Gpu] | None:
     """Return None to leave the slices alone. If another plugin serves the driver name, they are its own."""
-    gpus = allocatable_devices(state, profile, Mode.DRA, ALL_FEATURES, tainted=True)
+    gpus = slice_devices(state, profile, ALL_FEATURES)
     writable_drivers = state.served_drivers if gpus else state.uncontested_drivers
     return gpus if profile.driver in writable_drivers else None
 
