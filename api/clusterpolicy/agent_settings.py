@@ -25,6 +25,8 @@ class PolicySettings:
     """`spec.nvidia.migOnDemand`"""
     mig_strategy: MigStrategy = MigStrategy.SINGLE
     """`spec.nvidia.migStrategy`"""
+    default_device_plugin_config: str | None = None
+    """`spec.nvidia.defaultDevicePluginConfig`"""
     manage_binding: bool = False
     """`spec.dra.manageBinding`"""
     core_temperature_threshold: int = 100

@@ -565,8 +565,9 @@ spec:
                     type: boolean
                   migStrategy:
                     default: single
-                    description: 'How MIG instances are advertised in `dp` mode: `single` as `nvidia.com/gpu`, `mixed`
-                      as one resource for each profile, or `none`.'
+                    description: 'The extended resources of MIG instances: `single` for `nvidia.com/gpu`, `mixed`
+                      for one resource for each profile, or `none`. A node''s device plugin config may choose another
+                      strategy for that node.'
                     enum:
                     - none
                     - single
@@ -582,6 +583,19 @@ spec:
                       in the format of NVIDIA's mig-parted.
                     maxLength: 253
                     pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                    type: string
+                  devicePluginConfigMap:
+                    description: A ConfigMap in gpuyard's namespace that has one config of NVIDIA's device plugin
+                      under each key. A node follows the config that its label `nvidia.com/device-plugin.config`
+                      names, for its time slicing and its MIG strategy, in `dp` and `dra` mode.
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*|)$
+                    type: string
+                  defaultDevicePluginConfig:
+                    description: The key in `devicePluginConfigMap` of the config for the nodes that do not have
+                      the label `nvidia.com/device-plugin.config`. Without it, those nodes follow no config.
+                    maxLength: 253
+                    pattern: ^([.]?[A-Za-z0-9_-][A-Za-z0-9_.-]*)$
                     type: string
               dp:
                 description: Settings under the names that Intel's operator uses for its device plugin. The device
@@ -1368,9 +1382,21 @@ spec:
                     x-kubernetes-validations:
                     - message: every key must be a valid label key
                       rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'))
+                  runtimeClasses:
+                    description: The RuntimeClasses that gpuyard creates where they are absent, so that pods which
+                      name them run with no container toolkit. Their handler is `runc` or `crun`. Leave a name out
+                      to create that class yourself.
+                    items:
+                      maxLength: 253
+                      pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*)$
+                      type: string
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-type: set
                   toolkitImage:
                     description: The image of NVIDIA's container toolkit. If this is set, the runtimes get the handlers
-                      and RuntimeClasses `nvidia`, `nvidia-cdi` and `nvidia-legacy`.
+                      `nvidia`, `nvidia-cdi` and `nvidia-legacy`, and the RuntimeClasses of those names lead to
+                      them.
                     maxLength: 512
                     pattern: ^((([A-Za-z0-9]+([.-]+[A-Za-z0-9]+)*|\[[0-9a-f:]+\])(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?|@[a-z0-9]+:[0-9a-f]{32,128})?|)$
                     type: string
