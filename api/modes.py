@@ -7,6 +7,8 @@ from gpuyard.api.names import DOMAIN
 
 MODE_LABEL = f"{DOMAIN}/mode"
 """A node label that overrides the policy's `resourceRegistration` for that node."""
+OBSERVED_FOR_LABEL = f"{DOMAIN}/observed-for"
+"""Marks a mode label `none` as the controller's own. Its value is the vendor whose operator has the node."""
 
 
 class Mode(StrEnum):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuyard.domain.device_config import DeviceKind
+from gpuyard.vendors.stack_components import StackComponent
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,8 @@ class UpstreamNames:
     """The kernel drivers that a GPU may be bound to for passthrough."""
 
     # Running beside the vendor's components, or taking over from them
-    component_name_pattern: str = ""
-    """Is found, by a search, in the names of the workloads of the vendor's DRA driver and device plugin."""
+    stack_components: Sequence[StackComponent] = ()
+    """What the vendor's operator, its charts and the clouds run on a node. The first that matches counts."""
     device_plugin_switch_label: str | None = None
     """The node label that makes the vendor's operator take its device plugin off a node, when `false`."""
     upgrade_label_pattern: str = ""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpuyard.domain.partitions.layouts import SRIOV
 from gpuyard.vendors.intel.profile.models import ACCELERATOR_IDS, MODELS, VENDOR_ID, Model
+from gpuyard.vendors.stack_components import ADVERTISES_GPUS, Role, StackComponent
 from gpuyard.vendors.upstream import FeatureRule, PciMatch, UpstreamNames
 
 DRIVER = "gpu.intel.com"
@@ -12,6 +13,22 @@ PCI_LABEL = "intel.feature.node.kubernetes.io/gpu-pci"
 DRIVER_LABEL = "intel.feature.node.kubernetes.io/gpu"
 
 _PCI_MATCHES = (PciMatch(VENDOR_ID, (0x0300, 0x0380)), PciMatch(VENDOR_ID, (0x1200,), ACCELERATOR_IDS))
+# Intel's operator has no labels that take a component off one node.
+_COMPONENTS = (
+    StackComponent(Role.DEVICE_PLUGIN, "intel-gpu-plugin", app="intel-gpu-plugin", clash=ADVERTISES_GPUS),
+    StackComponent(
+        Role.DRA_DRIVER,
+        "intel-gpu-resource-driver",
+        app="intel-gpu-resource-driver-kubelet-plugin",
+        clash=ADVERTISES_GPUS,
+    ),
+    StackComponent(
+        Role.EXPORTER,
+        "xpu-?manager|xpumd",
+        app="intel-xpumanager",
+        clash="exports series of the same names, so sums count each GPU twice",
+    ),
+)
 
 
 def product_label(model: Model) -> str:
@@ -36,7 +53,7 @@ UPSTREAM = UpstreamNames(
     validation_stages=("device-query",),
     partition_profile_pattern="vf",
     node_label_prefixes=(f"{DRIVER}/", "intel.feature.node.kubernetes.io/"),
-    component_name_pattern="intel-gpu-(plugin|resource-driver)",
+    stack_components=_COMPONENTS,
     vfio_drivers=("vfio-pci", "xe-vfio-pci"),
     vfio_class="gpu-vfio.intel.com",
     pci_matches=_PCI_MATCHES,

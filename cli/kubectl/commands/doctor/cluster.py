@@ -1,21 +1,19 @@
 """The cluster-wide checks: versions, feature gates, Pod Security, other plugins and the policy."""
 
-import re
 from collections.abc import AsyncIterator, Sequence
 from http import HTTPStatus
 
-from gpuyard.api.labels import MANAGED_BY
 from gpuyard.cli.kubectl.commands.doctor.findings import Finding, Result
 from gpuyard.cli.kubectl.shared import feature_gates
+from gpuyard.cli.kubectl.shared.other_stacks import list_stack_daemon_sets
 from gpuyard.cli.kubectl.shared.output import counted, join_names
 from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import DAEMON_SET, NAMESPACE, NODE, POD, RESOURCE_SLICE
-from gpuyard.kube.objects import DaemonSet, GenericObject
+from gpuyard.kube.kinds import NAMESPACE, NODE, POD, RESOURCE_SLICE
+from gpuyard.kube.objects import GenericObject
 from gpuyard.kube.pods import namespaced_name
 from gpuyard.kube.versions import miscounts_capacity, parse_version
-from gpuyard.vendors.registry import vendor_profiles
 
 _MIN_VERSION = (1, 31)
 _MIN_VERSION_FOR_DRA = (1, 34, 2)
@@ -26,7 +24,6 @@ _COST_OF_GATE_OFF = {
     feature_gates.CONSUMABLE_CAPACITY: "a claim cannot ask for an amount of a shared GPU",
     feature_gates.EXTENDED_RESOURCE: "pods that ask for GPUs in resources.limits need a node in dp mode",
 }
-_KUBELET_PLUGIN_FOLDER = re.compile("/(device-plugins|plugins_registry)/?$")
 # The policy's `errors` repeat these conditions, which other findings already report.
 _REPORTED_CONDITIONS = ("Ready", "NodesCapable", "KueueReady")
 
@@ -102,7 +99,12 @@ async def check_pod_security(client: Client, namespace: str, *, installed: bool)
 
 
 async def check_competing_plugins(client: Client) -> AsyncIterator[Finding]:
-    competitors = list(filter(_is_vendor_plugin, await client.list_or_none(DAEMON_SET.path()) or ()))
+    competitors = [
+        daemon_set.item
+        for daemon_set in await list_stack_daemon_sets(client)
+        if daemon_set.recognized.role.advertises_gpus
+        and daemon_set.item["status"].get("currentNumberScheduled")
+    ]
     for daemon_set in competitors:
         name = namespaced_name(daemon_set)
         nodes = counted(daemon_set["status"]["currentNumberScheduled"], "node")
@@ -135,18 +137,3 @@ async def check_policies(policies: Sequence[GenericObject]) -> AsyncIterator[Fin
         for error in policy.get("status", {}).get("errors", ()):
             if error not in reported:
                 yield Finding("gpuyard", Result.WARNING, error.splitlines()[0], fix)
-
-
-def _is_vendor_plugin(daemon_set: DaemonSet) -> bool:
-    """Recognize a vendor's running plugin by its mount of the kubelet's folder, and by its name or image."""
-    metadata = daemon_set["metadata"]
-    is_ours = MANAGED_BY.items() <= metadata.get("labels", {}).items()
-    if is_ours or not daemon_set["status"].get("currentNumberScheduled"):
-        return False
-    pod = daemon_set["spec"]["template"]["spec"]
-    host_paths = [volume.get("hostPath", {}).get("path", "") for volume in pod.get("volumes", ())]
-    if not any(map(_KUBELET_PLUGIN_FOLDER.search, host_paths)):
-        return False
-    names = [metadata["name"], *(container["image"] for container in pod["containers"])]
-    patterns = [profile.upstream.component_name_pattern for profile in vendor_profiles().values()]
-    return any(re.search(pattern, name) for pattern in filter(None, patterns) for name in names)
