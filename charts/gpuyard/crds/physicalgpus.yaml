@@ -560,12 +560,52 @@ spec:
                     type: object
                     properties:
                       shares:
-                        description: The number of claims that can use each device, if the GPU's layout shares it
-                          by count.
+                        description: The number of claims that can use each device, if the GPU is shared by count.
                         type: integer
                       memoryMiB:
                         description: The memory of one share in MiB, if the GPU's layout shares it by memory.
                         type: integer
+                      byDevicePluginConfig:
+                        description: Whether the node's device plugin config asks for the sharing, and not a GPUPartitionLayout.
+                          If that config shares the GPU's MIG instances unequally, `shares` is the number for the
+                          first shared one.
+                        type: boolean
+                  devicePluginConfig:
+                    description: The device plugin config that the node follows. While the one that the node's label
+                      names is unusable, this is the last usable one, and `nodeInfo.notices` says why.
+                    required:
+                    - name
+                    type: object
+                    properties:
+                      name:
+                        description: The config's key in the ConfigMap that the policy's `nvidia.devicePluginConfigMap`
+                          names.
+                        maxLength: 253
+                        type: string
+                      migStrategy:
+                        description: The node's MIG strategy. It is absent if the config leaves that to the policy.
+                        enum:
+                        - none
+                        - single
+                        - mixed
+                        type: string
+                      replicas:
+                        additionalProperties:
+                          type: integer
+                        description: The number of replicas of each device, by the extended resource that it would
+                          have unshared.
+                        maxProperties: 64
+                        type: object
+                      renameByDefault:
+                        description: Whether `.shared` is appended to the names of the shared resources.
+                        type: boolean
+                      failRequestsGreaterThanOne:
+                        description: Whether a container that asks for more than one replica is refused.
+                        type: boolean
+                      packed:
+                        description: Whether the device plugin prefers the replicas of the most used device, and
+                          not of the least used.
+                        type: boolean
                   passthroughOnly:
                     description: Whether the GPU's layout reserves it for passthrough to virtual machines.
                     type: boolean
