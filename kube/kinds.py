@@ -110,6 +110,7 @@ GPU_REMEDIATION = Kind[GenericObject](_GPUYARD, remediation.KIND, remediation.PL
 PHYSICAL_GPU = Kind[GenericObject](_GPUYARD, physicalgpu.KIND, physicalgpu.PLURAL)
 
 # These kinds belong to other projects, whose CRDs a cluster may not have.
+GPU_OPERATOR_POLICY = Kind[GenericObject]("nvidia.com/v1", "ClusterPolicy", "clusterpolicies")
 KMM_MODULE = Kind[GenericObject]("kmm.sigs.x-k8s.io/v1beta1", "Module", "modules")
 NODE_FEATURE_RULE = Kind[GenericObject]("nfd.k8s-sigs.io/v1alpha1", "NodeFeatureRule", "nodefeaturerules")
 PROMETHEUS_RULE = Kind[GenericObject]("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules")

@@ -277,6 +277,7 @@ class Event(KubeObject, total=False):
 
 class RuntimeClass(KubeObject, total=False):
     handler: str
+    scheduling: Json
 
 
 class DeviceRequestAllocationResult(TypedDict, total=False):

@@ -140,6 +140,12 @@ class ToolkitProvider(Protocol):
     vendor: str
     handlers: Collection[str]
     """The runtime handlers that the toolkit adds. Each gets a RuntimeClass."""
+    main_handler: str
+    """The one among them that a node's image may have as its only handler."""
+    devices_variable: str
+    """The environment variable through which a container asks those handlers for GPUs."""
+    no_devices: Collection[str]
+    """The values of that variable that ask for no GPU."""
     driver_version_label: str
     """A node has this label once its driver works."""
     pool_driver_root: str

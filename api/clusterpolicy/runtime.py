@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from gpuyard.api.fields import HostPath, Image, Labels, Model, cel_rule, schema_extensions
+from gpuyard.api.fields import HostPath, Image, Labels, Model, Name, cel_rule, schema_extensions
 
 
 class RuntimePaths(Model):
@@ -33,9 +33,15 @@ class Runtime(Model):
     """
     node_selector: Labels = Field({})
     """Configure the container runtimes only on the nodes that have these labels."""
+    runtime_classes: Annotated[
+        list[Name], Field(max_length=16, json_schema_extra={"x-kubernetes-list-type": "set"})
+    ] = Field(["nvidia", "nvidia-cdi", "nvidia-legacy"])
+    """The RuntimeClasses that gpuyard creates where they are absent, so that pods which name them run with no
+    container toolkit. Their handler is `runc` or `crun`. Leave a name out to create that class yourself.
+    """
     toolkit_image: Image | None = None
-    """The image of NVIDIA's container toolkit. If this is set, the runtimes get the handlers and
-    RuntimeClasses `nvidia`, `nvidia-cdi` and `nvidia-legacy`.
+    """The image of NVIDIA's container toolkit. If this is set, the runtimes get the handlers `nvidia`,
+    `nvidia-cdi` and `nvidia-legacy`, and the RuntimeClasses of those names lead to them.
     """
     toolkit_dir: HostPath = "/usr/local/nvidia"
     """The directory on the node in whose subdirectory `toolkit` the container toolkit is installed."""

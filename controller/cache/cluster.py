@@ -18,7 +18,7 @@ from gpuyard.controller.cache.kopf_source import CustomResourceFeed, KopfSource
 from gpuyard.controller.cache.managed_kinds import (
     MANAGED_KINDS,
     NAMESPACED_KINDS,
-    OPTIONAL_KINDS,
+    OTHER_PROJECTS_KINDS,
     SELECTED_BY_LABEL,
 )
 from gpuyard.controller.cache.physicalgpu import ClaimView, PhysicalGpuView
@@ -129,7 +129,7 @@ class ClusterCache:
     def serves(self, kind: Kind[Any]) -> bool:
         """Return whether the kind has been listed, and its CRD has not been removed since."""
         source = self._sources.get(self._selection(kind))
-        return bool(source and source.served) and not (kind in OPTIONAL_KINDS and self.lacks_crd(kind))
+        return bool(source and source.served) and not (kind in OTHER_PROJECTS_KINDS and self.lacks_crd(kind))
 
     def list_error(self, kind: Kind[Any]) -> str | None:
         """Return why `objects(kind)` could never be listed. A later outage leaves the cache usable."""
@@ -185,7 +185,9 @@ class ClusterCache:
         return [f"watch: {error}" for error in self._errors(optional=True)]
 
     def _errors(self, *, optional: bool) -> list[str]:
-        sources = [source for source in self._sources.values() if (source.kind in OPTIONAL_KINDS) == optional]
+        sources = [
+            source for source in self._sources.values() if (source.kind in OTHER_PROJECTS_KINDS) == optional
+        ]
         return [str(source.error) for source in sources if source.error]
 
     def _selection(self, kind: Kind[Any]) -> _Selection:
@@ -225,7 +227,7 @@ class ClusterCache:
 
     def _recheck_custom_kinds(self) -> None:
         for source in self._sources.values():
-            is_custom = source.kind in OPTIONAL_KINDS or source.kind.group == DOMAIN
+            is_custom = source.kind in OTHER_PROJECTS_KINDS or source.kind.group == DOMAIN
             if is_custom and bool(source.served) == self.lacks_crd(source.kind):
                 source.loop.trigger()
                 source.loop.trigger_after(_CRD_LAG_SECONDS)

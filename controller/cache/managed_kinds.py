@@ -27,6 +27,9 @@ OPTIONAL_KINDS: tuple[Kind[Any], ...] = (
 )
 """The kinds that belong to other projects, whose CRDs may be absent."""
 
+OTHER_PROJECTS_KINDS: tuple[Kind[Any], ...] = (*OPTIONAL_KINDS, kinds.GPU_OPERATOR_POLICY)
+"""Those kinds, and the ones that the controller only reads."""
+
 MANAGED_KINDS: tuple[Kind[Any], ...] = tuple(
     dict.fromkeys((*NAMESPACED_KINDS, kinds.DEVICE_CLASS, kinds.RUNTIME_CLASS, *OPTIONAL_KINDS))
 )

@@ -25,6 +25,7 @@ from gpuyard.kube.kinds import is_terminating
 from gpuyard.kube.objects import Condition, GenericObject, Node, ObjectMeta, Pod, ResourceSlice
 from gpuyard.kube.pods import describe_pod_problem
 from gpuyard.kube.quantities import parse_amount
+from gpuyard.kube.runtime_handlers import reported_handlers
 from gpuyard.kube.scheduling import runs_kubelet_1_34
 from gpuyard.vendors.maintenance_lookup import driver_provider
 from gpuyard.vendors.registry import VENDORS, vendor_profiles
@@ -74,6 +75,8 @@ class NodeView:
     boot_id: str = ""
     kernel_version: str = ""
     has_managed_fields: bool = False
+    runtime_handlers: frozenset[str] = frozenset()
+    """The handlers that its container runtime reports. Older runtimes report none."""
 
     @property
     def has_maintenance_marks(self) -> bool:
@@ -127,6 +130,7 @@ class NodeView:
             boot_id=status.get("nodeInfo", {}).get("bootID", ""),
             kernel_version=status.get("nodeInfo", {}).get("kernelVersion", ""),
             has_managed_fields=bool(metadata.get("managedFields")),
+            runtime_handlers=reported_handlers(node),
         )
 
 

@@ -48,6 +48,7 @@ def _common_reasons(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]
         reasons["validation.gate"] = "validation.enabled is off"
     if not spec.runtime.configure:
         reasons["runtime"] = "runtime.configure lists no container runtime"
+        reasons["runtime.runtimeClasses"] = ""  # This field needs no runtime to be configured.
     if not spec.enable_kueue:
         reasons["kueue"] = "enableKueue is off"
     if not spec.inventory.exporters:

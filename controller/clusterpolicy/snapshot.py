@@ -53,6 +53,10 @@ class Snapshot:
     """Whether the API server keeps a DeviceClass's `extendedResourceName`."""
     foreign_classes: Mapping[str, str | None] = field(default_factory=dict)
     """The extended resource of each DeviceClass that gpuyard did not create, by the class's name."""
+    foreign_runtime_classes: frozenset[str] = frozenset()
+    """The names of the RuntimeClasses that gpuyard did not create."""
+    has_gpu_operator: bool | None = False
+    """Whether the cluster has a ClusterPolicy of NVIDIA's GPU Operator."""
     physical_gpus: Sequence[PhysicalGpuView] | None = ()
     references: References = field(default_factory=dict)
     gpu_classes: Sequence[ResolvedGpuClass] | None = ()

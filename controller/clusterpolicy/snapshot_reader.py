@@ -35,6 +35,9 @@ class SnapshotReader:
         self._kueue_config = cache.watch(
             kinds.CONFIG_MAP, KueueConfig.of, namespace=namespace, fields=f"metadata.name={name}"
         )
+        self._operator_policies = cache.watch(kinds.GPU_OPERATOR_POLICY, lambda item: item["metadata"]["uid"])
+        self._operator_policies.on_change(trigger)
+        self._operator_policies.on_sync(trigger)
         self._required = (
             cache.crds,
             cache.nodes,
@@ -93,6 +96,12 @@ class SnapshotReader:
             kueue_config=next(iter(self._kueue_config.values()), None),
             extended_resources=extended_resources,
             foreign_classes=self._foreign_classes(),
+            foreign_runtime_classes=frozenset(
+                item["metadata"]["name"]
+                for item in cache.objects(kinds.RUNTIME_CLASS).values()
+                if not is_ours(item)
+            ),
+            has_gpu_operator=self._has_gpu_operator(),
             physical_gpus=cache.physical_gpus.values() if cache.physical_gpus.has_synced else None,
             references=referenced,
             gpu_classes=self._gpu_classes.resolved() if self._gpu_classes.has_synced else None,
@@ -110,6 +119,14 @@ class SnapshotReader:
             for item in self._cache.objects(kinds.DEVICE_CLASS).values()
             if not is_ours(item)
         }
+
+    def _has_gpu_operator(self) -> bool | None:
+        if self._cache.lacks_crd(kinds.GPU_OPERATOR_POLICY):
+            return False
+        # Just after the CRD has come, the store is still the empty one of a kind that is not served.
+        return (
+            bool(self._operator_policies.values()) if self._cache.serves(kinds.GPU_OPERATOR_POLICY) else None
+        )
 
     def _notices_by_reason(self) -> dict[str, dict[str, str]]:
         notices: dict[str, dict[str, str]] = {}

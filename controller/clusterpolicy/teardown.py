@@ -12,6 +12,7 @@ from gpuyard.controller.clusterpolicy.components import (
     builtin_device_classes,
     kmm,
     mps,
+    runtime_classes,
     runtimes,
     vendor_exporters,
 )
@@ -45,6 +46,7 @@ def claims_in_use(consumers: Sequence[GpuConsumer]) -> ConditionResult:
 
 async def remove_objects(client: Client, snapshot: Snapshot, applier: PlanApplier) -> ConditionResult | None:
     """Restore the nodes' container runtimes, and then delete the components' objects."""
+    await applier.apply(runtime_classes.COMPONENT, runtime_classes.leaving(snapshot), snapshot)
     restoring = runtimes.restoring(snapshot)
     await applier.apply(runtimes.COMPONENT, restoring, snapshot)
     if restoring.condition:

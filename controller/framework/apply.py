@@ -175,6 +175,8 @@ class _Applier:
 
 
 def _changes_immutable_field(kind: Kind[Any], stored: _Object, wanted: _Object) -> bool:
+    if "handler" in wanted:  # A RuntimeClass has no spec.
+        return bool(stored["handler"] != wanted["handler"])
     name = IMMUTABLE_FIELDS.get(kind)
     return name is not None and stored["spec"].get(name) != wanted["spec"][name]
 
@@ -184,10 +186,12 @@ def _digest(item: _Object, wanted: _Object) -> str:
     labels = item["metadata"].get("labels", {})
     content_key = _content_key(wanted)
     content = item.get(content_key, {})
-    parts = (
+    parts = [
         {key: labels.get(key) for key in wanted["metadata"]["labels"]},
         {key: content.get(key) for key in wanted[content_key]},
-    )
+    ]
+    if "handler" in wanted:
+        parts.append({"handler": item["handler"]})
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 

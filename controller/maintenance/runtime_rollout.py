@@ -4,12 +4,13 @@ The DaemonSets' pods only check their nodes. A Job makes the change, once the bu
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from gpuyard.api.labels import PART_LABEL
 from gpuyard.api.maintenance import MaintenanceStep
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.controller.cache.views import RUNTIME_POD_NAME, RuntimePod
 from gpuyard.controller.framework.apply import is_ours, managed_objects
 from gpuyard.controller.framework.context import Context
@@ -33,8 +34,9 @@ from gpuyard.controller.workloads.scheduling import is_schedulable_on
 from gpuyard.domain.node_annotations import ActiveMaintenance
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.kinds import DAEMON_SET, POD, RUNTIME_CLASS
-from gpuyard.kube.objects import DaemonSet
+from gpuyard.kube.objects import DaemonSet, Pod, RuntimeClass
 from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, namespaced_name
+from gpuyard.kube.runtime_handlers import STANDARD_HANDLERS
 from gpuyard.vendors.maintenance_lookup import toolkit_provider
 
 RETRY_SECONDS = 300
@@ -240,12 +242,10 @@ class RuntimeRollouts(RolloutSource):
 
     async def _list_handler_users(self, node: str) -> list[str]:
         """Return the pods whose containers could not start again once the toolkit's handlers have gone."""
-        # Whoever else made a RuntimeClass of such a name has configured its handler too.
-        foreign = {item["metadata"]["name"] for item in self._runtime_classes.values() if not is_ours(item)}
-        handlers = set(toolkit_provider().handlers) - foreign
+        classes = {item["metadata"]["name"]: item for item in self._runtime_classes.values()}
         query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED_PODS_SELECTOR}"}
         pods = await self._context.client.list_or_none(POD.path(), query) or ()
-        return [namespaced_name(pod) for pod in pods if pod["spec"].get("runtimeClassName") in handlers]
+        return [namespaced_name(pod) for pod in pods if uses_our_toolkit(pod, classes)]
 
     async def _configure(self, fleet: _RuntimeFleet, name: str, active: ActiveMaintenance) -> str | None:
         if not fleet.daemon_set(name):
@@ -284,3 +284,20 @@ class RuntimeRollouts(RolloutSource):
 
 def _job_name(node: str, active: ActiveMaintenance) -> str:
     return job_name(f"runtime-{node}", active.started)
+
+
+def uses_our_toolkit(pod: Pod, classes: Mapping[str, RuntimeClass]) -> bool:
+    """A pod keeps the handler that its class had when the pod started."""
+    name = pod["spec"].get("runtimeClassName", "")
+    if name not in toolkit_provider().handlers:
+        return False
+    stored = classes.get(name)
+    if not stored:
+        return True
+    # Whoever else made a RuntimeClass of such a name has configured its handler too.
+    if not is_ours(stored):
+        return False
+    pod_created, class_created = (
+        parse_timestamp(item["metadata"]["creationTimestamp"]) for item in (pod, stored)
+    )
+    return stored["handler"] not in STANDARD_HANDLERS or pod_created <= class_created

@@ -117,6 +117,10 @@
   resources: [{{ $resources }}]
   verbs: [list, watch]
 {{- end }}
+# No RuntimeClass is created while NVIDIA's GPU Operator has a policy, because it could not create its own.
+- apiGroups: [nvidia.com]
+  resources: [clusterpolicies]
+  verbs: [list, watch]
 {{- range $group, $resources := dict "resource.k8s.io" "deviceclasses" "node.k8s.io" "runtimeclasses" "nfd.k8s-sigs.io" "nodefeaturerules" "kueue.x-k8s.io" "resourceflavors, clusterqueues, localqueues" }}
 - apiGroups: [{{ $group }}]
   resources: [{{ $resources }}]
@@ -224,7 +228,7 @@ rules:
   - apiGroups: [gpuyard.dev]
     resources: [gpuhealthrecords]
     verbs: [get, list, watch, patch]
-  {{- range $group, $resources := dict "" "pods, events" "apps" "deployments, statefulsets, daemonsets" "batch" "jobs, cronjobs" "policy" "poddisruptionbudgets" "resource.k8s.io" "resourceclaims, resourceclaimtemplates" "kueue.x-k8s.io" "workloads" "gpuyard.dev" "clusterpolicies, gpudrivers, gpurecoveryplans, gpuremediations" }}
+  {{- range $group, $resources := dict "" "pods, events" "apps" "deployments, replicasets, statefulsets, daemonsets" "batch" "jobs, cronjobs" "policy" "poddisruptionbudgets" "node.k8s.io" "runtimeclasses" "resource.k8s.io" "resourceclaims, resourceclaimtemplates" "kueue.x-k8s.io" "workloads" "gpuyard.dev" "clusterpolicies, gpudrivers, gpupartitionlayouts, gpurecoveryplans, gpuremediations" }}
   - apiGroups: [{{ quote $group }}]
     resources: [{{ $resources }}]
     verbs: [get, list]

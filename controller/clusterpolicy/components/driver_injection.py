@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
 from gpuyard.api.names import LIBRARY_PATH
+from gpuyard.controller.clusterpolicy.components.runtime_classes import classes_without_toolkit
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
 from gpuyard.kube import kinds
 from gpuyard.vendors.registry import vendor_profiles
@@ -67,7 +68,10 @@ def _request_driver(added: Additions, snapshot: Snapshot, device_class: str, how
     elif nri_plugin.get("enabled"):
         device = nri_plugin.get("cdiDevice") or how.cdi_device
         added.annotations[f"{how.cdi_annotation_prefix}/container.agent"] = device
-    elif access.get("runtimeClassName"):
+    # Once a class of ours has replaced the toolkit's, it injects nothing, so the host's driver is used.
+    elif access.get("runtimeClassName") and access["runtimeClassName"] not in classes_without_toolkit(
+        snapshot
+    ):
         added.pod["runtimeClassName"] = access["runtimeClassName"]
         variables = [{"name": name, "value": value} for name, value in how.runtime_env.items()]
         added.env = [*variables, *added.env]

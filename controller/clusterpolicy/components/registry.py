@@ -10,6 +10,7 @@ from gpuyard.controller.clusterpolicy.components import (
     nfd,
     node_capabilities,
     otlp,
+    runtime_classes,
     runtimes,
     vendor_exporters,
 )
@@ -20,6 +21,7 @@ COMPONENTS = (
     mps.COMPONENT,
     node_capabilities.COMPONENT,
     runtimes.COMPONENT,
+    runtime_classes.COMPONENT,
     otlp.COMPONENT,
     vendor_exporters.COMPONENT,
     monitoring.COMPONENT,

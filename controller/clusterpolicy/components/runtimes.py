@@ -1,4 +1,4 @@
-"""The DaemonSets that check the nodes' container runtimes, and the RuntimeClasses.
+"""The DaemonSets that check the nodes' container runtimes.
 
 Their pods install the toolkit, and are ready while the runtimes are as the policy wants them. They restart
 no runtime. That is a maintenance, as is restoring a node that has our label and is no longer selected.
@@ -30,7 +30,7 @@ from gpuyard.controller.maintenance.snapshot import stored_states
 from gpuyard.controller.workloads.daemonsets import pod_counts
 from gpuyard.controller.workloads.scheduling import is_schedulable_on
 from gpuyard.domain.text import join_truncated
-from gpuyard.kube.kinds import DAEMON_SET, RUNTIME_CLASS
+from gpuyard.kube.kinds import DAEMON_SET
 from gpuyard.kube.objects import DaemonSet
 from gpuyard.vendors.maintenance_lookup import toolkit_provider
 
@@ -70,10 +70,6 @@ def plan(snapshot: Snapshot) -> Plan:
         message = "runtime.configure needs inventory.nodeLabels"
         return Plan(condition=ConditionResult("False", "NoNodeLabels", message), frozen=True)
     objects = [_daemon_set(snapshot, variant) for variant in _variants(snapshot)]
-    if settings.toolkit_image:
-        objects += [
-            _runtime_class(handler, settings.node_selector) for handler in toolkit_provider().handlers
-        ]
     condition = (
         _failure(snapshot, CONFIGURE)
         or _with_holdup(snapshot, _rolling_out(snapshot))
@@ -94,6 +90,12 @@ def restoring(snapshot: Snapshot) -> Plan:
         condition = _RESTORING
     # Until a node has the label, only its pod shows that it has to be restored.
     return Plan(condition=condition, frozen=any(CONFIGURED_LABEL not in node.labels for node in nodes))
+
+
+def is_toolkit_rolled_out(snapshot: Snapshot) -> bool:
+    """Return whether every selected node that is up has the toolkit's handlers."""
+    stored = {item["metadata"]["name"] for item in _stored_daemon_sets(snapshot)}
+    return stored == {variant.name for variant in _variants(snapshot)} and not _rolling_out(snapshot)
 
 
 def _failure(snapshot: Snapshot, owner: str) -> ConditionResult | None:
@@ -206,10 +208,4 @@ def _daemon_set(snapshot: Snapshot, variant: _Variant) -> Json:
     return DAEMON_SET.manifest(variant.name, snapshot.installation.namespace, spec, labels | _PART_LABELS)
 
 
-def _runtime_class(handler: str, node_selector: Mapping[str, str]) -> Json:
-    manifest = RUNTIME_CLASS.manifest(handler, None, {}, _PART_LABELS)
-    del manifest["spec"]  # A RuntimeClass has its fields at the top level.
-    return manifest | {"handler": handler, "scheduling": {"nodeSelector": node_selector}}
-
-
-COMPONENT = Component("RuntimeReady", [DAEMON_SET, RUNTIME_CLASS], plan, part=RUNTIME_PART)
+COMPONENT = Component("RuntimeReady", [DAEMON_SET], plan, part=RUNTIME_PART)

@@ -17,6 +17,9 @@ _HANDLER_PROGRAMS = {
 class NvidiaToolkit:
     vendor = VENDOR
     handlers: Collection[str] = tuple(_HANDLER_PROGRAMS)
+    main_handler = "nvidia"
+    devices_variable = "NVIDIA_VISIBLE_DEVICES"
+    no_devices: Collection[str] = ("", "void", "none")
     driver_version_label = "nvidia.com/cuda.driver-version.full"
     pool_driver_root = DRIVER_ROOT
 
@@ -51,7 +54,7 @@ class NvidiaToolkit:
             f"--handler={name}={folder}/toolkit/{program}" for name, program in _HANDLER_PROGRAMS.items()
         ]
         if as_default:
-            flags.append("--default-handler=nvidia")
+            flags.append(f"--default-handler={self.main_handler}")
         if with_hook:
             flags.append(f"--hook={folder}/toolkit/nvidia-container-runtime-hook")
         return flags

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gpuyard.cli.kubectl.commands.doctor import cluster, gpus, kueue, nodes
+from gpuyard.cli.kubectl.commands.doctor import cluster, gpus, kueue, nodes, runtime_classes
 from gpuyard.cli.kubectl.commands.doctor.findings import Finding, Result
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
 from gpuyard.cli.kubectl.shared.command import Selector, command, group
@@ -78,6 +78,7 @@ async def _general_checks(
         "gpus": gpus.check_gpus(client, selector),
         "pod-security": cluster.check_pod_security(client, namespace, installed=installed),
         "rivals": cluster.check_competing_plugins(client),
+        "toolkit": runtime_classes.check_runtime_classes(client, policies, selector),
         "gpuyard": cluster.check_policies(policies),
     }
 
