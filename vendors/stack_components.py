@@ -1,6 +1,6 @@
 """Describes the components that a vendor's operator, a vendor's chart or a cloud runs on a GPU node."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -62,3 +62,15 @@ class StackComponent:
         """
         value = node_labels.get(self.switch_label or "", "")
         return value == SWITCHED_ON or _PAUSED in value
+
+
+@dataclass(frozen=True)
+class OperatorConventions:
+    """How a vendor's operator decides on which nodes it turns its switch labels on."""
+
+    api_group: str
+    """The group of the resources that own the operator's DaemonSets."""
+    gpu_node_labels: Sequence[str]
+    """It takes a node as soon as Node Feature Discovery has set one of these labels to `true`."""
+    opt_out_label: str
+    """It leaves a node alone on which this label is `false`."""

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuyard.domain.device_config import DeviceKind
-from gpuyard.vendors.stack_components import StackComponent
+from gpuyard.domain.plugin_config import SHARED_SUFFIX
+from gpuyard.vendors.stack_components import OperatorConventions, StackComponent
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class UpstreamNames:
     """The prefixes of all node labels that the vendor's components use."""
     manual_label_prefixes: Sequence[str] = ()
     """The prefixes of those among them that an administrator sets, and that do not describe the hardware."""
+    discovered_label_pattern: str = ""
+    """Matches the labels that the vendor's feature discovery writes. By default, all but the manual ones."""
     node_taint: str | None = None
     """The key of the taint that the vendor's GPU nodes conventionally have."""
 
@@ -109,6 +112,9 @@ class UpstreamNames:
     # Running beside the vendor's components, or taking over from them
     stack_components: Sequence[StackComponent] = ()
     """What the vendor's operator, its charts and the clouds run on a node. The first that matches counts."""
+    operator: OperatorConventions | None = None
+    other_dra_drivers: Sequence[str] = ()
+    """The further driver names that the vendor's DRA driver serves, and that gpuyard does not."""
     device_plugin_switch_label: str | None = None
     """The node label that makes the vendor's operator take its device plugin off a node, when `false`."""
     upgrade_label_pattern: str = ""
@@ -130,12 +136,20 @@ class UpstreamNames:
     harmless_xids: frozenset[int] = frozenset()
     """The driver's error numbers (Xids) that the vendor does not blame on the GPU."""
 
+    def is_discovered_label(self, key: str) -> bool:
+        """Return whether the node label describes the hardware, and so goes with whoever wrote it."""
+        if self.discovered_label_pattern:
+            return bool(re.fullmatch(self.discovered_label_pattern, key))
+        is_manual = key.startswith(tuple(self.manual_label_prefixes))
+        return key.startswith(tuple(self.node_label_prefixes)) and not is_manual
+
     def is_partition_resource(self, resource: str) -> bool:
         return bool(self.partition_resource_prefix and resource.startswith(self.partition_resource_prefix))
 
     def is_served_resource(self, resource: str) -> bool:
         """Return whether gpuyard's device plugin may serve this extended resource."""
-        return resource in self.gpu_resources or self.is_partition_resource(resource)
+        whole_gpus = resource.removesuffix(SHARED_SUFFIX)
+        return whole_gpus in self.gpu_resources or self.is_partition_resource(resource)
 
     def is_gpu_resource(self, resource: str) -> bool:
         """Return whether any device plugin, ours or the vendor's, may advertise GPUs as this resource."""

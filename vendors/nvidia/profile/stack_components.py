@@ -1,8 +1,15 @@
 """The per-node components of NVIDIA's GPU Operator, of its standalone charts and of the clouds' add-ons."""
 
-from gpuyard.vendors.stack_components import ADVERTISES_GPUS, Role, StackComponent
+from gpuyard.vendors.stack_components import ADVERTISES_GPUS, OperatorConventions, Role, StackComponent
 
 SWITCH_PREFIX = "nvidia.com/gpu.deploy."
+OPERATOR = OperatorConventions(
+    api_group="nvidia.com",
+    gpu_node_labels=[
+        f"feature.node.kubernetes.io/pci-{ids}.present" for ids in ("10de", "0300_10de", "0302_10de")
+    ],
+    opt_out_label=f"{SWITCH_PREFIX}operands",
+)
 
 _HOLDS_GPUS = "keeps the GPUs open, which blocks resets and changes of the MIG mode"
 _EXPORTS = "keeps the GPUs open, and exports the same DCGM_* series, so sums count each GPU twice"

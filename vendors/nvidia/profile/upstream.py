@@ -5,7 +5,7 @@ from gpuyard.domain.partitions.layouts import MIG
 from gpuyard.domain.validation_stages import PEER_TO_PEER_STAGE, RDMA_STAGE
 from gpuyard.vendors.nvidia.profile.claim_config import API_VERSION, DEVICE_KINDS
 from gpuyard.vendors.nvidia.profile.readings import VENDOR_ID
-from gpuyard.vendors.nvidia.profile.stack_components import COMPONENTS, SWITCH_PREFIX
+from gpuyard.vendors.nvidia.profile.stack_components import COMPONENTS, OPERATOR, SWITCH_PREFIX
 from gpuyard.vendors.nvidia.profile.xids import HARMLESS
 from gpuyard.vendors.upstream import DriverInjection, FeatureRule, PciMatch, UpstreamNames
 
@@ -42,9 +42,14 @@ UPSTREAM = UpstreamNames(
     unpartitioned_layout="all-disabled",
     partition_profile_pattern=r"[0-9]{1,2}g\.[0-9]{1,4}gb([+-][a-z]{1,3}(\.[a-z]{1,3})?)?",
     node_label_prefixes=("nvidia.com/",),
-    manual_label_prefixes=(SWITCH_PREFIX, LAYOUT_LABEL),
+    manual_label_prefixes=(SWITCH_PREFIX, LAYOUT_LABEL, "nvidia.com/device-plugin.config"),
+    discovered_label_pattern=(
+        r"nvidia\.com/((cuda|gfd|mps|vgpu)\..+|mig\.(capable|strategy)|mig-.+|gpu\.(?!deploy\.|workload\.).+)"
+    ),
     node_taint=RESOURCE,
     stack_components=COMPONENTS,
+    operator=OPERATOR,
+    other_dra_drivers=("compute-domain.nvidia.com",),
     device_plugin_switch_label="nvidia.com/gpu.deploy.device-plugin",
     driver_injection=DriverInjection(
         cdi_annotation_prefix="nvidia.cdi.k8s.io",
