@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpudriver.crd import DriverSpec
 from gpuyard.api.gpudriver.names import OWNER_PREFIX
-from gpuyard.api.maintenance import DRIVER_LABEL
+from gpuyard.api.maintenance import DRIVER_LABEL, HANDED_OVER
 from gpuyard.domain.digest import digest
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.unreadable import unreadable_reason
@@ -29,7 +29,7 @@ class DriverConventions(Protocol):
     kernel_module: str
     """The name of the kernel driver that the GPUs are bound to once the driver is loaded."""
     deploy_label: str
-    """A node gets no driver if it has this label with a value other than `true`."""
+    """A node gets no driver if it has this label with a value other than `true` or `gpuyard`."""
     skip_upgrade_label: str
     """A node is not upgraded while this label is `true`."""
     restart_annotation: str
@@ -170,7 +170,7 @@ def plan_nodes(
 
 
 def wants_driver(conventions: DriverConventions, labels: Mapping[str, str]) -> bool:
-    return labels.get(conventions.deploy_label, "true") == "true"
+    return labels.get(conventions.deploy_label, "true") in ("true", HANDED_OVER)
 
 
 def pool_name(labels: Mapping[str, str]) -> str:
