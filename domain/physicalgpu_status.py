@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuyard.api.json_types import Json
+from gpuyard.api.modes import MigStrategy
 from gpuyard.api.physicalgpu.names import MAX_PROFILES, BindingMode, ConditionType
 from gpuyard.domain.gpu import OFF_BUS, Gpu, PowerLimits, Sharing, UnavailableReason
 from gpuyard.domain.partitioning import Partition, Partitioning, PartitionProfile
 from gpuyard.domain.pci import PciDevice
+from gpuyard.domain.plugin_config import PluginConfig
 
 MAX_TEXT = 253
 
@@ -61,7 +63,8 @@ def to_status(gpu: Gpu, compute_api: str) -> Json:
                 "instances": [_instance(partition) for partition in gpu.partitions[:MAX_PROFILES]],
                 "virtualFunctions": list(partitioning.functions) if partitioning else None,
             },
-            "sharing": sharing and {"shares": sharing.shares, "memoryMiB": sharing.memory_mib},
+            "sharing": sharing and _sharing(sharing),
+            "devicePluginConfig": gpu.plugin_config and _plugin_config(gpu.plugin_config),
             "passthroughOnly": gpu.passthrough or None,
             "firmware": gpu.firmware,
             "hostDriver": gpu.host_driver,
@@ -90,6 +93,7 @@ def from_status(status: Json) -> Gpu | None:
         return int(text, 16) if text else None
 
     sharing = state.get("sharing")
+    config = state.get("devicePluginConfig")
     conditions = {condition["type"]: condition["status"] for condition in status.get("conditions", [])}
     return Gpu(
         capabilities["vendor"],
@@ -126,7 +130,8 @@ def from_status(status: Json) -> Gpu | None:
         partitioning=_partitioning(capabilities.get("partitionSupport", {}), state.get("partition", {})),
         virtual=state.get("virtual"),
         passthrough=state.get("passthroughOnly", False),
-        sharing=Sharing(sharing.get("shares"), sharing.get("memoryMiB")) if sharing else None,
+        sharing=_read_sharing(sharing) if sharing else None,
+        plugin_config=_read_plugin_config(config) if config else None,
         problem=OFF_BUS if conditions.get(ConditionType.PRESENT) == "False" else None,
     )
 
@@ -157,6 +162,40 @@ def without_unknowns(fields: Mapping[str, Any]) -> Json:
 
 def _hex(number: int | None) -> str | None:
     return None if number is None else f"{number:04x}"
+
+
+def _sharing(sharing: Sharing) -> Json:
+    source = {"byDevicePluginConfig": sharing.by_plugin_config or None}
+    return {"shares": sharing.shares, "memoryMiB": sharing.memory_mib, **source}
+
+
+def _read_sharing(sharing: Json) -> Sharing:
+    return Sharing(
+        sharing.get("shares"), sharing.get("memoryMiB"), sharing.get("byDevicePluginConfig", False)
+    )
+
+
+def _plugin_config(config: PluginConfig) -> Json:
+    return {
+        "name": config.name,
+        "migStrategy": config.mig_strategy and config.mig_strategy.value,
+        "replicas": config.replicas,
+        "renameByDefault": config.renames or None,
+        "failRequestsGreaterThanOne": config.one_per_container or None,
+        "packed": config.packs or None,
+    }
+
+
+def _read_plugin_config(config: Json) -> PluginConfig:
+    strategy = config.get("migStrategy")
+    return PluginConfig(
+        config["name"],
+        MigStrategy(strategy) if strategy else None,
+        config.get("replicas", {}),
+        renames=config.get("renameByDefault", False),
+        one_per_container=config.get("failRequestsGreaterThanOne", False),
+        packs=config.get("packed", False),
+    )
 
 
 def _profile(profile: PartitionProfile) -> Json:

@@ -16,6 +16,7 @@ from gpuyard.domain.health import CardFault, HealthFault, affects_device
 from gpuyard.domain.partitions.layouts import Layout
 from gpuyard.domain.partitions.names import device_name, gpu_name_of
 from gpuyard.domain.physicalgpu_status import binding_mode
+from gpuyard.domain.plugin_config import PluginConfig
 from gpuyard.kubeletplugin.allocations import (
     ClaimKey,
     ExternalAllocation,
@@ -71,6 +72,12 @@ class NodeState:
     """The names of the partitions that were created for claims, by vendor."""
     mig_config: bytes | GpuyardError | None = None
     """The content of the file that --mig-config names, or why it cannot be read."""
+    plugin_configs: Mapping[str, bytes] | str | None = None
+    """The text of each device plugin config by its name, or why they cannot be read. None if the agent was
+    given no folder of them.
+    """
+    last_plugin_config: PluginConfig | None = None
+    """The config that the node last followed. It applies while the one that is asked for is unusable."""
     partition_failures: Mapping[str, str] = field(default_factory=dict)
     """Why the last attempt to apply a layout failed, by PCI address."""
     reset_failures: Mapping[str, str] = field(default_factory=dict)

@@ -26,9 +26,11 @@ class VendorSettings:
     by_path_mode: ByPath | None = None
     allow_mps: bool = False
     mig_strategy: MigStrategy | None = None
-    """How the vendor's partitions are advertised in device plugin mode, if the policy chooses that."""
+    """How the vendor's partitions are advertised as extended resources, if the policy chooses that."""
     layout_config_map: str | None = None
     """A ConfigMap that defines more values for the vendor's layout label."""
+    plugin_config_map: str | None = None
+    """A ConfigMap with configs in the format of the vendor's device plugin."""
     exporter: VendorDaemon | None = None
     """The section of the vendor's own metrics exporter, if the policy deploys that exporter."""
     exporter_metric_names: bool | None = None

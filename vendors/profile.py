@@ -13,6 +13,7 @@ from gpuyard.domain.kernel_log.events import LineParser
 from gpuyard.domain.labels import Labels
 from gpuyard.domain.partitions import names
 from gpuyard.domain.partitions.layouts import DesiredLayout
+from gpuyard.domain.plugin_config import ParsedPluginConfig
 from gpuyard.domain.telemetry import GpuReport
 from gpuyard.vendors.upstream import UpstreamNames
 
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 class VendorProfile:
     """How a vendor's GPUs are named and described in Kubernetes.
 
-    A vendor sets the four attributes. Every method has a default; a vendor overrides those for which its own
-    DRA driver, device plugin or exporter has a convention, so that existing workloads run unedited.
+    A vendor sets the first four attributes. Every method has a default; a vendor overrides those for which
+    its own DRA driver, device plugin or exporter has a convention, so that existing workloads run unedited.
     """
 
     vendor: str
@@ -34,6 +35,8 @@ class VendorProfile:
     compute_api: str
     """The name of the vendor's compute API, such as `CUDA`."""
     upstream: UpstreamNames
+    plugin_config_label: str | None = None
+    """The node label that names a config of the vendor's device plugin, which `parse_plugin_config` reads."""
 
     def device_name(self, gpu: Gpu) -> str:
         """Return the device's name in a ResourceSlice: a DNS label that is derived from the PCI address."""
@@ -62,6 +65,14 @@ class VendorProfile:
         resources = self.upstream.gpu_resources
         return (resources[0], self.device_name(gpu)) if resources else None
 
+    def is_replica_id(self, device_id: str, gpu: Gpu) -> bool:
+        """Return whether a device plugin's ID names a replica, of any number, of this GPU or partition."""
+        return False
+
+    def parse_plugin_config(self, name: str, text: str | bytes) -> ParsedPluginConfig:
+        """Parse one config in the format of the vendor's device plugin, or raise a GpuyardError."""
+        raise GpuyardError(f"the vendor {self.vendor} has no device plugin configs")
+
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         """Return the extended resources that show this GPU to a pod without allocating it."""
         return ()
@@ -81,7 +92,8 @@ class VendorProfile:
     ) -> Labels:
         """Return the vendor's own labels for a node that has `gpus`, of which there is at least one.
 
-        `machine` is the node's product name. `strategy` is given only in device plugin mode.
+        `machine` is the node's product name. `strategy` is the policy's MIG strategy, and is given only
+        if the node serves extended resources.
         """
         return {}
 

@@ -15,6 +15,7 @@ from gpuyard.api.clusterpolicy.runtime import Runtime
 from gpuyard.api.clusterpolicy.scheduling import Affinity, Toleration
 from gpuyard.api.clusterpolicy.validation import Validation
 from gpuyard.api.fields import (
+    DataKey,
     DeviceId,
     Image,
     Labels,
@@ -66,8 +67,8 @@ class Nvidia(IdFilter):
     instance when it is claimed. This needs the feature gate `DRAPartitionableDevices`.
     """
     mig_strategy: Annotated[MigStrategy, ForAgent()] = MigStrategy.SINGLE
-    """How MIG instances are advertised in `dp` mode: `single` as `nvidia.com/gpu`, `mixed` as one resource
-    for each profile, or `none`.
+    """The extended resources of MIG instances: `single` for `nvidia.com/gpu`, `mixed` for one resource for
+    each profile, or `none`. A node's device plugin config may choose another strategy for that node.
     """
     reset_for_mig_mode: bool = False
     """If the agent cannot reset an idle GPU to change its MIG mode, try again as a node maintenance, which
@@ -76,6 +77,15 @@ class Nvidia(IdFilter):
     mig_config_map: NameOrEmpty | None = None
     """A ConfigMap whose key `config.yaml` defines more values for the node label `nvidia.com/mig.config`, in
     the format of NVIDIA's mig-parted.
+    """
+    device_plugin_config_map: NameOrEmpty | None = None
+    """A ConfigMap in gpuyard's namespace that has one config of NVIDIA's device plugin under each key. A
+    node follows the config that its label `nvidia.com/device-plugin.config` names, for its time slicing and
+    its MIG strategy, in `dp` and `dra` mode.
+    """
+    default_device_plugin_config: Annotated[DataKey | None, ForAgent()] = None
+    """The key in `devicePluginConfigMap` of the config for the nodes that do not have the label
+    `nvidia.com/device-plugin.config`. Without it, those nodes follow no config.
     """
 
 

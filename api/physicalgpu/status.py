@@ -6,6 +6,7 @@ from pydantic import Field
 
 from gpuyard.api.fields import Conditions, Model, Text
 from gpuyard.api.health import MAX_EVIDENCE, MAX_FAULTS
+from gpuyard.api.modes import MigStrategy
 from gpuyard.api.physicalgpu.names import MAX_PROFILES, BindingMode, ManagementState, Phase
 
 _Hex = Annotated[str, Field(max_length=4, pattern="^[0-9a-f]{4}$")]
@@ -167,9 +168,28 @@ class Partition(Model):
 
 class Sharing(Model):
     shares: int | None = None
-    """The number of claims that can use each device, if the GPU's layout shares it by count."""
+    """The number of claims that can use each device, if the GPU is shared by count."""
     memory_mib: int | None = Field(None, alias="memoryMiB")
     """The memory of one share in MiB, if the GPU's layout shares it by memory."""
+    by_device_plugin_config: bool | None = None
+    """Whether the node's device plugin config asks for the sharing, and not a GPUPartitionLayout. If that
+    config shares the GPU's MIG instances unequally, `shares` is the number for the first shared one.
+    """
+
+
+class DevicePluginConfig(Model):
+    name: Text
+    """The config's key in the ConfigMap that the policy's `nvidia.devicePluginConfigMap` names."""
+    mig_strategy: MigStrategy | None = None
+    """The node's MIG strategy. It is absent if the config leaves that to the policy."""
+    replicas: Annotated[dict[str, int], Field(max_length=64)] | None = None
+    """The number of replicas of each device, by the extended resource that it would have unshared."""
+    rename_by_default: bool | None = None
+    """Whether `.shared` is appended to the names of the shared resources."""
+    fail_requests_greater_than_one: bool | None = None
+    """Whether a container that asks for more than one replica is refused."""
+    packed: bool | None = None
+    """Whether the device plugin prefers the replicas of the most used device, and not of the least used."""
 
 
 class CurrentState(Model):
@@ -187,6 +207,10 @@ class CurrentState(Model):
     """How the GPU is partitioned now."""
     sharing: Sharing | None = None
     """How the GPU is shared among claims. It is absent if the GPU is not shared."""
+    device_plugin_config: DevicePluginConfig | None = None
+    """The device plugin config that the node follows. While the one that the node's label names is unusable,
+    this is the last usable one, and `nodeInfo.notices` says why.
+    """
     passthrough_only: bool | None = None
     """Whether the GPU's layout reserves it for passthrough to virtual machines."""
     firmware: Annotated[dict[str, Text], Field(max_length=32)] | None = None

@@ -10,7 +10,7 @@ from gpuyard.domain.partitioning import Partition
 
 VFIO_SUFFIX = "-vfio"
 
-_VARIANT = re.compile(rf"(.*?)(?:{VFIO_SUFFIX}|-share-([0-9]{{1,2}}))?", re.DOTALL)
+_VARIANT = re.compile(rf"(.*?)(?:{VFIO_SUFFIX}|-share-([0-9]{{1,3}}))?", re.DOTALL)
 _MIG_NAME = re.compile(r"(.+?)-mig-.+-([0-9]{1,4})-([0-9]{1,2})-([0-9]{1,2})(?:-c([0-9]{1,2}))?")
 
 

@@ -1,16 +1,17 @@
 """Decides which devices the node advertises. The ResourceSlices and the device plugin both follow this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gpuyard.api.health import CORDONED_TAINT, UNHEALTHY_TAINT
 from gpuyard.api.maintenance import agent_maintenance_mode
-from gpuyard.api.modes import MigStrategy, Mode
+from gpuyard.api.modes import Mode
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.health import DeviceTaint
-from gpuyard.domain.partitions.geometry import uniform_partitions
 from gpuyard.domain.partitions.names import base_name, gpu_name_of, overlap
+from gpuyard.domain.plugin_config import SHARED_SUFFIX
 from gpuyard.kube.client import timestamp
 from gpuyard.kubeletplugin.allocatable import variants
+from gpuyard.kubeletplugin.allocatable.plugin_config import resource_rules
 from gpuyard.kubeletplugin.allocatable.variants import SliceFeatures
 from gpuyard.kubeletplugin.allocations import ExternalAllocation, PreparedClaim
 from gpuyard.kubeletplugin.state import NodeState
@@ -125,14 +126,8 @@ def parent_name(state: NodeState, profile: VendorProfile, gpu: Gpu) -> str | Non
 
 
 def plugin_device(state: NodeState, profile: VendorProfile, gpu: Gpu) -> tuple[str, str] | None:
-    """Return the device's resource name and ID in `dp` mode, or None if the MIG strategy leaves it out."""
-    resource_and_id = profile.plugin_device(gpu)
-    strategy = state.config.mig_strategy
-    if not (resource_and_id and gpu.partition) or strategy is MigStrategy.MIXED:
-        return resource_and_id
-    if strategy is MigStrategy.SINGLE and uniform_partitions(allowed_gpus(state, profile)):
-        return profile.upstream.class_resource, resource_and_id[1]
-    return None
+    """Return the device's extended resource and ID, or None if the node's MIG strategy leaves it out."""
+    return resource_rules(state, profile).resource_and_id(gpu)
 
 
 def taints(state: NodeState, gpu: Gpu) -> list[DeviceTaint]:
@@ -159,11 +154,10 @@ def mode_switch_blocker(state: NodeState, profile: VendorProfile) -> str | None:
     upstream = profile.upstream
     blocking = [name for name in state.allocatable_resources if upstream.is_gpu_resource(name)]
     if mode is Mode.DP:  # Our own device plugin advertises these.
-        blocking = [
-            name
-            for name in blocking
-            if name not in upstream.gpu_resources and not upstream.is_partition_resource(name)
-        ]
+        own = set(upstream.gpu_resources)
+        if state.plugin_configs is not None:  # Any of the configs may have renamed them a moment ago.
+            own |= {name + SHARED_SUFFIX for name in upstream.gpu_resources}
+        blocking = [name for name in blocking if name not in own and not upstream.is_partition_resource(name)]
     if blocking and mode in (Mode.DRA, Mode.DP):
         return f"a device plugin still advertises {min(blocking)} on this node; waiting for it to stop"
     if mode is Mode.DP and profile.driver in (state.drivers_with_slices or ()):
@@ -176,17 +170,27 @@ def withheld_gpus(state: NodeState, profile: VendorProfile) -> dict[str, Externa
     in_plugin_mode = state.mode_of(profile.vendor) is Mode.DP
     layouts = variants.desired_layouts(state, profile) if state.external_allocations else {}
 
-    def advertised_names(gpu: Gpu) -> Iterator[tuple[str, str] | None]:
+    def is_advertised(gpu: Gpu, allocation: ExternalAllocation) -> bool:
         for device in (gpu, *variants.existing_devices(gpu)):
-            for share in variants.shared_devices(device, layouts.get(gpu.parent or gpu.address)):
-                if in_plugin_mode:
-                    yield plugin_device(state, profile, share)
-                else:
-                    yield profile.driver, profile.device_name(share)
+            sharing = variants.sharing_of(state, profile, device, layouts.get(gpu.parent or gpu.address))
+            if in_plugin_mode and sharing and sharing.by_plugin_config:
+                # A time slice promises nothing, so one from an earlier count or name keeps no other pod out.
+                if profile.is_replica_id(allocation.device, device):
+                    return True
+                continue
+            for share in variants.shared_devices(device, sharing):
+                name = (
+                    plugin_device(state, profile, share)
+                    if in_plugin_mode
+                    else (profile.driver, profile.device_name(share))
+                )
+                if name == (allocation.resource, allocation.device):
+                    return True
+        return False
 
     withheld: dict[str, ExternalAllocation | PreparedClaim] = {}
     for gpu, allocation in externally_allocated_gpus(state, profile):
-        if (allocation.resource, allocation.device) not in advertised_names(gpu):
+        if not is_advertised(gpu, allocation):
             withheld[gpu.address] = allocation
     if in_plugin_mode:
         for claim in state.claims:

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuyard.api.modes import Mode
-from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.gpu import Gpu, Sharing
 from gpuyard.domain.gpuclass_membership import classes_selecting, membership_token
 from gpuyard.domain.partitioning import Partition
 from gpuyard.domain.partitions import geometry, layouts, names, planner
 from gpuyard.domain.partitions.layouts import DesiredLayout
 from gpuyard.domain.partitions.planner import PartitionPlan, PartsInUse
+from gpuyard.kubeletplugin.allocatable.plugin_config import resource_rules
 from gpuyard.kubeletplugin.allocations import PreparedDevice
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.profile import VendorProfile
@@ -147,9 +148,27 @@ def partition_by_name(gpu: Gpu, profile: VendorProfile, name: str) -> Gpu | None
     return next((device for device in candidates if profile.device_name(device) == name), None)
 
 
-def shared_devices(device: Gpu, desired: DesiredLayout | None, *, consumable: bool = False) -> list[Gpu]:
+def sharing_of(
+    state: NodeState, profile: VendorProfile, device: Gpu, desired: DesiredLayout | None
+) -> Sharing | None:
+    """Return how the GPU's layout, or else the node's device plugin config, shares a GPU or a partition."""
+    return resource_rules(state, profile).sharing(device, desired.sharing if desired else None)
+
+
+def as_reported(state: NodeState, profile: VendorProfile, gpu: Gpu, desired: DesiredLayout | None) -> Gpu:
+    """Return a whole GPU as its PhysicalGPU describes it, which is what the node's labels follow from."""
+    rules = resource_rules(state, profile)
+    layout = desired if desired and not desired.error else _NO_LAYOUT
+    is_partitioned = gpu.partitioning and gpu.partitioning.enabled
+    devices = [as_device(gpu, partition) for partition in gpu.partitions] if is_partitioned else [gpu]
+    sharing = layout.sharing
+    if not (sharing or layout.passthrough or gpu.pci.on_vfio) and state.allows(gpu):
+        sharing = next(filter(None, map(rules.sharing, devices)), None)
+    return replace(gpu, sharing=sharing, passthrough=layout.passthrough, plugin_config=rules.config)
+
+
+def shared_devices(device: Gpu, sharing: Sharing | None, *, consumable: bool = False) -> list[Gpu]:
     """Return one replica for each share or, with `consumable`, one device that several claims can have."""
-    sharing = desired.sharing if desired else None
     count = sharing.replicas(device.device_memory_mib) if sharing else 0
     if not count:
         return [device]
@@ -168,7 +187,7 @@ def is_on_demand(state: NodeState, profile: VendorProfile, gpu: Gpu) -> bool:
     if needs_reset or not has_placements:
         return False
     desired = desired_layouts(state, profile).get(gpu.address, _NO_LAYOUT)
-    if desired.sharing or not desired.keeps_partitions:
+    if _may_be_shared(state, profile, desired) or not desired.keeps_partitions:
         return False
     created = state.on_demand_partitions.get(profile.vendor, ())
     return all(profile.device_name(as_device(gpu, partition)) in created for partition in current.partitions)
@@ -191,15 +210,20 @@ def all_variants(state: NodeState, profile: VendorProfile, features: SliceFeatur
             if features.passthrough and (gpu.pci.on_vfio or not gpu.problem):
                 yield from _vfio_variant(gpu)
             continue
-        elif features.counters and not desired.sharing:
+        elif features.counters and not _may_be_shared(state, profile, desired):
             devices = _counted_variants(state, profile, gpu)
         else:
             devices = existing_devices(gpu)
-        if desired.sharing:
-            for device in devices:
-                yield from _shares_left(state, profile, device, desired, features)
-        else:
-            yield from devices
+        for device in devices:
+            if sharing := sharing_of(state, profile, device, desired):
+                yield from _shares_left(state, profile, device, sharing, features)
+            else:
+                yield device
+
+
+def _may_be_shared(state: NodeState, profile: VendorProfile, desired: DesiredLayout) -> bool:
+    config = resource_rules(state, profile).config
+    return bool(desired.sharing or (config and config.replicas))
 
 
 def _with_classes(state: NodeState, gpu: Gpu) -> Gpu:
@@ -212,16 +236,17 @@ def _with_classes(state: NodeState, gpu: Gpu) -> Gpu:
 
 
 def _shares_left(
-    state: NodeState, profile: VendorProfile, device: Gpu, desired: DesiredLayout, features: SliceFeatures
+    state: NodeState, profile: VendorProfile, device: Gpu, sharing: Sharing, features: SliceFeatures
 ) -> list[Gpu]:
     """The scheduler does not count replicas and amounts of one device against each other, so this does."""
     name = profile.device_name(device)
     occupied = occupied_devices(state, profile)
     taken_replicas = {d.name for d in occupied if d.is_replica and names.base_name(d.name) == name}
-    shares = shared_devices(device, desired, consumable=features.capacity and not taken_replicas)
+    # The scheduler never gives one request a device twice, so only replicas serve `nvidia.com/gpu: 2`.
+    consumable = features.capacity and not (taken_replicas or sharing.by_plugin_config)
+    shares = shared_devices(device, sharing, consumable=consumable)
     consumed_fraction = sum(d.portion or 1 for d in occupied if d.shared and d.name == name)
-    sharing = desired.sharing
-    if not (consumed_fraction and sharing and shares[0].replica is not None):
+    if not (consumed_fraction and shares[0].replica is not None):
         return shares
     total = sharing.shares or (device.device_memory_mib or 0) / (sharing.memory_mib or 1)
     unconsumed = int(round(total * (1 - consumed_fraction), 3))

@@ -70,7 +70,8 @@ def _gpu_resources(state: NodeState, profile: VendorProfile) -> Mapping[str, Plu
     for device in devices:
         # The CDI name follows the ID that the kubelet knows, which may be in another slot after a reboot.
         unshared = profile.plugin_device(device)
-        for share in variants.shared_devices(device, layouts.get(device.parent or device.address)):
+        sharing = variants.sharing_of(state, profile, device, layouts.get(device.parent or device.address))
+        for share in variants.shared_devices(device, sharing):
             served = plugin_device(state, profile, share)
             # A device that the MIG strategy leaves out still needs its CDI name, for a pod that has it.
             resource_and_id = served or profile.plugin_device(share)

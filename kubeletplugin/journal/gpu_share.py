@@ -51,10 +51,10 @@ def share_of_gpu(
 
     unshared = variants.as_device(whole_gpu, partition) if partition else gpu
     if not is_pod_device(unshared):
-        replicas = variants.shared_devices(unshared, layout)
+        replicas = variants.shared_devices(unshared, variants.sharing_of(state, profile, unshared, layout))
         if any(map(is_pod_device, replicas)):
             return round(size / len(replicas), 6)
-        # The device may be a replica of a layout that has gone, and then keeps the size that it had.
+        # A replica of a layout or a config that has gone keeps the size that it had.
         return Fallback(round(size, 6))
     # Under DRA, a part of a device's capacity has the whole device's name. Only the claim has the amount.
     if pod_device.resource == profile.driver and not prepared and layout and layout.sharing:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gpuyard.api.gpuclass.names import MPS, SHARING_LABEL, TIME_SLICING
 from gpuyard.api.health import MAX_EVIDENCE
@@ -65,10 +65,7 @@ def desired_physical_gpus(
         last_known = physicalgpu_status.from_status(existing.get(name, {}).get("status", {}))
         gpu = identity_cache.with_last_known(scanned, last_known)
         gpu = identity_cache.without_outdated(gpu, state.whole_gpus)
-        layout = layouts.get(gpu.address)
-        if layout and not layout.error:
-            gpu = replace(gpu, sharing=layout.sharing, passthrough=layout.passthrough)
-        gpus[name] = gpu
+        gpus[name] = variants.as_reported(state, profiles[gpu.vendor], gpu, layouts.get(gpu.address))
     statuses = {
         name: physicalgpu_status.to_status(gpu, profiles[gpu.vendor].compute_api)
         for name, gpu in gpus.items()

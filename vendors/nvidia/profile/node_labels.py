@@ -8,6 +8,7 @@ from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.labels import Labels, common_value
 from gpuyard.domain.partitioning import Partition
 from gpuyard.domain.partitions.geometry import uniform_partitions
+from gpuyard.domain.plugin_config import PluginConfig
 
 _ENGINES = {
     **{name: f"{name}-engines" for name in ("copy", "jpeg", "ofa")},
@@ -44,17 +45,28 @@ def feature_labels(gpus: Sequence[Gpu], machine: str | None, strategy: MigStrate
         labels["cuda.runtime-version.full"] = cuda
         labels |= _version_parts("cuda.runtime-version", cuda, "major", "minor")
         labels |= _version_parts("cuda.runtime", cuda, "major", "minor")
-    if strategy not in (None, MigStrategy.NONE) and labels["mig.capable"]:
-        labels["mig.strategy"] = str(strategy)
-        labels |= (
-            _single_strategy_labels(gpus, _hyphenated(product or ""))
-            if strategy is MigStrategy.SINGLE
-            else _mixed_strategy_labels(gpus)
-        )
     if strategy:
-        for name in [name for name in labels if name.endswith(".replicas")]:
-            labels |= _sharing_labels(name.removesuffix(".replicas"), labels, gpus)
+        labels |= _resource_labels(labels, gpus, _hyphenated(product or ""), strategy)
     return {f"nvidia.com/{name}": value for name, value in labels.items()}
+
+
+def _resource_labels(
+    common: Mapping[str, str | int | None], gpus: Sequence[Gpu], product: str, policy_strategy: MigStrategy
+) -> dict[str, str | int | None]:
+    """Return the labels with those that describe the node's extended resources."""
+    config = next(filter(None, (gpu.plugin_config for gpu in gpus)), None)
+    strategy = (config and config.mig_strategy) or policy_strategy
+    labels = dict(common)
+    if all(gpu.partitioning and gpu.partitioning.enabled for gpu in gpus):
+        labels["gpu.replicas"] = 0  # No whole GPU is left.
+    if strategy is not MigStrategy.NONE:
+        labels["mig.strategy"] = str(strategy)
+        is_single = strategy is MigStrategy.SINGLE
+        labels |= _single_strategy_labels(gpus, product) if is_single else _mixed_strategy_labels(gpus)
+    for name, replicas in list(labels.items()):
+        if name.endswith(".replicas") and replicas:
+            labels |= _sharing_labels(name.removesuffix(".replicas"), labels, gpus, config)
+    return labels
 
 
 def partition_resource(partition: Partition) -> str:
@@ -62,17 +74,26 @@ def partition_resource(partition: Partition) -> str:
 
 
 def _sharing_labels(
-    prefix: str, labels: Mapping[str, str | int | None], gpus: Sequence[Gpu]
+    prefix: str, labels: Mapping[str, str | int | None], gpus: Sequence[Gpu], config: PluginConfig | None
 ) -> dict[str, str | int | None]:
-    """Return a shared resource's labels. They have room for one number, so all GPUs must be shared alike."""
-    sharing = common_value(gpu.sharing for gpu in gpus)
-    memory = labels.get(f"{prefix}.memory")
-    if not (sharing and isinstance(memory, int) and memory and all(gpu.sharing for gpu in gpus)):
+    """Return a shared resource's labels. Their keys have its name without `.shared`, even if it is renamed.
+
+    They have room for one number, so layouts show only if they share all GPUs alike.
+    """
+    suffix = "-SHARED"
+    if all(gpu.layout_sharing for gpu in gpus):
+        sharing = common_value(gpu.sharing for gpu in gpus)
+        memory = labels.get(f"{prefix}.memory")
+        replicas = sharing.replicas(memory) if sharing and isinstance(memory, int) and memory else None
+    else:
+        replicas = config.replicas.get(f"nvidia.com/{prefix}") if config else None
+        suffix = "" if config and config.renames else suffix
+    if not replicas:
         return {}
     product = labels[f"{prefix}.product"]
     return {
-        f"{prefix}.product": product and f"{product}-SHARED",
-        f"{prefix}.replicas": sharing.replicas(memory),
+        f"{prefix}.product": product and f"{product}{suffix}",
+        f"{prefix}.replicas": replicas,
         f"{prefix}.sharing-strategy": "time-slicing",
     }
 
@@ -81,7 +102,8 @@ def _single_strategy_labels(gpus: Sequence[Gpu], product: str) -> dict[str, str 
     if not any(gpu.partitioning and gpu.partitioning.enabled for gpu in gpus):
         return {}
     if not (partitions := uniform_partitions(gpus)):
-        return {"gpu.product": f"{product}-MIG-INVALID", "gpu.count": 0, "gpu.memory": 0}
+        zeros = dict.fromkeys(("gpu.count", "gpu.memory", "gpu.replicas"), 0)
+        return {"gpu.product": f"{product}-MIG-INVALID", "gpu.sharing-strategy": "", **zeros}
     return _partition_labels("gpu", product, partitions)
 
 

@@ -13,6 +13,7 @@ from gpuyard.vendors.policy import (
 )
 
 _VENDOR = "nvidia"
+_NO_SERVED_NODE = "no node is in dp or dra mode"
 
 
 def settings(spec: PolicySpec) -> VendorSettings:
@@ -22,6 +23,7 @@ def settings(spec: PolicySpec) -> VendorSettings:
         allow_mps=spec.nvidia.allow_mps,
         mig_strategy=spec.nvidia.mig_strategy,
         layout_config_map=spec.nvidia.mig_config_map,
+        plugin_config_map=spec.nvidia.device_plugin_config_map,
         exporter=deployed_exporter(spec, _VENDOR, spec.dcgm_exporter),
         exporter_metric_names=spec.metrics.dcgm_names,
     )
@@ -35,6 +37,10 @@ def ignored_fields(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
         reasons["nvidia.migStrategy"] = NO_DP_NODE
     if Mode.DRA not in modes:
         reasons["nvidia.migOnDemand"] = NO_DRA_NODE
+    if set(modes) <= {Mode.NONE}:
+        reasons["nvidia.devicePluginConfigMap"] = reasons["nvidia.defaultDevicePluginConfig"] = (
+            _NO_SERVED_NODE
+        )
     if _VENDOR not in spec.vendors:
         reasons["nvidia"] = f"{_VENDOR} is not in vendors"
     return reasons

@@ -15,9 +15,10 @@ from gpuyard.domain.labels import Labels
 from gpuyard.domain.partitions import names
 from gpuyard.domain.partitions.layouts import DesiredLayout
 from gpuyard.domain.pci import pci_id
+from gpuyard.domain.plugin_config import ParsedPluginConfig
 from gpuyard.domain.serials import serial_labels
 from gpuyard.domain.telemetry import GpuReport
-from gpuyard.vendors.nvidia.profile import mig_parted
+from gpuyard.vendors.nvidia.profile import device_plugin_config, mig_parted
 from gpuyard.vendors.nvidia.profile.claim_config import read_config
 from gpuyard.vendors.nvidia.profile.node_labels import feature_labels, partition_resource
 from gpuyard.vendors.nvidia.profile.readings import VENDOR
@@ -33,6 +34,7 @@ class NvidiaProfile(VendorProfile):
     driver = DRIVER
     compute_api = "CUDA"
     upstream = UPSTREAM
+    plugin_config_label = device_plugin_config.CONFIG_LABEL
 
     def device_name(self, gpu: Gpu) -> str:
         name = "gpu-" + re.sub(r"[:.]", "-", gpu.address)
@@ -48,6 +50,12 @@ class NvidiaProfile(VendorProfile):
         if not device_id:
             return None
         return resource, device_id if gpu.replica is None else f"{device_id}::{gpu.replica}"
+
+    def is_replica_id(self, device_id: str, gpu: Gpu) -> bool:
+        return device_id.startswith(f"{gpu.partition.uuid if gpu.partition else gpu.uuid}::")
+
+    def parse_plugin_config(self, name: str, text: str | bytes) -> ParsedPluginConfig:
+        return device_plugin_config.parse(name, text)
 
     def monitoring_resources(self, gpu: Gpu) -> Sequence[str]:
         return (MONITORING_RESOURCE,)
