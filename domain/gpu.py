@@ -8,6 +8,7 @@ from typing import Literal
 from gpuyard.api.limits import MAX_SHARES
 from gpuyard.domain.partitioning import Partition, Partitioning
 from gpuyard.domain.pci import PciDevice
+from gpuyard.domain.plugin_config import PluginConfig
 
 MIB = 2**20
 
@@ -50,11 +51,13 @@ class PowerLimits:
 
 @dataclass(frozen=True)
 class Sharing:
-    """How a device is shared among unrelated claims. Exactly one of the fields is set."""
+    """How a device is shared among unrelated claims. Exactly one of `shares` and `memory_mib` is set."""
 
     shares: int | None = None
     memory_mib: int | None = None
     """The memory that a claim gets if it asks for no amount."""
+    by_plugin_config: bool = False
+    """Whether the node's device plugin config asks for it, and not a GPUPartitionLayout."""
 
     def replicas(self, total_mib: int | None) -> int:
         """Return how many claims can share the device. That is 0 if it depends on an unknown memory size."""
@@ -110,6 +113,8 @@ class Gpu:
     host_driver: bool | None = None
     """Whether the user-space driver is installed on the host itself, and not in a driver container."""
     problem: Unavailability | None = None
+    plugin_config: PluginConfig | None = None
+    """The device plugin config that the node follows. Only a GPU as its PhysicalGPU describes it has one."""
 
     # The remaining fields are set only on a copy that stands for a device which a pod can be allocated.
     partition: Partition | None = None
@@ -129,6 +134,11 @@ class Gpu:
     def consumable(self) -> bool:
         """Whether several claims can be allocated this one device."""
         return self.sharing is not None and self.replica is None
+
+    @property
+    def layout_sharing(self) -> Sharing | None:
+        """The sharing, unless it is the device plugin config that asks for it."""
+        return None if self.sharing and self.sharing.by_plugin_config else self.sharing
 
     @property
     def partitions(self) -> Sequence[Partition]:
