@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 
 from gpuyard.allocator.device import Device, is_extended_resource
-from gpuyard.allocator.requests import NO_CLAIM, DeviceFilter, DeviceRequest, PodRequests, class_filter
+from gpuyard.allocator.requests import (
+    NO_CLAIM,
+    DeviceFilter,
+    DeviceRequest,
+    PodRequests,
+    class_filter,
+    classes_by_resource,
+    resource_filter,
+)
 from gpuyard.allocator.search import MAX_DEVICES_PER_CLAIM, Search
 from gpuyard.allocator.snapshot import Snapshot
 from gpuyard.api.names import DOMAIN
@@ -28,7 +36,7 @@ class Availability:
 
 
 def availability_by_model(snapshot: Snapshot, class_name: str) -> list[Availability]:
-    """`class_name` is a DeviceClass or a device plugin's resource."""
+    """`class_name` is a DeviceClass or an extended resource."""
     search = Search(snapshot, PodRequests(()))
     whole_class = DeviceRequest(NO_CLAIM, class_name, class_name, _gpu_filter(snapshot, class_name))
     totals: dict[str, Availability] = {}
@@ -49,7 +57,8 @@ def availability_by_model(snapshot: Snapshot, class_name: str) -> list[Availabil
                 total.out_of_service += free
                 continue
             total.free += free
-            largest = free if is_extended_resource(class_name) else min(free, MAX_DEVICES_PER_CLAIM)
+            needs_no_claim = all(device.is_from_device_plugin for device in devices)
+            largest = free if needs_no_claim else min(free, MAX_DEVICES_PER_CLAIM)
             if largest > total.largest_request:
                 total.largest_request = largest
                 total.largest_request_node = node_name
@@ -58,7 +67,8 @@ def availability_by_model(snapshot: Snapshot, class_name: str) -> list[Availabil
 
 def _gpu_filter(snapshot: Snapshot, class_name: str) -> DeviceFilter:
     if is_extended_resource(class_name):
-        return lambda device: device.driver == class_name
+        through_dra = resource_filter(snapshot, class_name, classes_by_resource(snapshot).get(class_name))
+        return lambda device: device.driver == class_name or through_dra(device)
     gpu_drivers = {profile.driver for profile in vendor_profiles().values()}
     in_class = class_filter(snapshot, class_name)
     return lambda device: device.driver in gpu_drivers and in_class(device)

@@ -86,6 +86,16 @@ def class_filter(snapshot: Snapshot, name: str, extra_selectors: Sequence[Json] 
     return lambda device: not device.is_from_device_plugin and all(select(device) for select in selectors)
 
 
+def classes_by_resource(snapshot: Snapshot) -> dict[str, str]:
+    """Return the DeviceClass that serves each extended resource: the newest, and then the first by name."""
+    by_name = [snapshot.classes[name] for name in sorted(snapshot.classes, reverse=True)]
+    return {
+        resource: item["metadata"]["name"]
+        for item in sorted(by_name, key=lambda item: item["metadata"]["creationTimestamp"])
+        if (resource := item.get("spec", {}).get("extendedResourceName"))
+    }
+
+
 def did_you_mean(name: str, known: Sequence[str]) -> str:
     """Return a clause that suggests the closest known name, or nothing if none is close."""
     close = [candidate for candidate in known if candidate.startswith(f"{name}.")]
@@ -116,18 +126,14 @@ def _parse_request(snapshot: Snapshot, claim: str, name: str, body: Json) -> Dev
 
 
 def _extended_resource_requests(snapshot: Snapshot, resources: Mapping[str, int]) -> Iterator[DeviceRequest]:
-    # If several classes name the same extended resource, the newest one serves it.
-    class_by_resource = {}
-    for item in sorted(snapshot.classes.values(), key=lambda item: item["metadata"]["creationTimestamp"]):
-        if resource := item.get("spec", {}).get("extendedResourceName"):
-            class_by_resource[resource] = item["metadata"]["name"]
+    class_by_resource = classes_by_resource(snapshot)
     on_nodes: set[str] = set()
     for node in snapshot.nodes.values():
         on_nodes.update(node.get("status", {}).get("capacity", ()))
 
     for resource, count in resources.items():
         if resource in class_by_resource or (resource in on_nodes and device_plugins.vendor_of(resource)):
-            selects = _resource_filter(snapshot, resource, class_by_resource.get(resource))
+            selects = resource_filter(snapshot, resource, class_by_resource.get(resource))
             yield DeviceRequest(NO_CLAIM, resource, resource, selects, count)
         elif resource not in on_nodes:
             message = f"no device plugin and no DeviceClass provides {resource}"
@@ -137,7 +143,7 @@ def _extended_resource_requests(snapshot: Snapshot, resources: Mapping[str, int]
             raise MissingClass(message + did_you_mean(resource, known))
 
 
-def _resource_filter(snapshot: Snapshot, resource: str, class_name: str | None) -> DeviceFilter:
+def resource_filter(snapshot: Snapshot, resource: str, class_name: str | None) -> DeviceFilter:
     """Select the device plugin's devices on nodes that have one, and the class's devices elsewhere."""
     in_class = class_filter(snapshot, class_name) if class_name else lambda _: False
     plugin_nodes = {

@@ -18,6 +18,8 @@ from gpuyard.vendors.profile import VendorProfile
 from gpuyard.vendors.registry import vendor_profiles
 
 MAX_RESOURCE_CLASSES = 256
+NOT_SERVED = "DRA does not reach the right devices for "
+"""Starts each sentence about an obstacle in the policy's status, where `kubectl gpu doctor` finds it."""
 
 # Resource names come from the nodes and go into object names and CEL, so only well-formed ones are used.
 _WORD = "[a-z0-9]+(-[a-z0-9]+)*"
@@ -29,7 +31,7 @@ _MAX_NAME_LENGTH = 40
 class ResourceClasses:
     classes: Sequence[DeviceClass]
     obstacles: Mapping[str, str]
-    """For each resource that needs a class and gets none, why that is and what to do."""
+    """For each resource that needs a class and gets none, why that is and, after a semicolon, what to do."""
 
     def added_to(self, others: Iterable[DeviceClass]) -> list[DeviceClass]:
         """Return all the classes. Those that give a resource up come first, so they are written first."""

@@ -7,12 +7,19 @@ Two arguments recur. `mapped` is Kueue's present mapping, from a DeviceClass to 
 from collections.abc import Collection, Iterable, Mapping
 
 from gpuyard.allocator.device_classes import NEUTRAL_CLASS, whole_gpu_classes
+from gpuyard.allocator.resource_classes import class_name
 from gpuyard.api.gpuclass.names import CLASS_DOMAIN
 from gpuyard.api.names import DOMAIN
-from gpuyard.vendors.registry import VENDORS
+from gpuyard.vendors.registry import VENDORS, vendor_profiles
 
 GPU_QUOTA = f"{DOMAIN}/gpu"
 WHOLE_GPU_CLASSES = tuple(device_class.name for device_class in whole_gpu_classes(VENDORS))
+RESOURCE_CLASSES = {
+    profile.driver: class_name(vendor, profile.upstream.class_resource)
+    for vendor, profile in vendor_profiles().items()
+    if profile.upstream.partition_class
+}
+"""The class that may take over a whole-GPU class's extended resource, by the name of the latter."""
 
 # Kueue refuses to start with more than these.
 MAX_NAMES = 16
@@ -43,6 +50,10 @@ def advise(overlaps: Iterable[Collection[str]], mapped: Mapping[str, str]) -> di
         can_keep_name = len(present) == 1 and present.isdisjoint(advice.values())
         quota = present.pop() if can_keep_name else _default_name(group)
         advice |= dict.fromkeys(group[:MAX_CLASSES_PER_NAME], quota)
+    # A class can take a resource over only once Kueue knows it, so it is advised before it exists.
+    for whole, successor in RESOURCE_CLASSES.items():
+        if whole in advice and list(advice.values()).count(advice[whole]) < MAX_CLASSES_PER_NAME:
+            advice.setdefault(successor, advice[whole])
     return advice
 
 
@@ -97,7 +108,8 @@ def _connected(sets: Iterable[set[str]]) -> list[list[str]]:
 
 def _order(name: str) -> tuple[bool, bool, int, str]:
     """Sort the plainest classes first, because Kueue's limits cut the last ones off."""
-    return name not in WHOLE_GPU_CLASSES, is_variant(name), name.count("."), name
+    is_plain = name in WHOLE_GPU_CLASSES or name in RESOURCE_CLASSES.values()
+    return not is_plain, is_variant(name), name.count("."), name
 
 
 def _default_name(group: list[str]) -> str:

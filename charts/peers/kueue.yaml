@@ -12,5 +12,6 @@ managerConfig:
     resources:
       deviceClassMappings:
       # A GPU is in its vendor's class and in gpu.gpuyard.dev, but may count under only one name.
+      # gpu.nvidia.gpuyard.dev stands for nvidia.com/gpu where that also reaches MIG instances.
       - name: gpuyard.dev/gpu
-        deviceClassNames: [gpu.gpuyard.dev, gpu.intel.com, gpu.nvidia.com]
+        deviceClassNames: [gpu.gpuyard.dev, gpu.intel.com, gpu.nvidia.com, gpu.nvidia.gpuyard.dev]

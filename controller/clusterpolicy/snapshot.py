@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from gpuyard.allocator.device_classes import DeviceClass, partition_and_vfio_classes, whole_gpu_classes
 from gpuyard.allocator.kueue.config import KueueConfig
+from gpuyard.allocator.resource_classes import ResourceClasses, needed_resources, resource_classes
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.modes import Mode, labelled_mode
+from gpuyard.api.names import DOMAIN
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.controller.cache.views import AgentPod, CrdView, NodeView, RuntimePod, SliceView
 from gpuyard.controller.clusterpolicy.references import References
@@ -18,12 +20,12 @@ from gpuyard.controller.devices.counting import CountedDevice, TaintTest
 from gpuyard.controller.devices.gpuclass_resolution import ResolvedGpuClass
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.consumers import GpuConsumer
-from gpuyard.kube.kinds import DAEMON_SET, Kind
+from gpuyard.kube.kinds import DAEMON_SET, DEVICE_CLASS, Kind
 from gpuyard.kube.objects import DaemonSet, ObjectT, PodSpec
 from gpuyard.kube.taint_rules import TaintRule, TaintRuleListing
 from gpuyard.vendors.exporter import VendorExporter
 from gpuyard.vendors.profile import VendorProfile
-from gpuyard.vendors.registry import vendor_exporters, vendor_profiles
+from gpuyard.vendors.registry import vendor_exporters, vendor_profiles, vendor_settings
 
 _MAX_NAMED_RULES = 5
 
@@ -117,7 +119,25 @@ class Snapshot:
     def builtin_device_classes(self) -> list[DeviceClass]:
         vendors = self.spec.vendors
         rebinding = self.spec.dra.manage_binding
-        return [*whole_gpu_classes(vendors), *partition_and_vfio_classes(vendors, rebinding=rebinding)]
+        fixed = [*whole_gpu_classes(vendors), *partition_and_vfio_classes(vendors, rebinding=rebinding)]
+        return self.resource_classes.added_to(fixed)
+
+    @cached_property
+    def resource_classes(self) -> ResourceClasses:
+        """The DeviceClasses that serve the resources of partitions and renamed shares."""
+        if not (self.extended_resources and Mode.DRA in self.modes):
+            return ResourceClasses((), {})
+        needed = needed_resources({attributes for item in self.current_slices for attributes in item.devices})
+        # A config may rename shares at any time, and a waiting pod would take one before we could react.
+        settings = vendor_settings(self.spec)
+        expected = {p.upstream.class_resource for p in self.profiles if settings[p.vendor].plugin_config_map}
+        suffixes = tuple(f".{profile.vendor}.{DOMAIN}" for profile in self.profiles)
+        names = [item["metadata"]["name"] for item in self.objects(DEVICE_CLASS)]
+        ours = [name for name in names if name.endswith(suffixes)]
+        found = resource_classes(needed | expected, ours, self.foreign_classes, self.kueue_config)
+        return replace(
+            found, obstacles={name: why for name, why in found.obstacles.items() if name in needed}
+        )
 
     @cached_property
     def generated_device_classes(self) -> list[DeviceClass]:

@@ -6,7 +6,7 @@ import typer
 
 from gpuyard.allocator.availability import Availability, availability_by_model
 from gpuyard.allocator.errors import CelError, Unsupported
-from gpuyard.allocator.requests import did_you_mean
+from gpuyard.allocator.requests import classes_by_resource, did_you_mean
 from gpuyard.allocator.snapshot import INEXACT_NOTE, Snapshot
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
@@ -67,7 +67,7 @@ def _matching_classes(snapshot: Snapshot, wanted: str | None) -> list[str]:
     known = [*sorted(snapshot.classes), *sorted(resources)]
     if not wanted:
         return known
-    if wanted in known:
+    if wanted in known or wanted in classes_by_resource(snapshot):
         return [wanted]
     variants = [name for name in known if name.startswith(f"{wanted}.") and name.endswith(f".class.{DOMAIN}")]
     if not variants:

@@ -1,13 +1,16 @@
-"""The component that creates the vendors' DeviceClasses and the vendor-neutral one."""
+"""The component that creates the vendors' DeviceClasses, the vendor-neutral one, and those for resources."""
 
 import json
 
 from gpuyard.allocator.device_classes import manifest
+from gpuyard.allocator.resource_classes import NOT_SERVED
 from gpuyard.api.modes import Mode
 from gpuyard.controller.clusterpolicy.component import Component, Plan
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.kube import kinds
+
+_MAX_OBSTACLES = 5
 
 
 def plan(snapshot: Snapshot) -> Plan:
@@ -25,6 +28,8 @@ def plan(snapshot: Snapshot) -> Plan:
     warning = _extended_resource_warning(snapshot, {each.resource for each in classes if each.resource})
     if warning:
         message += f". {warning}"
+    for resource, obstacle in list(snapshot.resource_classes.obstacles.items())[:_MAX_OBSTACLES]:
+        message += f". {NOT_SERVED}{resource}: {obstacle}"
     # During a migration the vendor's own class has that name, and it selects our devices too.
     return Plan(objects, ConditionResult("True", "Applied", message), accepts_foreign_objects=True)
 
@@ -42,11 +47,11 @@ def _extended_resource_warning(snapshot: Snapshot, resources: set[str]) -> str |
     if not affected:
         return None
     first = min(affected, key=lambda node: node.name)
-    resource = min(first.stale_plugin_resources & resources)
-    patch = json.dumps({"status": {"capacity": {resource: None}, "allocatable": {resource: None}}})
+    removed = dict.fromkeys(sorted(first.stale_plugin_resources & resources))
+    patch = json.dumps({"status": {"capacity": removed, "allocatable": removed}})
     return (
-        f"On Kubernetes 1.34, DRA serves no request for {resource} on a node that still lists 0 of it, "
-        f"which is the case on {len(affected)} of the nodes. "
+        f"On Kubernetes 1.34, DRA serves no request for {' or '.join(removed)} "
+        f"on a node that still lists 0 of it, which is the case on {len(affected)} of the nodes. "
         "Wait five minutes after a node's last device plugin pod has ended, and then run: "
         f"kubectl patch node {first.name} --subresource=status --type=merge --patch='{patch}'"
     )

@@ -12,17 +12,21 @@ from gpuyard.allocator.device_classes import (
     CLASSES_ATTRIBUTE,
     DeviceClass,
     SelectorAttributes,
-    whole_gpu_classes,
 )
 from gpuyard.allocator.kueue.config import KueueConfig
-from gpuyard.allocator.kueue.mappings import GPU_QUOTA, WHOLE_GPU_CLASSES, has_quota_per_vendor
+from gpuyard.allocator.kueue.mappings import (
+    GPU_QUOTA,
+    RESOURCE_CLASSES,
+    WHOLE_GPU_CLASSES,
+    has_quota_per_vendor,
+)
 from gpuyard.api.modes import Mode
 from gpuyard.api.names import INTEGRATED
 from gpuyard.controller.cache.views import SliceView
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
 from gpuyard.controller.devices.counting import AllocationOption, count_options
 
-_RECOMMENDED_CONFIG = KueueConfig(dict.fromkeys(WHOLE_GPU_CLASSES, GPU_QUOTA))
+_RECOMMENDED_CONFIG = KueueConfig(dict.fromkeys((*WHOLE_GPU_CLASSES, *RESOURCE_CLASSES.values()), GPU_QUOTA))
 """The mappings of charts/peers/kueue.yaml."""
 
 _Route = tuple[str, AllocationOption]
@@ -106,10 +110,10 @@ def share(total: int, position: int, queues: int) -> int:
 
 
 def _extended_resources(snapshot: Snapshot) -> dict[str, str]:
-    """Return the extended resource that each whole-GPU class has in the cluster, which is what Kueue sees."""
+    """Return the extended resource that each built-in class has in the cluster, which is what Kueue sees."""
     ours_have_one = snapshot.extended_resources and Mode.DRA in snapshot.modes
     resources = {}
-    for device_class in whole_gpu_classes(snapshot.spec.vendors):
+    for device_class in snapshot.builtin_device_classes:
         ours = device_class.resource if ours_have_one else None
         resource = snapshot.foreign_classes.get(device_class.name, ours)
         if resource:
