@@ -21,6 +21,7 @@ from gpuyard.controller.history.backup.reconciler import HistoryBackupReconciler
 from gpuyard.controller.history.reconciler import HistoryReconciler
 from gpuyard.controller.maintenance.reconciler import MaintenanceReconciler
 from gpuyard.controller.nodelabels.reconciler import NodeLabelReconciler
+from gpuyard.controller.otherstacks.reconciler import ObservedNodeReconciler
 from gpuyard.controller.physicalgpu.reconciler import PhysicalGpuReconciler
 from gpuyard.controller.validation.reconciler import ValidationReconciler
 
@@ -31,6 +32,7 @@ RECONCILERS: Sequence[Callable[[Context], Reconciler]] = (
     GpuClassReconciler,
     GpuPartitionLayoutReconciler,
     PhysicalGpuReconciler,
+    ObservedNodeReconciler,
     NodeLabelReconciler,
     HistoryReconciler,
     HistoryBackupReconciler,

@@ -1,11 +1,12 @@
 """Everything that the agent is started with: the policy's settings, and the node's paths and credentials."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.vendors.hardware.host import Host
+from gpuyard.vendors.running_operators import RunningOperators
 
 KUBELET_CHECKPOINT = "dra_manager_state"
 """The kubelet's own checkpoint of prepared claims, in its root folder."""
@@ -63,6 +64,7 @@ class Settings:
     metrics_port: int
     api_timeout: float
     stall_timeout: float
+    operators: RunningOperators = field(default_factory=RunningOperators)
 
     @property
     def recheck_interval(self) -> float:

@@ -101,6 +101,7 @@ class _Agent:
     ) -> None:
         """`on_stop` is closed while the loops still run, and `on_exit` after they have ended."""
         self.store = StateStore(settings.node_name, settings.config)
+        self.store.update(operators=settings.operators)
         self.essential: list[ControlLoop] = []
         """The loops without which pods get no GPU. A failure in one of them fails readiness."""
         self.background: list[ControlLoop] = []

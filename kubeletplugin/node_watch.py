@@ -1,8 +1,10 @@
 """Watches the agent's own Node for its mode label, and for the resources that the scheduler sees on it."""
 
 import logging
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
@@ -43,6 +45,7 @@ class _NodeView:
     gpu_resources: frozenset[str] = frozenset()
     provider_id: str | None = None
     runtime: str | None = None
+    created: float = 0
 
 
 class NodeWatch:
@@ -73,6 +76,7 @@ class NodeWatch:
             gpu_resources=frozenset(filter(self._is_gpu_resource, allocatable)),
             provider_id=node.get("spec", {}).get("providerID"),
             runtime=status.get("nodeInfo", {}).get("containerRuntimeVersion"),
+            created=datetime.fromisoformat(node["metadata"]["creationTimestamp"]).timestamp(),
         )
 
     def _is_gpu_resource(self, name: str) -> bool:
@@ -87,7 +91,7 @@ class NodeWatch:
         if self._store.state.allocatable_resources - node.gpu_resources:
             # A device plugin has stopped, and may have allocated a GPU just before.
             await self._pod_resources.loop.run_and_wait()
-        mode = labelled_mode(node.labels) or self._store.state.config.mode
+        mode = labelled_mode(node.labels) or self._unlabelled_mode(node)
         self._report_mode(mode, node.labels)
         self._store.update(
             mode=mode,
@@ -97,6 +101,16 @@ class NodeWatch:
             labels=node.labels,
             runtime=node.runtime,
         )
+
+    def _unlabelled_mode(self, node: _NodeView) -> Mode:
+        """The controller labels the nodes of a vendor's operator, but a new node's agent may start sooner."""
+        state = self._store.state
+        if state.operators.vendor_serving(node.labels):
+            return Mode.NONE
+        if seconds := state.operators.seconds_to_wait(node.labels, time.time() - node.created):
+            self.loop.trigger_after(seconds)
+            return Mode.NONE
+        return state.config.mode
 
     def _report_mode(self, mode: Mode, labels: Mapping[str, str]) -> None:
         label = labels.get(MODE_LABEL)

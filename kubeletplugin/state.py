@@ -26,6 +26,7 @@ from gpuyard.kubeletplugin.allocations import (
     PreparedClaim,
 )
 from gpuyard.vendors.registry import VENDORS
+from gpuyard.vendors.running_operators import RunningOperators
 
 Fields = ParamSpec("Fields")
 
@@ -51,6 +52,8 @@ class NodeState:
     """What has not been read yet is absent or None, so that nothing is published on a guess."""
 
     config: AgentConfig = field(default_factory=AgentConfig)
+    operators: RunningOperators = field(default_factory=RunningOperators)
+    """The vendors' operators that ran in the cluster when the agent was started."""
     mode: Mode | None = None
     gpus: Mapping[str, Sequence[Gpu]] = field(default_factory=dict)
     """The GPUs of each vendor."""
@@ -129,9 +132,14 @@ class NodeState:
         return [gpu for _, gpus in sorted(self.gpus.items()) for gpu in gpus if gpu.type == "gpu"]
 
     @property
+    def presumed_mode(self) -> Mode:
+        """The mode until the Node has been read. Beside a vendor's operator, the node may not be ours."""
+        return Mode.NONE if self.operators.advertise_gpus else self.config.mode
+
+    @property
     def observing(self) -> bool:
-        """Whether the mode is `none`. Until the Node has been read, the configured mode decides."""
-        return (self.mode or self.config.mode) is Mode.NONE
+        """Whether the mode is `none`."""
+        return (self.mode or self.presumed_mode) is Mode.NONE
 
     @property
     def has_synced(self) -> bool:

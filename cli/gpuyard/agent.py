@@ -23,6 +23,7 @@ from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.kubeletplugin.config import STATE_FOLDER, InventorySettings, OtlpSettings, Settings
 from gpuyard.vendors.hardware.host import Host
 from gpuyard.vendors.registry import VENDORS
+from gpuyard.vendors.running_operators import RunningOperators
 
 _DEFAULTS = AgentConfig()
 _POLICY_PANEL = "Advertising GPUs"
@@ -118,6 +119,22 @@ def agent(
             show_default=",".join(VENDORS),
         ),
     ] = None,
+    operator_switches: Annotated[
+        str | None,
+        _policy(
+            "--operator-switches",
+            "A vendor's operator runs the components that these node labels switch on. Leave the node to its "
+            "plugin unless the node has a mode label, and leave the partitions to its MIG manager.",
+            metavar="LABEL,...",
+        ),
+    ] = None,
+    wait_for_operator: Annotated[
+        bool,
+        _policy(
+            "--wait-for-operator",
+            "Also only observe a new node on which that operator has yet to set those labels.",
+        ),
+    ] = False,
     allow_ids: Annotated[
         str | None,
         _policy(
@@ -414,6 +431,7 @@ def agent(
         pod_annotation=pod_annotation,
         max_annotation_failures=max_annotation_failures,
     )
+    operators = RunningOperators(agent_flags.switches(operator_switches), wait_for_operator)
     if metadata_file and not output_path:
         output_path = Path(METADATA_PATH)
     inventory = InventorySettings(
@@ -473,5 +491,6 @@ def agent(
             metrics_port=metrics_port,
             api_timeout=api_timeout,
             stall_timeout=stall_timeout,
+            operators=operators,
         )
         asyncio.run(run(settings))

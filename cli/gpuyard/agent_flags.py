@@ -14,6 +14,7 @@ import typer
 from gpuyard.api.health import XidClass
 from gpuyard.api.modes import ByPath
 from gpuyard.domain.agent_config import AgentConfig
+from gpuyard.vendors.other_stacks import switch_labels
 from gpuyard.vendors.registry import VENDORS
 
 
@@ -32,6 +33,16 @@ def merged_config(config_json: str | None, **flags: Any) -> AgentConfig:
 
 def vendors(text: str | None, flag: str) -> tuple[str, ...] | None:
     return None if text is None else tuple(_require_vendor(name, flag) for name in _items(text))
+
+
+def switches(text: str | None) -> frozenset[str]:
+    labels = frozenset(_items(text or ""))
+    if unknown := labels.difference(switch_labels()):
+        raise typer.BadParameter(
+            f"{min(unknown)!r} is not a label by which an operator runs a component",
+            param_hint="--operator-switches",
+        )
+    return labels
 
 
 def device_ids(text: str | None, flag: str) -> dict[str, list[str]] | None:

@@ -124,8 +124,8 @@ class Registration(RegistrationServicer):
         """The driver is served in `dp` mode too, for a claim that was allocated just before the change."""
         if any(claim.driver == self._driver for claim in state.claims):
             return True
-        # Until the Node has been read, the configured mode decides, so that a pod can end with no API server.
-        return (state.mode_of(self._vendor) or state.config.mode) is not Mode.NONE
+        # Until the Node has been read, the presumed mode decides, so that a pod can end with no API server.
+        return (state.mode_of(self._vendor) or state.presumed_mode) is not Mode.NONE
 
     async def _reconcile(self) -> None:
         other_agents = self._other_agents()
