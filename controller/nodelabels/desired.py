@@ -22,15 +22,28 @@ _OUR_PREFIXES = tuple(f"{DOMAIN}/{subject}." for subject in ("gpu", *VENDORS))
 
 
 def label_changes(
-    node: NodeView, views: Sequence[PhysicalGpuView], spec: PolicySpec, *, leaving: bool = False
+    node: NodeView,
+    views: Sequence[PhysicalGpuView],
+    spec: PolicySpec,
+    *,
+    dra_extended_resources: bool = False,
+    leaving: bool = False,
 ) -> LabelChanges:
-    """With `leaving`, return the changes that remove our labels."""
-    wanted = _wanted_labels(node, views, spec) if spec.inventory.node_labels and not leaving else {}
+    """With `leaving`, return the changes that remove our labels.
+
+    `dra_extended_resources` says whether the cluster lets DRA serve extended resources. A node in `dra` mode
+    then has the labels that it would have in `dp` mode, since the same pods can run on it.
+    """
+    wanted: dict[str, str] | None = {}
+    if spec.inventory.node_labels and not leaving:
+        mode = node_mode(node, spec)
+        serves_resources = mode is Mode.DP or (mode is Mode.DRA and dra_extended_resources)
+        wanted = _wanted_labels(node, views, spec, _mig_strategy(spec) if serves_resources else None)
     if wanted is None:
         return {}
     ours = {key for key in node.labels if key in node.managed_labels or key.startswith(_OUR_PREFIXES)}
     others_serials = {key for key in node.labels if key.startswith(GPUID_LABEL_PREFIX)} - ours
-    if _mode(node, spec) is Mode.NONE:
+    if node_mode(node, spec) is Mode.NONE:
         # Vendors' labels are left alone even if we wrote them earlier, since another program that writes
         # the same value leaves no trace in managedFields.
         writable = _OUR_PREFIXES if others_serials else (*_OUR_PREFIXES, GPUID_LABEL_PREFIX)
@@ -44,7 +57,7 @@ def label_changes(
 
 
 def _wanted_labels(
-    node: NodeView, views: Sequence[PhysicalGpuView], spec: PolicySpec
+    node: NodeView, views: Sequence[PhysicalGpuView], spec: PolicySpec, strategy: MigStrategy | None
 ) -> dict[str, str] | None:
     """Return None while the node's GPUs are not fully known."""
     gpus = complete_gpu_list(views)
@@ -53,7 +66,6 @@ def _wanted_labels(
         had_gpus = any(f"{DOMAIN}/{vendor}.count" in node.labels for vendor in spec.vendors)
         return None if views or had_gpus else {}
     machine = next(view.node_info.get("machine") for view in views if view.gpu)
-    strategy = _mig_strategy(spec) if _mode(node, spec) is Mode.DP else None
     labels = node_labels((gpu for gpu in gpus if gpu.vendor in spec.vendors), machine, strategy)
     for vendor in spec.vendors:
         layout_label = vendor_profile(vendor).upstream.layout_label
@@ -100,7 +112,7 @@ def _mig_strategy(spec: PolicySpec) -> MigStrategy | None:
     return next(filter(None, (settings.mig_strategy for settings in vendor_settings(spec).values())), None)
 
 
-def _mode(node: NodeView, spec: PolicySpec) -> Mode:
+def node_mode(node: NodeView, spec: PolicySpec) -> Mode:
     return labelled_mode(node.labels) or spec.resource_registration
 
 

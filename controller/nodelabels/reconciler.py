@@ -7,14 +7,16 @@ from http import HTTPStatus
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.json_types import Json
+from gpuyard.api.modes import Mode
 from gpuyard.api.physicalgpu.names import CONTROLLER_FIELD_MANAGER
 from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.framework.per_node import PerNodeReconciler
-from gpuyard.controller.nodelabels.desired import LabelChanges, label_changes
+from gpuyard.controller.gpuclass.extended_resource_gate import ExtendedResourceGate
+from gpuyard.controller.nodelabels.desired import LabelChanges, label_changes, node_mode
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import NODE
+from gpuyard.kube.kinds import DEVICE_CLASS, NODE
 
 log = logging.getLogger(__name__)
 
@@ -45,18 +47,42 @@ class NodeLabelReconciler(PerNodeReconciler):
         self.idle.set()
         self.cache.nodes.on_view(lambda node: self.enqueue([node.name]))
         self.watch(self.cache.nodes)
+        self._gate = context.get(ExtendedResourceGate)
+        self._gate_is_on: bool | None = None
+        """Whether DRA serves extended resources. It is None until that is known."""
+        device_classes = self.cache.objects(DEVICE_CLASS)
+        self.watch(device_classes, required=False)
+        device_classes.on_sync(self.trigger)
 
     async def reconcile(self) -> None:
         self.idle.clear()
         try:
-            await super().reconcile()
+            try:
+                await self._read_gate()
+            finally:  # Nodes in the other modes do not wait for the gate.
+                await super().reconcile()
         finally:
             self.idle.set()
 
+    async def _read_gate(self) -> None:
+        if not (self.cache.policy.spec and self.cache.objects(DEVICE_CLASS).has_synced):
+            return
+        is_on = await self._gate.is_on()
+        if is_on != self._gate_is_on:
+            self._gate_is_on = is_on
+            self.enqueue(node.name for node in self.cache.nodes.values())
+
     async def reconcile_node(self, name: str, spec: PolicySpec) -> None:
         node = self.cache.nodes.get(name)
-        if node:
-            await self._patch(node, label_changes(node, self.cache.gpus_of(name), spec))
+        if not node:
+            return
+        views = self.cache.gpus_of(name)
+        changes = label_changes(node, views, spec, dra_extended_resources=bool(self._gate_is_on))
+        if self._gate_is_on is None and node_mode(node, spec) is Mode.DRA:
+            # A label that depends on the gate stays as it is until the gate is known.
+            if_on = label_changes(node, views, spec, dra_extended_resources=True)
+            changes = dict(changes.items() & if_on.items())
+        await self._patch(node, changes)
 
     def conditions(self) -> Mapping[str, ConditionResult]:
         return inventory_conditions(self.failure)

@@ -16,6 +16,7 @@ from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.domain.gpu import Gpu
 from gpuyard.kube.claims import TOLERATE_EVERY_TAINT, local_allocation
 from gpuyard.vendors.registry import vendor_profiles, vendor_settings
+from gpuyard.vendors.resource_rules import reported_resources
 
 _ABSENT_CLASS = "out-of-service.gpuyard.dev"
 
@@ -70,10 +71,10 @@ def tested_address(gpu: Gpu) -> str:
 def extended_resource(snapshot: FleetSnapshot, gpu: Gpu) -> str | None:
     """Return the device plugin's resource for one device of the GPU."""
     upstream = vendor_profiles()[gpu.vendor].upstream
-    if (
-        is_partitioned(gpu)
-        and vendor_settings(snapshot.spec)[gpu.vendor].mig_strategy is not MigStrategy.SINGLE
-    ):
+    strategy = vendor_settings(snapshot.spec)[gpu.vendor].mig_strategy
+    if gpu.plugin_config and strategy:
+        return next(iter(reported_resources(gpu, strategy)), None)
+    if is_partitioned(gpu) and strategy is not MigStrategy.SINGLE:
         return f"{upstream.partition_resource_prefix}{gpu.partitions[0].name.replace('+', '.')}"
     if len(upstream.gpu_resources) == 1:
         return upstream.gpu_resources[0]

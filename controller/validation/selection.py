@@ -31,9 +31,19 @@ def idle_gpus(snapshot: FleetSnapshot, node: str, vendors: Sequence[str]) -> lis
             is_offered = is_expected_to_work(view) and not is_out_of_service(snapshot, view)
             if not (view.gpu and is_offered) or snapshot.is_in_use(view) or obstacle(view):
                 continue
-            if uses_dra(snapshot, node) or extended_resource(snapshot, view.gpu):
+            if uses_dra(snapshot, node):
                 gpus.append(view.gpu)
+            elif extended_resource(snapshot, view.gpu):
+                gpus.append(view.gpu)
+                if _gives_one_gpu_a_container(view.gpu):
+                    break
     return gpus[:_MAX_REQUESTS]
+
+
+def _gives_one_gpu_a_container(gpu: Gpu) -> bool:
+    """Return whether a request for several replicas would be refused, or be served from a single GPU."""
+    config = gpu.plugin_config
+    return bool(config and config.replicas and (config.one_per_container or config.packs))
 
 
 def is_out_of_service(snapshot: FleetSnapshot, view: PhysicalGpuView) -> bool:

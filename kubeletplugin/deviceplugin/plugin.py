@@ -26,6 +26,7 @@ from gpuyard.kubeletplugin.kubelet.sockets import is_abandoned
 from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.runtime.metrics import CallMetrics
 from gpuyard.vendors.hardware.host import list_names
+from gpuyard.vendors.stack_components import Role
 
 # The kubelet updates its Node within 10 s, so a resource that is missing for this long has been dropped.
 _DROPPED_AFTER_SECONDS = 30
@@ -87,7 +88,9 @@ class DevicePlugin:
         if not (state.external_allocations and self._recent_allocations.names(self._profile.driver)):
             return set()
         allocated = {allocation.resource for allocation in state.external_allocations}
-        return allocated & all_resources(state, self._profile).keys()
+        # A change of the node's config may have renamed the resource since the pod got it.
+        served = set(filter(self._profile.upstream.is_served_resource, allocated))
+        return served | (allocated & all_resources(state, self._profile).keys())
 
     def _may_be_in_use(self) -> bool:
         """The kubelet's last list of pods may be missing, or older than the latest allocation."""
@@ -113,7 +116,8 @@ class DevicePlugin:
         """Run a server for each advertised resource, and one with no devices for each that is only in use."""
         wanted: dict[str, PluginDevices] = {}
         if not self._closed:
-            wanted = {resource: {} for resource in self._resources_in_use()}
+            if not self._is_handed_back():
+                wanted = {resource: {} for resource in self._resources_in_use()}
             wanted.update(advertised)
         competitor = self._competing_plugin() if wanted else None
         if competitor:
@@ -137,6 +141,17 @@ class DevicePlugin:
                 server.set_devices(devices)
                 await server.register()
 
+    def _is_handed_back(self) -> bool:
+        """Return whether the vendor's operator is about to start its own plugin on this observed node.
+
+        If we stopped serving a resource after that plugin had registered, the kubelet would drop its devices.
+        """
+        state = self._store.state
+        return state.mode_of(self._profile.vendor) is Mode.NONE and any(
+            component.role is Role.DEVICE_PLUGIN and component.is_switched_on(state.labels)
+            for component in self._profile.upstream.stack_components
+        )
+
     def _competing_plugin(self) -> Path | None:
         """Return the socket of the vendor's own device plugin, if that is running."""
         for name in list_names(self._folder):
@@ -150,7 +165,7 @@ class DevicePlugin:
         if resource in self._store.state.allocatable_resources or not server.advertising_since:
             return False
         is_overdue = time.monotonic() - server.advertising_since > _DROPPED_AFTER_SECONDS
-        return is_overdue and resource in self._profile.upstream.gpu_resources
+        return is_overdue and self._profile.upstream.is_served_resource(resource)
 
     async def _allocate_and_observe(self, resource: str, ids: Sequence[str]) -> list[str]:
         started_at = time.monotonic()
@@ -171,7 +186,8 @@ class DevicePlugin:
         marked = self._occupied_names(devices) or [devices[0].cdi_name]
         await self._claims.mark_allocated(self._profile.driver, marked)
         self._cdi_spec.write(all_resources(self._store.state, self._profile))
-        return [self._cdi_spec.device_id(device) for device in devices]
+        # All replicas of one GPU have the same CDI name.
+        return list(dict.fromkeys(map(self._cdi_spec.device_id, devices)))
 
     def _occupied_names(self, devices: Sequence[PluginDevice]) -> list[str]:
         return [self._profile.device_name(device.gpus[0]) for device in devices if not device.is_monitoring]
@@ -182,4 +198,10 @@ class DevicePlugin:
         for id_ in ids or [""]:  # A request for no device is refused too.
             if id_ not in devices or not devices[id_].allocatable:
                 raise GpuyardError(f"{id_!r:.80} of {resource} is not allocatable on this node")
+        config = devices[ids[0]].shared_by
+        if config and config.one_per_container and len(ids) > 1:
+            raise GpuyardError(
+                f"the container asks for {len(ids)} of {resource}, and the node's device plugin config "
+                f"{config.name!r} allows 1, as it has failRequestsGreaterThanOne"
+            )
         return [devices[id_] for id_ in ids]

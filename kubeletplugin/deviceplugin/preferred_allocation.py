@@ -11,13 +11,26 @@ _Topology = tuple[str, int | None, str | None]
 
 
 def preferred_gpus(
-    free: Sequence[Gpu], required: Sequence[Gpu], size: int, warned: Container[str] = ()
+    free: Sequence[Gpu],
+    required: Sequence[Gpu],
+    size: int,
+    warned: Container[str] = (),
+    *,
+    packs: bool = False,
 ) -> list[Gpu]:
-    """Return the best GPUs. One whose PCI address is in `warned` is taken only if the others are too few."""
+    """Return the best GPUs. One whose PCI address is in `warned` is taken only if the others are too few.
+
+    Replicas are spread over the GPUs or, with `packs`, taken from the GPU that has the fewest left.
+    """
     sound = [gpu for gpu in free if (gpu.parent or gpu.address) not in warned and gpu not in required]
     if len(required) + len(sound) >= size:
-        return _closest([*required, *sound], required, size)
-    return _closest(free, [*required, *sound], size)
+        free = [*required, *sound]
+    else:
+        required = [*required, *sound]
+    if size > 0 and any(gpu.sharing for gpu in free):
+        others = [gpu for gpu in free if gpu not in required]
+        return [*required, *(_packed(others) if packs else _spread(others))][:size]
+    return _closest(free, required, size)
 
 
 def _closest(free: Sequence[Gpu], required: Sequence[Gpu], size: int) -> list[Gpu]:
@@ -27,8 +40,6 @@ def _closest(free: Sequence[Gpu], required: Sequence[Gpu], size: int) -> list[Gp
     """
     if size <= 0:
         return []
-    if any(gpu.sharing for gpu in free):
-        return [*required, *_spread([gpu for gpu in free if gpu not in required])][:size]
     gpus = {_key(gpu): gpu for gpu in (*free, *required)}
     topologies = {key: (link_group(gpu), gpu.pci.numa_node, gpu.pci.root) for key, gpu in gpus.items()}
     group_sizes = _count_by_level(topologies.values())
@@ -60,6 +71,11 @@ def _spread(free: Sequence[Gpu]) -> list[Gpu]:
         ranks.append((taken[key], -free_replicas[key]))
         taken[key] += 1
     return [gpu for _, gpu in sorted(zip(ranks, free, strict=True), key=lambda pair: pair[0])]
+
+
+def _packed(free: Sequence[Gpu]) -> list[Gpu]:
+    free_replicas = Counter(map(_key, free))
+    return sorted(free, key=lambda gpu: (free_replicas[_key(gpu)], _key(gpu)))
 
 
 def _key(gpu: Gpu) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpuyard.api.modes import Mode
 from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.plugin_config import PluginConfig
 from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.kubeletplugin.allocatable.devices import (
     allocatable_devices,
@@ -12,6 +13,7 @@ from gpuyard.kubeletplugin.allocatable.devices import (
     mode_switch_blocker,
     plugin_device,
 )
+from gpuyard.kubeletplugin.allocatable.plugin_config import resource_rules
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.profile import VendorProfile
 
@@ -27,6 +29,8 @@ class PluginDevice:
     """Whether this is a monitoring resource's device, which gives access to its GPUs but occupies none."""
     allocatable: bool
     has_warnings: bool = False
+    shared_by: PluginConfig | None = None
+    """The node's device plugin config, if that is what makes this device a replica."""
 
 
 PluginDevices = Mapping[str, PluginDevice]
@@ -71,6 +75,7 @@ def _gpu_resources(state: NodeState, profile: VendorProfile) -> Mapping[str, Plu
         # The CDI name follows the ID that the kubelet knows, which may be in another slot after a reboot.
         unshared = profile.plugin_device(device)
         sharing = variants.sharing_of(state, profile, device, layouts.get(device.parent or device.address))
+        config = resource_rules(state, profile).config if sharing and sharing.by_plugin_config else None
         for share in variants.shared_devices(device, sharing):
             served = plugin_device(state, profile, share)
             # A device that the MIG strategy leaves out still needs its CDI name, for a pod that has it.
@@ -83,6 +88,7 @@ def _gpu_resources(state: NodeState, profile: VendorProfile) -> Mapping[str, Plu
                     is_monitoring=False,
                     allocatable=bool(served) and profile.device_name(share) in allocatable_names,
                     has_warnings=bool(state.warnings_of(share)),
+                    shared_by=config,
                 )
     return resources
 

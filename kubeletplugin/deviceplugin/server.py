@@ -125,11 +125,13 @@ class ResourceServer(services.DevicePluginServicer):
     ) -> messages.PreferredAllocationResponse:
         gpus = {id_: device.gpus[0] for id_, device in self._devices.items()}
         warned = {gpu.parent or gpu.address for id_, gpu in gpus.items() if self._devices[id_].has_warnings}
+        packs = any(device.shared_by and device.shared_by.packs for device in self._devices.values())
         response = messages.PreferredAllocationResponse()
         for container in request.container_requests:
-            free = [gpu for id_, gpu in gpus.items() if id_ in container.available_deviceIDs]
+            available = set(container.available_deviceIDs)
+            free = [gpu for id_, gpu in gpus.items() if id_ in available]
             required = [gpu for id_, gpu in gpus.items() if id_ in container.must_include_deviceIDs]
-            best = preferred_gpus(free, required, container.allocation_size, warned)
+            best = preferred_gpus(free, required, container.allocation_size, warned, packs=packs)
             response.container_responses.add(deviceIDs=[id_ for id_, gpu in gpus.items() if gpu in best])
         return response
 

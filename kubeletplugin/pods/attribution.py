@@ -72,11 +72,7 @@ def devices_annotations(state: NodeState, attribution: GpuAttribution) -> dict[s
 
 def _is_plugin_resource(profile: VendorProfile, resource: str) -> bool:
     upstream = profile.upstream
-    return (
-        resource in upstream.gpu_resources
-        or resource in upstream.passthrough_resources
-        or upstream.is_partition_resource(resource)
-    )
+    return upstream.is_served_resource(resource) or resource in upstream.passthrough_resources
 
 
 def _uuid(device: PodDevice, gpu: Gpu) -> str | None:

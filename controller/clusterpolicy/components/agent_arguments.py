@@ -13,6 +13,8 @@ METADATA_DIR = "/metadata"
 """Where the agent's container mounts the node's directory for the metadata file."""
 LAYOUTS_DIR = "/etc/mig"
 """Where the agent's container mounts the ConfigMap that `layout_config_map` names."""
+PLUGIN_CONFIGS_DIR = "/etc/device-plugin"
+"""Where the agent's container mounts the ConfigMap that `plugin_config_map` names."""
 
 _LOG_LEVELS = ("warning", "info", "info", "debug", "debug")
 
@@ -28,6 +30,8 @@ def arguments(spec: PolicySpec) -> list[str]:
         flags.append(f"--output-path={METADATA_DIR}/{PurePosixPath(metadata_file.path).name}")
     if layout_config_map(spec):
         flags.append(f"--mig-config={LAYOUTS_DIR}/config.yaml")
+    if plugin_config_map(spec):
+        flags.append(f"--device-plugin-configs={PLUGIN_CONFIGS_DIR}")
     if spec.effective_otlp:
         flags += _otlp_arguments(spec.effective_otlp)
     return flags
@@ -36,6 +40,12 @@ def arguments(spec: PolicySpec) -> list[str]:
 def layout_config_map(spec: PolicySpec) -> str | None:
     """Return the ConfigMap that defines more values for a vendor's layout label, if the policy names one."""
     names = (settings.layout_config_map for settings in vendor_settings(spec).values())
+    return next(filter(None, names), None)
+
+
+def plugin_config_map(spec: PolicySpec) -> str | None:
+    """Return the ConfigMap with the configs of a vendor's device plugin, if the policy names one."""
+    names = (settings.plugin_config_map for settings in vendor_settings(spec).values())
     return next(filter(None, names), None)
 
 

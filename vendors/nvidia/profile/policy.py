@@ -5,7 +5,6 @@ from collections.abc import Collection
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.modes import Mode
 from gpuyard.vendors.policy import (
-    NO_DP_NODE,
     NO_DRA_NODE,
     VendorSettings,
     deployed_exporter,
@@ -33,14 +32,11 @@ def ignored_fields(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]:
     reasons = {}
     if not settings(spec).exporter:
         reasons["dcgmExporter"] = exporter_requirements(_VENDOR)
-    if Mode.DP not in modes:
-        reasons["nvidia.migStrategy"] = NO_DP_NODE
     if Mode.DRA not in modes:
         reasons["nvidia.migOnDemand"] = NO_DRA_NODE
     if set(modes) <= {Mode.NONE}:
-        reasons["nvidia.devicePluginConfigMap"] = reasons["nvidia.defaultDevicePluginConfig"] = (
-            _NO_SERVED_NODE
-        )
+        for name in ("migStrategy", "devicePluginConfigMap", "defaultDevicePluginConfig"):
+            reasons[f"nvidia.{name}"] = _NO_SERVED_NODE
     if _VENDOR not in spec.vendors:
         reasons["nvidia"] = f"{_VENDOR} is not in vendors"
     return reasons
