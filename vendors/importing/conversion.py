@@ -23,12 +23,14 @@ class Omission:
 
 @dataclass
 class Conversion:
-    """gpuyard's equivalent of one vendor's stack. The first two fields are given, and the rest filled in."""
+    """gpuyard's equivalent of one vendor's stack. The importer fills in all but the first three fields."""
 
     vendors: Collection[str] = ()
     """All vendors whose stacks are imported together, and so will share the one ClusterPolicy."""
     given_config_maps: Mapping[str, Document] = field(default_factory=dict)
     """The ConfigMaps among the inputs, by name."""
+    node_labels: Sequence[Mapping[str, str]] = ()
+    """The labels of each of the cluster's nodes. There are none if the inputs are files."""
 
     mode: Mode | None = None
     """The mode that the vendor's stack works in, if its settings say."""
