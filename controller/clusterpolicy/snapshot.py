@@ -26,6 +26,7 @@ from gpuyard.kube.taint_rules import TaintRule, TaintRuleListing
 from gpuyard.vendors.exporter import VendorExporter
 from gpuyard.vendors.profile import VendorProfile
 from gpuyard.vendors.registry import vendor_exporters, vendor_profiles, vendor_settings
+from gpuyard.vendors.running_operators import RunningOperators
 
 _MAX_NAMED_RULES = 5
 
@@ -59,6 +60,8 @@ class Snapshot:
     """The names of the RuntimeClasses that gpuyard did not create."""
     has_gpu_operator: bool | None = False
     """Whether the cluster has a ClusterPolicy of NVIDIA's GPU Operator."""
+    operators: RunningOperators = field(default_factory=RunningOperators)
+    """The components of the vendors' operators that the agent has to stay clear of."""
     physical_gpus: Sequence[PhysicalGpuView] | None = ()
     references: References = field(default_factory=dict)
     gpu_classes: Sequence[ResolvedGpuClass] | None = ()

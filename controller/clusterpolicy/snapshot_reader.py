@@ -15,6 +15,7 @@ from gpuyard.controller.framework.context import Context
 from gpuyard.controller.gpuclass.extended_resource_gate import ExtendedResourceGate
 from gpuyard.controller.gpuclass.resolver import GpuClassResolver
 from gpuyard.controller.maintenance.runtime_rollout import RuntimeRollouts
+from gpuyard.controller.otherstacks.watcher import OtherStacks
 from gpuyard.kube import kinds
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import KubeObject
@@ -31,6 +32,7 @@ class SnapshotReader:
         self._gpu_classes = context.get(GpuClassResolver)
         self._extended_resources = context.get(ExtendedResourceGate)
         self._runtime_rollouts = context.get(RuntimeRollouts)
+        self._other_stacks = context.get(OtherStacks)
         namespace, name = context.installation.kueue_config.split("/")
         self._kueue_config = cache.watch(
             kinds.CONFIG_MAP, KueueConfig.of, namespace=namespace, fields=f"metadata.name={name}"
@@ -45,6 +47,7 @@ class SnapshotReader:
             cache.taint_rules,
             cache.objects(kinds.NAMESPACE),
             self._kueue_config,
+            self._other_stacks,
         )
         for source in (*self._required, cache.objects(kinds.KMM_MODULE), self._gpu_classes):
             source.on_change(trigger)
@@ -102,6 +105,7 @@ class SnapshotReader:
                 if not is_ours(item)
             ),
             has_gpu_operator=self._has_gpu_operator(),
+            operators=self._other_stacks.operators(spec.vendors),
             physical_gpus=cache.physical_gpus.values() if cache.physical_gpus.has_synced else None,
             references=referenced,
             gpu_classes=self._gpu_classes.resolved() if self._gpu_classes.has_synced else None,

@@ -25,6 +25,7 @@ _MAX_NAMED_NODES = 5
 def plan(snapshot: Snapshot) -> Plan:
     injection = additions(snapshot)
     annotations = restart_annotation(snapshot.agent_daemon_set) | injection.annotations
+    pod = pod_spec(snapshot.spec, snapshot.installation, injection, snapshot.operators)
     spec = {
         "selector": {"matchLabels": AGENT_LABELS},
         # The new agent serves before the old one stops, so no claim waits for an update.
@@ -34,7 +35,7 @@ def plan(snapshot: Snapshot) -> Plan:
         },
         "template": {
             "metadata": {"labels": AGENT_LABELS, "annotations": annotations},
-            "spec": pod_spec(snapshot.spec, snapshot.installation, injection) | scheduling_fields(snapshot),
+            "spec": pod | scheduling_fields(snapshot),
         },
     }
     daemon_set = kinds.DAEMON_SET.manifest(AGENT_NAME, snapshot.installation.namespace, spec, AGENT_LABELS)

@@ -23,11 +23,19 @@ from gpuyard.controller.workloads.pods import (
 )
 from gpuyard.domain import otlp_files
 from gpuyard.domain.device_config import MPS_FOLDER
+from gpuyard.vendors.running_operators import RunningOperators
 
 
-def pod_spec(spec: PolicySpec, installation: Installation, injection: Additions) -> Json:
+def pod_spec(
+    spec: PolicySpec,
+    installation: Installation,
+    injection: Additions,
+    operators: RunningOperators | None = None,
+) -> Json:
     volumes, mounts = zip(*_volumes_and_mounts(spec, installation), strict=True)
     container = _container(spec, installation, injection) | {"volumeMounts": [*mounts, *injection.mounts]}
+    if operators:
+        container["args"] += _operator_flags(operators)
     return {
         **injection.pod,
         "serviceAccountName": AGENT_NAME,
@@ -69,6 +77,13 @@ def _flags(spec: PolicySpec, installation: Installation, injection: Additions) -
     if injection.injects:
         flags.append("--injected-driver")
     return flags
+
+
+def _operator_flags(operators: RunningOperators) -> Iterator[str]:
+    if operators.switches:
+        yield f"--operator-switches={','.join(sorted(operators.switches))}"
+    if operators.label_new_nodes:
+        yield "--wait-for-operator"
 
 
 def _environment(installation: Installation) -> Iterator[Json]:
