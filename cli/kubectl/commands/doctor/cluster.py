@@ -100,18 +100,25 @@ async def check_pod_security(client: Client, namespace: str, *, installed: bool)
 
 async def check_competing_plugins(client: Client) -> AsyncIterator[Finding]:
     competitors = [
-        daemon_set.item
+        daemon_set
         for daemon_set in await list_stack_daemon_sets(client)
         if daemon_set.recognized.role.advertises_gpus
         and daemon_set.item["status"].get("currentNumberScheduled")
     ]
     for daemon_set in competitors:
-        name = namespaced_name(daemon_set)
-        nodes = counted(daemon_set["status"]["currentNumberScheduled"], "node")
-        fix = (
-            "Install with --set policy.spec.resourceRegistration=none, and see `kubectl gpu migrate plan`. "
-            f"The agent advertises nothing on a node until {name} has left it."
-        )
+        name = namespaced_name(daemon_set.item)
+        nodes = counted(daemon_set.item["status"]["currentNumberScheduled"], "node")
+        if daemon_set.recognized.switch_label:
+            fix = (
+                f"gpuyard only observes the nodes of {name}, unless they have a mode label. "
+                "To take them over, start with `kubectl gpu migrate plan`."
+            )
+        else:
+            fix = (
+                "Install with --set policy.spec.resourceRegistration=none, "
+                "and see `kubectl gpu migrate plan`. "
+                f"The agent advertises nothing on a node until {name} has left it."
+            )
         yield Finding("rivals", Result.WARNING, f"the DaemonSet {name} advertises GPUs on {nodes}", fix)
     if not competitors:
         yield Finding("rivals", Result.OK, "no DaemonSet runs a vendor's device plugin or DRA driver")
