@@ -43,7 +43,7 @@ def label_changes(
         return {}
     ours = {key for key in node.labels if key in node.managed_labels or key.startswith(_OUR_PREFIXES)}
     others_serials = {key for key in node.labels if key.startswith(GPUID_LABEL_PREFIX)} - ours
-    if node_mode(node, spec) is Mode.NONE:
+    if node_mode(node, spec) is Mode.NONE or _awaits_plugin_config(views, spec):
         # Vendors' labels are left alone even if we wrote them earlier, since another program that writes
         # the same value leaves no trace in managedFields.
         writable = _OUR_PREFIXES if others_serials else (*_OUR_PREFIXES, GPUID_LABEL_PREFIX)
@@ -54,6 +54,15 @@ def label_changes(
     if any(key.startswith(GPUID_LABEL_PREFIX) for key in wanted):
         ours |= others_serials
     return _difference(node, wanted, ours)
+
+
+def _awaits_plugin_config(views: Sequence[PhysicalGpuView], spec: PolicySpec) -> bool:
+    """Return whether the agent has yet to leave the mode `none`, and so to say how it shares the GPUs.
+
+    Labels that were written meanwhile would take `-SHARED` off a time-sliced node for a moment.
+    """
+    is_observing = any(view.reason(ConditionType.SELECTED) == "ObservedOnly" for view in views)
+    return is_observing and any(settings.plugin_config_map for settings in vendor_settings(spec).values())
 
 
 def _wanted_labels(

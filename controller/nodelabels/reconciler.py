@@ -15,6 +15,7 @@ from gpuyard.controller.framework.context import Context
 from gpuyard.controller.framework.per_node import PerNodeReconciler
 from gpuyard.controller.gpuclass.extended_resource_gate import ExtendedResourceGate
 from gpuyard.controller.nodelabels.desired import LabelChanges, label_changes, node_mode
+from gpuyard.controller.otherstacks.watcher import OtherStacks
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import DEVICE_CLASS, NODE
 
@@ -47,6 +48,9 @@ class NodeLabelReconciler(PerNodeReconciler):
         self.idle.set()
         self.cache.nodes.on_view(lambda node: self.enqueue([node.name]))
         self.watch(self.cache.nodes)
+        self._other_stacks = context.get(OtherStacks)
+        self._other_stacks.on_change(self._enqueue_all)
+        self.watch(self._other_stacks)
         self._gate = context.get(ExtendedResourceGate)
         self._gate_is_on: bool | None = None
         """Whether DRA serves extended resources. It is None until that is known."""
@@ -70,7 +74,7 @@ class NodeLabelReconciler(PerNodeReconciler):
         is_on = await self._gate.is_on()
         if is_on != self._gate_is_on:
             self._gate_is_on = is_on
-            self.enqueue(node.name for node in self.cache.nodes.values())
+            self._enqueue_all()
 
     async def reconcile_node(self, name: str, spec: PolicySpec) -> None:
         node = self.cache.nodes.get(name)
@@ -82,7 +86,7 @@ class NodeLabelReconciler(PerNodeReconciler):
             # A label that depends on the gate stays as it is until the gate is known.
             if_on = label_changes(node, views, spec, dra_extended_resources=True)
             changes = dict(changes.items() & if_on.items())
-        await self._patch(node, changes)
+        await self._patch(node, self._other_stacks.uncontested(name, changes, spec))
 
     def conditions(self) -> Mapping[str, ConditionResult]:
         return inventory_conditions(self.failure)

@@ -1,6 +1,6 @@
 """The devices that one GPU can be advertised as: whole, partitioned, shared, or bound to VFIO."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpuyard.api.modes import Mode
@@ -38,7 +38,10 @@ def desired_layouts(state: NodeState, profile: VendorProfile) -> dict[str, Desir
     if not (label or state.layouts) or state.mode_of(profile.vendor) in (None, Mode.NONE):
         return {}
     gpus = [gpu for gpu in state.gpus.get(profile.vendor, ()) if gpu.type == "gpu"]
-    from_label = profile.layouts_from_label(label, state.mig_config, gpus) if label else {}
+    has_other_manager = state.operators.manage_partitions(profile.vendor, state.labels)
+    from_label: Mapping[str, DesiredLayout] = {}
+    if label and not has_other_manager:
+        from_label = profile.layouts_from_label(label, state.mig_config, gpus)
     technology = profile.upstream.partition_technology
     declared = layouts.desired_by_address(state.layouts or (), state.labels, gpus, technology)
     found = {}
@@ -53,6 +56,10 @@ def desired_layouts(state: NodeState, profile: VendorProfile) -> dict[str, Desir
             )
         if desired.passthrough and not (gpu.pci.on_vfio or state.config.manage_binding):
             desired = replace(desired, error="passthrough needs dra.manageBinding")
+        if has_other_manager and not desired.keeps_partitions:
+            desired = replace(
+                desired, error="the MIG manager of the vendor's operator still runs on this node"
+            )
         found[gpu.address] = desired
     return found
 
@@ -184,7 +191,7 @@ def is_on_demand(state: NodeState, profile: VendorProfile, gpu: Gpu) -> bool:
         return False
     has_placements = any(partition_profile.starts for partition_profile in current.profiles)
     needs_reset = not current.switchable and (current.changing or not current.enabled)
-    if needs_reset or not has_placements:
+    if needs_reset or not has_placements or state.operators.manage_partitions(profile.vendor, state.labels):
         return False
     desired = desired_layouts(state, profile).get(gpu.address, _NO_LAYOUT)
     if _may_be_shared(state, profile, desired) or not desired.keeps_partitions:

@@ -57,7 +57,7 @@ def _resource_labels(
     config = next(filter(None, (gpu.plugin_config for gpu in gpus)), None)
     strategy = (config and config.mig_strategy) or policy_strategy
     labels = dict(common)
-    if all(gpu.partitioning and gpu.partitioning.enabled for gpu in gpus):
+    if all(gpu.partitioning and gpu.partitioning.enabled and not gpu.layout_sharing for gpu in gpus):
         labels["gpu.replicas"] = 0  # No whole GPU is left.
     if strategy is not MigStrategy.NONE:
         labels["mig.strategy"] = str(strategy)
