@@ -15,6 +15,7 @@ from gpuyard.cli.kubectl.shared.gpu_pods import query_allocations
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, RedText, Table, counted, join_names
 from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu, PhysicalGpuRow, fetch_gpus, list_gpu_rows
 from gpuyard.cli.kubectl.shared.session import Session
+from gpuyard.cli.kubectl.shared.unserved_resources import CURE_INTRODUCTION, find_unserved_resources
 from gpuyard.cli.kubectl.shared.validations import list_failed_validations
 from gpuyard.domain.validation_stages import ValidationStage
 from gpuyard.kube.client import Client
@@ -59,8 +60,8 @@ async def status(session: Session, selector: Selector = None) -> CommandResult:
     """Summarize the fleet in one line, and list only the GPUs and nodes that need attention.
 
     For each such GPU, it names the pods that are affected, the evidence and the advised action.
-    The exit code is 3 if a GPU has failed, a node is unreachable or failed its validation, or the
-    ClusterPolicy reports a problem.
+    The exit code is 3 if a GPU has failed, a node is unreachable or failed its validation, the
+    ClusterPolicy reports a problem, or a pod is Pending because DRA cannot serve its extended resource.
     """
     client = await session.client()
     all_rows, nodes, policies, taint_rules, failed_validations = await asyncio.gather(
@@ -89,6 +90,9 @@ async def status(session: Session, selector: Selector = None) -> CommandResult:
     counts = Counter(states.values())
     in_use = sum(row.in_use for row in rows)
     problems = list(_policy_problems(policies))
+    if unserved := await find_unserved_resources(client, policies, rows):
+        sentence = unserved.message[:1].upper() + unserved.message[1:]
+        (problems if unserved.pods else caveats).extend([f"{sentence}. {CURE_INTRODUCTION}", unserved.cure])
     data = {
         "nodes": len(gpus_per_node),
         "gpus": len(rows),

@@ -8,7 +8,14 @@ from typing import Annotated
 
 import typer
 
-from gpuyard.cli.kubectl.commands.doctor import cluster, gpus, kueue, nodes, runtime_classes
+from gpuyard.cli.kubectl.commands.doctor import (
+    cluster,
+    extended_resources,
+    gpus,
+    kueue,
+    nodes,
+    runtime_classes,
+)
 from gpuyard.cli.kubectl.commands.doctor.findings import Finding, Result
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
 from gpuyard.cli.kubectl.shared.command import Selector, command, group
@@ -80,6 +87,7 @@ async def _general_checks(
         "rivals": cluster.check_competing_plugins(client),
         "toolkit": runtime_classes.check_runtime_classes(client, policies, selector),
         "gpuyard": cluster.check_policies(policies),
+        extended_resources.CHECK: extended_resources.check_extended_resources(client, policies, selector),
     }
 
 

@@ -20,12 +20,21 @@ from gpuyard.cli.kubectl.commands.explain.gpu_problems import (
     own_gpu_events,
     read_pod_gpus,
 )
+from gpuyard.cli.kubectl.commands.explain.unserved_resources import NO_NODE_SERVES, with_unserved_resource
 from gpuyard.cli.kubectl.shared.allocator_snapshot import read_snapshot
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
+from gpuyard.cli.kubectl.shared.unserved_resources import policy_in_force
 from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.errors import ApiError
-from gpuyard.kube.kinds import EVENT, RESOURCE_CLAIM, RESOURCE_CLAIM_TEMPLATE, Kind, is_terminating
+from gpuyard.kube.kinds import (
+    CLUSTER_POLICY,
+    EVENT,
+    RESOURCE_CLAIM,
+    RESOURCE_CLAIM_TEMPLATE,
+    Kind,
+    is_terminating,
+)
 from gpuyard.kube.objects import Event, GenericObject, Job, Pod, ResourceClaimSpec
 from gpuyard.kube.pods import describe_pod_problem, extended_resources
 
@@ -52,6 +61,7 @@ class Explainer:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._snapshot: Snapshot | None = None
+        self._policies: list[GenericObject] | None = None
 
     async def explain(self, pod: Pod) -> Diagnosis:
         if pod["spec"].get("nodeName"):
@@ -82,6 +92,15 @@ class Explainer:
 
     async def explain_allocation(self, pod: Pod) -> Diagnosis:
         """Work out whether the pod's devices could be allocated now, and if not, why."""
+        diagnosis = await self._diagnose_allocation(pod)
+        resources = extended_resources(pod["spec"])
+        if not (resources and self._snapshot and diagnosis.cause in NO_NODE_SERVES):
+            return diagnosis
+        if self._policies is None:
+            self._policies = await if_allowed(self._client.list_or_none(CLUSTER_POLICY.path())) or []
+        return with_unserved_resource(diagnosis, self._snapshot, resources, policy_in_force(self._policies))
+
+    async def _diagnose_allocation(self, pod: Pod) -> Diagnosis:
         try:
             pending_claims, allocated_terms = await self._read_claims(pod)
         except _MissingClaim as error:
