@@ -119,9 +119,10 @@ class RuntimeClasses:
         if name not in settings.runtime_classes or toolkit.vendor not in self.spec.vendors:
             return Verdict(False, "gpuyard creates this class only if runtime.runtimeClasses lists it")
         handler = self._default_handler
-        if not has_standard_handler(reported_handlers(node), handler):
+        goes = handler not in STANDARD_HANDLERS and self.runs_operators_toolkit(node)
+        if goes or not has_standard_handler(reported_handlers(node), handler):
             return Verdict(
-                False, f"gpuyard creates the class with the handler {handler}, which the node lacks"
+                False, f"gpuyard creates the class with the handler {handler}, which the node will lack"
             )
         return Verdict(True, f"gpuyard creates the class, with the handler {handler}")
 
