@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from gpuyard.allocator.device import CORDONED, TAINTED, Device
 from gpuyard.allocator.taint_rules import FORBIDDEN_NOTE
+from gpuyard.api.clusterpolicy.names import TAKEN_OVER_CONDITION
 from gpuyard.api.json_types import Json
 from gpuyard.api.physicalgpu.names import ConditionType, ManagementState, Phase
 from gpuyard.cli.kubectl.shared.cluster import list_required, node_statuses
@@ -93,6 +94,7 @@ async def status(session: Session, selector: Selector = None) -> CommandResult:
     if unserved := await find_unserved_resources(client, policies, rows):
         sentence = unserved.message[:1].upper() + unserved.message[1:]
         (problems if unserved.pods else caveats).extend([f"{sentence}. {CURE_INTRODUCTION}", unserved.cure])
+    caveats += _observed_node_notes(policies)
     data = {
         "nodes": len(gpus_per_node),
         "gpus": len(rows),
@@ -255,6 +257,13 @@ async def _explain_taint_rules(
             extent = "it" if len(tainted) == len(devices) else f"{len(tainted)} of its {len(devices)} devices"
             reasons[row.name] = f"the DeviceTaintRule {rules} keeps new pods off {extent}"
     return reasons, snapshot.caveats
+
+
+def _observed_node_notes(policies: Sequence[GenericObject]) -> Iterator[str]:
+    for policy in policies:
+        condition = conditions_by_type(policy).get(TAKEN_OVER_CONDITION)
+        if condition and condition["reason"] == "OperatorRunning":
+            yield f"{condition['message']}."
 
 
 def _policy_problems(policies: Sequence[GenericObject]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from gpuyard.cli.kubectl.commands.doctor import (
     gpus,
     kueue,
     nodes,
+    other_stacks,
     runtime_classes,
 )
 from gpuyard.cli.kubectl.commands.doctor.findings import Finding, Result
@@ -85,6 +86,7 @@ async def _general_checks(
         "gpus": gpus.check_gpus(client, selector),
         "pod-security": cluster.check_pod_security(client, namespace, installed=installed),
         "rivals": cluster.check_competing_plugins(client),
+        other_stacks.CHECK: other_stacks.check_other_stacks(client, policies, selector),
         "toolkit": runtime_classes.check_runtime_classes(client, policies, selector),
         "gpuyard": cluster.check_policies(policies),
         extended_resources.CHECK: extended_resources.check_extended_resources(client, policies, selector),
