@@ -56,6 +56,8 @@ class Settings:
     inventory: InventorySettings
     otlp: OtlpSettings | None
     mig_config_file: Path | None
+    plugin_config_dir: Path | None
+    """The folder that has one device plugin config in each file."""
     runtime_socket: Path | None
     kubeconfig: str | None
     strict_kubeconfig: bool

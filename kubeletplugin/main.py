@@ -20,6 +20,7 @@ from gpuyard.kubeletplugin.containerruntime.preflight import PreflightCheck
 from gpuyard.kubeletplugin.deviceconfig.cleanup import DeviceCleanup
 from gpuyard.kubeletplugin.deviceconfig.configurator import DeviceConfigurator
 from gpuyard.kubeletplugin.deviceconfig.layout_reconciler import LayoutReconciler
+from gpuyard.kubeletplugin.deviceconfig.plugin_configs import PluginConfigWatcher
 from gpuyard.kubeletplugin.deviceplugin.plugin import DevicePlugin
 from gpuyard.kubeletplugin.discovery.driver_files import DriverFilesCheck
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware
@@ -233,6 +234,11 @@ class _Agent:
             AbandonedClaimCollector(settings, store, client, events, claims, preparer).loop,
             LayoutReconciler(settings, store, events, pod_resources, claims, configurator, hardware).loop,
             DeviceCleanup(settings, store, events, configurator, hardware).loop,
+            *(
+                PluginConfigWatcher(settings, store, self._warnings, profile, self._machine_ids).loop
+                for profile in self._profiles
+                if profile.plugin_config_label
+            ),
         ]
         return registrations
 

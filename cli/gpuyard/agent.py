@@ -169,8 +169,8 @@ def agent(
         MigStrategy | None,
         _policy(
             "--mig-strategy",
-            "In dp mode, advertise MIG instances as whole GPUs (single), by profile (mixed) or not at all "
-            "(none).",
+            "Give MIG instances the extended resource of whole GPUs (single), one for each profile (mixed) "
+            "or none (none).",
             case_sensitive=False,
             show_default=str(_DEFAULTS.mig_strategy),
         ),
@@ -181,6 +181,22 @@ def agent(
             "--mig-config",
             "Read more named MIG layouts from this file, which is in mig-parted's format.",
             metavar="FILE",
+        ),
+    ] = None,
+    plugin_config_dir: Annotated[
+        Path | None,
+        _policy(
+            "--device-plugin-configs",
+            "Read configs in the format of NVIDIA's device plugin from this folder, one from each file.",
+            metavar="FOLDER",
+        ),
+    ] = None,
+    default_plugin_config: Annotated[
+        str | None,
+        _policy(
+            "--default-device-plugin-config",
+            "Follow the device plugin config with this name if the node's label names none.",
+            metavar="NAME",
         ),
     ] = None,
     manage_binding: Annotated[
@@ -414,6 +430,7 @@ def agent(
         resource_monitoring=resource_monitoring or None,
         mig_on_demand=mig_on_demand or None,
         mig_strategy=mig_strategy,
+        default_device_plugin_config=default_plugin_config,
         manage_binding=manage_binding or None,
         allow_mps=allow_mps or None,
         rescan_interval_seconds=rescan_interval,
@@ -484,6 +501,7 @@ def agent(
             inventory=inventory,
             otlp=checked_otlp,
             mig_config_file=mig_config_file,
+            plugin_config_dir=plugin_config_dir,
             runtime_socket=runtime_socket,
             kubeconfig=kubeconfig or (None if kubelet_kubeconfig else os.environ.get("KUBECONFIG")),
             strict_kubeconfig=bool(kubeconfig),

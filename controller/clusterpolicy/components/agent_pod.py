@@ -9,8 +9,10 @@ from gpuyard.api.kubelet.paths import DEVICE_PLUGIN_DIR
 from gpuyard.controller.clusterpolicy.components.agent_arguments import (
     LAYOUTS_DIR,
     METADATA_DIR,
+    PLUGIN_CONFIGS_DIR,
     arguments,
     layout_config_map,
+    plugin_config_map,
 )
 from gpuyard.controller.clusterpolicy.components.driver_injection import Additions
 from gpuyard.controller.config import AGENT_NAME, Installation
@@ -117,10 +119,13 @@ def _volumes_and_mounts(spec: PolicySpec, installation: Installation) -> Iterato
     # A pod with a user namespace needs its device nodes on the host, so the agent creates missing ones.
     yield _host_path("device-nodes", on_host("/dev"), "/host/dev", None)
     yield _host_path("mps", on_host(MPS_FOLDER), f"/host{MPS_FOLDER}")
-    config_map = layout_config_map(spec)
-    if config_map:
-        volume = {"name": "mig", "configMap": {"name": config_map, "optional": True}}
-        yield volume, {"name": "mig", "mountPath": LAYOUTS_DIR, "readOnly": True}
+    for name, config_map, folder in (
+        ("mig", layout_config_map(spec), LAYOUTS_DIR),
+        ("device-plugin-configs", plugin_config_map(spec), PLUGIN_CONFIGS_DIR),
+    ):
+        if config_map:
+            volume = {"name": name, "configMap": {"name": config_map, "optional": True}}
+            yield volume, {"name": name, "mountPath": folder, "readOnly": True}
     if spec.effective_otlp:
         # The volume is optional, because a missing Secret must not keep pods from getting their GPUs.
         for otlp_volume in otlp_files.volumes(spec.effective_otlp.transport, optional=True):
