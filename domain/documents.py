@@ -4,6 +4,8 @@ Callers pass a file's bytes, and the parsers work out UTF-8 and UTF-16 by their 
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -44,15 +46,41 @@ def is_too_deep(document: object) -> bool:
 
 def load_yaml(text: str | bytes, source: str, *, last_key_wins: bool = False) -> Any:
     """An error names `source` and the line, and quotes no value: the text may hold a secret."""
-    try:
-        _check_size(text, source)
-        # A `---` at either end makes an empty document.
-        roots = [root for root in yaml.compose_all(text, _LOADER) if root.tag != _NULL]
+    with _errors_without_values(text, source):
+        roots = _roots(text, source)
         if len(roots) > 1:
             raise GpuyardError(f"{source} has a second YAML document at line {roots[1].start_mark.line + 1}")
         if roots and not last_key_wins:
             _check_keys(roots[0], source)
         return yaml.constructor.SafeConstructor().construct_document(roots[0]) if roots else None
+
+
+def load_yaml_stream(text: str | bytes, source: str) -> list[Any]:
+    """Return every document in JSON's types. Of two equal keys the last wins, as with Helm and kubectl."""
+    with _errors_without_values(text, source):
+        construct = yaml.constructor.SafeConstructor().construct_document
+        return [as_json(construct(root)) for root in _roots(text, source)]
+
+
+def as_json(value: Any) -> Any:
+    """Make strings of the keys and values that only YAML has, such as dates and numbers as keys."""
+    if isinstance(value, dict):
+        return {str(key): as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [as_json(inner) for inner in value]
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _roots(text: str | bytes, source: str) -> list[yaml.Node]:
+    _check_size(text, source)
+    # A `---` at either end makes an empty document.
+    return [root for root in yaml.compose_all(text, _LOADER) if root.tag != _NULL]
+
+
+@contextmanager
+def _errors_without_values(text: str | bytes, source: str) -> Iterator[None]:
+    try:
+        yield
     # A tag that does not fit its value gets through PyYAML as whatever Python raised.
     except (yaml.YAMLError, ValueError, OverflowError, LookupError, AttributeError, TypeError) as error:
         # libyaml has a limit of its own, which it can reach while it looks ahead.

@@ -15,6 +15,10 @@ policy:
   spec:
     resourceRegistration: dra
 
+# GPUDrivers and ConfigMaps to create, each by its name. `kubectl gpu import --values` fills these in.
+drivers: {}
+configMaps: {}
+
 # Facts about the GPU nodes. They apply under any ClusterPolicy.
 agent:
   kubeletRoot: /var/lib/kubelet

@@ -4,6 +4,7 @@ Only the module of the command that was typed is imported, which keeps the start
 """
 
 import gc
+import keyword
 import os
 import sys
 from collections.abc import Sequence
@@ -37,6 +38,7 @@ COMMANDS = {
     "recovery": "List and approve resets of failed GPUs.",
     "remediation": "Watch, approve and end the repair of faulty GPUs.",
     "partition": "Preview a change to a node's partitions.",
+    "import": "Convert the settings of a vendor's operator.",
     "migrate": "Move nodes between a device plugin and DRA.",
 }
 """Each command, with the line that `kubectl gpu --help` shows for it.
@@ -89,7 +91,8 @@ def build_app(arguments: Sequence[str]) -> typer.Typer:
 
 
 def _load_command(name: str) -> typer.Typer:
-    module = import_module(f"gpuyard.cli.kubectl.commands.{name.replace('-', '_')}")
+    module_name = f"{name}_" if keyword.iskeyword(name) else name.replace("-", "_")
+    module = import_module(f"gpuyard.cli.kubectl.commands.{module_name}")
     is_package = hasattr(module, "__path__")
     if is_package:
         module = import_module(f"{module.__name__}.command")

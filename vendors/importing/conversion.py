@@ -23,7 +23,7 @@ class Omission:
 
 @dataclass
 class Conversion:
-    """gpuyard's equivalent of one vendor's stack. The importer fills in all but the first three fields."""
+    """gpuyard's equivalent of one vendor's stack. The first three fields are given to the importer."""
 
     vendors: Collection[str] = ()
     """All vendors whose stacks are imported together, and so will share the one ClusterPolicy."""
@@ -46,6 +46,8 @@ class Conversion:
     """The names of the Secrets that the result refers to, which the user has to copy."""
     wanted_config_maps: dict[str, Document] = field(default_factory=dict)
     """The name of every ConfigMap that was looked for, with the document that refers to it."""
+    optional_config_maps: set[str] = field(default_factory=set)
+    """Those of them that the result does not refer to, so that their absence is no problem."""
     omissions: list[Omission] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Whole sentences about anything else that the user has to know."""

@@ -113,9 +113,11 @@ def _add(result: Imported, vendor: str, conversion: Conversion) -> None:
             result.withheld_config_maps.append(name)
         else:
             result.config_maps[name] = content
+    result.given_config_maps = {**conversion.given_config_maps, **result.given_config_maps}
     result.resources += conversion.resources
     result.secrets |= conversion.secrets
     result.wanted_config_maps |= conversion.wanted_config_maps
+    result.optional_config_maps |= conversion.optional_config_maps
     result.omissions += conversion.omissions
     result.notes += conversion.notes
 

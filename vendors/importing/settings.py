@@ -7,7 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.fields import LabelKey, LabelValue
 from gpuyard.api.json_types import Json
 from gpuyard.vendors.importing.conversion import Conversion
 from gpuyard.vendors.importing.document import Document
@@ -16,6 +19,7 @@ Keys = tuple[str, ...]
 """A path as a tuple, since a label's key has dots of its own."""
 
 _MAX_SHOWN_PATH = 200
+_LABELS = TypeAdapter(dict[LabelKey, LabelValue])
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,15 @@ def flatten(document: Document, tree: Json, prefix: str = "") -> dict[Keys, Sett
     return flat
 
 
+def overlay(flat: dict[Keys, Setting], layer: dict[Keys, Setting]) -> None:
+    """A value replaces all that was at, below or above its path. So a null removes a whole section."""
+    parents = {keys[:length] for keys in layer for length in range(1, len(keys))}
+    for keys in list(flat):
+        if keys in parents or any(keys[:length] in layer for length in range(1, len(keys))):
+            del flat[keys]
+    flat |= layer
+
+
 class Settings:
     """A getter takes a dotted path, and counts the setting as read. An empty value counts as unset."""
 
@@ -54,6 +67,7 @@ class Settings:
         """Messages about a setting that is unset, and so has its default, name `document`."""
         self.document = document
         self._conversion = conversion
+        self._given = flat
         self._all = {keys: setting for keys, setting in flat.items() if not is_empty(setting.value)}
         for keys in [keys for keys in self._all if keys[-1] == "env"]:
             self._all |= _variables(keys, self._all.pop(keys))
@@ -93,6 +107,22 @@ class Settings:
             raise self.error(path, "a list of names")
         names = [item.get("name") if isinstance(item, dict) else item for item in items]
         return list(dict.fromkeys(scalar_text(name) for name in names if not is_empty(name)))
+
+    def labels(self, path: str) -> dict[str, str]:
+        """Return a mapping of labels. A label's value may be empty, unlike that of any other setting."""
+        prefix = _keys(path)
+        self.skip(path)
+        if prefix in self._all:
+            raise self.error(path, "a mapping of labels")
+        labels = {
+            ".".join(keys[len(prefix) :]): scalar_text(setting.value)
+            for keys, setting in self._given.items()
+            if keys[: len(prefix)] == prefix != keys and setting.value is not None
+        }
+        try:
+            return _LABELS.validate_python(labels)
+        except ValidationError:
+            raise self.error(path, "a mapping of valid labels") from None
 
     def under(self, path: str) -> dict[Keys, Setting]:
         """Return the settings at or below a path, without counting them as read."""

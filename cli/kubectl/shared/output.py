@@ -61,6 +61,8 @@ class CommandResult:
     parts: Sequence[str | Table]
     """The lines and tables that people see. `-o csv` prints the first table."""
     found_problem: bool = False
+    manifest: str | None = None
+    """YAML that is printed exactly as it is, in every format but JSON and CSV."""
 
     @property
     def incomplete_notes(self) -> list[str]:

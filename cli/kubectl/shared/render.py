@@ -21,6 +21,8 @@ _ANSI_RED = "31"
 def print_result(result: CommandResult, output: Output) -> None:
     if output is Output.JSON:
         print(json.dumps(result.data, indent=2))
+    elif result.manifest is not None and output is not Output.CSV:
+        print(result.manifest, end="")
     elif output is Output.YAML:
         import yaml
 

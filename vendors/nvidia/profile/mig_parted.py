@@ -50,6 +50,12 @@ def desired_layouts(
     return {gpu.address: layout_of(index, gpu) for index, gpu in enumerate(gpus) if gpu.partitioning}
 
 
+def file_error(text: str) -> GpuyardError | None:
+    """Return why a file in mig-parted's format cannot be used, if it cannot."""
+    configs = _configs(text)
+    return configs if isinstance(configs, GpuyardError) else None
+
+
 def _stock(blank: DesiredLayout, name: str, gpu: Gpu) -> DesiredLayout:
     assert gpu.partitioning
     profiles = gpu.partitioning.profiles
