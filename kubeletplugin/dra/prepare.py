@@ -26,6 +26,7 @@ from gpuyard.kubeletplugin.deviceconfig.configurator import DeviceConfigurator
 from gpuyard.kubeletplugin.deviceconfig.request import DeviceRequest, device_request
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware
 from gpuyard.kubeletplugin.dra.claim_files import ClaimFiles, ClaimRenderer
+from gpuyard.kubeletplugin.dra.replica_limit import require_one_replica_per_container
 from gpuyard.kubeletplugin.kubelet.podresources import PodResources
 from gpuyard.kubeletplugin.state import StateStore
 from gpuyard.vendors.profile import VendorProfile
@@ -171,6 +172,8 @@ class ClaimPreparer:
             return [await self._set_up_mps_pod(hardware, results[0], served_uid, driver_edits)]
         await self._pod_resources.refresh_if_in_doubt()
         gpus = await hardware.find_devices([result.device for result in results])
+        if body:
+            require_one_replica_per_container(self._store.state, profile, body, results, gpus)
         requests = []
         devices = []
         for result, gpu in zip(results, gpus, strict=True):

@@ -144,7 +144,7 @@ def _shared_device(state: NodeState, profile: VendorProfile, features: SliceFeat
     """Return one shared device to probe with, even if claims have its GPU in another form for now."""
     if state.layouts and state.mode_of(profile.vendor) is Mode.DRA:
         for gpu in variants.all_variants(state, profile, features):
-            if gpu.sharing:
+            if gpu.layout_sharing:
                 return replace(gpu, replica=None)
     return None
 
