@@ -9,6 +9,7 @@ from gpuyard.allocator.device import CORDONED, Device
 from gpuyard.allocator.snapshot import Snapshot
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
+from gpuyard.api.modes import MigStrategy
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
 from gpuyard.cli.kubectl.shared.device_plugin_usage import read_plugin_devices
 from gpuyard.cli.kubectl.shared.physicalgpus import (
@@ -22,9 +23,11 @@ from gpuyard.domain.partitions import names
 from gpuyard.domain.resourceslices import build_slices
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import DEVICE_CLASS, GPU_CLASS, NODE, RESOURCE_CLAIM, RESOURCE_SLICE, Kind
-from gpuyard.kube.objects import ObjectT
+from gpuyard.kube.objects import Node, ObjectT
 from gpuyard.kube.taint_rules import TaintRuleListing, list_taint_rules
+from gpuyard.vendors.extended_resources import with_extended_resource
 from gpuyard.vendors.registry import vendor_profiles
+from gpuyard.vendors.resource_rules import ResourceRules
 
 
 async def read_snapshot(
@@ -139,12 +142,20 @@ async def _add_withdrawn_gpus(
     ]
     for physical in await fetch_gpus(client, withdrawn.values()):
         reason = withdrawn[physical.name].out_of_service_reason or CORDONED
-        for device in _devices_if_in_service(physical, gpu_classes, reason):
+        strategy = _mig_strategy(snapshot.nodes[physical.node])
+        for device in _devices_if_in_service(physical, gpu_classes, strategy, reason):
             snapshot.add(device)
 
 
+def _mig_strategy(node: Node) -> MigStrategy:
+    """A tenant may not read the policy, but the node's labels have the strategy that is in force there."""
+    labels = node["metadata"].get("labels", {})
+    value = next((value for key, value in labels.items() if key.endswith("/mig.strategy")), "")
+    return MigStrategy.__members__.get(value.upper(), MigStrategy.NONE)
+
+
 def _devices_if_in_service(
-    physical: PhysicalGpu, gpu_classes: Sequence[GpuClass], reason: str
+    physical: PhysicalGpu, gpu_classes: Sequence[GpuClass], strategy: MigStrategy, reason: str
 ) -> Iterator[Device]:
     """Yield the devices that the agent would advertise for this GPU, so that selectors can match them."""
     profile = vendor_profiles().get(physical.gpu.vendor)
@@ -157,7 +168,11 @@ def _devices_if_in_service(
         classes=membership_token(classes_selecting(gpu_classes, labels)),
         replica=0 if physical.gpu.sharing else None,
     )
-    variants = [replace(gpu, partition=partition) for partition in gpu.partitions] or [gpu]
+    rules = ResourceRules(profile, strategy, gpu.plugin_config)
+    variants = []
+    for device in [replace(gpu, partition=partition) for partition in gpu.partitions] or [gpu]:
+        found = rules.resource_and_id(replace(device, sharing=rules.sharing(device, gpu.layout_sharing)))
+        variants.append(with_extended_resource(profile, device, found[0] if found else None))
     for resource_slice in build_slices(physical.node, profile, variants):
         for body in resource_slice["spec"]["devices"]:
             yield Device(profile.driver, physical.node, physical.node, body, withdrawn_reason=reason)

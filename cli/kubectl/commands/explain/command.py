@@ -132,7 +132,7 @@ def _render_one(item: Pod | Job, diagnosis: Diagnosis) -> CommandResult:
     heading = f"{namespaced_name(item)}: {diagnosis.cause}" if has_cause else namespaced_name(item)
     parts: list[str | Table] = [Table([entry], _COLUMNS, shown=False), heading, diagnosis.message]
     if diagnosis.advice:
-        parts.append(diagnosis.advice)
+        parts += diagnosis.advice.splitlines()
     if diagnosis.cause in (Cause.UNKNOWN, Cause.OTHER) and entry["scheduler"]:
         parts.append(f"The scheduler says: {entry['scheduler']}")
     return CommandResult(entry, parts, found_problem=has_cause and diagnosis.cause not in ADVISORY_CAUSES)
