@@ -52,8 +52,6 @@ class NodeState:
     """What has not been read yet is absent or None, so that nothing is published on a guess."""
 
     config: AgentConfig = field(default_factory=AgentConfig)
-    operators: RunningOperators = field(default_factory=RunningOperators)
-    """The vendors' operators that ran in the cluster when the agent was started."""
     mode: Mode | None = None
     gpus: Mapping[str, Sequence[Gpu]] = field(default_factory=dict)
     """The GPUs of each vendor."""
@@ -87,6 +85,8 @@ class NodeState:
     """Why the last reset for a layout failed, by PCI address."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """The Node's labels."""
+    operators: RunningOperators = field(default_factory=RunningOperators)
+    """The vendors' operators that ran in the cluster when the agent was started."""
     runtime: str | None = None
     """The Node's container runtime, such as `containerd://1.7.24`."""
     capability_warnings: Mapping[str, str] = field(default_factory=dict)
