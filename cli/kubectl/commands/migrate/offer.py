@@ -1,19 +1,20 @@
 """What a node offers to pods, in a form that is the same whichever stack serves it, and in either mode."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from gpuyard.allocator.device import parse_amount
 from gpuyard.allocator.device_plugins import gpu_resources, is_left_to_device_plugin, vendor_of
 from gpuyard.allocator.errors import CelError, Unsupported
-from gpuyard.allocator.requests import NO_CLAIM, DeviceRequest, PodRequests, class_filter
+from gpuyard.allocator.requests import NO_CLAIM, DeviceRequest, PodRequests, class_filter, classes_by_resource
 from gpuyard.allocator.search import Search
 from gpuyard.allocator.snapshot import Snapshot
 from gpuyard.api.json_types import Json
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import DEVICE_CLASS, RESOURCE_SLICE
-from gpuyard.kube.objects import DeviceClass, Node
+from gpuyard.kube.objects import Node
 from gpuyard.kube.taint_rules import list_taint_rules
 from gpuyard.vendors.registry import vendor_profiles
 
@@ -66,15 +67,8 @@ async def read_offer(client: Client, node: Node) -> NodeOffer:
 def offer_of(snapshot: Snapshot, name: str) -> NodeOffer:
     """Return what that node offers through device plugins, and through the snapshot's devices."""
     node = snapshot.nodes[name]
-    resources = gpu_resources(node)
-    search = Search(snapshot, PodRequests(()))
-    for resource, class_name in classes_by_resource(snapshot.classes.values()).items():
-        if snapshot.devices.get(name) and not is_left_to_device_plugin(node, resource):
-            try:
-                request = DeviceRequest(NO_CLAIM, resource, resource, class_filter(snapshot, class_name))
-                resources[resource] = search.max_allocatable(request, name)
-            except (CelError, Unsupported):
-                continue  # A class that cannot be evaluated is not counted on.
+    names = {*gpu_resources(node), *filter(is_gpu_resource, classes_by_resource(snapshot))}
+    resources = {resource: resource_count(snapshot, name, resource) for resource in names}
     labels = node["metadata"].get("labels", {})
     return NodeOffer(
         {resource: count for resource, count in sorted(resources.items()) if count},
@@ -83,17 +77,30 @@ def offer_of(snapshot: Snapshot, name: str) -> NodeOffer:
     )
 
 
-def classes_by_resource(classes: Iterable[DeviceClass]) -> dict[str, str]:
-    """Return the class that serves each extended resource for GPUs. Of several, the newest serves it."""
-    by_age = sorted(classes, key=lambda item: item["metadata"]["creationTimestamp"])
-    named = {item["spec"].get("extendedResourceName", ""): item["metadata"]["name"] for item in by_age}
-    return {resource: name for resource, name in named.items() if is_gpu_resource(resource)}
+def resource_count(snapshot: Snapshot, node: str, resource: str) -> int:
+    """Return how much of an extended resource the node has in service, if the snapshot has no allocations."""
+    class_name = serving_class(snapshot, node, resource)
+    if not class_name:
+        allocatable = snapshot.nodes[node].get("status", {}).get("allocatable", {})
+        return int(parse_amount(allocatable.get(resource, "0")))
+    try:
+        request = DeviceRequest(NO_CLAIM, resource, resource, class_filter(snapshot, class_name))
+        return Search(snapshot, PodRequests(())).max_allocatable(request, node)
+    except (CelError, Unsupported):
+        return 0  # A class that cannot be evaluated is not counted on.
+
+
+def serving_class(snapshot: Snapshot, node: str, resource: str) -> str | None:
+    """Return the DeviceClass through which DRA serves the resource on that node."""
+    if not snapshot.devices.get(node) or is_left_to_device_plugin(snapshot.nodes[node], resource):
+        return None
+    return classes_by_resource(snapshot).get(resource)
 
 
 def is_gpu_resource(resource: str) -> bool:
     """Return whether a device plugin or a DeviceClass may offer GPUs under this name."""
     class_resources = (profile.upstream.class_resource for profile in vendor_profiles().values())
-    return bool(resource and (vendor_of(resource) or resource in class_resources))
+    return bool(vendor_of(resource)) or resource in class_resources
 
 
 def is_discovered_label(key: str) -> bool:
