@@ -115,8 +115,6 @@ class UpstreamNames:
     operator: OperatorConventions | None = None
     other_dra_drivers: Sequence[str] = ()
     """The further driver names that the vendor's DRA driver serves, and that gpuyard does not."""
-    device_plugin_switch_label: str | None = None
-    """The node label that makes the vendor's operator take its device plugin off a node, when `false`."""
     upgrade_label_pattern: str = ""
     """Matches each node label, as `key=value`, that the operator sets while it replaces the driver."""
     pause_label_pattern: str = ""

@@ -50,7 +50,6 @@ UPSTREAM = UpstreamNames(
     stack_components=COMPONENTS,
     operator=OPERATOR,
     other_dra_drivers=("compute-domain.nvidia.com",),
-    device_plugin_switch_label="nvidia.com/gpu.deploy.device-plugin",
     driver_injection=DriverInjection(
         cdi_annotation_prefix="nvidia.cdi.k8s.io",
         cdi_device="management.nvidia.com/gpu=all",
