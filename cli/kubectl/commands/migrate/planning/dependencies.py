@@ -7,6 +7,7 @@ from functools import cache, partial
 from gpuyard.allocator.device import is_extended_resource
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
+from gpuyard.api.modes import Mode
 from gpuyard.cli.kubectl.commands.migrate.offer import is_discovered_label, is_gpu_resource, serving_class
 from gpuyard.cli.kubectl.commands.migrate.planning.cluster_view import Nodes
 from gpuyard.cli.kubectl.commands.migrate.planning.forecast import Forecast
@@ -84,7 +85,11 @@ class DependencyFinder:
 
         is_gpu = is_gpu_resource(name) or before != after
         missing = f"no node offers {amount} of {name}"
-        after = after - refusing if refusing else after
+        if refusing:
+            # The vendor's plugin refuses such a container too, under the config that was imported from it.
+            before -= refusing - self._forecast.nodes_with_several_replicas(name)
+            after -= refusing
+            missing += " to one container"
         return Dependency(
             name, before, after, describe if is_gpu else None, explain_loss, missing, is_gpu=is_gpu
         )
@@ -182,6 +187,8 @@ class DependencyFinder:
                     f"gpuyard has no driver {min(lacking)}",
                     "leave these nodes with the vendor's DRA driver",
                 )
+            if self._forecast.targets.get(node) is Mode.DP:
+                return "a device plugin serves no claim", "use --to dra"
             if refusal:
                 return refusal
             if after.error:

@@ -22,6 +22,7 @@ from gpuyard.cli.kubectl.shared import feature_gates
 from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpu
 from gpuyard.kube.conditions import is_condition_true
 from gpuyard.kube.objects import DeviceClass, KubeObject, Node, ResourceSlice
+from gpuyard.kube.pods import extended_resources
 from gpuyard.kube.scheduling import runs_kubelet_1_34
 from gpuyard.vendors.registry import vendor_profiles, vendor_settings
 
@@ -51,6 +52,7 @@ class Forecast:
         for item in inputs.slices:
             self._slices[item["spec"].get("nodeName", "")].append(item)
         self._predict = cache(self._predict_in)
+        self.nodes_with_several_replicas = cache(self._find_nodes_with_several_replicas)
         self._obstacles: Mapping[str, str] = {}
 
         self.stale = self._find_stale_nodes()
@@ -118,6 +120,11 @@ class Forecast:
             for node, prediction in self.predictions.items()
             if prediction.one_per_container and resource in prediction.plugin_resources
         )
+
+    def _find_nodes_with_several_replicas(self, resource: str) -> Nodes:
+        """Return the nodes on which a pod has more than one of the resource now."""
+        specs = (pod["spec"] for pod in self.inputs.pods or () if pod["spec"].get("nodeName") in self.moved)
+        return frozenset(spec["nodeName"] for spec in specs if extended_resources(spec).get(resource, 0) > 1)
 
     def resource_cure(self, node: str, resource: str) -> str:
         if node not in self.predictions:
