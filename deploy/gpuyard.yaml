@@ -181,6 +181,7 @@ rules:
     resources: [storageclasses]
     verbs: [list]
   # Release 0.1.0 watches all of these in every namespace, and its controller still runs during an upgrade.
+  # The present controller needs the DaemonSets and pods too, to find a vendor's operator and its plugins.
   - apiGroups: [""]
     resources: [namespaces, nodes, pods, services]
     verbs: [list, watch]
@@ -272,6 +273,9 @@ rules:
     verbs: [get, list]
   - apiGroups: ["node.k8s.io"]
     resources: [runtimeclasses]
+    verbs: [get, list]
+  - apiGroups: ["nvidia.com"]
+    resources: [clusterpolicies]
     verbs: [get, list]
   - apiGroups: ["policy"]
     resources: [poddisruptionbudgets]
