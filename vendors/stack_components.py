@@ -61,7 +61,7 @@ class StackComponent:
         The label stays on the node when the operator is removed, so it does not show that anything runs.
         """
         value = node_labels.get(self.switch_label or "", "")
-        return value == SWITCHED_ON or _PAUSED in value
+        return value == SWITCHED_ON or value.startswith(_PAUSED)
 
 
 @dataclass(frozen=True)

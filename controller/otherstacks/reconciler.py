@@ -106,9 +106,12 @@ class ObservedNodeReconciler(PerNodeReconciler):
         try:
             written = await self.client.patch(path, {"metadata": metadata}, _FIELD_MANAGER)
         except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return
-            raise
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+            # A kubelet's heartbeat causes a conflict too, and changes nothing that would queue the node.
+            self.enqueue([seen.name])
+            self.trigger()
+            return
         self._stacks.nodes.record_write(written)
         self.cache.record_write(NODE, written)
         log.info("changed the mode label", extra={"node": seen.name, "labels": dict(changes)})

@@ -37,7 +37,7 @@ def pod_spec(
     volumes, mounts = zip(*_volumes_and_mounts(spec, installation), strict=True)
     container = _container(spec, installation, injection) | {"volumeMounts": [*mounts, *injection.mounts]}
     if operators:
-        container["args"] += _operator_flags(operators)
+        container["args"] = [*container["args"], *_operator_flags(operators)]
     return {
         **injection.pod,
         "serviceAccountName": AGENT_NAME,
