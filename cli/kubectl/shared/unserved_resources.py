@@ -75,7 +75,8 @@ async def find_unserved_resources(
 ) -> UnservedResources | None:
     """Return None if DRA serves extended resources, or if none of these GPUs is on a node in `dra` mode."""
     policy = policy_in_force(policies)
-    if not (policy and is_gate_off(await if_allowed(client.list_or_none(DEVICE_CLASS.path())) or ())):
+    classes = await if_allowed(client.list_or_none(DEVICE_CLASS.path()))
+    if not (policy and classes and is_gate_off(classes)):
         return None
     labelled = await client.list_metadata(NODE.path(), {"labelSelector": MODE_LABEL})
     labels = {metadata["name"]: metadata.get("labels", {}) for metadata in labelled}

@@ -87,6 +87,8 @@ def test_an_upgrade_keeps_each_patch_unless_it_changes_that_value(env):
             flags = ("--is-upgrade", "--dry-run=server", "--show-only=templates/hooks.yaml")
             run(cluster, job(cluster.helm("template", *RELEASE, values, *flags), "pre-upgrade"))
         said = cluster.helm("upgrade", *RELEASE, values, "--no-hooks")
+        # This cluster has no DRA extended resources, and the notes go by the mode that is really in force.
+        assert ("will stay Pending" in said) == (live()["resourceRegistration"] == "dra"), said
         return [word.removeprefix("policy.spec.") for word in said.split() if word.startswith("policy.spec.")]
 
     def patch(path, spec):
