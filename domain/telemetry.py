@@ -15,6 +15,15 @@ class Measure(StrEnum):
     MEMORY_BUSY = auto()
     ENCODER_BUSY = auto()
     DECODER_BUSY = auto()
+    # These are ratios too, from the activity counters. Each is a mean over the time between two samples.
+    ENGINE_ACTIVE = auto()  # Any compute or graphics work ran. A partition has this in place of BUSY.
+    SM_ACTIVE = auto()
+    SM_OCCUPANCY = auto()
+    TENSOR_ACTIVE = auto()
+    DRAM_ACTIVE = auto()
+    FP64_ACTIVE = auto()
+    FP32_ACTIVE = auto()
+    FP16_ACTIVE = auto()
     # These are in bytes.
     MEMORY_USED = auto()
     MEMORY_FREE = auto()
@@ -24,6 +33,8 @@ class Measure(StrEnum):
     # These are in bytes a second.
     PCIE_SENDING = auto()
     PCIE_RECEIVING = auto()
+    LINK_SENDING = auto()
+    LINK_RECEIVING = auto()
     LINK_THROUGHPUT = auto()  # This is for both directions together.
     # These are in degrees Celsius, watts, joules, hertz and seconds.
     CORE_TEMPERATURE = auto()
@@ -96,6 +107,31 @@ class Sample:
     pcie: PcieReading | None = None
     """This and `rdma` are read less often than `values`, and also while the driver does not answer."""
     rdma: RdmaReading | None = None
+    partitions: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    """The memory and the activity of each partition, by the first of its IDs. A ratio is of the partition."""
+
+    def mean_activity(self, weights: Mapping[int, float]) -> float | None:
+        """Return the weighted mean of how busy these partitions are, or None unless that is known of all."""
+        busy = 0.0
+        for partition, weight in weights.items():
+            ratio = self.partitions.get(partition, {}).get(Measure.ENGINE_ACTIVE)
+            if ratio is None:
+                return None
+            busy += ratio * weight
+        return busy / total if (total := sum(weights.values())) else None
+
+
+def partition_sizes(gpu: Gpu) -> dict[int, float]:
+    """Return each measurable partition's fraction of the GPU's compute slices, by the first of its IDs."""
+    total = gpu.partitioning and gpu.partitioning.total_slices
+    return {part.ids[0]: part.profile.slices / total for part in gpu.partitions if total and part.uuid}
+
+
+def gpu_utilization(gpu: Gpu, sample: Sample) -> float | None:
+    """Return how busy the GPU is. If it is partitioned, the slices that no partition has count as idle."""
+    sizes = partition_sizes(gpu)
+    mean = sample.mean_activity(sizes)
+    return sample.values.get(Measure.BUSY) if mean is None else min(mean * sum(sizes.values()), 1)
 
 
 @dataclass(frozen=True, order=True)
@@ -110,6 +146,21 @@ class GpuContainer:
     """A DRA driver's name, or a device plugin's resource name."""
     device: str
     claim: str
+    partition_uuid: str = ""
+
+
+@dataclass(frozen=True)
+class PartitionReport:
+    """A MIG GPU instance. If it is split into compute instances, they are measured together."""
+
+    id: int
+    profile: str
+    size: float | None
+    """Its fraction of the GPU's compute slices."""
+    values: Mapping[str, float]
+    last_xid: int | None
+    """Like the GPU's, but never one that concerns only another partition."""
+    containers: Sequence[GpuContainer]
 
 
 @dataclass(frozen=True)
@@ -124,3 +175,4 @@ class GpuReport:
     """The Xid of the GPU's newest fault, or else one that an application caused in the last few minutes."""
     containers: Sequence[GpuContainer]
     """This is empty for a scrape that may not see the names of pods."""
+    partitions: Sequence[PartitionReport] = ()

@@ -10,6 +10,8 @@ _SIZES = {"stat": (4, 4), "timeseries": (12, 8), "table": (24, 8)}
 _HIDDEN_COLUMNS = ("Time", "Value", "__name__")
 _GPU = "node, slot"
 """The labels that identify one GPU."""
+_PARTITION = f"{_GPU}, partition"
+"""The labels that identify one MIG instance."""
 _GRID_WIDTH = 24
 
 
@@ -39,10 +41,17 @@ def _sensor_panels(where: str) -> list[Panel]:
         legend = "{{slot}} {{" + label + "}}" if label else "{{slot}}"
         return Panel(title, f"max by ({by}) ({series})", unit=unit, legend=legend)
 
+    def with_partitions(title: str, metric: str, unit: str) -> Panel:
+        whole = panel(title, metric, unit).query
+        partitions = f"max by ({_PARTITION}, profile) (gpuyard_gpu_partition_{metric}{{{where}}})"
+        return Panel(
+            title, f"{whole} or {partitions}", unit=unit, legend="{{slot}} {{profile}} {{partition}}"
+        )
+
     return [
         panel("Healthy", "healthy", "bool"),
-        panel("Utilisation", "utilization_ratio", "percentunit"),
-        panel("Memory in use", "memory_used_bytes", "bytes"),
+        with_partitions("Utilisation", "utilization_ratio", "percentunit"),
+        with_partitions("Memory in use", "memory_used_bytes", "bytes"),
         panel("Temperature", "temperature_celsius", "celsius", "sensor"),
         panel("Power", "power_watts", "watt"),
         panel("Clocks", "clock_hertz", "hertz", "domain"),
@@ -67,20 +76,34 @@ def _gpu_panels(where: str) -> list[Panel]:
     ]
 
 
+def _node_panels() -> list[Panel]:
+    where = 'node="$node"'
+    shares = f"gpuyard_gpu_holder_partition_share_ratio{{{where}}}"
+    pods = f"max by ({_PARTITION}, profile, namespace, pod) ({shares})"
+    return [*_gpu_panels(where), _table("Pods on MIG instances", pods)]
+
+
+def _of_partition(metric: str) -> str:
+    return f"max by ({_PARTITION}) (gpuyard_gpu_partition_{metric})"
+
+
 def _fleet_panels() -> list[Panel]:
+    partitioned = f"sum by ({_GPU}) ({_of_partition('utilization_ratio')} * {_of_partition('size_ratio')})"
     return [
         _stat("GPUs", "count(gpuyard_gpu_info)"),
         _stat("In use", f"count(max by ({_GPU}) (gpuyard_gpu_pods) > 0) or vector(0)"),
         _stat("Unhealthy", "sum(1 - gpuyard_gpu_healthy)"),
         _stat("Cordoned", "sum(gpuyard_gpu_cordoned)"),
-        _stat("Utilisation", "avg(gpuyard_gpu_utilization_ratio)", "percentunit"),
+        _stat(
+            "Utilisation",
+            f"avg(max by ({_GPU}) (gpuyard_gpu_utilization_ratio) or {partitioned})",
+            "percentunit",
+        ),
         _stat("Power", "sum(gpuyard_gpu_power_watts)", "watt"),
         _table("Faults", f"max by ({_GPU}, serial, kind) (gpuyard_gpu_fault)"),
         Panel("GPUs by state", "sum by (state) (gpuyard_agent_gpus) > 0", legend="{{state}}"),
         Panel("GPUs by model", "count by (model) (gpuyard_gpu_info)", legend="{{model}}"),
-        Panel(
-            "GPUs by namespace", "sum by (namespace) (gpuyard_gpu_holder_share_ratio)", legend="{{namespace}}"
-        ),
+        Panel("GPUs by namespace", f"sum by (namespace) ({_gpu_shares('')})", legend="{{namespace}}"),
         Panel("Xids so far", "sum by (xid) (gpuyard_gpu_xid_errors_total)", legend="Xid {{xid}}"),
         Panel(
             "The ten hottest",
@@ -98,37 +121,61 @@ def _fleet_panels() -> list[Panel]:
     ]
 
 
+def _pod_shares(where: str) -> tuple[str, str]:
+    """Return the queries for the pods' shares of GPUs that are not partitioned, and of MIG instances."""
+    of_gpus = f"max by ({_GPU}, namespace, pod) (gpuyard_gpu_holder_share_ratio{{{where}}})"
+    return (
+        f"({of_gpus} unless on ({_GPU}) gpuyard_gpu_partition_size_ratio)",
+        f"max by ({_PARTITION}, namespace, pod) (gpuyard_gpu_holder_partition_share_ratio{{{where}}})",
+    )
+
+
+def _gpu_shares(where: str) -> str:
+    """Return the query for each pod's fractions of GPUs, in which a MIG instance counts by its size."""
+    of_gpus, of_partitions = _pod_shares(where)
+    return f"({of_gpus} or {of_partitions} * on ({_PARTITION}) group_left () {_of_partition('size_ratio')})"
+
+
 def _tenant_panels() -> list[Panel]:
-    share = f'max by ({_GPU}, pod) (gpuyard_gpu_holder_share_ratio{{namespace="$namespace"}})'
+    where = 'namespace="$namespace"'
+    share = _gpu_shares(where)
+    of_gpus, of_partitions = _pod_shares(where)
 
-    def by_pod(metric: str) -> str:
-        return f"sum by (pod) ({share} * on ({_GPU}) group_left () max by ({_GPU}) (gpuyard_gpu_{metric}))"
+    def times_gpus(shares: str, metric: str) -> str:
+        return f"{shares} * on ({_GPU}) group_left () max by ({_GPU}) (gpuyard_gpu_{metric})"
 
+    def times_partitions(shares: str, metric: str) -> str:
+        return f"{shares} * on ({_PARTITION}) group_left () {_of_partition(metric)}"
+
+    busy = f"({times_gpus(of_gpus, 'utilization_ratio')} or {times_partitions(share, 'utilization_ratio')})"
+    used = "memory_used_bytes"
+    memory = f"{times_gpus(of_gpus, used)} or {times_partitions(of_partitions, used)}"
+    power = times_gpus(share, "power_watts")
     return [
         _stat("GPUs", f"sum({share})"),
-        _stat("Busy GPUs", f"sum({by_pod('utilization_ratio')})"),
-        _stat("Power", f"sum({by_pod('power_watts')})", "watt"),
+        _stat("Busy GPUs", f"sum({busy})"),
+        _stat("Power", f"sum({power})", "watt"),
+        _table("Pods", f"max by (pod, container, {_GPU}, serial) (gpuyard_gpu_holder_info{{{where}}})"),
         _table(
-            "Pods",
-            f'max by (pod, container, {_GPU}, serial) (gpuyard_gpu_holder_info{{namespace="$namespace"}})',
+            "Pods on an unhealthy GPU",
+            f"sum by ({_GPU}, pod) ({share}) and on ({_GPU}) gpuyard_gpu_healthy == 0",
         ),
-        _table("Pods on an unhealthy GPU", f"{share} and on ({_GPU}) gpuyard_gpu_healthy == 0"),
         Panel("GPUs", f"sum by (pod) ({share})", legend="{{pod}}"),
         Panel(
             "Utilisation",
-            f"{by_pod('utilization_ratio')} / sum by (pod) ({share})",
+            f"sum by (pod) ({busy}) / sum by (pod) ({share})",
             unit="percentunit",
             legend="{{pod}}",
         ),
-        Panel("Memory in use", by_pod("memory_used_bytes"), unit="bytes", legend="{{pod}}"),
-        Panel("Power", by_pod("power_watts"), unit="watt", legend="{{pod}}"),
+        Panel("Memory in use", f"sum by (pod) ({memory})", unit="bytes", legend="{{pod}}"),
+        Panel("Power", f"sum by (pod) ({power})", unit="watt", legend="{{pod}}"),
     ]
 
 
 def dashboards() -> dict[str, Json]:
     return {
         "fleet": _dashboard("fleet", "Fleet", _fleet_panels(), {}),
-        "node": _dashboard("node", "Node", _gpu_panels('node="$node"'), {"node": "gpuyard_gpu_info"}),
+        "node": _dashboard("node", "Node", _node_panels(), {"node": "gpuyard_gpu_info"}),
         "gpu": _dashboard("gpu", "One GPU", _gpu_panels('serial="$serial"'), {"serial": "gpuyard_gpu_info"}),
         "tenant": _dashboard("tenant", "Tenant", _tenant_panels(), {"namespace": "gpuyard_gpu_holder_info"}),
     }

@@ -24,7 +24,7 @@ from gpuyard.simulator.machine import (
     SimulatedMachine,
     SimulatedPort,
 )
-from gpuyard.simulator.nvidia import driver, symptoms
+from gpuyard.simulator.nvidia import driver, load, symptoms
 from gpuyard.vendors.hardware.host import read_text
 
 VERSION = 2
@@ -142,6 +142,11 @@ class SimulatedHost:
         """Inject a fault into a GPU, or heal it with `clear`. faults/table.py has the faults."""
         with self.change() as machine:
             lifecycle.inject(machine, self._card(machine, address), fault)
+
+    def set_load(self, address: str, percent: int, memory_mib: int = 0, start: int | None = None) -> None:
+        """Say how busy an NVIDIA GPU is, or its MIG instance that begins at the memory slice `start`."""
+        with self.change() as machine:
+            load.set_load(self.root, self._card(machine, address), percent, memory_mib, start)
 
     def swap(self, address: str, other_address: str, other: "SimulatedHost | None" = None) -> None:
         """Exchange the cards in two slots. The second slot is on the host `other`, or else on this one."""

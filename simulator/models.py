@@ -63,6 +63,11 @@ _SXM: dict[str, str | int] = {
     "field.82": 41,
     **{f"field.{number}": 0 for number in (138, 139, 161, 162, 163)},
 }
+# The activity counters of the cores and the memory, and NVLink's traffic. nvml_gpm.c derives the others.
+_GPM: dict[str, str | int] = {
+    "gpm": 1,
+    **{f"gpm.{number}": 0 for number in (2, 3, 5, 10, 11, 12, 13, 60, 61)},
+}
 
 
 def _nvidia(
@@ -79,6 +84,8 @@ def _nvidia(
 
 def _data_center(device_id: int, nvml: dict[str, str | int], *, rack_scale: bool = False) -> Model:
     nvml = nvml | _ECC | (_SXM if "switch_links" in nvml else {})
+    if int(nvml["architecture"]) >= _HOPPER:
+        nvml |= _GPM
     if "fabric_state" in nvml:
         nvml |= {"fabric_summary": 1, "fabric_health": HEALTHY_FABRIC_MASK}
     return Model(

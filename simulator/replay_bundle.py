@@ -50,6 +50,7 @@ def _machine(bundle: Bundle, driver_root: str) -> SimulatedMachine:
     for card, recorded in zip(machine.cards, bundle.cards, strict=True):
         if recorded.nvml:
             replay_nvml.set_reading(card, recorded.nvml, recorded.values)
+            replay_nvml.set_activity(card, recorded.nvml, recorded.values, recorded.partitions)
             # Without this, the simulator would report a made-up temperature.
             if "temperature" not in card.nvml:
                 card.nvml["nvmlDeviceGetTemperature"] = _NOT_SUPPORTED

@@ -88,6 +88,19 @@ _SENSORS: dict[str, tuple[str, float]] = {
     Measure.LINK_REPLAYS: ("field.52", 1),
     Measure.LINK_RECOVERIES: ("field.59", 1),
 }
+# For each measure: its number among GPM's metrics, and how many of NVML's units make one of ours.
+_GPM_METRICS: dict[str, tuple[int, float]] = {
+    Measure.ENGINE_ACTIVE: (1, 100),
+    Measure.SM_ACTIVE: (2, 100),
+    Measure.SM_OCCUPANCY: (3, 100),
+    Measure.TENSOR_ACTIVE: (5, 100),
+    Measure.DRAM_ACTIVE: (10, 100),
+    Measure.FP64_ACTIVE: (11, 100),
+    Measure.FP32_ACTIVE: (12, 100),
+    Measure.FP16_ACTIVE: (13, 100),
+    Measure.LINK_RECEIVING: (60, 1 / MIB),
+    Measure.LINK_SENDING: (61, 1 / MIB),
+}
 _THROTTLE_BITS = {
     Measure.POWER_THROTTLED: 0x04,
     Measure.OTHERWISE_THROTTLED: 0x08,
@@ -128,6 +141,25 @@ def set_reading(card: SimulatedDevice, reading: GpuReading, values: Mapping[str,
     # A wanted reset is stored as a fault, so that it ends when the GPU is reset.
     recovery = "reboot" if values.get(Measure.REBOOT_WANTED) else "reset"
     card.faults = [recovery] if values.get(Measure.RESET_WANTED) else []
+
+
+def set_activity(
+    card: SimulatedDevice,
+    reading: GpuReading,
+    values: Mapping[str, float],
+    instances: Mapping[int, Mapping[str, float]],
+) -> None:
+    """Give the GPU its activity counters if it had any, and its MIG instances their counters and memory."""
+    starts = {instance.id: instance.start for instance in reading.instances}
+    by_prefix = {f"instance.{starts[number]}.": instances[number] for number in instances if number in starts}
+    for prefix, measured in by_prefix.items():
+        for name in (Measure.MEMORY_USED, Measure.MEMORY_RESERVED):
+            if name in measured:
+                card.nvml[f"{prefix}{name}"] = round(measured[name])
+    for prefix, measured in {"": values, **by_prefix}.items():
+        for name, (number, factor) in _GPM_METRICS.items():
+            if name in measured:
+                card.nvml |= {"gpm": 1, f"{prefix}gpm.{number}": f"{measured[name] * factor:.12g}"}
 
 
 def set_problem(machine: SimulatedMachine, card: SimulatedDevice, problem: Unavailability) -> None:

@@ -105,6 +105,27 @@ def faults() -> None:
 
 
 @app.command(cls=PlainCommand)
+def load(
+    folder: Folder,
+    percent: Annotated[
+        int, typer.Argument(metavar="PERCENT", help="The share of time in which work runs.", min=0, max=100)
+    ],
+    gpu: Annotated[str, option("--gpu", "Act on the GPU at this PCI address.", metavar="PCI_ADDRESS")],
+    instance: Annotated[
+        int | None,
+        option(
+            "--instance", "Act on its MIG instance that begins at this memory slice.", metavar="SLICE", min=0
+        ),
+    ] = None,
+    memory: Annotated[int, option("--memory", "Have this much memory in use.", metavar="MIB", min=0)] = 0,
+) -> None:
+    """Set the load of a simulated NVIDIA GPU, or of one of its MIG instances."""
+    from gpuyard.simulator.host import SimulatedHost
+
+    SimulatedHost(folder).set_load(gpu, percent, memory, instance)
+
+
+@app.command(cls=PlainCommand)
 def swap(
     folder: Folder,
     gpu: Annotated[str, option("--gpu", "Take out the card at this PCI address.", metavar="PCI_ADDRESS")],

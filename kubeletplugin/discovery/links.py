@@ -88,7 +88,12 @@ class LinkSensors:
         for gpu, card in zip(gpus, cards, strict=True):
             sample = samples.get(gpu.address, _NO_SAMPLE)
             extended[gpu.address] = Sample(
-                sample.time, sample.values, sample.details, links.get(card), ports.get(card)
+                sample.time,
+                sample.values,
+                sample.details,
+                links.get(card),
+                ports.get(card),
+                sample.partitions,
             )
         return extended
 

@@ -24,14 +24,16 @@ class EventAnnouncer:
         self._on_unknown_xid = on_unknown_xid
         self._repeats_until: dict[tuple[object, ...], float] = {}
         self._next_unknown_xid_event: dict[tuple[str, int], float] = {}
-        self._application_xids: dict[str, tuple[int, float]] = {}
-        """Each GPU's last Xid that an application caused, and until when the metrics show it."""
+        self._application_xids: dict[str, dict[str | None, tuple[int, float]]] = {}
+        """By GPU and partition, the last Xid that an application caused, and until when it is shown."""
 
     def announce(self, event: DriverEvent, *, changed_faults: bool) -> bool:
         """Return False if the event only repeats a recent one. Its class must be the policy's."""
         now = time.monotonic()
         if event.xid_class is XidClass.APPLICATION and event.xid and not event.occurred:
-            self._application_xids[event.address] = (event.xid, now + _APPLICATION_XID_SHOWN_SECONDS)
+            by_device = self._application_xids.setdefault(event.address, {})
+            by_device.pop(event.device, None)
+            by_device[event.device] = (event.xid, now + _APPLICATION_XID_SHOWN_SECONDS)
         if self._is_repeat(event, now) and not changed_faults:
             return False
         for listener in self._listeners:
@@ -47,9 +49,11 @@ class EventAnnouncer:
                 self._on_unknown_xid(event)
         return True
 
-    def recent_application_xid(self, address: str) -> int | None:
-        xid, shown_until = self._application_xids.get(address, (None, 0))
-        return xid if time.monotonic() < shown_until else None
+    def recent_application_xids(self, address: str) -> list[tuple[str | None, int]]:
+        """Return the last Xid of each partition, and of the whole GPU under None, with the newest last."""
+        now = time.monotonic()
+        by_device = self._application_xids.get(address, {})
+        return [(device, xid) for device, (xid, shown_until) in by_device.items() if now < shown_until]
 
     def _is_repeat(self, event: DriverEvent, now: float) -> bool:
         """Another process's error is no repeat, unless so many processes fail that they flood the log."""

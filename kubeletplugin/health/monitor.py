@@ -10,6 +10,7 @@ from dataclasses import replace
 from gpuyard.api.health import XidClass
 from gpuyard.domain.gpu import Gpu, UnavailableReason
 from gpuyard.domain.health import DriverEvent
+from gpuyard.domain.partitioning import Partition
 from gpuyard.domain.partitions import names
 from gpuyard.domain.telemetry import Measure, Sample
 from gpuyard.kube.control_loop import ControlLoop
@@ -106,7 +107,7 @@ class HealthMonitor:
         sample = self.samples.get(address, NO_SAMPLE)
         sampled_at = self.sampled_at.get(address)
         if sampled_at and time.monotonic() - sampled_at > self._stale_seconds:
-            return replace(sample, values={})
+            return replace(sample, values={}, partitions={})
         return sample
 
     def process_driver_event(self, event: DriverEvent) -> bool:
@@ -154,12 +155,17 @@ class HealthMonitor:
         )
         self._update_state()
 
-    def last_xid(self, address: str) -> int | None:
-        """Return the Xid of the GPU's newest fault, or else one that an application caused lately."""
-        for fault in reversed(self.records.get(address, GpuHealth()).faults):
-            if fault.xid:
-                return fault.xid
-        return self._announcer.recent_application_xid(address)
+    def last_xid(self, address: str, partition: Partition | None = None) -> int | None:
+        """Return the Xid of the GPU's newest fault, or else one that an application caused lately.
+
+        With `partition`, leave out those that concern only another partition.
+        """
+        faults = [(fault.device, fault.xid) for fault in self.records.get(address, GpuHealth()).faults]
+        for device, xid in reversed([*self._announcer.recent_application_xids(address), *faults]):
+            placement = names.mig_placement(device or "")
+            if xid and not (partition and placement and placement.key != partition.key):
+                return xid
+        return None
 
     async def close(self) -> None:
         try:

@@ -1,12 +1,15 @@
 """Works out what fraction of a GPU a pod has, for its GPU-hours."""
 
+from collections.abc import Iterable
+
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.partitioning import Partition
 from gpuyard.domain.partitions import names
 from gpuyard.domain.partitions.layouts import DesiredLayout
 from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.kubeletplugin.allocations import PodDevice, PreparedDevice
-from gpuyard.kubeletplugin.journal.store import Fallback
+from gpuyard.kubeletplugin.journal.store import Fallback, OpenEntries
+from gpuyard.kubeletplugin.journal.utilization import Consumer
 from gpuyard.kubeletplugin.state import NodeState
 from gpuyard.vendors.profile import VendorProfile
 
@@ -68,12 +71,31 @@ def partition_of(gpu: Gpu, device: str) -> Partition | None:
     if not placement:
         return next((part for part in gpu.partitions if part.uuid and part.uuid in device), None)
     for partition in gpu.partitions:
-        if partition.key == placement.key:
+        is_other_part = partition.slices_used and placement.compute_id not in (None, str(partition.ids[-1]))
+        if partition.key == placement.key and not is_other_part:
             return partition
     for partition_profile in gpu.partitioning.profiles if gpu.partitioning else ():
         if partition_profile.id == placement.profile_id:
             return Partition(partition_profile, placement.first_slice)
     return None
+
+
+def partition_shares(gpus: Iterable[Gpu], allocations: OpenEntries) -> dict[Consumer, dict[int, float]]:
+    """Return the fraction of a GPU that each pod has in each of its partitions, by the partition's first ID.
+
+    `allocations` are the journal's open entries of the kind `hold`.
+    """
+    partitioned = {gpu.address: gpu for gpu in gpus if gpu.partitions}
+    shares: dict[Consumer, dict[int, float]] = {}
+    for allocation in allocations.values():
+        gpu = partitioned.get(allocation["slot"])
+        partition = partition_of(gpu, allocation["device"]) if gpu else None
+        portion = allocation["portion"]
+        portion = portion.value if isinstance(portion, Fallback) else portion
+        if partition and partition.ids and portion:
+            of_pod = shares.setdefault((allocation["slot"], allocation["pod"]), {})
+            of_pod[partition.ids[0]] = of_pod.get(partition.ids[0], 0) + portion
+    return shares
 
 
 def _prepared_devices(state: NodeState, pod_device: PodDevice) -> list[PreparedDevice]:

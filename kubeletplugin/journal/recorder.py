@@ -23,7 +23,7 @@ from gpuyard.kubeletplugin.journal.entries import (
     open_entries,
     was_identified_by_driver,
 )
-from gpuyard.kubeletplugin.journal.gpu_share import partition_of
+from gpuyard.kubeletplugin.journal.gpu_share import partition_of, partition_shares
 from gpuyard.kubeletplugin.journal.store import JournalStore
 from gpuyard.kubeletplugin.journal.utilization import UtilizationTracker
 from gpuyard.kubeletplugin.pods.attribution import GpuAttribution
@@ -203,6 +203,8 @@ class JournalRecorder:
             return unobserved_since.get(kind, now)
 
         wanted = open_entries(state, self._attribution, self._source, self._run, self._processes)
+        allocations = wanted.get(EntryKind.HOLD, {})
+        self._utilization.partition_shares = partition_shares(state.whole_gpus, allocations)
         if await self._in_thread(self._journal.record, wanted, now, end_time):
             self._notify_readers()
         await self._write_ended_entries(state, now)

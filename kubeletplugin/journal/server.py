@@ -15,7 +15,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.domain import journal
 from gpuyard.domain.gpu import MIB
-from gpuyard.domain.telemetry import Measure
+from gpuyard.domain.telemetry import Measure, gpu_utilization
 from gpuyard.kube.client import Client
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware
 from gpuyard.kubeletplugin.health.monitor import HealthMonitor
@@ -104,7 +104,8 @@ class JournalServer:
         in_use = self._attribution.gpus_in_use(state)
         readings = []
         for gpu in state.whole_gpus:
-            values = self._monitor.recent_sample(gpu.address).values
+            sample = self._monitor.recent_sample(gpu.address)
+            values = sample.values
             pods = {device.pod for device, used in in_use if gpu.address in (used.address, used.parent)}
             readings.append(
                 {
@@ -112,7 +113,7 @@ class JournalServer:
                     "model": gpu.product_name,
                     "memoryBytes": gpu.memory_mib and gpu.memory_mib * MIB,
                     "pods": sorted(pods),
-                    "busy": values.get(Measure.BUSY),
+                    "busy": gpu_utilization(gpu, sample),
                     "memoryUsedBytes": values.get(Measure.MEMORY_USED),
                     "celsius": values.get(Measure.CORE_TEMPERATURE),
                     "watts": values.get(Measure.POWER),

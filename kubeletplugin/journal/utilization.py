@@ -38,6 +38,8 @@ class UtilizationTracker:
     """The current hour's entry is written again as it grows, so a crash loses only the last few minutes."""
 
     def __init__(self, check_interval: float) -> None:
+        self.partition_shares: Mapping[Consumer, Mapping[int, float]] = {}
+        """For a pod on a partitioned GPU, the fraction of the GPU that it has in each partition."""
         self._check_interval = check_interval
         self._sample_times: dict[str, float] = {}
         self._consumers: Collection[Consumer] = ()
@@ -102,11 +104,15 @@ class UtilizationTracker:
         return entries
 
     def _add_sample(self, consumer: Consumer, sample: Sample | None) -> None:
-        if not sample or Measure.BUSY not in sample.values:
+        if not sample:
+            return
+        shares = self.partition_shares.get(consumer)
+        busy = sample.mean_activity(shares) if shares else sample.values.get(Measure.BUSY)
+        if busy is None:
             return
         elapsed = sample.time - self._sample_times.get(consumer[0], sample.time)
         limit = max(self._check_interval * _MAX_CHECKS_BETWEEN_SAMPLES, _MAX_SECONDS_BETWEEN_SAMPLES)
         if 0 < elapsed <= limit:
             seconds = self._seconds.setdefault(consumer, _Seconds())
             seconds.measured += elapsed
-            seconds.busy += elapsed * sample.values[Measure.BUSY]
+            seconds.busy += elapsed * busy

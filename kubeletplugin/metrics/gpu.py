@@ -3,40 +3,15 @@
 The metric list in the docs is generated from `GPU_METRICS`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import Metric
 
 from gpuyard.domain.gpu import MIB
 from gpuyard.domain.metric_families import LabelledValue, counter, gauge
 from gpuyard.domain.telemetry import GpuReport, Measure
-
-
-@dataclass(frozen=True)
-class GpuSnapshot:
-    """What the agent knows of one GPU at the time of a scrape."""
-
-    report: GpuReport
-    fault_kinds: Sequence[str] | None
-    """None if the GPU's health is not reported."""
-    warning_kinds: Collection[str]
-    cordoned: bool
-    xid_counts: Mapping[int, int]
-    sample_age: float | None
-    pod_count: int
-
-
-@dataclass(frozen=True)
-class GpuMetric:
-    """How one metric is read from a snapshot. A name that ends in `_total` makes it a counter."""
-
-    name: str
-    documentation: str
-    read: Callable[[GpuSnapshot], Iterable[LabelledValue]]
-    """Returns the GPU's values, each with the labels that it has besides the GPU's."""
-    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The names of those labels for the docs, each with its values if they are fixed."""
+from gpuyard.kubeletplugin.metrics.definition import GpuMetric, GpuSnapshot, pod_shares
+from gpuyard.kubeletplugin.metrics.partitions import PARTITION_METRICS
 
 
 def gpu_metrics(snapshots: Sequence[GpuSnapshot]) -> Iterator[Metric]:
@@ -91,12 +66,6 @@ def _containers(snapshot: GpuSnapshot) -> Iterator[LabelledValue]:
     distinct = {(c.namespace, c.pod, c.container, c.pod_uid) for c in snapshot.report.containers}
     for namespace, pod, container, uid in distinct:
         yield _known(namespace=namespace, pod=pod, container=container, pod_uid=uid), 1
-
-
-def _pod_shares(snapshot: GpuSnapshot) -> Iterator[LabelledValue]:
-    pods = {(container.namespace, container.pod) for container in snapshot.report.containers}
-    for namespace, pod in pods:
-        yield {"namespace": namespace, "pod": pod}, 1 / len(pods)
 
 
 def _sample_age(snapshot: GpuSnapshot) -> Iterator[LabelledValue]:
@@ -169,7 +138,7 @@ GPU_METRICS = (
     GpuMetric(
         "gpuyard_gpu_holder_share_ratio",
         "1 divided equally among the pods that use the GPU. Only an authorized scrape has it.",
-        _pod_shares,
+        lambda snapshot: pod_shares(snapshot.report.containers),
         dict.fromkeys(("namespace", "pod"), ()),
     ),
     GpuMetric("gpuyard_gpu_sample_age_seconds", "The time since the GPU last responded.", _sample_age),
@@ -247,7 +216,7 @@ GPU_METRICS = (
     ),
     _measured_by(
         "gpuyard_gpu_pcie_bytes_per_second",
-        "PCIe throughput, sampled for 20 ms in every 30 s.",
+        "PCIe throughput: the mean over 30 s with GPM, otherwise a sample of 20 ms in every 30 s.",
         "direction",
         transmit=Measure.PCIE_SENDING,
         receive=Measure.PCIE_RECEIVING,
@@ -274,4 +243,5 @@ GPU_METRICS = (
         "0 if the driver does not let the agent listen for Xid errors, otherwise 1.",
         Measure.XIDS_WATCHED,
     ),
+    *PARTITION_METRICS,
 )

@@ -10,6 +10,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,3 +61,4 @@ static unsigned card_count, sessions;
 #include "nvml_nvlink.c"
 #include "nvml_events.c"
 #include "nvml_mig.c"
+#include "nvml_gpm.c"

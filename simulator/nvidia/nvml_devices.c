@@ -105,8 +105,15 @@ int nvmlDeviceGetPciInfo_v3(Card *card, PciInfo *info) {
     return SUCCESS;
 }
 
+static int instance_memory(const Answers *answers, const Card *device, MemoryV2 *memory);
+
 int nvmlDeviceGetMemoryInfo(Card *card, Memory *memory) {
     ASK(card);
+    if (card->parent) {
+        MemoryV2 parts;
+        TRY(instance_memory(&answers, card, &parts));
+        return *memory = (Memory){parts.total, parts.free, parts.used + parts.reserved}, SUCCESS;
+    }
     TRY(wide(find(&answers, "memory"), &memory->total));
     memory->used = digits(find(&answers, "memory_used"), 10, 19) + digits(find(&answers, "memory_reserved"), 10, 19);
     memory->free = memory->total - memory->used;
@@ -116,6 +123,7 @@ int nvmlDeviceGetMemoryInfo(Card *card, Memory *memory) {
 int nvmlDeviceGetMemoryInfo_v2(Card *card, MemoryV2 *memory) {
     ASK(card);
     if (memory->version != 0x02000028) return VERSION_MISMATCH;
+    if (card->parent) return instance_memory(&answers, card, memory);
     TRY(wide(find(&answers, "memory"), &memory->total));
     TRY(wide(find(&answers, "memory_reserved"), &memory->reserved));
     memory->used = digits(find(&answers, "memory_used"), 10, 19);

@@ -7,6 +7,7 @@
  * Among the GPU's answers, "starts.N" has the size and then the starts of the profile with ID N,
  * "busy.N" says that a process is on the instance that starts at N, and "busy" on the whole GPU.
  * "mig_uuid.S", if it is there, is the UUID of the compute instance whose serial is S.
+ * "instance.N.memory_used" and "instance.N.memory_reserved" are of the instance that starts at N.
  */
 
 enum { INSUFFICIENT_RESOURCES = 23, IN_USE = 19, RESET_REQUIRED = 16, HOPPER = 9, MAX_GI = 15, MAX_CI = 8 };
@@ -42,6 +43,19 @@ static const char *profile(const Answers *answers, unsigned id) {
 
 static Placement placement(const Answers *answers, const char *instance) {
     return (Placement){word(instance, 1), word(find_nth(answers, "starts", word(instance, 0)), 0)};
+}
+
+static int instance_memory(const Answers *answers, const Card *device, MemoryV2 *memory) {
+    char used[48], reserved[48];
+    const char *instance = find_nth(answers, "gi", device->gi);
+    if (!instance || !find_nth(answers, "ci", device->gi * MAX_CI + device->ci)) return INVALID_ARGUMENT;
+    snprintf(used, sizeof used, "instance.%u.memory_used", word(instance, 1));
+    snprintf(reserved, sizeof reserved, "instance.%u.memory_reserved", word(instance, 1));
+    memory->total = (unsigned long long)word(profile(answers, word(instance, 0)), 10) << 20;
+    memory->used = digits(find(answers, used), 10, 19);
+    memory->reserved = digits(find(answers, reserved), 10, 19);
+    memory->free = memory->total - memory->reserved - memory->used;
+    return SUCCESS;
 }
 
 /* Replaces the line of `key`, or removes it if there is no value. The caller has the lock. */

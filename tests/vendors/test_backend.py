@@ -1,6 +1,7 @@
 """What the backends measure."""
 
 import os
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -107,11 +108,16 @@ def test_a_field_of_each_type_reads_as_pynvml_lays_it_out(monkeypatch):
     """The simulator gives only one of the types."""
     values = {"dVal": 1.5, "uiVal": 2**32 - 1, "ulVal": 2**63 + 1, "ullVal": 2**64 - 1}
     values |= {"sllVal": -(2**40), "siVal": -7, "usVal": 2**16 - 1}
-    fields = (pynvml.c_nvmlFieldValue_t * (len(values) + 2))()
-    for kind, (member, value) in enumerate(values.items()):
-        fields[kind].valueType = kind
-        setattr(fields[kind].value, member, value)
-    fields[-2].valueType = len(values)
-    fields[-1].nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetFieldValues", lambda *_: fields)
-    assert _fields(None, [(0, 0)] * len(fields)) == [*values.values(), None, None]
+    asked = [(100 + number, 2**32 - 1 - number) for number in range(len(values) + 2)]
+
+    def answer(_, count, fields):
+        assert [(field.fieldId, field.scopeId) for field in fields[:count]] == asked
+        for kind, (member, value) in enumerate(values.items()):
+            fields[kind].valueType = kind
+            setattr(fields[kind].value, member, value)
+        fields[-2].valueType = len(values)
+        fields[-1].nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED
+        return pynvml.NVML_SUCCESS
+
+    monkeypatch.setattr(pynvml, "nvmlLib", SimpleNamespace(nvmlDeviceGetFieldValues=answer))
+    assert _fields(None, asked) == [*values.values(), None, None]

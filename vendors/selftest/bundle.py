@@ -75,6 +75,8 @@ class RecordedGpu(BaseModel):
     sysfs: dict[Annotated[str, _matching(CARD_FILE)], _Content] = Field({}, max_length=MAX_FILES)
     values: dict[str, float] = {}
     """What gpuyard measured, by Measure."""
+    partitions: dict[int, dict[str, float]] = Field({}, max_length=16)
+    """What gpuyard measured of each MIG GPU instance, by its ID."""
     nvml: GpuReading | None = None
     nvml_problem: Unavailability | None = None
     device_serial: Annotated[str, _matching("[0-9a-f]{2}(-[0-9a-f]{2}){7}")] | None = None

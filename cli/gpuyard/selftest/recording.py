@@ -70,6 +70,7 @@ def _recorded_gpu(host: Host, gpu: Gpu, test: VendorSelftest) -> RecordedGpu:
         parent=gpu.parent,
         drm_nodes=list(pci.drm_paths(host, gpu.address)),
         values=test.closest_values(gpu.address),
+        partitions=test.partition_values(gpu.address),
         device_serial=gpu.serial if is_pcie_serial else None,
         queried_memory_mib=gpu.memory_mib if gpu.memory_source == "driver" else None,
     )

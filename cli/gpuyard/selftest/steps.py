@@ -77,6 +77,11 @@ class VendorSelftest:
                     closest[measure] = value
         return closest
 
+    def partition_values(self, address: str) -> dict[int, dict[str, float]]:
+        """Return our last readings of the GPU's partitions."""
+        sample = self._backend.samples().get(address)
+        return {number: dict(values) for number, values in sample.partitions.items()} if sample else {}
+
     async def _run_steps(self, rounds_deadline: float) -> None:
         await self._scan()
         tool_failure = await self._alternate_with_tool(rounds_deadline)

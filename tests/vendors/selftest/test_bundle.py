@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from e2e.sandbox.names import SLOTS
+from e2e.sandbox.waiting import until
 from gpuyard.api.errors import GpuyardError
 from gpuyard.simulator import partitions, replay_bundle
 from gpuyard.vendors.selftest.bundle import MAX_BYTES, read_bundle
@@ -57,6 +58,22 @@ def test_a_bundle_replays_a_faulty_host_without_naming_its_workloads(simulate, g
     assert gpuyard("simulate", "create", copy, "--bundle", bundle).returncode == 0
     assert discover("--host-root", copy) == discover("--host-root", host.root)
     assert having(selftest(gpuyard, copy), "failed") == failed
+
+
+def test_a_bundle_replays_the_activity_of_gpus_and_instances(simulate, gpuyard, scanner, tmp_path):
+    host = simulate("h100:2")
+    partitions.write_mig(host.root, SLOTS[1], [(9, 4, [3])])
+    host.set_load(SLOTS[0], 30)
+    host.set_load(SLOTS[1], 70, memory_mib=5, start=4)
+    assert selftest(gpuyard, host.root, "--save", tmp_path / "bundle.json")["passed"]
+    replayed = scanner("nvidia", replay_bundle.create(tmp_path / "copy", tmp_path / "bundle.json"))
+
+    def figures():
+        whole = replayed.measure()[0]
+        instance = replayed.backend.samples()[SLOTS[1]].partitions[1]
+        return whole.get("sm_active"), instance.get("engine_active"), instance["memory_used"]
+
+    until("the activity", lambda: figures() == (0.3, 0.7, 5 * 2**20))
 
 
 @pytest.mark.parametrize("trouble", ["container", "no driver", "mismatch", "lost and unbound"])

@@ -186,7 +186,7 @@ class NvidiaBackend(HardwareBackend):
         values = {**measured.values, **limit}
         if Measure.LINKS_UP in values and self._may_have_absent_peer(reading):
             del values[Measure.LINKS_UP]
-        return Sample(measured.time, values, details)
+        return Sample(measured.time, values, details, partitions=measured.partitions)
 
     def _may_have_absent_peer(self, reading: GpuReading) -> bool:
         """Return whether NVLinks may be down because the GPU at their far end is in MIG mode or is away."""

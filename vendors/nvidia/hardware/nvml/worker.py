@@ -7,7 +7,7 @@ import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -133,7 +133,8 @@ class Worker:
             else:
                 self._partitioned.discard(address)
         if measuring:
-            sample = Sample(began, answer["values"])
+            instances = {int(number): values for number, values in answer["instances"].items()}
+            sample = Sample(began, answer["values"], partitions=instances)
             self._samples[address] = _with_link_throughput(sample, self._samples.get(address))
         return channel.readings[address]
 
@@ -150,6 +151,11 @@ class Worker:
             await self._request(channel, "change", seconds, address=address, change=steps)
         finally:
             self._changed_at = time.monotonic()
+            # A new instance may get the ID of a destroyed one, and must not show that one's figures.
+            if sample := self._samples.get(address):
+                gone = {partition.ids[0] for partition in change.destroy if partition.ids}
+                kept = {number: values for number, values in sample.partitions.items() if number not in gone}
+                self._samples[address] = replace(sample, partitions=kept)
 
     async def stop(self) -> None:
         if self._scans:
@@ -250,13 +256,15 @@ def _with_link_throughput(sample: Sample, before: Sample | None) -> Sample:
     A new process has no earlier reading, and an observer starts a new process for each check.
     """
     counters = Measure.LINK_SENT, Measure.LINK_RECEIVED
-    if not before or not all(name in sample.values and name in before.values for name in counters):
+    if not before or Measure.LINK_THROUGHPUT in sample.values:
+        return sample
+    if not all(name in sample.values and name in before.values for name in counters):
         return sample
     rise = sum(sample.values[name] - before.values[name] for name in counters)
     if rise < 0 or sample.time <= before.time:
         return sample
     rate = rise / (sample.time - before.time)
-    return Sample(sample.time, {Measure.LINK_THROUGHPUT.value: rate, **sample.values})
+    return replace(sample, values={Measure.LINK_THROUGHPUT.value: rate, **sample.values})
 
 
 async def _next_line(channel: _Channel, seconds: float) -> bytes | None:

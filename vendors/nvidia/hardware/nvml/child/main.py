@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import pynvml
 
@@ -24,6 +24,7 @@ from gpuyard.domain.gpu import MIB
 from gpuyard.domain.telemetry import Measure
 from gpuyard.vendors.hardware.host import read_text
 from gpuyard.vendors.nvidia.hardware.nvml.child import mig, progress
+from gpuyard.vendors.nvidia.hardware.nvml.child.gpm import ActivityMeter
 from gpuyard.vendors.nvidia.hardware.nvml.child.queries import (
     FATAL,
     fabric_setback,
@@ -31,13 +32,18 @@ from gpuyard.vendors.nvidia.hardware.nvml.child.queries import (
     optional,
     vital,
 )
-from gpuyard.vendors.nvidia.hardware.nvml.child.sensors import GpuSensors
+from gpuyard.vendors.nvidia.hardware.nvml.child.sensors import GpuSensors, instance_memory
 from gpuyard.vendors.nvidia.hardware.nvml.child.xid_listener import XidListener
 from gpuyard.vendors.nvidia.profile.readings import DriverReading, GpuReading, known
 
 _PR_SET_PDEATHSIG = 1
 # Links train and the fabric forms after the driver starts, so even identity is read again now and then.
 _IDENTITY_SECONDS = 60
+
+
+class Measurements(NamedTuple):
+    of_gpu: Mapping[Measure, float] = {}
+    of_instances: Mapping[int, Mapping[Measure, float]] = {}
 
 
 class Session:
@@ -50,6 +56,10 @@ class Session:
         self._identities: dict[str, tuple[float, object, GpuReading]] = {}
         self._instances: defaultdict[str, mig.InstanceCache] = defaultdict(mig.InstanceCache)
         self._sensors: defaultdict[str, GpuSensors] = defaultdict(GpuSensors)
+        self._driver_version: str | None = None
+        self._meters: defaultdict[str, ActivityMeter] = defaultdict(
+            lambda: ActivityMeter(self._driver_version)
+        )
 
     def open(self) -> dict[str, object]:
         # pynvml would ask the loader by name, and the driver's folder is not on the loader's path.
@@ -60,22 +70,29 @@ class Session:
             version=known(optional(pynvml.nvmlSystemGetDriverVersion)),
             cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         )
+        self._driver_version = reading.version
         return asdict(reading)
 
-    def read(
-        self, address: str, *, measuring: bool, walking: bool
-    ) -> tuple[GpuReading, Mapping[Measure, float]]:
+    def read(self, address: str, *, measuring: bool, walking: bool) -> tuple[GpuReading, Measurements]:
         handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
         watched = self._listener.watch(address, handle) if self._listener else None
         reading = self._identify(address, handle)
+        walk = mig.Walk()
         if reading.mig_enabled:
-            reading = replace(
-                reading, instances=self._instances[address].get(handle, reading.profiles, walking=walking)
-            )
+            walk = self._instances[address].get(handle, reading.profiles, walking=walking)
+            reading = replace(reading, instances=walk.instances)
         if not measuring:
-            return reading, {}
-        values = self._sensors[address].measure(handle, reading)
-        return reading, values if watched is None else values | {Measure.XIDS_WATCHED: int(watched)}
+            return reading, Measurements()
+        # A process with no listener is an observer's. It ends after one check, and GPM needs two.
+        activity, by_instance = self._meters[address].measure(handle, reading) if self._listener else ({}, {})
+        values = self._sensors[address].measure(handle, reading, activity)
+        if watched is not None:
+            values[Measure.XIDS_WATCHED] = int(watched)
+        of_instances = {
+            number: instance_memory(device) | by_instance.get(number, {})
+            for number, device in walk.handles.items()
+        }
+        return reading, Measurements(values, of_instances)
 
     def change(self, address: str, change: Mapping[str, Any]) -> None:
         handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
@@ -83,6 +100,8 @@ class Session:
             mig.apply(handle, [profile.id for profile in self._identify(address, handle).profiles], change)
         finally:
             self._instances.pop(address, None)
+            # An instance that is created again in the same place may have the same ID and UUID.
+            self._meters[address].restart({start for _, start, _ in change["destroy"]})
 
     def _identify(self, address: str, handle: object) -> GpuReading:
         memory = vital(pynvml.nvmlDeviceGetMemoryInfo, handle)
@@ -105,6 +124,7 @@ class Session:
         """
         self._identities.pop(address, None)
         self._instances.pop(address, None)
+        self._meters[address].restart()
 
     def _minor_from_proc(self, address: str) -> int | None:
         information = read_text(self._proc / "driver/nvidia/gpus" / address / "information") or ""
@@ -117,13 +137,13 @@ def _serve(session: Session, questions: TextIO, answers: TextIO) -> None:
 
     def read(address: str, **options: bool) -> dict[str, object]:
         try:
-            reading, values = session.read(address, **options)
+            reading, (values, instances) = session.read(address, **options)
         except pynvml.NVMLError:
             session.forget(address)
             raise
         is_new = sent.get(address) != reading
         sent[address] = reading
-        return {"gpu": asdict(reading) if is_new else None, "values": values}
+        return {"gpu": asdict(reading) if is_new else None, "values": values, "instances": instances}
 
     methods: dict[str, Callable[..., object]] = {"open": session.open, "read": read, "change": session.change}
     for line in questions:

@@ -3,7 +3,7 @@
 import ctypes
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -22,15 +22,19 @@ class MigError(Exception):
     """The driver did not make a change, although none of its calls failed."""
 
 
+class Walk(NamedTuple):
+    instances: tuple[MigInstance, ...] = ()
+    handles: Mapping[int, object] = {}
+    """A MIG device of each GPU instance, by the instance's ID. An instance's devices share its memory."""
+
+
 class InstanceCache:
     """Walking the MIG devices of a busy GPU can take 10 s, so a scan does it only when the IDs change."""
 
     def __init__(self) -> None:
-        self._last: tuple[float, object, tuple[MigInstance, ...]] = 0.0, None, ()
+        self._last: tuple[float, object, Walk] = 0.0, None, Walk()
 
-    def get(
-        self, handle: object, profiles: Sequence[PartitionProfile], *, walking: bool
-    ) -> tuple[MigInstance, ...]:
+    def get(self, handle: object, profiles: Sequence[PartitionProfile], *, walking: bool) -> Walk:
         slices = {profile.id: profile.slices for profile in profiles}
         ids = [
             (info.id, info.profileId, info.placement.start, _compute_ids(instance, slices[info.profileId]))
@@ -38,32 +42,36 @@ class InstanceCache:
         ]
         expires, ids_before, found = self._last
         if walking or ids != ids_before or time.monotonic() > expires:
-            found = instances(handle, slices) if ids else ()
+            found = _walk(handle, slices) if ids else Walk()
             self._last = time.monotonic() + _WALK_SECONDS, ids, found
         return found
 
 
-def instances(handle: object, profile_ids: Collection[int]) -> tuple[MigInstance, ...]:
+def _walk(handle: object, profile_ids: Collection[int]) -> Walk:
     """List the instances by walking the GPU instances, as one with no compute instance has no MIG device."""
     devices: dict[int, list[tuple[int | None, str | None, int]]] = {}
+    handles: dict[int, object] = {}
     for index in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
         if device := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index, errors=BROKEN):
             attributes = optional(pynvml.nvmlDeviceGetAttributes, device)
             slices = attributes.computeInstanceSliceCount if attributes else 0
             entry = pynvml.nvmlDeviceGetComputeInstanceId(device), pynvml.nvmlDeviceGetUUID(device), slices
-            devices.setdefault(pynvml.nvmlDeviceGetGpuInstanceId(device), []).append(entry)
+            instance_id = pynvml.nvmlDeviceGetGpuInstanceId(device)
+            devices.setdefault(instance_id, []).append(entry)
+            handles[instance_id] = device
     found = [
         MigInstance(info.profileId, info.placement.start, info.id, *device)
         for _, info in _gpu_instances(handle, profile_ids)
         for device in devices.get(info.id) or [(None, None, 0)]
     ]
-    return tuple(sorted(found, key=lambda instance: (instance.start, instance.compute_id or 0)))
+    found.sort(key=lambda instance: (instance.start, instance.compute_id or 0))
+    return Walk(tuple(found), handles)
 
 
 def apply(handle: object, profile_ids: Collection[int], change: Mapping[str, Any]) -> None:
     """Apply a change. Each step may already have been done by an earlier attempt."""
     # Listing the instances takes seconds under load, so it is done only when needed.
-    found = instances(handle, profile_ids) if change["destroy"] else ()
+    found = _walk(handle, profile_ids).instances if change["destroy"] else ()
     for place in dict.fromkeys((profile_id, start) for profile_id, start, _ in change["destroy"]):
         present = [instance for instance in found if (instance.profile_id, instance.start) == place]
         _destroy(handle, place, present, {uuid for *_, uuid in change["destroy"]})
@@ -126,7 +134,7 @@ def _destroy(
 
 def _create(handle: object, profile_id: int, start: int, size: int, slices: int) -> None:
     if instance := _gpu_instance_at(handle, profile_id, start):
-        if any(device.start == start and device.uuid for device in instances(handle, [profile_id])):
+        if any(device.start == start and device.uuid for device in _walk(handle, [profile_id]).instances):
             return
     else:
         placement = pynvml.c_nvmlGpuInstancePlacement_t(start, size)

@@ -4,6 +4,7 @@ import ctypes
 import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import pynvml
@@ -17,7 +18,8 @@ from gpuyard.vendors.nvidia.profile.temperatures import limits
 Reading = tuple[Measure, float | None]
 
 _EVERY_LINK = 2**32 - 1
-# A field's type, status and value. Reading them through pynvml's attributes would be a seventh of a check.
+# A field's ID and scope, and then its type, status and value. pynvml's attributes would double a check's CPU.
+_ASKED_FIELD = struct.Struct("II32x")
 _FIELD = struct.Struct("24xII8s")
 _VALUE_TYPES = "dILQqiH"
 # The recovery actions that mean a reset of the GPU or its bus, now or once it is drained, or a reboot. The
@@ -33,7 +35,7 @@ _PCIE_DIRECTIONS = {
     Measure.PCIE_SENDING: pynvml.NVML_PCIE_UTIL_TX_BYTES,
     Measure.PCIE_RECEIVING: pynvml.NVML_PCIE_UTIL_RX_BYTES,
 }
-# NVML blocks for 20 ms for each direction, so they are sampled only as often as DCGM Exporter does it.
+# Without GPM, NVML blocks for 20 ms for each direction, so they are read only as often as DCGM Exporter does.
 _PCIE_SECONDS = 30
 # Repairs and wear change a few times in a GPU's life.
 _WEAR_SECONDS = 60
@@ -89,12 +91,17 @@ class GpuSensors:
         self._wear: dict[Measure, float] = {}
         self._wear_expires = float("-inf")
 
-    def measure(self, handle: object, reading: GpuReading) -> dict[Measure, float]:
+    def measure(
+        self, handle: object, reading: GpuReading, activity: Mapping[Measure, float]
+    ) -> dict[Measure, float]:
+        """`activity` has the GPU's means from GPM, if there are any."""
         values = _measure(handle, reading.links_answering or 0) | self._repairs_and_wear(handle)
         if reading.links_answering:
             values |= _fabric_health(handle)
             values[Measure.LINKS_UP] = _links_up(handle, reading)
-        return values | self.link_throughput(values) | self._pcie_throughput(handle)
+        if not _PCIE_DIRECTIONS.keys() <= activity.keys():
+            values |= self._pcie_throughput(handle)
+        return {**values, **self.link_throughput(values), **activity}
 
     def link_throughput(self, values: Mapping[Measure, float]) -> dict[Measure, float]:
         """Return NVLink's throughput.
@@ -131,6 +138,11 @@ class GpuSensors:
         return self._wear
 
 
+def instance_memory(device: object) -> dict[Measure, float]:
+    """Return a MIG device's memory, or nothing if the device has been destroyed."""
+    return {name: value for name, value in _memory(device) if value is not None}
+
+
 def _links_up(handle: object, reading: GpuReading) -> int:
     """Count the NVLinks that work. One that was not active in `reading` may only sleep to save power."""
     active = {link.number for link in reading.links}
@@ -155,7 +167,7 @@ def _fabric_health(handle: object) -> dict[Measure, float]:
 
 
 def _measure(handle: object, links: int) -> dict[Measure, float]:
-    readings = (*_scalars(handle), *_load(handle), *_memory(handle), *_throttling(handle))
+    readings = (*_scalars(handle), *_load(handle), *_memory(handle), *_rows(handle), *_throttling(handle))
     values = {name: value for name, value in (*readings, *_field_values(handle, links)) if value is not None}
     for name, field in _FIELDS_OF_EACH_LINK:
         if links and name not in values:
@@ -199,6 +211,9 @@ def _memory(handle: object) -> Iterator[Reading]:
     if memory := _get("MemoryInfo", handle, pynvml.nvmlMemory_v2) or _get("MemoryInfo", handle):
         yield from ((Measure.MEMORY_USED, memory.used), (Measure.MEMORY_FREE, memory.free))
         yield Measure.MEMORY_RESERVED, getattr(memory, "reserved", None)
+
+
+def _rows(handle: object) -> Iterator[Reading]:
     if rows := _get("RemappedRows", handle):
         counts = (Measure.ROWS_REMAPPED_CORRECTED, Measure.ROWS_REMAPPED_UNCORRECTED)
         yield from zip((*counts, Measure.REMAP_PENDING, Measure.REMAP_FAILED), rows, strict=True)
@@ -237,8 +252,17 @@ def _field_values(handle: object, links: int) -> Iterator[Reading]:
             yield name, value
 
 
+def _get_field_values(handle: object, asked: Sequence[tuple[int, int]]) -> object:
+    request = b"".join(starmap(_ASKED_FIELD.pack, asked))
+    fields = (pynvml.c_nvmlFieldValue_t * len(asked)).from_buffer_copy(request)
+    function = getattr(pynvml.nvmlLib, "nvmlDeviceGetFieldValues", None)
+    if code := function(handle, len(asked), fields) if function else pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+        raise pynvml.NVMLError(code)
+    return fields
+
+
 def _fields(handle: object, asked: Sequence[tuple[int, int]]) -> list[float | None]:
-    fields = optional(pynvml.nvmlDeviceGetFieldValues, handle, asked) or b""
+    fields = optional(_get_field_values, handle, asked) or b""
     return [
         struct.unpack_from(_VALUE_TYPES[kind], value)[0]
         if status == pynvml.NVML_SUCCESS and kind < len(_VALUE_TYPES)
