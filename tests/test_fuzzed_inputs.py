@@ -21,7 +21,7 @@ from gpuyard.kubeletplugin.health.kernel_log import cursor
 from gpuyard.kubeletplugin.storage import versioned_json
 from gpuyard.vendors.node_labels import node_labels
 from gpuyard.vendors.nvidia.hardware.capture.parser import parse_capture
-from gpuyard.vendors.nvidia.profile import mig_parted
+from gpuyard.vendors.nvidia.profile import device_plugin_config, mig_parted
 from gpuyard.vendors.nvidia.profile.claim_config import read_config
 from gpuyard.vendors.registry import vendor_profiles
 from tests.fuzzing import WORDS, as_bytes, damaged_documents, damaged_texts
@@ -40,6 +40,7 @@ from tests.support.kernel_log import (
     xid_line,
 )
 from tests.vendors.nvidia.hardware.capture.test_parser import SAMPLE
+from tests.vendors.nvidia.profile.test_device_plugin_config import FULL as PLUGIN_CONFIG
 
 MIG_CONFIG = """
 version: v1
@@ -157,6 +158,14 @@ def test_a_damaged_opaque_config_is_read_or_refused():
         nvidia_config("VfioDeviceConfig", iommu=iommu),
     ):
         try_all(read, damaged_documents(sample))
+
+
+def test_a_damaged_device_plugin_config_is_read_or_refused():
+    def read(text):
+        device_plugin_config.parse("a", text)
+
+    try_all(read, damaged_texts(PLUGIN_CONFIG, 500))
+    try_all(read, map(json.dumps, damaged_documents(load_yaml(PLUGIN_CONFIG, ""))))
 
 
 def test_a_damaged_mig_parted_file_is_read_or_refused(simulate, scanner):

@@ -1,7 +1,8 @@
 """Lists one vendor's extended resources and their devices, from the node's state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import wraps
 
 from gpuyard.api.modes import Mode
 from gpuyard.domain.gpu import Gpu
@@ -36,13 +37,30 @@ class PluginDevice:
 PluginDevices = Mapping[str, PluginDevice]
 """A resource's devices, by ID."""
 
+_Listing = Callable[[NodeState, VendorProfile], Mapping[str, PluginDevices]]
 
-def all_resources(state: NodeState, profile: VendorProfile) -> dict[str, PluginDevices]:
+
+def _once_for_each_state(listing: _Listing) -> _Listing:
+    """The plugin asks again every few seconds, and a time-sliced node may have thousands of replicas."""
+    last: dict[VendorProfile, tuple[NodeState, Mapping[str, PluginDevices]]] = {}
+
+    @wraps(listing)
+    def cached(state: NodeState, profile: VendorProfile) -> Mapping[str, PluginDevices]:
+        if profile not in last or last[profile][0] != state:
+            last[profile] = state, listing(state, profile)
+        return last[profile][1]
+
+    return cached
+
+
+@_once_for_each_state
+def all_resources(state: NodeState, profile: VendorProfile) -> Mapping[str, PluginDevices]:
     """Return all resources, in any mode, since a pod from before a change of mode needs its CDI name."""
     return {**_gpu_resources(state, profile), **_monitoring_resources(state, profile)}
 
 
-def advertised_resources(state: NodeState, profile: VendorProfile) -> dict[str, PluginDevices]:
+@_once_for_each_state
+def advertised_resources(state: NodeState, profile: VendorProfile) -> Mapping[str, PluginDevices]:
     """Return what the kubelet is told. A GPU that exists but is not allocatable is listed as unhealthy."""
     if (
         not state.is_leader

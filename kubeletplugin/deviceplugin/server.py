@@ -62,6 +62,8 @@ class ResourceServer(services.DevicePluginServicer):
         return not self._ended and self._socket.exists()
 
     def set_devices(self, devices: PluginDevices) -> None:
+        if devices and devices is self._devices:
+            return
         self._devices = devices
         if not any(device.allocatable for device in devices.values()):
             self.advertising_since = None

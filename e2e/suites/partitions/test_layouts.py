@@ -11,6 +11,7 @@ from e2e.sandbox.names import FLEX, GPU, I915, INTEL, NVIDIA_GPU, SLOTS, mig_dev
 from e2e.sandbox.waiting import until, until_equal
 from e2e.suites.scenario import Scenario
 from gpuyard.simulator.partitions import read_mig, write_mig
+from tests.support.plugin_configs import CONFIG_LABEL, plugin_config
 
 both_ways = pytest.mark.parametrize("gates", ["on", "off"], indirect=True)
 
@@ -219,7 +220,13 @@ class TestMigLabelInDevicePluginMode(Scenario):
     def test_the_mixed_strategy_advertises_a_resource_for_each_profile(self, env, real_node):
         env.controller.change_policy(nvidia={"migStrategy": "mixed"})
         real_node.set_labels({"nvidia.com/mig.config": "custom"})
-        real_node.restart_agent("--mode=dp", "--mig-strategy=mixed", f"--mig-config={self.file}")
+        self.configs = self.file.with_name("configs")
+        self.configs.mkdir()
+        strict = plugin_config({"gpu": 100}, renameByDefault=True, failRequestsGreaterThanOne=True)
+        (self.configs / "strict").write_bytes(strict)
+        (self.configs / "ten").write_bytes(plugin_config({"gpu": 10}))
+        files = f"--mig-config={self.file}", f"--device-plugin-configs={self.configs}"
+        real_node.restart_agent("--mode=dp", "--mig-strategy=mixed", *files)
         real_node.wait_for_allocatable({"nvidia.com/mig-3g.40gb": 1, "nvidia.com/mig-1g.10gb.me": 1, I915: 3})
         real_node.wait_for_labels(
             {"nvidia.com/mig-3g.40gb.memory": "40448", "nvidia.com/mig.strategy": "mixed"}
@@ -248,6 +255,30 @@ class TestMigLabelInDevicePluginMode(Scenario):
         real_node.wait_for_labels(
             {"nvidia.com/gpu.replicas": "3", "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3-SHARED"}
         )
+
+    def test_the_device_plugins_config_shares_the_gpu_under_the_running_pod(self, env, real_node):
+        env.callback(real_node.set_labels, {CONFIG_LABEL: None})
+        real_node.set_labels({CONFIG_LABEL: "strict"})
+        env.put_layout({"vendor": "intel", "sharing": {"shares": 3}})
+        real_node.wait_for_allocatable({"nvidia.com/gpu.shared": 100, I915: 3})
+        real_node.wait_for_labels(
+            {"nvidia.com/gpu.replicas": "100", "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
+        )
+        real_node.create_pod_with_limits("greedy", {"nvidia.com/gpu.shared": 2})
+        real_node.run_pod_with_limits("renamed", {"nvidia.com/gpu.shared": 1})
+        assert real_node.gpu_device_nodes("renamed") == real_node.gpu_device_nodes("shared") == ["nvidia0"]
+        until("its refusal", lambda: "failRequestsGreaterThanOne" in str(real_node.pod("greedy")["status"]))
+
+    def test_a_label_that_names_no_config_is_reported_and_shrinks_nothing(self, env, real_node):
+        real_node.set_labels({CONFIG_LABEL: "tne"})
+        real_node.wait_for_event("DevicePluginConfigProblem")
+        cause = "has no key 'tne'; it has strict, ten"
+        until("the policy to say so", lambda: cause in str(env.controller.policy_status()["errors"]))
+        for command in ("status", "doctor"):
+            assert cause in " ".join(env.kubectl_gpu(command, code=3).stdout.split())
+        assert real_node.allocatable() == {"nvidia.com/gpu.shared": 100, I915: 3}
+        for pod in ("shared", "renamed"):
+            real_node.wait_running(pod)
 
 
 def test_a_layout_that_makes_no_sense_is_refused_at_once(env):

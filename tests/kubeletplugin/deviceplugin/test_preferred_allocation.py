@@ -1,12 +1,13 @@
 """Which free GPUs the device plugin prefers for a container."""
 
+from dataclasses import replace
 from itertools import combinations
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.domain.attributes import link_group
-from gpuyard.domain.gpu import Gpu
+from gpuyard.domain.gpu import Gpu, Sharing
 from gpuyard.domain.pci import PciDevice
 from gpuyard.kubeletplugin.deviceplugin.preferred_allocation import preferred_gpus
 
@@ -66,3 +67,14 @@ def test_a_gpu_with_warnings_is_taken_only_if_the_others_are_too_few():
     assert picked_despite_warnings(2) == [2, 3]
     assert picked_despite_warnings(3) == [0, 2, 3]
     assert picked_despite_warnings(2, required=[1]) == [1, 3]
+
+
+def test_replicas_come_from_the_least_used_gpu_or_when_packed_from_the_most_used():
+    busy, idle = (replace(gpu, sharing=Sharing(4)) for gpu in gpus("-0", "-0"))
+    free = [replace(gpu, replica=n) for gpu, left in ((busy, 2), (idle, 4)) for n in range(left)]
+
+    def addresses(size, **options):
+        return [gpu.address for gpu in preferred_gpus(free, [], size, **options)]
+
+    assert addresses(2) == [idle.address, busy.address]
+    assert addresses(3, packs=True) == [busy.address, busy.address, idle.address]

@@ -78,6 +78,8 @@ class _Parser:
         if len(text) > MAX_PLUGIN_CONFIG_BYTES:
             raise GpuyardError(f"{self._source} is larger than {MAX_PLUGIN_CONFIG_BYTES // 1024} KiB")
         document = load_yaml(text, self._source, last_key_wins=True)
+        if document is None:  # A failed export leaves such a file, which must not take the replicas away.
+            raise GpuyardError(f"{self._source} is empty; to share nothing, write `version: v1`")
         root = self._section(document, "", "version", "flags", "resources", "sharing", "imex")
         self._expect(root.get("version") in (None, "", "v1"), "version", "v1")
         self._note_ignored(root, "", {"resources": _IGNORED_UPSTREAM, "imex": "gpuyard has no IMEX channels"})

@@ -1,4 +1,4 @@
-"""The checks of the nodes: CDI in the container runtime, the kubelet's root and the driver's files.
+"""The checks of the nodes: CDI in the container runtime, the kubelet's root, driver files and plugin configs.
 
 Where an agent advertises GPUs, it has checked these itself. Elsewhere they are judged from the outside.
 """
@@ -28,7 +28,8 @@ class _CdiSupport(NamedTuple):
 class _AgentCheck(NamedTuple):
     name: str
     warning_reason: str
-    all_clear: str
+    all_clear: str | None
+    """None for a check of an optional feature, which is listed only if it fails."""
     fix: str
 
 
@@ -58,6 +59,12 @@ _AGENT_CHECKS = (
         "DriverIncomplete",
         "no driver file missing",
         "Install the missing parts of the driver on those nodes.",
+    ),
+    _AgentCheck(
+        "plugin-config",
+        "DevicePluginConfigProblem",
+        None,
+        "Correct the ConfigMap that the policy's nvidia.devicePluginConfigMap names, or those nodes' label.",
     ),
 )
 
@@ -91,7 +98,7 @@ def _report_agent_warnings(check: _AgentCheck, gpus: Sequence[PhysicalGpu]) -> I
                 nodes_by_message.setdefault(notice["message"], []).append(physical.node)
     for message, nodes in nodes_by_message.items():
         yield Finding(check.name, Result.FAILED, f"on {join_names(nodes)}, {message}", check.fix)
-    if not nodes_by_message:
+    if check.all_clear and not nodes_by_message:
         message = f"the agents on {counted(len(gpus), 'node')} have found {check.all_clear}"
         yield Finding(check.name, Result.OK, message)
 

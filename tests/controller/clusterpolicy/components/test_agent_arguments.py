@@ -75,6 +75,16 @@ def test_the_agent_is_pointed_at_the_file_that_the_mig_config_map_is_mounted_as(
     assert volume["configMap"]["optional"]
 
 
+def test_the_agent_gets_the_device_plugins_configs_and_the_default():
+    pod = agent_pod_spec(nvidia={"devicePluginConfigMap": "plugin", "defaultDevicePluginConfig": "any"})
+    (container,) = pod["containers"]
+    (volume,) = (each for each in pod["volumes"] if each.get("configMap", {}).get("name") == "plugin")
+    (mount,) = (each for each in container["volumeMounts"] if each["name"] == volume["name"])
+    assert f"--device-plugin-configs={mount['mountPath']}" in container["args"]
+    assert any('"default_device_plugin_config":"any"' in argument for argument in container["args"])
+    assert volume["configMap"]["optional"]
+
+
 def test_a_deployed_exporter_takes_its_metric_names_from_the_agent_unless_they_are_asked_for():
     xpu = {"resourceMonitoring": True, "xpu": {"image": "xpumd"}}
     assert config_of_agent(**xpu).no_vendor_metrics == ("intel",)
