@@ -10,24 +10,16 @@ from gpuyard.cli.kubectl.commands.migrate.planning.output import plan_result
 from gpuyard.cli.kubectl.commands.migrate.planning.pod_needs import NeedsReader
 from gpuyard.cli.kubectl.commands.migrate.planning.verdicts import judge
 from gpuyard.cli.kubectl.commands.migrate.planning.workloads import find_workloads
-from gpuyard.cli.kubectl.commands.migrate.selection import (
-    NodeSelection,
-    default_mode,
-    select_nodes,
-    uses_device_plugin,
-)
+from gpuyard.cli.kubectl.commands.migrate.selection import NodeSelection
 from gpuyard.cli.kubectl.shared.output import CommandResult
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import KubeObject
 
-__all__ = ["NodeSelection", "default_mode", "select_nodes", "uses_device_plugin"]
-
 
 async def plan_migration(
-    client: Client, selection: NodeSelection, targets: Mapping[str, Mode] | None = None
+    client: Client, selection: NodeSelection, targets: Mapping[str, Mode]
 ) -> CommandResult:
     """`targets` has the mode that each selected node is to get."""
-    targets = targets or dict.fromkeys(selection.nodes, Mode.DRA)
     inputs = await read_inputs(client, selection, to_dra=Mode.DRA in targets.values(), workloads=True)
     return make_plan(inputs, targets, selection.unobserved)
 

@@ -6,7 +6,7 @@ small one.
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -58,6 +58,7 @@ class ClusterView:
         self.counts = cache(self._counts)
         self.offering = cache(self._offering)
         self.with_label = cache(self._with_label)
+        self._by_value = cache(self._group_by_value)
         self._by_labels = cache(self._group_by_labels)
 
     def labels(self, node: str) -> Mapping[str, str]:
@@ -65,6 +66,9 @@ class ClusterView:
 
     def selected_by(self, node_selector: Mapping[str, str], terms: list[Json]) -> Nodes:
         """Return the nodes that pass a node selector and an affinity, with or without lingering labels."""
+        if not terms:  # Thousands of pods may each select a host of their own.
+            matching = (self._by_value(key).get(value, frozenset()) for key, value in node_selector.items())
+            return intersection(self.names, matching)
         cache_key = json.dumps([node_selector, terms])
         if cache_key not in self._selected:
             keys = {each["key"] for term in terms for each in term.get("matchExpressions", ())}
@@ -146,6 +150,10 @@ class ClusterView:
             not lingering or selects_node(spec, node, {**lingering, **labels})
         )
 
+    def _group_by_value(self, key: str) -> Mapping[str | None, Nodes]:
+        groups = self._group(lambda node: self.labels(node).get(key))
+        return {self.labels(names[0]).get(key): frozenset(names) for names in groups}
+
     def _group_by_labels(self, keys: frozenset[str], by_name: bool) -> list[list[str]]:
         def values(node: str) -> Hashable:
             labels, lingering = self.labels(node), self._lingering.get(node, {})
@@ -165,6 +173,14 @@ class ClusterView:
         for node in self.names:
             groups[key(node)].append(node)
         return list(groups.values())
+
+
+def intersection(nodes: Nodes, others: Iterable[Nodes]) -> Nodes:
+    """An existing set is returned where it can be, so that thousands of pods do not each hold a copy."""
+    for other in others:
+        if not nodes <= other:
+            nodes = other if other <= nodes else nodes & other
+    return nodes
 
 
 def _taints(node: Node) -> list[Taint]:

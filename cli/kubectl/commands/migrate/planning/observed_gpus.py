@@ -26,8 +26,7 @@ def staleness(node: Node, gpus: Sequence[PhysicalGpu], *, has_agent_pod: bool) -
         return "its PhysicalGPUs are incomplete, or are being written"
     if not is_condition_true(node, "Ready"):
         return "it is not ready"
-    boots = node_infos[0].get("bootID"), node.get("status", {}).get("nodeInfo", {}).get("bootID")
-    if all(boots) and boots[0] != boots[1]:
+    if _is_from_earlier_boot(node, gpus[0]):
         return "its PhysicalGPUs are from before its last boot"
     # Only an agent that runs on the host, and not in a pod, notes its port.
     if not (has_agent_pod or PORT_ANNOTATION in gpus[0].body["metadata"].get("annotations", {})):
@@ -37,6 +36,14 @@ def staleness(node: Node, gpus: Sequence[PhysicalGpu], *, has_agent_pod: bool) -
         if driver and driver["status"] == "False" and not each.gpu.pci.on_vfio:
             return f"its agent cannot read a GPU: {driver.get('message') or driver.get('reason')}"
     return None
+
+
+def _is_from_earlier_boot(node: Node, physical: PhysicalGpu) -> bool:
+    """A simulated host has a boot ID of its own, so another ID alone does not prove a reboot."""
+    boots = physical.status["nodeInfo"].get("bootID"), node["status"].get("nodeInfo", {}).get("bootID")
+    changes = (each.get("lastTransitionTime", "") for each in physical.status.get("conditions", ()))
+    ready_since = conditions_by_type(node)["Ready"].get("lastTransitionTime", "")
+    return all(boots) and boots[0] != boots[1] and max(changes, default="") < ready_since
 
 
 def scanned_gpus(gpus: Sequence[PhysicalGpu], slices: Sequence[ResourceSlice]) -> list[Gpu]:

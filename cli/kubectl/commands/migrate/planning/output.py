@@ -187,7 +187,7 @@ def _merged(entries: list[Json], name: str, alike: Sequence[str]) -> list[Json]:
         groups[tuple(entry[key] for key in alike)].append(entry)
     rows = []
     for first, *others in groups.values():
-        row = first | {name: f"{first[name]} and {len(others):,} more" if others else first[name]}
+        row: Json = first | {name: f"{first[name]} and {len(others):,} more" if others else first[name]}
         if "pods" in row:
             row["pods"] += sum(other["pods"] for other in others)
         rows.append(row)

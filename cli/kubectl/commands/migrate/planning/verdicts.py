@@ -7,7 +7,12 @@ from functools import cache
 
 from gpuyard.cli.kubectl.commands.migrate.offer import is_gpu_resource
 from gpuyard.cli.kubectl.commands.migrate.planning.capacity import Capacity, Demand, Supply
-from gpuyard.cli.kubectl.commands.migrate.planning.cluster_view import ClaimFit, ClusterView, Nodes
+from gpuyard.cli.kubectl.commands.migrate.planning.cluster_view import (
+    ClaimFit,
+    ClusterView,
+    Nodes,
+    intersection,
+)
 from gpuyard.cli.kubectl.commands.migrate.planning.dependencies import Dependency, DependencyFinder
 from gpuyard.cli.kubectl.commands.migrate.planning.forecast import Forecast
 from gpuyard.cli.kubectl.commands.migrate.planning.pod_needs import PodNeeds
@@ -200,15 +205,15 @@ class _Judgement:
         dependencies = self._finder.find(needs)
         view = self._forecast.before  # The move leaves no taint behind.
         lasting = view.tolerated(needs, lasting_only=True)
-        before = _intersection(lasting, [each.before for each in dependencies])
-        after = _intersection(lasting, [each.after for each in dependencies])
+        before = intersection(lasting, [each.before for each in dependencies])
+        after = intersection(lasting, [each.after for each in dependencies])
         tolerated = [view.tolerated(needs, lasting_only=False)]
         return _Fit(
             dependencies,
             Demand(self._amounts(view, needs), before),
             Demand(self._amounts(self._forecast.after, needs), after),
-            _intersection(before, tolerated),
-            _intersection(after, tolerated),
+            intersection(before, tolerated),
+            intersection(after, tolerated),
         )
 
     def _amounts(self, view: ClusterView, needs: PodNeeds) -> tuple[tuple[Supply, int], ...]:
@@ -223,14 +228,6 @@ class _Judgement:
         return Supply(
             claim_fit.devices, bool(claim_fit.drivers & self._forecast.gpu_drivers), is_claimed=True
         )
-
-
-def _intersection(nodes: Nodes, others: Sequence[Nodes]) -> Nodes:
-    """The same object is returned where it can be, so that thousands of pods do not each hold a copy."""
-    for other in others:
-        if not nodes <= other:
-            nodes = other if other <= nodes else nodes & other
-    return nodes
 
 
 def _obstacle(fit: _Fit) -> str:

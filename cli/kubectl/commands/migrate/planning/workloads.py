@@ -143,7 +143,7 @@ def _superseded_replica_sets(replica_sets: Sequence[GenericObject]) -> set[_Key]
 def _root(key: _Key, by_key: Mapping[_Key, GenericObject]) -> _Key:
     """Return the Deployment of a ReplicaSet, the CronJob of a Job, and any other object itself."""
     owner = _controller(by_key[key]) if key in by_key else None
-    if owner in by_key and (owner[1], key[1]) in (("Deployment", "ReplicaSet"), ("CronJob", "Job")):
+    if owner and owner in by_key and (owner[1], key[1]) in (("Deployment", "ReplicaSet"), ("CronJob", "Job")):
         return owner
     return key
 

@@ -71,7 +71,7 @@ class Cluster:
             "spec": {"taints": list(taints)},
             "status": {
                 "allocatable": {"cpu": "8", "memory": "8Gi"} | {key: str(n) for key, n in offered.items()},
-                "conditions": [{"type": "Ready", "status": "True"}],
+                "conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": CREATED}],
                 "nodeInfo": {"kubeletVersion": "v1.35.0", "bootID": "now"},
             },
         }

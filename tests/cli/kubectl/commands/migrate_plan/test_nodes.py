@@ -182,6 +182,15 @@ def test_what_is_not_known_is_no_all_clear(spoil):
     assert "no workload needs an edit" not in plan.text
 
 
+def test_a_simulated_hosts_own_boot_id_is_no_sign_of_a_reboot():
+    cluster = Cluster()
+    cluster.add_node("node")
+    rebooted(cluster)
+    written = {"type": "Present", "status": "True", "lastTransitionTime": "2026-01-02T00:00:00Z"}
+    cluster.inputs.gpus[0].status["conditions"] = [written]
+    assert cluster.plan().is_clear
+
+
 def test_a_move_that_was_interrupted_can_go_on():
     cluster = Cluster()
     cluster.add_node("node", offers={NVIDIA_GPU: 0}, labels={"gpuyard.dev/mode": "dra"})
