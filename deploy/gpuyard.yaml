@@ -283,6 +283,11 @@ rules:
   - apiGroups: ["resource.k8s.io"]
     resources: [resourceclaims, resourceclaimtemplates]
     verbs: [get, list]
+  # `kubectl gpu migrate plan` predicts a node from these.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: ["kueue-manager-config"]
+    verbs: [get]
 ---
 # Source: gpuyard/templates/accounts.yaml
 # Together with gpuyard-on-call, this role allows `kubectl gpu upgrade`, `recovery`, `remediation`, `migrate` and `smoke`.
