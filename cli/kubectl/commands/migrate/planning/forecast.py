@@ -9,7 +9,6 @@ from gpuyard.allocator import device_classes
 from gpuyard.allocator.device_plugins import gpu_resources, vendor_of
 from gpuyard.allocator.resource_classes import needed_resources, resource_classes
 from gpuyard.allocator.snapshot import Snapshot
-from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.cli.kubectl.commands.migrate.offer import NodeOffer, is_discovered_label, offer_of
@@ -36,7 +35,7 @@ class Forecast:
         self.inputs = inputs
         self.targets = targets
         self.moved: Nodes = frozenset(targets)
-        spec = inputs.spec or PolicySpec()
+        spec = inputs.spec_or_default
         profiles = [profile for vendor, profile in vendor_profiles().items() if vendor in spec.vendors]
         self.gpu_drivers = frozenset(profile.driver for profile in vendor_profiles().values())
         self.lacking_drivers = frozenset(

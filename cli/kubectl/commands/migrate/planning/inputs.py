@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from gpuyard.allocator.kueue.config import KueueConfig
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.errors import GpuyardError
+from gpuyard.api.modes import Mode
 from gpuyard.cli.kubectl.commands.migrate.planning.workloads import WORKLOAD_KINDS
 from gpuyard.cli.kubectl.commands.migrate.selection import NodeSelection
 from gpuyard.cli.kubectl.shared import feature_gates
@@ -68,6 +69,11 @@ class Inputs:
     """Whether everything could be read that decides what a node will offer."""
     gaps: list[str] = field(default_factory=list)
     """A sentence for each thing that could not be read."""
+
+    @property
+    def spec_or_default(self) -> PolicySpec:
+        """Without a policy no node is predicted, but the cluster can still be described as it is."""
+        return self.spec or PolicySpec.model_validate({"resourceRegistration": Mode.NONE})
 
 
 async def read_inputs(client: Client, selection: NodeSelection, *, to_dra: bool, workloads: bool) -> Inputs:
@@ -164,7 +170,7 @@ class _Reader:
         )
         inputs.claims, inputs.claim_templates = claims or (), templates or ()
         inputs.has_claims = claims is not None and templates is not None
-        request = read_runtime_classes(self.client, inputs.spec or PolicySpec(), list(inputs.nodes.values()))
+        request = read_runtime_classes(self.client, inputs.spec_or_default, list(inputs.nodes.values()))
         inputs.runtime_classes = await self._read("list RuntimeClasses and DaemonSets", request)
 
     async def _list(
