@@ -112,6 +112,7 @@
   resources: [storageclasses]
   verbs: [list]
 # Release 0.1.0 watches all of these in every namespace, and its controller still runs during an upgrade.
+# The present controller needs the DaemonSets and pods too, to find a vendor's operator and its plugins.
 {{- range $group, $resources := dict "" "namespaces, nodes, pods, services" "apps" "daemonsets" "apiextensions.k8s.io" "customresourcedefinitions" "monitoring.coreos.com" "servicemonitors, prometheusrules" "kmm.sigs.x-k8s.io" "modules" }}
 - apiGroups: [{{ quote $group }}]
   resources: [{{ $resources }}]
@@ -228,11 +229,17 @@ rules:
   - apiGroups: [gpuyard.dev]
     resources: [gpuhealthrecords]
     verbs: [get, list, watch, patch]
-  {{- range $group, $resources := dict "" "pods, events" "apps" "deployments, replicasets, statefulsets, daemonsets" "batch" "jobs, cronjobs" "policy" "poddisruptionbudgets" "node.k8s.io" "runtimeclasses" "resource.k8s.io" "resourceclaims, resourceclaimtemplates" "kueue.x-k8s.io" "workloads" "gpuyard.dev" "clusterpolicies, gpudrivers, gpupartitionlayouts, gpurecoveryplans, gpuremediations" }}
+  {{- range $group, $resources := dict "" "pods, events" "apps" "deployments, replicasets, statefulsets, daemonsets" "batch" "jobs, cronjobs" "policy" "poddisruptionbudgets" "node.k8s.io" "runtimeclasses" "resource.k8s.io" "resourceclaims, resourceclaimtemplates" "kueue.x-k8s.io" "workloads" "nvidia.com" "clusterpolicies" "gpuyard.dev" "clusterpolicies, gpudrivers, gpupartitionlayouts, gpurecoveryplans, gpuremediations" }}
   - apiGroups: [{{ quote $group }}]
     resources: [{{ $resources }}]
     verbs: [get, list]
   {{- end }}
+  # `kubectl gpu migrate plan` predicts a node from these.
+  {{- $nvidia := dig "spec" "nvidia" dict .Values.policy }}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: {{ list (base .Values.kueue.configMap) $nvidia.migConfigMap $nvidia.devicePluginConfigMap | compact | toJson }}
+    verbs: [get]
 ---
 # Together with gpuyard-on-call, this role allows `kubectl gpu upgrade`, `recovery`, `remediation`, `migrate` and `smoke`.
 # Whoever has it can run any image as root on a GPU node.
