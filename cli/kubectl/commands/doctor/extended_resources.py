@@ -35,7 +35,9 @@ async def check_extended_resources(
 
     report = conditions_by_type(policy).get("DeviceClassesReady", {}).get("message", "")
     for obstacle in report.split(NOT_SERVED)[1:]:
-        cause, _, fix = obstacle.removesuffix(". ").partition("; ")
+        # The reconciler may add a clause of its own, which must not end up in a command.
+        cause, _, rest = obstacle.removesuffix(". ").partition("; ")
+        fix = rest.partition("; ")[0]
         yield Finding(CHECK, Result.WARNING, NOT_SERVED + cause, fix[:1].upper() + fix[1:])
 
     nodes = await node_statuses(client, selector)

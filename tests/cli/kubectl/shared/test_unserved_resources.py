@@ -102,7 +102,7 @@ def test_only_pods_that_no_device_plugin_could_serve_are_named():
 
 def test_doctor_repeats_each_obstacle_that_the_controller_reports_with_its_fix():
     report = f"claims can use a.b. {NOT_SERVED}a/b: it is held; run: this. {NOT_SERVED}a/c: it is full; wait"
-    cluster = Cluster("dra", gate=True, report=report)
+    cluster = Cluster("dra", gate=True, report=f"{report}; this is left alone")
 
     async def findings():
         checked = extended_resources.check_extended_resources(cluster, cluster.policies, None)
