@@ -20,6 +20,8 @@ HANDED_OVER = "gpuyard"
 DRIVER_LOADING_LABEL = f"{DOMAIN}/driver-loading"
 """Names the vendor whose driver is being loaded or unloaded on the node."""
 UNVALIDATED_TAINT = f"{DOMAIN}/unvalidated"
+MIGRATING_TAINT = f"{DOMAIN}/migrating"
+"""`kubectl gpu migrate` uses this in place of a cordon, which could not be told from a person's."""
 MAINTENANCE_CONDITION = "GPUMaintenance"
 VALIDATED_CONDITION = "GPUValidated"
 

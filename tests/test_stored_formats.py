@@ -153,12 +153,29 @@ def test_the_annotations_lose_nothing():
         VALIDATION_ANNOTATION: node_annotations.to_annotation(
             node_annotations.parse_validation(annotations[VALIDATION_ANNOTATION])
         ),
-        **saved_state.annotation_patch(saved_state.SavedState.of(node)),
     }
     assert {key: json.loads(text) for key, text in written.items()} == {
         key: json.loads(annotations[key]) for key in written
     }
     assert label_patch(node, {})["metadata"]["labels"] == {"a": None}
+
+
+def saved_migration(folder):
+    annotations = json.loads((folder / "controller/annotations.json").read_text())
+    return annotations, saved_state.SavedState.of({"metadata": {"name": NODE, "annotations": annotations}})
+
+
+def test_a_migration_of_version_1_keeps_its_labels_and_its_time_and_goes_on_to_dra():
+    annotations, saved = saved_migration(SAMPLES)
+    stored = json.loads(annotations[saved_state.ANNOTATION])
+    rewritten = json.loads(saved_state.annotation_patch(saved)[saved_state.ANNOTATION])
+    assert rewritten.items() >= (stored | {"version": 2, "target": "dra", "step": "starting"}).items()
+
+
+def test_a_migration_of_version_2_loses_nothing_when_it_is_rewritten():
+    annotations, saved = saved_migration(SAMPLES.with_name("v2"))
+    rewritten = saved_state.annotation_patch(saved)[saved_state.ANNOTATION]
+    assert json.loads(rewritten) == json.loads(annotations[saved_state.ANNOTATION])
 
 
 @pytest.fixture

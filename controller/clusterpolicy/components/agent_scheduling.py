@@ -4,7 +4,7 @@ from typing import cast
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.json_types import Json
-from gpuyard.api.maintenance import UNVALIDATED_TAINT
+from gpuyard.api.maintenance import MIGRATING_TAINT, UNVALIDATED_TAINT
 from gpuyard.controller.clusterpolicy.components.nfd import GPU_LABEL, selects_agents
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
 from gpuyard.controller.workloads.scheduling import (
@@ -88,6 +88,7 @@ def _tolerations(spec: PolicySpec) -> list[Toleration]:
     # Pods that a taint evicts cannot terminate without the agent. The first toleration that matches counts.
     tolerations: list[Toleration] = [{"operator": "Exists", "effect": "NoExecute"}]
     tolerations += [cast(Toleration, toleration.stored()) for toleration in spec.tolerations]
+    tolerations.append({"key": MIGRATING_TAINT, "operator": "Exists"})  # The move waits for the agent.
     if spec.validation.gate:
         tolerations.append({"key": UNVALIDATED_TAINT, "operator": "Exists"})
     return tolerations

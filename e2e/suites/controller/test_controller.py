@@ -39,6 +39,7 @@ class TestIntelsPolicy(Scenario):
         assert pod["tolerations"] == [
             {"operator": "Exists", "effect": "NoExecute"},
             *INTEL_POLICY_SPEC["tolerations"],
+            {"key": "gpuyard.dev/migrating", "operator": "Exists"},
         ]
 
     def test_its_settings_reach_the_agent(self):
