@@ -92,7 +92,7 @@ def partition_shares(gpus: Iterable[Gpu], allocations: OpenEntries) -> dict[Cons
         partition = partition_of(gpu, allocation["device"]) if gpu else None
         portion = allocation["portion"]
         portion = portion.value if isinstance(portion, Fallback) else portion
-        if partition and partition.ids and portion:
+        if partition and partition.ids and isinstance(portion, float):
             of_pod = shares.setdefault((allocation["slot"], allocation["pod"]), {})
             of_pod[partition.ids[0]] = of_pod.get(partition.ids[0], 0) + portion
     return shares

@@ -1,13 +1,15 @@
 """Real pods on NVIDIA's real user-space driver. With no kernel driver, they get as far as "no device"."""
 
+import inspect
 import json
+import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from e2e.sandbox import nvidia_packages, product_image, real_driver, workload_images
+from e2e.sandbox import nvidia_packages, product_image, programs, real_driver, workload_images
 from e2e.sandbox.kubeapi import claims
 from e2e.sandbox.manifests import request
 from e2e.sandbox.nvidia_packages import LIBRARIES, NEWER, OLDER, Unavailable
@@ -20,6 +22,7 @@ from e2e.suites.agent.test_packaging import (
 )
 from e2e.suites.scenario import Scenario
 from gpuyard.api.errors import GpuyardError
+from gpuyard.vendors.nvidia.hardware.nvml.child import gpm
 
 CUDA_VERSIONS = {OLDER: 12020, NEWER: 12040}
 CUDA_SET = {"libcuda.so": ".1", "libnvidia-nvvm.so": ".4", "libnvidia-ptxjitcompiler.so": ".1"}
@@ -203,6 +206,14 @@ class TestUsersOfTheHostsDriver(Scenario):
         gcc = f"LD_LIBRARY_PATH=/tools/{LIBRARIES} PATH=/tools/usr/bin gcc -x c - -x none -o /tmp/init -lcuda"
         setup = f"cp -n /tools/{LIBRARIES}/libc_nonshared.a /{LIBRARIES}"
         assert real_node.shell("pod", f"{setup}; echo '{program}' | {gcc} && /tmp/init; echo $?") == "100\n"
+
+
+@pytest.mark.parametrize("suite", [OLDER, NEWER])
+def test_the_real_nvml_has_the_gpm_functions_that_the_agent_calls(suite):
+    library = nvidia_packages.unpacked(suite) / nvidia_packages.CURRENT / "libnvidia-ml.so.1"
+    called = set(re.findall(r"\bnvmlGpm[A-Z]\w+", inspect.getsource(gpm)))
+    assert len(called) == 6
+    assert called <= set(programs.run("nm", "--dynamic", "--defined-only", library).split())
 
 
 def test_what_the_host_lacks_is_named_in_an_event(real_node):

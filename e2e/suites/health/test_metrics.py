@@ -5,11 +5,12 @@ import json
 import math
 import re
 
+import pytest
 import yaml
 
 from e2e.sandbox import chart, programs
 from e2e.sandbox.kubeapi import pods
-from e2e.sandbox.manifests import SLEEP_FOREVER, request
+from e2e.sandbox.manifests import SLEEP_FOREVER, mig_request, request
 from e2e.sandbox.metrics import parse_samples
 from e2e.sandbox.names import SLOTS
 from e2e.sandbox.services import RULES, Prometheus
@@ -17,6 +18,8 @@ from e2e.sandbox.waiting import until
 from e2e.suites.scenario import Scenario
 from gpuyard.controller.clusterpolicy import references
 from gpuyard.controller.clusterpolicy.components import monitoring
+from gpuyard.simulator.partitions import write_mig
+from hack.dashboards import dashboards
 from tests.controller.clusterpolicy.builders import snapshot, spec
 
 
@@ -36,6 +39,10 @@ def service_monitors_token(env):
     source = monitor["spec"]["endpoints"][0]["authorization"]["credentials"]
     path = f"/api/v1/namespaces/{monitor['metadata']['namespace']}/secrets/{source['name']}"
     return base64.b64decode(until("the token", lambda: env.api.get(path).get("data"))[source["key"]]).decode()
+
+
+def ask(env, *arguments):
+    return json.loads(env.controller.query_with_plugin(*arguments, "-o", "json").stdout or "{}")
 
 
 def check_who_gets_names(env, agent, names):
@@ -68,7 +75,10 @@ class TestMetricsInPrometheus(Scenario):
 
     def test_the_agents_metrics_pass_promtool(self, env, real_node):
         env.controller.start_with_policy()
-        real_node.simulate("h100:3,b60")
+        host = real_node.simulate("h100:4,b60")
+        write_mig(host.root, SLOTS[3], [(9, 0, [3]), (19, 4, [1])])
+        host.set_load(SLOTS[3], 70, memory_mib=100, start=0)
+        host.set_load(SLOTS[3], 35, memory_mib=20, start=4)
         real_node.set_nvml(0, utilization=60, memory_used=10 * 2**30)
         real_node.set_nvml(1, utilization=25)
         real_node.start_agent()
@@ -81,15 +91,16 @@ class TestMetricsInPrometheus(Scenario):
             }
             env.api.create(pods("default"), {"metadata": {"name": name}, "spec": pod})
         real_node.run_pod("alone", request())
+        real_node.run_pod("sliced", mig_request("3g.40gb"))
         real_node.host.fault(SLOTS[0], "xid=79")
-        until("all four", lambda: sum("pod_uid" in s.labels for s in real_node.consumer_samples()) == 4)
+        until("all five", lambda: sum("pod_uid" in s.labels for s in real_node.consumer_samples()) == 5)
         lint(text := real_node.scrape_as_prometheus())
         self.text = text
 
     def test_only_the_metrics_reader_gets_the_names_of_pods(self, env, real_node):
         uid = real_node.pod("alone")["metadata"]["uid"]
         check_who_gets_names(
-            env, real_node.agent, ['"default"', '"first"', '"third"', '"alone"', '"main"', uid]
+            env, real_node.agent, ['"default"', '"first"', '"third"', '"alone"', '"sliced"', '"main"', uid]
         )
 
     def test_the_controllers_metrics_pass_promtool(self, env):
@@ -139,6 +150,25 @@ class TestMetricsInPrometheus(Scenario):
             == 40
         )
 
+    def test_a_mig_instances_load_goes_to_its_pod(self, env, real_node):
+        def of_pod_in_panel(title):
+            panels = dashboards()["tenant"]["panels"]
+            panel = next(p for p in panels if (p["title"], p["type"]) == (title, "timeseries"))
+            return self.value(
+                f'({panel["targets"][0]["expr"]}) and on (pod) {{pod="sliced"}}'.replace(
+                    "$namespace", "default"
+                )
+            )
+
+        instance = '{gpu="3",GPU_I_ID="1",GPU_I_PROFILE="3g.40gb",pod="sliced"}'
+        assert self.value(f"DCGM_FI_PROF_GR_ENGINE_ACTIVE{instance}") == 0.7
+        assert self.value('DCGM_FI_PROF_GR_ENGINE_ACTIVE{pod="alone"}') == 0.25
+        assert self.value('sum(DCGM_FI_DEV_FB_USED{gpu="3"})') == 120
+        shown = [round(of_pod_in_panel(title), 3) for title in ("GPUs", "Utilisation", "Memory in use")]
+        assert shown == [0.429, 0.7, 100 * 2**20]
+        gpus = until("top", lambda: ask(env, "top", real_node.name).get("gpus"))
+        assert [round(gpu["busy"], 3) for gpu in gpus if gpu["slot"] == SLOTS[3]] == [0.35]
+
     def test_the_daemons_report_their_own_work(self):
         assert (
             self.value('gpuyard_agent_call_duration_seconds_count{call="prepare",driver="gpu.nvidia.com"}')
@@ -159,8 +189,12 @@ class TestMetricsInPrometheus(Scenario):
             labels["__name__"]
             for labels, _ in self.prometheus.query('{job="gpuyard-agent",slot!="",alertname=""}')
         }
-        assert scraped - anonymous == {"gpuyard_gpu_holder_info", "gpuyard_gpu_holder_share_ratio"}
-        assert real_node.metric_values("gpuyard_gpu_pods", vendor="nvidia") == [3, 1, 0]
+        assert scraped - anonymous == {
+            "gpuyard_gpu_holder_info",
+            "gpuyard_gpu_holder_share_ratio",
+            "gpuyard_gpu_holder_partition_share_ratio",
+        }
+        assert real_node.metric_values("gpuyard_gpu_pods", vendor="nvidia") == [3, 1, 0, 1]
 
         self.variables = {"node": real_node.name, "serial": real_node.serials()[0], "namespace": "default"}
 
@@ -182,6 +216,15 @@ class TestMetricsInPrometheus(Scenario):
                     r"\$(\w+)", lambda name: self.variables.get(name[1], "5m"), panel["targets"][0]["expr"]
                 )
                 until(query, lambda q=query: any(not math.isnan(v) for _, v in self.prometheus.query(q)))
+
+    def test_busy_hours_cover_a_mig_instance(self, env, real_node):
+        def measured_rows():
+            rows = ask(env, "usage", "--since=1h", "--by=pod").get("rows", ())
+            return [row for row in rows if row.get("pod") == "sliced" and row["busyHours"]]
+
+        real_node.delete_pod("sliced")
+        (row,) = until("the pod's busy hours", measured_rows)
+        assert row["busyHours"] / (row["hours"] - row["unmeasuredHours"]) == pytest.approx(0.7, abs=0.02)
 
 
 class TestOptionalSeries(Scenario):
