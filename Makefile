@@ -17,7 +17,7 @@ demo: $(READY) ## Pods get simulated GPUs on a throw-away cluster; KEEP=1 leaves
 down: $(READY) ## Remove the cluster that `make demo KEEP=1` left
 	@$(BIN)/python -m e2e down
 
-SUITES := $(addprefix test-,agent chart maintenance week partitions inventory controller health soak kubectl)
+SUITES := $(addprefix test-,agent chart maintenance week partitions migration inventory controller health soak kubectl)
 .PHONY: $(SUITES)
 IMAGE_SUITES := $(addprefix test-,agent week partitions maintenance chart soak)
 

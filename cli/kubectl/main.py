@@ -39,7 +39,7 @@ COMMANDS = {
     "remediation": "Watch, approve and end the repair of faulty GPUs.",
     "partition": "Preview a change to a node's partitions.",
     "import": "Convert the settings of a vendor's operator.",
-    "migrate": "Move nodes between a device plugin and DRA.",
+    "migrate": "Move nodes from a vendor's stack or to DRA, and back.",
 }
 """Each command, with the line that `kubectl gpu --help` shows for it.
 

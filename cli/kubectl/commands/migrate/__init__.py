@@ -1,1 +1,1 @@
-"""`kubectl gpu migrate`: moves nodes from a device plugin to DRA, and back."""
+"""`kubectl gpu migrate`: moves nodes from a vendor's stack or to DRA, and back."""

@@ -23,7 +23,7 @@ from gpuyard.cli.kubectl.shared.output import CommandResult
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.cli.options import parse_node_name
 
-app = group("Move nodes from a vendor's stack to gpuyard, or from a device plugin to DRA, and back.")
+app = group("Move nodes from a vendor's stack or to DRA, and back.")
 
 
 class TargetMode(StrEnum):

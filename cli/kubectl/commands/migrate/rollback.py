@@ -12,6 +12,7 @@ from gpuyard.cli.kubectl.commands.migrate.node_move import NodeMove, common_offe
 from gpuyard.cli.kubectl.commands.migrate.obstacles import return_obstacles
 from gpuyard.cli.kubectl.commands.migrate.offer import read_offer
 from gpuyard.cli.kubectl.commands.migrate.saved_state import SavedState, Source, Step
+from gpuyard.cli.kubectl.shared.other_stacks import stack_pods_on_node
 from gpuyard.cli.kubectl.shared.output import join_names
 from gpuyard.kube.objects import Node
 
@@ -102,7 +103,7 @@ class Rollback(NodeMove):
         return restored
 
     async def _check(self, saved: SavedState, destination: _Destination) -> None:
-        await self.wait(self._driver_started if saved.source is Source.DRA_DRIVER else self.plugin_started)
+        await self.wait(self._driver_started if saved.source is Source.DRA_DRIVER else self._plugin_returned)
         old_pods = () if destination.is_other_stack else (await self.read_facts()).claim_pods()
         shortfall = await self.shortfall(saved.required, old_pods)
         if shortfall and not self.options.force:
@@ -118,6 +119,14 @@ class Rollback(NodeMove):
     async def _plugin_withdrawn(self, node: Node) -> str | None:
         advertised = [resource for resource, count in gpu_resources(node).items() if count]
         return f"the agent has not withdrawn {join_names(advertised)} yet" if advertised else None
+
+    async def _plugin_returned(self, node: Node) -> str | None:
+        blocker = await self.plugin_started(node)
+        pods = await stack_pods_on_node(self.client, self.name) if blocker else ()
+        if plugins := [pod.name for pod in pods if pod.recognized.role.advertises_gpus]:
+            # When any plugin of a resource stops, the kubelet drops that resource's other plugin too.
+            return f"{blocker}; if {join_names(plugins)} has started and this lasts, delete that pod"
+        return blocker
 
     async def _driver_started(self, _: Node) -> str | None:
         if await self.has_slices(ours=False):
