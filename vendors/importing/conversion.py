@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
-from gpuyard.kube.kinds import Kind
-from gpuyard.vendors.importing.document import Document
+from gpuyard.vendors.importing.document import Document, DocumentKind
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Importer(Protocol):
     """What a vendor's optional module `profile/importer` has as `IMPORTER`."""
 
     @property
-    def kinds(self) -> Sequence[Kind[Any]]:
+    def kinds(self) -> Sequence[DocumentKind]:
         """The cluster-scoped kinds in which the vendor's operator keeps its settings."""
 
     def recognizes(self, document: Document) -> bool:

@@ -5,7 +5,22 @@ from typing import Any
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
-from gpuyard.kube.kinds import Kind
+
+
+@dataclass(frozen=True)
+class DocumentKind:
+    """A kind of object. Unlike `kube.kinds.Kind` it has no paths, so a vendor needs no API client for it."""
+
+    api_version: str
+    name: str
+    plural: str
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+
+CONFIG_MAP = DocumentKind("v1", "ConfigMap", "configmaps")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +59,7 @@ class Document:
         helm_namespace = self.text_at("metadata", "annotations", "meta.helm.sh/release-namespace")
         return self.text_at("status", "namespace") or helm_namespace
 
-    def is_a(self, kind: Kind[Any]) -> bool:
+    def is_a(self, kind: DocumentKind) -> bool:
         """Return whether this is an object of that kind, in any version of its API."""
         group = self.text_at("apiVersion").rpartition("/")[0]
         return (group, self.kind) == (kind.group, kind.name)

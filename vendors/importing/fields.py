@@ -6,7 +6,14 @@ from pydantic import ValidationError
 
 from gpuyard.api.fields import Model
 from gpuyard.api.json_types import Json
+from gpuyard.api.names import DOMAIN
+from gpuyard.api.schema import VERSION
 from gpuyard.vendors.importing.settings import Settings, is_empty
+
+
+def resource(kind: str, name: str, spec: Json) -> Json:
+    """Return an object of one of gpuyard's kinds."""
+    return {"apiVersion": f"{DOMAIN}/{VERSION}", "kind": kind, "metadata": {"name": name}, "spec": spec}
 
 
 def set_field(tree: Json, path: str, value: Any) -> None:

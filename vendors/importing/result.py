@@ -11,10 +11,10 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.fields import DataKey
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import Mode
-from gpuyard.kube.kinds import CLUSTER_POLICY, CONFIG_MAP, GPU_DRIVER
 from gpuyard.vendors.importing.conversion import Conversion, Omission
 from gpuyard.vendors.importing.credentials import holds_credential
-from gpuyard.vendors.importing.document import Document
+from gpuyard.vendors.importing.document import CONFIG_MAP, Document
+from gpuyard.vendors.importing.fields import resource
 from gpuyard.vendors.registry import importers
 
 _DATA_KEYS = TypeAdapter(list[DataKey])
@@ -54,20 +54,13 @@ class Imported(Conversion):
             | content
             for name, content in sorted(self.config_maps.items())
         ]
-        policy = {
-            "apiVersion": CLUSTER_POLICY.api_version,
-            "kind": CLUSTER_POLICY.name,
-            "metadata": {"name": policy_name},
-            "spec": self.policy_spec(mode),
-        }
+        policy = resource("ClusterPolicy", policy_name, self.policy_spec(mode))
         return [*config_maps, policy, *self.resources]
 
     def values(self, mode: Mode, policy_name: str) -> Json:
         """Return the values with which the chart creates the same resources."""
         drivers = {
-            resource["metadata"]["name"]: resource["spec"]
-            for resource in self.resources
-            if resource["kind"] == GPU_DRIVER.name
+            item["metadata"]["name"]: item["spec"] for item in self.resources if item["kind"] == "GPUDriver"
         }
         values = {
             "policy": {"name": policy_name, "spec": self.policy_spec(mode)},
@@ -138,7 +131,7 @@ def _merge(target: Json, more: Json, prefix: str = "") -> list[str]:
 
 def _texts(name: str, content: Json) -> list[str]:
     """Return the text of each of a ConfigMap's files, or raise GpuyardError if the API server refuses it."""
-    texts = []
+    texts: list[str] = []
     for section, files in content.items():
         subject = f"the ConfigMap {name}: {section}"
         if not (isinstance(files, dict) and all(isinstance(text, str) for text in files.values())):

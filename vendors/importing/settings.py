@@ -13,12 +13,15 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.fields import LabelKey, LabelValue
 from gpuyard.api.json_types import Json
 from gpuyard.vendors.importing.conversion import Conversion
+from gpuyard.vendors.importing.credentials import holds_credential
 from gpuyard.vendors.importing.document import Document
 
 Keys = tuple[str, ...]
 """A path as a tuple, since a label's key has dots of its own."""
 
+MAX_SETTINGS = 5000
 _MAX_SHOWN_PATH = 200
+_MAX_CHECKED_KEY = 1024
 _LABELS = TypeAdapter(dict[LabelKey, LabelValue])
 
 
@@ -43,7 +46,11 @@ def flatten(document: Document, tree: Json, prefix: str = "") -> dict[Keys, Sett
     """Return each value that is not a mapping. A list is one value, as it is to Helm."""
     flat: dict[Keys, Setting] = {}
     for key, value in tree.items():
-        path = f"{prefix}{key}"[:_MAX_SHOWN_PATH]
+        shown = key[:_MAX_SHOWN_PATH]
+        # A registry's address may be a key, with its password.
+        path = f"{prefix}{'(hidden)' if holds_credential(key[:_MAX_CHECKED_KEY]) else shown}"[
+            :_MAX_SHOWN_PATH
+        ]
         if isinstance(value, dict):
             flat |= {(key, *keys): inner for keys, inner in flatten(document, value, f"{path}.").items()}
         else:
@@ -58,6 +65,13 @@ def overlay(flat: dict[Keys, Setting], layer: dict[Keys, Setting]) -> None:
         if keys in parents or any(keys[:length] in layer for length in range(1, len(keys))):
             del flat[keys]
     flat |= layer
+    if layer:
+        _check_count(flat, next(iter(layer.values())).document)
+
+
+def _check_count(flat: Mapping[Keys, Setting], document: Document) -> None:
+    if len(flat) > MAX_SETTINGS:
+        raise GpuyardError(f"{document.title}: there are more than {MAX_SETTINGS:,} settings")
 
 
 class Settings:
@@ -71,6 +85,7 @@ class Settings:
         self._all = {keys: setting for keys, setting in flat.items() if not is_empty(setting.value)}
         for keys in [keys for keys in self._all if keys[-1] == "env"]:
             self._all |= _variables(keys, self._all.pop(keys))
+        _check_count(self._all, document)
         self._read = set[Keys]()
 
     def value(self, path: str, default: Any = None) -> Any:
@@ -81,7 +96,10 @@ class Settings:
         if keys in inner:
             return inner[keys].value
         tree: Json = {}
-        for inner_keys, setting in inner.items():
+        # Inside a mapping, an empty value may mean something, as a label's does.
+        for inner_keys, setting in self._given.items():
+            if inner_keys[: len(keys)] != keys or inner_keys == keys or setting.value is None:
+                continue
             level = tree
             for key in inner_keys[len(keys) : -1]:
                 level = level.setdefault(key, {})
@@ -109,16 +127,10 @@ class Settings:
         return list(dict.fromkeys(scalar_text(name) for name in names if not is_empty(name)))
 
     def labels(self, path: str) -> dict[str, str]:
-        """Return a mapping of labels. A label's value may be empty, unlike that of any other setting."""
-        prefix = _keys(path)
-        self.skip(path)
-        if prefix in self._all:
+        given = self.value(path, {})
+        if not isinstance(given, dict):
             raise self.error(path, "a mapping of labels")
-        labels = {
-            ".".join(keys[len(prefix) :]): scalar_text(setting.value)
-            for keys, setting in self._given.items()
-            if keys[: len(prefix)] == prefix != keys and setting.value is not None
-        }
+        labels = {key: scalar_text(value) for key, value in given.items()}
         try:
             return _LABELS.validate_python(labels)
         except ValidationError:

@@ -11,7 +11,9 @@ from gpuyard.cli.kubectl.main import COMMANDS, move_common_flags_last
 
 
 def test_the_commands_are_exactly_the_modules_of_their_package():
-    modules = {module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)}
+    modules = {
+        module.name.removesuffix("_").replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)
+    }
     assert modules == COMMANDS.keys()
 
 

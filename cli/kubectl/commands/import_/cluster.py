@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuyard.api.json_types import Json
@@ -21,19 +21,25 @@ class Installation:
 
     policy_name: str = "default"
     namespace: str = "gpuyard"
+    spec: Json = field(default_factory=dict)
+    """The spec of the policy that is in force, if there is one."""
 
 
 async def find_installation(client: Client) -> Installation:
     for policy in await if_allowed(client.list_or_none(CLUSTER_POLICY.path())) or ():
         # Only the policy that is in force has this field.
         if namespace := policy.get("status", {}).get("namespace"):
-            return Installation(policy["metadata"]["name"], namespace)
+            return Installation(policy["metadata"]["name"], namespace, policy["spec"])
     return Installation()
 
 
 async def list_documents(client: Client) -> list[Document]:
     """Return the objects in which the vendors' operators keep their settings, the oldest first."""
-    kinds = [kind for importer in importers().values() for kind in importer.kinds]
+    kinds = [
+        Kind[Any](kind.api_version, kind.name, kind.plural)
+        for importer in importers().values()
+        for kind in importer.kinds
+    ]
     listings = await asyncio.gather(*(client.list_or_none(kind.path()) for kind in kinds))
     return [
         _document(kind, item)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated
@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gpuyard.api.errors import GpuyardError
-from gpuyard.api.modes import Mode
+from gpuyard.api.modes import MODE_LABEL, Mode
 from gpuyard.cli.kubectl.commands.import_ import cluster, files
 from gpuyard.cli.kubectl.commands.import_.cluster import Installation
 from gpuyard.cli.kubectl.commands.import_.mode import Usage, choose_mode, read_usage
@@ -23,6 +23,7 @@ from gpuyard.domain.text import printable
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import NODE
 from gpuyard.vendors.importing.result import Imported, convert
+from gpuyard.vendors.registry import VENDORS
 
 app = group()
 
@@ -91,12 +92,14 @@ async def import_settings(
         installation = await cluster.find_installation(client)
     installation = replace(installation, namespace=session.namespace or installation.namespace)
 
-    lines = list(report_lines(imported, installation.namespace, as_values=values))
+    lines = []
     if mode is ModeChoice.AUTO:
         chosen, reason = choose_mode(imported.modes, usage)
-        lines.insert(0, f"The mode is {chosen}, because {reason}.")
+        lines.append(f"The mode is {chosen}, because {reason}.")
     else:
         chosen = Mode(mode.value)
+    lines += _mode_warnings(chosen, imported, installation)
+    lines += report_lines(imported, installation.namespace, as_values=values)
     if values:
         data = imported.values(chosen, installation.policy_name)
         documents = [data]
@@ -106,6 +109,22 @@ async def import_settings(
     for line in lines:
         print(printable(line), file=sys.stderr)
     return CommandResult(data, [Table(imported.omissions, _OMISSION_COLUMNS)], manifest=to_yaml(documents))
+
+
+def _mode_warnings(chosen: Mode, imported: Imported, installation: Installation) -> Iterator[str]:
+    for vendor, mode in imported.modes.items():
+        if chosen not in (mode, Mode.NONE):
+            yield (
+                f"The settings for {vendor} are those of the mode {mode}. If workloads need that mode, "
+                f"give their nodes the label {MODE_LABEL}={mode}."
+            )
+    present = installation.spec.get("resourceRegistration", Mode.NONE)
+    vendors = installation.spec.get("vendors", VENDORS)
+    if present != Mode.NONE and (present != chosen or set(vendors) != set(imported.vendors)):
+        yield (
+            f"The ClusterPolicy {installation.policy_name} now has the mode {present} for "
+            f"{' and '.join(vendors)}. The result changes that, also on nodes that gpuyard serves."
+        )
 
 
 def _from_files(paths: Sequence[str]) -> Imported:

@@ -32,16 +32,11 @@ class Usage:
 
 async def read_usage(client: Client, vendors: Collection[str], nodes: Sequence[Node]) -> Usage:
     drivers = {vendor_profile(vendor).driver for vendor in vendors}
-    resource_pods, claims, classes, *slices = await asyncio.gather(
+    resource_pods, claims, classes, has_slices = await asyncio.gather(
         _count_resource_pods(client, vendors),
         client.list_or_none(kinds.RESOURCE_CLAIM.path()),
         client.list_or_none(kinds.DEVICE_CLASS.path()),
-        *(
-            client.get_or_none(
-                kinds.RESOURCE_SLICE.path(), {"limit": 1, "fieldSelector": f"spec.driver={name}"}
-            )
-            for name in drivers
-        ),
+        _has_slices(client, drivers),
     )
     return Usage(
         resource_pods=resource_pods,
@@ -50,12 +45,19 @@ async def read_usage(client: Client, vendors: Collection[str], nodes: Sequence[N
             any(count and vendor_of(name) in vendors for name, count in gpu_resources(node).items())
             for node in nodes
         ),
-        has_slices=any(page and page["items"] for page in slices),
+        has_slices=has_slices,
         dra_serves_resources=any(
             vendor_of(device_class["spec"].get("extendedResourceName", "")) in vendors
             for device_class in classes or ()
         ),
     )
+
+
+async def _has_slices(client: Client, drivers: Collection[str]) -> bool:
+    for driver in drivers:
+        if await client.list_table(kinds.RESOURCE_SLICE.path(), {"fieldSelector": f"spec.driver={driver}"}):
+            return True
+    return False
 
 
 async def _count_resource_pods(client: Client, vendors: Collection[str]) -> int:
@@ -86,7 +88,7 @@ def choose_mode(settings_modes: Mapping[str, Mode], usage: Usage | None) -> tupl
     if Mode.DP in modes:
         return (
             Mode.DP,
-            f"one vendor's settings are those of a device plugin, though another's are not; {_PER_NODE}",
+            "one vendor's settings are those of a device plugin",
         )
     return Mode.DP, "nothing shows DRA in use; give --mode dra if your pods use ResourceClaims"
 

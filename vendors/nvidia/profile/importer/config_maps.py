@@ -12,9 +12,8 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.domain.documents import as_json, load_yaml
 from gpuyard.domain.plugin_config import PluginConfig
-from gpuyard.kube.kinds import CONFIG_MAP
 from gpuyard.vendors.importing.conversion import Conversion
-from gpuyard.vendors.importing.document import Document
+from gpuyard.vendors.importing.document import CONFIG_MAP, Document
 from gpuyard.vendors.importing.fields import carry
 from gpuyard.vendors.importing.settings import Settings
 from gpuyard.vendors.nvidia.profile import device_plugin_config, metrics, mig_parted

@@ -10,11 +10,10 @@ from gpuyard.api.gpudriver.crd import DriverSpec
 from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import HANDED_OVER
 from gpuyard.domain.digest import digest
-from gpuyard.kube.kinds import GPU_DRIVER
 from gpuyard.vendors.importing.conversion import Conversion
 from gpuyard.vendors.importing.credentials import holds_credential
 from gpuyard.vendors.importing.document import Document
-from gpuyard.vendors.importing.fields import carry
+from gpuyard.vendors.importing.fields import carry, resource
 from gpuyard.vendors.importing.settings import Keys, Setting, Settings, flatten, overlay, scalar_text
 from gpuyard.vendors.nvidia.profile.importer import leftovers
 
@@ -222,8 +221,7 @@ def _add_drivers(specs: dict[str, Json], conversion: Conversion) -> None:
     for name, spec in named.items():
         # Without this, both stacks would install a driver on a node that reboots.
         spec["nodeSelector"] = spec.get("nodeSelector", {}) | {_DEPLOY_LABEL: HANDED_OVER}
-        head = {"apiVersion": GPU_DRIVER.api_version, "kind": GPU_DRIVER.name, "metadata": {"name": name}}
-        conversion.resources.append(head | {"spec": spec})
+        conversion.resources.append(resource("GPUDriver", name, spec))
     if named:
         conversion.notes.append(
             f"A GPUDriver takes only the nodes that you label {_DEPLOY_LABEL}={HANDED_OVER}, so the "

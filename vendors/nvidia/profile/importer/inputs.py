@@ -6,10 +6,8 @@ from typing import Any
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.domain.documents import as_json, load_yaml
-from gpuyard.kube.kinds import Kind
-from gpuyard.kube.objects import GenericObject
 from gpuyard.vendors.importing.conversion import Conversion
-from gpuyard.vendors.importing.document import Document
+from gpuyard.vendors.importing.document import Document, DocumentKind
 from gpuyard.vendors.importing.fields import set_field
 from gpuyard.vendors.importing.settings import (
     Keys,
@@ -21,9 +19,9 @@ from gpuyard.vendors.importing.settings import (
     scalar_text,
 )
 
-CLUSTER_POLICY = Kind[GenericObject]("nvidia.com/v1", "ClusterPolicy", "clusterpolicies")
-GPU_CLUSTER = Kind[GenericObject]("nvidia.com/v1alpha1", "GPUCluster", "gpuclusters")
-NVIDIA_DRIVER = Kind[GenericObject]("nvidia.com/v1alpha1", "NVIDIADriver", "nvidiadrivers")
+CLUSTER_POLICY = DocumentKind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies")
+GPU_CLUSTER = DocumentKind("nvidia.com/v1alpha1", "GPUCluster", "gpuclusters")
+NVIDIA_DRIVER = DocumentKind("nvidia.com/v1alpha1", "NVIDIADriver", "nvidiadrivers")
 
 _CHART = "gpu-operator"
 _SECTIONS = frozenset(
@@ -68,7 +66,7 @@ _ONLY_THE_OPERATOR = frozenset(("operator", "driver", "toolkit", "mig", "migMana
 # These are the kinds with which Flux, k3s and Argo CD install a chart.
 _RELEASE_KINDS = ("HelmRelease", "HelmChart", "HelmChartConfig", "Application")
 # The chart gives these values to the resources under other names.
-_RENAMED = {
+_RENAMED: dict[Keys, Keys] = {
     ("driver", "nvidiaDriverCRD", "enabled"): ("driver", "useNvidiaDriverCRD"),
     ("driver", "upgradePolicy", "gpuPodDeletion"): ("driver", "upgradePolicy", "podDeletion"),
 }
@@ -142,7 +140,7 @@ def operator_settings(documents: Sequence[Document], conversion: Conversion) -> 
     return Settings(conversion, (resources or values)[-1], flat)
 
 
-def _obeyed(documents: Sequence[Document], kind: Kind[Any], conversion: Conversion) -> list[Document]:
+def _obeyed(documents: Sequence[Document], kind: DocumentKind, conversion: Conversion) -> list[Document]:
     """The operator obeys one object of a kind. Further documents of that name are Kustomize's patches."""
     found = [document for document in documents if document.is_a(kind)]
     first = min(found, key=lambda item: item.text_at("status", "state") == "ignored", default=None)

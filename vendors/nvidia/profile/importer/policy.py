@@ -117,7 +117,9 @@ def _tolerations(settings: Settings, conversion: Conversion) -> None:
         {key: value if key == "tolerationSeconds" else scalar_text(value) for key, value in item.items()}
         for item in ({key: value for key, value in item.items() if value not in (None, "")} for item in given)
     ]
-    if all(map(_is_valid_toleration, tolerations)):
+    if tolerations and len(conversion.vendors) > 1:
+        settings.omit(path, "one agent serves both vendors, so it tolerates every taint")
+    elif all(map(_is_valid_toleration, tolerations)):
         carry(settings, path, tolerations, PolicySpec, conversion.spec, "tolerations")
     else:
         settings.omit(path, "the API server would refuse one of these, so the agent tolerates every taint")
