@@ -9,6 +9,7 @@ OPERATOR_OWNER = {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "name"
 def runtime_class(name, handler, *, ours=False, operators=False, **fields):
     metadata = {"name": name, "creationTimestamp": "2030-01-01T00:00:00Z"}
     if ours:
+        metadata["labels"] = {"app.kubernetes.io/managed-by": "gpuyard"}
         metadata["annotations"] = {"gpuyard.dev/applied": json.dumps({"name": name})}
     if operators:
         metadata["ownerReferences"] = [OPERATOR_OWNER]

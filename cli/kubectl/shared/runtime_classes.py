@@ -6,15 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpuyard.api.clusterpolicy.spec import PolicySpec
+from gpuyard.api.labels import MANAGED_BY
 from gpuyard.cli.kubectl.shared.cluster import if_allowed
 from gpuyard.cli.kubectl.shared.other_stacks import list_stack_daemon_sets
-from gpuyard.controller.cache.views import NodeView
-from gpuyard.controller.clusterpolicy.components.runtime_classes import (
-    default_handler,
-    has_toolkit_vendors_gpus,
-)
-from gpuyard.controller.framework.apply import is_ours
 from gpuyard.kube.client import Client
+from gpuyard.kube.conditions import is_condition_true
 from gpuyard.kube.kinds import GPU_OPERATOR_POLICY, NODE, RUNTIME_CLASS
 from gpuyard.kube.objects import DaemonSet, Node, PodSpec, RuntimeClass
 from gpuyard.kube.pods import extended_resources
@@ -23,6 +19,7 @@ from gpuyard.kube.scheduling import selects_node
 from gpuyard.kube.versions import parse_version
 from gpuyard.vendors.maintenance_lookup import toolkit_provider
 from gpuyard.vendors.registry import vendor_profile
+from gpuyard.vendors.runtime_class_handler import NodeRuntime, default_handler
 from gpuyard.vendors.stack_components import Role
 
 _CONTAINERD_WITH_CDI_ON = (2,)
@@ -131,9 +128,11 @@ class RuntimeClasses:
 
     @cached_property
     def _default_handler(self) -> str:
-        views = [NodeView.from_object(node) for node in self.nodes]
         return default_handler(
-            [view for view in views if has_toolkit_vendors_gpus(view.labels)] or views, None
+            NodeRuntime(
+                node["metadata"].get("labels", {}), is_condition_true(node, "Ready"), reported_handlers(node)
+            )
+            for node in self.nodes
         )
 
 
@@ -154,6 +153,10 @@ async def read_runtime_classes(
         has_operator=bool(policies or toolkits) or any(map(is_operators, classes)),
         operator_toolkits=toolkits,
     )
+
+
+def is_ours(runtime_class: RuntimeClass) -> bool:
+    return MANAGED_BY.items() <= runtime_class["metadata"].get("labels", {}).items()
 
 
 def is_operators(runtime_class: RuntimeClass) -> bool:

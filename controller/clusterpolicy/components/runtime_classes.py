@@ -4,13 +4,11 @@ With `runtime.toolkitImage`, they have the toolkit's handlers. Otherwise they ha
 come with, which is enough because GPUs are injected through CDI. Somebody else's class is never touched.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from gpuyard.api.json_types import Json
 from gpuyard.api.labels import PART_LABEL
 from gpuyard.api.modes import Mode
-from gpuyard.api.names import DOMAIN
-from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.clusterpolicy.component import WAITING_FOR_CACHE, Component, Plan
 from gpuyard.controller.clusterpolicy.components import runtimes
 from gpuyard.controller.clusterpolicy.snapshot import Snapshot
@@ -18,8 +16,9 @@ from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.controller.maintenance.runtime_pods import RUNTIME_PART
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.kinds import RUNTIME_CLASS
-from gpuyard.kube.runtime_handlers import STANDARD_HANDLERS, choose_handler, has_standard_handler
+from gpuyard.kube.runtime_handlers import STANDARD_HANDLERS, has_standard_handler
 from gpuyard.vendors.maintenance_lookup import toolkit_provider
+from gpuyard.vendors.runtime_class_handler import NodeRuntime, default_handler, has_toolkit_vendors_gpus
 
 _MAX_NAMED = 5
 
@@ -36,7 +35,7 @@ def plan(snapshot: Snapshot) -> Plan:
     names = [name for name in _default_class_names(snapshot) if name not in with_toolkit]
     if not names:
         return Plan(objects, accepts_foreign_objects=True)
-    nodes = _gpu_nodes(snapshot)
+    nodes = (NodeRuntime(node.labels, node.ready, node.runtime_handlers) for node in snapshot.nodes.values())
     handler = default_handler(nodes, next(iter(without_toolkit.values()), None))
     objects += [_runtime_class(name, handler, {}) for name in names]
     return Plan(objects, _missing_handler(snapshot, handler, names), accepts_foreign_objects=True)
@@ -55,22 +54,6 @@ def classes_without_toolkit(snapshot: Snapshot) -> dict[str, str]:
         for item in snapshot.objects(RUNTIME_CLASS)
         if item["handler"] in STANDARD_HANDLERS
     }
-
-
-def default_handler(nodes: Iterable[NodeView], current: str | None) -> str:
-    """Return the handler for these GPU nodes. A node whose kubelet has yet to report has no say."""
-    reports = (node.runtime_handlers for node in nodes if node.runtime_handlers or node.ready)
-    return choose_handler(reports, toolkit_provider().main_handler, current)
-
-
-def has_toolkit_vendors_gpus(labels: Mapping[str, str]) -> bool:
-    return f"{DOMAIN}/{toolkit_provider().vendor}.count" in labels
-
-
-def _gpu_nodes(snapshot: Snapshot) -> list[NodeView]:
-    """Until a GPU node is known, the other nodes are the best guide to what its runtime will have."""
-    nodes = list(snapshot.nodes.values())
-    return [node for node in nodes if has_toolkit_vendors_gpus(node.labels)] or nodes
 
 
 def _toolkit_class_names(snapshot: Snapshot, without_toolkit: Mapping[str, str]) -> list[str]:

@@ -5,30 +5,27 @@ change what the cluster does: in the other mode, with a feature that is off, or 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import MODE_LABEL, Mode
-from gpuyard.kube.kinds import Kind
-from gpuyard.kube.objects import GenericObject
 from gpuyard.vendors.importing.conversion import Conversion
 from gpuyard.vendors.importing.credentials import holds_credential
-from gpuyard.vendors.importing.document import Document
+from gpuyard.vendors.importing.document import Document, DocumentKind
 from gpuyard.vendors.intel.profile.operator_policy import read_spec, without_defaults
 
 _API_VERSION = "intel.com/v1alpha1"
-_POLICY = Kind[GenericObject](_API_VERSION, "ClusterPolicy", "clusterpolicies")
+_POLICY = DocumentKind(_API_VERSION, "ClusterPolicy", "clusterpolicies")
 _MAINTENANCE_KINDS = (
-    Kind[GenericObject](_API_VERSION, "GPUFirmwareUpdate", "gpufirmwareupdates"),
-    Kind[GenericObject](_API_VERSION, "GPURecoveryPlan", "gpurecoveryplans"),
+    DocumentKind(_API_VERSION, "GPUFirmwareUpdate", "gpufirmwareupdates"),
+    DocumentKind(_API_VERSION, "GPURecoveryPlan", "gpurecoveryplans"),
 )
 _IMAGES = {Mode.DP: ("plugin", "levelzero"), Mode.DRA: ("image",)}
 _ALL_VENDORS = "it would apply to the other vendor's GPUs too"
 
 
 class IntelImporter:
-    kinds: Sequence[Kind[Any]] = (_POLICY, *_MAINTENANCE_KINDS)
+    kinds: Sequence[DocumentKind] = (_POLICY, *_MAINTENANCE_KINDS)
 
     def recognizes(self, document: Document) -> bool:
         return any(map(document.is_a, self.kinds))

@@ -14,13 +14,10 @@ from gpuyard.cli.kubectl.shared.output import counted, join_names
 from gpuyard.cli.kubectl.shared.runtime_classes import (
     RuntimeClasses,
     is_operators,
+    is_ours,
     needs_toolkit,
     read_runtime_classes,
 )
-from gpuyard.controller.cache.views import NAME_LABEL
-from gpuyard.controller.clusterpolicy.components.runtime_classes import has_toolkit_vendors_gpus
-from gpuyard.controller.config import AGENT_NAME
-from gpuyard.controller.framework.apply import is_ours
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import NODE, POD
 from gpuyard.kube.objects import GenericObject, Node, Pod
@@ -29,8 +26,10 @@ from gpuyard.kube.runtime_handlers import STANDARD_HANDLERS, reported_handlers
 from gpuyard.vendors.maintenance_lookup import toolkit_provider
 from gpuyard.vendors.other_stacks import recognize_pod
 from gpuyard.vendors.registry import vendor_profile
+from gpuyard.vendors.runtime_class_handler import has_toolkit_vendors_gpus
 
 _CHECK = "toolkit"
+_AGENT_LABELS = {"app.kubernetes.io/name": "gpuyard-agent"}
 _MAX_NODES_SEARCHED = 50
 
 
@@ -72,7 +71,7 @@ def pod_findings(facts: RuntimeClasses, nodes: Mapping[str, Node], pods: Sequenc
     cannot_restart, have_no_gpu, will_have_no_gpu = [], [], []
     for pod in pods:
         # The other stack's own pods go with it, and the agent stops asking for the toolkit by itself.
-        if pod["metadata"].get("labels", {}).get(NAME_LABEL) == AGENT_NAME or recognize_pod(pod):
+        if _AGENT_LABELS.items() <= pod["metadata"].get("labels", {}).items() or recognize_pod(pod):
             continue
         node = nodes[pod["spec"]["nodeName"]]
         name = pod["spec"].get("runtimeClassName", "")
