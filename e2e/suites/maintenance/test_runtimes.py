@@ -1,14 +1,17 @@
 """The real containerd, checked and configured."""
 
+import json
 from contextlib import contextmanager
 from threading import Event, Thread
 
 from e2e.sandbox.kubeapi import POLICIES
-from e2e.sandbox.waiting import until
+from e2e.sandbox.waiting import until, until_equal
 from e2e.suites.maintenance import images
 from e2e.suites.maintenance.node_pods import add_gpu_node, start_controller
 
 CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+OPERATOR_POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
 NODES = "/api/v1/nodes"
 CONFIG = "/run/containerd.toml"
 SOCKET = "/run/containerd/containerd.sock"
@@ -56,6 +59,45 @@ def without_cdi(node, *, first_line=""):
         finally:
             config.write_text(usual)
             restart()
+
+
+def test_a_pod_of_the_class_nvidia_runs_with_no_toolkit_once_the_operator_has_gone(env, shared_kubelets):
+    def handlers():
+        return {item["metadata"]["name"]: item["handler"] for item in env.api.get(CLASSES)["items"]}
+
+    start_controller(env, validation={"enabled": False})
+    node = add_gpu_node(env, shared_kubelets[0], "l4")
+    ours = dict.fromkeys(["nvidia", "nvidia-cdi", "nvidia-legacy"], "runc")
+    until_equal(handlers, ours)
+
+    # The operator could not create its classes while ours have their names.
+    schema = {"openAPIV3Schema": {"type": "object"}}
+    crd = {
+        "group": "nvidia.com",
+        "scope": "Cluster",
+        "names": {"kind": "ClusterPolicy", "plural": "clusterpolicies"},
+        "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+    }
+    env.add_object(CRDS, "clusterpolicies.nvidia.com", spec=crd)
+    env.cluster.wait_for_crds("crd/clusterpolicies.nvidia.com")
+    env.add_object(OPERATOR_POLICIES, "cluster-policy", apiVersion="nvidia.com/v1", kind="ClusterPolicy")
+    until_equal(handlers, {})
+    theirs = env.add_object(CLASSES, "nvidia", handler="nvidia")
+
+    env.api.delete(f"{OPERATOR_POLICIES}/cluster-policy")
+    until_equal(handlers, ours | {"nvidia": "nvidia"})
+    assert env.api.get(f"{CLASSES}/nvidia") == theirs
+    until("its label", lambda: "gpuyard.dev/nvidia.count" in env.api.get(node.path)["metadata"]["labels"])
+    findings = json.loads(env.kubectl_gpu("doctor", "-ojson").stdout)["findings"]
+    (finding,) = (finding for finding in findings if finding["check"] == "toolkit")
+    assert finding["message"].startswith("the RuntimeClass nvidia ")
+
+    env.api.delete(f"{CLASSES}/nvidia")
+    until_equal(handlers, ours)
+    node.create_pod_with_template("job", runtimeClassName="nvidia")
+    node.wait_running("job")
+    assert node.gpu_device_nodes("job") == ["nvidia0"]
+    node.delete_pod("job")
 
 
 def test_runtimes_are_restarted_one_at_a_time_only_while_that_is_safe(env, shared_kubelets):
