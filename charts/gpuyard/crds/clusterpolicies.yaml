@@ -170,11 +170,11 @@ spec:
               resourceMonitoring:
                 default: false
                 description: In `dp` mode, advertise the extended resources that give a monitoring pod every GPU.
-                  `prometheusIntegration`, `xpu` and `dcgmExporter` also need this to be on.
+                  `xpu` and `dcgmExporter` also need this to be on.
                 type: boolean
               prometheusIntegration:
                 default: false
-                description: Create ServiceMonitors and alerts for the Prometheus Operator. This needs `resourceMonitoring`.
+                description: Create ServiceMonitors and alerts for the Prometheus Operator.
                 type: boolean
               prometheus:
                 description: Settings for the objects that `prometheusIntegration` creates.
