@@ -204,10 +204,10 @@ class PolicySpec(Model):
     """
     resource_monitoring: Annotated[bool, ForAgent()] = False
     """In `dp` mode, advertise the extended resources that give a monitoring pod every GPU.
-    `prometheusIntegration`, `xpu` and `dcgmExporter` also need this to be on.
+    `xpu` and `dcgmExporter` also need this to be on.
     """
     prometheus_integration: bool = False
-    """Create ServiceMonitors and alerts for the Prometheus Operator. This needs `resourceMonitoring`."""
+    """Create ServiceMonitors and alerts for the Prometheus Operator."""
     prometheus: Prometheus = Prometheus()
     """Settings for the objects that `prometheusIntegration` creates."""
     enable_kueue: bool = False

@@ -29,14 +29,11 @@ def _common_reasons(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]
     reasons = dict.fromkeys(UNUSED_FIELDS, "gpuyard's agent replaces the component that the field configures")
     for mode in {Mode.DP, Mode.DRA} - {spec.resource_registration}:
         reasons[f"{mode}.affinity"] = f"resourceRegistration is not {mode}"
-    if not spec.resource_monitoring:
-        reasons["prometheusIntegration"] = "resourceMonitoring is off"
-    if not (spec.resource_monitoring and spec.prometheus_integration):
-        reasons["prometheus"] = "the section needs both resourceMonitoring and prometheusIntegration"
+    if not spec.prometheus_integration:
+        reasons["prometheus"] = "prometheusIntegration is off"
     if Mode.DP not in modes and not _needs_resource_monitoring(spec):
         reasons["resourceMonitoring"] = (
-            "the field matters only in dp mode, with prometheusIntegration, or with a vendor's exporter; "
-            "the agent always serves /metrics"
+            "the field matters only in dp mode or with a vendor's exporter; the agent always serves /metrics"
         )
     if Mode.DRA not in modes:
         reasons["dra.manageBinding"] = NO_DRA_NODE
@@ -60,6 +57,7 @@ def _common_reasons(spec: PolicySpec, modes: Collection[Mode]) -> dict[str, str]
 def _needs_resource_monitoring(spec: PolicySpec) -> bool:
     has_exporter = any(settings.exporter for settings in vendor_settings(spec).values())
     has_vendor_otlp = spec.effective_otlp is not spec.otlp
+    # Intel's operator wants the field beside prometheusIntegration, so policies commonly have both.
     return spec.prometheus_integration or has_exporter or has_vendor_otlp
 
 

@@ -69,6 +69,6 @@ def _named_objects(spec: PolicySpec) -> set[tuple[str, str]]:
     for settings in vendor_settings(spec).values():
         if settings.exporter and settings.exporter.config_map_override:
             names.add(("configMap", settings.exporter.config_map_override))
-    if spec.resource_monitoring and spec.prometheus_integration:
+    if spec.prometheus_integration:
         names.add(_METRICS_SECRET)
     return names

@@ -6,7 +6,6 @@ metadata:
 spec:
   resourceRegistration: dra
   useNFDLabeling: true
-  resourceMonitoring: true
   prometheusIntegration: true
   prometheus:
     labels:

@@ -17,7 +17,7 @@ _CONTROLLER_PORT = 8081
 
 def plan(snapshot: Snapshot) -> Plan:
     spec = snapshot.spec
-    if not (spec.resource_monitoring and spec.prometheus_integration):
+    if not spec.prometheus_integration:
         return Plan()
     ports = {AGENT_NAME: AGENT_PORT, CONTROLLER_NAME: _CONTROLLER_PORT}
     checking_tokens = {AGENT_NAME}

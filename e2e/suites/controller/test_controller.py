@@ -131,11 +131,13 @@ class TestObjectsOfOtherOwners(Scenario):
         env.api.create(CLASSES, ours | {"metadata": copied})
         env.callback(env.api.delete, f"{CLASSES}/copy")
 
-        status = env.controller.change_policy(resourceRegistration="dp", resourceMonitoring=False)
+        status = env.controller.change_policy(
+            resourceRegistration="dp", prometheusIntegration=False, prometheus={"interval": "1m"}
+        )
         assert env.names(CLASSES) == ["copy", NVIDIA]
         assert env.api.get(f"{CLASSES}/{NVIDIA}") == self.theirs
         assert not env.api.exists(SERVICE)
-        assert [entry["field"] for entry in status["ignoredFields"]] == ["spec.prometheusIntegration"]
+        assert [entry["field"] for entry in status["ignoredFields"]] == ["spec.prometheus.interval"]
         assert (
             env.controller.conditions()
             .keys()

@@ -6,7 +6,7 @@ from tests.controller.clusterpolicy.builders import snapshot, spec
 
 def test_each_alert_links_to_its_section_of_the_policys_runbook():
     url = "https://wiki.example/gpu-runbook"
-    policy = spec(resourceMonitoring=True, prometheusIntegration=True, prometheus={"runbookURL": url})
+    policy = spec(prometheusIntegration=True, prometheus={"runbookURL": url})
     (rule,) = (item for item in monitoring.plan(snapshot(policy)).objects if item["kind"] == "PrometheusRule")
     (group,) = rule["spec"]["groups"]
     links = {alert["alert"]: alert["annotations"]["runbook_url"] for alert in group["rules"]}

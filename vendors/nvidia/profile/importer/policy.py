@@ -10,7 +10,6 @@ from gpuyard.vendors.importing.conversion import Conversion
 from gpuyard.vendors.importing.fields import carry, set_field
 from gpuyard.vendors.importing.settings import Settings, scalar_text
 from gpuyard.vendors.nvidia.profile.importer import leftovers
-from gpuyard.vendors.nvidia.profile.upstream import MONITORING_RESOURCE
 
 _OPERANDS_LABEL = "nvidia.com/gpu.deploy.operands"
 _STOCK_RUNTIME_CLASSES = PolicySpec.model_fields["runtime"].default.runtime_classes
@@ -96,11 +95,7 @@ def _monitoring(settings: Settings, conversion: Conversion) -> None:
     if not settings.flag(f"{section}.enabled"):
         settings.skip(section)
         return
-    spec |= {"resourceMonitoring": True, "prometheusIntegration": True}
-    conversion.notes.append(
-        "The ServiceMonitors need resourceMonitoring, with which a node in dp mode also offers "
-        f"{MONITORING_RESOURCE}. A pod that asks for that gets every GPU of the node."
-    )
+    spec["prometheusIntegration"] = True
     path = f"{section}.interval"
     carry(settings, path, settings.text(path), PolicySpec, spec, "prometheus.interval")
     path = f"{section}.additionalLabels"
