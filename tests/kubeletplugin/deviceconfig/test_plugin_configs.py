@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from e2e.sandbox.programs import PROJECT
 from gpuyard.api.modes import Mode
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import Gpu
@@ -19,10 +20,7 @@ from tests.support.plugin_configs import CONFIG_LABEL, plugin_config
 
 PROFILE = vendor_profiles()["nvidia"]
 GPUS = {"nvidia": [Gpu("nvidia", PciDevice("0000:3b:00.0", 0x10DE))]}
-VERSION_1 = (
-    '{"version": 1, "node": "node", "name": "old", '
-    '"text": "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 7}]}}"}'
-)
+VERSION_1 = (PROJECT / "tests/stored/v1/agent" / FILE_NAME).read_text()
 
 
 class Agent:
