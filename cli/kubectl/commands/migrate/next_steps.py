@@ -149,7 +149,8 @@ class Advisor:
         )
 
     def _remove_operator(self) -> NextStep:
-        text = "Only then, remove the operator. `doctor` first names the pods that rely on its toolkit."
+        text = "Remove the operator only once any steps above are done. "
+        text += "`doctor` first names the pods that rely on its toolkit."
         if not self._nodes_with_operators_driver():
             text += " The operator runs the driver on no node, so no driver is unloaded."
         if any(map(self.runtime.runs_operators_toolkit, self.runtime.nodes)):

@@ -20,7 +20,7 @@ _NODE_COLUMNS: dict[str, Cell] = {
     "MODE": "mode",
     "PLUGIN OFFERS": "offers",
     "ITS PODS": "pods",
-    "WILL OFFER": lambda entry: f"{entry['willOffer'] or 'nothing'} ({entry['target']})",
+    "WILL OFFER": lambda entry: f"{entry['willOffer'] or 'no extended resource'} ({entry['target']})",
 }
 _CSV_COLUMNS: dict[str, Cell] = {
     "NAMESPACE": "namespace",
