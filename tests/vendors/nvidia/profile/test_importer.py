@@ -20,7 +20,7 @@ from gpuyard.vendors.maintenance_lookup import driver_provider
 from tests.fuzzing import damaged_documents
 from tests.support.operator_settings import BUSY_VALUES, MIG_CONFIG, config_map, nvidia_object, time_slicing
 
-PAGE = Path(__file__).parents[4] / "docs/reference/gpu-operator-settings.md"
+PAGE = Path(__file__).parents[4] / "docs/tasks/migrate-from-the-vendors-stacks.md"
 NO_NFD = {"nfd": {"enabled": False}}
 DEPLOY = "nvidia.com/gpu.deploy.driver"
 
@@ -112,7 +112,13 @@ def test_a_setting_reaches_its_equivalent(setting, value, field, expected):
     assert (at(tree, field), omitted(result)) == (expected, set())
 
 
-def test_the_reference_has_each_equivalent_in_one_row():
+def test_the_operators_service_monitor_offers_no_resource_that_gives_a_pod_every_gpu():
+    spec = imported({"dcgmExporter": {"serviceMonitor": {"enabled": True}}}).spec
+    assert spec["prometheusIntegration"]
+    assert "resourceMonitoring" not in spec
+
+
+def test_the_task_page_has_each_equivalent_in_one_row():
     rows = [re.findall("`(.+?)`", line) for line in PAGE.read_text().splitlines() if line.startswith("| `")]
 
     def is_named(path, names):
