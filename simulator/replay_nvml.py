@@ -153,9 +153,9 @@ def set_activity(
     starts = {instance.id: instance.start for instance in reading.instances}
     by_prefix = {f"instance.{starts[number]}.": instances[number] for number in instances if number in starts}
     for prefix, measured in by_prefix.items():
-        for name in (Measure.MEMORY_USED, Measure.MEMORY_RESERVED):
-            if name in measured:
-                card.nvml[f"{prefix}{name}"] = round(measured[name])
+        for memory in (Measure.MEMORY_USED, Measure.MEMORY_RESERVED):
+            if memory in measured:
+                card.nvml[f"{prefix}{memory}"] = round(measured[memory])
     for prefix, measured in {"": values, **by_prefix}.items():
         for name, (number, factor) in _GPM_METRICS.items():
             if name in measured:
