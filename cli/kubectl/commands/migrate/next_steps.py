@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from gpuyard.api.clusterpolicy.spec import PolicySpec
 from gpuyard.api.maintenance import DRIVER_LABEL, HANDED_OVER, AgentMaintenanceMode, maintenance_mode_label
 from gpuyard.api.modes import MODE_LABEL, Mode, labelled_mode
+from gpuyard.api.names import DOMAIN
 from gpuyard.cli.kubectl.commands.migrate.cluster_facts import ClusterFacts
 from gpuyard.cli.kubectl.shared.cluster import list_required
 from gpuyard.cli.kubectl.shared.output import CommandResult, counted, join_names
@@ -87,7 +88,8 @@ class Advisor:
         release = maintenance_mode_label(provider.vendor)
         driver_label = DRIVER_LABEL.replace(".", r"\.")
         wait = "kubectl wait --timeout=30m"
-        gpus = f"pgpu --field-selector=status.nodeInfo.nodeName={name}"
+        # The node's other GPUs keep their driver, and would make the first wait endless.
+        gpus = f"pgpu -l {DOMAIN}/vendor={provider.vendor} --field-selector=status.nodeInfo.nodeName={name}"
         text = (
             f"Hand the driver over on {counted(len(nodes), 'node')}, one after another: "
             f"{join_names(map(_name, nodes))}. This reloads the driver, so each is drained first. "

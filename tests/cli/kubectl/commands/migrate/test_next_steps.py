@@ -58,6 +58,12 @@ def test_the_operator_goes_only_after_every_node_and_every_driver():
     assert found["operator"].commands[-1] == "helm uninstall nv --namespace gpus"
 
 
+def test_the_hand_over_waits_for_no_other_vendors_gpus():
+    commands = steps(node("a", "driver"), pools=[POOL])["driver"].commands
+    waits = [command for command in commands if "DriverReady" in command]
+    assert ["-l gpuyard.dev/vendor=nvidia " in command for command in waits] == [True, True]
+
+
 def test_a_gpudriver_is_asked_for_where_none_would_select_the_node():
     assert list(steps(node("a", "driver")))[:2] == ["gpudriver", "driver"]
 
