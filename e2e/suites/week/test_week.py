@@ -41,6 +41,12 @@ def install_chart(env, terminal):
     terminal.kubectl("kubectl wait --for=condition=Ready gpupolicy/default --timeout=5m")
 
 
+def share_kubelets_boot(node):
+    """`migrate plan` trusts only what an agent has seen in the boot that the kubelet reports."""
+    with node.host.change() as machine:
+        machine.boot_id = node.api.get(node.path)["status"]["nodeInfo"]["bootID"]
+
+
 def submit(env, pod, count, device_class="h100.class.gpuyard.dev"):
     """Create the pod NAMESPACE/NAME, with a claim for `count` devices."""
     namespace, name = pod.split("/")
@@ -90,7 +96,7 @@ class TestWeek(Scenario):
             env.api.create("/api/v1/namespaces", {"metadata": {"name": name}})
         terminal.create_users()
         self.h100 = add_gpu_node(env, nodes[0], "h100:8,flex170,b60", *AGENT_FLAGS, driver=False)
-        self.l4 = add_gpu_node(env, nodes[1], "l4:2", *AGENT_FLAGS, mode="dp")
+        self.l4 = add_gpu_node(env, nodes[1], "l4:2", *AGENT_FLAGS, mode="dp", prepare=share_kubelets_boot)
         third = env.cluster.add_bare_node("node-2", CONTROL_PLANE_ADDRESS)
         self.gb200 = env.add_node("gb200:4", "aws:///us-east-1a/i-0abc", third)
         env.api.patch(
@@ -388,7 +394,7 @@ class TestWeek(Scenario):
         """Friday: charge for GPU hours, and find idle GPUs
 
         The rows add up to the hours of the whole fleet. A MIG partition counts as its fraction of the GPU.
-        NVIDIA's driver reports no utilisation for a partition, so its busy time is unknown.
+        On an H100, each partition's busy time is measured by itself.
         """
         month = time.strftime("%Y-%m", time.gmtime())
         output = terminal.run(f"kubectl gpu usage --month {month} --by namespace,model -o csv")
@@ -402,8 +408,8 @@ class TestWeek(Scenario):
         assert sum(row["hours"] for row in found["rows"]) == pytest.approx(found["hours"]["fleet"])
         measured = by_pod["train-7"]["hours"] - by_pod["train-7"]["unmeasuredHours"]
         assert 0.5 < by_pod["train-7"]["busyHours"] / measured < 0.9 * 3 / 4 + 0.05
-        assert by_pod["serve"]["busyHours"] is None
-        assert by_pod["serve"]["unmeasuredHours"] == by_pod["serve"]["hours"]
+        assert by_pod["serve"]["busyHours"] == 0
+        assert by_pod["serve"]["unmeasuredHours"] < by_pod["serve"]["hours"]
         assert '"portion": 0.428571' in terminal.run(
             "kubectl gpu history --pod vision/serve -o json", record=False
         )
@@ -413,6 +419,6 @@ class TestWeek(Scenario):
         )
         assert [(line.split()[0], line.split()[4]) for line in without_gap_notes(output)[2:]] == [
             ("idle", SLOTS[3]),
-            ("unknown", SLOTS[4]),
+            ("idle", SLOTS[4]),
         ]
         assert terminal.run("kubectl gpu top -n vision").count("90%") == 3
