@@ -22,6 +22,7 @@ from e2e.sandbox.kubeapi import (
     LAYOUTS,
     PHYSICAL_GPUS,
     SLICES,
+    claim_templates,
     claims,
     pods,
 )
@@ -74,7 +75,7 @@ class ClusterEnv(ExitStack):
             self.api.delete(pods("default"))
             until("the pods to go", lambda: not self.names(pods("default")))
         finally:
-            for collection in (claims("default"), CORDONS, LAYOUTS, GPU_CLASSES):
+            for collection in (claims("default"), claim_templates("default"), CORDONS, LAYOUTS, GPU_CLASSES):
                 self.api.delete(collection)
 
     def _stop_agents(self) -> None:

@@ -200,8 +200,12 @@ class TestInventory(Scenario):
         )
 
     def test_a_tenants_pod_cannot_reach_the_history(self, node):
+        # A replica that an earlier test has scaled away may still be terminating.
         controller, agent = (
-            component_pods(node, name)[0]["status"]["podIP"] for name in ("controller", "agent")
+            pod["status"]["podIP"]
+            for name in ("controller", "agent")
+            for pod in component_pods(node, name)
+            if "deletionTimestamp" not in pod["metadata"]
         )
         bearer = '--header "Authorization: Bearer $(cat /run/secrets/kubernetes.io/serviceaccount/token)"'
         for url, answer in (
