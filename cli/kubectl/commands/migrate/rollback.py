@@ -44,6 +44,12 @@ class Rollback(NodeMove):
             saved = await self._restore_labels(facts, saved, destination)
         await self._check(saved, destination)
         await self.save(None)
+        if saved.source is Source.DRA_DRIVER:
+            # The kubelet told our agent of that claim's end, and we never write another driver's checkpoint.
+            self.warn(
+                "if a pod from before the move has ended since, the vendor's DRA driver still counts its "
+                "GPUs as prepared, and refuses them to new pods until the node is rebooted"
+            )
         return f"served by {server}"
 
     def _destination(self, facts: NodeFacts, saved: SavedState) -> _Destination:

@@ -46,6 +46,13 @@ def test_a_return_that_is_killed_at_any_write_can_be_continued_or_undone(stack, 
         assert node.node == (finished if goes_on else moved(stack, target)).node
 
 
+@pytest.mark.parametrize(("stack", "warns"), [(DRA_STACK, True), (PLUGIN_STACK, False)])
+def test_only_a_return_to_a_dra_driver_warns_of_the_claims_that_it_remembers(stack, warns):
+    node = moved(stack, Mode.DRA)
+    node.back()
+    assert any("until the node is rebooted" in warning for warning in node.warnings) == warns
+
+
 def test_a_dry_run_and_a_node_that_has_not_moved_get_no_write():
     node, unmoved = moved(), FakeNode()
     assert node.back(dry_run=True) == "would move to a device plugin"
