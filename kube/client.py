@@ -8,7 +8,6 @@ import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 from typing import Any, Generic, Self, overload
@@ -43,13 +42,6 @@ _MAX_CONCURRENT_REQUESTS = 16
 
 class ResourcePath(str, Generic[ObjectT_co]):
     """A URL path that tells the type checker which kind of object the server has there."""
-
-
-def timestamp(seconds: float | None = None) -> str:
-    """Return a time, or else the present, in the form that Kubernetes uses."""
-    return datetime.fromtimestamp(time.time() if seconds is None else seconds, UTC).strftime(
-        "%Y-%m-%dT%H:%M:%SZ"
-    )
 
 
 def path_segment(name: str) -> str:

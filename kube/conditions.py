@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpuyard.kube.client import timestamp
+from gpuyard.api.timestamps import timestamp
 from gpuyard.kube.objects import Condition
 
 

@@ -4,11 +4,11 @@ import logging
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
 from gpuyard.api.modes import MODE_LABEL, Mode, labelled_mode
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.domain.journal import machine_id
 from gpuyard.kube.client import Client
 from gpuyard.kube.control_loop import ControlLoop
@@ -76,7 +76,7 @@ class NodeWatch:
             gpu_resources=frozenset(filter(self._is_gpu_resource, allocatable)),
             provider_id=node.get("spec", {}).get("providerID"),
             runtime=status.get("nodeInfo", {}).get("containerRuntimeVersion"),
-            created=datetime.fromisoformat(node["metadata"]["creationTimestamp"]).timestamp(),
+            created=parse_timestamp(node["metadata"]["creationTimestamp"]),
         )
 
     def _is_gpu_resource(self, name: str) -> bool:

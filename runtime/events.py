@@ -7,7 +7,8 @@ from collections import deque
 from http import HTTPStatus
 
 from gpuyard.api.json_types import Json
-from gpuyard.kube.client import Client, timestamp
+from gpuyard.api.timestamps import timestamp
+from gpuyard.kube.client import Client
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import EVENT

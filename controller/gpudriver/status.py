@@ -9,12 +9,12 @@ from gpuyard.api.gpudriver.crd import MAX_LISTED_NODES, NodeStep
 from gpuyard.api.gpudriver.names import DriverStep
 from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import MaintenanceStep
+from gpuyard.api.timestamps import timestamp
 from gpuyard.controller.framework.conditions import ConditionResult
 from gpuyard.controller.gpudriver.fleet import DriverFleet, unready_message, upgrade_obstacle
 from gpuyard.controller.maintenance.rollout import WaitReasons
 from gpuyard.domain.driver_upgrade import DriverPool, NodePlan
 from gpuyard.domain.metric_families import gauge
-from gpuyard.kube.client import timestamp
 from gpuyard.kube.objects import GenericObject
 from gpuyard.vendors.maintenance_lookup import driver_provider
 

@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 from gpuyard.api.gpurecoveryplan.crd import REFLASH, Approval, ApprovalSelector, EventState, RecoveryEvent
 from gpuyard.api.json_types import Json
+from gpuyard.api.timestamps import timestamp
 from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.gpurecoveryplan.events import APPROVED_STATES, in_state
 from gpuyard.controller.gpurecoveryplan.plan import RecoveryPlan
-from gpuyard.kube.client import timestamp
 
 
 def marked_approvals(plan: RecoveryPlan) -> list[Json]:

@@ -12,7 +12,7 @@ from prometheus_client import Metric
 from gpuyard.api.gpurecoveryplan.crd import MAX_EVENTS, MAX_MESSAGES, REFLASH, EventState, RecoveryEvent
 from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import MaintenanceStep
-from gpuyard.api.timestamps import parse_timestamp
+from gpuyard.api.timestamps import parse_timestamp, timestamp
 from gpuyard.controller.disruption.drainer import DrainOptions
 from gpuyard.controller.framework.context import Context
 from gpuyard.controller.gpurecoveryplan.approvals import marked_approvals, with_approval
@@ -36,7 +36,6 @@ from gpuyard.controller.maintenance.snapshot import FleetSnapshot, pci_addresses
 from gpuyard.controller.maintenance.source import Priority
 from gpuyard.controller.maintenance.unreadable import UnreadableResource, held_rollouts
 from gpuyard.domain.node_annotations import ActiveMaintenance
-from gpuyard.kube.client import timestamp
 from gpuyard.kube.kinds import GPU_RECOVERY_PLAN
 
 _RETURN_TIMEOUT = 60

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuyard.api.gpurecoveryplan.crd import MAX_MESSAGES, EventState, RecoveryEvent, RecoveryStatus
 from gpuyard.api.json_types import Json
-from gpuyard.kube.client import timestamp
+from gpuyard.api.timestamps import timestamp
 
 
 class Transition(NamedTuple):

@@ -5,14 +5,13 @@ from itertools import takewhile
 from gpuyard.api.gpuremediation.crd import MAX_ATTEMPTS, MAX_MESSAGE, Attempt
 from gpuyard.api.gpuremediation.names import Outcome, Step
 from gpuyard.api.maintenance import MaintenanceStep
-from gpuyard.api.timestamps import parse_timestamp
+from gpuyard.api.timestamps import parse_timestamp, timestamp
 from gpuyard.controller.gpuremediation.cards import REPAIR_ACTIONS, LocatedGpu
 from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
 from gpuyard.controller.maintenance.validation_run import last_validation
 from gpuyard.domain.digest import digest
 from gpuyard.domain.node_annotations import ActiveMaintenance, MaintenanceOutcome
-from gpuyard.kube.client import timestamp
 from gpuyard.vendors.maintenance_lookup import reset_providers
 
 OUTSIDE = "outside"

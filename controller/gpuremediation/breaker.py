@@ -10,11 +10,10 @@ from pydantic import ValidationError
 
 from gpuyard.api.fields import Model
 from gpuyard.api.gpuremediation.names import BREAKER_ANNOTATION
-from gpuyard.api.timestamps import parse_timestamp
+from gpuyard.api.timestamps import parse_timestamp, timestamp
 from gpuyard.controller.gpuremediation.cards import REPAIR_ACTIONS
 from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation
 from gpuyard.domain.text import join_truncated
-from gpuyard.kube.client import timestamp
 
 _MAX_NAMED = 5
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gpuyard.api.clusterpolicy.remediation import RemediationMode
 from gpuyard.api.gpuremediation.names import BREAKER_OPEN, Outcome, State, Step
 from gpuyard.api.physicalgpu.names import ConditionType
-from gpuyard.api.timestamps import parse_timestamp
+from gpuyard.api.timestamps import parse_timestamp, timestamp
 from gpuyard.controller.gpuremediation import attempts
 from gpuyard.controller.gpuremediation.cards import LocatedGpu
 from gpuyard.controller.gpuremediation.escalation import Need, next_need
@@ -16,7 +16,6 @@ from gpuyard.controller.maintenance.recovery_plans import recovering_plan
 from gpuyard.domain.cordon import cordon_targets
 from gpuyard.domain.gpu import UnavailableReason
 from gpuyard.domain.node_annotations import ActiveMaintenance
-from gpuyard.kube.client import timestamp
 
 NODE_DID_NOT_RETURN = "NodeDidNotReturn"
 

@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from gpuyard.api.gpuremediation.crd import MAX_LISTED_FAULTS, MAX_MESSAGE, Fault, PreviousRepair, Report
 from gpuyard.api.gpuremediation.names import Outcome, State, Step
 from gpuyard.api.health import MAX_EVIDENCE, Action
-from gpuyard.api.timestamps import parse_timestamp
+from gpuyard.api.timestamps import parse_timestamp, timestamp
 from gpuyard.controller.gpuremediation import attempts
 from gpuyard.controller.gpuremediation.cards import REPAIR_ACTIONS, LocatedGpu, identify
 from gpuyard.controller.gpuremediation.escalation import RECURRENCE_SECONDS, Need, next_need, signature
 from gpuyard.controller.gpuremediation.failed_validations import failed_validation
 from gpuyard.controller.gpuremediation.inputs import Inputs, Remediation
 from gpuyard.domain.reported_faults import ReportedFault
-from gpuyard.kube.client import timestamp
 
 # A fault that has followed its card ends a moment after the validation that it waited for.
 _FAULT_END_SECONDS = 300

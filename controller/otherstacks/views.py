@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
 
 from gpuyard.api.modes import MODE_LABEL, OBSERVED_FOR_LABEL, Mode
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.kube.objects import DaemonSet, KubeObject, Node, PodSpec
 from gpuyard.kube.scheduling import selects_node
 from gpuyard.vendors.other_stacks import RecognizedComponent, recognize_daemon_set
@@ -61,7 +61,7 @@ class NodeModeView:
         return cls(
             metadata["name"],
             labels,
-            datetime.fromisoformat(metadata["creationTimestamp"]).timestamp(),
+            parse_timestamp(metadata["creationTimestamp"]),
             has_our_mode=is_marked and not _has_other_mode_manager(node),
         )
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from gpuyard.api.health import CORDONED_TAINT, UNHEALTHY_TAINT
 from gpuyard.api.maintenance import agent_maintenance_mode
 from gpuyard.api.modes import Mode
+from gpuyard.api.timestamps import timestamp
 from gpuyard.domain.gpu import Gpu
 from gpuyard.domain.health import DeviceTaint
 from gpuyard.domain.partitions.names import base_name, gpu_name_of, overlap
 from gpuyard.domain.plugin_config import SHARED_SUFFIX
-from gpuyard.kube.client import timestamp
 from gpuyard.kubeletplugin.allocatable import variants
 from gpuyard.kubeletplugin.allocatable.plugin_config import resource_rules
 from gpuyard.kubeletplugin.allocatable.variants import SliceFeatures

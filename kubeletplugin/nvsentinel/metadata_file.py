@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpuyard.api.errors import GpuyardError
 from gpuyard.api.json_types import Json
-from gpuyard.kube.client import timestamp
+from gpuyard.api.timestamps import timestamp
 from gpuyard.kube.control_loop import ControlLoop
 from gpuyard.kubeletplugin.config import Settings
 from gpuyard.kubeletplugin.discovery.hardware import VendorHardware

@@ -11,6 +11,7 @@ from gpuyard.api.json_types import Json
 from gpuyard.api.labels import MANAGED_BY
 from gpuyard.api.names import DOMAIN, INTEGRATED
 from gpuyard.api.physicalgpu.names import NODE_KEY, PORT_ANNOTATION, ConditionType, object_name
+from gpuyard.api.timestamps import timestamp
 from gpuyard.domain import physicalgpu_status
 from gpuyard.domain.gpu import Gpu, MachineInfo
 from gpuyard.domain.health import HealthFault
@@ -18,7 +19,6 @@ from gpuyard.domain.labels import encode, label_value
 from gpuyard.domain.partitions.layouts import DesiredLayout
 from gpuyard.domain.partitions.names import gpu_name_of
 from gpuyard.domain.partitions.planner import PartitionPlan
-from gpuyard.kube.client import timestamp
 from gpuyard.kube.conditions import make_condition
 from gpuyard.kube.objects import GenericObject
 from gpuyard.kubeletplugin.allocatable import variants

@@ -2,12 +2,12 @@
 
 import re
 import time
-from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from gpuyard.api.history import IDLE_PATH
+from gpuyard.api.timestamps import parse_timestamp
 from gpuyard.cli.kubectl.shared.command import command, group
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Entry, Table, counted, format_duration
 from gpuyard.cli.kubectl.shared.session import Session
@@ -18,7 +18,7 @@ app = group()
 _COLUMNS: dict[str, Cell] = {
     "VERDICT": "verdict",
     "BUSY": lambda gpu: None if gpu["busy"] is None else f"{gpu['busy']:.0%}",
-    "HELD": lambda gpu: format_duration(time.time() - datetime.fromisoformat(gpu["since"]).timestamp()),
+    "HELD": lambda gpu: format_duration(time.time() - parse_timestamp(gpu["since"])),
     "CLUSTER": "cluster",
     "NODE": "node",
     "SLOT": "slot",

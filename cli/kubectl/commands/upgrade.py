@@ -9,14 +9,14 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.api.gpudriver.names import OWNER_PREFIX, DriverStep
 from gpuyard.api.json_types import Json
 from gpuyard.api.maintenance import MAINTENANCE_ANNOTATION, RETRY_ANNOTATION
-from gpuyard.api.timestamps import parse_timestamp
+from gpuyard.api.timestamps import parse_timestamp, timestamp
 from gpuyard.cli.kubectl.shared.cluster import if_allowed, list_required
 from gpuyard.cli.kubectl.shared.command import DryRun, command, group
 from gpuyard.cli.kubectl.shared.output import CommandResult, Table, format_duration
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.cli.kubectl.shared.upgrade_preview import preview_upgrade
 from gpuyard.domain.node_annotations import readable_maintenance_state
-from gpuyard.kube.client import Client, timestamp
+from gpuyard.kube.client import Client
 from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.kinds import CLUSTER_POLICY, GPU_DRIVER, NODE
 from gpuyard.kube.objects import GenericObject

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from gpuyard.api.history import GROUPS, USAGE_PATH
+from gpuyard.api.timestamps import timestamp
 from gpuyard.cli.kubectl.shared.command import command, group
 from gpuyard.cli.kubectl.shared.output import Cell, CommandResult, Entry, Table
 from gpuyard.cli.kubectl.shared.session import Session
 from gpuyard.cli.kubectl.shared.times import TIME_HELP, parse_month, parse_time
-from gpuyard.kube.client import timestamp
 
 app = group()
 

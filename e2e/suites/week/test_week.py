@@ -18,7 +18,7 @@ from e2e.suites.maintenance import images
 from e2e.suites.maintenance.node_pods import HOST_ROOT, add_gpu_node
 from e2e.suites.scenario import Scenario
 from gpuyard.allocator.kueue.mappings import mapping_lines
-from gpuyard.kube.client import timestamp
+from gpuyard.api.timestamps import timestamp
 
 TRAINING = "vision/train-7"
 DRIVER = {"nodeSelector": {"pool": "h100"}, "repository": images.REPOSITORY, "version": images.OLD}

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from gpuyard.api.health import RESET_FAULTS_ANNOTATION, Action, FaultKind, Severity
 from gpuyard.api.physicalgpu.names import NODE_KEY
+from gpuyard.api.timestamps import timestamp
 from gpuyard.domain import physicalgpu_status
 from gpuyard.domain.agent_config import AgentConfig
 from gpuyard.domain.gpu import RELEASED, Gpu, Unavailability, UnavailableReason
 from gpuyard.domain.health import Finding
 from gpuyard.domain.pci import PciDevice
 from gpuyard.domain.telemetry import Measure
-from gpuyard.kube.client import timestamp
 from gpuyard.kubeletplugin.health import event_rules, rules
 from gpuyard.kubeletplugin.health.gpu_health import CheckTime, for_gpu
 from gpuyard.kubeletplugin.state import NodeState

@@ -10,11 +10,11 @@ from gpuyard.api.maintenance import (
     MaintenanceStep,
     maintenance_mode_label,
 )
+from gpuyard.api.timestamps import timestamp
 from gpuyard.controller.maintenance.validation_run import validation_token
 from gpuyard.domain.healthrecord.card_faults import by_gpu_id, recorded_card
 from gpuyard.domain.node_annotations import ValidationRecord, parse_maintenance_state, to_annotation
 from gpuyard.domain.validation_stages import GpuValidation, StageResult
-from gpuyard.kube.client import timestamp
 from tests.controller.fleet_model import agent
 from tests.controller.fleet_model.api import ApiServer
 from tests.controller.fleet_model.clock import MINUTE

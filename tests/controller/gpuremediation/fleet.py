@@ -6,6 +6,7 @@ from itertools import count
 
 from gpuyard.api.gpuremediation.names import Step
 from gpuyard.api.maintenance import VALIDATION_ANNOTATION, MaintenanceStep
+from gpuyard.api.timestamps import timestamp
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView, group_by_node
 from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.config import Installation
@@ -28,7 +29,6 @@ from gpuyard.domain.node_annotations import (
 )
 from gpuyard.domain.pci import PciDevice
 from gpuyard.domain.physicalgpu_status import to_status
-from gpuyard.kube.client import timestamp
 from tests.controller.clusterpolicy.builders import spec
 
 SLOTS = ("0000:18:00.0", "0000:2a:00.0")

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from gpuyard.api.modes import MODE_LABEL, OBSERVED_FOR_LABEL, Mode
+from gpuyard.api.timestamps import timestamp
 from gpuyard.controller.cache.views import CrdView
 from gpuyard.controller.otherstacks.reconciler import mode_label_changes
 from gpuyard.controller.otherstacks.views import NodeModeView
 from gpuyard.controller.otherstacks.watcher import OtherStacks
 from gpuyard.kube import kinds
-from gpuyard.kube.client import timestamp
 from gpuyard.kube.store import Store
 from gpuyard.vendors.running_operators import RunningOperators
 from tests.controller.clusterpolicy.builders import spec

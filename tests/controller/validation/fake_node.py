@@ -5,6 +5,7 @@ import json
 import time
 
 from gpuyard.api.maintenance import MAINTENANCE_ANNOTATION, VALIDATE_ANNOTATION
+from gpuyard.api.timestamps import timestamp
 from gpuyard.controller.cache.physicalgpu import PhysicalGpuView
 from gpuyard.controller.cache.views import NodeView
 from gpuyard.controller.maintenance.snapshot import FleetSnapshot
@@ -14,7 +15,6 @@ from gpuyard.controller.validation.runner import ValidationRunner
 from gpuyard.controller.validation.subject import SUBJECT_ANNOTATION
 from gpuyard.domain.validation_request import request_value
 from gpuyard.kube import kinds
-from gpuyard.kube.client import timestamp
 from tests.controller.maintenance.fake_cluster import NAMESPACE, FakeApi, FakeContext
 from tests.samples import SAMPLES
 

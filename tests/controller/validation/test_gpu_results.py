@@ -5,8 +5,8 @@ import time
 import pytest
 
 from gpuyard.api.clusterpolicy.validation import BUILT_IN_STAGES
+from gpuyard.api.timestamps import timestamp
 from gpuyard.domain.validation_stages import DRIVER_STAGE, INJECTION_STAGE, MAX_MESSAGE
-from gpuyard.kube.client import timestamp
 from gpuyard.vendors.registry import vendor_profiles
 from tests.controller.clusterpolicy.builders import spec
 from tests.controller.validation.fake_node import BURN, SLOTS, A, B, C, FakeNode, ended, report, running
