@@ -7,11 +7,10 @@ from typing import Self
 from gpuyard.api.modes import Mode, labelled_mode
 from gpuyard.cli.kubectl.commands.migrate.offer import is_discovered_label
 from gpuyard.cli.kubectl.commands.migrate.saved_state import SavedState
-from gpuyard.cli.kubectl.commands.migrate.selection import default_mode
 from gpuyard.cli.kubectl.shared.cluster import list_required
 from gpuyard.cli.kubectl.shared.other_stacks import StackDaemonSet
 from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import DAEMON_SET
+from gpuyard.kube.kinds import CLUSTER_POLICY, DAEMON_SET
 from gpuyard.kube.objects import DaemonSet, Node
 from gpuyard.kube.pods import namespaced_name
 from gpuyard.kube.scheduling import required_node_terms, selects_node
@@ -37,7 +36,7 @@ class ClusterFacts:
                 stack.append(StackDaemonSet(recognized, item))
             else:
                 others.append(item)
-        return cls(Mode.__members__.get((await default_mode(client)).upper()), stack, others)
+        return cls(await _policy_mode(client), stack, others)
 
     def mode_of(self, labels: Mapping[str, str]) -> Mode | None:
         return labelled_mode(labels) or self.policy_mode
@@ -81,3 +80,10 @@ class ClusterFacts:
             if any(is_discovered_label(key) and not key.endswith(".present") for key in keys):
                 found.add(namespaced_name(daemon_set))
         return found
+
+
+async def _policy_mode(client: Client) -> Mode | None:
+    for policy in await list_required(client, CLUSTER_POLICY):
+        if policy.get("status", {}).get("agents"):
+            return Mode.__members__.get(policy["spec"]["resourceRegistration"].upper())
+    return None

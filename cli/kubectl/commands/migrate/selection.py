@@ -8,7 +8,7 @@ from gpuyard.api.errors import GpuyardError
 from gpuyard.cli.kubectl.shared.cluster import list_required
 from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpuRow, list_gpu_rows
 from gpuyard.kube.client import Client
-from gpuyard.kube.kinds import CLUSTER_POLICY, NODE
+from gpuyard.kube.kinds import NODE
 from gpuyard.kube.objects import Node, Pod
 from gpuyard.kube.pods import extended_resources
 
@@ -37,14 +37,6 @@ async def select_nodes(client: Client, names: Sequence[str], selector: str | Non
         raise GpuyardError("no node with a GPU is selected")
     unobserved = [name for name in wanted if name not in nodes and any(gpu_resources(by_name[name]).values())]
     return NodeSelection(nodes, [row for row in rows if row.node in nodes], unobserved)
-
-
-async def default_mode(client: Client) -> str:
-    """Return the mode of the nodes that have no mode label."""
-    for policy in await list_required(client, CLUSTER_POLICY):
-        if policy.get("status", {}).get("agents"):
-            return str(policy["spec"]["resourceRegistration"])
-    return "unknown"
 
 
 def uses_device_plugin(pod: Pod) -> bool:
