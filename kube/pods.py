@@ -23,6 +23,11 @@ EVICTION_RISKS = {FORCE: "no controller would replace", DELETE_EMPTY_DIR: "would
 _MAX_QUOTED_CHARACTERS = 300
 
 
+def unfinished_pods_selector(node: str) -> str:
+    """Return the field selector for the pods of one node that have not ended."""
+    return f"spec.nodeName={node},{UNFINISHED_PODS_SELECTOR}"
+
+
 def extended_resources(spec: PodSpec) -> dict[str, int]:
     """Return how much of each extended resource the pod needs at its peak, as the scheduler counts it."""
     running = Counter[str]()

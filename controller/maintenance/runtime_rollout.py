@@ -35,7 +35,7 @@ from gpuyard.domain.node_annotations import ActiveMaintenance
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.kinds import DAEMON_SET, POD, RUNTIME_CLASS
 from gpuyard.kube.objects import DaemonSet, Pod, RuntimeClass
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, namespaced_name
+from gpuyard.kube.pods import namespaced_name, unfinished_pods_selector
 from gpuyard.kube.runtime_handlers import STANDARD_HANDLERS
 from gpuyard.vendors.maintenance_lookup import toolkit_provider
 
@@ -243,7 +243,7 @@ class RuntimeRollouts(RolloutSource):
     async def _list_handler_users(self, node: str) -> list[str]:
         """Return the pods whose containers could not start again once the toolkit's handlers have gone."""
         classes = {item["metadata"]["name"]: item for item in self._runtime_classes.values()}
-        query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED_PODS_SELECTOR}"}
+        query = {"fieldSelector": unfinished_pods_selector(node)}
         pods = await self._context.client.list_or_none(POD.path(), query) or ()
         return [namespaced_name(pod) for pod in pods if uses_our_toolkit(pod, classes)]
 

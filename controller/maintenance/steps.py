@@ -38,7 +38,11 @@ from gpuyard.kube.consumers import GpuConsumer
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import POD
 from gpuyard.kube.objects import Pod
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, describe_pod_problem, namespaced_name
+from gpuyard.kube.pods import (
+    describe_pod_problem,
+    namespaced_name,
+    unfinished_pods_selector,
+)
 from gpuyard.vendors.registry import vendor_exporters
 
 _MAX_NAMED = 10
@@ -262,7 +266,7 @@ class NodeSteps:
 
     async def _list_pods(self, node: str, selector: str) -> list[Pod]:
         query = {
-            "fieldSelector": f"spec.nodeName={node},{UNFINISHED_PODS_SELECTOR}",
+            "fieldSelector": unfinished_pods_selector(node),
             "labelSelector": selector,
         }
         try:

@@ -15,7 +15,7 @@ from gpuyard.controller.otherstacks.watcher import OtherStacks
 from gpuyard.domain.text import join_truncated
 from gpuyard.kube.errors import ApiError
 from gpuyard.kube.kinds import NODE, POD
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR
+from gpuyard.kube.pods import unfinished_pods_selector
 from gpuyard.vendors.other_stacks import recognize_pod
 from gpuyard.vendors.running_operators import RunningOperators
 
@@ -86,7 +86,7 @@ class ObservedNodeReconciler(PerNodeReconciler):
         node = self.cache.nodes.get(name)
         if not node or node.plugin_gpus:
             return True  # The Node changes when the plugin stops.
-        query = {"fieldSelector": f"spec.nodeName={name},{UNFINISHED_PODS_SELECTOR}"}
+        query = {"fieldSelector": unfinished_pods_selector(name)}
         found = map(recognize_pod, await self.client.list_or_none(POD.path(), query) or ())
         if not any(each and each.role.advertises_gpus and each.switch_label for each in found):
             return False

@@ -15,7 +15,7 @@ from gpuyard.cli.kubectl.shared.physicalgpus import PhysicalGpuRow
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import POD
 from gpuyard.kube.objects import Node, Pod
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, extended_resources
+from gpuyard.kube.pods import extended_resources, unfinished_pods_selector
 
 
 @dataclass(frozen=True)
@@ -85,5 +85,5 @@ async def read_plugin_devices(
 
 
 async def _list_pods_if_allowed(client: Client, node: str) -> list[Pod] | None:
-    query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED_PODS_SELECTOR}"}
+    query = {"fieldSelector": unfinished_pods_selector(node)}
     return await if_allowed(client.list_or_none(POD.path(), query))

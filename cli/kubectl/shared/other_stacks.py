@@ -9,7 +9,7 @@ from gpuyard.api.json_types import Json
 from gpuyard.kube.client import Client, label_selector
 from gpuyard.kube.kinds import DAEMON_SET, POD
 from gpuyard.kube.objects import DaemonSet, Pod
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, namespaced_name
+from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, namespaced_name, unfinished_pods_selector
 from gpuyard.vendors.other_stacks import (
     RecognizedComponent,
     recognize_daemon_set,
@@ -45,7 +45,7 @@ async def list_stack_daemon_sets(client: Client) -> list[StackDaemonSet]:
 
 async def stack_pods_on_node(client: Client, node: str) -> list[StackPod]:
     """Return the other stacks' pods on one node, with one request. A pod counts until it has ended."""
-    query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED_PODS_SELECTOR}"}
+    query = {"fieldSelector": unfinished_pods_selector(node)}
     return _recognized_pods(await client.list_or_none(POD.path(), query) or ())
 
 

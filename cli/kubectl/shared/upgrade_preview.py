@@ -23,7 +23,12 @@ from gpuyard.kube.conditions import conditions_by_type
 from gpuyard.kube.consumers import list_consumers
 from gpuyard.kube.kinds import DAEMON_SET, NODE, PHYSICAL_GPU, POD, POD_DISRUPTION_BUDGET, is_terminating
 from gpuyard.kube.objects import DaemonSet, GenericObject, Pod
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, eviction_blocker, extended_resources, namespaced_name
+from gpuyard.kube.pods import (
+    eviction_blocker,
+    extended_resources,
+    namespaced_name,
+    unfinished_pods_selector,
+)
 from gpuyard.vendors.maintenance_lookup import driver_provider
 from gpuyard.vendors.registry import vendor_profile
 
@@ -130,7 +135,7 @@ async def _preview_node(
     changes = not left_alone and (plan.is_outdated or node.pod_revision is None)
     pods = []
     if changes and plan.is_outdated and plan.is_loaded:
-        query = {"fieldSelector": f"spec.nodeName={node.name},{UNFINISHED_PODS_SELECTOR}"}
+        query = {"fieldSelector": unfinished_pods_selector(node.name)}
         for pod in await client.list_or_none(POD.path(), query) or ():
             if namespaced_name(pod) in claiming_pods or _uses_device_plugin(pod):
                 fate = _eviction_outcome(pod, plan.pool.spec.upgrade_policy.pod_deletion, budgets)

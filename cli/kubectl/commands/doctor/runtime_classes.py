@@ -21,7 +21,7 @@ from gpuyard.cli.kubectl.shared.runtime_classes import (
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import NODE, POD
 from gpuyard.kube.objects import GenericObject, Node, Pod
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, namespaced_name
+from gpuyard.kube.pods import namespaced_name, unfinished_pods_selector
 from gpuyard.kube.runtime_handlers import STANDARD_HANDLERS, reported_handlers
 from gpuyard.vendors.maintenance_lookup import toolkit_provider
 from gpuyard.vendors.other_stacks import recognize_pod
@@ -160,7 +160,7 @@ def _has_vendors_gpus(node: Node) -> bool:
 
 
 async def _pods_on(client: Client, node: str) -> list[Pod]:
-    query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED_PODS_SELECTOR}"}
+    query = {"fieldSelector": unfinished_pods_selector(node)}
     return await client.list_or_none(POD.path(), query) or []
 
 

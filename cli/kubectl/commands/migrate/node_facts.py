@@ -15,7 +15,7 @@ from gpuyard.kube.claims import claim_names, occupies_device
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import NODE, POD, RESOURCE_CLAIM
 from gpuyard.kube.objects import Node, Pod
-from gpuyard.kube.pods import UNFINISHED_PODS_SELECTOR, namespaced_name
+from gpuyard.kube.pods import namespaced_name, unfinished_pods_selector
 from gpuyard.vendors.other_stacks import RecognizedComponent, recognize_pod
 from gpuyard.vendors.registry import vendor_profiles
 from gpuyard.vendors.stack_components import Role
@@ -86,7 +86,7 @@ class NodeFacts:
 
 
 async def list_node_pods(client: Client, name: str) -> list[Pod]:
-    query = {"fieldSelector": f"spec.nodeName={name},{UNFINISHED_PODS_SELECTOR}"}
+    query = {"fieldSelector": unfinished_pods_selector(name)}
     return await list_required(client, POD, query)
 
 
